@@ -1,0 +1,3 @@
+//! Loops over slices, tuned for each instruction set and threaded. Nothing here knows a tensor or a graph.
+
+pub mod isa;

@@ -1,0 +1,141 @@
+//! Surviving `fork`: a gate that lets queued work finish first, and state that a child makes anew.
+
+use std::marker::PhantomData;
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
+use std::sync::{Condvar, Mutex};
+
+use crate::sync::{Interrupt, lock, wait_until};
+
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+
+/// How many forks lie between the first process and this one.
+#[inline]
+pub fn generation() -> u32 {
+    GENERATION.load(Ordering::Relaxed)
+}
+
+#[cfg(unix)]
+fn count_forks() {
+    extern "C" fn in_child() {
+        GENERATION.fetch_add(1, Ordering::Relaxed);
+    }
+    static REGISTERED: std::sync::Once = std::sync::Once::new();
+    // SAFETY: the handler only changes an atomic, which is allowed in a child of a threaded process.
+    REGISTERED.call_once(|| unsafe {
+        libc::pthread_atfork(None, None, Some(in_child));
+    });
+}
+
+#[cfg(not(unix))]
+fn count_forks() {}
+
+/// A value of which each process has its own, made on first use.
+///
+/// A child abandons its parent's without dropping it: its locks may be held by threads that no longer exist.
+pub struct ProcessLocal<T> {
+    current: AtomicPtr<(u32, T)>,
+    owns: PhantomData<T>,
+}
+
+impl<T: Default> ProcessLocal<T> {
+    pub const fn new() -> Self {
+        Self { current: AtomicPtr::new(std::ptr::null_mut()), owns: PhantomData }
+    }
+
+    #[inline]
+    pub fn get(&self) -> &T {
+        let seen = self.current.load(Ordering::Acquire);
+        // SAFETY: a published pointer comes from a `Box` that only `drop` frees.
+        match unsafe { seen.as_ref() } {
+            Some((born, value)) if *born == generation() => value,
+            _ => self.replace(seen),
+        }
+    }
+
+    #[cold]
+    fn replace(&self, stale: *mut (u32, T)) -> &T {
+        count_forks();
+        let fresh = Box::into_raw(Box::new((generation(), T::default())));
+        if self.current.compare_exchange(stale, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
+            // SAFETY: another thread won the race, so `fresh` was never published.
+            drop(unsafe { Box::from_raw(fresh) });
+        }
+        self.get()
+    }
+}
+
+impl<T: Default> Default for ProcessLocal<T> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<T> Drop for ProcessLocal<T> {
+    fn drop(&mut self) {
+        let current = *self.current.get_mut();
+        // SAFETY: the pointer is null or comes from a `Box`, and `&mut self` rules out borrowers.
+        unsafe {
+            if current.as_ref().is_some_and(|(born, _)| *born == generation()) {
+                drop(Box::from_raw(current));
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+struct Gate {
+    state: Mutex<GateState>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct GateState {
+    forks_waiting: usize,
+    passes: usize,
+}
+
+static GATE: ProcessLocal<Gate> = ProcessLocal::new();
+
+/// Held by work that runs on another thread, from before it is queued until it has finished.
+pub struct Pass(&'static Gate);
+
+impl Pass {
+    /// Waits while a fork is being prepared.
+    pub fn acquire() -> Result<Self, Interrupt> {
+        let gate = GATE.get();
+        loop {
+            let mut state = lock(&gate.state);
+            if state.forks_waiting == 0 {
+                state.passes += 1;
+                return Ok(Self(gate));
+            }
+            drop(state);
+            wait_until(&gate.state, &gate.changed, |state| state.forks_waiting == 0)?;
+        }
+    }
+}
+
+impl Drop for Pass {
+    fn drop(&mut self) {
+        let mut state = lock(&self.0.state);
+        state.passes -= 1;
+        if state.passes == 0 && state.forks_waiting > 0 {
+            self.0.changed.notify_all();
+        }
+    }
+}
+
+/// Stops new work and waits for the rest. The parent calls [`open_gate`] after the fork, even if this fails; the
+/// child has an open gate of its own.
+pub fn close_gate() -> Result<(), Interrupt> {
+    let gate = GATE.get();
+    lock(&gate.state).forks_waiting += 1;
+    wait_until(&gate.state, &gate.changed, |state| state.passes == 0)
+}
+
+pub fn open_gate() {
+    let gate = GATE.get();
+    let mut state = lock(&gate.state);
+    state.forks_waiting = state.forks_waiting.saturating_sub(1);
+    gate.changed.notify_all();
+}

@@ -1,0 +1,227 @@
+//! A bounded caching allocator. A fresh large block costs a page fault every 4 KiB, so freed ones are kept for reuse.
+
+use std::alloc::Layout;
+use std::collections::VecDeque;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use bytemuck::Pod;
+
+use crate::pages::{self, PAGE};
+use crate::sync::lock;
+
+pub const ALIGNMENT: usize = 64;
+/// Smaller blocks come from the system's allocator, which caches them well.
+const SMALLEST_MAPPED: usize = 64 << 10;
+/// Live and cached bytes together stay under the most that was ever live, times this, plus the slack.
+const FOOTPRINT_FACTOR: usize = 2;
+const FOOTPRINT_SLACK: usize = 16 << 20;
+const MOST_CACHED_BYTES: usize = 2 << 30;
+const MOST_CACHED_BLOCKS: usize = 4096;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error("cannot allocate {bytes} bytes; use smaller tensors or free some")]
+pub struct OutOfMemory {
+    pub bytes: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Stats {
+    pub live_bytes: usize,
+    /// The most that was live since the start or [`reset_peak`].
+    pub peak_bytes: usize,
+    pub cached_bytes: usize,
+}
+
+static LIVE: AtomicUsize = AtomicUsize::new(0);
+static PEAK: AtomicUsize = AtomicUsize::new(0);
+static CACHE: Mutex<Cache> = Mutex::new(Cache { free: VecDeque::new(), bytes: 0 });
+
+pub fn stats() -> Stats {
+    Stats { live_bytes: LIVE.load(Relaxed), peak_bytes: PEAK.load(Relaxed), cached_bytes: lock(&CACHE).bytes }
+}
+
+pub fn reset_peak() {
+    PEAK.store(LIVE.load(Relaxed), Relaxed);
+}
+
+/// Gives all cached blocks back to the operating system.
+pub fn empty_cache() {
+    lock(&CACHE).shrink_to(0);
+}
+
+struct Mapping {
+    start: NonNull<u8>,
+    bytes: usize,
+}
+
+// SAFETY: a mapping is plain memory with one owner.
+unsafe impl Send for Mapping {}
+
+/// Free mappings, oldest first. The newest that fits is reused, since it may still be in the processor's cache.
+struct Cache {
+    free: VecDeque<Mapping>,
+    bytes: usize,
+}
+
+impl Cache {
+    fn take(&mut self, bytes: usize) -> Option<Mapping> {
+        let at = self.free.iter().rposition(|mapping| mapping.bytes == bytes)?;
+        self.bytes -= bytes;
+        self.free.remove(at)
+    }
+
+    fn put(&mut self, mapping: Mapping) {
+        self.bytes += mapping.bytes;
+        self.free.push_back(mapping);
+        let footprint = PEAK.load(Relaxed).saturating_mul(FOOTPRINT_FACTOR).saturating_add(FOOTPRINT_SLACK);
+        self.shrink_to(footprint.saturating_sub(LIVE.load(Relaxed)).min(MOST_CACHED_BYTES));
+    }
+
+    fn shrink_to(&mut self, bytes: usize) {
+        while (self.bytes > bytes || self.free.len() > MOST_CACHED_BLOCKS)
+            && let Some(oldest) = self.free.pop_front()
+        {
+            self.bytes -= oldest.bytes;
+            // SAFETY: the cache owned this mapping, and has forgotten it.
+            unsafe { pages::unmap(oldest.start, oldest.bytes) };
+        }
+    }
+}
+
+/// Rounds up to one of eight sizes per power of two, so that similar requests share blocks.
+fn size_class(bytes: usize) -> Option<usize> {
+    bytes.checked_next_multiple_of(((1 << bytes.ilog2()) / 8).max(PAGE))
+}
+
+/// Aligned by hand, because the system's aligned allocation is several times slower than its plain one.
+fn small_layout(bytes: usize) -> Layout {
+    Layout::from_size_align(bytes + ALIGNMENT, 1).expect("a small size is a valid layout")
+}
+
+/// Owned memory, aligned to [`ALIGNMENT`], with arbitrary contents.
+pub struct Block {
+    allocation: NonNull<u8>,
+    bytes: usize,
+}
+
+// SAFETY: a block is plain memory with one owner; it hands out only raw pointers.
+unsafe impl Send for Block {}
+// SAFETY: as above.
+unsafe impl Sync for Block {}
+
+impl Block {
+    #[inline]
+    pub fn new(bytes: usize) -> Result<Self, OutOfMemory> {
+        let allocation = if bytes < SMALLEST_MAPPED {
+            // SAFETY: the layout is never empty.
+            NonNull::new(unsafe { std::alloc::alloc(small_layout(bytes)) })
+        } else {
+            Self::map(bytes)
+        };
+        let allocation = allocation.ok_or(OutOfMemory { bytes })?;
+        let live = LIVE.fetch_add(bytes, Relaxed) + bytes;
+        if live > PEAK.load(Relaxed) {
+            PEAK.fetch_max(live, Relaxed);
+        }
+        Ok(Self { allocation, bytes })
+    }
+
+    fn map(bytes: usize) -> Option<NonNull<u8>> {
+        let class = size_class(bytes)?;
+        let cached = lock(&CACHE).take(class);
+        cached.map(|mapping| mapping.start).or_else(|| pages::map(class)).or_else(|| {
+            empty_cache();
+            pages::map(class)
+        })
+    }
+
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.allocation.as_ptr().map_addr(|address| address.next_multiple_of(ALIGNMENT))
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl Drop for Block {
+    #[inline]
+    fn drop(&mut self) {
+        LIVE.fetch_sub(self.bytes, Relaxed);
+        if self.bytes < SMALLEST_MAPPED {
+            // SAFETY: `new` allocated it with this layout.
+            unsafe { std::alloc::dealloc(self.allocation.as_ptr(), small_layout(self.bytes)) };
+        } else if let Some(bytes) = size_class(self.bytes) {
+            lock(&CACHE).put(Mapping { start: self.allocation, bytes });
+        }
+    }
+}
+
+/// A kernel's working memory: a slice of numbers with arbitrary starting values.
+pub struct Scratch<T> {
+    block: Block,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod> Scratch<T> {
+    pub fn new(len: usize) -> Result<Self, OutOfMemory> {
+        Ok(Self { block: Block::new(len.saturating_mul(size_of::<T>()))?, element: PhantomData })
+    }
+
+    pub fn zeroed(len: usize) -> Result<Self, OutOfMemory> {
+        let mut scratch = Self::new(len)?;
+        scratch.fill(T::zeroed());
+        Ok(scratch)
+    }
+}
+
+impl<T: Pod> Deref for Scratch<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: the block is aligned and ours, and any bits are a valid `T`.
+        unsafe { std::slice::from_raw_parts(self.block.as_ptr().cast(), self.block.bytes / size_of::<T>()) }
+    }
+}
+
+impl<T: Pod> DerefMut for Scratch<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as in `deref`, and `&mut self` is exclusive.
+        unsafe { std::slice::from_raw_parts_mut(self.block.as_ptr().cast(), self.block.bytes / size_of::<T>()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blocks_are_aligned_and_writable_to_their_end() {
+        for bytes in [0, 1, 63, 4097, SMALLEST_MAPPED - 1, SMALLEST_MAPPED, 3 << 20] {
+            let mut scratch = Scratch::<u8>::new(bytes).unwrap();
+            scratch.fill(7);
+            assert_eq!((scratch.len(), scratch.as_ptr().addr() % ALIGNMENT), (bytes, 0));
+        }
+    }
+
+    #[test]
+    fn size_classes_waste_at_most_an_eighth() {
+        for bytes in (SMALLEST_MAPPED..1 << 30).step_by(1_234_567) {
+            let class = size_class(bytes).unwrap();
+            assert!(class >= bytes && class - bytes <= bytes / 8 && class.is_multiple_of(PAGE));
+        }
+    }
+
+    #[test]
+    fn an_impossible_request_is_an_error() {
+        for bytes in [1 << 60, usize::MAX] {
+            assert_eq!(Block::new(bytes).err(), Some(OutOfMemory { bytes }));
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! Waiting, done in one place so that the host language can release its lock and deliver signals.
+
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
+
+/// Why the host ended a wait early: its own exception, to be handed back unchanged.
+pub type Interrupt = Arc<dyn std::error::Error + Send + Sync>;
+
+/// Calls its argument, which blocks for a short while, until that returns true or the host wants to stop.
+pub type WaitHook = fn(&(dyn Fn() -> bool + Sync)) -> Result<(), Interrupt>;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(25);
+
+static WAIT_HOOK: OnceLock<WaitHook> = OnceLock::new();
+
+/// Routes every later wait through `hook`. The first hook stays.
+pub fn set_wait_hook(hook: WaitHook) {
+    let _ = WAIT_HOOK.set(hook);
+}
+
+/// Blocks until `done` holds for the value in `mutex`. Whoever makes it hold must notify `changed`.
+pub fn wait_until<T: Send>(
+    mutex: &Mutex<T>,
+    changed: &Condvar,
+    done: impl Fn(&mut T) -> bool + Sync,
+) -> Result<(), Interrupt> {
+    if done(&mut lock(mutex)) {
+        return Ok(());
+    }
+    let step = || {
+        let waited = changed.wait_timeout_while(lock(mutex), POLL_INTERVAL, |value| !done(value));
+        !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
+    };
+    match WAIT_HOOK.get() {
+        Some(hook) => hook(&step),
+        None => {
+            while !step() {}
+            Ok(())
+        }
+    }
+}
+
+/// Locks without regard to poisoning: a panic becomes an error for one call, and must not wedge the process.
+#[inline]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
