@@ -1,0 +1,66 @@
+//! Copying a strided matrix into rows of whole vectors.
+
+use super::Matrix;
+use super::vector::Vector;
+
+/// Copies `from` to rows that are `stride` apart, and fills each row's last vector with zeros.
+///
+/// # Safety
+/// The processor runs `V`, `from` is in bounds, and `to` has room.
+#[inline(always)]
+pub(super) unsafe fn pack<V: Vector>(from: Matrix<V::Element>, to: *mut V::Element, stride: usize) {
+    let Matrix { rows, cols, row_stride, col_stride, .. } = from;
+    let (from, whole) = (from.data.as_ptr(), cols - cols % V::LANES);
+    // SAFETY: as the caller promises.
+    unsafe {
+        if col_stride == 1 {
+            for row in 0..rows {
+                let (from, to) = (from.add(row * row_stride), to.add(row * stride));
+                for col in (0..whole).step_by(V::LANES) {
+                    V::load(from.add(col)).store(to.add(col));
+                }
+                if whole < cols {
+                    V::load_first(from.add(whole), cols - whole).store(to.add(whole));
+                }
+            }
+            return;
+        }
+        for col in (0..cols).step_by(V::LANES) {
+            let (from, to) = (from.add(col * col_stride), to.add(col));
+            let transposed = if row_stride == 1 && col < whole { rows - rows % V::LANES } else { 0 };
+            for row in (0..transposed).step_by(V::LANES) {
+                transpose_square::<V>(from.add(row), col_stride, to.add(row * stride), stride);
+            }
+            for row in transposed..rows {
+                V::zero().store(to.add(row * stride));
+                for lane in 0..V::LANES.min(cols - col) {
+                    *to.add(row * stride + lane) = *from.add(row * row_stride + lane * col_stride);
+                }
+            }
+        }
+    }
+}
+
+/// Transposes `LANES` by `LANES` elements. The loads put whole pieces in place, so shuffles stay within a piece.
+#[inline(always)]
+unsafe fn transpose_square<V: Vector>(from: *const V::Element, from_stride: usize, to: *mut V::Element, stride: usize) {
+    let piece = V::PIECE_LANES;
+    // SAFETY: the caller vouches for `V` and for both squares.
+    unsafe {
+        for first in (0..V::LANES).step_by(piece) {
+            let mut rows = [V::zero(); 4];
+            for (row, value) in rows.iter_mut().enumerate().take(piece) {
+                *value = V::load_pieces(from.add(row * from_stride + first), piece * from_stride);
+            }
+            for _ in 0..piece.ilog2() {
+                let before = rows;
+                for pair in 0..piece / 2 {
+                    [rows[2 * pair], rows[2 * pair + 1]] = before[pair].interleave(before[pair + piece / 2]);
+                }
+            }
+            for (row, value) in rows.into_iter().enumerate().take(piece) {
+                value.store(to.add((first + row) * stride));
+            }
+        }
+    }
+}

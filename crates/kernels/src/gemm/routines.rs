@@ -1,0 +1,142 @@
+//! The inner loops, compiled once for each float type and instruction set.
+
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::{__m256, __m256d, __m512, __m512d};
+use std::ops::{Add, Mul};
+
+use bytemuck::Pod;
+
+use super::tile::{self, Strip};
+use super::vector::Vector;
+use super::{Matrix, pack};
+use crate::isa::Isa;
+
+/// A multiple of every tallest tile's height.
+pub(crate) const STRIP_ROWS: usize = 24;
+pub(super) const DOT_ROWS: usize = 4;
+
+/// `f32` or `f64`.
+pub trait Float: Pod + Default + Send + Sync + Add<Output = Self> + Mul<Output = Self> {
+    #[doc(hidden)]
+    fn routines() -> &'static Routines<Self>;
+}
+
+/// Tiles of one width, with their heights, from the tallest down to a single row.
+type Tiles<T> = &'static [(usize, unsafe fn(&Strip<T>, usize))];
+
+/// Only those of [`Isa::current`] are handed out, so the processor can run them.
+pub struct Routines<T: 'static> {
+    pub(crate) lanes: usize,
+    /// For each width in vectors: the tiles for any rows, and those for adjacent rows.
+    tiles: &'static [[Tiles<T>; 2]],
+    pack: unsafe fn(Matrix<T>, *mut T, usize),
+    #[expect(dead_code)]
+    pub(crate) columnwise: unsafe fn(&Strip<T>),
+    pub(super) dot: unsafe fn(&[T], *const T, usize) -> [T; 1],
+    pub(super) dots: unsafe fn(&[T], *const T, usize) -> [T; DOT_ROWS],
+}
+
+impl<T: Float> Routines<T> {
+    /// The columns of the widest tile.
+    pub(crate) fn panel_cols(&self) -> usize {
+        self.tiles.len() * self.lanes
+    }
+
+    /// The vectors that hold `cols` elements.
+    fn vectors(&self, cols: usize) -> usize {
+        (cols + self.lanes - 1) >> self.lanes.trailing_zeros()
+    }
+
+    /// `cols`, rounded up to whole vectors.
+    pub(crate) fn padded(&self, cols: usize) -> usize {
+        self.vectors(cols) * self.lanes
+    }
+
+    /// Computes a strip of at most a panel's width. `adjacent` says that its `a_rows` count up by one.
+    ///
+    /// # Safety
+    /// All addresses that the strip describes are valid, and nothing else uses its output.
+    #[inline]
+    pub(crate) unsafe fn multiply(&self, strip: &Strip<T>, adjacent: bool) {
+        let mut first = 0;
+        for &(height, tile) in self.tiles[self.vectors(strip.cols) - 1][usize::from(adjacent)] {
+            while first + height <= strip.a_rows.len() {
+                // SAFETY: the tile has the strip's width, its rows exist, and the caller vouches for the addresses.
+                unsafe { tile(strip, first) };
+                first += height;
+            }
+        }
+    }
+
+    /// Copies `from` to rows that are `stride` apart, and fills each row's last vector with zeros.
+    pub(crate) fn pack(&self, from: Matrix<T>, to: &mut [T], stride: usize) {
+        from.assert_in_bounds();
+        Matrix::row_major(to, from.rows, self.padded(from.cols), stride).assert_in_bounds();
+        // SAFETY: both were just checked.
+        unsafe { (self.pack)(from, to.as_mut_ptr(), stride) }
+    }
+}
+
+/// `tiles` lists, for each width in vectors, the heights for any rows and the heights for adjacent rows.
+macro_rules! routines {
+    ($(#[$features:meta])? $vector:ty, tiles: $($vectors:literal => [$($any:literal),*] [$($adjacent:literal),*]),*) => {{
+        type T = <$vector as Vector>::Element;
+        $(#[$features])?
+        unsafe fn product<const ROWS: usize, const VECTORS: usize, const ADJACENT: bool>(strip: &Strip<T>, first: usize) {
+            // SAFETY: the contract is the callee's.
+            unsafe { tile::product::<$vector, ROWS, VECTORS, ADJACENT>(strip, first) }
+        }
+        $(#[$features])?
+        unsafe fn pack(from: Matrix<T>, to: *mut T, stride: usize) {
+            // SAFETY: the contract is the callee's.
+            unsafe { pack::pack::<$vector>(from, to, stride) }
+        }
+        $(#[$features])?
+        unsafe fn columnwise(strip: &Strip<T>) {
+            // SAFETY: the contract is the callee's.
+            unsafe { tile::columnwise::<$vector>(strip) }
+        }
+        $(#[$features])?
+        unsafe fn dots<const ROWS: usize>(x: &[T], rows: *const T, stride: usize) -> [T; ROWS] {
+            // SAFETY: the contract is the callee's.
+            unsafe { tile::dots::<$vector, ROWS>(x, rows, stride) }
+        }
+        static ROUTINES: Routines<T> = Routines {
+            lanes: <$vector>::LANES,
+            tiles: &[$([
+                &[$(($any, product::<$any, $vectors, false>)),*],
+                &[$(($adjacent, product::<$adjacent, $vectors, true>)),*],
+            ]),*],
+            pack,
+            columnwise,
+            dot: dots::<1>,
+            dots: dots::<DOT_ROWS>,
+        };
+        &ROUTINES
+    }};
+}
+
+macro_rules! float {
+    ($float:ty, $portable:ty, $avx2:ty, $avx512:ty) => {
+        impl Float for $float {
+            fn routines() -> &'static Routines<Self> {
+                match Isa::current() {
+                    #[cfg(target_arch = "x86_64")]
+                    Isa::Avx512 => routines!(#[target_feature(enable = "avx512f")] $avx512, tiles:
+                        1 => [8, 4, 2, 1] [24, 16, 8, 4, 2, 1],
+                        2 => [8, 4, 2, 1] [12, 8, 4, 2, 1],
+                        3 => [8, 4, 2, 1] [8, 4, 2, 1],
+                        4 => [6, 4, 2, 1] [6, 4, 2, 1]),
+                    #[cfg(target_arch = "x86_64")]
+                    Isa::Avx2 => routines!(#[target_feature(enable = "avx2,fma")] $avx2, tiles:
+                        1 => [8, 4, 2, 1] [12, 4, 2, 1],
+                        2 => [6, 4, 2, 1] [6, 4, 2, 1]),
+                    _ => routines!($portable, tiles: 1 => [4, 1] [4, 1], 2 => [4, 1] [4, 1]),
+                }
+            }
+        }
+    };
+}
+
+float!(f32, [f32; 4], __m256, __m512);
+float!(f64, [f64; 2], __m256d, __m512d);

@@ -1,0 +1,214 @@
+//! The innermost loops, which hold a tile of the result in registers.
+
+use super::Start;
+use super::vector::{Vector, prefetch};
+
+/// Some rows of `C = start + A B`, where `B` is a panel of a few vectors' width.
+///
+/// `A` is addressed through tables, so that it can be a strided matrix or the windows of a convolution. The summed
+/// index walks `runs` of equal length, and element `i` of run `j` in row `r` is `a[a_rows[r] + runs[j] + i * a_step]`.
+#[derive(Clone, Copy)]
+pub(crate) struct Strip<'a, T> {
+    pub a: *const T,
+    pub a_rows: &'a [usize],
+    pub runs: &'a [usize],
+    pub run_len: usize,
+    pub a_step: usize,
+    /// Its rows are `b_step` apart, and readable to the end of their last vector.
+    pub b: *const T,
+    pub b_step: usize,
+    pub c: *mut T,
+    pub c_rows: &'a [usize],
+    pub cols: usize,
+    pub start: Start<'a, T>,
+}
+
+/// Computes `ROWS` rows of the strip from `first` on. `ADJACENT` says that their `a_rows` count up by one, which
+/// saves a register for each.
+///
+/// # Safety
+/// The processor runs `V`, the rows exist, `cols` needs exactly `VECTORS` vectors, and all addresses are valid.
+#[inline(always)]
+pub(super) unsafe fn product<V: Vector, const ROWS: usize, const VECTORS: usize, const ADJACENT: bool>(
+    strip: &Strip<V::Element>,
+    first: usize,
+) {
+    // SAFETY: as the caller promises.
+    unsafe {
+        let a_rows = &*strip.a_rows.as_ptr().add(first).cast::<[usize; ROWS]>();
+        let c_rows = &*strip.c_rows.as_ptr().add(first).cast::<[usize; ROWS]>();
+        for &row in c_rows {
+            for vector in 0..VECTORS {
+                prefetch(strip.c.add(row + vector * V::LANES));
+            }
+        }
+        let mut sums = [[V::zero(); VECTORS]; ROWS];
+        let rows: [_; ROWS] = std::array::from_fn(|r| strip.a.add(if ADJACENT { a_rows[0] + r } else { a_rows[r] }));
+        let mut b = strip.b;
+        for &run in strip.runs {
+            let mut at = run;
+            for _ in 0..strip.run_len {
+                let mut b_row = [V::zero(); VECTORS];
+                for (vector, value) in b_row.iter_mut().enumerate() {
+                    *value = V::load(b.add(vector * V::LANES));
+                }
+                for (sums, row) in sums.iter_mut().zip(rows) {
+                    let a = V::splat(*row.add(at));
+                    for (sum, b) in sums.iter_mut().zip(b_row) {
+                        *sum = a.mul_add(b, *sum);
+                    }
+                }
+                at += strip.a_step;
+                b = b.wrapping_add(strip.b_step);
+            }
+        }
+        if strip.cols == VECTORS * V::LANES {
+            finish(sums, strip.c, c_rows, V::LANES, strip.start);
+        } else {
+            finish(sums, strip.c, c_rows, strip.cols % V::LANES, strip.start);
+        }
+    }
+}
+
+/// Stores `start + sums`. Only `last_lanes` lanes of each row's last vector exist.
+#[inline(always)]
+unsafe fn finish<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    mut sums: [[V; VECTORS]; ROWS],
+    c: *mut V::Element,
+    c_rows: &[usize; ROWS],
+    last_lanes: usize,
+    start: Start<V::Element>,
+) {
+    // SAFETY: the caller vouches for `V` and for these lanes of the output and the bias.
+    unsafe {
+        let c_rows = *c_rows;
+        for vector in 0..VECTORS {
+            let lanes = if vector + 1 == VECTORS { last_lanes } else { V::LANES };
+            let c = c.add(vector * V::LANES);
+            match start {
+                Start::Zero => {}
+                Start::Bias(bias) => {
+                    let bias = load(bias.as_ptr().add(vector * V::LANES), lanes);
+                    for sums in &mut sums {
+                        sums[vector] = sums[vector].add(bias);
+                    }
+                }
+                Start::Output => {
+                    for (sums, row) in sums.iter_mut().zip(c_rows) {
+                        sums[vector] = sums[vector].add(load(c.add(row), lanes));
+                    }
+                }
+            }
+        }
+        for (sums, row) in sums.into_iter().zip(c_rows) {
+            for (vector, sum) in sums.into_iter().enumerate() {
+                if vector + 1 < VECTORS || last_lanes == V::LANES {
+                    sum.store(c.add(row + vector * V::LANES));
+                } else {
+                    sum.store_first(c.add(row + vector * V::LANES), last_lanes);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn load<V: Vector>(from: *const V::Element, lanes: usize) -> V {
+    // SAFETY: the caller vouches for `V` and for the lanes.
+    unsafe { if lanes == V::LANES { V::load(from) } else { V::load_first(from, lanes) } }
+}
+
+/// A depthwise strip: column `j` of `C` multiplies column `j` of `B` by elements of `A` that lie `j` further on.
+/// It may have any number of rows and columns, and `B` needs no padding.
+///
+/// # Safety
+/// The processor runs `V`, and all addresses are valid.
+#[inline(always)]
+pub(super) unsafe fn columnwise<V: Vector>(strip: &Strip<V::Element>) {
+    let mut first = 0;
+    while first < strip.a_rows.len() {
+        // SAFETY: as the caller promises; each arm takes no more rows than are left.
+        first += unsafe {
+            match strip.a_rows.len() - first {
+                8.. => columnwise_rows::<V, 8>(strip, first),
+                3.. => columnwise_rows::<V, 3>(strip, first),
+                _ => columnwise_rows::<V, 1>(strip, first),
+            }
+        };
+    }
+}
+
+#[inline(always)]
+unsafe fn columnwise_rows<V: Vector, const ROWS: usize>(strip: &Strip<V::Element>, first: usize) -> usize {
+    let whole = strip.cols - strip.cols % V::LANES;
+    // SAFETY: as in `columnwise`.
+    unsafe {
+        for col in (0..whole).step_by(V::LANES) {
+            columnwise_tile::<V, ROWS>(strip, first, col, V::LANES);
+        }
+        if whole < strip.cols {
+            columnwise_tile::<V, ROWS>(strip, first, whole, strip.cols % V::LANES);
+        }
+    }
+    ROWS
+}
+
+#[inline(always)]
+unsafe fn columnwise_tile<V: Vector, const ROWS: usize>(
+    strip: &Strip<V::Element>,
+    first: usize,
+    col: usize,
+    lanes: usize,
+) {
+    // SAFETY: as in `columnwise`.
+    unsafe {
+        let rows: [_; ROWS] = std::array::from_fn(|r| strip.a.add(strip.a_rows[first + r] + col));
+        let mut sums = [[V::zero()]; ROWS];
+        let mut b = strip.b.add(col);
+        for &run in strip.runs {
+            for step in 0..strip.run_len {
+                let factor = load::<V>(b, lanes);
+                for ([sum], row) in sums.iter_mut().zip(rows) {
+                    *sum = load::<V>(row.add(run + step * strip.a_step), lanes).mul_add(factor, *sum);
+                }
+                b = b.wrapping_add(strip.b_step);
+            }
+        }
+        let c_rows = &*strip.c_rows.as_ptr().add(first).cast::<[usize; ROWS]>();
+        finish(sums, strip.c.add(col), c_rows, lanes, strip.start.skip(col));
+    }
+}
+
+/// The dot products of `x` with `ROWS` rows that begin at `rows`, `stride` apart.
+///
+/// # Safety
+/// The processor runs `V`, and each row is as long as `x`.
+#[inline(always)]
+pub(super) unsafe fn dots<V: Vector, const ROWS: usize>(
+    x: &[V::Element],
+    rows: *const V::Element,
+    stride: usize,
+) -> [V::Element; ROWS] {
+    let whole = x.len() - x.len() % V::LANES;
+    // SAFETY: as the caller promises.
+    unsafe {
+        let mut sums = [V::zero(); ROWS];
+        for at in (0..whole).step_by(V::LANES) {
+            let x = V::load(x.as_ptr().add(at));
+            for (row, sum) in sums.iter_mut().enumerate() {
+                *sum = V::load(rows.add(row * stride + at)).mul_add(x, *sum);
+            }
+        }
+        if let rest @ 1.. = x.len() - whole {
+            let x = V::load_first(x.as_ptr().add(whole), rest);
+            for (row, sum) in sums.iter_mut().enumerate() {
+                *sum = V::load_first(rows.add(row * stride + whole), rest).mul_add(x, *sum);
+            }
+        }
+        let mut totals = [V::Element::default(); ROWS];
+        for (total, sum) in totals.iter_mut().zip(sums) {
+            *total = sum.sum();
+        }
+        totals
+    }
+}

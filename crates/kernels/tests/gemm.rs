@@ -1,0 +1,129 @@
+//! Matrix products against plain loops in `f64`.
+
+use pelton_kernels::gemm::{self, BatchAxis, Float, Matrix, Start};
+use pelton_runtime::pool;
+
+#[derive(Debug, Clone, Copy)]
+enum Layout {
+    Rows,
+    Columns,
+    Gaps,
+    Broadcast,
+}
+
+const LAYOUTS: [Layout; 4] = [Layout::Rows, Layout::Columns, Layout::Gaps, Layout::Broadcast];
+
+/// Small integers, whose sums are exact in any order.
+fn integers<T: From<i8>>(len: usize, seed: usize) -> Vec<T> {
+    (0..len).map(|at| T::from(((at + seed).wrapping_mul(2_654_435_761) >> 13) as i8 % 8)).collect()
+}
+
+fn view<T>(data: &[T], rows: usize, cols: usize, layout: Layout) -> Matrix<'_, T> {
+    let (row_stride, col_stride) = match layout {
+        Layout::Rows => (cols, 1),
+        Layout::Columns => (1, rows),
+        Layout::Gaps => (2 * cols + 1, 2),
+        Layout::Broadcast => (0, 1),
+    };
+    Matrix { data, rows, cols, row_stride, col_stride }
+}
+
+fn reference<T: Copy + Into<f64>>(a: Matrix<T>, b: Matrix<T>, row: usize, col: usize) -> f64 {
+    let at = |x: Matrix<T>, i: usize, j: usize| x.data[i * x.row_stride + j * x.col_stride].into();
+    (0..a.cols).map(|term| at(a, row, term) * at(b, term, col)).sum()
+}
+
+fn check<T: Float + From<i8> + Into<f64>>([m, k, n]: [usize; 3], layouts: &[Layout]) {
+    let (a, b, bias) = (integers::<T>(m * (2 * k + 1), 1), integers(k * (2 * n + 1), 2), integers::<T>(n, 3));
+    for (&a_layout, &b_layout) in layouts.iter().flat_map(|a| layouts.iter().map(move |b| (a, b))) {
+        let (a, b) = (view(&a, m, k, a_layout), view(&b, k, n, b_layout));
+        let (mut plain, mut biased) = (vec![T::from(99); m * n], vec![T::from(99); m * n]);
+        gemm::multiply(a, b, &[], None, &mut plain).unwrap();
+        gemm::multiply(a, b, &[], Some(&bias), &mut biased).unwrap();
+        let mut added = vec![T::from(5); m * (n + 1)];
+        gemm::multiply_serial(a, b, Start::Output, &mut added, n + 1);
+        for (row, col) in (0..m * n).map(|at| (at / n, at % n)) {
+            let sum = reference(a, b, row, col);
+            let found = [plain[row * n + col], biased[row * n + col], added[row * (n + 1) + col]].map(T::into);
+            let expected = [sum, sum + bias[col].into(), sum + 5.0];
+            assert_eq!(found, expected, "({row}, {col}) of {m}x{k}x{n}, {a_layout:?} by {b_layout:?}");
+        }
+        assert!(added.chunks(n + 1).all(|row| row[n].into() == 5.0), "{m}x{k}x{n} wrote between rows");
+    }
+}
+
+#[test]
+fn sizes_around_vectors_and_tiles() {
+    for m in [0, 1, 2, 5, 13, 24, 47] {
+        for k in [0, 1, 7, 16, 35] {
+            for n in [0, 1, 3, 8, 15, 16, 17, 32, 47, 64, 65] {
+                check::<f32>([m, k, n], &LAYOUTS);
+                check::<f64>([m, k, n], &LAYOUTS);
+            }
+        }
+    }
+}
+
+#[test]
+fn sizes_around_blocks_and_tasks() {
+    let shapes = [[30, 257, 270], [64, 530, 131], [200, 40, 1100], [1, 700, 900], [900, 700, 1], [3, 300, 333]];
+    for shape in shapes.into_iter().chain([[9, 9001, 20], [1, 100_003, 1], [700, 1, 300], [16, 300, 200]]) {
+        check::<f32>(shape, &LAYOUTS[..2]);
+        check::<f64>(shape, &LAYOUTS[..2]);
+    }
+}
+
+#[test]
+fn batches_broadcast() {
+    for [m, k, n] in [[2, 3, 4], [70, 50, 90]] {
+        let (a, b) = (integers::<f32>(2 * m * k, 1), integers::<f32>(3 * k * n, 2));
+        let batch =
+            [BatchAxis { size: 2, a_stride: m * k, b_stride: 0 }, BatchAxis { size: 3, a_stride: 0, b_stride: k * n }];
+        let item = |i: usize| {
+            (view(&a[i / 3 * m * k..], m, k, Layout::Rows), view(&b[i % 3 * k * n..], k, n, Layout::Columns))
+        };
+        let (mut tuned, mut plain) = (vec![f32::NAN; 6 * m * n], vec![f32::NAN; 6 * m * n]);
+        gemm::multiply(item(0).0, item(0).1, &batch, None, &mut tuned).unwrap();
+        gemm::multiply_with(item(0).0, item(0).1, &batch, &mut plain, |sum, x, y| sum + x * y);
+        for (at, &found) in tuned.iter().enumerate() {
+            let (a, b) = item(at / (m * n));
+            assert_eq!(f64::from(found), reference(a, b, at / n % m, at % n));
+        }
+        assert_eq!(plain, tuned);
+    }
+}
+
+#[test]
+fn an_infinity_reaches_only_its_own_row() {
+    let (mut a, b) = (vec![1.0f32; 7 * 5], vec![2.0f32; 5 * 19]);
+    a[3 * 5] = f32::INFINITY;
+    let mut out = vec![f32::NAN; 7 * 19];
+    gemm::multiply(view(&a, 7, 5, Layout::Rows), view(&b, 5, 19, Layout::Rows), &[], None, &mut out).unwrap();
+    for (row, values) in out.chunks(19).enumerate() {
+        assert_eq!(values, [if row == 3 { f32::INFINITY } else { 10.0 }; 19]);
+    }
+}
+
+#[test]
+fn bits_do_not_depend_on_the_thread_count() {
+    for [m, k, n] in [[150, 600, 200], [20, 9000, 30], [1, 900, 2000], [2000, 900, 2], [14, 500, 900], [64, 784, 256]] {
+        let inexact = |len: usize| (0..len).map(|at| (at as f32).sin()).collect::<Vec<_>>();
+        let (a, b) = (inexact(m * k), inexact(k * n));
+        for layout in [Layout::Rows, Layout::Columns] {
+            let results = [1, 2, 3, 7].map(|threads| {
+                pool::set_threads(threads);
+                let mut out = vec![0.0; m * n];
+                gemm::multiply(view(&a, m, k, Layout::Rows), view(&b, k, n, layout), &[], None, &mut out).unwrap();
+                out
+            });
+            assert!(results.iter().all(|result| *result == results[0]), "{m}x{k}x{n}, {layout:?}");
+        }
+    }
+}
+
+#[test]
+#[should_panic(expected = "beyond its data")]
+fn an_operand_that_overruns_its_slice_is_refused() {
+    let a = Matrix::row_major(&[0.0f32; 5], 2, 3, 3);
+    gemm::multiply_serial(a, a.transposed(), Start::Zero, &mut [0.0; 4], 2);
+}
