@@ -1,0 +1,50 @@
+//! Transcendental functions over runs of `f32`, on the calling thread.
+//!
+//! Each stated error is the worst over all instruction sets, in units in the last place (ULPs) of the exact result.
+//! NaN, infinities, signed zeros and subnormals behave as in C.
+
+pub(crate) mod lanes;
+
+/// Defines public functions over runs, each from a function of vectors.
+macro_rules! over_runs {
+    ($($(#[$doc:meta])* fn $name:ident($($input:ident),+) = $function:path;)*) => {$(
+        $(#[$doc])*
+        ///
+        /// # Safety
+        /// Each pointer is valid for `len` numbers. `out` is either the very same run as an input, or apart from it.
+        pub unsafe fn $name($($input: *const f32,)+ out: *mut f32, len: usize) {
+            #[inline(always)]
+            unsafe fn run<V: $crate::simd::Vector>($($input: *const f32,)+ out: *mut f32, len: usize) {
+                $crate::simd::for_lanes!(V, 0..len, |at| {
+                    // SAFETY: the lanes lie within `len`, and are read before they are written.
+                    unsafe {
+                        let result = $function($(V::read($input.add(at.start()), at.count())),+);
+                        result.write(out.add(at.start()), at.count());
+                    }
+                });
+            }
+            // SAFETY: the caller's promise is passed on.
+            $crate::simd::dispatch!(|V| unsafe { run::<V>($($input,)+ out, len) })
+        }
+    )*};
+}
+pub(crate) use over_runs;
+
+over_runs! {
+    /// `e^x`, within 1.5 ULPs.
+    fn exp(x) = lanes::exp;
+    /// `e^x - 1`, within 2 ULPs.
+    fn expm1(x) = lanes::expm1;
+    /// The natural logarithm, within 1.5 ULPs.
+    fn log(x) = lanes::log;
+    /// `log(1 + x)`, within 1.5 ULPs.
+    fn log1p(x) = lanes::log1p;
+    /// The hyperbolic tangent, within 1.5 ULPs.
+    fn tanh(x) = lanes::tanh;
+    /// The error function, within 1.5 ULPs.
+    fn erf(x) = lanes::erf;
+    /// The sine, within 3 ULPs for arguments of any size.
+    fn sin(x) = lanes::sin;
+    /// The cosine, within 3 ULPs for arguments of any size.
+    fn cos(x) = lanes::cos;
+}

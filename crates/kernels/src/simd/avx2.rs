@@ -1,0 +1,99 @@
+use std::arch::x86_64::*;
+
+use super::{Vector, intrinsics, operators};
+use crate::isa::Isa;
+
+#[derive(Clone, Copy)]
+pub struct Floats(__m256);
+
+#[inline(always)]
+pub fn enter<R>(work: impl FnOnce() -> R) -> R {
+    #[target_feature(enable = "avx2,fma,f16c")]
+    fn enabled<R>(work: impl FnOnce() -> R) -> R {
+        work()
+    }
+    assert!(Isa::current() == Isa::Avx2);
+    // SAFETY: the current instruction set is one that the processor has.
+    unsafe { enabled(work) }
+}
+
+operators! {
+    Add::add = _mm256_add_ps,
+    Sub::sub = _mm256_sub_ps,
+    Mul::mul = _mm256_mul_ps,
+    Div::div = _mm256_div_ps,
+    BitAnd::bitand = _mm256_and_ps,
+    BitOr::bitor = _mm256_or_ps,
+    BitXor::bitxor = _mm256_xor_ps,
+}
+
+impl Floats {
+    intrinsics! {
+        fn bits(self) -> __m256i { _mm256_castps_si256(self.0) }
+        fn with_bits(bits: __m256i) -> Self { Self(_mm256_castsi256_ps(bits)) }
+        fn swap_halves(self) -> Self { Self(_mm256_permute2f128_ps::<1>(self.0, self.0)) }
+        fn swap_pairs(self) -> Self { Self(_mm256_permute_ps::<0b01_00_11_10>(self.0)) }
+        fn swap_neighbours(self) -> Self { Self(_mm256_permute_ps::<0b10_11_00_01>(self.0)) }
+    }
+}
+
+impl Vector for Floats {
+    const LANES: usize = 8;
+    type Mask = Self;
+
+    #[inline(always)]
+    unsafe fn read(from: *const f32, count: usize) -> Self {
+        // SAFETY: the masked lanes are not touched, and the caller vouches for the others.
+        Self(unsafe {
+            if count == 8 { _mm256_loadu_ps(from) } else { _mm256_maskload_ps(from, Self::first(count).bits()) }
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn write(self, to: *mut f32, count: usize) {
+        // SAFETY: as in `read`.
+        unsafe {
+            if count == 8 {
+                _mm256_storeu_ps(to, self.0);
+            } else {
+                _mm256_maskstore_ps(to, Self::first(count).bits(), self.0);
+            }
+        }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> Self { Self(_mm256_set1_ps(value)) }
+        fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm256_fmadd_ps(self.0, factor.0, addend.0)) }
+        fn sqrt(self) -> Self { Self(_mm256_sqrt_ps(self.0)) }
+        fn max(self, other: Self) -> Self { Self(_mm256_max_ps(self.0, other.0)) }
+        fn min(self, other: Self) -> Self { Self(_mm256_min_ps(self.0, other.0)) }
+        fn lt(self, other: Self) -> Self { Self(_mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0)) }
+        fn le(self, other: Self) -> Self { Self(_mm256_cmp_ps::<_CMP_LE_OQ>(self.0, other.0)) }
+        fn eq(self, other: Self) -> Self { Self(_mm256_cmp_ps::<_CMP_EQ_OQ>(self.0, other.0)) }
+        fn first(count: usize) -> Self {
+            let lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+            Self::with_bits(_mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), lanes))
+        }
+        fn select(mask: Self, then: Self, otherwise: Self) -> Self {
+            Self(_mm256_blendv_ps(otherwise.0, then.0, mask.0))
+        }
+        fn all(mask: Self) -> bool { _mm256_movemask_ps(mask.0) == 0xff }
+        fn add_bits(self, other: Self) -> Self { Self::with_bits(_mm256_add_epi32(self.bits(), other.bits())) }
+        fn shift_left(self, bits: i32) -> Self {
+            Self::with_bits(_mm256_sllv_epi32(self.bits(), _mm256_set1_epi32(bits)))
+        }
+        fn shift_right(self, bits: i32) -> Self {
+            Self::with_bits(_mm256_srlv_epi32(self.bits(), _mm256_set1_epi32(bits)))
+        }
+        fn sum(self) -> f32 {
+            let four = self + self.swap_halves();
+            let two = four + four.swap_pairs();
+            _mm256_cvtss_f32((two + two.swap_neighbours()).0)
+        }
+        fn greatest(self) -> f32 {
+            let four = self.max(self.swap_halves());
+            let two = four.max(four.swap_pairs());
+            _mm256_cvtss_f32(two.max(two.swap_neighbours()).0)
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Walking over slices a vector at a time, in safe code and with a masked tail.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use super::Vector;
+
+/// The positions that one vector covers in a range: `LANES` of them, or fewer at its end.
+#[derive(Clone, Copy)]
+pub struct Lanes<V> {
+    start: usize,
+    count: usize,
+    /// The range's end, at least `start + count`. Slices are checked against this, so that the check leaves the loop.
+    end: usize,
+    vector: PhantomData<V>,
+}
+
+impl<V: Vector> Lanes<V> {
+    /// The whole vectors that fit in a range.
+    #[inline(always)]
+    pub fn whole(range: Range<usize>) -> impl Iterator<Item = Self> {
+        let Range { start, end } = range;
+        let at = move |index| Self { start: start + index * V::LANES, count: V::LANES, end, vector: PhantomData };
+        (0..range.len() / V::LANES).map(at)
+    }
+
+    /// What [`Lanes::whole`] leaves over.
+    #[inline(always)]
+    pub fn tail(range: Range<usize>) -> Option<Self> {
+        let count = range.len() % V::LANES;
+        (count > 0).then_some(Self { start: range.end - count, count, end: range.end, vector: PhantomData })
+    }
+
+    #[inline(always)]
+    pub fn start(self) -> usize {
+        self.start
+    }
+
+    #[inline(always)]
+    pub fn count(self) -> usize {
+        self.count
+    }
+
+    /// The lanes beyond the count are zero.
+    #[inline(always)]
+    pub fn load(self, from: &[f32]) -> V {
+        assert!(self.end <= from.len());
+        // SAFETY: the lanes lie before `end`, and `count` is at most `LANES`.
+        unsafe { V::read(from.as_ptr().add(self.start), self.count) }
+    }
+
+    #[inline(always)]
+    pub fn store(self, to: &mut [f32], value: V) {
+        assert!(self.end <= to.len());
+        // SAFETY: as in `load`.
+        unsafe { value.write(to.as_mut_ptr().add(self.start), self.count) }
+    }
+
+    /// `value`, with `filler` in the lanes beyond the count.
+    #[inline(always)]
+    pub fn pad(self, value: V, filler: f32) -> V {
+        if self.count == V::LANES { value } else { V::select(V::first(self.count), value, V::splat(filler)) }
+    }
+}
+
+/// `for_lanes!(V, range, |at| ...)` runs the body on each of the [`Lanes`] that cover the range. The body is compiled
+/// twice, so that only the tail pays for being partial.
+macro_rules! for_lanes {
+    ($vector:ty, $range:expr, |$at:ident| $body:expr) => {{
+        let range = $range;
+        for $at in $crate::simd::Lanes::<$vector>::whole(range.clone()) {
+            $body;
+        }
+        if let Some($at) = $crate::simd::Lanes::<$vector>::tail(range) {
+            $body;
+        }
+    }};
+}
+pub(crate) use for_lanes;
