@@ -1,0 +1,110 @@
+use std::fmt;
+use std::sync::Arc;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, in the terms of the exception that a user would catch.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ErrorKind {
+    Value,
+    DType,
+    Index,
+    Overflow,
+    ZeroDivision,
+    Memory,
+    Unsupported,
+    Runtime,
+}
+
+/// The line of the user's program that asked for an operation.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct CallSite {
+    pub file: String,
+    pub line: u32,
+}
+
+type HostError = Arc<dyn std::error::Error + Send + Sync>;
+
+#[derive(Debug, Clone)]
+pub struct Error(Box<Details>);
+
+#[derive(Debug, Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    site: Option<CallSite>,
+    host: Option<HostError>,
+}
+
+impl Error {
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details { kind, message: message.into(), site: None, host: None }))
+    }
+
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The host language's own exception, if this error only carries one through Rust code.
+    pub fn host(&self) -> Option<&(dyn std::error::Error + Send + Sync + 'static)> {
+        self.0.host.as_deref()
+    }
+
+    /// Puts the name of the failing operation in front.
+    #[must_use]
+    pub fn within(mut self, operation: &str) -> Self {
+        self.0.message = format!("{operation}: {}", self.0.message);
+        self
+    }
+
+    #[must_use]
+    pub fn called_at(mut self, site: Option<CallSite>) -> Self {
+        self.0.site = self.0.site.take().or(site);
+        self
+    }
+}
+
+impl From<HostError> for Error {
+    fn from(host: HostError) -> Self {
+        let mut error = Self::new(ErrorKind::Runtime, "the host raised an exception");
+        error.0.host = Some(host);
+        error
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)?;
+        self.0.site.iter().try_for_each(|site| write!(f, " (called at {}:{})", site.file, site.line))
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// An [`Error`] of the named [`ErrorKind`], with a formatted message.
+#[macro_export]
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::Error::new($crate::ErrorKind::$kind, format!($($message)+))
+    };
+}
+
+/// Returns such an error.
+#[macro_export]
+macro_rules! bail {
+    ($($error:tt)+) => {
+        return Err($crate::error!($($error)+))
+    };
+}
+
+/// Returns such an error unless the condition holds.
+#[macro_export]
+macro_rules! ensure {
+    ($condition:expr, $($error:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            $crate::bail!($($error)+);
+        }
+    };
+}

@@ -1,0 +1,125 @@
+//! A computation as data: nodes in the order in which they can run, each value defined once.
+
+mod builder;
+mod text;
+
+use std::sync::Arc;
+
+pub use self::builder::GraphBuilder;
+use crate::{Op, Outputs, Result, Symbol, TensorType, bail};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct ValueId(usize);
+
+impl ValueId {
+    /// Below [`Graph::value_count`].
+    pub fn index(self) -> usize {
+        self.0
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Type {
+    Tensor(TensorType),
+    /// Any number of tensors of one type: what a loop collects.
+    List(TensorType),
+}
+
+impl Type {
+    pub fn tensor(&self) -> Result<&TensorType> {
+        match self {
+            Self::Tensor(ty) => Ok(ty),
+            Self::List(_) => bail!(DType, "needs a tensor, not a {self}"),
+        }
+    }
+}
+
+impl From<TensorType> for Type {
+    fn from(ty: TensorType) -> Self {
+        Self::Tensor(ty)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum ListOp {
+    /// `()`
+    Empty(TensorType),
+    /// `(list, tensor)`
+    Push,
+    /// `(list, position: int64 ())`
+    Get,
+    /// `(list)` gives an int64.
+    Len,
+}
+
+/// A region sees no value of its parent but its own inputs. It does see the parent's symbols.
+#[derive(Debug, Clone, PartialEq)]
+pub enum NodeKind {
+    Op(Op),
+    /// `(condition: bool (), captures...)`: the results of one region on the captures.
+    Cond {
+        if_true: Arc<Graph>,
+        if_false: Arc<Graph>,
+    },
+    /// `(state..., captures...)`: both regions take all of these. While `condition` gives true, `body` gives the next
+    /// state. The results are the last state.
+    Loop {
+        condition: Arc<Graph>,
+        body: Arc<Graph>,
+    },
+    List(ListOp),
+    /// `(count: int64 ())`: binds the symbol for the nodes that follow. This is how a size comes to depend on data.
+    Measure(Symbol),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Node {
+    pub kind: NodeKind,
+    pub inputs: Vec<ValueId>,
+    pub outputs: Outputs<ValueId>,
+}
+
+/// Only [`GraphBuilder`] makes one, so every graph is well typed.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Graph {
+    types: Vec<Type>,
+    inputs: Vec<ValueId>,
+    nodes: Vec<Node>,
+    outputs: Vec<ValueId>,
+}
+
+impl Graph {
+    pub fn inputs(&self) -> &[ValueId] {
+        &self.inputs
+    }
+
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    pub fn outputs(&self) -> &[ValueId] {
+        &self.outputs
+    }
+
+    pub fn value_count(&self) -> usize {
+        self.types.len()
+    }
+
+    pub fn type_of(&self, value: ValueId) -> &Type {
+        &self.types[value.0]
+    }
+
+    /// For each value, the position of the last node that reads it; the number of nodes for an output.
+    pub fn last_uses(&self) -> Vec<Option<usize>> {
+        let mut last = vec![None; self.types.len()];
+        let readers = self.nodes.iter().map(|node| &node.inputs).chain([&self.outputs]);
+        for (position, values) in readers.enumerate() {
+            values.iter().for_each(|value| last[value.0] = Some(position));
+        }
+        last
+    }
+
+    fn types_of(&self, values: &[ValueId]) -> Vec<&Type> {
+        values.iter().map(|&value| self.type_of(value)).collect()
+    }
+}

@@ -1,0 +1,78 @@
+//! A graph as text, for people.
+
+use std::fmt;
+
+use super::{Graph, ListOp, NodeKind, Type, ValueId};
+use crate::Op;
+
+impl NodeKind {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Op(op) => op.name(),
+            Self::Cond { .. } => "cond",
+            Self::Loop { .. } => "loop",
+            Self::List(ListOp::Empty(_)) => "list_empty",
+            Self::List(ListOp::Push) => "list_push",
+            Self::List(ListOp::Get) => "list_get",
+            Self::List(ListOp::Len) => "list_len",
+            Self::Measure(_) => "measure",
+        }
+    }
+}
+
+impl fmt::Display for Type {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tensor(ty) => write!(f, "{ty}"),
+            Self::List(ty) => write!(f, "list of {ty}"),
+        }
+    }
+}
+
+impl fmt::Display for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.write(f, "graph", 0)
+    }
+}
+
+impl Graph {
+    fn write(&self, f: &mut fmt::Formatter<'_>, title: &str, depth: usize) -> fmt::Result {
+        let indent = "  ".repeat(depth);
+        let names = |values: &[ValueId]| joined(values, |value| format!("%{}", value.0));
+        let declared = |values: &[ValueId]| joined(values, |value| format!("%{}: {}", value.0, self.type_of(value)));
+        writeln!(f, "{indent}{title}({})", declared(&self.inputs))?;
+        for node in &self.nodes {
+            let target = match &node.kind {
+                NodeKind::Measure(symbol) => symbol.to_string(),
+                _ => declared(&node.outputs),
+            };
+            write!(f, "{indent}  {target} = {}({})", node.kind.name(), names(&node.inputs))?;
+            if let NodeKind::Op(op) = &node.kind {
+                write_attributes(f, op)?;
+            }
+            writeln!(f)?;
+            let regions = match &node.kind {
+                NodeKind::Cond { if_true, if_false } => [("if_true", if_true), ("if_false", if_false)],
+                NodeKind::Loop { condition, body } => [("condition", condition), ("body", body)],
+                _ => continue,
+            };
+            regions.iter().try_for_each(|(title, region)| region.write(f, title, depth + 2))?;
+        }
+        writeln!(f, "{indent}  return {}", names(&self.outputs))
+    }
+}
+
+fn joined(values: &[ValueId], text: impl Fn(ValueId) -> String) -> String {
+    values.iter().copied().map(text).collect::<Vec<_>>().join(", ")
+}
+
+/// Writes what neither the name nor the result's type tells.
+fn write_attributes(f: &mut fmt::Formatter<'_>, op: &Op) -> fmt::Result {
+    match op {
+        Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) | Op::Copy | Op::After => Ok(()),
+        Op::Iota { .. } | Op::Reshape(_) | Op::Broadcast(_) | Op::Nonzero { .. } | Op::MatMul => Ok(()),
+        Op::Full { value, .. } => write!(f, " {value:?}"),
+        Op::Composite(composite) => write!(f, " {composite:?}"),
+        _ => write!(f, " {op:?}"),
+    }
+}

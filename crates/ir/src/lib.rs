@@ -1,0 +1,20 @@
+//! What a computation is, apart from running it: dtypes, symbolic sizes, primitives and graphs.
+
+#![forbid(unsafe_code)]
+
+mod decompose;
+mod dtype;
+mod error;
+mod graph;
+mod op;
+mod scalar;
+mod shape;
+mod size;
+
+pub use dtype::{DType, Kind};
+pub use error::{CallSite, Error, ErrorKind, Result};
+pub use graph::{Graph, GraphBuilder, ListOp, Node, NodeKind, Type, ValueId};
+pub use op::*;
+pub use scalar::Scalar;
+pub use shape::{Axes, MOST_DIMENSIONS, Shape, TensorType};
+pub use size::{Bindings, Size, Symbol};

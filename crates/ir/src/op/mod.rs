@@ -1,0 +1,277 @@
+//! The primitives. Everything else in Pelton is composed of these.
+//!
+//! Operands of one operation share a dtype unless its description says otherwise: promotion happens above.
+
+mod composite;
+mod elementwise;
+mod infer;
+mod window;
+
+use smallvec::SmallVec;
+
+pub use self::composite::{Activation, Composite, Norm};
+pub use self::elementwise::{BinaryOp, CompareOp, UnaryOp};
+pub use self::window::{Convolution, Pooling, Sliding, Span, Window};
+use crate::{Axes, Bindings, DType, Scalar, Shape, Size, TensorType};
+
+/// The results of an operation, which is most often one.
+pub type Outputs<T> = SmallVec<[T; 1]>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reduction {
+    Sum,
+    Prod,
+    Max,
+    Min,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Extreme {
+    Max,
+    Min,
+}
+
+/// What an update does to the element that it lands on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Combine {
+    Replace,
+    Add,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Distribution {
+    /// Floats in `[0, 1)`.
+    Uniform,
+    /// Floats with mean 0 and variance 1.
+    Normal,
+    /// Floats that are `value` with the given probability, and otherwise 0.
+    Bernoulli { probability: f64, value: f64 },
+    /// int64 in `low..high`.
+    Integer { low: i64, high: i64 },
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Op {
+    /// `()`: one value everywhere.
+    Full {
+        value: Scalar,
+        ty: TensorType,
+    },
+    /// `()`: the int64 numbers `0..len`.
+    Iota {
+        len: Size,
+    },
+    /// `(state)`: a pure function of the uint64 pair (key, offset) and each element's row-major position.
+    Random {
+        distribution: Distribution,
+        ty: TensorType,
+    },
+
+    /// `(x)`
+    Unary(UnaryOp),
+    /// `(a, b)`, which broadcast.
+    Binary(BinaryOp),
+    /// `(a, b)`, which broadcast. Gives bool.
+    Compare(CompareOp),
+    /// `(condition: bool, if_true, if_false)`, which broadcast.
+    Select,
+    /// `(x)`: integers wrap, floats round to nearest, and a float becomes an integer by truncation, saturating.
+    Cast(DType),
+    /// `(x)`: the same values in row-major memory of their own.
+    Copy,
+    /// `(x, others...)`: `x`, unless one of the others has failed.
+    After,
+
+    /// `(x)`: the elements in row-major order, in another shape.
+    Reshape(Shape),
+    /// `(x)`: axis `i` of the result is axis `order[i]` of `x`.
+    Permute(SmallVec<[usize; 4]>),
+    /// `(x)`
+    Broadcast(Shape),
+    /// `(x)`
+    Slice(Window),
+    /// `(x, update)`: `x` with the update, which broadcasts, put into the window.
+    SliceUpdate {
+        window: Window,
+        combine: Combine,
+    },
+    /// `(parts...)`
+    Concat {
+        axis: usize,
+    },
+
+    /// `(x)`: NaN wins every reduction. On bool, `Sum` and `Max` are "any", and `Prod` and `Min` are "all".
+    Reduce {
+        reduction: Reduction,
+        axes: Axes,
+        keep_dims: bool,
+    },
+    /// `(x)`: the int64 position of the first extreme or NaN. The axis stays, with size 1.
+    ArgReduce {
+        extreme: Extreme,
+        axis: usize,
+    },
+    /// `(x)`: the running reduction, each element included.
+    Scan {
+        reduction: Reduction,
+        axis: usize,
+    },
+    /// `(x)`: the int64 positions that sort stably, also when descending. NaN is the largest.
+    ArgSort {
+        axis: usize,
+        descending: bool,
+    },
+    /// `(sorted, values)`: the int64 place of each value in a 1-d tensor, before or after its equals.
+    SearchSorted {
+        after_equals: bool,
+    },
+    /// `(mask: bool)`: the int64 row-major positions of the true elements, of which there must be `count`.
+    Nonzero {
+        count: Size,
+    },
+
+    /// `(indices: int64)`: the same indices in `0..len`. Fails on one out of range.
+    CheckIndex {
+        len: Size,
+        from_end_if_negative: bool,
+    },
+    /// `(x, indices: int64)`: NumPy's `take_along_axis`. Both have one rank, and broadcast along the other axes.
+    /// A negative index counts from the end; one out of range fails.
+    Gather {
+        axis: usize,
+    },
+    /// `(x, indices: int64, updates)`: `x` with updates put where `Gather` would read, in order along the axis.
+    /// Along the other axes the indices broadcast to `x`; the updates broadcast to what `Gather` would give.
+    Scatter {
+        axis: usize,
+        combine: Combine,
+    },
+
+    /// `(a, b)`: products of the last two axes. The other axes broadcast.
+    MatMul,
+    /// `(x: (batch, in, space...), weight: (out, in / groups, kernel...))`: cross-correlation.
+    Conv(Convolution),
+    /// `(y: (batch, out, space...), weight)`: the adjoint of `Conv` in `x`, whose spatial sizes are `space`.
+    ConvTranspose {
+        conv: Convolution,
+        space: Shape,
+    },
+    /// `(x, y)`: the adjoint of `Conv` in its weight, whose spatial sizes are `kernel`.
+    ConvWeightGrad {
+        conv: Convolution,
+        kernel: Shape,
+    },
+    /// `(x: (batch, channels, space...))` gives the maxima and their int64 row-major positions in `space`.
+    /// The first maximum or the last NaN of a window wins; a window of padding alone gives the lowest value at 0.
+    MaxPool(Pooling),
+
+    Composite(Composite),
+}
+
+impl Op {
+    /// The name that errors and graph text use.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Full { .. } => "full",
+            Self::Iota { .. } => "arange",
+            Self::Random { .. } => "random",
+            Self::Unary(op) => op.name(),
+            Self::Binary(op) => op.name(),
+            Self::Compare(op) => op.name(),
+            Self::Select => "where",
+            Self::Cast(_) => "astype",
+            Self::Copy => "copy",
+            Self::After => "after",
+            Self::Reshape(_) => "reshape",
+            Self::Permute(_) => "permute_dims",
+            Self::Broadcast(_) => "broadcast_to",
+            Self::Slice(_) => "slice",
+            Self::SliceUpdate { .. } => "assign",
+            Self::Concat { .. } => "concat",
+            Self::Reduce { reduction: Reduction::Sum, .. } => "sum",
+            Self::Reduce { reduction: Reduction::Prod, .. } => "prod",
+            Self::Reduce { reduction: Reduction::Max, .. } => "max",
+            Self::Reduce { reduction: Reduction::Min, .. } => "min",
+            Self::ArgReduce { extreme: Extreme::Max, .. } => "argmax",
+            Self::ArgReduce { extreme: Extreme::Min, .. } => "argmin",
+            Self::Scan { .. } => "cumulate",
+            Self::ArgSort { .. } => "argsort",
+            Self::SearchSorted { .. } => "searchsorted",
+            Self::Nonzero { .. } => "nonzero",
+            Self::CheckIndex { .. } => "index",
+            Self::Gather { .. } => "take",
+            Self::Scatter { .. } => "scatter",
+            Self::MatMul => "matmul",
+            Self::Conv(_) => "conv",
+            Self::ConvTranspose { .. } => "conv_transpose",
+            Self::ConvWeightGrad { .. } => "conv_weight_grad",
+            Self::MaxPool(_) => "max_pool",
+            Self::Composite(composite) => composite.name(),
+        }
+    }
+
+    /// Whether the values of the operands, and not only their types, can make it fail.
+    #[inline]
+    pub fn can_fail_on_values(&self, result: DType) -> bool {
+        match self {
+            Self::Binary(BinaryOp::FloorDiv | BinaryOp::Rem | BinaryOp::Pow) => result.is_integer(),
+            Self::Nonzero { .. } | Self::CheckIndex { .. } | Self::Gather { .. } | Self::Scatter { .. } => true,
+            Self::Composite(Composite::CrossEntropy { .. }) => true,
+            _ => false,
+        }
+    }
+
+    /// Whether the result only looks at its operand in another way.
+    #[inline]
+    pub fn is_view(&self) -> bool {
+        matches!(self, Self::Reshape(_) | Self::Permute(_) | Self::Broadcast(_) | Self::Slice(_) | Self::After)
+    }
+
+    /// A rough count of the arithmetic, where it is far more than the number of elements read and written.
+    #[inline]
+    pub fn multiply_adds(&self, inputs: &[&TensorType], output: &TensorType) -> usize {
+        let size = |size: &Size| size.constant().unwrap_or(1) as usize;
+        let per_filter = |weight: &TensorType| weight.shape[1..].iter().map(size).product::<usize>();
+        let (results, each) = match self {
+            Self::MatMul | Self::Composite(Composite::Linear) => (output, inputs[0].shape.last().map_or(1, size)),
+            Self::Conv(_) => (output, per_filter(inputs[1])),
+            Self::ConvTranspose { .. } => (inputs[0], per_filter(inputs[1])),
+            Self::ConvWeightGrad { .. } => (inputs[1], per_filter(output)),
+            Self::Composite(Composite::Attention { .. }) => (inputs[0], 2 * size(&inputs[1].shape[2])),
+            Self::Composite(Composite::AttentionGrad { .. }) => (inputs[0], 5 * size(&inputs[2].shape[2])),
+            _ => return 0,
+        };
+        results.known_elements().saturating_mul(each)
+    }
+
+    /// The same operation with bound symbols replaced in its attributes.
+    #[must_use]
+    pub fn bind(&self, bindings: &Bindings) -> Self {
+        let mut op = self.clone();
+        match &mut op {
+            Self::Full { value, ty } => {
+                *ty = ty.bind(bindings);
+                if let Scalar::Size(size) = value {
+                    *value = size.bind(bindings).into();
+                }
+            }
+            Self::Random { ty, .. } => *ty = ty.bind(bindings),
+            Self::Iota { len: size } | Self::Nonzero { count: size } | Self::CheckIndex { len: size, .. } => {
+                *size = size.bind(bindings);
+            }
+            Self::Reshape(shape)
+            | Self::Broadcast(shape)
+            | Self::ConvTranspose { space: shape, .. }
+            | Self::ConvWeightGrad { kernel: shape, .. } => *shape = shape.bind(bindings),
+            Self::Slice(window) | Self::SliceUpdate { window, .. } => *window = window.bind(bindings),
+            _ => {}
+        }
+        op
+    }
+}
+
+impl From<Composite> for Op {
+    fn from(composite: Composite) -> Self {
+        Self::Composite(composite)
+    }
+}

@@ -1,0 +1,213 @@
+//! The canonical form of a symbolic size: sorted terms, each a coefficient times sorted atoms.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use super::{Bindings, Form, Size, Symbol};
+
+/// Terms and atoms in one expression, nested ones included. It bounds the time and the recursion of all that is here.
+const LONGEST: usize = 256;
+
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) enum Atom {
+    Symbol(Symbol),
+    /// What a polynomial cannot express stays opaque.
+    Call(Function, Size, Size),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) enum Function {
+    FloorDiv,
+    Min,
+    Max,
+    Broadcast,
+}
+
+type Term = (Vec<Atom>, i64);
+
+#[derive(PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) struct Polynomial {
+    terms: Vec<Term>,
+    length: usize,
+}
+
+fn terms_of(size: &Size) -> Option<Vec<Term>> {
+    match &size.0 {
+        Form::Constant(value) => Some(vec![(Vec::new(), *value)]),
+        Form::Symbolic(polynomial) => Some(polynomial.terms.clone()),
+        Form::Invalid => None,
+    }
+}
+
+fn length_of(size: &Size) -> usize {
+    if let Form::Symbolic(polynomial) = &size.0 { polynomial.length } else { 1 }
+}
+
+fn canonical(terms: impl IntoIterator<Item = Term>) -> Option<Size> {
+    let mut merged = BTreeMap::new();
+    for (mut atoms, coefficient) in terms {
+        atoms.sort();
+        let sum: &mut i64 = merged.entry(atoms).or_default();
+        *sum = sum.checked_add(coefficient)?;
+    }
+    let terms: Vec<Term> = merged.into_iter().filter(|(_, coefficient)| *coefficient != 0).collect();
+    let length = terms.iter().map(|(atoms, _)| 1 + atoms.iter().map(Atom::length).sum::<usize>()).sum();
+    match terms.as_slice() {
+        [] => Some(Size::ZERO),
+        [(atoms, value)] if atoms.is_empty() => Some((*value).into()),
+        _ => (length <= LONGEST).then(|| Size(Form::Symbolic(Arc::new(Polynomial { terms, length })))),
+    }
+}
+
+fn or_invalid(compute: impl FnOnce() -> Option<Size>) -> Size {
+    compute().unwrap_or(Size::INVALID)
+}
+
+pub(super) fn add(a: &Size, b: &Size) -> Size {
+    or_invalid(|| canonical(terms_of(a)?.into_iter().chain(terms_of(b)?)))
+}
+
+pub(super) fn subtract(a: &Size, b: &Size) -> Size {
+    add(a, &-b)
+}
+
+pub(super) fn multiply(a: &Size, b: &Size) -> Size {
+    or_invalid(|| {
+        let (left, right) = (terms_of(a)?, terms_of(b)?);
+        let pairs = left.iter().flat_map(|x| right.iter().map(move |y| (x, y)));
+        let products = pairs.map(|(x, y)| Some(([x.0.as_slice(), &y.0].concat(), x.1.checked_mul(y.1)?)));
+        canonical(products.collect::<Option<Vec<_>>>()?)
+    })
+}
+
+/// Takes out the terms that the divisor divides, which is exact wherever the division is defined.
+pub(super) fn floor_div(dividend: &Size, divisor: &Size) -> Size {
+    or_invalid(|| {
+        if dividend == divisor {
+            return Some(Size::ONE);
+        }
+        let (mut quotient, mut rest) = (Vec::new(), Vec::new());
+        let divisor_terms = terms_of(divisor)?;
+        for term in terms_of(dividend)? {
+            match divisor_terms.as_slice() {
+                [only] => divide_term(&term, only).map_or_else(|| rest.push(term), |exact| quotient.push(exact)),
+                _ => rest.push(term),
+            }
+        }
+        let rest = canonical(rest)?;
+        let remainder = match (rest.constant(), divisor.constant()) {
+            (Some(0), _) => Size::ZERO,
+            (Some(_), Some(_)) => rest.floor_div(divisor),
+            _ => Atom::Call(Function::FloorDiv, rest, divisor.clone()).into(),
+        };
+        Some(canonical(quotient)? + remainder)
+    })
+}
+
+fn divide_term((atoms, coefficient): &Term, divisor: &Term) -> Option<Term> {
+    let mut atoms = atoms.clone();
+    for factor in &divisor.0 {
+        atoms.remove(atoms.iter().position(|atom| atom == factor)?);
+    }
+    (coefficient.checked_rem(divisor.1)? == 0).then(|| (atoms, coefficient / divisor.1))
+}
+
+impl Function {
+    pub(super) fn of_unordered(self, a: &Size, b: &Size) -> Size {
+        if !(a.is_valid() && b.is_valid()) {
+            return Size::INVALID;
+        }
+        Atom::Call(self, a.min(b).clone(), a.max(b).clone()).into()
+    }
+}
+
+impl From<Atom> for Size {
+    fn from(atom: Atom) -> Self {
+        or_invalid(|| canonical([(vec![atom], 1)]))
+    }
+}
+
+impl Atom {
+    fn length(&self) -> usize {
+        match self {
+            Self::Symbol(_) => 1,
+            Self::Call(_, a, b) => 1 + length_of(a) + length_of(b),
+        }
+    }
+
+    fn is_never_negative(&self) -> bool {
+        let check = |size: &Size| size.lower_bound().is_some_and(|bound| bound >= 0);
+        match self {
+            Self::Symbol(_) => true,
+            Self::Call(Function::Max, a, b) => check(a) || check(b),
+            Self::Call(_, a, b) => check(a) && check(b),
+        }
+    }
+
+    fn bind(&self, bindings: &Bindings) -> Size {
+        match self {
+            Self::Symbol(symbol) => bindings.get(symbol).map_or_else(|| self.clone().into(), |&value| value.into()),
+            Self::Call(function, a, b) => {
+                let (a, b) = (a.bind(bindings), b.bind(bindings));
+                match function {
+                    Function::FloorDiv => a.floor_div(&b),
+                    Function::Min => a.minimum(&b),
+                    Function::Max => a.maximum(&b),
+                    Function::Broadcast => or_invalid(|| a.broadcast(&b)),
+                }
+            }
+        }
+    }
+}
+
+impl Polynomial {
+    pub(super) fn as_symbol(&self) -> Option<&Symbol> {
+        let [(atoms, 1)] = self.terms.as_slice() else { return None };
+        if let [Atom::Symbol(symbol)] = atoms.as_slice() { Some(symbol) } else { None }
+    }
+
+    /// The constant term, if no other term can be negative.
+    pub(super) fn lower_bound(&self) -> Option<i64> {
+        self.terms.iter().try_fold(0, |bound, (atoms, coefficient)| match atoms.as_slice() {
+            [] => Some(*coefficient),
+            _ => (*coefficient > 0 && atoms.iter().all(Atom::is_never_negative)).then_some(bound),
+        })
+    }
+
+    pub(super) fn bind(&self, bindings: &Bindings) -> Size {
+        self.terms.iter().fold(Size::ZERO, |sum, (atoms, coefficient)| {
+            sum + atoms.iter().fold(Size::from(*coefficient), |product, atom| product * atom.bind(bindings))
+        })
+    }
+}
+
+impl fmt::Display for Atom {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Symbol(symbol) => write!(f, "{symbol}"),
+            Self::Call(Function::FloorDiv, a, b) => write!(f, "floor_div({a}, {b})"),
+            Self::Call(Function::Min, a, b) => write!(f, "min({a}, {b})"),
+            Self::Call(Function::Max, a, b) => write!(f, "max({a}, {b})"),
+            Self::Call(Function::Broadcast, a, b) => write!(f, "broadcast({a}, {b})"),
+        }
+    }
+}
+
+impl fmt::Display for Polynomial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (position, (atoms, coefficient)) in self.terms.iter().rev().enumerate() {
+            let sign = match (position, *coefficient < 0) {
+                (0, false) => "",
+                (0, true) => "-",
+                (_, false) => " + ",
+                (_, true) => " - ",
+            };
+            let magnitude = coefficient.unsigned_abs();
+            let number = (magnitude != 1 || atoms.is_empty()).then(|| magnitude.to_string());
+            let factors: Vec<_> = number.into_iter().chain(atoms.iter().map(Atom::to_string)).collect();
+            write!(f, "{sign}{}", factors.join("*"))?;
+        }
+        Ok(())
+    }
+}
