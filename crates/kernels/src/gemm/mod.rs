@@ -18,6 +18,7 @@ pub use matrix::{BatchAxis, Matrix, Start};
 pub use routines::Float;
 pub(crate) use routines::STRIP_ROWS;
 pub use serial::multiply_serial;
+pub(crate) use threaded::TASK_WORK;
 pub use threaded::{multiply, multiply_with};
 pub(crate) use tile::Strip;
 pub(crate) use workspace::{WORKSPACE_BYTES, with_workspace};

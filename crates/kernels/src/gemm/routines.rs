@@ -30,7 +30,6 @@ pub struct Routines<T: 'static> {
     /// For each width in vectors: the tiles for any rows, and those for adjacent rows.
     tiles: &'static [[Tiles<T>; 2]],
     pack: unsafe fn(Matrix<T>, *mut T, usize),
-    #[expect(dead_code)]
     pub(crate) columnwise: unsafe fn(&Strip<T>),
     pub(super) dot: unsafe fn(&[T], *const T, usize) -> [T; 1],
     pub(super) dots: unsafe fn(&[T], *const T, usize) -> [T; DOT_ROWS],

@@ -1,0 +1,107 @@
+//! Convolution over three spatial axes, as a matrix product whose left operand is never written out.
+//!
+//! Activations are dense and channels-last: `(batch, depth, height, width, channels)`. A task takes a region of
+//! positions and a block of channels, copies what they read into a small zero-padded `window`, and gives the product's
+//! tiles the offsets of the positions and of the kernel's taps. `sweep` says which positions and taps there are.
+
+mod correlate;
+mod filters;
+mod sweep;
+mod weight_gradient;
+mod window;
+
+use pelton_runtime::memory::OutOfMemory;
+
+use crate::gemm::Float;
+use sweep::Sweep;
+pub use weight_gradient::weight_gradient;
+
+/// Output position `o` reads input position `o * stride + k * dilation - padding` through kernel element `k`.
+/// Whatever lies outside the input is zero, so `output` implies the padding at the far end.
+#[derive(Debug, Clone, Copy)]
+pub struct Axis {
+    pub input: usize,
+    pub output: usize,
+    pub kernel: usize,
+    pub stride: usize,
+    pub dilation: usize,
+    pub padding: usize,
+}
+
+impl Axis {
+    /// Stands in for the leading axes of a convolution that has fewer than three.
+    pub const UNIT: Self = Self { input: 1, output: 1, kernel: 1, stride: 1, dilation: 1, padding: 0 };
+}
+
+/// The sizes of a forward convolution. Its gradients take the same.
+#[derive(Debug, Clone, Copy)]
+pub struct Geometry {
+    pub batch: usize,
+    pub groups: usize,
+    /// Input channels in each group.
+    pub group_inputs: usize,
+    /// Output channels in each group.
+    pub group_outputs: usize,
+    pub axes: [Axis; 3],
+}
+
+impl Geometry {
+    pub fn input_len(&self) -> usize {
+        self.activation_len(self.group_inputs, |axis| axis.input)
+    }
+
+    pub fn output_len(&self) -> usize {
+        self.activation_len(self.group_outputs, |axis| axis.output)
+    }
+
+    pub fn weight_len(&self) -> usize {
+        product([self.groups, self.group_outputs, self.group_inputs, product(self.axes.map(|axis| axis.kernel))])
+    }
+
+    fn activation_len(&self, group_channels: usize, size: fn(Axis) -> usize) -> usize {
+        product([self.batch, self.groups, group_channels, product(self.axes.map(size))])
+    }
+}
+
+/// Saturates, so that an impossible size never equals a slice's length.
+fn product<const N: usize>(sizes: [usize; N]) -> usize {
+    sizes.into_iter().fold(1, usize::saturating_mul)
+}
+
+/// A strided array of shape `(groups * group_outputs, group_inputs, depth, height, width)`.
+#[derive(Debug, Clone, Copy)]
+pub struct Weights<'a, T> {
+    pub data: &'a [T],
+    pub strides: [usize; 5],
+}
+
+/// Convolves `input`, and adds to each output channel its `bias`.
+///
+/// # Panics
+/// If a slice's length disagrees with the geometry.
+pub fn forward<T: Float>(
+    geometry: &Geometry,
+    input: &[T],
+    weights: Weights<T>,
+    bias: Option<&[T]>,
+    output: &mut [T],
+) -> Result<(), OutOfMemory> {
+    assert_eq!((input.len(), output.len()), (geometry.input_len(), geometry.output_len()));
+    correlate::run(geometry, Sweep::forward, input, weights, bias, output)
+}
+
+/// The gradient of [`forward`] with respect to its input, plus a `bias` for each input channel: the transposed
+/// convolution.
+///
+/// # Panics
+/// If a slice's length disagrees with the geometry.
+pub fn input_gradient<T: Float>(
+    geometry: &Geometry,
+    output_gradient: &[T],
+    weights: Weights<T>,
+    bias: Option<&[T]>,
+    gradient: &mut [T],
+) -> Result<(), OutOfMemory> {
+    assert_eq!((gradient.len(), output_gradient.len()), (geometry.input_len(), geometry.output_len()));
+    correlate::run(geometry, Sweep::backward, output_gradient, weights, bias, gradient)
+}

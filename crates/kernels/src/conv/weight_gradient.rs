@@ -1,0 +1,183 @@
+//! The weight gradient: rows are input channels and taps, columns are output channels, and positions are summed.
+
+use std::ops::Range;
+
+use pelton_runtime::memory::{OutOfMemory, Scratch};
+use pelton_runtime::{DisjointSlice, pool};
+
+use super::sweep::{Sweep, list_offsets, offset, unravel};
+use super::window::{Region, Regions, adjoining_taps};
+use super::{Geometry, product};
+use crate::gemm::{Float, Matrix, Start, Strip, TASK_WORK, spans, with_workspace};
+
+const REGION_POSITIONS: usize = 256;
+const TASK_OUTPUTS: usize = 128;
+/// Where the weights alone make fewer tasks than this, the positions are cut into parts that are summed apart.
+const WANTED_TASKS: usize = 32;
+const LEAST_PART_POSITIONS: usize = 512;
+
+/// The gradient of [`forward`](super::forward) with respect to its weights, dense and in their order of axes.
+///
+/// # Panics
+/// If a slice's length disagrees with the geometry.
+pub fn weight_gradient<T: Float>(
+    geometry: &Geometry,
+    input: &[T],
+    output_gradient: &[T],
+    gradient: &mut [T],
+) -> Result<(), OutOfMemory> {
+    let lens = [input.len(), output_gradient.len(), gradient.len()];
+    assert_eq!(lens, [geometry.input_len(), geometry.output_len(), geometry.weight_len()]);
+    if lens.contains(&0) {
+        gradient.fill(T::default());
+        return Ok(());
+    }
+    let (sweep, routines) = (&Sweep::forward(geometry), T::routines());
+    let (groups, group_outputs) =
+        if sweep.is_depthwise() { (1, sweep.groups) } else { (sweep.groups, sweep.group_targets) };
+    let (task_inputs, task_outputs) = (sweep.source_block(), TASK_OUTPUTS.min(group_outputs));
+    let window_channels = if sweep.is_depthwise() { task_outputs } else { task_inputs };
+    let regions = Regions::new::<T>(sweep, REGION_POSITIONS, window_channels);
+
+    let [across, down] = [group_outputs.div_ceil(task_outputs), sweep.group_sources.div_ceil(task_inputs)];
+    let positions = product(sweep.positions([0; 3]));
+    let parts = WANTED_TASKS.div_ceil(groups * across * down).min(positions / LEAST_PART_POSITIONS).max(1);
+    let part_regions = regions.count().div_ceil(parts);
+    let counts = [regions.count().div_ceil(part_regions), groups, across, down];
+    let mut partials = Scratch::<T>::new(counts[0].saturating_mul(gradient.len()))?;
+
+    let job = Job { sweep, regions: &regions, input, output_gradient };
+    let task_work = product([positions / counts[0], sweep.taps.len(), task_inputs, routines.padded(task_outputs)]);
+    let panel_len = regions.most_positions() * routines.panel_cols();
+    let shared = DisjointSlice::new(&mut partials);
+    regions.for_each_task([product(counts), TASK_WORK.div_ceil(task_work)], panel_len, |task, panel, room| {
+        let [part, group, across, down] = unravel(task, counts);
+        let block = |index: usize, len: usize, end: usize| index * len..end.min((index + 1) * len);
+        let (inputs, outputs) =
+            (block(down, task_inputs, sweep.group_sources), block(across, task_outputs, group_outputs));
+        let part_regions = block(part, part_regions, regions.count()).map(|index| regions.get(index));
+        // SAFETY: the part's sums lie within `partials`, and no other task has this block of them.
+        unsafe {
+            let sums = shared.as_ptr().add(part * lens[2]);
+            job.compute(part_regions, Block { group, inputs, outputs }, sums, [panel, room]);
+        }
+    })?;
+    add_transposed(&partials, sweep.groups * sweep.group_targets, gradient);
+    Ok(())
+}
+
+/// Some channels of one group. A depthwise convolution counts as one group with one input.
+struct Block {
+    group: usize,
+    inputs: Range<usize>,
+    outputs: Range<usize>,
+}
+
+struct Job<'a, T> {
+    sweep: &'a Sweep,
+    regions: &'a Regions<'a>,
+    input: &'a [T],
+    output_gradient: &'a [T],
+}
+
+impl<T: Float> Job<'_, T> {
+    /// Sums a block of the gradient over `regions`.
+    ///
+    /// # Safety
+    /// `sums` has room for the transposed gradient, and nothing else uses this block of it.
+    unsafe fn compute(
+        &self,
+        regions: impl Iterator<Item = Region>,
+        Block { group, inputs, outputs }: Block,
+        sums: *mut T,
+        [panel, room]: [&mut [T]; 2],
+    ) {
+        let (sweep, routines) = (self.sweep, T::routines());
+        let (taps, output_strides @ [.., all_outputs]) = (sweep.taps.len(), sweep.target_strides());
+        let shift = |range: &Range<usize>, by: usize| range.start + by..range.end + by;
+        let outputs = shift(&outputs, group * sweep.group_targets);
+        let channels = if sweep.is_depthwise() { outputs.clone() } else { shift(&inputs, group * sweep.group_sources) };
+        let (mut a_rows, mut c_rows, mut runs) = (Vec::new(), Vec::new(), Vec::new());
+        list_offsets(&mut c_rows, [1, 1, taps, inputs.len()], [0, 0, all_outputs, taps * all_outputs]);
+        let mut start = Start::Zero;
+        for region in regions {
+            let window = self.regions.window(self.input, region, channels.clone(), room);
+            a_rows.clear();
+            window.taps.iter().for_each(|&tap| a_rows.extend(tap..tap + inputs.len()));
+            let [images, depth, height, width] = region.sizes;
+            list_offsets(&mut runs, [images, depth, height, 1], window.position_strides);
+            // Short stretches of adjacent rows would make short tiles.
+            let stretch = adjoining_taps(&window.taps, inputs.len()) * inputs.len();
+            let adjacent = stretch >= 16;
+            let strip_rows = if adjacent { stretch } else { a_rows.len() };
+            let gradients = &self.output_gradient[offset(region.first, output_strides)..];
+            let gradients = Matrix::row_major(gradients, product(region.sizes), all_outputs, all_outputs);
+            for cols in spans(outputs.clone(), if sweep.is_depthwise() { outputs.len() } else { routines.panel_cols() })
+            {
+                let (mut b, padded) = (gradients.block(0..gradients.rows, cols.clone()), routines.padded(cols.len()));
+                if !sweep.is_depthwise() && (padded != all_outputs || padded != cols.len()) {
+                    routines.pack(b, panel, padded);
+                    b = Matrix::row_major(panel, b.rows, b.cols, padded);
+                }
+                for (a_rows, c_rows) in a_rows.chunks(strip_rows).zip(c_rows.chunks(strip_rows)) {
+                    let strip = Strip {
+                        a: window.data.as_ptr(),
+                        a_rows,
+                        runs: &runs,
+                        run_len: width,
+                        a_step: window.position_strides[3],
+                        b: b.data.as_ptr(),
+                        b_step: b.row_stride,
+                        c: sums.wrapping_add(inputs.start * taps * all_outputs + cols.start),
+                        c_rows,
+                        cols: cols.len(),
+                        start,
+                    };
+                    // SAFETY: the window covers every tap of the region, `b` has a row for each position, and the
+                    // caller lends this block of the sums.
+                    unsafe {
+                        if sweep.is_depthwise() {
+                            (routines.columnwise)(&strip)
+                        } else {
+                            routines.multiply(&strip, adjacent)
+                        }
+                    }
+                }
+            }
+            start = Start::Output;
+        }
+    }
+}
+
+/// Adds, in order, partial sums that have a column for each of the gradient's `outputs` rows.
+fn add_transposed<T: Float>(partials: &[T], outputs: usize, gradient: &mut [T]) {
+    const SIDE: usize = 64;
+    const TERMS_PER_TASK: usize = 1 << 14;
+    let (len, row_len) = (gradient.len(), gradient.len() / outputs);
+    let counts = [outputs.div_ceil(SIDE), row_len.div_ceil(SIDE)];
+    let grain = TERMS_PER_TASK.div_ceil(partials.len() / product(counts));
+    let gradient = DisjointSlice::new(gradient);
+    pool::for_each_range(product(counts), grain, |tasks| {
+        with_workspace(|workspace: &mut [T]| {
+            let (sums, transposed) = workspace.split_at_mut(SIDE * SIDE);
+            for [output, col] in tasks.map(|task| unravel(task, counts).map(|index| index * SIDE)) {
+                let (height, width) = (SIDE.min(outputs - output), SIDE.min(row_len - col));
+                sums.fill(T::default());
+                for partial in partials.chunks(len) {
+                    let rows = partial[col * outputs + output..].chunks(outputs);
+                    for (sums, terms) in sums.chunks_mut(SIDE).take(width).zip(rows) {
+                        sums[..height].iter_mut().zip(terms).for_each(|(sum, &term)| *sum = *sum + term);
+                    }
+                }
+                let padded_height = T::routines().padded(height);
+                let sums = Matrix::row_major(sums, T::routines().padded(width), padded_height, SIDE);
+                T::routines().pack(sums.transposed(), transposed, SIDE);
+                for (row, values) in (output..output + height).zip(transposed.chunks(SIDE)) {
+                    let first = row * row_len + col;
+                    // SAFETY: each task has its own square of the gradient.
+                    unsafe { gradient.slice(first..first + width) }.copy_from_slice(&values[..width]);
+                }
+            }
+        });
+    });
+}
