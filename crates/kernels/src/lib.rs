@@ -5,4 +5,6 @@ pub mod conv;
 pub mod gemm;
 pub mod isa;
 pub mod math;
+pub mod number;
 pub mod simd;
+pub mod strided;

@@ -1,5 +1,6 @@
 //! Waiting, done in one place so that the host language can release its lock and deliver signals.
 
+use std::cell::Cell;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
@@ -12,6 +13,13 @@ pub type WaitHook = fn(&(dyn Fn() -> bool + Sync)) -> Result<(), Interrupt>;
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
 static WAIT_HOOK: OnceLock<WaitHook> = OnceLock::new();
+
+thread_local!(static IS_WORKER: Cell<bool> = const { Cell::new(false) });
+
+/// Marks this thread as one of ours, whose waits never enter the host.
+pub fn become_worker() {
+    IS_WORKER.set(true);
+}
 
 /// Routes every later wait through `hook`. The first hook stays.
 pub fn set_wait_hook(hook: WaitHook) {
@@ -31,7 +39,7 @@ pub fn wait_until<T: Send>(
         let waited = changed.wait_timeout_while(lock(mutex), POLL_INTERVAL, |value| !done(value));
         !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
     };
-    match WAIT_HOOK.get() {
+    match WAIT_HOOK.get().filter(|_| !IS_WORKER.get()) {
         Some(hook) => hook(&step),
         None => {
             while !step() {}

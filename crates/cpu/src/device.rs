@@ -1,0 +1,71 @@
+use std::sync::Arc;
+
+use pelton_device::{Buffer, Device, Program, Provider};
+use pelton_ir::{Error, ErrorKind, Graph, Op, Outputs, Result, TensorType};
+use pelton_kernels::isa::Isa;
+use smallvec::SmallVec;
+
+use crate::layout::dims_of;
+use crate::ops;
+use crate::program::Interpreter;
+use crate::view::{Operand, Output, View};
+
+/// The name of the instruction set that kernels use, or why `PELTON_ISA` cannot be followed.
+pub fn instruction_set() -> Result<&'static str> {
+    Isa::requested().map(|_| Isa::current().name()).map_err(|reason| Error::new(ErrorKind::Runtime, reason))
+}
+
+pub struct CpuProvider(());
+
+impl CpuProvider {
+    pub fn new() -> Result<Self> {
+        instruction_set().map(|_| Self(()))
+    }
+}
+
+impl Provider for CpuProvider {
+    fn name(&self) -> &str {
+        "cpu"
+    }
+
+    fn devices(&self) -> Vec<Arc<dyn Device>> {
+        vec![Arc::new(Cpu)]
+    }
+}
+
+pub(crate) struct Cpu;
+
+impl Device for Cpu {
+    fn upload(&self, ty: &TensorType, bytes: &[u8]) -> Result<Arc<dyn Buffer>> {
+        let mut output = Output::row_major(ty.dtype, dims_of(&ty.shape))?;
+        with_bits!(ty.dtype, T => bytemuck::cast_slice_mut::<T, u8>(output.data_mut()).copy_from_slice(bytes));
+        Ok(Arc::new(output.finish()))
+    }
+
+    fn download(&self, buffer: &dyn Buffer, bytes: &mut [u8]) -> Result<()> {
+        let view = View::of(buffer).row_major()?;
+        with_bits!(view.dtype, T => bytes.copy_from_slice(bytemuck::cast_slice::<T, u8>(view.data())));
+        Ok(())
+    }
+
+    fn supports(&self, _: &Op, _: &[&TensorType]) -> bool {
+        true
+    }
+
+    fn compile(&self, graph: Arc<Graph>) -> Result<Arc<dyn Program>> {
+        Ok(Arc::new(Interpreter::new(graph)))
+    }
+
+    fn execute(
+        &self,
+        op: &Op,
+        operands: &mut [Arc<dyn Buffer>],
+        results: &[&TensorType],
+    ) -> Result<Outputs<Arc<dyn Buffer>>> {
+        if matches!(op, Op::After) {
+            return Ok(Outputs::from_buf([operands[0].clone()]));
+        }
+        let operands: SmallVec<[_; 4]> = operands.iter_mut().map(Operand::new).collect();
+        Ok(ops::run(op, &operands, results)?.into_iter().map(|view| Arc::new(view) as _).collect())
+    }
+}

@@ -1,0 +1,14 @@
+//! The built-in provider: it lowers primitives and graphs to kernels.
+
+#[macro_use]
+mod dtypes;
+
+mod device;
+mod layout;
+mod map;
+mod ops;
+mod program;
+mod view;
+
+pub use device::{CpuProvider, instruction_set};
+pub use view::share;

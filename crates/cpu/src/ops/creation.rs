@@ -1,0 +1,34 @@
+use num_traits::AsPrimitive;
+use pelton_ir::{DType, Result, Scalar, TensorType};
+use pelton_runtime::pool;
+
+use crate::layout::dims_of;
+use crate::view::{Output, View};
+
+/// Elements in one pool task.
+const GRAIN: usize = 1 << 15;
+
+pub(super) fn full(value: &Scalar, ty: &TensorType) -> Result<View> {
+    let mut output = Output::row_major(ty.dtype, dims_of(&ty.shape))?;
+    // The shape rule has checked that an integer fits, so going through the widest dtype of its kind is exact.
+    let (whole, real): (i128, f64) = match *value {
+        Scalar::Bool(value) => (value.into(), value.into()),
+        Scalar::Int(value) => (value, value as f64),
+        Scalar::Float(value) => (value as i128, value),
+        Scalar::Size(ref size) => size.known().map(|size| (size as i128, size as f64))?,
+    };
+    let whole = if ty.dtype == DType::Bool { u64::from(real != 0.0) } else { whole as u64 };
+    with_any!(ty.dtype, T => {
+        let value: T = if ty.dtype.is_float() { real.as_() } else { whole.as_() };
+        pool::for_each_chunk(output.data_mut(), GRAIN, |_, chunk| chunk.fill(value));
+    });
+    Ok(output.finish())
+}
+
+pub(super) fn iota(ty: &TensorType) -> Result<View> {
+    let mut output = Output::row_major(DType::I64, dims_of(&ty.shape))?;
+    pool::for_each_chunk(output.data_mut::<i64>(), GRAIN, |first, chunk| {
+        chunk.iter_mut().zip(first as i64..).for_each(|(element, position)| *element = position);
+    });
+    Ok(output.finish())
+}

@@ -1,0 +1,104 @@
+//! Routes each primitive to its launch code.
+//!
+//! Operands have passed the shape rule and may have any layout. Nothing is written over an operand until nothing can
+//! fail any more.
+
+mod cast;
+mod creation;
+mod elementwise;
+mod movement;
+
+use std::sync::Arc;
+
+use pelton_device::{Program, Value};
+use pelton_ir::{BinaryOp, Combine, Composite, DType, Op, Outputs, Result, Shape, TensorType, bail};
+use smallvec::SmallVec;
+
+use crate::layout::dims_of;
+use crate::map::Map;
+use crate::program::Interpreter;
+use crate::view::{Operand, View};
+
+#[inline]
+pub(crate) fn run(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType]) -> Result<Outputs<View>> {
+    if inputs.iter().any(|input| input.dtype.is_half()) && !handles_half(op) {
+        return widened(op, inputs, results);
+    }
+    let result = results[0];
+    let map = Map { inputs, result };
+    let view = match op {
+        Op::Full { value, .. } => creation::full(value, result),
+        Op::Iota { .. } => creation::iota(result),
+        Op::Unary(op) => elementwise::unary(*op, map),
+        Op::Binary(op) => elementwise::binary(*op, map),
+        Op::Compare(op) => elementwise::compare(*op, map),
+        Op::Select => with_bits!(result.dtype, T => map.select::<T>()),
+        Op::Cast(_) => cast::cast(map),
+        Op::Copy => Ok(inputs[0].copied_in(0..result.rank())?.finish()),
+        Op::After => Ok(View::clone(&inputs[0])),
+        Op::Reshape(shape) => inputs[0].reshape(&dims_of(shape)),
+        Op::Permute(order) => Ok(inputs[0].viewed(inputs[0].permuted(order.iter().copied()))),
+        Op::Broadcast(shape) => Ok(inputs[0].viewed(inputs[0].broadcast_to(&dims_of(shape)))),
+        Op::Slice(window) => movement::slice(&inputs[0], window),
+        Op::SliceUpdate { window, combine } => movement::slice_update(inputs[0], &inputs[1], window, *combine),
+        Op::Concat { axis } => movement::concat(inputs, *axis, result),
+        Op::Composite(composite) => return run_composite(*composite, inputs, results),
+
+        Op::Random { .. } => bail!(Unsupported, "no kernel yet"),
+
+        Op::Reduce { .. } | Op::ArgReduce { .. } | Op::Scan { .. } => bail!(Unsupported, "no kernel yet"),
+        Op::ArgSort { .. } | Op::SearchSorted { .. } | Op::Nonzero { .. } => bail!(Unsupported, "no kernel yet"),
+        Op::CheckIndex { .. } | Op::Gather { .. } | Op::Scatter { .. } => bail!(Unsupported, "no kernel yet"),
+        Op::MaxPool(_) => bail!(Unsupported, "no kernel yet"),
+
+        Op::MatMul | Op::Conv(_) | Op::ConvTranspose { .. } | Op::ConvWeightGrad { .. } => {
+            bail!(Unsupported, "no kernel yet")
+        }
+    };
+    Ok(Outputs::from_buf([view?]))
+}
+
+/// Composites have kernels for float32. All else runs as its decomposition.
+fn run_composite(composite: Composite, inputs: &[Operand<'_>], results: &[&TensorType]) -> Result<Outputs<View>> {
+    if results[0].dtype != DType::F32 {
+        return decomposed(composite, inputs);
+    }
+    let map = Map { inputs, result: results[0] };
+    let one = |view: Result<View>| Ok(Outputs::from_buf([view?]));
+    match composite {
+        Composite::Activation(activation) => one(elementwise::activation(activation, map)),
+        Composite::ActivationGrad(activation) => one(elementwise::activation_grad(activation, map)),
+        Composite::TanhGrad => one(map.binary_kernel(pelton_kernels::activation::tanh_grad)),
+        _ => decomposed(composite, inputs),
+    }
+}
+
+fn decomposed(composite: Composite, inputs: &[Operand<'_>]) -> Result<Outputs<View>> {
+    let value = |input: &Operand<'_>| Value { ty: type_of(input, input.dtype), buffer: Arc::new(View::clone(input)) };
+    let inputs: Vec<_> = inputs.iter().map(value).collect();
+    let graph = composite.decompose(&inputs.iter().map(|input| &input.ty).collect::<Vec<_>>())?;
+    let outputs = Interpreter::new(Arc::new(graph)).run(inputs)?;
+    Ok(outputs.iter().map(|output| View::of(&*output.buffer).clone()).collect())
+}
+
+/// Whether the operation moves elements without computing on them, or depends on their exact format.
+fn handles_half(op: &Op) -> bool {
+    match op {
+        Op::SliceUpdate { combine, .. } | Op::Scatter { combine, .. } => *combine == Combine::Replace,
+        Op::Select | Op::Cast(_) | Op::Copy | Op::Concat { .. } | Op::Gather { .. } => true,
+        _ => op.is_view() || matches!(op, Op::Binary(BinaryOp::NextAfter)),
+    }
+}
+
+/// Half-precision arithmetic is done in float32, and rounded once.
+fn widened(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType]) -> Result<Outputs<View>> {
+    let inputs = inputs.iter().map(|input| cast::converted(input, input.dtype.widened()));
+    let inputs = inputs.collect::<Result<SmallVec<[_; 4]>>>()?;
+    let wide: Outputs<_> = results.iter().map(|ty| TensorType::new(ty.dtype.widened(), ty.shape.clone())).collect();
+    let outputs = run(op, &inputs.iter().map(Operand::lent).collect::<Vec<_>>(), &wide.iter().collect::<Outputs<_>>())?;
+    outputs.iter().zip(results).map(|(output, ty)| cast::converted(output, ty.dtype)).collect()
+}
+
+fn type_of(view: &View, dtype: DType) -> TensorType {
+    TensorType::new(dtype, view.dims.iter().copied().collect::<Shape>())
+}

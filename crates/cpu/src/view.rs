@@ -1,0 +1,231 @@
+//! The CPU's buffers: strided views of storage that many of them can share.
+
+use std::any::Any;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use pelton_device::Buffer;
+use pelton_ir::{DType, Error, ErrorKind, Result, TensorType};
+use pelton_runtime::memory::{Block, OutOfMemory};
+
+use crate::layout::{Dims, Layout, dims_of};
+use crate::map;
+
+pub(crate) fn out_of_memory(error: OutOfMemory) -> Error {
+    Error::new(ErrorKind::Memory, error.to_string())
+}
+
+enum Storage {
+    Owned(Block),
+    /// Memory of another library, which may write to it between our calls.
+    Shared {
+        start: *mut u8,
+        _owner: Box<dyn Any + Send + Sync>,
+    },
+}
+
+// SAFETY: shared memory is only read, and its owner may go to any thread.
+unsafe impl Send for Storage {}
+// SAFETY: as above.
+unsafe impl Sync for Storage {}
+
+/// Immutable elements. The layout always lies within the storage.
+#[derive(Clone)]
+pub(crate) struct View {
+    storage: Arc<Storage>,
+    pub dtype: DType,
+    layout: Layout,
+}
+
+/// A buffer over memory that belongs to `owner`. Strides count elements.
+///
+/// # Safety
+/// While `owner` lives, `start` must be aligned and readable at every index of `ty`, with bools holding 0 or 1.
+pub unsafe fn share(
+    start: *mut u8,
+    ty: &TensorType,
+    strides: &[usize],
+    owner: Box<dyn Any + Send + Sync>,
+) -> Arc<dyn Buffer> {
+    let layout = Layout { dims: dims_of(&ty.shape), strides: strides.into(), offset: 0 };
+    Arc::new(View { storage: Arc::new(Storage::Shared { start, _owner: owner }), dtype: ty.dtype, layout })
+}
+
+impl Buffer for View {
+    fn is_shared(&self) -> bool {
+        matches!(*self.storage, Storage::Shared { .. })
+    }
+
+    fn is_row_major(&self) -> bool {
+        self.layout.is_row_major()
+    }
+}
+
+impl Deref for View {
+    type Target = Layout;
+
+    #[inline]
+    fn deref(&self) -> &Layout {
+        &self.layout
+    }
+}
+
+impl View {
+    #[inline]
+    pub fn of(buffer: &dyn Buffer) -> &Self {
+        (buffer as &dyn Any).downcast_ref().expect("dispatch checks that operands are on the device")
+    }
+
+    #[inline]
+    pub fn start(&self) -> *mut u8 {
+        let base = match &*self.storage {
+            Storage::Owned(block) => block.as_ptr(),
+            Storage::Shared { start, .. } => *start,
+        };
+        base.wrapping_add(self.offset * self.dtype.bytes())
+    }
+
+    /// The memory from the first element to the last, which the strides index.
+    pub fn data<T: Pod>(&self) -> &[T] {
+        assert_eq!(size_of::<T>(), self.dtype.bytes());
+        // SAFETY: the layout lies within the aligned storage, which nothing writes while views of it are read.
+        if self.len() == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.start().cast(), self.span()) } }
+    }
+
+    /// Some of the same elements. `layout` must come from this view's.
+    pub fn viewed(&self, layout: Layout) -> Self {
+        assert!(layout.len() == 0 || layout.offset + layout.span() <= self.offset + self.span());
+        Self { storage: self.storage.clone(), dtype: self.dtype, layout }
+    }
+
+    /// Each repeated element once: axes of stride 0 shrink to size 1.
+    pub fn distinct(&self) -> Self {
+        let dims = self.axes().map(|(len, stride)| if stride == 0 { len.min(1) } else { len }).collect();
+        self.viewed(Layout { dims, ..self.layout.clone() })
+    }
+
+    /// The same values without gaps and with the axes in `order` in memory, copied only if need be.
+    pub fn dense_in(&self, order: impl DoubleEndedIterator<Item = usize> + Clone) -> Result<Self> {
+        if self.is_dense_in(order.clone()) { Ok(self.clone()) } else { Ok(self.copied_in(order)?.finish()) }
+    }
+
+    pub fn row_major(&self) -> Result<Self> {
+        self.dense_in(0..self.rank())
+    }
+
+    pub fn copied_in(&self, order: impl DoubleEndedIterator<Item = usize>) -> Result<Output> {
+        let mut copy = Output::dense(self.dtype, self.dims.clone(), order)?;
+        map::copy(self, &copy.place());
+        Ok(copy)
+    }
+
+    /// Copies only if strides cannot express the new dims.
+    pub fn reshape(&self, dims: &[usize]) -> Result<Self> {
+        match self.reshaped(dims) {
+            Some(layout) => Ok(self.viewed(layout)),
+            None => self.row_major()?.reshape(dims),
+        }
+    }
+
+    /// Whether it is dense in memory of ours that no other view sees, and most of it.
+    fn is_sole_owner(&self) -> bool {
+        let fills = |block: &Block| block.bytes() <= 2 * self.len() * self.dtype.bytes();
+        let is_sole = Arc::strong_count(&self.storage) == 1;
+        // Pairs with the release in the drop of the last other view, whose reads must be over.
+        std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
+        is_sole && matches!(&*self.storage, Storage::Owned(block) if fills(block)) && self.is_dense()
+    }
+}
+
+/// An input of an operation.
+#[derive(Clone, Copy)]
+pub(crate) struct Operand<'a> {
+    view: &'a View,
+    is_gift: bool,
+}
+
+impl<'a> Operand<'a> {
+    #[inline]
+    pub fn new(buffer: &'a mut Arc<dyn Buffer>) -> Self {
+        let is_sole = Arc::strong_count(buffer) == 1 && Arc::get_mut(buffer).is_some();
+        let view = View::of(&**buffer);
+        Self { view, is_gift: is_sole && view.is_sole_owner() }
+    }
+
+    /// One that must stay as it is.
+    pub fn lent(view: &'a View) -> Self {
+        Self { view, is_gift: false }
+    }
+
+    /// The operand's own memory as a result, if nobody else can see it.
+    ///
+    /// Write to it only once nothing can fail, and never while a slice from [`View::data`] of this operand lives.
+    #[inline]
+    pub fn reuse(self) -> Option<Output> {
+        self.is_gift.then(|| Output(self.view.clone()))
+    }
+
+    /// A result that starts with the operand's values, in its memory order: [`Operand::reuse`], or else a copy.
+    pub fn into_output(self) -> Result<Output> {
+        self.reuse().map_or_else(|| self.view.copied_in(self.memory_order().into_iter()), Ok)
+    }
+}
+
+impl Deref for Operand<'_> {
+    type Target = View;
+
+    #[inline]
+    fn deref(&self) -> &View {
+        self.view
+    }
+}
+
+/// A dense result that is still being written. A new one holds arbitrary values.
+pub(crate) struct Output(View);
+
+impl Output {
+    #[inline]
+    pub fn row_major(dtype: DType, dims: Dims) -> Result<Self> {
+        Self::new(dtype, Layout::row_major(dims))
+    }
+
+    /// With the axes in `order` from the outermost to the innermost.
+    #[inline]
+    pub fn dense(dtype: DType, dims: Dims, order: impl DoubleEndedIterator<Item = usize>) -> Result<Self> {
+        Self::new(dtype, Layout::dense(dims, order))
+    }
+
+    #[inline]
+    fn new(dtype: DType, layout: Layout) -> Result<Self> {
+        let block = Block::new(layout.len() * dtype.bytes()).map_err(out_of_memory)?;
+        Ok(Self(View { storage: Arc::new(Storage::Owned(block)), dtype, layout }))
+    }
+
+    /// All elements, in memory order.
+    pub fn data_mut<T: Pod>(&mut self) -> &mut [T] {
+        assert_eq!(size_of::<T>(), self.0.dtype.bytes());
+        // SAFETY: the layout is dense within the aligned storage, which is ours alone.
+        unsafe { std::slice::from_raw_parts_mut(self.0.start().cast(), self.0.len()) }
+    }
+
+    #[inline]
+    pub fn place(&mut self) -> map::Place<'_> {
+        // SAFETY: the layout is dense within the aligned storage, which is ours alone.
+        unsafe { map::Place::new(self.0.start(), self.0.dtype, &self.0.layout) }
+    }
+
+    #[inline]
+    pub fn finish(self) -> View {
+        self.0
+    }
+}
+
+impl Deref for Output {
+    type Target = Layout;
+
+    #[inline]
+    fn deref(&self) -> &Layout {
+        &self.0.layout
+    }
+}

@@ -1,0 +1,17 @@
+//! Where computations run: the traits that a provider implements, and the streams that feed its devices.
+
+#![forbid(unsafe_code)]
+
+mod array;
+mod event;
+mod launch;
+mod provider;
+mod registry;
+mod stream;
+
+pub use array::Array;
+pub use event::Event;
+pub use launch::{Launch, Operands, is_blocking, set_blocking, set_call_site_hook};
+pub use provider::{Buffer, Device, Program, Provider, Value};
+pub use registry::{DeviceHandle, devices, register};
+pub use stream::{Stream, Ticket};

@@ -1,0 +1,63 @@
+//! What a provider implements. It sees graphs and primitives, and has no method per operator.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use pelton_ir::{Graph, Op, Outputs, Result, TensorType};
+
+pub trait Provider: Send + Sync {
+    /// The part of a device's name before the colon.
+    fn name(&self) -> &str;
+
+    fn devices(&self) -> Vec<Arc<dyn Device>>;
+}
+
+/// Its methods block until they are done: a [`Stream`](crate::Stream) makes them asynchronous.
+pub trait Device: Send + Sync {
+    /// `bytes` holds the elements in row-major order.
+    fn upload(&self, ty: &TensorType, bytes: &[u8]) -> Result<Arc<dyn Buffer>>;
+
+    /// The inverse of `upload`.
+    fn download(&self, buffer: &dyn Buffer, bytes: &mut [u8]) -> Result<()>;
+
+    /// Whether this device can run the operation, by a kernel or by its decomposition.
+    fn supports(&self, op: &Op, inputs: &[&TensorType]) -> bool;
+
+    fn compile(&self, graph: Arc<Graph>) -> Result<Arc<dyn Program>>;
+
+    /// Runs one operation, which has passed its shape rule with `results`: a one-node graph, without the graph.
+    ///
+    /// An operand that nobody else holds is a gift, and its memory may be reused for a result. If the call fails,
+    /// every operand must be as it was.
+    fn execute(
+        &self,
+        op: &Op,
+        operands: &mut [Arc<dyn Buffer>],
+        results: &[&TensorType],
+    ) -> Result<Outputs<Arc<dyn Buffer>>>;
+}
+
+/// Immutable elements on a device, in whatever layout it likes.
+pub trait Buffer: Any + Send + Sync {
+    /// Whether another library can write this memory. If so, it must be read before a call returns.
+    fn is_shared(&self) -> bool {
+        false
+    }
+
+    /// Whether reshaping it surely moves no element.
+    fn is_row_major(&self) -> bool {
+        true
+    }
+}
+
+/// A buffer with its type, in which no size is symbolic.
+#[derive(Clone)]
+pub struct Value {
+    pub ty: TensorType,
+    pub buffer: Arc<dyn Buffer>,
+}
+
+pub trait Program: Send + Sync {
+    /// Binds the graph's symbols from the sizes of `inputs`, and runs it.
+    fn run(&self, inputs: Vec<Value>) -> Result<Vec<Value>>;
+}

@@ -1,0 +1,172 @@
+//! A queue of work that one thread runs in order, bounded in tasks, work and bytes.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+
+use pelton_ir::{Error, Result, error};
+use pelton_runtime::fork::{Pass, ProcessLocal};
+use pelton_runtime::sync::{become_worker, lock, wait_until};
+
+use crate::Event;
+use crate::array::Failure;
+
+/// What work asks of a stream, roughly.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Load {
+    pub nanoseconds: usize,
+    pub bytes: usize,
+}
+
+const MOST_TASKS: usize = 4096;
+const MOST_LOAD: Load = Load { nanoseconds: 4_000_000_000, bytes: 1 << 30 };
+const MOST_UNREPORTED_FAILURES: usize = 16;
+
+/// Its thread starts with the first task. After a fork, the child's stream is empty.
+pub struct Stream {
+    queue: ProcessLocal<Arc<Queue>>,
+}
+
+#[derive(Default)]
+struct Queue {
+    state: Mutex<State>,
+    has_work: Condvar,
+    has_room: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    tasks: VecDeque<Task>,
+    /// The queued tasks and the running one.
+    unfinished: usize,
+    load: Load,
+    /// Set at the bound and cleared at half of it, so that the producer is not woken for each task.
+    is_full: bool,
+    has_thread: bool,
+    is_idle: bool,
+    is_closed: bool,
+    failures: Vec<Arc<Failure>>,
+}
+
+impl State {
+    fn exceeds(&self, part_of_bound: usize) -> bool {
+        self.unfinished * part_of_bound > MOST_TASKS
+            || self.load.nanoseconds > MOST_LOAD.nanoseconds / part_of_bound
+            || self.load.bytes > MOST_LOAD.bytes / part_of_bound
+    }
+}
+
+struct Task {
+    work: Box<dyn FnOnce() + Send>,
+    load: Load,
+    pass: Pass,
+}
+
+/// The right to queue one task. All waiting happens in getting it, so that what follows cannot be interrupted.
+pub struct Ticket {
+    queue: Arc<Queue>,
+    pass: Pass,
+}
+
+impl Stream {
+    pub(crate) fn new() -> Self {
+        Self { queue: ProcessLocal::new() }
+    }
+
+    /// Waits for room in the queue, and for any fork that is being prepared.
+    pub fn ticket(&self) -> Result<Ticket> {
+        let queue = self.queue.get();
+        wait_until(&queue.state, &queue.has_room, |state| !state.is_full)?;
+        Ok(Ticket { queue: queue.clone(), pass: Pass::acquire()? })
+    }
+
+    /// Waits for the work queued so far, and gives the first failure that nobody has seen.
+    pub fn sync(&self) -> Result<()> {
+        let state = &self.queue.get().state;
+        if lock(state).unfinished > 0 {
+            let reached = Arc::new(Event::pending());
+            let signal = reached.clone();
+            self.ticket()?.started()?.submit(Load::default(), move || signal.complete(()));
+            reached.wait()?;
+        }
+        let failures = std::mem::take(&mut lock(state).failures);
+        failures.iter().find(|failure| !failure.is_reported()).map_or(Ok(()), |failure| Err(failure.report()))
+    }
+
+    /// Makes a failure that the next sync raises, unless the user has seen it by then.
+    pub(crate) fn fail(&self, error: Error) -> Arc<Failure> {
+        let failure = Failure::new(error);
+        let failures = &mut lock(&self.queue.get().state).failures;
+        failures.retain(|earlier| !earlier.is_reported());
+        if failures.len() < MOST_UNREPORTED_FAILURES {
+            failures.push(failure.clone());
+        }
+        failure
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        let queue = self.queue.get();
+        lock(&queue.state).is_closed = true;
+        queue.has_work.notify_one();
+    }
+}
+
+impl Ticket {
+    /// Makes sure that there is a thread to serve it.
+    pub(crate) fn started(self) -> Result<Self> {
+        let mut state = lock(&self.queue.state);
+        if !state.has_thread {
+            let queue = self.queue.clone();
+            let spawned = std::thread::Builder::new().name("pelton-stream".into()).spawn(move || queue.serve());
+            spawned.map_err(|reason| error!(Runtime, "cannot start a thread: {reason}"))?;
+            state.has_thread = true;
+        }
+        drop(state);
+        Ok(self)
+    }
+
+    /// `work` must not panic.
+    pub(crate) fn submit(self, load: Load, work: impl FnOnce() + Send + 'static) {
+        let load =
+            Load { nanoseconds: load.nanoseconds.min(MOST_LOAD.nanoseconds), bytes: load.bytes.min(MOST_LOAD.bytes) };
+        let task = Task { work: Box::new(work), load, pass: self.pass };
+        let mut state = lock(&self.queue.state);
+        state.tasks.push_back(task);
+        state.unfinished += 1;
+        state.load.nanoseconds += load.nanoseconds;
+        state.load.bytes += load.bytes;
+        state.is_full |= state.exceeds(1);
+        if std::mem::take(&mut state.is_idle) {
+            drop(state);
+            self.queue.has_work.notify_one();
+        }
+    }
+}
+
+impl Queue {
+    fn serve(&self) {
+        become_worker();
+        while let Some(Task { work, load, pass }) = self.next() {
+            work();
+            let mut state = lock(&self.state);
+            state.unfinished -= 1;
+            state.load.nanoseconds -= load.nanoseconds;
+            state.load.bytes -= load.bytes;
+            if state.is_full && !state.exceeds(2) {
+                state.is_full = false;
+                self.has_room.notify_all();
+            }
+            drop((state, pass));
+        }
+    }
+
+    fn next(&self) -> Option<Task> {
+        let mut state = lock(&self.state);
+        while state.tasks.is_empty() && !state.is_closed {
+            state.is_idle = true;
+            state = self.has_work.wait(state).unwrap_or_else(PoisonError::into_inner);
+        }
+        state.tasks.pop_front()
+    }
+}
