@@ -1,10 +1,17 @@
 //! Loops over slices, tuned for each instruction set and threaded. Nothing here knows a tensor or a graph.
 
 pub mod activation;
+pub mod attention;
 pub mod conv;
+pub mod cross_entropy;
 pub mod gemm;
 pub mod isa;
 pub mod math;
+pub mod norm;
 pub mod number;
+pub mod optimizer;
 pub mod simd;
+pub mod softmax;
 pub mod strided;
+
+mod rows;

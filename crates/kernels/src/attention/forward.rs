@@ -1,0 +1,159 @@
+//! The forward pass. A block of queries meets one tile of keys after another, and keeps a running softmax.
+
+use std::ops::Range;
+
+use pelton_runtime::DisjointSlice;
+use pelton_runtime::memory::OutOfMemory;
+
+use super::head::{Buffers, Head, STRIP, pack, padded, take_rows, tile_len};
+use super::{Attention, Output, Sizes, for_each_task};
+use crate::gemm::{Matrix, Start, multiply_serial, spans};
+use crate::math::lanes::{EXP_NORMAL, exp_above, log};
+use crate::rows::{greatest, row, row_mut};
+use crate::simd::{Vector, dispatch, for_lanes};
+
+/// The queries that share the packing of a tile.
+pub const BLOCK: usize = 8 * STRIP;
+/// So few queries read the keys and values in place.
+const FEW_QUERIES: usize = 4;
+
+impl Attention<'_> {
+    pub fn forward(&self, result: &mut [f32], log_sum_exp: &mut [f32]) -> Result<(), OutOfMemory> {
+        let sizes @ Sizes { queries, keys, value_width, .. } = self.sizes;
+        assert_eq!(log_sum_exp.len(), sizes.all_heads() * queries);
+        let (result, log_sum_exp) = (Output::new(result, sizes, queries, value_width), DisjointSlice::new(log_sum_exp));
+        let blocks = queries.div_ceil(BLOCK);
+        for_each_task(sizes, sizes.all_heads() * blocks, [queries.min(BLOCK), keys], |units| {
+            let mut softmax = RunningSoftmax::new(sizes)?;
+            for unit in units {
+                // Later queries see more keys, and the longest tasks should start first.
+                let (index, first) = (unit / blocks, (blocks - 1 - unit % blocks) * BLOCK);
+                let block = first..queries.min(first + BLOCK);
+                let Sums { tops, totals, values } = softmax.run(&self.head(index), block.clone());
+                // SAFETY: each block of each head is one unit, which is visited once.
+                let (result, log_sum_exp) = unsafe {
+                    (
+                        result.rows(index, block.clone()),
+                        log_sum_exp.slice(index * queries + first..index * queries + block.end),
+                    )
+                };
+                dispatch!(|V| {
+                    for_lanes!(V, 0..block.len(), |at| {
+                        let total = at.load(totals);
+                        at.store(log_sum_exp, at.load(tops) + log(total));
+                        at.store(totals, V::select(total.eq(V::zero()), total, V::splat(1.0) / total));
+                    });
+                    for (place, result) in result.enumerate() {
+                        let (values, share) = (row(values, place, padded(value_width)), V::splat(totals[place]));
+                        for_lanes!(V, 0..value_width, |at| at.store(result, at.load(values) * share));
+                    }
+                });
+            }
+            Ok(())
+        })
+    }
+}
+
+/// For each query, over the keys so far.
+pub struct Sums<'a> {
+    /// The greatest score.
+    pub tops: &'a mut [f32],
+    /// The sum of the weights `e^(score - top)`.
+    pub totals: &'a mut [f32],
+    /// The weighted sum of the values, in padded rows.
+    values: &'a mut [f32],
+}
+
+pub struct RunningSoftmax {
+    buffers: Buffers<6>,
+    tile: usize,
+}
+
+impl RunningSoftmax {
+    pub fn new(sizes: Sizes) -> Result<Self, OutOfMemory> {
+        let (tile, block, width) = (tile_len(sizes), sizes.queries.min(BLOCK), padded(sizes.value_width));
+        let packed = if block > FEW_QUERIES { tile } else { 0 };
+        let lens = [packed * sizes.key_width, packed * width, block.min(STRIP) * tile, block, block, block * width];
+        Ok(Self { buffers: Buffers::new(lens)?, tile })
+    }
+
+    /// Takes at most `BLOCK` queries through all the keys.
+    pub fn run(&mut self, head: &Head, block: Range<usize>) -> Sums<'_> {
+        let [packed_keys, packed_values, scores, tops, totals, values] = self.buffers.split();
+        let (stride, width) = (self.tile, padded(head.value.cols));
+        tops.fill(f32::NEG_INFINITY);
+        totals.fill(0.0);
+        if head.key.rows == 0 {
+            values.fill(0.0);
+        }
+        for tile in spans(0..head.seen(block.end - 1, &(0..head.key.rows)), self.tile) {
+            let (mut key, mut value) =
+                (take_rows(head.key, tile.clone()).transposed(), take_rows(head.value, tile.clone()));
+            if block.len() > FEW_QUERIES {
+                (key, value) = (pack(key, packed_keys), pack(value, packed_values));
+            }
+            for (strip, keys) in head.strips(&block, tile) {
+                let (place, rows, seen) = (strip.start - block.start, strip.len(), keys.len());
+                let start = if keys.start == 0 { Start::Zero } else { Start::Output };
+                multiply_serial(
+                    take_rows(head.query, strip.clone()),
+                    key.block(0..key.rows, 0..seen),
+                    Start::Zero,
+                    scores,
+                    stride,
+                );
+                let values = &mut values[place * width..];
+                let sums = Sums { tops: &mut tops[place..], totals: &mut totals[place..], values };
+                dispatch!(|V| weigh::<V>(head, strip, keys, scores, stride, sums));
+                multiply_serial(
+                    Matrix::row_major(scores, rows, seen, stride),
+                    take_rows(value, 0..seen),
+                    start,
+                    values,
+                    width,
+                );
+            }
+        }
+        Sums { tops, totals, values }
+    }
+}
+
+/// Turns a strip's products into weights, and brings its sums to the new greatest scores.
+#[inline(always)]
+fn weigh<V: Vector>(
+    head: &Head,
+    strip: Range<usize>,
+    keys: Range<usize>,
+    scores: &mut [f32],
+    stride: usize,
+    sums: Sums,
+) {
+    let factor = head.apply_mask::<V>(strip.clone(), keys.clone(), scores, stride);
+    let (mut shifts, mut fades) = ([0.0; STRIP], [0.0; STRIP]);
+    for (place, query) in strip.clone().enumerate() {
+        shifts[place] = greatest::<V>(&scores[place * stride..][..head.seen(query, &keys)], factor);
+    }
+    for_lanes!(V, 0..strip.len(), |at| {
+        let old = at.load(sums.tops);
+        let top = old.max(at.load(&shifts));
+        let shift = V::select(top.eq(V::splat(f32::NEG_INFINITY)), V::zero(), top);
+        at.store(sums.tops, top);
+        at.store(&mut shifts, shift);
+        at.store(&mut fades, exp_above(old - shift, EXP_NORMAL));
+    });
+    let width = padded(head.value.cols);
+    for (place, query) in strip.enumerate() {
+        let (scores, seen, mut total) = (row_mut(scores, place, stride), head.seen(query, &keys), V::zero());
+        for_lanes!(V, 0..seen, |at| {
+            let weight = exp_above(at.load(scores) * V::splat(factor) - V::splat(shifts[place]), EXP_NORMAL);
+            at.store(scores, weight);
+            total = total + at.pad(weight, 0.0);
+        });
+        for_lanes!(V, seen..keys.len(), |at| at.store(scores, V::zero()));
+        sums.totals[place] = sums.totals[place] * fades[place] + total.sum();
+        if keys.start > 0 {
+            let values = row_mut(sums.values, place, width);
+            for_lanes!(V, 0..head.value.cols, |at| at.store(values, at.load(values) * V::splat(fades[place])));
+        }
+    }
+}

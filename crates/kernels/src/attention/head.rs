@@ -1,0 +1,114 @@
+//! One head's operands, and what both passes do with a tile of them.
+
+use std::ops::Range;
+
+use pelton_runtime::memory::{OutOfMemory, Scratch};
+
+use super::Sizes;
+use crate::gemm::{Float, Matrix, spans};
+use crate::rows::row_mut;
+use crate::simd::{MOST_LANES, Vector, for_lanes};
+
+/// The queries that meet a tile of keys at once. Tiles and blocks are multiples of it, so that they line up.
+pub const STRIP: usize = 32;
+/// The elements of a tile of keys, which should stay in L1.
+const TILE_ELEMENTS: usize = 8 << 10;
+
+pub fn padded(len: usize) -> usize {
+    len.next_multiple_of(MOST_LANES)
+}
+
+/// The keys of one tile.
+pub fn tile_len(sizes: Sizes) -> usize {
+    let fitting = TILE_ELEMENTS / padded(sizes.key_width.max(sizes.value_width).max(1));
+    (fitting / STRIP * STRIP).clamp(2 * STRIP, 8 * STRIP).min(sizes.keys.max(1).next_multiple_of(STRIP))
+}
+
+/// Aligned buffers in one allocation.
+pub struct Buffers<const COUNT: usize> {
+    memory: Scratch<f32>,
+    lens: [usize; COUNT],
+}
+
+impl<const COUNT: usize> Buffers<COUNT> {
+    pub fn new(lens: [usize; COUNT]) -> Result<Self, OutOfMemory> {
+        let lens = lens.map(padded);
+        Ok(Self { memory: Scratch::new(lens.iter().sum())?, lens })
+    }
+
+    pub fn split(&mut self) -> [&mut [f32]; COUNT] {
+        let mut rest = &mut self.memory[..];
+        self.lens.map(|len| rest.split_off_mut(..len).expect("the memory holds all the buffers"))
+    }
+}
+
+/// Copies a matrix into aligned rows, which a product then reads in place however often it is used.
+pub fn pack<'a>(from: Matrix<f32>, to: &'a mut [f32]) -> Matrix<'a, f32> {
+    f32::routines().pack(from, to, padded(from.cols));
+    Matrix::row_major(to, from.rows, from.cols, padded(from.cols))
+}
+
+pub fn take_rows(of: Matrix<f32>, rows: Range<usize>) -> Matrix<f32> {
+    of.block(rows, 0..of.cols)
+}
+
+#[derive(Clone, Copy)]
+pub struct Head<'a> {
+    pub query: Matrix<'a, f32>,
+    pub key: Matrix<'a, f32>,
+    pub value: Matrix<'a, f32>,
+    pub mask: Option<Matrix<'a, f32>>,
+    pub scale: f32,
+    pub causal: bool,
+}
+
+impl Head<'_> {
+    /// How many of `keys` a query sees.
+    #[inline(always)]
+    pub fn seen(&self, query: usize, keys: &Range<usize>) -> usize {
+        if self.causal { (query + 1).saturating_sub(keys.start).min(keys.len()) } else { keys.len() }
+    }
+
+    /// Those of `queries` that see `key`.
+    pub fn seeing(&self, queries: &Range<usize>, key: usize) -> Range<usize> {
+        if self.causal { key.clamp(queries.start, queries.end)..queries.end } else { queries.clone() }
+    }
+
+    /// The strips of `queries` that see any of `keys`, each with the keys that it sees.
+    pub fn strips(
+        &self,
+        queries: &Range<usize>,
+        keys: Range<usize>,
+    ) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+        spans(self.seeing(queries, keys.start), STRIP).map(move |strip| {
+            let seen = keys.start..keys.start + self.seen(strip.end - 1, &keys);
+            (strip, seen)
+        })
+    }
+
+    /// Applies the mask to products of `queries` and `keys`. Returns the factor that still turns them into scores.
+    #[inline(always)]
+    pub fn apply_mask<V: Vector>(
+        &self,
+        queries: Range<usize>,
+        keys: Range<usize>,
+        products: &mut [f32],
+        stride: usize,
+    ) -> f32 {
+        let Some(mask) = self.mask else { return self.scale };
+        let mask = mask.block(queries, keys);
+        for place in 0..mask.rows {
+            let (scores, terms) =
+                (&mut row_mut(products, place, stride)[..mask.cols], &mask.data[place * mask.row_stride..]);
+            if mask.col_stride == 1 {
+                for_lanes!(V, 0..mask.cols, |at| at
+                    .store(scores, at.load(scores) * V::splat(self.scale) + at.load(terms)));
+            } else {
+                for (key, score) in scores.iter_mut().enumerate() {
+                    *score = *score * self.scale + terms[key * mask.col_stride];
+                }
+            }
+        }
+        1.0
+    }
+}

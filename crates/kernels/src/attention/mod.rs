@@ -1,0 +1,135 @@
+//! Scaled dot-product attention, in tiles, with memory that is linear in the sequence.
+//!
+//! Results and gradients are written in the order `(batch, position, head, width)`, in which the heads of a position
+//! are already side by side. The log-sum-exp is in the order `(batch, head, query)`.
+
+mod backward;
+mod forward;
+mod head;
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use pelton_runtime::memory::OutOfMemory;
+use pelton_runtime::{DisjointSlice, pool};
+
+use self::head::Head;
+use crate::gemm::Matrix;
+
+/// The multiply-adds of one task: some tens of microseconds.
+const TASK_WORK: usize = 1 << 19;
+
+/// A view of shape `(batch, heads, rows, columns)`. Strides may be zero, but except in a mask the last one is 1.
+#[derive(Debug, Clone, Copy)]
+pub struct Heads<'a> {
+    pub data: &'a [f32],
+    pub strides: [usize; 4],
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Sizes {
+    pub batch: usize,
+    pub heads: usize,
+    pub queries: usize,
+    pub keys: usize,
+    /// The width of queries too.
+    pub key_width: usize,
+    pub value_width: usize,
+}
+
+/// `softmax(scale * query keyᵀ + mask) value`. A query that sees no key gives zeros, and zero gradients.
+#[derive(Debug, Clone, Copy)]
+pub struct Attention<'a> {
+    pub sizes: Sizes,
+    pub query: Heads<'a>,
+    pub key: Heads<'a>,
+    pub value: Heads<'a>,
+    pub mask: Option<Heads<'a>>,
+    pub scale: f32,
+    /// Whether query `i` sees only the keys `0..=i`.
+    pub causal: bool,
+}
+
+/// Where the backward pass writes.
+pub struct Gradients<'a> {
+    pub query: &'a mut [f32],
+    pub key: &'a mut [f32],
+    pub value: &'a mut [f32],
+}
+
+impl Sizes {
+    /// The heads of all items in the batch, which is what `index` counts throughout.
+    fn all_heads(self) -> usize {
+        self.batch * self.heads
+    }
+
+    fn matrix<'a>(self, of: Heads<'a>, index: usize, rows: usize, cols: usize) -> Matrix<'a, f32> {
+        let [batch_stride, head_stride, row_stride, col_stride] = of.strides;
+        let first = index / self.heads * batch_stride + index % self.heads * head_stride;
+        Matrix { data: of.data.get(first..).unwrap_or_default(), rows, cols, row_stride, col_stride }
+    }
+
+    fn dense_rows<'a>(self, of: Heads<'a>, index: usize, rows: usize, cols: usize) -> Matrix<'a, f32> {
+        assert!(of.strides[3] == 1 || cols <= 1 || rows == 0, "the last axis must be dense");
+        Matrix { col_stride: 1, ..self.matrix(of, index, rows, cols) }
+    }
+}
+
+impl<'a> Attention<'a> {
+    fn head(&self, index: usize) -> Head<'a> {
+        let sizes @ Sizes { queries, keys, key_width, value_width, .. } = self.sizes;
+        Head {
+            query: sizes.dense_rows(self.query, index, queries, key_width),
+            key: sizes.dense_rows(self.key, index, keys, key_width),
+            value: sizes.dense_rows(self.value, index, keys, value_width),
+            mask: self.mask.map(|mask| sizes.matrix(mask, index, queries, keys)),
+            scale: self.scale,
+            causal: self.causal,
+        }
+    }
+}
+
+/// Runs `work` on the pool over ranges of `0..units`, where a unit pairs about `queries` with `keys` in one head.
+fn for_each_task(
+    sizes: Sizes,
+    units: usize,
+    [queries, keys]: [usize; 2],
+    work: impl Fn(Range<usize>) -> Result<(), OutOfMemory> + Sync,
+) -> Result<(), OutOfMemory> {
+    // With few queries, the time goes into reading the keys.
+    let unit_work = (queries + 8).saturating_mul(keys + 8).saturating_mul(sizes.key_width + sizes.value_width + 8);
+    let failure = OnceLock::new();
+    pool::for_each_range(units, TASK_WORK.div_ceil(unit_work), |units| {
+        if let Err(error) = work(units) {
+            failure.get_or_init(|| error);
+        }
+    });
+    failure.into_inner().map_or(Ok(()), Err)
+}
+
+/// A result of shape `(batch, positions, heads, width)`, whose rows tasks write side by side.
+struct Output<'a> {
+    data: DisjointSlice<'a, f32>,
+    heads: usize,
+    positions: usize,
+    width: usize,
+}
+
+impl<'a> Output<'a> {
+    fn new(data: &'a mut [f32], sizes: Sizes, positions: usize, width: usize) -> Self {
+        assert_eq!(data.len(), sizes.all_heads() * positions * width);
+        Self { data: DisjointSlice::new(data), heads: sizes.heads, positions, width }
+    }
+
+    /// # Safety
+    /// Nothing else may use these positions of this head while the rows live.
+    #[inline(always)]
+    unsafe fn rows(&self, index: usize, positions: Range<usize>) -> impl Iterator<Item = &mut [f32]> {
+        let first = index / self.heads * self.positions * self.heads + index % self.heads;
+        positions.map(move |position| {
+            let start = (first + position * self.heads) * self.width;
+            // SAFETY: as the caller promises.
+            unsafe { self.data.slice(start..start + self.width) }
+        })
+    }
+}

@@ -1,0 +1,136 @@
+use pelton_kernels::attention::{Attention, Gradients, Heads, Sizes};
+
+use crate::{assert_close, dot, log_softmax, noise, outputs, wide};
+
+fn sizes([batch, heads, queries, keys, key_width, value_width]: [usize; 6]) -> Sizes {
+    Sizes { batch, heads, queries, keys, key_width, value_width }
+}
+
+/// The strides of memory in the order `(batch, position, head, width)`, where rows take `pitch` elements.
+fn interleaved(heads: usize, positions: usize, pitch: usize) -> [usize; 4] {
+    [positions * heads * pitch, pitch, heads * pitch, 1]
+}
+
+/// The result, the log-sum-exp, and the gradients of query, key and value.
+fn exact(attention: &Attention, grad: Heads) -> [Vec<f64>; 5] {
+    let Sizes { batch, heads, queries, keys, key_width, value_width } = attention.sizes;
+    let lens = [queries * value_width, queries, queries * key_width, keys * key_width, keys * value_width];
+    let mut outputs = lens.map(|len| vec![0.0; batch * heads * len]);
+    let [result, saved, query_grad, key_grad, value_grad] = &mut outputs;
+    let scale = f64::from(attention.scale);
+    for (item, head) in (0..batch * heads).map(|index| (index / heads, index % heads)) {
+        let rows = |of: Heads, count: usize, width: usize| -> Vec<Vec<f64>> {
+            let at = |row, col| {
+                of.data[[item, head, row, col].iter().zip(of.strides).map(|(i, stride)| i * stride).sum::<usize>()]
+            };
+            (0..count).map(|row| wide(&(0..width).map(|col| at(row, col)).collect::<Vec<_>>())).collect()
+        };
+        let add = |to: &mut [f64], positions: usize, position: usize, factor: f64, row: &[f64]| {
+            let to = &mut to[((item * positions + position) * heads + head) * row.len()..];
+            to.iter_mut().zip(row).for_each(|(to, term)| *to += factor * term);
+        };
+        let (query, key) = (rows(attention.query, queries, key_width), rows(attention.key, keys, key_width));
+        let (value, grad) = (rows(attention.value, keys, value_width), rows(grad, queries, value_width));
+        let mask = attention.mask.map(|mask| rows(mask, queries, keys));
+        for i in 0..queries {
+            let seen = if attention.causal { keys.min(i + 1) } else { keys };
+            let score = |j: usize| scale * dot(&query[i], &key[j]) + mask.as_ref().map_or(0.0, |mask| mask[i][j]);
+            let scores: Vec<_> = (0..seen).map(score).collect();
+            let saved = &mut saved[(item * heads + head) * queries + i];
+            if scores.iter().all(|&score| score == f64::NEG_INFINITY) {
+                *saved = f64::NEG_INFINITY;
+                continue;
+            }
+            let (logs, log_sum_exp) = log_softmax(&scores);
+            *saved = log_sum_exp;
+            let weights: Vec<_> = logs.iter().map(|log| log.exp()).collect();
+            let weight_grads: Vec<_> = value.iter().map(|value| dot(&grad[i], value)).collect();
+            let expected = dot(&weights, &weight_grads);
+            for j in 0..seen {
+                let product_grad = scale * weights[j] * (weight_grads[j] - expected);
+                add(result, queries, i, weights[j], &value[j]);
+                add(query_grad, queries, i, product_grad, &key[j]);
+                add(key_grad, keys, j, product_grad, &query[i]);
+                add(value_grad, keys, j, weights[j], &grad[i]);
+            }
+        }
+    }
+    outputs
+}
+
+/// The queries are a view with gaps, the keys are shared among heads, and the values are dense by head.
+fn check(sizes: Sizes, causal: bool, mask: Option<Heads>) {
+    let Sizes { batch, heads, queries, keys, key_width, value_width } = sizes;
+    let len = batch * heads * queries.max(keys) * (key_width.max(value_width) + 3);
+    let data = [1, 2, 3, 4].map(|seed| noise(seed, len));
+    let result_strides = interleaved(heads, queries, value_width);
+    let attention = Attention {
+        sizes,
+        query: Heads { data: &data[0], strides: interleaved(heads, queries, key_width + 3) },
+        key: Heads { data: &data[1], strides: [keys * key_width, 0, key_width, 1] },
+        value: Heads { data: &data[2], strides: [heads * keys * value_width, keys * value_width, value_width, 1] },
+        mask,
+        scale: 4.0 / (key_width.max(1) as f32).sqrt(),
+        causal,
+    };
+    let grad = Heads { data: &data[3], strides: result_strides };
+    let exact = exact(&attention, grad);
+    let [result_len, saved_len, grad_lens @ ..] = exact.each_ref().map(Vec::len);
+    let [result, saved] = outputs([result_len, saved_len], |[result, saved]| attention.forward(result, saved).unwrap());
+    let grads = outputs(grad_lens, |[query, key, value]| {
+        let result = Heads { data: &result, strides: result_strides };
+        attention.backward(grad, result, &saved, Gradients { query, key, value }).unwrap();
+    });
+    for (output, (got, exact)) in [result, saved].iter().chain(&grads).zip(&exact).enumerate() {
+        assert_close(got, exact, 5e-6, (sizes, causal, output));
+    }
+}
+
+#[test]
+fn matches_around_the_edges_of_strips_blocks_and_tiles() {
+    let shapes = [
+        [3, 4, 64, 64, 32, 32],
+        [2, 3, 1, 1, 1, 1],
+        [2, 2, 1, 300, 64, 64],
+        [1, 2, 4, 70, 16, 5],
+        [2, 2, 5, 17, 3, 20],
+        [1, 2, 33, 31, 17, 15],
+        [1, 2, 129, 200, 72, 8],
+        [1, 1, 300, 65, 8, 130],
+        [1, 1, 257, 257, 8, 8],
+        [1, 2, 530, 530, 4, 100],
+    ];
+    for shape in shapes {
+        check(sizes(shape), false, None);
+        check(sizes(shape), true, None);
+    }
+}
+
+#[test]
+fn any_size_may_be_zero() {
+    for axis in 0..6 {
+        let mut shape = [2, 2, 7, 9, 3, 5];
+        shape[axis] = 0;
+        check(sizes(shape), axis % 2 == 0, None);
+    }
+}
+
+#[test]
+fn masks_broadcast_and_may_hide_whole_rows_or_tiles() {
+    let (queries, keys) = (37, 150);
+    let mut data = noise(5, 4 * queries * keys);
+    data.iter_mut().filter(|term| **term < -0.5).for_each(|term| *term = f32::NEG_INFINITY);
+    data[keys..2 * keys + 100].fill(f32::NEG_INFINITY);
+    let area = queries * keys;
+    for strides in [[2 * area, area, keys, 1], [0, 0, keys, 1], [keys, 0, 0, 1], [0, area, 1, queries], [0, 0, 1, 0]] {
+        for causal in [false, true] {
+            check(sizes([2, 2, queries, keys, 100, 6]), causal, Some(Heads { data: &data, strides }));
+        }
+    }
+}
+
+#[test]
+fn a_row_under_the_lowest_finite_mask_has_even_weights() {
+    let data = [0.0, f32::MIN, 0.0, f32::NEG_INFINITY, 0.0];
+    check(sizes([1, 2, 5, 9, 4, 4]), false, Some(Heads { data: &data, strides: [0, 0, 1, 0] }));
+}
