@@ -4,8 +4,10 @@
 //! fail any more.
 
 mod cast;
+mod conv;
 mod creation;
 mod elementwise;
+mod matmul;
 mod movement;
 
 use std::sync::Arc;
@@ -51,9 +53,10 @@ pub(crate) fn run(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType]) -> R
         Op::CheckIndex { .. } | Op::Gather { .. } | Op::Scatter { .. } => bail!(Unsupported, "no kernel yet"),
         Op::MaxPool(_) => bail!(Unsupported, "no kernel yet"),
 
-        Op::MatMul | Op::Conv(_) | Op::ConvTranspose { .. } | Op::ConvWeightGrad { .. } => {
-            bail!(Unsupported, "no kernel yet")
-        }
+        Op::MatMul => matmul::matmul(&inputs[0], &inputs[1], result),
+        Op::Conv(conv) => conv::forward(conv, &inputs[0], &inputs[1], result),
+        Op::ConvTranspose { conv, .. } => conv::transpose(conv, &inputs[0], &inputs[1], result),
+        Op::ConvWeightGrad { conv, .. } => conv::weight_grad(conv, &inputs[0], &inputs[1], result),
     };
     Ok(Outputs::from_buf([view?]))
 }
@@ -69,6 +72,7 @@ fn run_composite(composite: Composite, inputs: &[Operand<'_>], results: &[&Tenso
         Composite::Activation(activation) => one(elementwise::activation(activation, map)),
         Composite::ActivationGrad(activation) => one(elementwise::activation_grad(activation, map)),
         Composite::TanhGrad => one(map.binary_kernel(pelton_kernels::activation::tanh_grad)),
+        Composite::Linear => one(matmul::linear(inputs, results[0])),
         _ => decomposed(composite, inputs),
     }
 }

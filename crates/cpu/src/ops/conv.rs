@@ -1,0 +1,64 @@
+//! Convolution and its two adjoints. Activations go in and come out channels-last.
+
+use bytemuck::Pod;
+use pelton_ir::{Convolution, Result, TensorType};
+use pelton_kernels::conv::{self, Axis, Geometry, Weights};
+
+use crate::layout::{Layout, dims_of};
+use crate::view::{Output, View, out_of_memory};
+
+pub(super) fn forward(conv: &Convolution, x: &View, weight: &View, result: &TensorType) -> Result<View> {
+    let (x, mut y) = (channels_last(x)?, new_activation(result)?);
+    let geometry = geometry(conv, &x, weight, &y);
+    with_real!(result.dtype, T => conv::forward::<T>(&geometry, x.data(), weights(weight), None, y.data_mut()))
+        .map_err(out_of_memory)?;
+    Ok(y.finish())
+}
+
+pub(super) fn transpose(conv: &Convolution, y: &View, weight: &View, result: &TensorType) -> Result<View> {
+    let (y, mut x) = (channels_last(y)?, new_activation(result)?);
+    let geometry = geometry(conv, &x, weight, &y);
+    with_real!(result.dtype, T => conv::input_gradient::<T>(&geometry, y.data(), weights(weight), None, x.data_mut()))
+        .map_err(out_of_memory)?;
+    Ok(x.finish())
+}
+
+pub(super) fn weight_grad(conv: &Convolution, x: &View, y: &View, result: &TensorType) -> Result<View> {
+    let (x, y) = (channels_last(x)?, channels_last(y)?);
+    let mut weight = Output::row_major(result.dtype, dims_of(&result.shape))?;
+    let geometry = geometry(conv, &x, &weight, &y);
+    with_real!(result.dtype, T => conv::weight_gradient::<T>(&geometry, x.data(), y.data(), weight.data_mut()))
+        .map_err(out_of_memory)?;
+    Ok(weight.finish())
+}
+
+fn channels_last(view: &View) -> Result<View> {
+    view.dense_in(Layout::channels_last(view.rank()))
+}
+
+fn new_activation(ty: &TensorType) -> Result<Output> {
+    Output::dense(ty.dtype, dims_of(&ty.shape), Layout::channels_last(ty.rank()))
+}
+
+fn geometry(conv: &Convolution, x: &Layout, weight: &Layout, y: &Layout) -> Geometry {
+    let mut axes = [Axis::UNIT; 3];
+    for ((axis, sliding), at) in axes[3 - conv.axes.len()..].iter_mut().zip(&conv.axes).zip(2..) {
+        *axis = Axis {
+            input: x.dims[at],
+            output: y.dims[at],
+            kernel: weight.dims[at],
+            stride: sliding.stride,
+            dilation: sliding.dilation,
+            padding: sliding.pad_before,
+        };
+    }
+    let (group_inputs, group_outputs) = (weight.dims[1], weight.dims[0] / conv.groups);
+    Geometry { batch: x.dims[0], groups: conv.groups, group_inputs, group_outputs, axes }
+}
+
+fn weights<T: Pod>(view: &View) -> Weights<'_, T> {
+    let (channels, space) = view.strides.split_at(2);
+    let mut strides = [channels[0], channels[1], 0, 0, 0];
+    strides[5 - space.len()..].copy_from_slice(space);
+    Weights { data: view.data(), strides }
+}

@@ -1,0 +1,66 @@
+//! Matrix products and linear layers.
+
+use bytemuck::Pod;
+use pelton_ir::{Result, TensorType};
+use pelton_kernels::gemm::{self, BatchAxis, Matrix};
+use smallvec::SmallVec;
+
+use crate::layout::dims_of;
+use crate::view::{Operand, Output, View, out_of_memory};
+
+pub(super) fn matmul(a: &View, b: &View, result: &TensorType) -> Result<View> {
+    let mut out = Output::row_major(result.dtype, dims_of(&result.shape))?;
+    let mut batch: SmallVec<[_; 3]> = (2..out.rank())
+        .rev()
+        .map(|back| BatchAxis {
+            size: out.dims[out.rank() - 1 - back],
+            a_stride: step(a, back),
+            b_stride: step(b, back),
+        })
+        .filter(|axis| axis.size != 1)
+        .collect();
+    // Products that share `b`, and whose rows follow one another evenly, are one taller product.
+    let (mut rows, mut row_stride) = (a.dims[a.rank() - 2], step(a, 1));
+    while let Some(&BatchAxis { size, a_stride, b_stride: 0 }) = batch.last()
+        && (rows == 1 || a_stride == rows * row_stride)
+    {
+        (rows, row_stride) = (rows * size, if rows == 1 { a_stride } else { row_stride });
+        batch.pop();
+    }
+    if result.dtype.is_float() {
+        with_real!(result.dtype, T => {
+            let a = Matrix { rows, row_stride, ..matrix::<T>(a) };
+            gemm::multiply(a, matrix(b), &batch, None, out.data_mut()).map_err(out_of_memory)?;
+        });
+    } else {
+        // Wrapping arithmetic gives the same bits with or without a sign.
+        with_bits!(result.dtype, T => {
+            let a = Matrix { rows, row_stride, ..matrix::<T>(a) };
+            gemm::multiply_with(a, matrix(b), &batch, out.data_mut(), |sum, x, y| sum.wrapping_add(x.wrapping_mul(y)));
+        });
+    }
+    Ok(out.finish())
+}
+
+/// `inputs` are `x`, the weight, and perhaps a bias.
+pub(super) fn linear(inputs: &[Operand<'_>], result: &TensorType) -> Result<View> {
+    let (leading, features) = inputs[0].dims.split_at(inputs[0].rank() - 1);
+    let x = inputs[0].reshape(&[leading.iter().product(), features[0]])?;
+    let bias = inputs.get(2).map(|bias| bias.row_major()).transpose()?;
+    let mut out = Output::row_major(result.dtype, dims_of(&result.shape))?;
+    let (weight, bias) = (matrix::<f32>(&inputs[1]).transposed(), bias.as_ref().map(View::data));
+    gemm::multiply(matrix(&x), weight, &[], bias, out.data_mut()).map_err(out_of_memory)?;
+    Ok(out.finish())
+}
+
+/// The last two axes. One of size 1 counts as contiguous, which lets the kernel choose among all its methods.
+fn matrix<T: Pod>(view: &View) -> Matrix<'_, T> {
+    let [(rows, row_stride), (cols, col_stride)] = [view.rank() - 2, view.rank() - 1]
+        .map(|axis| (view.dims[axis], if view.dims[axis] == 1 { 1 } else { view.strides[axis] }));
+    Matrix { data: view.data(), rows, cols, row_stride, col_stride }
+}
+
+/// The stride of the axis that lies `back` before the last, or zero where the view is broadcast along it.
+fn step(view: &View, back: usize) -> usize {
+    view.axes().nth_back(back).map_or(0, |(len, stride)| if len == 1 { 0 } else { stride })
+}
