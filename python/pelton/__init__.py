@@ -1,0 +1,40 @@
+"""Pelton: a small, fast deep-learning runtime for ordinary machines."""
+
+from pelton import _core, errors
+from pelton._core import Device, DType, Tensor
+from pelton._modes import autocast, enable_grad, is_grad_enabled, no_grad
+from pelton._process import (
+    build_info,
+    devices,
+    empty_cache,
+    get_num_threads,
+    memory_stats,
+    reset_peak_memory,
+    set_blocking,
+    set_num_threads,
+    sync,
+)
+from pelton.errors import Error
+
+__version__ = _core.VERSION
+
+__all__ = [
+    "DType",
+    "Device",
+    "Error",
+    "Tensor",
+    "autocast",
+    "build_info",
+    "devices",
+    "empty_cache",
+    "enable_grad",
+    "errors",
+    "get_num_threads",
+    "is_grad_enabled",
+    "memory_stats",
+    "no_grad",
+    "reset_peak_memory",
+    "set_blocking",
+    "set_num_threads",
+    "sync",
+]
