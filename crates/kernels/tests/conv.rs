@@ -108,10 +108,14 @@ proptest! {
     }
 }
 
-fn large_geometries() -> [Geometry; 10] {
+fn large_geometries() -> [Geometry; 14] {
     let line = |channels, axis| Geometry { axes: [Axis::UNIT, Axis::UNIT, axis], ..square(2, channels, axis) };
     [
         square(3, [1, 3, 16], axis(37, 3, 1, 1, [1, 1])),
+        square(5, [1, 16, 16], axis(21, 3, 1, 1, [1, 1])),
+        square(2, [2, 80, 3], axis(12, 3, 2, 1, [1, 0])),
+        square(2, [1, 4, 80], axis(12, 5, 2, 1, [2, 2])),
+        square(3, [1, 40, 50], axis(9, 1, 1, 1, [0, 0])),
         square(9, [1, 32, 64], axis(15, 3, 2, 1, [1, 1])),
         square(1, [1, 150, 270], axis(5, 3, 1, 1, [1, 1])),
         square(2, [1, 700, 70], axis(7, 1, 2, 1, [0, 0])),

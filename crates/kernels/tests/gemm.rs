@@ -1,6 +1,7 @@
 //! Matrix products against plain loops in `f64`.
 
 use pelton_kernels::gemm::{self, BatchAxis, Float, Matrix, Start};
+use pelton_runtime::memory::Scratch;
 use pelton_runtime::pool;
 
 #[derive(Debug, Clone, Copy)]
@@ -13,9 +14,11 @@ enum Layout {
 
 const LAYOUTS: [Layout; 4] = [Layout::Rows, Layout::Columns, Layout::Gaps, Layout::Broadcast];
 
-/// Small integers, whose sums are exact in any order.
-fn integers<T: From<i8>>(len: usize, seed: usize) -> Vec<T> {
-    (0..len).map(|at| T::from(((at + seed).wrapping_mul(2_654_435_761) >> 13) as i8 % 8)).collect()
+/// Small integers, whose sums are exact in any order. They are aligned, so that some operands need no packing.
+fn integers<T: Float + From<i8>>(len: usize, seed: usize) -> Scratch<T> {
+    let mut values = Scratch::new(len).unwrap();
+    values.iter_mut().zip(seed..).for_each(|(x, at)| *x = T::from((at.wrapping_mul(2_654_435_761) >> 13) as i8 % 8));
+    values
 }
 
 fn view<T>(data: &[T], rows: usize, cols: usize, layout: Layout) -> Matrix<'_, T> {
@@ -67,7 +70,8 @@ fn sizes_around_vectors_and_tiles() {
 #[test]
 fn sizes_around_blocks_and_tasks() {
     let shapes = [[30, 257, 270], [64, 530, 131], [200, 40, 1100], [1, 700, 900], [900, 700, 1], [3, 300, 333]];
-    for shape in shapes.into_iter().chain([[9, 9001, 20], [1, 100_003, 1], [700, 1, 300], [16, 300, 200]]) {
+    let more = [[9, 9001, 20], [1, 100_003, 1], [700, 1, 300], [16, 300, 208], [530, 290, 70], [20, 150, 1100]];
+    for shape in shapes.into_iter().chain(more) {
         check::<f32>(shape, &LAYOUTS[..2]);
         check::<f64>(shape, &LAYOUTS[..2]);
     }
@@ -75,12 +79,12 @@ fn sizes_around_blocks_and_tasks() {
 
 #[test]
 fn batches_broadcast() {
-    for [m, k, n] in [[2, 3, 4], [70, 50, 90]] {
+    for [m, k, n] in [[2, 3, 4], [70, 50, 90], [20, 9, 1]] {
         let (a, b) = (integers::<f32>(2 * m * k, 1), integers::<f32>(3 * k * n, 2));
         let batch =
             [BatchAxis { size: 2, a_stride: m * k, b_stride: 0 }, BatchAxis { size: 3, a_stride: 0, b_stride: k * n }];
         let item = |i: usize| {
-            (view(&a[i / 3 * m * k..], m, k, Layout::Rows), view(&b[i % 3 * k * n..], k, n, Layout::Columns))
+            (view(&a[i / 3 * m * k..], m, k, Layout::Columns), view(&b[i % 3 * k * n..], k, n, Layout::Columns))
         };
         let (mut tuned, mut plain) = (vec![f32::NAN; 6 * m * n], vec![f32::NAN; 6 * m * n]);
         gemm::multiply(item(0).0, item(0).1, &batch, None, &mut tuned).unwrap();

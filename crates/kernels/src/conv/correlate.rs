@@ -7,9 +7,9 @@ use pelton_runtime::{DisjointSlice, pool};
 
 use super::filters::Filters;
 use super::sweep::{Sweep, list_offsets, offset, unravel};
-use super::window::{Region, Regions, adjoining_taps};
+use super::window::{Regions, adjoining_taps};
 use super::{Geometry, Weights, product};
-use crate::gemm::{Float, Start, Strip, TASK_WORK, spans};
+use crate::gemm::{Float, Form, Start, Strip, TASK_WORK, Upcoming, spans};
 
 /// A region is long enough to repay fetching the weights, and longer if its positions are cheap.
 const REGION_WORK: usize = 8 * TASK_WORK;
@@ -31,8 +31,7 @@ pub(super) fn run<T: Float>(
     let sweep = &sweep(geometry);
     assert!(bias.is_none_or(|bias| bias.len() == sweep.groups * sweep.group_targets));
     let routines = T::routines();
-    let (groups, group_targets) =
-        if sweep.is_depthwise() { (1, sweep.groups) } else { (sweep.groups, sweep.group_targets) };
+    let (groups, group_targets) = sweep.column_groups();
     let mut task_targets = routines.padded(group_targets.min(MOST_TASK_TARGETS));
     let position_work = |targets: usize| product([sweep.taps.len(), sweep.group_sources, targets]);
     let positions = (REGION_WORK / position_work(task_targets)).clamp(REGION_POSITIONS.start, REGION_POSITIONS.end);
@@ -57,7 +56,7 @@ pub(super) fn run<T: Float>(
         let [region, group, block] = unravel(task, counts);
         let targets = block * task_targets..group_targets.min((block + 1) * task_targets);
         // SAFETY: no other task has these channels of this region.
-        unsafe { job.compute(regions.get(region), group, targets, room) };
+        unsafe { job.compute(region, group, targets, room) };
     })
 }
 
@@ -71,11 +70,11 @@ struct Job<'a, T> {
 }
 
 impl<T: Float> Job<'_, T> {
-    /// Computes some of a group's target channels in a region. A depthwise convolution counts as one group.
+    /// Computes some of a group's target channels in region `index`. A depthwise convolution counts as one group.
     ///
     /// # Safety
     /// Nothing else uses that part of the target.
-    unsafe fn compute(&self, region: Region, group: usize, targets: Range<usize>, room: &mut [T]) {
+    unsafe fn compute(&self, index: usize, group: usize, targets: Range<usize>, room: &mut [T]) {
         let (sweep, routines) = (self.sweep, T::routines());
         let target_strides @ [image_stride, spatial @ ..] = sweep.target_strides();
         let [depth, row, col] = [0, 1, 2].map(|axis| sweep.lines[axis].target_step.wrapping_mul(spatial[axis]));
@@ -83,6 +82,10 @@ impl<T: Float> Job<'_, T> {
         let (first_source, first_target) = (group * sweep.group_sources, group * sweep.group_targets);
         let (mut a_rows, mut c_rows, mut runs) = (Vec::new(), Vec::new(), Vec::new());
         let mut listed = None;
+        let region = self.regions.get(index);
+        let mut upcoming = Upcoming([self.regions.source_of(index + 1, self.source), &[]]);
+        let form = self.filters.form;
+        let step_terms = if form == Form::Narrow { routines.piece_lanes() } else { 1 };
         for sources in spans(0..sweep.group_sources, sweep.source_block()) {
             let channels = match sweep.is_depthwise() {
                 true => targets.clone(),
@@ -102,15 +105,16 @@ impl<T: Float> Job<'_, T> {
                 runs.extend(taps.iter().step_by(adjoining));
                 let [depth, row, col] = phase.residues;
                 let corner = offset(region.first, position_strides) + offset([0, depth, row, col], target_strides);
-                for (cols, panel, b_step) in self.filters.panels(group, targets.clone(), &sources, &phase.taps) {
+                for (cols, panel, width) in self.filters.panels(group, targets.clone(), &sources, &phase.taps) {
                     let strip = Strip {
                         a: window.data.as_ptr(),
                         a_rows: &a_rows,
                         runs: &runs,
-                        run_len: adjoining * sources.len(),
-                        a_step: 1,
+                        run_len: adjoining * sources.len() / step_terms,
+                        a_step: step_terms,
                         b: panel.as_ptr(),
-                        b_step,
+                        b_runs: &[],
+                        b_step: width * step_terms,
                         c: self.target.as_ptr().wrapping_add(corner + first_target + cols.start),
                         c_rows: &c_rows,
                         cols: cols.len(),
@@ -126,7 +130,7 @@ impl<T: Float> Job<'_, T> {
                         if sweep.is_depthwise() {
                             (routines.columnwise)(&strip)
                         } else {
-                            routines.multiply(&strip, false)
+                            routines.multiply(&strip, form, &mut upcoming)
                         }
                     }
                 }

@@ -7,7 +7,7 @@ use pelton_runtime::{DisjointSlice, pool};
 
 use super::sweep::{Sweep, offset, unravel};
 use super::{Weights, product};
-use crate::gemm::{Float, Matrix, spans};
+use crate::gemm::{Float, Form, Matrix, WORKSPACE_BYTES, spans, with_workspace};
 
 const PACKED_PER_TASK: usize = 1 << 13;
 
@@ -16,6 +16,7 @@ const PACKED_PER_TASK: usize = 1 << 13;
 pub(super) struct Filters<'a, T> {
     sweep: &'a Sweep,
     packed: Scratch<T>,
+    pub form: Form,
 }
 
 impl<'a, T: Float> Filters<'a, T> {
@@ -28,13 +29,17 @@ impl<'a, T: Float> Filters<'a, T> {
                 let data = &weights.data[offset(tap, tap_strides)..];
                 row.iter_mut().enumerate().for_each(|(channel, weight)| *weight = data[channel * output_stride]);
             }
-            return Ok(Self { sweep, packed });
+            return Ok(Self { sweep, packed, form: Form::General });
         }
+        let routines = T::routines();
+        let piece = routines.piece_lanes();
+        let is_narrow = group_targets <= routines.lanes.min(routines.panel_cols() / piece);
+        let form = if is_narrow && group_sources.is_multiple_of(piece) { Form::Narrow } else { Form::General };
         let (group_outputs, row_stride, col_stride) = match sweep.is_backward {
             false => (group_targets, input_stride, output_stride),
             true => (group_sources, output_stride, input_stride),
         };
-        let routines = T::routines();
+        let tap_offsets: Vec<_> = taps.iter().map(|&tap| offset(tap, tap_strides)).collect();
         let mut packed = Scratch::new(product([groups, routines.padded(group_targets), group_sources, taps.len()]))?;
         let (panel_cols, block) = (routines.panel_cols(), sweep.source_block());
         let counts = [groups, group_targets.div_ceil(panel_cols), group_sources.div_ceil(block)];
@@ -44,17 +49,14 @@ impl<'a, T: Float> Filters<'a, T> {
             for [group, panel, source] in tasks.map(|task| unravel(task, counts)) {
                 let targets = panel * panel_cols..group_targets.min((panel + 1) * panel_cols);
                 let sources = source * block..group_sources.min((source + 1) * block);
-                let width = routines.padded(targets.len());
                 // SAFETY: each task has its own block of its own panel.
                 let to = unsafe { shared.slice(Self::place(sweep, group, &targets, &sources)) };
-                for (to, &tap) in to.chunks_mut(sources.len() * width).zip(taps) {
-                    let data = &weights.data[group * group_outputs * output_stride + offset(tap, tap_strides)..];
-                    let all = Matrix { data, rows: group_sources, cols: group_targets, row_stride, col_stride };
-                    routines.pack(all.block(sources.clone(), targets.clone()), to, width);
-                }
+                let data = &weights.data[group * group_outputs * output_stride..];
+                let all = Matrix { data, rows: group_sources, cols: group_targets, row_stride, col_stride };
+                pack_block(all.block(sources, targets), &tap_offsets, form, to);
             }
         });
-        Ok(Self { sweep, packed })
+        Ok(Self { sweep, packed, form })
     }
 
     fn place(sweep: &Sweep, group: usize, targets: &Range<usize>, sources: &Range<usize>) -> Range<usize> {
@@ -64,7 +66,8 @@ impl<'a, T: Float> Filters<'a, T> {
         at(sources.start)..at(sources.end)
     }
 
-    /// The panels that take a block of `sources` to `targets` through `taps`: their channels, data and row stride.
+    /// The panels that take a block of `sources` to `targets` through `taps`: their channels, their data, and the
+    /// room that each term has in it.
     pub fn panels(
         &self,
         group: usize,
@@ -83,5 +86,44 @@ impl<'a, T: Float> Filters<'a, T> {
             };
             (targets, &self.packed[first..], stride)
         })
+    }
+}
+
+/// Packs one matrix for each tap. They lie at `tap_offsets` from `first`.
+fn pack_block<T: Float>(first: Matrix<T>, tap_offsets: &[usize], form: Form, to: &mut [T]) {
+    let (routines, taps) = (T::routines(), tap_offsets.len());
+    let width = routines.padded(first.cols);
+    let taps_are_dense = tap_offsets.iter().all(|&at| at < taps);
+    if form == Form::General && taps_are_dense && (2..=WORKSPACE_BYTES / size_of::<T>() / width).contains(&taps) {
+        // Only the taps lie side by side, so they are what registers can transpose.
+        return with_workspace(|turned| {
+            let rows = tap_offsets.iter().max().map_or(0, |last| last + 1);
+            for source in 0..first.rows {
+                routines.pack(
+                    Matrix { rows, row_stride: 1, ..first.shifted(source * first.row_stride) },
+                    turned,
+                    width,
+                );
+                for (to, at) in to.chunks_exact_mut(first.rows * width).zip(tap_offsets) {
+                    to[source * width..][..width].copy_from_slice(&turned[at * width..][..width]);
+                }
+            }
+        });
+    }
+    for (to, &at) in to.chunks_exact_mut(first.rows * width).zip(tap_offsets) {
+        let from = first.shifted(at);
+        if form == Form::Narrow { pack_narrow(from, to) } else { routines.pack(from, to, width) }
+    }
+}
+
+/// Packs for [`Form::Narrow`]: each piece's worth of rows becomes one row, which holds a piece for each column.
+fn pack_narrow<T: Float>(from: Matrix<T>, to: &mut [T]) {
+    let piece = T::routines().piece_lanes();
+    to.fill(T::default());
+    for (step, to) in to.chunks_mut(piece * T::routines().lanes).enumerate() {
+        for (col, to) in to.chunks_exact_mut(piece).take(from.cols).enumerate() {
+            let from_piece = &from.data[step * piece * from.row_stride + col * from.col_stride..];
+            to.iter_mut().enumerate().for_each(|(row, weight)| *weight = from_piece[row * from.row_stride]);
+        }
     }
 }

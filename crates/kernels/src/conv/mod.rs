@@ -58,6 +58,12 @@ impl Geometry {
         product([self.groups, self.group_outputs, self.group_inputs, product(self.axes.map(|axis| axis.kernel))])
     }
 
+    /// Whether it is a plain matrix product, with a row for each position.
+    fn is_pointwise(&self) -> bool {
+        let is_plain = |axis: &Axis| (axis.kernel, axis.stride, axis.padding, axis.output) == (1, 1, 0, axis.input);
+        self.groups == 1 && self.axes.iter().all(is_plain)
+    }
+
     fn activation_len(&self, group_channels: usize, size: fn(Axis) -> usize) -> usize {
         product([self.batch, self.groups, group_channels, product(self.axes.map(size))])
     }

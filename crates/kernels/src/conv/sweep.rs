@@ -103,6 +103,11 @@ impl Sweep {
         self.group_sources == 1 && self.group_targets == 1
     }
 
+    /// The groups that tiles see, and the columns in each. A depthwise convolution counts as one group.
+    pub fn column_groups(&self) -> (usize, usize) {
+        if self.is_depthwise() { (1, self.groups) } else { (self.groups, self.group_targets) }
+    }
+
     /// The number of images, and of positions along each axis, in the phase that has `residues`.
     pub fn positions(&self, residues: [usize; 3]) -> [usize; 4] {
         let [depth, height, width] = [0, 1, 2].map(|axis| self.lines[axis].positions(residues[axis]));

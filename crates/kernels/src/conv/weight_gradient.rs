@@ -8,9 +8,11 @@ use pelton_runtime::{DisjointSlice, pool};
 use super::sweep::{Sweep, list_offsets, offset, unravel};
 use super::window::{Region, Regions, adjoining_taps};
 use super::{Geometry, product};
-use crate::gemm::{Float, Matrix, Start, Strip, TASK_WORK, spans, with_workspace};
+use crate::gemm::{self, Float, Form, Matrix, Start, Strip, TASK_WORK, Upcoming, spans, with_workspace};
 
-const REGION_POSITIONS: usize = 256;
+/// A region's inputs and output gradients should stay in L1 together.
+const REGION_BYTES: usize = 32 << 10;
+const REGION_POSITIONS: Range<usize> = 64..512;
 const TASK_OUTPUTS: usize = 128;
 /// Where the weights alone make fewer tasks than this, the positions are cut into parts that are summed apart.
 const WANTED_TASKS: usize = 32;
@@ -32,12 +34,23 @@ pub fn weight_gradient<T: Float>(
         gradient.fill(T::default());
         return Ok(());
     }
+    if geometry.is_pointwise() {
+        let rows = |data, channels| Matrix::row_major(data, lens[0] / geometry.group_inputs, channels, channels);
+        let (x, g) = (rows(input, geometry.group_inputs), rows(output_gradient, geometry.group_outputs));
+        return gemm::multiply(g.transposed(), x, &[], None, gradient);
+    }
     let (sweep, routines) = (&Sweep::forward(geometry), T::routines());
-    let (groups, group_outputs) =
-        if sweep.is_depthwise() { (1, sweep.groups) } else { (sweep.groups, sweep.group_targets) };
-    let (task_inputs, task_outputs) = (sweep.source_block(), TASK_OUTPUTS.min(group_outputs));
-    let window_channels = if sweep.is_depthwise() { task_outputs } else { task_inputs };
-    let regions = Regions::new::<T>(sweep, REGION_POSITIONS, window_channels);
+    let (groups, group_outputs) = sweep.column_groups();
+    let task_inputs = sweep.source_block();
+    let (task_outputs, regions) = if sweep.is_depthwise() {
+        // Copying windows is most of the work, so they are large and overlap little.
+        let channels = group_outputs.min(2 * TASK_OUTPUTS);
+        (channels, Regions::new::<T>(sweep, REGION_POSITIONS.end, channels))
+    } else {
+        let outputs = group_outputs.min(TASK_OUTPUTS);
+        let fitting = REGION_BYTES / size_of::<T>() / (task_inputs + routines.padded(outputs));
+        (outputs, Regions::new::<T>(sweep, fitting.clamp(REGION_POSITIONS.start, REGION_POSITIONS.end), task_inputs))
+    };
 
     let [across, down] = [group_outputs.div_ceil(task_outputs), sweep.group_sources.div_ceil(task_inputs)];
     let positions = product(sweep.positions([0; 3]));
@@ -48,18 +61,23 @@ pub fn weight_gradient<T: Float>(
 
     let job = Job { sweep, regions: &regions, input, output_gradient };
     let task_work = product([positions / counts[0], sweep.taps.len(), task_inputs, routines.padded(task_outputs)]);
-    let panel_len = regions.most_positions() * routines.panel_cols();
+    let is_narrow = group_outputs <= routines.lanes && sweep.group_sources.is_multiple_of(routines.lanes);
+    let extra = match is_narrow {
+        true => product([group_outputs, sweep.taps.len(), task_inputs]),
+        false => regions.most_positions() * routines.panel_cols(),
+    };
     let shared = DisjointSlice::new(&mut partials);
-    regions.for_each_task([product(counts), TASK_WORK.div_ceil(task_work)], panel_len, |task, panel, room| {
+    regions.for_each_task([product(counts), TASK_WORK.div_ceil(task_work)], extra, |task, extra, room| {
         let [part, group, across, down] = unravel(task, counts);
         let block = |index: usize, len: usize, end: usize| index * len..end.min((index + 1) * len);
         let (inputs, outputs) =
             (block(down, task_inputs, sweep.group_sources), block(across, task_outputs, group_outputs));
-        let part_regions = block(part, part_regions, regions.count()).map(|index| regions.get(index));
+        let part_regions = block(part, part_regions, regions.count());
         // SAFETY: the part's sums lie within `partials`, and no other task has this block of them.
         unsafe {
             let sums = shared.as_ptr().add(part * lens[2]);
-            job.compute(part_regions, Block { group, inputs, outputs }, sums, [panel, room]);
+            let compute = if is_narrow { Job::compute_narrow } else { Job::compute };
+            compute(&job, part_regions, Block { group, inputs, outputs }, sums, [extra, room]);
         }
     })?;
     add_transposed(&partials, sweep.groups * sweep.group_targets, gradient);
@@ -81,13 +99,21 @@ struct Job<'a, T> {
 }
 
 impl<T: Float> Job<'_, T> {
+    /// A region, and what the one after it reads.
+    fn region(&self, index: usize) -> (Region, Upcoming<'_, T>) {
+        let (region, strides) = (self.regions.get(index), self.sweep.target_strides());
+        let len = product(region.sizes) * strides[3];
+        let later = &self.output_gradient[offset(region.first, strides) + len..];
+        (region, Upcoming([self.regions.source_of(index + 1, self.input), &later[..len.min(later.len())]]))
+    }
+
     /// Sums a block of the gradient over `regions`.
     ///
     /// # Safety
     /// `sums` has room for the transposed gradient, and nothing else uses this block of it.
     unsafe fn compute(
         &self,
-        regions: impl Iterator<Item = Region>,
+        regions: Range<usize>,
         Block { group, inputs, outputs }: Block,
         sums: *mut T,
         [panel, room]: [&mut [T]; 2],
@@ -100,7 +126,7 @@ impl<T: Float> Job<'_, T> {
         let (mut a_rows, mut c_rows, mut runs) = (Vec::new(), Vec::new(), Vec::new());
         list_offsets(&mut c_rows, [1, 1, taps, inputs.len()], [0, 0, all_outputs, taps * all_outputs]);
         let mut start = Start::Zero;
-        for region in regions {
+        for (region, mut upcoming) in regions.map(|index| self.region(index)) {
             let window = self.regions.window(self.input, region, channels.clone(), room);
             a_rows.clear();
             window.taps.iter().for_each(|&tap| a_rows.extend(tap..tap + inputs.len()));
@@ -108,8 +134,8 @@ impl<T: Float> Job<'_, T> {
             list_offsets(&mut runs, [images, depth, height, 1], window.position_strides);
             // Short stretches of adjacent rows would make short tiles.
             let stretch = adjoining_taps(&window.taps, inputs.len()) * inputs.len();
-            let adjacent = stretch >= 16;
-            let strip_rows = if adjacent { stretch } else { a_rows.len() };
+            let (form, strip_rows) =
+                if stretch >= 16 { (Form::Adjacent, stretch) } else { (Form::General, a_rows.len()) };
             let gradients = &self.output_gradient[offset(region.first, output_strides)..];
             let gradients = Matrix::row_major(gradients, product(region.sizes), all_outputs, all_outputs);
             for cols in spans(outputs.clone(), if sweep.is_depthwise() { outputs.len() } else { routines.panel_cols() })
@@ -127,6 +153,7 @@ impl<T: Float> Job<'_, T> {
                         run_len: width,
                         a_step: window.position_strides[3],
                         b: b.data.as_ptr(),
+                        b_runs: &[],
                         b_step: b.row_stride,
                         c: sums.wrapping_add(inputs.start * taps * all_outputs + cols.start),
                         c_rows,
@@ -139,12 +166,69 @@ impl<T: Float> Job<'_, T> {
                         if sweep.is_depthwise() {
                             (routines.columnwise)(&strip)
                         } else {
-                            routines.multiply(&strip, adjacent)
+                            routines.multiply(&strip, form, &mut upcoming)
                         }
                     }
                 }
             }
             start = Start::Output;
+        }
+    }
+
+    /// The same for outputs that fit one vector and inputs that fill whole ones. The operands trade places, so that
+    /// tiles are as wide as adjoining taps.
+    ///
+    /// # Safety
+    /// As for [`Self::compute`].
+    unsafe fn compute_narrow(
+        &self,
+        regions: Range<usize>,
+        Block { group, inputs, outputs }: Block,
+        sums: *mut T,
+        [by_output, room]: [&mut [T]; 2],
+    ) {
+        let (sweep, routines) = (self.sweep, T::routines());
+        let (taps, output_strides @ [.., all_outputs]) = (sweep.taps.len(), sweep.target_strides());
+        let (first_input, row_len) = (group * sweep.group_sources + inputs.start, taps * inputs.len());
+        let a_rows: Vec<_> = outputs.map(|output| group * sweep.group_targets + output).collect();
+        let c_rows: Vec<_> = (0..a_rows.len()).map(|row| row * row_len).collect();
+        let (mut runs, mut b_runs, mut start) = (Vec::new(), Vec::new(), Start::Zero);
+        for (region, mut upcoming) in regions.map(|index| self.region(index)) {
+            let window = self.regions.window(self.input, region, first_input..first_input + inputs.len(), room);
+            let [images, depth, height, width] = region.sizes;
+            list_offsets(&mut runs, [images, depth, height, 1], output_strides);
+            list_offsets(&mut b_runs, [images, depth, height, 1], window.position_strides);
+            let adjoining = adjoining_taps(&window.taps, inputs.len());
+            for tap in (0..taps).step_by(adjoining) {
+                for cols in spans(0..adjoining * inputs.len(), routines.panel_cols()) {
+                    let strip = Strip {
+                        a: self.output_gradient[offset(region.first, output_strides)..].as_ptr(),
+                        a_rows: &a_rows,
+                        runs: &runs,
+                        run_len: width,
+                        a_step: all_outputs,
+                        b: window.data[window.taps[tap] + cols.start..].as_ptr(),
+                        b_runs: &b_runs,
+                        b_step: window.position_strides[3],
+                        c: by_output[tap * inputs.len() + cols.start..].as_mut_ptr(),
+                        c_rows: &c_rows,
+                        cols: cols.len(),
+                        start,
+                    };
+                    // SAFETY: the window covers every tap of the region in whole vectors, and `by_output` has a row
+                    // for each output.
+                    unsafe { routines.multiply(&strip, Form::Adjacent, &mut upcoming) };
+                }
+            }
+            start = Start::Output;
+        }
+        for (output, row) in a_rows.into_iter().zip(by_output.chunks(row_len)) {
+            for (tap, values) in row.chunks(inputs.len()).enumerate() {
+                for (input, &value) in inputs.clone().zip(values) {
+                    // SAFETY: this lies in the block that the caller lends.
+                    unsafe { *sums.add((input * taps + tap) * all_outputs + output) = value };
+                }
+            }
         }
     }
 }

@@ -71,6 +71,22 @@ impl<'a> Regions<'a> {
         Region { first, sizes: std::array::from_fn(|axis| self.largest[axis].min(self.all[axis] - first[axis])) }
     }
 
+    /// Roughly the part of the source that region `index` reads, or nothing if there is no such region.
+    pub fn source_of<'s, T>(&self, index: usize, source: &'s [T]) -> &'s [T] {
+        let start = |index: usize| {
+            if index >= self.count() {
+                return source.len();
+            }
+            let [image, first @ ..] = self.get(index).first;
+            let [depth, row, col] = [0, 1, 2].map(|axis| {
+                let line = &self.sweep.lines[axis];
+                (first[axis] * line.source_step).min(line.source - 1)
+            });
+            offset([image, depth, row, col], self.sweep.source_strides())
+        };
+        source.get(start(index)..start(index + 1)).unwrap_or_default()
+    }
+
     /// Runs tasks on the pool, `grain` at a time, lending each `extra` elements and the room for a window.
     pub fn for_each_task<T: Float>(
         &self,

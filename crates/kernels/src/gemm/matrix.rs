@@ -12,7 +12,7 @@ pub struct Matrix<'a, T> {
     pub col_stride: usize,
 }
 
-impl<'a, T> Matrix<'a, T> {
+impl<'a, T: Copy> Matrix<'a, T> {
     pub fn row_major(data: &'a [T], rows: usize, cols: usize, row_stride: usize) -> Self {
         Self { data, rows, cols, row_stride, col_stride: 1 }
     }
@@ -29,8 +29,15 @@ impl<'a, T> Matrix<'a, T> {
     }
 
     /// The same shape, `offset` elements further on.
-    pub(super) fn shifted(self, offset: usize) -> Self {
+    pub(crate) fn shifted(self, offset: usize) -> Self {
         Self { data: self.data.get(offset..).unwrap_or_default(), ..self }
+    }
+
+    /// All of its memory if that has no gaps, and otherwise nothing.
+    pub(super) fn dense_data(self) -> &'a [T] {
+        let is_dense = |x: &Self| x.col_stride == 1 && x.row_stride == x.cols;
+
+        if is_dense(&self) || is_dense(&self.transposed()) { &self.data[..self.rows * self.cols] } else { &[] }
     }
 
     pub(super) fn assert_in_bounds(&self) {
@@ -73,7 +80,7 @@ pub struct BatchAxis {
 }
 
 /// The operands of product number `index`, counting in row-major order.
-pub(super) fn batch_item<'a, T>(
+pub(super) fn batch_item<'a, T: Copy>(
     a: Matrix<'a, T>,
     b: Matrix<'a, T>,
     batch: &[BatchAxis],

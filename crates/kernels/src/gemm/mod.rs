@@ -1,8 +1,9 @@
 //! Matrix products of strided operands.
 //!
 //! `threaded` cuts the result into blocks, `serial` cuts a block into strips, and `tile` computes a strip in registers.
-//! `A` is always read in place. `B` is packed into panels where that pays.
+//! Operands are read in place unless packing pays, as it does for a transposed `B` or rows that lie far apart.
 
+mod hint;
 mod matrix;
 mod pack;
 mod routines;
@@ -14,13 +15,14 @@ mod workspace;
 
 use std::ops::Range;
 
+pub(crate) use hint::Upcoming;
 pub use matrix::{BatchAxis, Matrix, Start};
 pub use routines::Float;
-pub(crate) use routines::STRIP_ROWS;
+use routines::STRIP_ROWS;
 pub use serial::multiply_serial;
 pub(crate) use threaded::TASK_WORK;
 pub use threaded::{multiply, multiply_with};
-pub(crate) use tile::Strip;
+pub(crate) use tile::{Form, Strip};
 pub(crate) use workspace::{WORKSPACE_BYTES, with_workspace};
 
 /// Cuts `range` into consecutive ranges of `len`, and a shorter last one.

@@ -10,7 +10,7 @@ use super::vector::Vector;
 #[inline(always)]
 pub(super) unsafe fn pack<V: Vector>(from: Matrix<V::Element>, to: *mut V::Element, stride: usize) {
     let Matrix { rows, cols, row_stride, col_stride, .. } = from;
-    let (from, whole) = (from.data.as_ptr(), cols - cols % V::LANES);
+    let (len, from, whole) = (from.data.len(), from.data.as_ptr(), cols - cols % V::LANES);
     // SAFETY: as the caller promises.
     unsafe {
         if col_stride == 1 {
@@ -27,9 +27,17 @@ pub(super) unsafe fn pack<V: Vector>(from: Matrix<V::Element>, to: *mut V::Eleme
         }
         for col in (0..cols).step_by(V::LANES) {
             let (from, to) = (from.add(col * col_stride), to.add(col));
-            let transposed = if row_stride == 1 && col < whole { rows - rows % V::LANES } else { 0 };
-            for row in (0..transposed).step_by(V::LANES) {
-                transpose_square::<V>(from.add(row), col_stride, to.add(row * stride), stride);
+            let mut transposed = 0;
+            if row_stride == 1 && col < whole {
+                while transposed + V::LANES <= rows {
+                    transpose::<V>(from.add(transposed), col_stride, to.add(transposed * stride), stride, V::LANES);
+                    transposed += V::LANES;
+                }
+                if (col + V::LANES - 1) * col_stride + rows.next_multiple_of(V::PIECE_LANES) <= len {
+                    let to = to.wrapping_add(transposed * stride);
+                    transpose::<V>(from.add(transposed), col_stride, to, stride, rows - transposed);
+                    transposed = rows;
+                }
             }
             for row in transposed..rows {
                 V::zero().store(to.add(row * stride));
@@ -41,13 +49,20 @@ pub(super) unsafe fn pack<V: Vector>(from: Matrix<V::Element>, to: *mut V::Eleme
     }
 }
 
-/// Transposes `LANES` by `LANES` elements. The loads put whole pieces in place, so shuffles stay within a piece.
+/// Turns the starts of `LANES` lines into `count` vectors, reading to the end of a piece. The loads put whole pieces
+/// in place, so shuffles stay within a piece.
 #[inline(always)]
-unsafe fn transpose_square<V: Vector>(from: *const V::Element, from_stride: usize, to: *mut V::Element, stride: usize) {
+unsafe fn transpose<V: Vector>(
+    from: *const V::Element,
+    from_stride: usize,
+    to: *mut V::Element,
+    stride: usize,
+    count: usize,
+) {
     let piece = V::PIECE_LANES;
-    // SAFETY: the caller vouches for `V` and for both squares.
+    // SAFETY: the caller vouches for `V` and for what is read and written.
     unsafe {
-        for first in (0..V::LANES).step_by(piece) {
+        for first in (0..count).step_by(piece) {
             let mut rows = [V::zero(); 4];
             for (row, value) in rows.iter_mut().enumerate().take(piece) {
                 *value = V::load_pieces(from.add(row * from_stride + first), piece * from_stride);
@@ -59,7 +74,9 @@ unsafe fn transpose_square<V: Vector>(from: *const V::Element, from_stride: usiz
                 }
             }
             for (row, value) in rows.into_iter().enumerate().take(piece) {
-                value.store(to.add((first + row) * stride));
+                if first + row < count {
+                    value.store(to.add((first + row) * stride));
+                }
             }
         }
     }

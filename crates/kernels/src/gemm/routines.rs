@@ -6,13 +6,13 @@ use std::ops::{Add, Mul};
 
 use bytemuck::Pod;
 
-use super::tile::{self, Strip};
+use super::tile::{self, Form, Strip};
 use super::vector::Vector;
-use super::{Matrix, pack};
+use super::{Matrix, Upcoming, pack};
 use crate::isa::Isa;
 
-/// A multiple of every tallest tile's height.
-pub(crate) const STRIP_ROWS: usize = 24;
+/// A multiple of every vector's lanes and every tallest tile's height.
+pub(super) const STRIP_ROWS: usize = 48;
 pub(super) const DOT_ROWS: usize = 4;
 
 /// `f32` or `f64`.
@@ -22,13 +22,13 @@ pub trait Float: Pod + Default + Send + Sync + Add<Output = Self> + Mul<Output =
 }
 
 /// Tiles of one width, with their heights, from the tallest down to a single row.
-type Tiles<T> = &'static [(usize, unsafe fn(&Strip<T>, usize))];
+type Tiles<T> = &'static [(usize, unsafe fn(&Strip<T>, usize, (*const u8, usize)))];
 
 /// Only those of [`Isa::current`] are handed out, so the processor can run them.
 pub struct Routines<T: 'static> {
     pub(crate) lanes: usize,
-    /// For each width in vectors: the tiles for any rows, and those for adjacent rows.
-    tiles: &'static [[Tiles<T>; 2]],
+    /// For each width in vectors: the tiles of each [`Form`].
+    tiles: &'static [[Tiles<T>; 3]],
     pack: unsafe fn(Matrix<T>, *mut T, usize),
     pub(crate) columnwise: unsafe fn(&Strip<T>),
     pub(super) dot: unsafe fn(&[T], *const T, usize) -> [T; 1],
@@ -41,6 +41,11 @@ impl<T: Float> Routines<T> {
         self.tiles.len() * self.lanes
     }
 
+    /// The terms in each step of a [`Form::Narrow`] strip.
+    pub(crate) fn piece_lanes(&self) -> usize {
+        16 / size_of::<T>()
+    }
+
     /// The vectors that hold `cols` elements.
     fn vectors(&self, cols: usize) -> usize {
         (cols + self.lanes - 1) >> self.lanes.trailing_zeros()
@@ -51,17 +56,19 @@ impl<T: Float> Routines<T> {
         self.vectors(cols) * self.lanes
     }
 
-    /// Computes a strip of at most a panel's width. `adjacent` says that its `a_rows` count up by one.
+    /// Computes a strip of at most a panel's width.
     ///
     /// # Safety
-    /// All addresses that the strip describes are valid, and nothing else uses its output.
+    /// The strip has that form, all its addresses are valid, and nothing else uses its output.
     #[inline]
-    pub(crate) unsafe fn multiply(&self, strip: &Strip<T>, adjacent: bool) {
+    pub(crate) unsafe fn multiply(&self, strip: &Strip<T>, form: Form, upcoming: &mut Upcoming<T>) {
+        let width = if form == Form::Narrow { strip.cols * self.piece_lanes() } else { strip.cols };
         let mut first = 0;
-        for &(height, tile) in self.tiles[self.vectors(strip.cols) - 1][usize::from(adjacent)] {
+        for &(height, tile) in self.tiles[self.vectors(width) - 1][form as usize] {
             while first + height <= strip.a_rows.len() {
+                let ahead = upcoming.take(strip.runs.len() * strip.run_len).unwrap_or((strip.c.cast(), 0));
                 // SAFETY: the tile has the strip's width, its rows exist, and the caller vouches for the addresses.
-                unsafe { tile(strip, first) };
+                unsafe { tile(strip, first, ahead) };
                 first += height;
             }
         }
@@ -81,9 +88,13 @@ macro_rules! routines {
     ($(#[$features:meta])? $vector:ty, tiles: $($vectors:literal => [$($any:literal),*] [$($adjacent:literal),*]),*) => {{
         type T = <$vector as Vector>::Element;
         $(#[$features])?
-        unsafe fn product<const ROWS: usize, const VECTORS: usize, const ADJACENT: bool>(strip: &Strip<T>, first: usize) {
+        unsafe fn product<const ROWS: usize, const VECTORS: usize, const FORM: usize>(
+            strip: &Strip<T>,
+            first: usize,
+            upcoming: (*const u8, usize),
+        ) {
             // SAFETY: the contract is the callee's.
-            unsafe { tile::product::<$vector, ROWS, VECTORS, ADJACENT>(strip, first) }
+            unsafe { tile::product::<$vector, ROWS, VECTORS, FORM>(strip, first, upcoming) }
         }
         $(#[$features])?
         unsafe fn pack(from: Matrix<T>, to: *mut T, stride: usize) {
@@ -103,8 +114,9 @@ macro_rules! routines {
         static ROUTINES: Routines<T> = Routines {
             lanes: <$vector>::LANES,
             tiles: &[$([
-                &[$(($any, product::<$any, $vectors, false>)),*],
-                &[$(($adjacent, product::<$adjacent, $vectors, true>)),*],
+                &[$(($any, product::<$any, $vectors, { Form::General as usize }>)),*],
+                &[$(($adjacent, product::<$adjacent, $vectors, { Form::Adjacent as usize }>)),*],
+                &[$(($any, product::<$any, $vectors, { Form::Narrow as usize }>)),*],
             ]),*],
             pack,
             columnwise,
@@ -122,7 +134,7 @@ macro_rules! float {
                 match Isa::current() {
                     #[cfg(target_arch = "x86_64")]
                     Isa::Avx512 => routines!(#[target_feature(enable = "avx512f")] $avx512, tiles:
-                        1 => [8, 4, 2, 1] [24, 16, 8, 4, 2, 1],
+                        1 => [8, 4, 2, 1] [12, 8, 4, 2, 1],
                         2 => [8, 4, 2, 1] [12, 8, 4, 2, 1],
                         3 => [8, 4, 2, 1] [8, 4, 2, 1],
                         4 => [6, 4, 2, 1] [6, 4, 2, 1]),

@@ -1,16 +1,23 @@
 //! One thread's product: the choice of method, and the loops that keep operands in cache.
 
+use std::ops::Range;
+
 use pelton_runtime::memory::ALIGNMENT;
 
 use super::routines::DOT_ROWS;
-use super::{Float, Matrix, STRIP_ROWS, Start, Strip, WORKSPACE_BYTES, spans, with_workspace};
+use super::{Float, Form, Matrix, STRIP_ROWS, Start, Strip, Upcoming, WORKSPACE_BYTES, spans, with_workspace};
 
 /// The most terms that a tile sums before it goes back to memory.
-const DEPTH: usize = 256;
+const DEPTH: usize = 512;
+/// The most of `B` that is kept in L2 at a time.
+const BLOCK_BYTES: usize = WORKSPACE_BYTES / 2;
 /// With so few rows, each element of `B` is used too seldom to repay packing.
 const FEW_ROWS: usize = 12;
+/// Up to so many rows, packing `B` still takes a fair share of the time.
+const MODEST_ROWS: usize = 96;
 /// How many rows of a large unpacked `B` are read side by side; the hardware prefetcher follows no more.
 const STREAMS: usize = 16;
+const FAR_BYTES: usize = 2048;
 const L1_BYTES: usize = 32 << 10;
 
 /// Writes `start + a b` to rows of `out` that are `out_stride` apart, on this thread and without allocating.
@@ -30,6 +37,8 @@ pub(super) enum Method {
     Dots,
     /// Register tiles that sum `depth` terms at a time.
     Tiles { depth: usize, pack: bool },
+    /// The same for `(Bᵀ Aᵀ)ᵀ`, where turning a small `A` and the result costs less than turning `B`.
+    TransposedTiles { depth: usize },
 }
 
 impl Method {
@@ -38,14 +47,26 @@ impl Method {
         if a.col_stride == 1 && b.row_stride == 1 && thinnest <= 4 && k >= 8 * thinnest {
             return Self::Dots;
         }
-        let depth = if k <= DEPTH { k } else { k.div_ceil(k.div_ceil(DEPTH)).next_multiple_of(16) };
-        let stays_in_l1 = depth.saturating_mul(b.row_stride) <= L1_BYTES / size_of::<T>();
-        if b.col_stride == 1 && a.rows <= FEW_ROWS {
-            let is_narrow = b.cols <= T::routines().panel_cols();
-            return Self::Tiles { depth: if stays_in_l1 || is_narrow { depth } else { STREAMS }, pack: false };
+        let (m, n, routines) = (a.rows, b.cols, T::routines());
+        // A transposed `A` takes a cache line at each step, so fewer steps fit.
+        let most = if a.row_stride == 1 { DEPTH / 2 } else { DEPTH };
+        let depth = if k <= most { k } else { k.div_ceil(k.div_ceil(most)).next_multiple_of(16) };
+        if b.col_stride != 1 {
+            let saves_packing = routines.padded(m).saturating_mul(k + 2 * n) < k.saturating_mul(n);
+            // Tiles one vector wide run at half speed, which matters unless memory is slower still.
+            let keeps_pace = m > routines.lanes || k.saturating_mul(n) > WORKSPACE_BYTES / size_of::<T>();
+            let transpose = a.col_stride == 1 && b.row_stride == 1 && m <= MODEST_ROWS && saves_packing && keeps_pace;
+            return if transpose { Self::TransposedTiles { depth } } else { Self::Tiles { depth, pack: true } };
+        }
+        if m <= FEW_ROWS {
+            let is_small =
+                n <= routines.panel_cols() || depth.saturating_mul(b.row_stride) <= L1_BYTES / size_of::<T>();
+            return Self::Tiles { depth: if is_small { depth } else { STREAMS }, pack: false };
         }
         let is_aligned = (b.data.as_ptr().addr() | b.row_stride.wrapping_mul(size_of::<T>())).is_multiple_of(ALIGNMENT);
-        Self::Tiles { depth, pack: !(b.col_stride == 1 && is_aligned && stays_in_l1) }
+        let is_crowded = b.row_stride.is_multiple_of(FAR_BYTES / size_of::<T>());
+        let is_worth_it = is_far::<T>(b.row_stride) && (m > MODEST_ROWS || is_crowded);
+        Self::Tiles { depth, pack: !is_aligned || is_worth_it }
     }
 
     /// # Safety
@@ -60,6 +81,7 @@ impl Method {
             _ if a.rows == 0 || b.cols == 0 => {}
             _ if a.cols == 0 => product.without_terms(),
             Self::Dots => product.by_dots(),
+            Self::TransposedTiles { depth } => with_workspace(|room| product.by_transposed_tiles(depth, room)),
             Self::Tiles { depth, pack } => with_workspace(|workspace| product.by_tiles(depth, pack, workspace)),
         }
     }
@@ -75,70 +97,101 @@ struct Product<'a, T> {
 }
 
 impl<T: Float> Product<'_, T> {
-    fn finish(&self, row: usize, col: usize, sum: T) {
-        // SAFETY: callers pass a position within the output.
-        let out = unsafe { &mut *self.c.add(row * self.c_stride + col) };
-        *out = match self.start {
-            Start::Zero => sum,
-            Start::Bias(bias) => sum + bias[col],
-            Start::Output => sum + *out,
-        };
+    /// Stores `start + sums` in a row, from `col` on.
+    #[inline(always)]
+    fn finish(&self, row: usize, col: usize, sums: &[T]) {
+        // SAFETY: callers pass positions within the output.
+        let out = unsafe { std::slice::from_raw_parts_mut(self.c.add(row * self.c_stride + col), sums.len()) };
+        match self.start.skip(col) {
+            Start::Zero => out.copy_from_slice(sums),
+            Start::Bias(bias) => out.iter_mut().zip(sums).zip(bias).for_each(|((out, &sum), &bias)| *out = sum + bias),
+            Start::Output => out.iter_mut().zip(sums).for_each(|(out, &sum)| *out = sum + *out),
+        }
     }
 
     fn without_terms(&self) {
         for row in 0..self.a.rows {
-            (0..self.b.cols).for_each(|col| self.finish(row, col, T::default()));
+            (0..self.b.cols).for_each(|col| self.finish(row, col, &[T::default()]));
         }
     }
 
     fn by_dots(&self) {
         let (a, b) = (self.a, self.b.transposed());
         if a.rows <= b.rows {
-            dot_all_rows(a, b, |row, col, sum| self.finish(row, col, sum));
+            dot_all_rows(a, b, |row, col, sum| self.finish(row, col, &[sum]));
         } else {
-            dot_all_rows(b, a, |col, row, sum| self.finish(row, col, sum));
+            dot_all_rows(b, a, |col, row, sum| self.finish(row, col, &[sum]));
         }
     }
 
-    /// A block of `B` stays in L2 while strips of `A`, read in place, pass over its panels.
-    fn by_tiles(&self, depth: usize, pack: bool, workspace: &mut [T]) {
+    /// Computes the transposed product in the workspace, and turns it round.
+    fn by_transposed_tiles(&self, depth: usize, workspace: &mut [T]) {
+        let (routines, m) = (T::routines(), self.a.rows);
+        let (workspace, rest) = workspace.split_at_mut(BLOCK_BYTES / size_of::<T>());
+        let (sums, turned) = rest.split_at_mut(rest.len() / 2);
+        let stride = routines.padded(m);
+        for cols in spans(0..self.b.cols, sums.len() / stride.next_power_of_two()) {
+            let (a, b) = (self.b.block(0..self.b.rows, cols.clone()).transposed(), self.a.transposed());
+            Product { a, b, start: Start::Zero, c: sums.as_mut_ptr(), c_stride: stride }
+                .by_tiles(depth, true, workspace);
+            for piece in spans(0..cols.len(), routines.panel_cols()) {
+                let (first, width) = (cols.start + piece.start, routines.panel_cols());
+                let sums = Matrix::row_major(&sums[piece.start * stride..], piece.len(), stride, stride);
+                routines.pack(sums.transposed(), turned, width);
+                for (row, sums) in turned.chunks(width).take(m).enumerate() {
+                    self.finish(row, first, &sums[..piece.len()]);
+                }
+            }
+        }
+    }
+
+    /// A block of `B` stays in cache while strips of `A` pass over its panels.
+    fn by_tiles(&self, depth: usize, pack_b: bool, workspace: &mut [T]) {
         let Self { a, b, c, c_stride, .. } = *self;
         let routines = T::routines();
         let panel_cols = routines.panel_cols();
+        let (block_cols, pack_a) = self.blocking(depth, pack_b);
+        let (b_room, a_room) = workspace.split_at_mut(BLOCK_BYTES / size_of::<T>());
+        let form = if a.row_stride == 1 { Form::Adjacent } else { Form::General };
         let a_rows: [_; STRIP_ROWS] = std::array::from_fn(|row| row.wrapping_mul(a.row_stride));
         let c_rows: [_; STRIP_ROWS] = std::array::from_fn(|row| row.wrapping_mul(c_stride));
-        let block_cols = match pack {
-            // A single strip uses each panel once, best while it is still in L1.
-            true if a.rows <= STRIP_ROWS => panel_cols,
-            true => WORKSPACE_BYTES / 2 / size_of::<T>() / depth.next_power_of_two(),
-            false => b.cols,
-        };
         for block in spans(0..b.cols, block_cols) {
+            let next_b = b.block(0..b.rows, block.end..b.cols.min(block.end + block_cols)).dense_data();
+            let mut upcoming = Upcoming([&[], next_b]);
             for terms in spans(0..a.cols, depth) {
                 // An unpacked `B` still has its last panel packed, if that ends within a vector.
-                let packed_at = |cols: &std::ops::Range<usize>| match pack {
+                let packed_at = |cols: &Range<usize>| match pack_b {
                     true => Some((cols.start - block.start) * depth),
                     false => (routines.padded(cols.len()) != cols.len()).then_some(0),
                 };
                 for cols in spans(block.clone(), panel_cols) {
                     if let Some(at) = packed_at(&cols) {
                         let width = routines.padded(cols.len());
-                        routines.pack(b.block(terms.clone(), cols), &mut workspace[at..], width);
+                        routines.pack(b.block(terms.clone(), cols), &mut b_room[at..], width);
                     }
                 }
                 for rows in spans(0..a.rows, STRIP_ROWS) {
+                    if block.start == 0 && terms.start == 0 {
+                        upcoming.0[0] = a.block(rows.end..a.rows.min(rows.end + STRIP_ROWS), 0..a.cols).dense_data();
+                    }
+                    let mut a = a.block(rows.clone(), terms.clone());
+                    if pack_a {
+                        routines.pack(a.transposed(), a_room, STRIP_ROWS);
+                        a = Matrix { data: a_room, col_stride: STRIP_ROWS, ..a };
+                    }
                     for cols in spans(block.clone(), panel_cols) {
                         let (panel, b_step) = match packed_at(&cols) {
-                            Some(at) => (&workspace[at..], routines.padded(cols.len())),
+                            Some(at) => (&b_room[at..], routines.padded(cols.len())),
                             None => (&b.data[terms.start * b.row_stride + cols.start..], b.row_stride),
                         };
                         let strip = Strip {
-                            a: a.data[rows.start * a.row_stride..].as_ptr(),
+                            a: a.data.as_ptr(),
                             a_rows: &a_rows[..rows.len()],
-                            runs: &[terms.start * a.col_stride],
+                            runs: &[0],
                             run_len: terms.len(),
                             a_step: a.col_stride,
                             b: panel.as_ptr(),
+                            b_runs: &[],
                             b_step,
                             c: c.wrapping_add(rows.start * c_stride + cols.start),
                             c_rows: &c_rows,
@@ -146,12 +199,33 @@ impl<T: Float> Product<'_, T> {
                             start: if terms.start == 0 { self.start.skip(cols.start) } else { Start::Output },
                         };
                         // SAFETY: the strip lies within the product, and its panel consists of whole vectors.
-                        unsafe { routines.multiply(&strip, a.row_stride == 1) };
+                        unsafe { routines.multiply(&strip, form, &mut upcoming) };
                     }
                 }
             }
         }
     }
+
+    /// The columns in a block of `B`, and whether strips of `A` are packed too.
+    fn blocking(&self, depth: usize, pack_b: bool) -> (usize, bool) {
+        let (a, panel_cols) = (self.a, T::routines().panel_cols());
+        let widest = BLOCK_BYTES / size_of::<T>() / depth.next_power_of_two();
+        if a.row_stride == 1 && is_far::<T>(a.col_stride) && self.b.cols > panel_cols && depth <= DEPTH / 2 {
+            (widest, true)
+        } else if !pack_b && a.rows <= FEW_ROWS {
+            (self.b.cols, false)
+        } else if a.rows.saturating_mul(a.cols) <= WORKSPACE_BYTES / size_of::<T>() && depth >= 32 {
+            // Passing over an `A` that stays in L2 is free, and a lone panel stays nearer the core.
+            (panel_cols, false)
+        } else {
+            (widest, false)
+        }
+    }
+}
+
+/// Whether rows that are `stride` apart would crowd a few sets of the caches, and need a page each.
+fn is_far<T>(stride: usize) -> bool {
+    stride >= FAR_BYTES / size_of::<T>()
 }
 
 /// Reports the dot product of each row of `few` with each row of `many`, which is read from memory once.

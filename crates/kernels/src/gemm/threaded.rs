@@ -5,7 +5,7 @@ use pelton_runtime::{DisjointSlice, pool};
 
 use super::matrix::batch_item;
 use super::serial::Method;
-use super::{BatchAxis, Float, Matrix, STRIP_ROWS, Start};
+use super::{BatchAxis, Float, Matrix, Start};
 
 /// Multiply-adds that repay handing a task to another thread: about five microseconds' worth.
 pub(crate) const TASK_WORK: usize = 1 << 18;
@@ -14,7 +14,7 @@ const ELEMENT_WORK: usize = 8;
 /// A block this long on both sides spends little of its time packing, so more tasks than threads cost little.
 const AMPLE_SIDE: usize = 384;
 /// A result up to this size has too few tiles to share, so a long sum is split instead.
-const SMALL_RESULT: usize = 64 * 128;
+const SMALL_RESULT: usize = 128 * 256;
 const SHORTEST_PART: usize = 1024;
 const MOST_PARTS: usize = 64;
 
@@ -35,9 +35,10 @@ pub fn multiply<T: Float>(
     if out.is_empty() {
         return Ok(());
     }
-    if n == 1 && m > 1 && a.row_stride == 1 && a.col_stride != 1 && bias.is_none() && batch.is_empty() {
+    if n == 1 && m > 1 && a.row_stride == 1 && a.col_stride != 1 && bias.is_none() {
         // As a row, the result fills whole vectors.
-        return multiply(b.transposed(), a.transposed(), batch, None, out);
+        let swap = |axis: &BatchAxis| BatchAxis { a_stride: axis.b_stride, b_stride: axis.a_stride, ..*axis };
+        return multiply(b.transposed(), a.transposed(), &batch.iter().map(swap).collect::<Vec<_>>(), None, out);
     }
     let start = bias.map_or(Start::Zero, Start::Bias);
     let method = Method::choose(a, b);
@@ -79,7 +80,7 @@ fn block_shape<T: Float>(m: usize, n: usize, items: usize, affordable_tasks: usi
     let blocks = if items.is_multiple_of(tasks) { 1 } else { tasks };
     let panel_cols = T::routines().panel_cols();
     let shapes = (1..=blocks).filter(|down| blocks.is_multiple_of(*down)).map(|down| {
-        let rows = m.div_ceil(down).next_multiple_of(STRIP_ROWS / 6);
+        let rows = m.div_ceil(down).next_multiple_of(4);
         [rows.min(m), n.div_ceil(blocks / down).next_multiple_of(panel_cols).min(n)]
     });
     // Ties go to whole rows, which is how the operations before and after share their work.
@@ -104,10 +105,12 @@ fn multiply_in_parts<T: Float>(
         let start = if first == 0 { start } else { Start::Zero };
         super::multiply_serial(a.block(0..m, terms.clone()), b.block(terms, 0..n), start, partial, n);
     });
-    out.copy_from_slice(&partials[..m * n]);
-    for partial in partials.chunks(m * n).skip(1) {
-        out.iter_mut().zip(partial).for_each(|(sum, &term)| *sum = *sum + term);
-    }
+    pool::for_each_chunk(out, (TASK_WORK / ELEMENT_WORK / parts).next_power_of_two(), |at, sums| {
+        sums.copy_from_slice(&partials[at..][..sums.len()]);
+        for partial in partials.chunks(m * n).skip(1) {
+            sums.iter_mut().zip(&partial[at..]).for_each(|(sum, &term)| *sum = *sum + term);
+        }
+    });
     Ok(())
 }
 

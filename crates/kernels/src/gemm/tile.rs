@@ -1,7 +1,8 @@
 //! The innermost loops, which hold a tile of the result in registers.
 
 use super::Start;
-use super::vector::{Vector, prefetch};
+use super::hint::{opaque, prefetch};
+use super::vector::Vector;
 
 /// Some rows of `C = start + A B`, where `B` is a panel of a few vectors' width.
 ///
@@ -16,6 +17,8 @@ pub(crate) struct Strip<'a, T> {
     pub a_step: usize,
     /// Its rows are `b_step` apart, and readable to the end of their last vector.
     pub b: *const T,
+    /// Where each run begins in `B`. If this is empty, each continues from the one before.
+    pub b_runs: &'a [usize],
     pub b_step: usize,
     pub c: *mut T,
     pub c_rows: &'a [usize],
@@ -23,50 +26,95 @@ pub(crate) struct Strip<'a, T> {
     pub start: Start<'a, T>,
 }
 
-/// Computes `ROWS` rows of the strip from `first` on. `ADJACENT` says that their `a_rows` count up by one, which
-/// saves a register for each.
+/// What a tile may assume about a strip.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Form {
+    General,
+    /// The `a_rows` count up by one, which saves a register for each.
+    Adjacent,
+    /// Each step takes a whole piece of consecutive terms from `A`, and `B` holds such a piece for each column.
+    /// So a result of at most one vector's width still uses each load from `A` several times.
+    Narrow,
+}
+
+/// Computes `ROWS` rows of the strip from `first` on, with `VECTORS` vectors in each row of `B`. On the way it
+/// prefetches from `upcoming` on.
 ///
 /// # Safety
-/// The processor runs `V`, the rows exist, `cols` needs exactly `VECTORS` vectors, and all addresses are valid.
+/// The processor runs `V`, the strip has that width and [`Form`], the rows exist, and all addresses are valid.
 #[inline(always)]
-pub(super) unsafe fn product<V: Vector, const ROWS: usize, const VECTORS: usize, const ADJACENT: bool>(
+pub(super) unsafe fn product<V: Vector, const ROWS: usize, const VECTORS: usize, const FORM: usize>(
     strip: &Strip<V::Element>,
     first: usize,
+    (mut upcoming, upcoming_step): (*const u8, usize),
 ) {
+    const STEPS_AHEAD: usize = 12;
+    let (adjacent, narrow) = (FORM == Form::Adjacent as usize, FORM == Form::Narrow as usize);
     // SAFETY: as the caller promises.
     unsafe {
-        let a_rows = &*strip.a_rows.as_ptr().add(first).cast::<[usize; ROWS]>();
+        let a_rows = *strip.a_rows.as_ptr().add(first).cast::<[usize; ROWS]>();
         let c_rows = &*strip.c_rows.as_ptr().add(first).cast::<[usize; ROWS]>();
         for &row in c_rows {
-            for vector in 0..VECTORS {
-                prefetch(strip.c.add(row + vector * V::LANES));
+            for vector in 0..if narrow { 1 } else { VECTORS } {
+                prefetch::<1>(strip.c.add(row + vector * V::LANES));
             }
         }
         let mut sums = [[V::zero(); VECTORS]; ROWS];
-        let rows: [_; ROWS] = std::array::from_fn(|r| strip.a.add(if ADJACENT { a_rows[0] + r } else { a_rows[r] }));
         let mut b = strip.b;
-        for &run in strip.runs {
-            let mut at = run;
+        for (index, &run) in strip.runs.iter().enumerate() {
+            let mut a = strip.a.add(if adjacent { run + a_rows[0] } else { run });
+            b = strip.b_runs.get(index).map_or(b, |&run| strip.b.add(run));
             for _ in 0..strip.run_len {
                 let mut b_row = [V::zero(); VECTORS];
                 for (vector, value) in b_row.iter_mut().enumerate() {
                     *value = V::load(b.add(vector * V::LANES));
                 }
-                for (sums, row) in sums.iter_mut().zip(rows) {
-                    let a = V::splat(*row.add(at));
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    let a = a.add(if adjacent { row } else { a_rows[row] });
+                    let a = if narrow { V::splat_piece(a) } else { V::splat(*a) };
                     for (sum, b) in sums.iter_mut().zip(b_row) {
                         *sum = a.mul_add(b, *sum);
                     }
                 }
-                at += strip.a_step;
+                if adjacent && VECTORS >= 3 {
+                    // Each step is in another cache line, too far from the last for the hardware to foresee.
+                    prefetch::<1>(a.wrapping_add(STEPS_AHEAD.wrapping_mul(strip.a_step)).wrapping_add(ROWS - 1));
+                    prefetch::<2>(a.wrapping_add(2 * V::LANES));
+                }
+                prefetch::<2>(upcoming);
+                upcoming = upcoming.wrapping_add(upcoming_step);
+                a = opaque(a.wrapping_add(strip.a_step));
                 b = b.wrapping_add(strip.b_step);
             }
         }
-        if strip.cols == VECTORS * V::LANES {
+        if narrow {
+            let mut totals = [[V::zero()]; ROWS];
+            for ([total], sums) in totals.iter_mut().zip(sums) {
+                *total = sum_pieces(sums);
+            }
+            finish(totals, strip.c, c_rows, strip.cols, strip.start);
+        } else if strip.cols == VECTORS * V::LANES {
             finish(sums, strip.c, c_rows, V::LANES, strip.start);
         } else {
             finish(sums, strip.c, c_rows, strip.cols % V::LANES, strip.start);
         }
+    }
+}
+
+/// The sum of each piece of each vector, in order.
+#[inline(always)]
+unsafe fn sum_pieces<V: Vector, const VECTORS: usize>(vectors: [V; VECTORS]) -> V {
+    // SAFETY: the caller vouches for `V`.
+    unsafe {
+        let mut sums = [V::zero(); 4];
+        sums[..VECTORS].copy_from_slice(&vectors);
+        for round in (0..V::PIECE_LANES.ilog2()).rev() {
+            for pair in 0..1 << round {
+                let [low, high] = sums[pair].interleave(sums[pair + (1 << round)]);
+                sums[pair] = low.add(high);
+            }
+        }
+        sums[0].transpose_pieces()
     }
 }
 
@@ -119,7 +167,7 @@ unsafe fn load<V: Vector>(from: *const V::Element, lanes: usize) -> V {
 }
 
 /// A depthwise strip: column `j` of `C` multiplies column `j` of `B` by elements of `A` that lie `j` further on.
-/// It may have any number of rows and columns, and `B` needs no padding.
+/// It may have any number of rows and columns, and `B` needs no padding and has no `b_runs`.
 ///
 /// # Safety
 /// The processor runs `V`, and all addresses are valid.
@@ -130,8 +178,9 @@ pub(super) unsafe fn columnwise<V: Vector>(strip: &Strip<V::Element>) {
         // SAFETY: as the caller promises; each arm takes no more rows than are left.
         first += unsafe {
             match strip.a_rows.len() - first {
-                8.. => columnwise_rows::<V, 8>(strip, first),
-                3.. => columnwise_rows::<V, 3>(strip, first),
+                9.. => columnwise_rows::<V, 9>(strip, first),
+                4.. => columnwise_rows::<V, 4>(strip, first),
+                3 => columnwise_rows::<V, 3>(strip, first),
                 _ => columnwise_rows::<V, 1>(strip, first),
             }
         };

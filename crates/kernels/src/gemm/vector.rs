@@ -22,6 +22,10 @@ pub(super) trait Vector: Copy {
     unsafe fn store_first(self, to: *mut Self::Element, count: usize);
     /// Loads each piece from `stride` elements after the one before.
     unsafe fn load_pieces(from: *const Self::Element, stride: usize) -> Self;
+    /// Repeats one piece.
+    unsafe fn splat_piece(from: *const Self::Element) -> Self;
+    /// Lists the first lane of every piece, then the second lane of every piece, and so on.
+    unsafe fn transpose_pieces(self) -> Self;
     /// Within each piece, interleaves the lower halves of the two, and the upper halves.
     unsafe fn interleave(self, other: Self) -> [Self; 2];
 
@@ -42,18 +46,6 @@ pub(super) trait Vector: Copy {
         // SAFETY: as the caller promises.
         unsafe { to.cast::<Self>().write_unaligned(self) }
     }
-}
-
-/// Asks for a cache line ahead of its use. Any address is allowed.
-#[inline(always)]
-pub(super) fn prefetch<T>(address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
 }
 
 /// One piece, as an array that the compiler vectorizes.
@@ -96,6 +88,17 @@ impl<T: Copy + Default + Add<Output = T> + Mul<Output = T>, const N: usize> Vect
     unsafe fn load_pieces(from: *const T, _stride: usize) -> Self {
         // SAFETY: as the caller promises.
         unsafe { Self::load(from) }
+    }
+
+    #[inline(always)]
+    unsafe fn splat_piece(from: *const T) -> Self {
+        // SAFETY: as the caller promises.
+        unsafe { Self::load(from) }
+    }
+
+    #[inline(always)]
+    unsafe fn transpose_pieces(self) -> Self {
+        self
     }
 
     #[inline(always)]
@@ -143,6 +146,8 @@ mod x86 {
         fn load_first(from: *const f32, count: usize) -> Self { _mm256_maskload_ps(from, first_words(count)) }
         fn store_first(self, to: *mut f32, count: usize) { _mm256_maskstore_ps(to, first_words(count), self) }
         fn load_pieces(from: *const f32, stride: usize) -> Self { _mm256_loadu2_m128(from.add(stride), from) }
+        fn splat_piece(from: *const f32) -> Self { _mm256_loadu2_m128(from, from) }
+        fn transpose_pieces(self) -> Self { _mm256_permutevar8x32_ps(self, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)) }
         fn interleave(self, other: Self) -> [Self; 2] {
             [_mm256_unpacklo_ps(self, other), _mm256_unpackhi_ps(self, other)]
         }
@@ -156,6 +161,8 @@ mod x86 {
         fn load_first(from: *const f64, count: usize) -> Self { _mm256_maskload_pd(from, first_words(2 * count)) }
         fn store_first(self, to: *mut f64, count: usize) { _mm256_maskstore_pd(to, first_words(2 * count), self) }
         fn load_pieces(from: *const f64, stride: usize) -> Self { _mm256_loadu2_m128d(from.add(stride), from) }
+        fn splat_piece(from: *const f64) -> Self { _mm256_loadu2_m128d(from, from) }
+        fn transpose_pieces(self) -> Self { _mm256_permute4x64_pd::<0b11_01_10_00>(self) }
         fn interleave(self, other: Self) -> [Self; 2] {
             [_mm256_unpacklo_pd(self, other), _mm256_unpackhi_pd(self, other)]
         }
@@ -178,6 +185,10 @@ mod x86 {
             let pieces = _mm512_insertf32x4::<2>(pieces, _mm_loadu_ps(from.add(2 * stride)));
             _mm512_insertf32x4::<3>(pieces, _mm_loadu_ps(from.add(3 * stride)))
         }
+        fn splat_piece(from: *const f32) -> Self { _mm512_broadcast_f32x4(_mm_loadu_ps(from)) }
+        fn transpose_pieces(self) -> Self {
+            _mm512_permutexvar_ps(_mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15), self)
+        }
         fn interleave(self, other: Self) -> [Self; 2] {
             [_mm512_unpacklo_ps(self, other), _mm512_unpackhi_ps(self, other)]
         }
@@ -197,6 +208,8 @@ mod x86 {
         fn load_pieces(from: *const f64, stride: usize) -> Self {
             _mm512_castps_pd(__m512::load_pieces(from.cast(), 2 * stride))
         }
+        fn splat_piece(from: *const f64) -> Self { _mm512_castps_pd(__m512::splat_piece(from.cast())) }
+        fn transpose_pieces(self) -> Self { _mm512_permutexvar_pd(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), self) }
         fn interleave(self, other: Self) -> [Self; 2] {
             [_mm512_unpacklo_pd(self, other), _mm512_unpackhi_pd(self, other)]
         }
