@@ -51,3 +51,10 @@ macro_rules! with_bits {
             Bool | U8 | I8 => u8, U16 | I16 | F16 | BF16 => u16, U32 | I32 | F32 => u32, U64 | I64 | F64 => u64)
     };
 }
+
+/// For sums and products, which wrap to the same bits with or without a sign.
+macro_rules! with_wrapping {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        if $dtype.is_float() { with_real!($dtype, $T => $body) } else { with_bits!($dtype, $T => $body) }
+    };
+}

@@ -14,4 +14,8 @@ pub mod simd;
 pub mod softmax;
 pub mod strided;
 
+pub mod grid;
+pub mod index;
+pub mod random;
+pub mod reduce;
 mod rows;

@@ -7,8 +7,11 @@ mod cast;
 mod conv;
 mod creation;
 mod elementwise;
+mod index;
 mod matmul;
 mod movement;
+mod random;
+mod reduce;
 
 use std::sync::Arc;
 
@@ -46,11 +49,14 @@ pub(crate) fn run(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType]) -> R
         Op::Concat { axis } => movement::concat(inputs, *axis, result),
         Op::Composite(composite) => return run_composite(*composite, inputs, results),
 
-        Op::Random { .. } => bail!(Unsupported, "no kernel yet"),
+        Op::Random { distribution, .. } => random::random(*distribution, &inputs[0], result),
 
-        Op::Reduce { .. } | Op::ArgReduce { .. } | Op::Scan { .. } => bail!(Unsupported, "no kernel yet"),
+        Op::Reduce { reduction, axes, .. } => reduce::reduce(&inputs[0], *reduction, *axes, result),
+        Op::ArgReduce { .. } | Op::Scan { .. } => bail!(Unsupported, "no kernel yet"),
         Op::ArgSort { .. } | Op::SearchSorted { .. } | Op::Nonzero { .. } => bail!(Unsupported, "no kernel yet"),
-        Op::CheckIndex { .. } | Op::Gather { .. } | Op::Scatter { .. } => bail!(Unsupported, "no kernel yet"),
+        Op::CheckIndex { len, from_end_if_negative } => index::check_index(map, len.known()?, *from_end_if_negative),
+        Op::Gather { axis } => index::gather(&inputs[0], &inputs[1], *axis, result),
+        Op::Scatter { axis, combine } => index::scatter(inputs[0], &inputs[1], &inputs[2], *axis, *combine),
         Op::MaxPool(_) => bail!(Unsupported, "no kernel yet"),
 
         Op::MatMul => matmul::matmul(&inputs[0], &inputs[1], result),

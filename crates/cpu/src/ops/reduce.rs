@@ -1,0 +1,51 @@
+//! Reductions, whose results keep the operand's memory order.
+
+use pelton_ir::{Axes, DType, Reduction, Result, TensorType};
+use pelton_kernels::grid::{Axis, Grid};
+use pelton_kernels::reduce::{self as kernels, Max, Min, Prod, Sum};
+
+use crate::layout::dims_of;
+use crate::view::{Output, View, out_of_memory};
+
+/// Evaluates the body with `$T` naming the element's type and `$F` the fold.
+macro_rules! with_fold {
+    ($reduction:expr, $dtype:expr, $T:ident, $F:ident => $body:expr) => {
+        match ($reduction, $dtype) {
+            (Reduction::Max, _) | (Reduction::Sum, DType::Bool) => {
+                type $F = Max;
+                with_number!($dtype, $T => $body)
+            }
+            (Reduction::Min, _) => {
+                type $F = Min;
+                with_number!($dtype, $T => $body)
+            }
+            (Reduction::Sum, _) => {
+                type $F = Sum;
+                with_wrapping!($dtype, $T => $body)
+            }
+            (Reduction::Prod, _) => {
+                type $F = Prod;
+                with_wrapping!($dtype, $T => $body)
+            }
+        }
+    };
+}
+
+pub(super) fn reduce(x: &View, reduction: Reduction, axes: Axes, result: &TensorType) -> Result<View> {
+    let order = x.memory_order();
+    let axis = |axis: usize| Axis { len: x.dims[axis], strides: [x.strides[axis]] };
+    let (kept, reduced) = (order.iter().copied().filter(|&at| !axes.contains(at)), order.iter().copied());
+    // An axis that only repeats goes outside, so that the innermost loop moves through memory.
+    let reduced = |repeats| reduced.clone().filter(move |&at| axes.contains(at) && (x.strides[at] == 0) == repeats);
+    let reduced: Grid<1> = reduced(true).chain(reduced(false)).map(axis).collect();
+    let mut output = if result.rank() == x.rank() {
+        Output::dense(x.dtype, dims_of(&result.shape), order.iter().copied())?
+    } else {
+        let renumbered = kept.clone().map(|at| (0..at).filter(|&before| !axes.contains(before)).count());
+        Output::dense(x.dtype, dims_of(&result.shape), renumbered)?
+    };
+    let kept = kept.map(axis).collect();
+    with_fold!(reduction, x.dtype, T, F => kernels::reduce::<T, F>(x.data(), &kept, &reduced, output.data_mut()))
+        .map_err(out_of_memory)?;
+    Ok(output.finish())
+}
