@@ -148,3 +148,17 @@ impl<T: Element> Scatter<'_, T> {
         }
     }
 }
+
+/// Counts the true elements of a mask, and writes their positions if `out` has room for exactly those.
+pub fn nonzero(mask: &[u8], out: &mut [i64]) -> usize {
+    let count = mask.chunks(255).map(|chunk| usize::from(chunk.iter().map(|&set| set.min(1)).sum::<u8>())).sum();
+    if count == out.len() {
+        // Every position is written, and a false one is written over: a branch on the mask would be mispredicted.
+        let (mut filled, mut position) = (0, 0);
+        while filled < count {
+            out[filled] = position as i64;
+            (filled, position) = (filled + usize::from(mask[position] != 0), position + 1);
+        }
+    }
+    count
+}

@@ -16,6 +16,9 @@ pub mod strided;
 
 pub mod grid;
 pub mod index;
+pub mod lines;
+pub mod max_pool;
 pub mod random;
 pub mod reduce;
 mod rows;
+pub mod sort;

@@ -9,14 +9,16 @@ mod creation;
 mod elementwise;
 mod index;
 mod matmul;
+mod max_pool;
 mod movement;
 mod random;
 mod reduce;
+mod sort;
 
 use std::sync::Arc;
 
 use pelton_device::{Program, Value};
-use pelton_ir::{BinaryOp, Combine, Composite, DType, Op, Outputs, Result, Shape, TensorType, bail};
+use pelton_ir::{BinaryOp, Combine, Composite, DType, Op, Outputs, Result, Shape, TensorType};
 use smallvec::SmallVec;
 
 use crate::layout::dims_of;
@@ -52,12 +54,15 @@ pub(crate) fn run(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType]) -> R
         Op::Random { distribution, .. } => random::random(*distribution, &inputs[0], result),
 
         Op::Reduce { reduction, axes, .. } => reduce::reduce(&inputs[0], *reduction, *axes, result),
-        Op::ArgReduce { .. } | Op::Scan { .. } => bail!(Unsupported, "no kernel yet"),
-        Op::ArgSort { .. } | Op::SearchSorted { .. } | Op::Nonzero { .. } => bail!(Unsupported, "no kernel yet"),
+        Op::ArgReduce { extreme, axis } => reduce::arg_reduce(&inputs[0], *extreme, *axis, result),
+        Op::Scan { reduction, axis } => reduce::scan(&inputs[0], *reduction, *axis),
+        Op::ArgSort { axis, descending } => sort::arg_sort(&inputs[0], *axis, *descending),
+        Op::SearchSorted { after_equals } => sort::search_sorted(&inputs[0], inputs[1], *after_equals, result),
+        Op::Nonzero { .. } => sort::nonzero(&inputs[0], result),
         Op::CheckIndex { len, from_end_if_negative } => index::check_index(map, len.known()?, *from_end_if_negative),
         Op::Gather { axis } => index::gather(&inputs[0], &inputs[1], *axis, result),
         Op::Scatter { axis, combine } => index::scatter(inputs[0], &inputs[1], &inputs[2], *axis, *combine),
-        Op::MaxPool(_) => bail!(Unsupported, "no kernel yet"),
+        Op::MaxPool(pooling) => return max_pool::max_pool(&inputs[0], pooling, result),
 
         Op::MatMul => matmul::matmul(&inputs[0], &inputs[1], result),
         Op::Conv(conv) => conv::forward(conv, &inputs[0], &inputs[1], result),
