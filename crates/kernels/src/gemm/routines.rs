@@ -64,7 +64,9 @@ impl<T: Float> Routines<T> {
     pub(crate) unsafe fn multiply(&self, strip: &Strip<T>, form: Form, upcoming: &mut Upcoming<T>) {
         let width = if form == Form::Narrow { strip.cols * self.piece_lanes() } else { strip.cols };
         let mut first = 0;
-        for &(height, tile) in self.tiles[self.vectors(width) - 1][form as usize] {
+        let by_form = &self.tiles[self.vectors(width) - 1];
+        let tiles = if by_form[form as usize].is_empty() { Form::General } else { form };
+        for &(height, tile) in by_form[tiles as usize] {
             while first + height <= strip.a_rows.len() {
                 let ahead = upcoming.take(strip.runs.len() * strip.run_len).unwrap_or((strip.c.cast(), 0));
                 // SAFETY: the tile has the strip's width, its rows exist, and the caller vouches for the addresses.
@@ -83,7 +85,8 @@ impl<T: Float> Routines<T> {
     }
 }
 
-/// `tiles` lists, for each width in vectors, the heights for any rows and the heights for adjacent rows.
+/// `tiles` lists, for each width in vectors, the heights for any rows and the heights for adjacent rows. The
+/// second list may be empty, and the first then serves.
 macro_rules! routines {
     ($(#[$features:meta])? $vector:ty, tiles: $($vectors:literal => [$($any:literal),*] [$($adjacent:literal),*]),*) => {{
         type T = <$vector as Vector>::Element;
@@ -142,7 +145,7 @@ macro_rules! float {
                     Isa::Avx2 => routines!(#[target_feature(enable = "avx2,fma")] $avx2, tiles:
                         1 => [8, 4, 2, 1] [12, 4, 2, 1],
                         2 => [6, 4, 2, 1] [6, 4, 2, 1]),
-                    _ => routines!($portable, tiles: 1 => [4, 1] [4, 1], 2 => [4, 1] [4, 1]),
+                    _ => routines!($portable, tiles: 1 => [4, 1] [], 2 => [4, 1] []),
                 }
             }
         }

@@ -49,7 +49,7 @@ impl Method {
         }
         let (m, n, routines) = (a.rows, b.cols, T::routines());
         // A transposed `A` takes a cache line at each step, so fewer steps fit.
-        let most = if a.row_stride == 1 { DEPTH / 2 } else { DEPTH };
+        let most = if a.row_stride == 1 { DEPTH / 4 } else { DEPTH };
         let depth = if k <= most { k } else { k.div_ceil(k.div_ceil(most)).next_multiple_of(16) };
         if b.col_stride != 1 {
             let saves_packing = routines.padded(m).saturating_mul(k + 2 * n) < k.saturating_mul(n);
@@ -210,7 +210,8 @@ impl<T: Float> Product<'_, T> {
     fn blocking(&self, depth: usize, pack_b: bool) -> (usize, bool) {
         let (a, panel_cols) = (self.a, T::routines().panel_cols());
         let widest = BLOCK_BYTES / size_of::<T>() / depth.next_power_of_two();
-        if a.row_stride == 1 && is_far::<T>(a.col_stride) && self.b.cols > panel_cols && depth <= DEPTH / 2 {
+        let least_panels_to_pack = if is_far::<T>(a.col_stride) { 2 } else { 8 };
+        if a.row_stride == 1 && a.rows > FEW_ROWS && self.b.cols >= least_panels_to_pack * panel_cols {
             (widest, true)
         } else if !pack_b && a.rows <= FEW_ROWS {
             (self.b.cols, false)

@@ -76,8 +76,9 @@ pub(super) unsafe fn product<V: Vector, const ROWS: usize, const VECTORS: usize,
                         *sum = a.mul_add(b, *sum);
                     }
                 }
-                if adjacent && VECTORS >= 3 {
+                if adjacent && VECTORS >= 2 && ROWS * VECTORS >= 16 {
                     // Each step is in another cache line, too far from the last for the hardware to foresee.
+                    // Smaller tiles have no loads to spare.
                     prefetch::<1>(a.wrapping_add(STEPS_AHEAD.wrapping_mul(strip.a_step)).wrapping_add(ROWS - 1));
                     prefetch::<2>(a.wrapping_add(2 * V::LANES));
                 }
