@@ -92,7 +92,7 @@ fn any_axis() -> impl Strategy<Value = Axis> {
 fn any_channels() -> impl Strategy<Value = [usize; 3]> {
     let count = || prop::sample::select(vec![1, 2, 3, 8, 16, 17, 33]);
     prop_oneof![
-        3 => (1..3usize, count(), count()).prop_map(Into::into),
+        3 => (1..5usize, count(), count()).prop_map(Into::into),
         1 => count().prop_map(|groups| [groups, 1, 1]),
     ]
 }

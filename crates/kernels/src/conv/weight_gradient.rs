@@ -39,6 +39,11 @@ pub fn weight_gradient<T: Float>(
         let (x, g) = (rows(input, geometry.group_inputs), rows(output_gradient, geometry.group_outputs));
         return gemm::multiply(g.transposed(), x, &[], None, gradient);
     }
+    let widest = geometry.group_inputs.max(geometry.group_outputs);
+    let mut mergers = (2..=T::routines().lanes / widest).rev();
+    if let Some(merged) = mergers.find(|merged| widest > 1 && geometry.groups.is_multiple_of(*merged)) {
+        return by_merging_groups(geometry, merged, input, output_gradient, gradient);
+    }
     let (sweep, routines) = (&Sweep::forward(geometry), T::routines());
     let (groups, group_outputs) = sweep.column_groups();
     let task_inputs = sweep.source_block();
@@ -81,6 +86,27 @@ pub fn weight_gradient<T: Float>(
         }
     })?;
     add_transposed(&partials, sweep.groups * sweep.group_targets, gradient);
+    Ok(())
+}
+
+/// Tiny groups leave vectors mostly empty. It is faster to treat `merged` of them as one, and to keep only the sums
+/// that stay within a group.
+fn by_merging_groups<T: Float>(
+    geometry: &Geometry,
+    merged: usize,
+    input: &[T],
+    output_gradient: &[T],
+    gradient: &mut [T],
+) -> Result<(), OutOfMemory> {
+    let Geometry { groups, group_inputs, group_outputs, .. } = *geometry;
+    let (group_inputs, wide_outputs) = (group_inputs * merged, group_outputs * merged);
+    let wide = Geometry { groups: groups / merged, group_inputs, group_outputs: wide_outputs, ..*geometry };
+    let mut all = Scratch::new(wide.weight_len())?;
+    weight_gradient(&wide, input, output_gradient, &mut all)?;
+    let row_len = gradient.len() / (groups * group_outputs);
+    for (output, row) in gradient.chunks_mut(row_len).enumerate() {
+        row.copy_from_slice(&all[(output * merged + output / group_outputs % merged) * row_len..][..row_len]);
+    }
     Ok(())
 }
 

@@ -8,7 +8,7 @@ use pelton_runtime::pool;
 
 use super::product;
 use super::sweep::{Line, Sweep, offset, strides, unravel};
-use crate::gemm::{Float, WORKSPACE_BYTES, with_workspace};
+use crate::gemm::{Float, Matrix, WORKSPACE_BYTES, with_workspace};
 
 /// A box of images and positions that are consecutive in row-major order.
 #[derive(Clone, Copy)]
@@ -94,7 +94,7 @@ impl<'a> Regions<'a> {
         extra: usize,
         work: impl Fn(usize, &mut [T], &mut [T]) + Sync,
     ) -> Result<(), OutOfMemory> {
-        let (len, failure) = (self.window_len.saturating_add(extra), OnceLock::new());
+        let (len, failure) = (self.window_len.saturating_add(extra + T::routines().lanes), OnceLock::new());
         pool::for_each_range(tasks, grain, |tasks| {
             let run = |memory: &mut [T]| {
                 let (extra, room) = memory.split_at_mut(extra);
@@ -131,9 +131,8 @@ impl<'a> Regions<'a> {
         }
         let extents = [0, 1, 2].map(|axis| Extent::new(&lines[axis], region.sizes[axis + 1]));
         let [window_stride, spatial @ ..] = strides(extents.map(|extent| extent.len), channels.len());
-        let room = &mut room[..region.sizes[0] * window_stride];
         let coordinates = [0, 1, 2].map(|axis| extents[axis].coordinates(region.first[axis + 1]));
-        gather(source, source_strides, &coordinates, channels.len(), room);
+        gather(source, source_strides, (region.sizes[0], &coordinates), channels.len(), room);
         let [depth, row, col] = [0, 1, 2].map(|axis| extents[axis].position_step() * spatial[axis]);
         let places = |tap: &[usize; 3]| [0, 1, 2].map(|axis| extents[axis].place(tap[axis]));
         Window {
@@ -198,33 +197,32 @@ impl<'a> Extent<'a> {
     }
 }
 
-/// Fills `window` with the listed coordinates of as many images as it holds.
+/// Writes the listed coordinates of `images` images to the start of `room`, and may spill up to a vector beyond them.
 fn gather<T: Float>(
     source: &[T],
     source_strides: [usize; 4],
-    [depths, rows, cols]: &[Vec<Option<usize>>; 3],
+    (images, [depths, rows, cols]): (usize, &[Vec<Option<usize>>; 3]),
     channels: usize,
-    window: &mut [T],
+    mut room: &mut [T],
 ) {
-    let has_all_channels = channels == source_strides[3];
-    let continues = |col: &Option<usize>, next: &Option<usize>| match col {
-        Some(col) => has_all_channels && *next == Some(col + 1),
-        None => next.is_none(),
-    };
-    let pieces: Vec<_> = cols.chunk_by(continues).map(|piece| (piece[0], piece.len() * channels)).collect();
-    let lines = (0..).flat_map(|image| depths.iter().flat_map(move |&d| rows.iter().map(move |&r| (image, d, r))));
-    for (mut line, (image, depth, row)) in window.chunks_exact_mut(cols.len() * channels).zip(lines) {
-        let (Some(depth), Some(row)) = (depth, row) else {
-            line.fill(T::default());
-            continue;
-        };
-        for &(col, len) in &pieces {
-            let piece;
-            (piece, line) = line.split_at_mut(len);
-            match col {
-                Some(col) => piece.copy_from_slice(&source[offset([image, depth, row, col], source_strides)..][..len]),
-                None => piece.fill(T::default()),
+    let continues = |col: &Option<usize>, next: &Option<usize>| col.map(|col| col + 1) == *next;
+    let pieces: Vec<_> = cols.chunk_by(continues).map(|piece| (piece[0], piece.len())).collect();
+    let lines =
+        (0..images).flat_map(|image| depths.iter().flat_map(move |&d| rows.iter().map(move |&r| (image, d, r))));
+    for (image, depth, row) in lines {
+        for &(col, count) in &pieces {
+            let len = count * channels;
+            if let (Some(depth), Some(row), Some(col)) = (depth, row, col) {
+                let from = &source[offset([image, depth, row, col], source_strides)..];
+                if channels == source_strides[3] {
+                    room[..len].copy_from_slice(&from[..len]);
+                } else {
+                    T::routines().pack(Matrix::row_major(from, count, channels, source_strides[3]), room, channels);
+                }
+            } else {
+                room[..len].fill(T::default());
             }
+            room = &mut room[len..];
         }
     }
 }
