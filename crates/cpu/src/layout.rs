@@ -92,6 +92,12 @@ impl Layout {
         (0..self.rank()).filter_map(|axis| if matters(&axis) { sorted.next() } else { Some(axis) }).collect()
     }
 
+    /// As [`Layout::memory_order`], but with the last axis innermost.
+    pub fn order_by_rows(&self) -> Dims {
+        let last = self.rank() - 1;
+        self.memory_order().into_iter().filter(|&axis| axis != last).chain([last]).collect()
+    }
+
     pub fn permuted(&self, order: impl Iterator<Item = usize>) -> Self {
         let (dims, strides) = order.map(|axis| (self.dims[axis], self.strides[axis])).unzip();
         Self { dims, strides, offset: self.offset }

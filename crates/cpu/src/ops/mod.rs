@@ -3,16 +3,21 @@
 //! Operands have passed the shape rule and may have any layout. Nothing is written over an operand until nothing can
 //! fail any more.
 
+mod attention;
 mod cast;
 mod conv;
 mod creation;
+mod cross_entropy;
 mod elementwise;
 mod index;
 mod matmul;
 mod max_pool;
 mod movement;
+mod norm;
+mod optimizer;
 mod random;
 mod reduce;
+mod softmax;
 mod sort;
 
 use std::sync::Arc;
@@ -84,6 +89,16 @@ fn run_composite(composite: Composite, inputs: &[Operand<'_>], results: &[&Tenso
         Composite::ActivationGrad(activation) => one(elementwise::activation_grad(activation, map)),
         Composite::TanhGrad => one(map.binary_kernel(pelton_kernels::activation::tanh_grad)),
         Composite::Linear => one(matmul::linear(inputs, results[0])),
+        Composite::Softmax { log } => one(softmax::forward(&inputs[0], log)),
+        Composite::SoftmaxGrad { log } => one(softmax::backward(&inputs[0], &inputs[1], log)),
+        Composite::Norm { norm, eps } if inputs[0].len() > 0 => norm::forward(norm, eps, inputs, results),
+        Composite::NormGrad { norm, eps } if inputs[0].len() > 0 => norm::backward(norm, eps, inputs, results),
+        Composite::CrossEntropy { ignore_index } => cross_entropy::forward(ignore_index, inputs),
+        Composite::CrossEntropyGrad { ignore_index } => one(cross_entropy::backward(ignore_index, inputs)),
+        Composite::Attention { scale, causal } => attention::forward(scale, causal, inputs, results),
+        Composite::AttentionGrad { scale, causal } => attention::backward(scale, causal, inputs, results),
+        Composite::Adam { decoupled_decay } => optimizer::adam(decoupled_decay, inputs),
+        Composite::Sgd { nesterov } => optimizer::sgd(nesterov, inputs),
         _ => decomposed(composite, inputs),
     }
 }
