@@ -51,7 +51,7 @@ impl CrossEntropy<'_> {
     fn forward_rows<V: Vector>(self, rows: Range<usize>, loss: &mut [f32], log_sum_exp: &mut [f32]) {
         for (place, index) in rows.enumerate() {
             let (logits, target) = (row(self.logits, index, self.classes), self.targets[index]);
-            let top = greatest::<V>(logits, 1.0);
+            let top = greatest::<V>(logits);
             let log_total = sum_of_powers::<V>(logits, top).ln();
             log_sum_exp[place] = top + log_total;
             loss[place] = if target == self.ignore_index { 0.0 } else { log_total - (logits[target as usize] - top) };

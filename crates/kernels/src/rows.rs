@@ -76,13 +76,13 @@ pub fn add_sums<V: Vector, const N: usize>(mut totals: [f64; N], sums: [V; N]) -
     totals
 }
 
-/// The greatest of `factor * x`, passing over NaN.
+/// The greatest element, passing over NaN.
 #[inline(always)]
-pub fn greatest<V: Vector>(x: &[f32], factor: f32) -> f32 {
+pub fn greatest<V: Vector>(x: &[f32]) -> f32 {
     let mut top = V::splat(f32::NEG_INFINITY);
     for chain in x.chunks(CHAIN * V::LANES) {
         let mut best = V::splat(f32::NEG_INFINITY);
-        for_lanes!(V, 0..chain.len(), |at| best = at.pad(at.load(chain) * V::splat(factor), f32::NAN).max(best));
+        for_lanes!(V, 0..chain.len(), |at| best = at.pad(at.load(chain), f32::NAN).max(best));
         top = best.max(top);
     }
     top.greatest()

@@ -28,7 +28,7 @@ pub fn backward(grad: &[f32], y: &[f32], width: usize, log: bool, x_grad: &mut [
 
 #[inline(always)]
 fn softmax<V: Vector>(x: &[f32], y: &mut [f32]) {
-    let top = V::splat(greatest::<V>(x, 1.0));
+    let top = V::splat(greatest::<V>(x));
     let [total] = sum_lanes!(V, x.len(), |at| {
         let power = exp_above(at.load(x) - top, EXP_UNDERFLOW);
         at.store(y, power);
@@ -40,7 +40,7 @@ fn softmax<V: Vector>(x: &[f32], y: &mut [f32]) {
 
 #[inline(always)]
 fn log_softmax<V: Vector>(x: &[f32], y: &mut [f32]) {
-    let top = greatest::<V>(x, 1.0);
+    let top = greatest::<V>(x);
     let log_total = V::splat(sum_of_powers::<V>(x, top).ln());
     for_lanes!(V, 0..x.len(), |at| at.store(y, at.load(x) - V::splat(top) - log_total));
 }

@@ -6,15 +6,15 @@ use pelton_runtime::memory::{OutOfMemory, Scratch};
 use pelton_runtime::pool;
 
 use super::forward::{self, RunningSoftmax};
-use super::head::{Buffers, Head, STRIP, pack, padded, take_rows, tile_len};
+use super::head::{Buffers, Head, Horizon, STAIR, pack, padded, take_rows, tile_len};
 use super::{Attention, Gradients, Heads, Output, Sizes, for_each_task};
 use crate::gemm::{Matrix, Start, multiply_serial, spans};
 use crate::math::lanes::{EXP_NORMAL, exp_above};
-use crate::rows::{COARSE_LOG_SUM_EXP, TASK_ELEMENTS, row, row_mut, sum_lanes};
-use crate::simd::{Vector, dispatch, for_lanes};
+use crate::rows::{COARSE_LOG_SUM_EXP, TASK_ELEMENTS, row};
+use crate::simd::{Lanes, Vector, dispatch, for_lanes};
 
 /// The queries whose weights for one tile are held at once.
-const BLOCK: usize = 4 * STRIP;
+const BLOCK: usize = 192;
 /// With fewer heads than this, each head's tiles are dealt to several units, so that all threads have work.
 const FEWEST_UNITS: usize = 16;
 const FEWEST_TILES_PER_UNIT: usize = 4;
@@ -117,10 +117,11 @@ impl<'a> Queries<'a> {
         log_totals.fill(0.0);
         query_grad.fill(0.0);
         dispatch!(|V| for (query, expected) in expected[..grad.rows].iter_mut().enumerate() {
-            let (grad_row, result_row) =
-                (take_rows(grad, query..query + 1).data, take_rows(result, query..query + 1).data);
-            let [dot] = sum_lanes!(V, grad.cols, |at| [at.load(grad_row) * at.load(result_row)]);
-            *expected = dot as f32;
+            let (grads, results) =
+                (&grad.data[query * grad.row_stride..], result.data.get(query * result.row_stride..));
+            let mut dot = V::zero();
+            for_lanes!(V, 0..grad.cols, |at| dot = at.load(grads).mul_add(at.load(results.unwrap_or_default()), dot));
+            *expected = dot.sum();
         });
         Self { head, grad, tops, log_totals, expected, query_grad }
     }
@@ -168,7 +169,7 @@ impl<'a> Queries<'a> {
                 multiply_serial(score_grads, take_rows(key, 0..seen), Start::Output, query_grad, key_stride);
             }
             // On the diagonal, each strip of keys has its own queries.
-            let step = if head.seen(block.start, &tile) < tile.len() { STRIP } else { tile.len() };
+            let step = if head.seen(block.start, &tile) < tile.len() { STAIR } else { tile.len() };
             for keys in spans(0..head.seen(block.end - 1, &tile), step) {
                 let queries = head.seeing(&block, tile.start + keys.start);
                 let places = queries.start - block.start..block.len();
@@ -204,22 +205,21 @@ impl<'a> Queries<'a> {
         stride: usize,
     ) {
         let factor = V::splat(self.head.apply_mask::<V>(strip.clone(), keys.clone(), products, stride));
-        let scale = V::splat(self.head.scale);
-        for (place, query) in strip.enumerate() {
-            let (products, grads) = (row_mut(products, place, stride), row_mut(grads, place, stride));
+        let (scale, len) = (V::splat(self.head.scale), keys.len().next_multiple_of(V::LANES));
+        for (query, (products, grads)) in
+            strip.zip(products.chunks_exact_mut(stride).zip(grads.chunks_exact_mut(stride)))
+        {
             let (log_total, expected) = (V::splat(self.log_totals[query]), V::splat(self.expected[query]));
             let top = self.tops[query];
-            let seen = if top == f32::NEG_INFINITY { 0 } else { self.head.seen(query, &keys) };
-            for_lanes!(V, 0..seen, |at| {
-                let excess = V::zero().min(at.load(products) * factor - V::splat(top));
-                let weight = exp_above(excess - log_total, EXP_NORMAL);
+            let mut horizon =
+                Horizon::<V>::new(if top == f32::NEG_INFINITY { 0 } else { self.head.seen(query, &keys) });
+            for at in Lanes::<V>::whole(0..len) {
+                let visible = horizon.advance();
+                let excess = V::zero().min(at.load(products) * factor - V::splat(top)) - log_total;
+                let weight = exp_above(V::select(visible, excess, V::splat(f32::NEG_INFINITY)), EXP_NORMAL);
                 at.store(products, weight);
-                at.store(grads, (at.load(grads) - expected) * scale * weight);
-            });
-            for_lanes!(V, seen..keys.len(), |at| {
-                at.store(products, V::zero());
-                at.store(grads, V::zero());
-            });
+                at.store(grads, V::select(visible, (at.load(grads) - expected) * scale, V::zero()) * weight);
+            }
         }
     }
 }

@@ -5,15 +5,15 @@ use std::ops::Range;
 use pelton_runtime::DisjointSlice;
 use pelton_runtime::memory::OutOfMemory;
 
-use super::head::{Buffers, Head, STRIP, pack, padded, take_rows, tile_len};
+use super::head::{Buffers, Head, Horizon, STRIP, pack, padded, take_rows, tile_len};
 use super::{Attention, Output, Sizes, for_each_task};
 use crate::gemm::{Matrix, Start, multiply_serial, spans};
 use crate::math::lanes::{EXP_NORMAL, exp_above, log};
-use crate::rows::{greatest, row, row_mut};
-use crate::simd::{Vector, dispatch, for_lanes};
+use crate::rows::{row, row_mut};
+use crate::simd::{Lanes, Vector, dispatch, for_lanes};
 
 /// The queries that share the packing of a tile.
-pub const BLOCK: usize = 8 * STRIP;
+pub const BLOCK: usize = 256;
 /// So few queries read the keys and values in place.
 const FEW_QUERIES: usize = 4;
 
@@ -128,32 +128,43 @@ fn weigh<V: Vector>(
     stride: usize,
     sums: Sums,
 ) {
-    let factor = head.apply_mask::<V>(strip.clone(), keys.clone(), scores, stride);
-    let (mut shifts, mut fades) = ([0.0; STRIP], [0.0; STRIP]);
-    for (place, query) in strip.clone().enumerate() {
-        shifts[place] = greatest::<V>(&scores[place * stride..][..head.seen(query, &keys)], factor);
+    let factor = V::splat(head.apply_mask::<V>(strip.clone(), keys.clone(), scores, stride));
+    let (len, hidden) = (keys.len().next_multiple_of(V::LANES), V::splat(f32::NEG_INFINITY));
+    let [mut shifts, mut fades, mut added] = [[0.0; STRIP]; 3];
+    for ((query, scores), top) in strip.clone().zip(scores.chunks_exact_mut(stride)).zip(&mut shifts) {
+        let (mut horizon, mut best) = (Horizon::<V>::new(head.seen(query, &keys)), hidden);
+        for at in Lanes::<V>::whole(0..len) {
+            let score = V::select(horizon.advance(), at.load(scores) * factor, hidden);
+            at.store(scores, score);
+            best = score.max(best);
+        }
+        *top = best.greatest();
     }
     for_lanes!(V, 0..strip.len(), |at| {
         let old = at.load(sums.tops);
         let top = old.max(at.load(&shifts));
-        let shift = V::select(top.eq(V::splat(f32::NEG_INFINITY)), V::zero(), top);
+        let shift = V::select(top.eq(hidden), V::zero(), top);
         at.store(sums.tops, top);
         at.store(&mut shifts, shift);
         at.store(&mut fades, exp_above(old - shift, EXP_NORMAL));
     });
-    let width = padded(head.value.cols);
-    for (place, query) in strip.enumerate() {
-        let (scores, seen, mut total) = (row_mut(scores, place, stride), head.seen(query, &keys), V::zero());
-        for_lanes!(V, 0..seen, |at| {
-            let weight = exp_above(at.load(scores) * V::splat(factor) - V::splat(shifts[place]), EXP_NORMAL);
+    for ((scores, &shift), added) in scores.chunks_exact_mut(stride).zip(&shifts[..strip.len()]).zip(&mut added) {
+        let mut total = V::zero();
+        for at in Lanes::<V>::whole(0..len) {
+            let weight = exp_above(at.load(scores) - V::splat(shift), EXP_NORMAL);
             at.store(scores, weight);
-            total = total + at.pad(weight, 0.0);
-        });
-        for_lanes!(V, seen..keys.len(), |at| at.store(scores, V::zero()));
-        sums.totals[place] = sums.totals[place] * fades[place] + total.sum();
-        if keys.start > 0 {
+            total = total + weight;
+        }
+        *added = total.sum();
+    }
+    for_lanes!(V, 0..strip.len(), |at| {
+        at.store(sums.totals, at.load(sums.totals).mul_add(at.load(&fades), at.load(&added)));
+    });
+    if keys.start > 0 {
+        let width = padded(head.value.cols);
+        for (place, &fade) in fades[..strip.len()].iter().enumerate().filter(|&(_, &fade)| fade != 1.0) {
             let values = row_mut(sums.values, place, width);
-            for_lanes!(V, 0..head.value.cols, |at| at.store(values, at.load(values) * V::splat(fades[place])));
+            for_lanes!(V, 0..head.value.cols, |at| at.store(values, at.load(values) * V::splat(fade)));
         }
     }
 }

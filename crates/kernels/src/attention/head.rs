@@ -9,8 +9,10 @@ use crate::gemm::{Float, Matrix, spans};
 use crate::rows::row_mut;
 use crate::simd::{MOST_LANES, Vector, for_lanes};
 
-/// The queries that meet a tile of keys at once. Tiles and blocks are multiples of it, so that they line up.
-pub const STRIP: usize = 32;
+/// The most queries that meet a tile of keys at once: a multiple of the heights of the product's register tiles.
+pub const STRIP: usize = 48;
+/// The steps in which a causal pass follows the diagonal. Tiles and blocks are multiples of it, so that they line up.
+pub const STAIR: usize = MOST_LANES;
 /// The elements of a tile of keys, which should stay in L1.
 const TILE_ELEMENTS: usize = 8 << 10;
 
@@ -21,7 +23,7 @@ pub fn padded(len: usize) -> usize {
 /// The keys of one tile.
 pub fn tile_len(sizes: Sizes) -> usize {
     let fitting = TILE_ELEMENTS / padded(sizes.key_width.max(sizes.value_width).max(1));
-    (fitting / STRIP * STRIP).clamp(2 * STRIP, 8 * STRIP).min(sizes.keys.max(1).next_multiple_of(STRIP))
+    (fitting / 64 * 64).clamp(64, 256).min(sizes.keys.max(1).next_multiple_of(STAIR))
 }
 
 /// Aligned buffers in one allocation.
@@ -52,6 +54,25 @@ pub fn take_rows(of: Matrix<f32>, rows: Range<usize>) -> Matrix<f32> {
     of.block(rows, 0..of.cols)
 }
 
+/// Tells, vector after vector along a row of scores, which lanes a query sees. All rows of a strip can then take the
+/// same whole vectors, and their loops have no tails to mispredict.
+pub struct Horizon<V>(V);
+
+impl<V: Vector> Horizon<V> {
+    #[inline(always)]
+    pub fn new(seen: usize) -> Self {
+        let lanes: [f32; MOST_LANES] = std::array::from_fn(|lane| lane as f32);
+        Self(V::splat(seen as i32 as f32) - V::load(&lanes))
+    }
+
+    #[inline(always)]
+    pub fn advance(&mut self) -> V::Mask {
+        let visible = V::zero().lt(self.0);
+        self.0 = self.0 - V::splat(V::LANES as f32);
+        visible
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Head<'a> {
     pub query: Matrix<'a, f32>,
@@ -80,7 +101,9 @@ impl Head<'_> {
         queries: &Range<usize>,
         keys: Range<usize>,
     ) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
-        spans(self.seeing(queries, keys.start), STRIP).map(move |strip| {
+        let Range { start, end } = self.seeing(queries, keys.start);
+        let past_diagonal = if self.causal { keys.end.next_multiple_of(STAIR).clamp(start, end) } else { start };
+        spans(start..past_diagonal, STAIR).chain(spans(past_diagonal..end, STRIP)).map(move |strip| {
             let seen = keys.start..keys.start + self.seen(strip.end - 1, &keys);
             (strip, seen)
         })
