@@ -166,6 +166,17 @@ impl<'a> Operand<'a> {
         self.is_gift.then(|| Output(self.view.clone()))
     }
 
+    /// A result with the axes in `order` in memory, for a kernel that reads each element before it writes it, and the
+    /// operand in that order. Where the result already holds the operand's values, there is no such operand.
+    pub fn old_and_new(self, order: &[usize]) -> Result<(Option<&'a View>, Output)> {
+        let order = order.iter().copied();
+        Ok(match self.reuse() {
+            _ if !self.is_dense_in(order.clone()) => (None, self.copied_in(order)?),
+            Some(own) => (None, own),
+            None => (Some(self.view), Output::dense(self.dtype, self.dims.clone(), order)?),
+        })
+    }
+
     /// A result that starts with the operand's values, in its memory order: [`Operand::reuse`], or else a copy.
     pub fn into_output(self) -> Result<Output> {
         self.reuse().map_or_else(|| self.view.copied_in(self.memory_order().into_iter()), Ok)

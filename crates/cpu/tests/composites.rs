@@ -101,8 +101,12 @@ fn norms() {
                 let bias = (case % 2 == 0).then(|| apply(Op::Broadcast(shape(&features)), &dense(3, &[])));
                 let results =
                     check(Composite::Norm { norm, eps }, [x.clone(), weight.clone()].into_iter().chain(bias).collect());
-                let grads =
-                    check(Composite::NormGrad { norm, eps }, [&[dense(4, dims), x, weight], &results[1..]].concat());
+                let saved = [&[x, weight], &results[1..]].concat();
+                let backward =
+                    |grad| check(Composite::NormGrad { norm, eps }, [grad].into_iter().chain(saved.clone()).collect());
+                let (grads, held) = (backward(tensor(4, dims, &order)), dense(4, dims));
+                backward(held.clone());
+                assert_eq!(numbers(&held), numbers(&dense(4, dims)));
                 if norm == Norm::Batch || order.ends_with(&[dims.len() - 1]) {
                     assert!(is_in_order(&results[0], &order) && is_in_order(&grads[0], &order));
                 }

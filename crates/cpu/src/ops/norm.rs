@@ -21,9 +21,8 @@ impl Order {
         operand.dense_in(self.axes(operand.rank()))
     }
 
-    fn allocate(&self, results: &[&TensorType]) -> Result<[Output; 3]> {
-        let output = |ty: &TensorType| Output::dense(DType::F32, dims_of(&ty.shape), self.axes(ty.rank()));
-        Ok([output(results[0])?, output(results[1])?, output(results[2])?])
+    fn allocate(&self, ty: &TensorType) -> Result<Output> {
+        Output::dense(DType::F32, dims_of(&ty.shape), self.axes(ty.rank()))
     }
 
     /// How many consecutive elements share a channel.
@@ -38,7 +37,7 @@ pub(super) fn forward(norm: Norm, eps: f64, inputs: &[Operand<'_>], results: &[&
     let bias = inputs.get(2).map(|bias| bias.row_major()).transpose()?;
     let (plane, x, weight, bias, eps) =
         (order.plane(&x), x.data(), weight.data(), bias.as_ref().map(View::data), eps as f32);
-    let mut outputs = order.allocate(results)?;
+    let mut outputs = [order.allocate(results[0])?, order.allocate(results[1])?, order.allocate(results[2])?];
     let [y, mean, spread] = outputs.each_mut().map(Output::data_mut);
     match norm {
         Norm::Batch => BatchNorm { x, plane, weight, eps }.forward(bias, y, mean, spread).map_err(out_of_memory)?,
@@ -52,9 +51,11 @@ pub(super) fn forward(norm: Norm, eps: f64, inputs: &[Operand<'_>], results: &[&
 pub(super) fn backward(norm: Norm, eps: f64, inputs: &[Operand<'_>], results: &[&TensorType]) -> Result<Outputs<View>> {
     let order = Order::of(&inputs[1], norm);
     let arranged = |position: usize| order.arrange(&inputs[position]);
-    let operands = [arranged(0)?, arranged(1)?, arranged(2)?, arranged(3)?, arranged(4)?];
-    let [grad, x, weight, mean, spread] = operands.each_ref().map(View::data);
-    let mut outputs = order.allocate(results)?;
+    let operands = [arranged(1)?, arranged(2)?, arranged(3)?, arranged(4)?];
+    let [x, weight, mean, spread] = operands.each_ref().map(View::data);
+    let (grad, x_grad) = inputs[0].old_and_new(&order.0)?;
+    let (grad, mut outputs) =
+        (grad.map(View::data), [x_grad, order.allocate(results[1])?, order.allocate(results[2])?]);
     let [x_grad, weight_grad, bias_grad] = outputs.each_mut().map(Output::data_mut);
     let out = Gradients { x: x_grad, weight: weight_grad, bias: bias_grad };
     match norm {

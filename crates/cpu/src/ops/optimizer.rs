@@ -41,15 +41,8 @@ fn update(
     kernel: impl FnOnce(&mut dyn Iterator<Item = State<'_>>, &[f32]),
 ) -> Result<Outputs<View>> {
     let order = states[0].memory_order();
-    let order = order.iter().copied();
-    let grad = grad.dense_in(order.clone())?;
-    let old_and_new = |state: &Operand<'_>| match state.reuse().filter(|own| own.is_dense_in(order.clone())) {
-        Some(own) => Ok((None, own)),
-        None => {
-            Ok((Some(state.dense_in(order.clone())?), Output::dense(DType::F32, state.dims.clone(), order.clone())?))
-        }
-    };
-    let mut states = states.iter().map(old_and_new).collect::<Result<SmallVec<[_; 4]>>>()?;
+    let grad = grad.dense_in(order.iter().copied())?;
+    let mut states = states.iter().map(|state| state.old_and_new(&order)).collect::<Result<SmallVec<[_; 4]>>>()?;
     let mut borrowed = states.iter_mut().map(|(old, new)| match old {
         Some(old) => State::moving(old.data(), new.data_mut()),
         None => State::in_place(new.data_mut()),

@@ -158,10 +158,14 @@ fn with_huge<V: Vector>(x: V, result: V, exact: fn(f64) -> f64) -> V {
     }
     let mut lanes = [0.0; MOST_LANES];
     x.store(&mut lanes);
-    for lane in &mut lanes[..V::LANES] {
-        *lane = exact(f64::from(*lane)) as f32;
-    }
+    one_by_one(&mut lanes[..V::LANES], exact);
     V::select(moderate, result, V::load(&lanes))
+}
+
+#[cold]
+#[inline(never)]
+fn one_by_one(lanes: &mut [f32], exact: fn(f64) -> f64) {
+    lanes.iter_mut().for_each(|lane| *lane = exact(f64::from(*lane)) as f32);
 }
 
 #[inline(always)]

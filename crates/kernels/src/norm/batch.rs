@@ -37,8 +37,14 @@ impl BatchNorm<'_> {
         Ok(())
     }
 
-    pub fn backward(self, grad: &[f32], mean: &[f32], variance: &[f32], out: Gradients) -> Result<(), OutOfMemory> {
-        self.assert_sizes(&[grad, out.x], &[mean, variance, out.weight, out.bias]);
+    pub fn backward(
+        self,
+        grad: Option<&[f32]>,
+        mean: &[f32],
+        variance: &[f32],
+        out: Gradients,
+    ) -> Result<(), OutOfMemory> {
+        self.assert_sizes(&[grad.unwrap_or(out.x), out.x], &[mean, variance, out.weight, out.bias]);
         if self.plane < SHORTEST_PLANE {
             return columns::backward(self, grad, mean, variance, out);
         }

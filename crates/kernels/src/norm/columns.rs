@@ -15,7 +15,7 @@ use crate::simd::{MOST_LANES, Vector, dispatch, for_lanes};
 
 const NARROWEST: usize = 64;
 /// The rows that are summed in registers before a column's sums go back to memory.
-const GROUP: usize = 8;
+const GROUP: usize = 16;
 
 #[derive(Clone, Copy)]
 struct Table {
@@ -71,12 +71,13 @@ impl Table {
     }
 }
 
-/// The groups of whole rows in `len` elements, and then the short row: each with its first element, rows and width.
+/// The groups of whole rows in `len` elements, and then the short row: the elements of each, and its width.
 #[inline(always)]
-fn groups(len: usize, width: usize) -> impl Iterator<Item = (usize, usize, usize)> {
-    let (rows, rest) = (len / width, len % width);
-    let whole = spans(0..rows, GROUP).map(move |rows| (rows.start * width, rows.len(), width));
-    whole.chain((rest > 0).then_some((rows * width, 1, rest)))
+fn groups(len: usize, width: usize) -> impl Iterator<Item = (Range<usize>, usize)> {
+    let rest = len % width;
+    spans(0..len - rest, GROUP * width)
+        .map(move |group| (group, width))
+        .chain((rest > 0).then_some((len - rest..len, rest)))
 }
 
 pub fn forward(
@@ -121,19 +122,19 @@ fn block_moments<V: Vector>(x: &[f32], lines: &mut [f32]) {
     let ((counts, pivots), (sums, squares)) = (keys.split_at_mut(width), totals.split_at_mut(width));
     counts.fill((x.len() / width) as f32);
     counts[..x.len() % width].iter_mut().for_each(|count| *count += 1.0);
-    for (first, rows, width) in groups(x.len(), width) {
-        let x = &x[first..];
+    for (group, width) in groups(x.len(), width) {
+        let (is_first, rows) = (group.start == 0, x[group].chunks_exact(width));
         for_lanes!(V, 0..width, |at| {
-            if first == 0 {
+            if is_first {
                 let mut sum = V::zero();
-                for index in 0..rows {
-                    sum = sum + at.load(row(x, index, width));
+                for x in rows.clone() {
+                    sum = sum + at.load(x);
                 }
-                at.store(pivots, sum / V::splat(rows as f32));
+                at.store(pivots, sum / V::splat(rows.len() as f32));
             }
             let (pivot, mut sum, mut square) = (at.load(pivots), V::zero(), V::zero());
-            for index in 0..rows {
-                let offset = at.load(row(x, index, width)) - pivot;
+            for x in rows.clone() {
+                let offset = at.load(x) - pivot;
                 (sum, square) = (sum + offset, offset.mul_add(offset, square));
             }
             at.store(sums, at.load(sums) + sum);
@@ -144,7 +145,7 @@ fn block_moments<V: Vector>(x: &[f32], lines: &mut [f32]) {
 
 pub fn backward(
     norm: BatchNorm,
-    grad: &[f32],
+    grad: Option<&[f32]>,
     mean: &[f32],
     variance: &[f32],
     out: Gradients,
@@ -153,7 +154,8 @@ pub fn backward(
     let mut lines = Scratch::new(4 * width)?;
     mean.iter().enumerate().for_each(|(channel, &mean)| table.spread(channel, &[mean], &mut lines));
     let blocks = table.summarize(2, |elements, sums| {
-        dispatch!(|V| block_gradient_sums::<V>(&grad[elements.clone()], &norm.x[elements], &lines[..width], sums));
+        let (grad, x) = (&grad.unwrap_or(out.x)[elements.clone()], &norm.x[elements]);
+        dispatch!(|V| block_gradient_sums::<V>(grad, x, &lines[..width], sums));
     })?;
     for channel in 0..norm.weight.len() {
         let mut totals = [0.0; 2];
@@ -169,11 +171,11 @@ pub fn backward(
     }
     let [center, scale, slope, level] = [0, 1, 2, 3].map(|line| row(&lines, line, width));
     table.transform(out.x, |first, x_grad| {
-        let inputs = grad[first..].chunks(width).zip(norm.x[first..].chunks(width));
-        dispatch!(|V| for ((grad, x), x_grad) in inputs.zip(x_grad.chunks_mut(width)) {
+        dispatch!(|V| for (first, x_grad) in (first..).step_by(width).zip(x_grad.chunks_mut(width)) {
+            let (x, grad) = (&norm.x[first..], grad.map(|grad| &grad[first..]));
             for_lanes!(V, 0..x_grad.len(), |at| {
                 let coefficients = [at.load(center), at.load(scale), at.load(slope), at.load(level)];
-                at.store(x_grad, input_grad(at.load(grad), at.load(x), coefficients));
+                at.store(x_grad, input_grad(at.load(grad.unwrap_or(x_grad)), at.load(x), coefficients));
             });
         });
     });
@@ -185,13 +187,13 @@ pub fn backward(
 fn block_gradient_sums<V: Vector>(grad: &[f32], x: &[f32], means: &[f32], lines: &mut [f32]) {
     lines.fill(0.0);
     let (totals, alignments) = lines.split_at_mut(means.len());
-    for (first, rows, width) in groups(x.len(), means.len()) {
-        let (grad, x) = (&grad[first..], &x[first..]);
+    for (group, width) in groups(x.len(), means.len()) {
+        let rows = grad[group.clone()].chunks_exact(width).zip(x[group].chunks_exact(width));
         for_lanes!(V, 0..width, |at| {
             let (mean, mut total, mut alignment) = (at.load(means), V::zero(), V::zero());
-            for index in 0..rows {
-                let grad = at.load(row(grad, index, width));
-                (total, alignment) = (total + grad, grad.mul_add(at.load(row(x, index, width)) - mean, alignment));
+            for (grad, x) in rows.clone() {
+                let grad = at.load(grad);
+                (total, alignment) = (total + grad, grad.mul_add(at.load(x) - mean, alignment));
             }
             at.store(totals, at.load(totals) + total);
             at.store(alignments, at.load(alignments) + alignment);

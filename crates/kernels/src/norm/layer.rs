@@ -29,9 +29,9 @@ impl LayerNorm<'_> {
         });
     }
 
-    pub fn backward(self, grad: &[f32], mean: &[f32], rstd: &[f32], out: Gradients) -> Result<(), OutOfMemory> {
+    pub fn backward(self, grad: Option<&[f32]>, mean: &[f32], rstd: &[f32], out: Gradients) -> Result<(), OutOfMemory> {
         let (rows, width) = (mean.len(), self.weight.len());
-        assert!(self.x.len() == rows * width && grad.len() == self.x.len() && rstd.len() == rows);
+        assert!(self.x.len() == rows * width && grad.unwrap_or(out.x).len() == self.x.len() && rstd.len() == rows);
         assert!(out.x.len() == self.x.len() && out.weight.len() == width && out.bias.len() == width);
         let block = rows_per_summing_task(rows, width);
         let mut sums = Scratch::new(rows.div_ceil(block) * 2 * width)?;
@@ -77,7 +77,7 @@ impl LayerNorm<'_> {
     fn backward_rows<V: Vector>(
         self,
         rows: Range<usize>,
-        grad: &[f32],
+        grad: Option<&[f32]>,
         mean: &[f32],
         rstd: &[f32],
         [x_grad, sums]: [&mut [f32]; 2],
@@ -87,10 +87,11 @@ impl LayerNorm<'_> {
         sums.fill(0.0);
         let (weight_grad, bias_grad) = sums.split_at_mut(width);
         for (place, index) in rows.enumerate() {
-            let (x, grad, x_grad) = (row(self.x, index, width), row(grad, index, width), row_mut(x_grad, place, width));
+            let (x, x_grad) = (row(self.x, index, width), row_mut(x_grad, place, width));
+            let grad = grad.map(|grad| row(grad, index, width));
             let (mean, scale) = (V::splat(mean[index]), V::splat(rstd[index]));
             let [total, alignment] = sum_lanes!(V, width, |at| {
-                let (grad, unit) = (at.load(grad), (at.load(x) - mean) * scale);
+                let (grad, unit) = (at.load(grad.unwrap_or(x_grad)), (at.load(x) - mean) * scale);
                 at.store(weight_grad, grad.mul_add(unit, at.load(weight_grad)));
                 at.store(bias_grad, grad + at.load(bias_grad));
                 let weighted = grad * at.load(weight);
@@ -99,7 +100,7 @@ impl LayerNorm<'_> {
             let level = V::splat(if self.centered { total as f32 * minus_share } else { 0.0 });
             let slope = V::splat(alignment as f32 * minus_share) * scale;
             for_lanes!(V, 0..width, |at| {
-                let centered = at.load(grad).mul_add(at.load(weight), level);
+                let centered = at.load(grad.unwrap_or(x_grad)).mul_add(at.load(weight), level);
                 at.store(x_grad, (at.load(x) - mean).mul_add(slope, centered) * scale);
             });
         }

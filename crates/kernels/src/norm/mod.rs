@@ -15,6 +15,7 @@ use crate::simd::Vector;
 
 /// Where a backward pass writes.
 pub struct Gradients<'a> {
+    /// A pass that is given no `grad` finds it here, and works in place.
     pub x: &'a mut [f32],
     pub weight: &'a mut [f32],
     pub bias: &'a mut [f32],

@@ -49,13 +49,15 @@ pub fn forward(norm: BatchNorm, bias: Option<&[f32]>, y: &mut [f32], mean: &mut 
     });
 }
 
-pub fn backward(norm: BatchNorm, grad: &[f32], mean: &[f32], variance: &[f32], out: Gradients) {
+pub fn backward(norm: BatchNorm, grad: Option<&[f32]>, mean: &[f32], variance: &[f32], out: Gradients) {
     let x_grad = DisjointSlice::new(out.x);
     for_each_channel(norm, [out.weight, out.bias], |channel| {
         dispatch!(|V| {
             let (center, mut totals) = (V::splat(mean[channel]), [0.0; 2]);
             for plane in planes(norm, channel) {
-                let (x, grad) = (&norm.x[plane.clone()], &grad[plane]);
+                // SAFETY: a plane belongs to one channel, which is visited once.
+                let in_place = || unsafe { &*x_grad.slice(plane.clone()) };
+                let (x, grad) = (&norm.x[plane.clone()], grad.map_or_else(in_place, |grad| &grad[plane.clone()]));
                 let sums = sum_lanes!(V, x.len(), |at| [at.load(grad), at.load(grad) * (at.load(x) - center)]);
                 totals = [totals[0] + sums[0], totals[1] + sums[1]];
             }
@@ -63,9 +65,12 @@ pub fn backward(norm: BatchNorm, grad: &[f32], mean: &[f32], variance: &[f32], o
                 norm.settle_backward(channel, mean[channel], variance[channel], totals);
             let coefficients = [center, V::splat(scale), V::splat(slope), V::splat(level)];
             for plane in planes(norm, channel) {
-                // SAFETY: a plane belongs to one channel, which is visited once.
-                let (x, grad, x_grad) = (&norm.x[plane.clone()], &grad[plane.clone()], unsafe { x_grad.slice(plane) });
-                for_lanes!(V, 0..x.len(), |at| at.store(x_grad, input_grad(at.load(grad), at.load(x), coefficients)));
+                let (x, grad) = (&norm.x[plane.clone()], grad.map(|grad| &grad[plane.clone()]));
+                // SAFETY: as above.
+                let x_grad = unsafe { x_grad.slice(plane) };
+                for_lanes!(V, 0..x.len(), |at| {
+                    at.store(x_grad, input_grad(at.load(grad.unwrap_or(x_grad)), at.load(x), coefficients));
+                });
             }
             (weight_grad, bias_grad)
         })

@@ -55,7 +55,7 @@ impl Floats {
 impl Vector for Floats {
     const LANES: usize = 4;
     const FUSED: bool = false;
-    type Mask = [bool; 4];
+    type Mask = Self;
 
     #[inline(always)]
     fn splat(value: f32) -> Self {
@@ -90,42 +90,42 @@ impl Vector for Floats {
 
     #[inline(always)]
     fn max(self, other: Self) -> Self {
-        Self::select(other.lt(self), self, other)
+        each!(|lane| if self.0[lane] > other.0[lane] { self.0[lane] } else { other.0[lane] })
     }
 
     #[inline(always)]
     fn min(self, other: Self) -> Self {
-        Self::select(self.lt(other), self, other)
+        each!(|lane| if self.0[lane] < other.0[lane] { self.0[lane] } else { other.0[lane] })
     }
 
     #[inline(always)]
-    fn lt(self, other: Self) -> [bool; 4] {
-        std::array::from_fn(|lane| self.0[lane] < other.0[lane])
+    fn lt(self, other: Self) -> Self {
+        each!(bits, |lane| if self.0[lane] < other.0[lane] { u32::MAX } else { 0 })
     }
 
     #[inline(always)]
-    fn le(self, other: Self) -> [bool; 4] {
-        std::array::from_fn(|lane| self.0[lane] <= other.0[lane])
+    fn le(self, other: Self) -> Self {
+        each!(bits, |lane| if self.0[lane] <= other.0[lane] { u32::MAX } else { 0 })
     }
 
     #[inline(always)]
-    fn eq(self, other: Self) -> [bool; 4] {
-        std::array::from_fn(|lane| self.0[lane] == other.0[lane])
+    fn eq(self, other: Self) -> Self {
+        each!(bits, |lane| if self.0[lane] == other.0[lane] { u32::MAX } else { 0 })
     }
 
     #[inline(always)]
-    fn first(count: usize) -> [bool; 4] {
-        std::array::from_fn(|lane| lane < count)
+    fn first(count: usize) -> Self {
+        each!(bits, |lane| if lane < count { u32::MAX } else { 0 })
     }
 
     #[inline(always)]
-    fn select(mask: [bool; 4], then: Self, otherwise: Self) -> Self {
-        each!(|lane| if mask[lane] { then.0[lane] } else { otherwise.0[lane] })
+    fn select(mask: Self, then: Self, otherwise: Self) -> Self {
+        otherwise ^ (mask & (then ^ otherwise))
     }
 
     #[inline(always)]
-    fn all(mask: [bool; 4]) -> bool {
-        mask == [true; 4]
+    fn all(mask: Self) -> bool {
+        mask.bits(0) & mask.bits(1) & mask.bits(2) & mask.bits(3) != 0
     }
 
     #[inline(always)]

@@ -54,6 +54,16 @@ fn batch_forward(norm: BatchNorm, bias: Option<&[f32]>) -> [Vec<f32>; 3] {
     outputs([norm.x.len(), channels, channels], |[y, mean, variance]| norm.forward(bias, y, mean, variance).unwrap())
 }
 
+/// Runs a backward pass both into a new buffer and in place.
+fn gradients(grad: &[f32], features: usize, backward: impl Fn(Option<&[f32]>, Gradients)) -> [Vec<f32>; 3] {
+    let lens = [grad.len(), features, features];
+    let moved = outputs(lens, |[x, weight, bias]| backward(Some(grad), Gradients { x, weight, bias }));
+    let [mut x, mut weight, mut bias] = [grad.to_vec(), vec![0.0; features], vec![0.0; features]];
+    backward(None, Gradients { x: &mut x, weight: &mut weight, bias: &mut bias });
+    assert!([x, weight, bias] == moved);
+    moved
+}
+
 #[test]
 fn layer_and_rms_norm_match_at_every_width() {
     for (width, centered) in WIDTHS.into_iter().chain([500_000]).flat_map(|width| [(width, true), (width, false)]) {
@@ -70,9 +80,7 @@ fn layer_and_rms_norm_match_at_every_width() {
         for (got, exact) in [(&y, &exact.y), (&mean, &exact.mean), (&rstd, &exact_rstd)] {
             assert_close(got, exact, 5e-7, (width, centered));
         }
-        let grads = outputs([len, width, width], |[x, weight, bias]| {
-            norm.backward(&grad, &mean, &rstd, Gradients { x, weight, bias }).unwrap();
-        });
+        let grads = gradients(&grad, width, |grad, out| norm.backward(grad, &mean, &rstd, out).unwrap());
         // A row of one has a gradient that cancels, after a division by √eps.
         let tolerance = if width == 1 { 1e-4 } else { 3e-6 };
         grads.iter().zip(&exact.grads).for_each(|(got, exact)| assert_close(got, exact, tolerance, (width, centered)));
@@ -95,9 +103,7 @@ fn batch_norm_matches_in_every_layout() {
         for (got, exact) in [(&y, &exact.y), (&mean, &exact.mean), (&variance, &exact.variance)] {
             assert_close(got, exact, 5e-7, shape);
         }
-        let grads = outputs([len, channels, channels], |[x, weight, bias]| {
-            norm.backward(&grad, &mean, &variance, Gradients { x, weight, bias }).unwrap();
-        });
+        let grads = gradients(&grad, channels, |grad, out| norm.backward(grad, &mean, &variance, out).unwrap());
         grads.iter().zip(&exact.grads).for_each(|(got, exact)| assert_close(got, exact, 3e-6, shape));
     }
 }
