@@ -68,20 +68,22 @@ impl BatchNorm<'_> {
         (mean, variance, [mean, scale, bias.map_or(0.0, |bias| bias[channel]) - lost * scale])
     }
 
-    /// From a channel's sums of `grad` and of `grad * (x - mean)`: the gradients of its weight and bias, and the
-    /// coefficients for [`input_grad`].
+    /// From a channel's sums of [`gradient_terms`]: the gradients of its weight and bias, and the coefficients for
+    /// [`input_grad`].
     #[inline]
     pub(super) fn settle_backward(
         self,
         channel: usize,
         mean: f32,
         variance: f32,
-        [total, alignment]: [f64; 2],
+        [total, alignment, drift]: [f64; 3],
     ) -> (f32, f32, [f32; 4]) {
         let rstd = f64::from(inverse_deviation(variance, self.eps));
         let scale = f64::from(self.weight[channel]) * rstd;
-        let share = -scale * (self.weight.len() as f64 / self.x.len() as f64);
-        let coefficients = [mean, scale as f32, (share * alignment * rstd * rstd) as f32, (share * total) as f32];
+        let share = self.weight.len() as f64 / self.x.len() as f64;
+        let alignment = alignment - total * drift * share;
+        let slope = -scale * share * alignment * rstd * rstd;
+        let coefficients = [mean, scale as f32, slope as f32, (-share * (scale * total + slope * drift)) as f32];
         ((alignment * rstd) as f32, total as f32, coefficients)
     }
 }
@@ -89,6 +91,11 @@ impl BatchNorm<'_> {
 #[inline(always)]
 pub(super) fn normalize<V: Vector>(x: V, [mean, scale, shift]: [V; 3]) -> V {
     (x - mean).mul_add(scale, shift)
+}
+
+#[inline(always)]
+pub(super) fn gradient_terms<V: Vector>(grad: V, x: V, mean: V) -> [V; 3] {
+    [grad, grad * (x - mean), x - mean]
 }
 
 #[inline(always)]

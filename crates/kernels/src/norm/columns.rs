@@ -7,10 +7,10 @@ use std::ops::Range;
 
 use pelton_runtime::memory::{OutOfMemory, Scratch};
 
-use super::batch::{input_grad, normalize};
+use super::batch::{gradient_terms, input_grad, normalize};
 use super::{BatchNorm, Gradients, Moments, rows_per_summing_task};
 use crate::gemm::spans;
-use crate::rows::{for_each_block, row, rows_per_task};
+use crate::rows::{add_terms, for_each_block, row, row_mut, rows_per_task};
 use crate::simd::{MOST_LANES, Vector, dispatch, for_lanes};
 
 const NARROWEST: usize = 64;
@@ -153,15 +153,15 @@ pub fn backward(
     let table @ Table { width, .. } = Table::new(norm);
     let mut lines = Scratch::new(4 * width)?;
     mean.iter().enumerate().for_each(|(channel, &mean)| table.spread(channel, &[mean], &mut lines));
-    let blocks = table.summarize(2, |elements, sums| {
+    let blocks = table.summarize(3, |elements, sums| {
         let (grad, x) = (&grad.unwrap_or(out.x)[elements.clone()], &norm.x[elements]);
         dispatch!(|V| block_gradient_sums::<V>(grad, x, &lines[..width], sums));
     })?;
     for channel in 0..norm.weight.len() {
-        let mut totals = [0.0; 2];
+        let mut totals = [0.0; 3];
         for column in table.columns(channel) {
-            for block in blocks.chunks_exact(2 * width) {
-                totals = [0, 1].map(|line| totals[line] + f64::from(block[line * width + column]));
+            for block in blocks.chunks_exact(3 * width) {
+                totals = [0, 1, 2].map(|line| totals[line] + f64::from(block[line * width + column]));
             }
         }
         let coefficients;
@@ -182,21 +182,21 @@ pub fn backward(
     Ok(())
 }
 
-/// Fills two rows with each column's sums of `grad` and of `grad * (x - mean)`.
+/// Fills three rows with each column's sums of `gradient_terms`.
 #[inline(always)]
 fn block_gradient_sums<V: Vector>(grad: &[f32], x: &[f32], means: &[f32], lines: &mut [f32]) {
     lines.fill(0.0);
-    let (totals, alignments) = lines.split_at_mut(means.len());
     for (group, width) in groups(x.len(), means.len()) {
         let rows = grad[group.clone()].chunks_exact(width).zip(x[group].chunks_exact(width));
         for_lanes!(V, 0..width, |at| {
-            let (mean, mut total, mut alignment) = (at.load(means), V::zero(), V::zero());
+            let (mean, mut sums) = (at.load(means), [V::zero(); 3]);
             for (grad, x) in rows.clone() {
-                let grad = at.load(grad);
-                (total, alignment) = (total + grad, grad.mul_add(at.load(x) - mean, alignment));
+                sums = add_terms(at, sums, gradient_terms(at.load(grad), at.load(x), mean));
             }
-            at.store(totals, at.load(totals) + total);
-            at.store(alignments, at.load(alignments) + alignment);
+            for (line, &sum) in sums.iter().enumerate() {
+                let line = row_mut(lines, line, means.len());
+                at.store(line, at.load(line) + sum);
+            }
         });
     }
 }

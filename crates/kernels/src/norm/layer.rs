@@ -83,25 +83,27 @@ impl LayerNorm<'_> {
         [x_grad, sums]: [&mut [f32]; 2],
     ) {
         let (weight, width) = (self.weight, self.weight.len());
-        let minus_share = -(width as f32).recip();
+        let minus_share = -(width as f64).recip();
         sums.fill(0.0);
         let (weight_grad, bias_grad) = sums.split_at_mut(width);
         for (place, index) in rows.enumerate() {
             let (x, x_grad) = (row(self.x, index, width), row_mut(x_grad, place, width));
             let grad = grad.map(|grad| row(grad, index, width));
             let (mean, scale) = (V::splat(mean[index]), V::splat(rstd[index]));
-            let [total, alignment] = sum_lanes!(V, width, |at| {
-                let (grad, unit) = (at.load(grad.unwrap_or(x_grad)), (at.load(x) - mean) * scale);
+            let [total, alignment, drift] = sum_lanes!(V, width, |at| {
+                let (weighted, unit) = (at.load(grad.unwrap_or(x_grad)) * at.load(weight), (at.load(x) - mean) * scale);
+                [weighted, weighted * unit, unit]
+            });
+            let (level, recentering) =
+                if self.centered { (total * minus_share, drift * minus_share) } else { (0.0, 0.0) };
+            let slope = (alignment + total * recentering) * minus_share;
+            let (level, recentering, slope) =
+                (V::splat(level as f32), V::splat(recentering as f32), V::splat(slope as f32));
+            for_lanes!(V, 0..width, |at| {
+                let (grad, unit) = (at.load(grad.unwrap_or(x_grad)), (at.load(x) - mean).mul_add(scale, recentering));
                 at.store(weight_grad, grad.mul_add(unit, at.load(weight_grad)));
                 at.store(bias_grad, grad + at.load(bias_grad));
-                let weighted = grad * at.load(weight);
-                [weighted, weighted * unit]
-            });
-            let level = V::splat(if self.centered { total as f32 * minus_share } else { 0.0 });
-            let slope = V::splat(alignment as f32 * minus_share) * scale;
-            for_lanes!(V, 0..width, |at| {
-                let centered = at.load(grad.unwrap_or(x_grad)).mul_add(at.load(weight), level);
-                at.store(x_grad, (at.load(x) - mean).mul_add(slope, centered) * scale);
+                at.store(x_grad, unit.mul_add(slope, grad.mul_add(at.load(weight), level)) * scale);
             });
         }
     }

@@ -1,6 +1,7 @@
 //! Layer, RMS and batch normalization.
 //!
 //! Variances are summed from differences to an estimate of the mean, so that a large mean does not drown them.
+//! For the same reason a backward pass measures what the saved mean lost to rounding, and makes up for it.
 
 mod batch;
 mod columns;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use pelton_runtime::DisjointSlice;
 
-use super::batch::{input_grad, normalize};
+use super::batch::{gradient_terms, input_grad, normalize};
 use super::{BatchNorm, Gradients, Moments};
 use crate::gemm::spans;
 use crate::rows::{for_each_block, rows_per_task, sum_lanes};
@@ -53,13 +53,13 @@ pub fn backward(norm: BatchNorm, grad: Option<&[f32]>, mean: &[f32], variance: &
     let x_grad = DisjointSlice::new(out.x);
     for_each_channel(norm, [out.weight, out.bias], |channel| {
         dispatch!(|V| {
-            let (center, mut totals) = (V::splat(mean[channel]), [0.0; 2]);
+            let (center, mut totals) = (V::splat(mean[channel]), [0.0; 3]);
             for plane in planes(norm, channel) {
                 // SAFETY: a plane belongs to one channel, which is visited once.
                 let in_place = || unsafe { &*x_grad.slice(plane.clone()) };
                 let (x, grad) = (&norm.x[plane.clone()], grad.map_or_else(in_place, |grad| &grad[plane.clone()]));
-                let sums = sum_lanes!(V, x.len(), |at| [at.load(grad), at.load(grad) * (at.load(x) - center)]);
-                totals = [totals[0] + sums[0], totals[1] + sums[1]];
+                let sums = sum_lanes!(V, x.len(), |at| gradient_terms(at.load(grad), at.load(x), center));
+                totals = [0, 1, 2].map(|term| totals[term] + sums[term]);
             }
             let (weight_grad, bias_grad, [_, scale, slope, level]) =
                 norm.settle_backward(channel, mean[channel], variance[channel], totals);

@@ -130,6 +130,25 @@ fn a_large_mean_does_not_drown_the_variance() {
 }
 
 #[test]
+fn gradients_do_not_suffer_from_the_rounding_of_a_large_mean() {
+    let x: Vec<_> = noise(1, 100).iter().map(|x| x + 40000.0).collect();
+    let (grad, ones): (Vec<_>, _) = (noise(2, 100).iter().map(|grad| grad + 1.0).collect(), [1.0; 100]);
+    let check = |got: [Vec<f32>; 3], exact: Exact| {
+        got.iter().zip(&exact.grads).for_each(|(got, exact)| assert_close(got, exact, 3e-6, got.len()));
+    };
+    let norm = LayerNorm { x: &x, weight: &ones, centered: true };
+    let [_, mean, rstd] = layer_forward(norm, None);
+    let got = gradients(&grad, 100, |grad, out| norm.backward(grad, &mean, &rstd, out).unwrap());
+    check(got, Exact::new([&x, &ones, &ones, &grad], true, |_| 0, |i| i));
+    for plane in [1, 100] {
+        let norm = BatchNorm { x: &x, plane, weight: &[1.0], eps: EPS };
+        let [_, mean, variance] = batch_forward(norm, None);
+        let got = gradients(&grad, 1, |grad, out| norm.backward(grad, &mean, &variance, out).unwrap());
+        check(got, Exact::new([&x, &[1.0], &[0.0], &grad], true, |_| 0, |_| 0));
+    }
+}
+
+#[test]
 fn nan_and_infinity_spoil_their_group() {
     for special in [f32::NAN, f32::INFINITY] {
         let mut x = noise(1, 100);
