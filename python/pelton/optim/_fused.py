@@ -1,0 +1,71 @@
+"""The step that the built-in optimizers share: one kernel for each parameter, and all or nothing."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from pelton import _core
+from pelton._core import Tensor
+from pelton._modes import enable_grad
+from pelton.errors import InvalidValueError, UnsupportedError
+from pelton.optim._optimizer import Group, Optimizer
+
+FLOAT64 = _core.DTYPES["float64"]
+
+Updates: TypeAlias = list[tuple[Tensor, Tensor]]
+
+
+class FusedOptimizer(Optimizer):
+    # The entries of a parameter's state that have its shape.
+    _moments: ClassVar[tuple[str, ...]]
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates the parameters that have a gradient. `closure` is called first, and its result is returned.
+
+        If the computation of any gradient has failed, all weights and moments stay as they were.
+        """
+        loss = None
+        if closure is not None:
+            with enable_grad():
+                loss = closure()
+        work = [(group, _updates(group), as_settings(self._settings(group))) for group in self.param_groups]
+        grads = [grad for _, updates, _ in work for _, grad in updates]
+        for group, updates, settings in work:
+            if updates:
+                self._update(group, updates, _core.after(settings, grads))
+        return loss
+
+    def _settings(self, group: Group) -> Iterable[float]:
+        """The numbers that the kernel takes."""
+        raise NotImplementedError
+
+    def _update(self, group: Group, updates: Updates, settings: Tensor) -> None:
+        raise NotImplementedError
+
+    def _check_settings(self, group: Group) -> None:
+        if group["differentiable"]:
+            raise UnsupportedError(
+                f"{self._name}: a step is not recorded on the tape; for a differentiable one, use pt.grad"
+            )
+        for key in ("lr", "eps", "momentum", "weight_decay"):
+            if key in self.defaults and not float(group[key]) >= 0:
+                raise InvalidValueError(f"{self._name}: {key} must be 0 or more, not {group[key]}")
+
+    def _adopt_state(self, number: int, param: Tensor, state: dict[str, Any]) -> None:
+        for key in self._moments:
+            moment = state.get(key)
+            if moment is not None and moment.shape != param.shape:
+                raise InvalidValueError(
+                    f"{self._name}: parameter {number} has the shape {param.shape}, but its {key} in the state_dict "
+                    f"has {moment.shape}; give the same parameters, in the same order, as when it was saved"
+                )
+
+
+def as_settings(numbers: Iterable[float]) -> Tensor:
+    return _core.from_numpy(np.array([*map(float, numbers)]), FLOAT64, False)
+
+
+def _updates(group: Group) -> Updates:
+    updates = [(param, grad) for param in group["params"] if (grad := param.grad) is not None]
+    return [(param, -grad) for param, grad in updates] if group["maximize"] else updates

@@ -1,0 +1,185 @@
+"""What all optimizers share: parameter groups, the state of each parameter, and `state_dict`."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from pelton import _core
+from pelton._core import DType, Tensor
+from pelton._tree import map_leaves
+from pelton.errors import DTypeError, InvalidValueError, UnsupportedError
+
+Group: TypeAlias = dict[str, Any]
+Params: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
+
+
+class _ParameterState(dict[str, Any]):
+    """Tensors that are put here keep their old values when an in-place update fails."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if isinstance(value, Tensor):
+            _core.mark_state(value)
+        super().__setitem__(key, value)
+
+
+class Optimizer:
+    """The base of all optimizers. A subclass passes its default settings to `__init__`, and defines `step`.
+
+    `params` holds tensors, `(name, tensor)` pairs, or groups: dicts with `"params"` and settings of their own.
+    `param_groups` may be changed between steps, and `state` maps each parameter to a dict.
+    """
+
+    def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
+        self.defaults = defaults
+        self.state: dict[Tensor, dict[str, Any]] = defaultdict(_ParameterState)
+        self.param_groups: list[Group] = []
+        if isinstance(params, Tensor):
+            raise DTypeError(f"{self._name}: params must be an iterable of tensors or dicts; write [tensor] for one")
+        items = self._in_order(params)
+        if not items:
+            raise InvalidValueError(f"{self._name}: got an empty parameter list")
+        for group in items if isinstance(items[0], dict) else [{"params": items}]:
+            self.add_param_group(group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates the parameters that have a gradient. `closure` is called first, and its result is returned."""
+        raise UnsupportedError(f"{self._name} does not define step")
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the gradients of all parameters, or replaces them with zeros."""
+        for group in self.param_groups:
+            for param in group["params"]:
+                param.grad = None if set_to_none or param.grad is None else zeros_like(param)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Adds a dict of `"params"` and of the settings in which they differ from the defaults."""
+        if not isinstance(param_group, dict):
+            raise DTypeError(f"{self._name}: a parameter group must be a dict, not {type(param_group).__name__}")
+        if "params" not in param_group:
+            raise InvalidValueError(f"{self._name}: a parameter group needs 'params', but has only {[*param_group]}")
+        names = self._names_by_parameter(param_group["params"])
+        if any(param in names for group in self.param_groups for param in group["params"]):
+            raise InvalidValueError(f"{self._name}: some parameters appear in more than one parameter group")
+        named = {name is not None for name in names.values()}
+        named.update("param_names" in group for group in self.param_groups if group["params"])
+        if len(named) > 1:
+            raise InvalidValueError(f"{self._name}: give names to all parameters or to none")
+        self._check_settings(self.defaults | param_group)
+
+        param_group["params"] = list(names)
+        if named == {True}:
+            param_group["param_names"] = list(names.values())
+        for key, default in self.defaults.items():
+            param_group.setdefault(key, default)
+        for param in names:
+            _core.mark_state(param)
+        self.param_groups.append(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The `state` and `param_groups`, with a number in place of each parameter. Its tensors are the live ones."""
+        numbers = {param: number for number, param in enumerate(_parameters(self.param_groups))}
+        return {
+            "state": {numbers.get(key, key): _shallow_copy(state) for key, state in self.state.items()},
+            "param_groups": [
+                group | {"params": [numbers[param] for param in group["params"]]} for group in self.param_groups
+            ],
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes a copy of the settings and the state, in the parameters' dtypes. An error changes nothing."""
+        if not {"state", "param_groups"} <= state_dict.keys():
+            raise InvalidValueError(
+                f"{self._name}: a state_dict needs 'state' and 'param_groups', but this one has {[*state_dict][:8]}"
+            )
+        saved_groups = state_dict["param_groups"]
+        saved_sizes, sizes = ([len(group["params"]) for group in each] for each in (saved_groups, self.param_groups))
+        if saved_sizes != sizes:
+            raise InvalidValueError(
+                f"{self._name}: the state_dict has groups of {saved_sizes} parameters, but this optimizer has {sizes}"
+            )
+        groups = [
+            group | deepcopy(dict(saved)) | {"params": group["params"]}
+            for group, saved in zip(self.param_groups, saved_groups, strict=True)
+        ]
+        params = dict(zip(_parameters(saved_groups), _parameters(groups), strict=True))
+        state: dict[Any, Any] = defaultdict(_ParameterState)
+        for number, saved in state_dict["state"].items():
+            if number not in params:
+                state[number] = deepcopy(saved)
+                continue
+            param = params[number]
+            for key, value in saved.items():
+                state[param][key] = _copy_tensors(value, None if key == "step" else param.dtype)
+            self._adopt_state(number, param, state[param])
+        self.__setstate__({"state": state, "param_groups": groups})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        for param in _parameters(self.param_groups):
+            _core.mark_state(param)
+
+    def __repr__(self) -> str:
+        lines = [f"{self._name} ("]
+        for number, group in enumerate(self.param_groups):
+            lines.append(f"Parameter Group {number}")
+            lines += [f"    {key}: {group[key]}" for key in sorted(group) if key != "params"]
+        return "\n".join([*lines, ")"])
+
+    @property
+    def _name(self) -> str:
+        return type(self).__name__
+
+    def _check_settings(self, group: Group) -> None:
+        """Raises if a group that is being added has a bad setting."""
+
+    def _adopt_state(self, number: int, param: Tensor, state: dict[str, Any]) -> None:
+        """Brings the loaded state of one parameter into the form that `step` needs, or raises."""
+
+    def _in_order(self, params: Iterable[Any]) -> list[Any]:
+        if isinstance(params, set | frozenset):
+            raise DTypeError(f"{self._name}: the order of a set changes from run to run; give the parameters in a list")
+        if not isinstance(params, Iterable):
+            raise DTypeError(f"{self._name}: cannot iterate over {type(params).__name__}; pass model.parameters()")
+        return list(params)
+
+    def _names_by_parameter(self, params: Any) -> dict[Tensor, str | None]:
+        """A parameter that is listed twice counts once, so that tied weights get one update."""
+        names: dict[Tensor, str | None] = {}
+        for item in [params] if isinstance(params, Tensor) else self._in_order(params):
+            name, param = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
+            if not isinstance(param, Tensor):
+                raise DTypeError(f"{self._name}: can only optimize tensors, not {type(param).__name__}")
+            if not param.is_leaf:
+                raise InvalidValueError(
+                    f"{self._name}: cannot optimize a non-leaf tensor, which other tensors have produced; "
+                    "make a leaf of it with .detach().requires_grad_()"
+                )
+            names.setdefault(param, name)
+        return names
+
+
+def zeros_like(param: Tensor) -> Tensor:
+    return _core.full(param.shape, 0, param.dtype)
+
+
+def _parameters(groups: list[Group]) -> list[Any]:
+    return [param for group in groups for param in group["params"]]
+
+
+def _shallow_copy(state: Any) -> Any:
+    return dict(state) if isinstance(state, dict) else state
+
+
+def _copy_tensors(tree: Any, float_dtype: DType | None) -> Any:
+    def copy(leaf: Any) -> Any:
+        if not hasattr(leaf, "__dlpack__") and not isinstance(leaf, Tensor):
+            return deepcopy(leaf)
+        tensor = Tensor(leaf if isinstance(leaf, Tensor) else np.asarray(leaf))
+        if float_dtype is not None and tensor.dtype.is_floating_point:
+            tensor = _core.astype(tensor, float_dtype)
+        return _core.copy(tensor)
+
+    return map_leaves(copy, tree)
