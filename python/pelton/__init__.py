@@ -14,6 +14,7 @@ from pelton._process import (
     set_num_threads,
     sync,
 )
+from pelton._serialization import load, save
 from pelton.errors import Error
 
 __version__ = _core.VERSION
@@ -31,10 +32,12 @@ __all__ = [
     "errors",
     "get_num_threads",
     "is_grad_enabled",
+    "load",
     "memory_stats",
     "no_grad",
     "optim",
     "reset_peak_memory",
+    "save",
     "set_blocking",
     "set_num_threads",
     "sync",

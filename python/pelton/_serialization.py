@@ -1,0 +1,168 @@
+"""`save` and `load`: nested state in a safetensors file.
+
+A dict of tensors is an ordinary file. Anything else adds the metadata `pelton.version` and `pelton.structure`. The
+structure is JSON, in which null, bools, strings, numbers and lists stand for themselves, and each object has one key:
+
+    {"tensor": name}   {"array": name}   {"tuple": [item, ...]}   {"dict": [[key, value], ...]}   {"float": "inf"}
+"""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from reprlib import repr as brief
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pelton import _core, _files, _safetensors
+from pelton._core import Tensor
+from pelton.errors import DTypeError, InvalidValueError, OutOfMemoryError, UnsupportedError
+
+_VERSION = 1
+_VERSION_KEY = "pelton.version"
+_STRUCTURE_KEY = "pelton.structure"
+# A dict takes three levels of JSON.
+_MAX_DEPTH = _safetensors.MAX_JSON_DEPTH // 4
+
+_Path: TypeAlias = str | os.PathLike[str]
+_Place: TypeAlias = tuple[str | int, ...]
+
+
+def save(state: Any, path: _Path) -> None:
+    """Writes `state` as a safetensors file. Whatever goes wrong, an earlier file at `path` stays whole.
+
+    `state` is made of tensors, NumPy arrays, dicts with str or int keys, lists, tuples, None, strings, bools and
+    numbers. A dict of tensors becomes an ordinary file under the same names. Only values are saved: a tensor that
+    appears twice loads as two, and none requires gradients.
+    """
+    path = _as_path(path, "save(state, path)")
+    flattener = _Flattener()
+    structure = flattener.describe(state, ())
+    metadata = {}
+    if structure != {"dict": [[name, {"tensor": name}] for name in flattener.tensors]}:
+        metadata = {_VERSION_KEY: str(_VERSION), _STRUCTURE_KEY: json.dumps(structure, separators=(",", ":"))}
+    with _files.replacing(path) as file:
+        _safetensors.write(file, flattener.tensors, metadata)
+
+
+def load(path: _Path) -> Any:
+    """Reads what `save` wrote, or any other safetensors file as a dict of tensors. It never runs code from the file."""
+    path = _as_path(path, "load(path)")
+    try:
+        if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
+            raise InvalidValueError("it is a pipe or a device; copy it to a file first")
+        with open(path, "rb") as file:
+            reader = _safetensors.Reader(file)
+            if _VERSION_KEY in reader.metadata or _STRUCTURE_KEY in reader.metadata:
+                return _load_nested(reader)
+            return {name: reader.tensor(name) for name in reader.entries}
+    except (InvalidValueError, OutOfMemoryError, UnsupportedError) as error:
+        raise type(error)(f"load: cannot read {path!r}: {error}") from None
+
+
+def _as_path(path: object, call: str) -> str:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise DTypeError(f"{call}: the path must be a str or a Path, not {type(path).__name__}")
+    return os.fsdecode(path)
+
+
+class _Flattener:
+    """Splits state into named tensors and a description of the rest."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor | NDArray[Any]] = {}
+
+    def describe(self, value: Any, place: _Place) -> Any:
+        if len(place) > _MAX_DEPTH:
+            raise InvalidValueError(
+                f"save: {_spell(place[:4])}... contains itself, or is nested more than {_MAX_DEPTH} deep"
+            )
+        match value.item() if isinstance(value, np.generic) and value.dtype.kind in "biuf" else value:
+            case float(number):
+                return number if math.isfinite(number) else {"float": str(number)}
+            case None | int() | str() as plain:
+                return plain
+            case Tensor():
+                # A handle of its own, so that another thread cannot change it between the header and the data.
+                return {"tensor": self._add(Tensor(value), place)}
+            case np.ndarray() if value.dtype.name in _core.DTYPES.keys() - {"bfloat16"} and not hasattr(value, "mask"):
+                return {"array": self._add(np.asarray(value), place)}
+            case list() | tuple():
+                items = [self.describe(item, (*place, index)) for index, item in enumerate(value)]
+                return items if isinstance(value, list) else {"tuple": items}
+            case Mapping():
+                pairs = [(_plain_key(key, place), item) for key, item in value.items()]
+                return {"dict": [[key, self.describe(item, (*place, key))] for key, item in pairs]}
+        kind = f"{type(value).__name__} of {value.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
+        remedy = (
+            "save its state_dict() instead"
+            if hasattr(value, "state_dict")
+            else "convert it to tensors, dicts, lists, strings or numbers"
+        )
+        raise DTypeError(f"save: cannot save {_spell(place)}, of type {kind}; {remedy}")
+
+    def _add(self, tensor: Tensor | NDArray[Any], place: _Place) -> str:
+        """Names are for people and other programs. The structure refers to them, so any unique one will do."""
+        name = ".".join(map(str, place)).encode(errors="replace").decode() if place else "tensor"
+        while name in self.tensors or name == _safetensors.METADATA_KEY:
+            name += f"#{len(self.tensors)}"
+        self.tensors[name] = tensor
+        return name
+
+
+def _plain_key(key: object, place: _Place) -> str | int:
+    if isinstance(key, np.integer):
+        return int(key)
+    if not isinstance(key, str | int):
+        raise DTypeError(f"save: the keys of {_spell(place)} must be str or int, not {type(key).__name__}")
+    return key
+
+
+def _spell(place: _Place) -> str:
+    return "state" + "".join(f"[{key!r}]" for key in place)
+
+
+def _load_nested(reader: _safetensors.Reader) -> Any:
+    version = reader.metadata.get(_VERSION_KEY, "")
+    if version != str(_VERSION):
+        if version.isdecimal() and len(version) < 10 and int(version) > _VERSION:
+            raise InvalidValueError(
+                f"it has format version {version}, and this Pelton reads {_VERSION}; upgrade Pelton"
+            )
+        raise InvalidValueError(f"the metadata is corrupt: {_VERSION_KEY} is {brief(version)}")
+    structure = _safetensors.parse_json(reader.metadata.get(_STRUCTURE_KEY, ""), _STRUCTURE_KEY)
+    unread = set(reader.entries)
+
+    def build(node: Any) -> Any:
+        match node:
+            case None | int() | float() | str():
+                return node
+            case list():
+                return list(map(build, node))
+            case _ if len(node) != 1:
+                pass
+            case {"float": "inf" | "-inf" | "nan" as word}:
+                return float(word)
+            case {"tuple": list(items)}:
+                return tuple(map(build, items))
+            case {"dict": list(pairs)} if all(map(_is_pair, pairs)) and len(dict(pairs)) == len(pairs):
+                return {key: build(item) for key, item in pairs}
+            case {"tensor": str(name)} | {"array": str(name)}:
+                if name not in unread:
+                    raise InvalidValueError(
+                        f"{_STRUCTURE_KEY} needs the tensor {brief(name)}, which is missing or used"
+                    )
+                unread.remove(name)
+                return reader.tensor(name) if "tensor" in node else reader.array(name)
+        raise InvalidValueError(f"{_STRUCTURE_KEY} is corrupt at {brief(node)}")
+
+    state = build(structure)
+    if unread:
+        raise InvalidValueError(f"{_STRUCTURE_KEY} has no place for the tensors {brief(sorted(unread))}")
+    return state
+
+
+def _is_pair(node: object) -> bool:
+    return isinstance(node, list) and len(node) == 2 and isinstance(node[0], str | int)
