@@ -162,21 +162,31 @@ fn reductions() {
 }
 
 #[test]
-fn long_sums_are_accurate_and_the_same_on_any_thread_count() {
+fn long_sums_are_accurate() {
+    // These float32 values span so few bits that float64 adds them exactly.
     let values: Vec<_> = (0..3_000_000).map(|at| f64::from(0.1 + (at % 7) as f32 * 1e-3)).collect();
-    for (dtype, tolerance) in [(DType::F32, 1e-7), (DType::F64, 1e-13)] {
-        for columns in [1, 3, 100] {
-            let x = tensor(dtype, &[values.len() / columns, columns], &values);
-            let sum = Op::Reduce { reduction: Reduction::Sum, axes: Axes::one(0), keep_dims: false };
-            let [one, three] = [1, 3].map(|threads| {
-                pool::set_threads(threads);
-                numbers(&run(&sum, &[&x]))
-            });
-            // These float32 values span so few bits that float64 adds them exactly.
-            let exact: f64 = values.iter().step_by(columns).sum();
-            assert!(one == three && (one[0] / exact - 1.0).abs() < tolerance);
-        }
+    for columns in [1, 3, 100] {
+        let x = tensor(DType::F32, &[values.len() / columns, columns], &values);
+        let sums =
+            numbers(&run(&Op::Reduce { reduction: Reduction::Sum, axes: Axes::one(0), keep_dims: false }, &[&x]));
+        assert!((sums[0] / values.iter().step_by(columns).sum::<f64>() - 1.0).abs() < 1e-7);
     }
+}
+
+#[test]
+fn rounding_is_the_same_on_any_thread_count() {
+    let (state, mut cases) = (tensor(DType::U64, &[2], &[1.0, 2.0]), Cases(6));
+    let indices = [1, 130].map(|columns| cases.operand(DType::I64, &[2000, columns], 0..9));
+    let target = tensor(DType::F64, &[9, 130], &[0.0; 9 * 130]);
+    let [one, two, five] = [1, 2, 5].map(|threads| {
+        pool::set_threads(threads);
+        let ty = TensorType::new(DType::F64, shape(&[2000, 130]));
+        let x = run(&Op::Random { distribution: Distribution::Normal, ty }, &[&state]);
+        let sum = |axes| numbers(&run(&Op::Reduce { reduction: Reduction::Sum, axes, keep_dims: false }, &[&x]));
+        let scatter = |indices| numbers(&run(&Op::Scatter { axis: 0, combine: Combine::Add }, &[&target, indices, &x]));
+        ([Axes::one(0), Axes::one(1), Axes::all(2)].map(sum), indices.each_ref().map(scatter))
+    });
+    assert!(one == two && one == five);
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! Max pooling of channels-last arrays, many channels at a time.
 
 use std::hint::select_unpredictable;
+use std::sync::OnceLock;
 
+use pelton_runtime::memory::{OutOfMemory, Scratch};
 use pelton_runtime::{DisjointSlice, pool};
 
 use crate::conv::Axis;
@@ -33,16 +35,23 @@ impl Taps {
 /// Pools `x: (images, depth, height, width, channels)` into its maxima and their positions within an image.
 ///
 /// The first maximum or the last NaN of a window wins. A window of padding alone gives the lowest value at 0.
-pub fn max_pool<T: Element>(x: &[T], axes: &[Axis; 3], channels: usize, maxima: &mut [T], positions: &mut [i64]) {
+pub fn max_pool<T: Element>(
+    x: &[T],
+    axes: &[Axis; 3],
+    channels: usize,
+    maxima: &mut [T],
+    positions: &mut [i64],
+) -> Result<(), OutOfMemory> {
     assert_eq!(maxima.len(), positions.len());
     if maxima.is_empty() {
-        return;
+        return Ok(());
     }
     let [depth, height, width] = axes;
     let image_len = depth.input * height.input * width.input * channels;
-    let work = axes.iter().fold(channels.max(8), |work, axis| work * axis.kernel.min(axis.input).max(1));
-    let positions = DisjointSlice::new(positions);
-    pool::for_each_chunk(maxima, GRAIN.div_ceil(work) * channels, |first, maxima| {
+    let most_taps: usize = axes.iter().map(|axis| axis.kernel.min(axis.input)).product();
+    let (positions, failure) = (DisjointSlice::new(positions), OnceLock::new());
+    pool::for_each_chunk(maxima, GRAIN.div_ceil(most_taps.max(1) * channels.max(8)) * channels, |first, maxima| {
+        let Ok(mut room) = Scratch::new(most_taps).map_err(|error| failure.set(error)) else { return };
         // SAFETY: the chunks do not overlap.
         let positions = unsafe { positions.slice(first..first + maxima.len()) };
         let mut results = maxima.chunks_exact_mut(channels).zip(positions.chunks_exact_mut(channels));
@@ -50,12 +59,23 @@ pub fn max_pool<T: Element>(x: &[T], axes: &[Axis; 3], channels: usize, maxima: 
         tuned::<T, _>(
             #[inline(always)]
             || {
+                let (mut listed, mut steps) = ([0; 3], &room[..0]);
                 while results.len() > 0 {
                     let (slab, line) = (row / height.output, row % height.output);
                     let image = &x[slab / depth.output * image_len..][..image_len];
                     let (slabs, lines) = (Taps::new(depth, slab % depth.output), Taps::new(height, line));
                     for (column, (maxima, positions)) in (first_column..width.output).zip(&mut results) {
-                        let window = Window { image, channels, axes, taps: [slabs, lines, Taps::new(width, column)] };
+                        let columns = Taps::new(width, column);
+                        // Only at the borders does a window's shape differ from its neighbour's.
+                        if listed[0] != slabs.count || listed[1] != lines.count || listed[2] != columns.count {
+                            listed = [slabs.count, lines.count, columns.count];
+                            steps = list_steps(axes, listed, &mut room);
+                        }
+                        let corner = match steps {
+                            [] => 0,
+                            _ => (slabs.first * height.input + lines.first) * width.input + columns.first,
+                        };
+                        let window = Window { image, channels, corner, steps };
                         match channels {
                             16.. => window.pool::<16>(maxima, positions),
                             4.. => window.pool::<4>(maxima, positions),
@@ -67,38 +87,46 @@ pub fn max_pool<T: Element>(x: &[T], axes: &[Axis; 3], channels: usize, maxima: 
             },
         );
     });
+    failure.into_inner().map_or(Ok(()), Err)
+}
+
+/// How far each tap of a window lies from its first, given their numbers along each axis.
+fn list_steps<'a>([depth, height, width]: &[Axis; 3], counts: [usize; 3], room: &'a mut [usize]) -> &'a [usize] {
+    let mut len = 0;
+    for slab in 0..counts[0] {
+        for line in 0..counts[1] {
+            let start = (slab * depth.dilation * height.input + line * height.dilation) * width.input;
+            for column in 0..counts[2] {
+                room[len] = start + column * width.dilation;
+                len += 1;
+            }
+        }
+    }
+    &room[..len]
 }
 
 struct Window<'a, T> {
     image: &'a [T],
     channels: usize,
-    axes: &'a [Axis; 3],
-    taps: [Taps; 3],
+    /// The position of the first tap.
+    corner: usize,
+    steps: &'a [usize],
 }
 
 impl<T: Element> Window<'_, T> {
     /// Takes `LANES` channels at a time. The last group overlaps the one before, so that none is partial.
     #[inline(always)]
     fn pool<const LANES: usize>(&self, maxima: &mut [T], positions: &mut [i64]) {
-        let ([depth, height, width], [slabs, lines, columns]) = (self.axes, self.taps);
-        let is_padding = slabs.count.min(lines.count).min(columns.count) == 0;
-        let corner =
-            if is_padding { 0 } else { (slabs.first * height.input + lines.first) * width.input + columns.first };
         for group in 0..self.channels.div_ceil(LANES) {
             let channel = (group * LANES).min(self.channels - LANES);
-            let (mut best, mut places) = ([T::LOWEST; LANES], [corner as i64; LANES]);
-            for slab in 0..slabs.count {
-                for line in 0..lines.count {
-                    let start = corner + (slab * depth.dilation * height.input + line * height.dilation) * width.input;
-                    for column in 0..columns.count {
-                        let place = start + column * width.dilation;
-                        let values = &self.image[place * self.channels + channel..][..LANES];
-                        for lane in 0..LANES {
-                            let wins = (values[lane] > best[lane]) | values[lane].is_not_a_number();
-                            best[lane] = select_unpredictable(wins, values[lane], best[lane]);
-                            places[lane] = select_unpredictable(wins, place as i64, places[lane]);
-                        }
-                    }
+            let (mut best, mut places) = ([T::LOWEST; LANES], [self.corner as i64; LANES]);
+            for step in self.steps {
+                let place = self.corner + step;
+                let values = &self.image[place * self.channels + channel..][..LANES];
+                for lane in 0..LANES {
+                    let wins = (values[lane] > best[lane]) | values[lane].is_not_a_number();
+                    best[lane] = select_unpredictable(wins, values[lane], best[lane]);
+                    places[lane] = select_unpredictable(wins, place as i64, places[lane]);
                 }
             }
             maxima[channel..][..LANES].copy_from_slice(&best);

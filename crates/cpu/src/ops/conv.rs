@@ -1,7 +1,7 @@
 //! Convolution and its two adjoints. Activations go in and come out channels-last.
 
 use bytemuck::Pod;
-use pelton_ir::{Convolution, Result, TensorType};
+use pelton_ir::{Convolution, Result, Sliding, TensorType};
 use pelton_kernels::conv::{self, Axis, Geometry, Weights};
 
 use crate::layout::{Layout, dims_of};
@@ -40,18 +40,24 @@ fn new_activation(ty: &TensorType) -> Result<Output> {
     Output::dense(ty.dtype, dims_of(&ty.shape), Layout::channels_last(ty.rank()))
 }
 
-fn geometry(conv: &Convolution, x: &Layout, weight: &Layout, y: &Layout) -> Geometry {
+/// Kernels see three spatial axes, of which the leading ones may be missing.
+pub(super) fn spatial_axes(slidings: &[Sliding], x: &Layout, kernel: &[usize], y: &Layout) -> [Axis; 3] {
     let mut axes = [Axis::UNIT; 3];
-    for ((axis, sliding), at) in axes[3 - conv.axes.len()..].iter_mut().zip(&conv.axes).zip(2..) {
+    for ((axis, sliding), at) in axes[3 - slidings.len()..].iter_mut().zip(slidings).zip(2..) {
         *axis = Axis {
             input: x.dims[at],
             output: y.dims[at],
-            kernel: weight.dims[at],
+            kernel: kernel[at - 2],
             stride: sliding.stride,
             dilation: sliding.dilation,
             padding: sliding.pad_before,
         };
     }
+    axes
+}
+
+fn geometry(conv: &Convolution, x: &Layout, weight: &Layout, y: &Layout) -> Geometry {
+    let axes = spatial_axes(&conv.axes, x, &weight.dims[2..], y);
     let (group_inputs, group_outputs) = (weight.dims[1], weight.dims[0] / conv.groups);
     Geometry { batch: x.dims[0], groups: conv.groups, group_inputs, group_outputs, axes }
 }
