@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::math::lanes::{EXP_NORMAL, exp_above};
+use crate::math::lanes::{EXP_NORMAL, exp_above, log};
 use crate::rows::{COARSE_LOG_SUM_EXP, for_each_block, greatest, row, row_mut, rows_per_task, sum_of_powers};
 use crate::simd::{Vector, dispatch, for_lanes};
 
@@ -49,12 +49,19 @@ impl CrossEntropy<'_> {
 
     #[inline(always)]
     fn forward_rows<V: Vector>(self, rows: Range<usize>, loss: &mut [f32], log_sum_exp: &mut [f32]) {
-        for (place, index) in rows.enumerate() {
+        // The outputs first hold each row's top and total, so that the logarithms are taken a vector at a time.
+        let (tops, totals) = (log_sum_exp, loss);
+        for (place, index) in rows.clone().enumerate() {
+            let logits = row(self.logits, index, self.classes);
+            tops[place] = greatest::<V>(logits);
+            totals[place] = sum_of_powers::<V>(logits, tops[place]);
+        }
+        for_lanes!(V, 0..rows.len(), |at| at.store(totals, log(at.load(totals))));
+        for ((index, log_sum_exp), loss) in rows.zip(tops).zip(totals) {
             let (logits, target) = (row(self.logits, index, self.classes), self.targets[index]);
-            let top = greatest::<V>(logits);
-            let log_total = sum_of_powers::<V>(logits, top).ln();
-            log_sum_exp[place] = top + log_total;
-            loss[place] = if target == self.ignore_index { 0.0 } else { log_total - (logits[target as usize] - top) };
+            let (top, log_total) = (*log_sum_exp, *loss);
+            *log_sum_exp = top + log_total;
+            *loss = if target == self.ignore_index { 0.0 } else { log_total - (logits[target as usize] - top) };
         }
     }
 

@@ -6,7 +6,7 @@ use pelton_runtime::memory::{OutOfMemory, Scratch};
 use pelton_runtime::pool;
 
 use super::forward::{self, RunningSoftmax};
-use super::head::{Buffers, Head, Horizon, STAIR, pack, padded, take_rows, tile_len};
+use super::head::{Buffers, FEW_QUERIES, Head, Horizon, STAIR, pack, padded, take_rows, tile_len};
 use super::{Attention, Gradients, Heads, Output, Sizes, for_each_task};
 use crate::gemm::{Matrix, Start, multiply_serial, spans};
 use crate::math::lanes::{EXP_NORMAL, exp_above};
@@ -145,15 +145,18 @@ impl<'a> Queries<'a> {
         let (key_stride, value_stride) = (padded(head.key.cols), padded(head.value.cols));
         key_grad.fill(0.0);
         value_grad.fill(0.0);
-        let key = pack(take_rows(head.key, tile.clone()), packed_key);
-        let flipped_key = pack(key.transposed(), flipped_key);
-        let flipped_value = pack(take_rows(head.value, tile.clone()).transposed(), flipped_value);
+        let mut key = take_rows(head.key, tile.clone());
+        let (mut key_columns, mut value_columns) = (key.transposed(), take_rows(head.value, tile.clone()).transposed());
+        if grad.rows > FEW_QUERIES {
+            key = pack(key, packed_key);
+            (key_columns, value_columns) = (pack(key.transposed(), flipped_key), pack(value_columns, flipped_value));
+        }
 
         for block in spans(head.seeing(&(0..grad.rows), tile.start), BLOCK) {
             for (strip, keys) in head.strips(&block, tile.clone()) {
                 let (first, seen) = ((strip.start - block.start) * stride, keys.len());
                 let (weights, score_grads) = (&mut weights[first..], &mut score_grads[first..]);
-                for (left, right, out) in [(head.query, flipped_key, &mut *weights), (grad, flipped_value, score_grads)]
+                for (left, right, out) in [(head.query, key_columns, &mut *weights), (grad, value_columns, score_grads)]
                 {
                     multiply_serial(
                         take_rows(left, strip.clone()),

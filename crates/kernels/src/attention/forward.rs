@@ -5,7 +5,7 @@ use std::ops::Range;
 use pelton_runtime::DisjointSlice;
 use pelton_runtime::memory::OutOfMemory;
 
-use super::head::{Buffers, Head, Horizon, STRIP, pack, padded, take_rows, tile_len};
+use super::head::{Buffers, FEW_QUERIES, Head, Horizon, STRIP, pack, padded, take_rows, tile_len};
 use super::{Attention, Output, Sizes, for_each_task};
 use crate::gemm::{Matrix, Start, multiply_serial, spans};
 use crate::math::lanes::{EXP_NORMAL, exp_above, log};
@@ -14,8 +14,6 @@ use crate::simd::{Lanes, Vector, dispatch, for_lanes};
 
 /// The queries that share the packing of a tile.
 pub const BLOCK: usize = 256;
-/// So few queries read the keys and values in place.
-const FEW_QUERIES: usize = 4;
 
 impl Attention<'_> {
     pub fn forward(&self, result: &mut [f32], log_sum_exp: &mut [f32]) -> Result<(), OutOfMemory> {

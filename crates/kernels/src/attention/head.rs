@@ -13,6 +13,8 @@ use crate::simd::{MOST_LANES, Vector, for_lanes};
 pub const STRIP: usize = 48;
 /// The steps in which a causal pass follows the diagonal. Tiles and blocks are multiples of it, so that they line up.
 pub const STAIR: usize = MOST_LANES;
+/// So few queries read the keys and values in place.
+pub const FEW_QUERIES: usize = 4;
 /// The elements of a tile of keys, which should stay in L1.
 const TILE_ELEMENTS: usize = 8 << 10;
 
