@@ -9,6 +9,7 @@ pub enum ErrorKind {
     Value,
     DType,
     Index,
+    Axis,
     Overflow,
     ZeroDivision,
     Memory,

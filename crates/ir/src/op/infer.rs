@@ -160,7 +160,7 @@ pub(super) fn has_dtype(role: &str, input: &TensorType, dtype: DType) -> Result<
 }
 
 fn has_axis(x: &TensorType, axis: usize) -> Result<()> {
-    ensure!(axis < x.rank(), Index, "shape {} has no axis {axis}", x.shape);
+    ensure!(axis < x.rank(), Axis, "shape {} has no axis {axis}", x.shape);
     Ok(())
 }
 

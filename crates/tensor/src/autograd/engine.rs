@@ -1,0 +1,192 @@
+//! The backward pass. It keeps no state between calls, so an error anywhere in it leaves nothing behind.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use pelton_ir::{BinaryOp, Op, Result, Size, ensure, error};
+use pelton_runtime::sync::lock;
+use smallvec::{SmallVec, smallvec};
+
+use super::node::{Cotangent, Cotangents, Edge, Listener, Node, Pull, Role};
+use crate::mode::Mode;
+use crate::{Handle, Tensor};
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Options {
+    /// Keeps what the tape has saved, so that it can be walked again.
+    pub retain_graph: bool,
+    /// Records the pass itself, so that its results can be differentiated.
+    pub create_graph: bool,
+}
+
+/// An output, and its gradient unless it has one element.
+pub type Root = (Tensor, Option<Tensor>);
+
+/// Adds the gradient of `roots` to the `grad` of every leaf that they depend on.
+pub fn backward(roots: &[Root], options: Options) -> Result<()> {
+    Pass { options, useful: None, pending: BTreeMap::new() }.run(roots, |_, _| {})
+}
+
+/// The gradient of `roots` by each of `inputs`, or none where they do not depend on it. No `grad` changes.
+pub fn gradients(roots: &[Root], inputs: &[Tensor], options: Options) -> Result<Vec<Option<Tensor>>> {
+    let mut targets: HashMap<u64, Vec<(usize, usize)>> = HashMap::new();
+    for (position, input) in inputs.iter().enumerate() {
+        let edge = input.tracked_edge("grad")?;
+        targets.entry(edge.node.order).or_default().push((edge.output, position));
+    }
+    let oldest = targets.keys().copied().min().unwrap_or(u64::MAX);
+    let mut between = Vec::new();
+    walk(roots.iter().map(|(output, _)| output), |node| {
+        between.extend((node.order >= oldest).then_some(node));
+        node.order > oldest
+    });
+    between.sort_unstable_by_key(|node| node.order);
+    let mut useful = HashSet::new();
+    for node in between {
+        let leads_on = node.inputs.iter().flatten().any(|edge| useful.contains(&edge.node.order));
+        useful.extend((leads_on || targets.contains_key(&node.order)).then_some(node.order));
+    }
+    let mut found = vec![None; inputs.len()];
+    Pass { options, useful: Some(useful), pending: BTreeMap::new() }.run(roots, |node, grads| {
+        for &(output, position) in targets.get(&node.order).into_iter().flatten() {
+            found[position] = grads.get(output).cloned().flatten();
+        }
+    })?;
+    Ok(found)
+}
+
+/// Whether somebody may differentiate `outputs` by anything but `variables`: a leaf, or an outer call's variable.
+pub fn depends_on_more(outputs: &[Tensor], variables: &[Tensor]) -> bool {
+    let own: HashSet<_> = variables.iter().flat_map(|variable| &variable.edge).map(|edge| edge.node.order).collect();
+    let mut found = false;
+    walk(outputs.iter(), |node| {
+        found |= match &node.role {
+            Role::Leaf => true,
+            Role::Variable { is_released } => !is_released.load(Relaxed) && !own.contains(&node.order),
+            Role::Rule(_) => false,
+        };
+        !found
+    });
+    found
+}
+
+/// Visits each node behind `outputs` once, going on behind it if `visit` says so.
+fn walk<'a>(outputs: impl Iterator<Item = &'a Tensor>, mut visit: impl FnMut(&'a Node) -> bool) {
+    let mut edges: Vec<&Edge> = outputs.flat_map(|output| &output.edge).collect();
+    let mut seen = HashSet::new();
+    while let Some(Edge { node, .. }) = edges.pop() {
+        if seen.insert(node.order) && visit(node) {
+            edges.extend(node.inputs.iter().flatten());
+        }
+    }
+}
+
+type Grads = SmallVec<[Option<Tensor>; 1]>;
+
+struct Pass {
+    options: Options,
+    /// The nodes on a way to what is asked for; none if that is every leaf.
+    useful: Option<HashSet<u64>>,
+    /// By order: the newest node has had all its contributions, since only newer ones can use it.
+    pending: BTreeMap<u64, (Arc<Node>, Grads)>,
+}
+
+impl Pass {
+    fn run(mut self, roots: &[Root], mut arrived: impl FnMut(&Node, &[Option<Tensor>])) -> Result<()> {
+        let _mode = Mode { grad: self.options.create_graph, autocast: None }.enter();
+        for (output, seed) in roots {
+            let edge = output.tracked_edge("backward")?;
+            self.contribute(edge, Cotangent::Dense(seeded(output, seed.as_ref())?))?;
+        }
+        while let Some((_, (node, mut grads))) = self.pending.pop_last() {
+            self.notify(&node, &mut grads)?;
+            arrived(&node, &grads);
+            let needs: SmallVec<[bool; 8]> =
+                node.inputs.iter().map(|edge| edge.as_ref().is_some_and(|edge| self.is_useful(edge))).collect();
+            if needs.contains(&true) {
+                let cotangents = self.pull(&Pull { grads: &grads, needs: &needs, node: &node })?;
+                drop(grads);
+                for (edge, cotangent) in node.inputs.iter().zip(cotangents) {
+                    edge.as_ref()
+                        .zip(cotangent)
+                        .map_or(Ok(()), |(edge, cotangent)| self.contribute(edge, cotangent))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn is_useful(&self, edge: &Edge) -> bool {
+        self.useful.as_ref().is_none_or(|useful| useful.contains(&edge.node.order))
+    }
+
+    fn pull(&self, pull: &Pull<'_>) -> Result<Cotangents> {
+        let Role::Rule(rule) = &pull.node.role else {
+            return Ok(smallvec![pull.grads[0].clone().map(Cotangent::Dense)]);
+        };
+        let rule = if self.options.retain_graph { lock(rule).clone() } else { lock(rule).take() };
+        let freed =
+            || error!(Runtime, "backward: an earlier pass has freed this graph; give that one retain_graph=True");
+        rule.ok_or_else(freed)?.pull(pull)
+    }
+
+    fn contribute(&mut self, edge: &Edge, cotangent: Cotangent) -> Result<()> {
+        if !self.is_useful(edge) {
+            return Ok(());
+        }
+        let (_, grads) = self.pending.entry(edge.node.order).or_insert_with(|| (edge.node.clone(), Grads::new()));
+        if grads.len() <= edge.output {
+            grads.resize(edge.output + 1, None);
+        }
+        grads[edge.output] = Some(match (grads[edge.output].take(), cotangent) {
+            (None, Cotangent::Dense(grad)) => grad,
+            (Some(sum), Cotangent::Dense(grad)) => sum.absorb(&Op::Binary(BinaryOp::Add), &[&grad])?,
+            (sum, Cotangent::Sparse(sparse)) => {
+                let (ty, op, operands) = *sparse;
+                sum.map_or_else(|| Tensor::full(ty, 0), Ok)?
+                    .absorb(&op, &operands.iter().collect::<SmallVec<[_; 2]>>())?
+            }
+        });
+        Ok(())
+    }
+
+    /// Runs the hooks, and then leaves what they made with the handles that collect it.
+    fn notify(&self, node: &Node, grads: &mut Grads) -> Result<()> {
+        let mut listeners = node.listeners();
+        listeners.sort_by_key(|(_, listener)| matches!(listener, Listener::Grad(_)));
+        for (output, listener) in listeners {
+            let Some(Some(grad)) = grads.get_mut(output) else { continue };
+            match listener {
+                Listener::Hook(hook) => {
+                    if let Some(replacement) = hook(grad)? {
+                        *grad = replacement.as_gradient_of(grad.ty(), "the gradient that a hook returned")?;
+                    }
+                }
+                Listener::Grad(slot) => {
+                    if let Some(slot) = slot.upgrade().filter(|_| self.useful.is_none()) {
+                        Handle::accumulate_grad(slot, grad.clone())?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The seed waits for the output, so that a failed forward pass poisons every gradient and no weight is updated.
+fn seeded(output: &Tensor, seed: Option<&Tensor>) -> Result<Tensor> {
+    let seed = match seed {
+        Some(seed) => seed.as_gradient_of(output.ty(), "backward: the gradient")?,
+        None => {
+            let shape = output.shape();
+            ensure!(
+                shape.element_count() == Size::ONE,
+                Value,
+                "backward: an output of shape {shape} needs a gradient to start from; pass one, or sum the output"
+            );
+            Tensor::full(output.ty().clone(), 1)?
+        }
+    };
+    seed.after(&[&output.detach()])
+}

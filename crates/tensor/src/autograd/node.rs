@@ -1,0 +1,222 @@
+//! The tape: nodes that point to the nodes that made their inputs.
+
+use std::cell::{Cell, RefCell};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
+
+use pelton_ir::{Op, Result, Shape, TensorType, ensure, error};
+use pelton_runtime::sync::lock;
+use smallvec::SmallVec;
+
+use crate::Tensor;
+use crate::handle::Slot;
+
+/// One result of one node.
+#[derive(Clone)]
+pub(crate) struct Edge {
+    pub node: Arc<Node>,
+    pub output: usize,
+}
+
+pub(super) type Edges = SmallVec<[Option<Edge>; 3]>;
+
+pub(crate) struct Node {
+    /// Larger than that of every node that it depends on.
+    pub(super) order: u64,
+    pub(super) inputs: Edges,
+    pub(super) role: Role,
+    listeners: Mutex<Vec<(usize, Listener)>>,
+}
+
+pub(super) enum Role {
+    /// What `backward` leaves a gradient with.
+    Leaf,
+    /// An identity, which marks what one call of `grad` differentiates by. Afterwards it is released.
+    Variable { is_released: AtomicBool },
+    /// Empty once a backward pass has freed what it kept.
+    Rule(Mutex<Option<Arc<dyn Rule>>>),
+}
+
+pub(super) trait Rule: Send + Sync {
+    fn pull(&self, pull: &Pull<'_>) -> Result<Cotangents>;
+}
+
+/// One for each input of a node.
+pub(super) type Cotangents = SmallVec<[Option<Cotangent>; 3]>;
+
+pub(super) enum Cotangent {
+    Dense(Tensor),
+    /// Zeros of `ty`, to which `op` adds `operands`. Slicing a tensor many times then costs no more than its size.
+    Sparse(Box<(TensorType, Op, SmallVec<[Tensor; 2]>)>),
+}
+
+/// What a node is asked in a backward pass.
+pub struct Pull<'a> {
+    /// For each result; those that nothing used have none.
+    pub grads: &'a [Option<Tensor>],
+    /// For each input, whether its gradient is wanted.
+    pub needs: &'a [bool],
+    pub(super) node: &'a Arc<Node>,
+}
+
+impl Pull<'_> {
+    /// Puts a kept result back on the tape. A node cannot keep it there, or it would own itself.
+    pub fn result(&self, output: usize, value: &Tensor) -> Tensor {
+        Tensor { edge: Some(Edge { node: self.node.clone(), output }), data: value.data.clone() }
+    }
+}
+
+type HookFunction = dyn Fn(&Tensor) -> Result<Option<Tensor>> + Send + Sync;
+
+#[derive(Clone)]
+pub(super) enum Listener {
+    Hook(Arc<HookFunction>),
+    Grad(Weak<Slot>),
+}
+
+impl Node {
+    pub(super) fn new(inputs: Edges, role: Role) -> Arc<Self> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Arc::new(Self { order: NEXT.fetch_add(1, Relaxed), inputs, role, listeners: Mutex::default() })
+    }
+
+    pub(super) fn with_rule(inputs: &[&Tensor], rule: Arc<dyn Rule>) -> Arc<Self> {
+        Self::new(inputs.iter().map(|input| input.edge.clone()).collect(), Role::Rule(Mutex::new(Some(rule))))
+    }
+
+    /// A copy, since a hook may add or remove hooks.
+    pub(super) fn listeners(&self) -> Vec<(usize, Listener)> {
+        lock(&self.listeners).clone()
+    }
+}
+
+/// A tape can be a million nodes long, so deep drops are put off until the stack has unwound.
+impl Drop for Node {
+    fn drop(&mut self) {
+        const DEEPEST: usize = 32;
+        thread_local! {
+            static DEPTH: Cell<usize> = const { Cell::new(0) };
+            static PUT_OFF: RefCell<Vec<(Edges, Role)>> = const { RefCell::new(Vec::new()) };
+        }
+
+        let parts = (std::mem::take(&mut self.inputs), std::mem::replace(&mut self.role, Role::Leaf));
+        let depth = DEPTH.replace(DEPTH.get() + 1);
+        if depth >= DEEPEST {
+            // A thread that is ending has no list any more, and must not recurse either.
+            let mut parts = Some(parts);
+            let _ = PUT_OFF.try_with(|list| list.borrow_mut().extend(parts.take()));
+            std::mem::forget(parts);
+        } else {
+            drop(parts);
+            while depth == 0
+                && let Ok(Some(parts)) = PUT_OFF.try_with(|list| list.borrow_mut().pop())
+            {
+                drop(parts);
+            }
+        }
+        DEPTH.set(depth);
+    }
+}
+
+impl Edge {
+    pub fn leaf(slot: &Arc<Slot>) -> Self {
+        let edge = Self { node: Node::new(Edges::new(), Role::Leaf), output: 0 };
+        edge.deliver_to(slot);
+        edge
+    }
+
+    pub fn is_leaf(&self) -> bool {
+        matches!(self.node.role, Role::Leaf)
+    }
+
+    /// Makes `backward` add this result's gradient to the slot's.
+    pub fn deliver_to(&self, slot: &Arc<Slot>) {
+        let mut listeners = lock(&self.node.listeners);
+        if !listeners.iter().any(|(_, known)| matches!(known, Listener::Grad(to) if to.as_ptr() == Arc::as_ptr(slot))) {
+            listeners.push((self.output, Listener::Grad(Arc::downgrade(slot))));
+        }
+    }
+}
+
+/// A registered hook. Dropping this leaves it in place.
+pub struct Hook {
+    node: Weak<Node>,
+    function: Weak<HookFunction>,
+}
+
+impl Hook {
+    pub fn remove(&self) {
+        // Holding the function here keeps its drop, which can run a host's code, out of the lock.
+        if let (Some(node), Some(function)) = (self.node.upgrade(), self.function.upgrade()) {
+            lock(&node.listeners).retain(|(_, known)| !matches!(known, Listener::Hook(f) if Arc::ptr_eq(f, &function)));
+        }
+    }
+}
+
+impl Tensor {
+    /// `function` sees each gradient of this tensor, and may replace it.
+    pub fn add_hook(&self, function: impl Fn(&Self) -> Result<Option<Self>> + Send + Sync + 'static) -> Result<Hook> {
+        let (edge, function): (_, Arc<HookFunction>) = (self.tracked_edge("register_hook")?, Arc::new(function));
+        let hook = Hook { node: Arc::downgrade(&edge.node), function: Arc::downgrade(&function) };
+        lock(&edge.node.listeners).push((edge.output, Listener::Hook(function)));
+        Ok(hook)
+    }
+
+    /// The same value as something to differentiate by. Gradients still pass through it to where it came from.
+    pub fn variable(&self) -> Result<Self> {
+        ensure!(self.dtype().is_float(), DType, "only floats have gradients, not {}", self.dtype());
+        let role = Role::Variable { is_released: AtomicBool::new(false) };
+        let node = Node::new([self.edge.clone()].into_iter().collect(), role);
+        Ok(Self { data: self.data.clone(), edge: Some(Edge { node, output: 0 }) })
+    }
+
+    /// Tells [`depends_on_more`](super::depends_on_more) that nobody will differentiate by this variable again.
+    pub fn release_variable(&self) {
+        if let Some(Role::Variable { is_released }) = self.edge.as_ref().map(|edge| &edge.node.role) {
+            is_released.store(true, Relaxed);
+        }
+    }
+
+    pub(crate) fn tracked_edge(&self, purpose: &str) -> Result<&Edge> {
+        self.edge.as_ref().ok_or_else(|| {
+            error!(Runtime, "{purpose}: this {} does not require a gradient; was it made under no_grad()?", self.ty())
+        })
+    }
+
+    /// A gradient from outside, checked and converted for a value of type `ty`.
+    pub(super) fn as_gradient_of(&self, ty: &TensorType, source: &str) -> Result<Self> {
+        let (given, expected): (&Shape, _) = (self.shape(), &ty.shape);
+        ensure!(given.may_equal(expected), Value, "{source} has shape {given}, but its tensor has shape {expected}");
+        self.astype(ty.dtype)?.unshared()
+    }
+}
+
+struct Custom<F> {
+    inputs: Vec<TensorType>,
+    backward: F,
+}
+
+impl<F: Fn(&Pull<'_>) -> Result<Vec<Option<Tensor>>> + Send + Sync> Rule for Custom<F> {
+    fn pull(&self, pull: &Pull<'_>) -> Result<Cotangents> {
+        let (grads, count) = ((self.backward)(pull)?, self.inputs.len());
+        ensure!(grads.len() == count, Value, "backward gave {} gradients for {count} inputs", grads.len());
+        let checked = |((grad, ty), &needed): ((Option<Tensor>, _), _)| {
+            let grad = grad.filter(|_| needed).map(|grad| grad.as_gradient_of(ty, "a gradient from a custom backward"));
+            Ok(grad.transpose()?.map(Cotangent::Dense))
+        };
+        grads.into_iter().zip(&self.inputs).zip(pull.needs).map(checked).collect()
+    }
+}
+
+/// Puts the float `outputs` on the tape as one step from `inputs`, whose gradients `backward` gives.
+pub fn record_custom(
+    inputs: &[&Tensor],
+    outputs: &mut [Tensor],
+    backward: impl Fn(&Pull<'_>) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
+) {
+    let rule = Custom { inputs: inputs.iter().map(|input| input.ty().clone()).collect(), backward };
+    let node = crate::dispatch::is_recorded(inputs).then(|| Node::with_rule(inputs, Arc::new(rule)));
+    for (output, tensor) in outputs.iter_mut().enumerate() {
+        tensor.edge = node.clone().filter(|_| tensor.dtype().is_float()).map(|node| Edge { node, output });
+    }
+}

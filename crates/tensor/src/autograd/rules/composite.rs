@@ -1,0 +1,50 @@
+use pelton_ir::{Axes, Composite, Reduction, Result, bail};
+
+use super::{Backward, Cotangents, Reads};
+use crate::Tensor;
+use crate::dispatch::apply;
+
+/// None for a composite that has no rule of its own.
+pub(super) fn reads(composite: Composite) -> Option<Reads> {
+    Some(match composite {
+        Composite::Activation(activation) if activation.derives_from_output() => Reads::Results,
+        Composite::Activation(_) => Reads::Inputs,
+        Composite::Linear => Reads::OtherFactor,
+        Composite::Softmax { .. } => Reads::Results,
+        Composite::Norm { .. } | Composite::CrossEntropy { .. } => Reads::InputsAndStatistics,
+        Composite::Attention { .. } => Reads::Everything,
+        _ => return None,
+    })
+}
+
+pub(super) fn pull(composite: Composite, step: &Backward<'_>) -> Result<Cotangents> {
+    let (grad, input, statistic) = (step.grad, |input| step.input(input), |output| step.side_result(output));
+    let (backward, operands) = match composite {
+        Composite::Linear => {
+            return step.each(|operand| match operand {
+                0 => grad.matmul(&input(1)),
+                1 => grad.as_rows()?.transposed()?.matmul(&input(0).as_rows()?),
+                _ => grad.reduce(Reduction::Sum, Axes::all(grad.rank() - 1), false),
+            });
+        }
+        Composite::Activation(activation) => {
+            let saved = if activation.derives_from_output() { step.result() } else { input(0) };
+            (Composite::ActivationGrad(activation), vec![saved])
+        }
+        Composite::Softmax { log } => (Composite::SoftmaxGrad { log }, vec![step.result()]),
+        Composite::Norm { norm, eps } => {
+            (Composite::NormGrad { norm, eps }, vec![input(0), input(1), statistic(1), statistic(2)])
+        }
+        Composite::CrossEntropy { ignore_index } => {
+            (Composite::CrossEntropyGrad { ignore_index }, vec![input(0), input(1), statistic(1)])
+        }
+        Composite::Attention { scale, causal } => {
+            let mut operands = step.inputs();
+            operands.splice(3..3, [step.result(), statistic(1)]);
+            (Composite::AttentionGrad { scale, causal }, operands)
+        }
+        _ => bail!(Unsupported, "{} has no derivative", composite.name()),
+    };
+    let grads = apply(&backward.into(), &[grad].into_iter().chain(&operands).collect::<Vec<&Tensor>>())?;
+    step.each(|operand| Ok(grads[operand].clone()))
+}

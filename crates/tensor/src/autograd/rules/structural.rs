@@ -1,0 +1,151 @@
+//! Derivatives of the primitives that move, reduce or multiply elements.
+
+use pelton_ir::CompareOp::{Eq, Ne};
+use pelton_ir::{Axes, BinaryOp, Combine, Convolution, Op, Reduction, Result, Shape, Size, Span, TensorType, bail};
+use smallvec::{SmallVec, smallvec};
+
+use super::{Backward, Cotangent, Cotangents, Reads};
+use crate::Tensor;
+use crate::dispatch::apply_one;
+
+pub(super) fn reads(op: &Op) -> Reads {
+    match op {
+        Op::Select | Op::Gather { .. } | Op::Scatter { .. } => Reads::Indices,
+        Op::MatMul | Op::Conv(_) | Op::ConvTranspose { .. } | Op::ConvWeightGrad { .. } => Reads::OtherFactor,
+        Op::Reduce { reduction: Reduction::Sum, .. } | Op::Scan { reduction: Reduction::Sum, .. } => Reads::Nothing,
+        Op::Reduce { .. } | Op::Scan { .. } => Reads::Everything,
+        Op::MaxPool(_) => Reads::Results,
+        _ => Reads::Nothing,
+    }
+}
+
+pub(super) fn pull(op: &Op, step: &Backward<'_>) -> Result<Cotangents> {
+    let (grad, shape) = (step.grad, |input: usize| &step.ty(input).shape);
+    let sparse = |op, operands| Ok(smallvec![Some(Cotangent::Sparse(Box::new((step.ty(0).clone(), op, operands))))]);
+    match op {
+        Op::Cast(_) => step.each(|_| grad.astype(step.ty(0).dtype)),
+        Op::Copy | Op::After => Ok(smallvec![Some(Cotangent::Dense(grad.clone()))]),
+        Op::Select => step.each(|input| {
+            let (if_true, if_false) = if input == 1 { (grad.into(), 0.into()) } else { (0.into(), grad.into()) };
+            step.input(0).select(if_true, if_false)?.sum_to(shape(input))
+        }),
+        Op::Reshape(_) => step.each(|_| grad.reshape(shape(0).clone())),
+        Op::Permute(order) => step.each(|_| grad.unpermute(order)),
+        Op::Broadcast(_) => step.each(|_| grad.sum_to(shape(0))),
+        Op::Slice(window) => {
+            sparse(Op::SliceUpdate { window: window.clone(), combine: Combine::Add }, smallvec![grad.clone()])
+        }
+        Op::SliceUpdate { window, combine } => step.each(|input| match (input, combine) {
+            (0, Combine::Add) => Ok(grad.clone()),
+            (0, Combine::Replace) => apply_one(op, &[grad, &grad.number(0)?]),
+            _ => grad.slice(window.clone())?.sum_to(shape(1)),
+        }),
+        Op::Concat { axis } => {
+            let lengths = (0..step.pull.needs.len()).map(|part| &shape(part)[*axis]);
+            let starts: Vec<_> =
+                lengths.scan(Size::ZERO, |end, len| Some(std::mem::replace(end, &*end + len))).collect();
+            step.each(|part| grad.narrow(*axis, Span::new(&starts[part], &shape(part)[*axis])))
+        }
+        Op::Reduce { reduction, axes, .. } => step.each(|_| reduce(*reduction, *axes, step)),
+        Op::Scan { reduction: Reduction::Sum, axis } => step.each(|_| grad.flip(*axis)?.then(op)?.flip(*axis)),
+        Op::Scan { reduction: Reduction::Prod, axis } => step.each(|_| running_product(*axis, step)),
+        Op::Gather { axis } => {
+            let (scatter, indices) = (Op::Scatter { axis: *axis, combine: Combine::Add }, step.input(1));
+            let spread = grad.shape().with(*axis, shape(0)[*axis].clone());
+            if spread == *shape(0) {
+                return sparse(scatter, smallvec![indices, grad.clone()]);
+            }
+            let zeros = Tensor::full(TensorType::new(grad.dtype(), spread), 0)?;
+            step.each(|_| apply_one(&scatter, &[&zeros, &indices, grad])?.sum_to(shape(0)))
+        }
+        Op::Scatter { axis, combine } => step.each(|input| match (input, combine) {
+            (0, Combine::Add) => Ok(grad.clone()),
+            (0, Combine::Replace) => apply_one(op, &[grad, &step.input(1), &grad.number(0)?]),
+            _ => grad.take_along_axis(&step.input(1), *axis)?.sum_to(shape(2)),
+        }),
+        Op::MatMul => step.each(|input| match input {
+            0 => grad.matmul(&step.input(1).transposed()?)?.sum_to(shape(0)),
+            _ if shape(1).len() == 2 => step.input(0).as_rows()?.transposed()?.matmul(&grad.as_rows()?),
+            _ => step.input(0).transposed()?.matmul(grad)?.sum_to(shape(1)),
+        }),
+        Op::Conv(conv) => step.each(|input| match input {
+            0 => conv_transpose(conv, grad, &step.input(1), shape(0)),
+            _ => conv_weight_grad(conv, &step.input(0), grad, shape(1)),
+        }),
+        Op::ConvTranspose { conv, .. } => step.each(|input| match input {
+            0 => apply_one(&Op::Conv(conv.clone()), &[grad, &step.input(1)]),
+            _ => conv_weight_grad(conv, grad, &step.input(0), shape(1)),
+        }),
+        Op::ConvWeightGrad { conv, .. } => step.each(|input| match input {
+            0 => conv_transpose(conv, &step.input(1), grad, shape(0)),
+            _ => apply_one(&Op::Conv(conv.clone()), &[&step.input(0), grad]),
+        }),
+        Op::MaxPool(_) => step.each(|_| max_pool(step)),
+        _ => bail!(Unsupported, "{} has no derivative", op.name()),
+    }
+}
+
+fn conv_transpose(conv: &Convolution, y: &Tensor, weight: &Tensor, x: &Shape) -> Result<Tensor> {
+    apply_one(&Op::ConvTranspose { conv: conv.clone(), space: x[2..].into() }, &[y, weight])
+}
+
+fn conv_weight_grad(conv: &Convolution, x: &Tensor, y: &Tensor, weight: &Shape) -> Result<Tensor> {
+    apply_one(&Op::ConvWeightGrad { conv: conv.clone(), kernel: weight[2..].into() }, &[x, y])
+}
+
+fn reduce(reduction: Reduction, axes: Axes, step: &Backward<'_>) -> Result<Tensor> {
+    let shape = &step.ty(0).shape;
+    let kept = shape.reduced(axes, true);
+    let grad = step.grad.reshape(kept.clone())?;
+    match reduction {
+        Reduction::Sum => grad.broadcast_to(shape.clone()),
+        Reduction::Max | Reduction::Min => {
+            let x = step.input(0);
+            let winners = x.compare(Eq, step.result().reshape(kept)?)?.binary(BinaryOp::Or, x.compare(Ne, &x)?)?;
+            let share = grad.astype(grad.dtype().widened())?.div(winners.reduce(Reduction::Sum, axes, true)?)?;
+            share.astype(grad.dtype())?.mul(winners)
+        }
+        // The product of all others, without a division, so that zeros are right.
+        Reduction::Prod => {
+            let others = (0..shape.len()).filter(|&axis| !axes.contains(axis));
+            let (last, order) = (others.clone().count(), others.chain(axes.iter()).collect::<SmallVec<[_; 4]>>());
+            let grouped = step.input(0).permute(&order)?;
+            let rows = grouped.merge_axes(last..shape.len())?;
+            let after = product_before(&rows.flip(last)?, last)?.flip(last)?;
+            product_before(&rows, last)?.mul(after)?.reshape(grouped.shape().clone())?.unpermute(&order)?.mul(grad)
+        }
+    }
+}
+
+/// Moves the elements along an axis, toward its end for a positive distance, and fills what that leaves.
+fn shifted(x: &Tensor, axis: usize, distance: i64, fill: i64) -> Result<Tensor> {
+    let len = &x.shape()[axis];
+    let padded = x.pad_axis(axis, distance.max(0), (-distance).max(0), fill.into())?;
+    padded.narrow(axis, Span::new((-distance).max(0), len))
+}
+
+fn product_before(x: &Tensor, axis: usize) -> Result<Tensor> {
+    shifted(x, axis, 1, 1)?.scan(Reduction::Prod, axis)
+}
+
+/// Solves `sum[i] = grad[i] + x[i + 1] * sum[i + 1]` by doubling, which needs no division either.
+fn running_product(axis: usize, step: &Backward<'_>) -> Result<Tensor> {
+    let (x, len) = (step.input(0), step.ty(0).shape[axis].known()? as i64);
+    let (mut sum, mut factor, mut reach) = (step.grad.clone(), shifted(&x, axis, -1, 0)?, 1);
+    while reach < len {
+        sum = sum.add(factor.mul(shifted(&sum, axis, -reach, 0)?)?)?;
+        factor = factor.mul(shifted(&factor, axis, -reach, 0)?)?;
+        reach *= 2;
+    }
+    shifted(&step.result(), axis, 1, 1)?.mul(sum)
+}
+
+fn max_pool(step: &Backward<'_>) -> Result<Tensor> {
+    let TensorType { dtype, shape } = step.ty(0);
+    let flat = |x: &Tensor| x.merge_axes(2..shape.len());
+    // Made with the channels last, as convolutions like them.
+    let zeros = Tensor::full(TensorType::new(*dtype, [&shape[0], &Shape::product(&shape[2..]), &shape[1]]), 0)?;
+    let zeros = zeros.absorb(&Op::Permute(smallvec![0, 2, 1]), &[])?;
+    let scatter = Op::Scatter { axis: 2, combine: Combine::Add };
+    zeros.absorb(&scatter, &[&flat(&step.side_result(1))?, &flat(step.grad)?])?.reshape(shape.clone())
+}

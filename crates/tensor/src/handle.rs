@@ -1,0 +1,257 @@
+//! The only thing that changes: a handle, which in-place operations point at a new value.
+
+use std::sync::{Arc, Mutex, Weak};
+
+use pelton_ir::{BinaryOp, Combine, Op, Result, Window, ensure};
+use pelton_runtime::sync::lock;
+use smallvec::SmallVec;
+
+use crate::autograd::Edge;
+use crate::ops::{Index, Operand, assignment, binary, promoted_in_place};
+use crate::tensor::Data;
+use crate::{Tensor, dispatch, mode, trace, watch};
+
+/// Clones point to one slot, and see each other's changes.
+#[derive(Clone)]
+pub struct Handle {
+    slot: Arc<Slot>,
+    /// Reads and writes bypass the tape, as through PyTorch's `.data`.
+    untracked: bool,
+}
+
+pub(crate) struct Slot {
+    contents: Mutex<Contents>,
+    /// For a view: the handle that it was taken from, and the oldest living one behind that.
+    bases: [Weak<Slot>; 2],
+    pub born: u64,
+}
+
+struct Contents {
+    value: Tensor,
+    grad: Option<Handle>,
+    /// Outlasts a pause in `requires_grad`, so that hooks do.
+    leaf: Option<Edge>,
+    is_state: bool,
+}
+
+impl Handle {
+    #[inline]
+    pub fn new(value: Tensor) -> Self {
+        Self::with(value, Default::default(), watch::now())
+    }
+
+    /// One that counts as older than any function that is running.
+    pub(crate) fn global(value: Tensor) -> Self {
+        Self::with(value, Default::default(), 0)
+    }
+
+    /// A handle to a slice or other view of this one's value. It refuses changes, which this one would not see.
+    pub fn view(&self, value: Tensor) -> Self {
+        let oldest = self.slot.bases.iter().rfind(|base| base.strong_count() > 0).cloned();
+        Self::with(value, [Arc::downgrade(&self.slot), oldest.unwrap_or_default()], watch::now())
+    }
+
+    #[inline]
+    fn with(value: Tensor, bases: [Weak<Slot>; 2], born: u64) -> Self {
+        let contents = Mutex::new(Contents { value, grad: None, leaf: None, is_state: false });
+        Self { slot: Arc::new(Slot { contents, bases, born }), untracked: false }
+    }
+
+    #[inline]
+    pub fn get(&self) -> Tensor {
+        let value = self.tracked();
+        if self.untracked { value.data.into() } else { value }
+    }
+
+    /// For what no write changes behind a function's back, such as the shape. `look` must not use any handle.
+    #[inline]
+    pub fn peek<R>(&self, look: impl FnOnce(&Tensor) -> R) -> R {
+        look(&lock(&self.slot.contents).value)
+    }
+
+    #[inline]
+    fn tracked(&self) -> Tensor {
+        watch::read(&self.slot, self.peek(Tensor::clone))
+    }
+
+    #[must_use]
+    pub fn data(&self) -> Self {
+        Self { slot: self.slot.clone(), untracked: true }
+    }
+
+    /// From now on, an update that fails leaves the old value.
+    pub fn mark_state(&self) {
+        lock(&self.slot.contents).is_state = true;
+    }
+
+    pub fn is_view(&self) -> bool {
+        self.slot.bases.iter().any(|base| base.strong_count() > 0)
+    }
+}
+
+/// Gradients.
+impl Handle {
+    pub fn is_leaf(&self) -> bool {
+        self.get().edge.is_none_or(|edge| edge.is_leaf())
+    }
+
+    pub fn set_requires_grad(&self, requires_grad: bool) -> Result<()> {
+        let value = self.get();
+        if value.requires_grad() == requires_grad {
+            return Ok(());
+        }
+        ensure!(self.is_leaf(), Runtime, "only a leaf can stop requiring a gradient; use detach() on a result");
+        ensure!(!self.untracked, Runtime, "`.data` cannot require a gradient; use detach().requires_grad_()");
+        ensure!(value.dtype().is_float(), DType, "only floats can require a gradient, not {}", value.dtype());
+        let leaf = || lock(&self.slot.contents).leaf.get_or_insert_with(|| Edge::leaf(&self.slot)).clone();
+        self.store(Tensor { edge: requires_grad.then(leaf), ..value });
+        Ok(())
+    }
+
+    pub fn grad(&self) -> Option<Self> {
+        lock(&self.slot.contents).grad.clone().filter(|_| !self.untracked)
+    }
+
+    pub fn set_grad(&self, grad: Option<Tensor>) -> Result<()> {
+        ensure!(!self.untracked, Runtime, "`.data` has no gradient; set that of the tensor itself");
+        if let Some(grad) = &grad {
+            let ty = self.peek(|value| value.ty().clone());
+            ensure!(grad.dtype() == ty.dtype, DType, "a tensor of {ty} cannot have a gradient of {}", grad.ty());
+            ensure!(*grad.ty() == ty, Value, "a tensor of {ty} cannot have a gradient of {}", grad.ty());
+        }
+        let grad = grad.map(|grad| grad.unshared().map(Self::new)).transpose()?;
+        let old = std::mem::replace(&mut lock(&self.slot.contents).grad, grad);
+        drop(old);
+        Ok(())
+    }
+
+    /// Makes `backward` fill `grad` here, though this is no leaf.
+    pub fn retain_grad(&self) -> Result<()> {
+        self.get().tracked_edge("retain_grad")?.deliver_to(&self.slot);
+        Ok(())
+    }
+
+    pub(crate) fn accumulate_grad(slot: Arc<Slot>, grad: Tensor) -> Result<()> {
+        let owner = Self { slot, untracked: false };
+        match owner.grad() {
+            _ if !owner.peek(Tensor::requires_grad) => Ok(()),
+            Some(sum) => sum.update(&Op::Binary(BinaryOp::Add), &[&grad]),
+            None => owner.set_grad(Some(grad)),
+        }
+    }
+}
+
+/// Changes.
+impl Handle {
+    /// `self op= other`. The result must have this tensor's shape and kind.
+    pub fn update_binary(&self, op: BinaryOp, other: Operand<'_>) -> Result<()> {
+        let value = self.get();
+        match promoted_in_place(op, &value, other.clone())? {
+            Some(other) => {
+                drop(value);
+                self.update(&Op::Binary(op), &[&other])
+            }
+            None => self.assign(&binary(op, value.into(), other)?),
+        }
+    }
+
+    /// `self[key] = source`
+    pub fn set_item(&self, key: &[Index], source: Operand<'_>) -> Result<()> {
+        let (op, others) = assignment(&self.get(), key, source)?;
+        self.update(&op, &others.iter().collect::<SmallVec<[_; 2]>>())
+    }
+
+    /// Takes the values of `source`, converted and broadcast.
+    pub fn assign(&self, source: &Tensor) -> Result<()> {
+        let (value, is_state) = (self.get(), lock(&self.slot.contents).is_state);
+        let source = source.astype(value.dtype())?;
+        let may_fail = !matches!(&source.data, Data::Array(array) if array.buffer().is_some());
+        if (is_state && may_fail) || (!self.untracked && dispatch::is_recorded(&[&value, &source])) {
+            let op = Op::SliceUpdate { window: Window::whole(value.shape()), combine: Combine::Replace };
+            drop(value);
+            return self.update(&op, &[&source]);
+        }
+        // The old value has no part in this, so a poisoned handle is healed.
+        self.check_writable()?;
+        let source = source.detach();
+        let fitted = match source.shape() == value.shape() {
+            true => source.unshared(),
+            false => source.broadcast_to(value.shape().clone()).and_then(|source| source.copy()),
+        };
+        self.store(Tensor { edge: self.tracked().edge, ..fitted.map_err(|error| error.within("copy_"))? });
+        Ok(())
+    }
+
+    /// Takes another value off the tape, which may differ in dtype and shape.
+    pub fn set_data(&self, source: &Tensor) -> Result<()> {
+        let value = self.tracked();
+        if value.ty() == source.ty() {
+            return self.data().assign(source);
+        }
+        self.data().check_writable()?;
+        ensure!(
+            source.dtype().is_float() || !value.requires_grad(),
+            DType,
+            "a tensor that requires a gradient must stay a float"
+        );
+        ensure!(self.is_leaf(), Runtime, "only a leaf can change its dtype or shape");
+        self.store(Tensor { edge: value.edge, ..source.detach().unshared()? });
+        Ok(())
+    }
+
+    fn update(&self, op: &Op, others: &[&Tensor]) -> Result<()> {
+        let is_state = lock(&self.slot.contents).is_state;
+        Self::update_all(&[self], is_state, op, others)
+    }
+
+    /// Applies `op` to the handles' values and `others`, and points the handles at its results.
+    pub(crate) fn update_all(handles: &[&Self], is_state: bool, op: &Op, others: &[&Tensor]) -> Result<()> {
+        handles.iter().try_for_each(|handle| handle.check_writable())?;
+        // Waiting lets other threads run, so it must be over before the values are read.
+        let device = handles[0].peek(|value| value.device().clone());
+        let ticket = device.stream().ticket()?;
+        let values: SmallVec<[_; 4]> = handles.iter().map(|handle| handle.get()).collect();
+        let inputs: SmallVec<[_; 6]> = values.iter().chain(others.iter().copied()).collect();
+        let is_recorded = !handles[0].untracked && dispatch::is_recorded(&inputs);
+        if is_recorded || trace::is_active() || watch::is_replaying() {
+            drop(ticket);
+            for (handle, result) in handles.iter().zip(dispatch::apply(op, &inputs)?) {
+                handle.store(if is_recorded { result } else { Tensor { edge: handle.tracked().edge, ..result } });
+            }
+            return Ok(());
+        }
+        dispatch::common_device(op, &inputs)?;
+        let launch = dispatch::prepare(&device, op, &inputs)?;
+        drop(inputs);
+        drop(values);
+        launch.start_update(ticket, if is_state { handles.len() } else { 0 }, |results| {
+            for (handle, result) in handles.iter().zip(results) {
+                lock(&handle.slot.contents).value.data = Data::Array(result.clone());
+            }
+        })
+    }
+
+    pub(crate) fn store(&self, value: Tensor) {
+        if let Some(value) = watch::write(&self.slot, value) {
+            // Dropping a value can run a host's code, so it happens after the lock is released.
+            let old = std::mem::replace(&mut lock(&self.slot.contents).value, value);
+            drop(old);
+        }
+    }
+
+    fn check_writable(&self) -> Result<()> {
+        ensure!(
+            !self.is_view(),
+            Runtime,
+            "cannot change a slice or view in place, since the tensor that it came from would not change; \
+             assign into that tensor in one step (x[i, j] = v), use its .data, or clone() the view first"
+        );
+        let is_leaf = |value: &Tensor| value.edge.as_ref().is_some_and(Edge::is_leaf);
+        ensure!(
+            self.untracked || !mode::is_grad_enabled() || !self.peek(is_leaf),
+            Runtime,
+            "cannot change a leaf that requires a gradient in place; do it under no_grad()"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,79 @@
+//! Moving values between the host's memory and tensors.
+
+use std::sync::OnceLock;
+
+use bytemuck::Pod;
+use pelton_cpu::CpuProvider;
+use pelton_device::{Array, DeviceHandle, register};
+use pelton_ir::{DType, Result, Shape, TensorType, ensure};
+
+use crate::Tensor;
+
+/// The device on which new tensors are made.
+pub fn default_device() -> Result<&'static DeviceHandle> {
+    static CPU: OnceLock<Result<DeviceHandle>> = OnceLock::new();
+    CPU.get_or_init(|| Ok(register(&CpuProvider::new()?).remove(0))).as_ref().map_err(Clone::clone)
+}
+
+/// A Rust number that is the element of a dtype.
+pub trait Element: Pod {
+    const DTYPE: DType;
+}
+
+macro_rules! elements {
+    ($($type:ty: $dtype:ident),+) => {$(
+        impl Element for $type {
+            const DTYPE: DType = DType::$dtype;
+        }
+    )+};
+}
+
+elements!(i8: I8, i16: I16, i32: I32, i64: I64, u8: U8, u16: U16, u32: U32, u64: U64, f32: F32, f64: F64);
+
+impl Tensor {
+    /// Copies row-major elements in the machine's byte order. A bool is a byte that holds 0 or 1.
+    pub fn from_bytes(ty: TensorType, bytes: &[u8]) -> Result<Self> {
+        ty.check()?;
+        check_length(&ty, bytes)?;
+        let device = default_device()?;
+        let buffer = device.upload(&ty, bytes)?;
+        Ok(Array::ready(ty, device.clone(), buffer).into())
+    }
+
+    pub fn from_slice<T: Element>(values: &[T], shape: impl Into<Shape>) -> Result<Self> {
+        Self::from_bytes(TensorType::new(T::DTYPE, shape), bytemuck::cast_slice(values))
+    }
+
+    /// Returns once the value is there, or with the failure that it depends on.
+    pub fn wait(&self) -> Result<()> {
+        self.array()?.wait().map(drop)
+    }
+
+    /// The inverse of [`Tensor::from_bytes`]. It waits.
+    pub fn read_into(&self, bytes: &mut [u8]) -> Result<()> {
+        check_length(self.ty(), bytes)?;
+        self.device().download(&**self.array()?.wait()?, bytes)
+    }
+
+    /// The elements in row-major order, converted to `T`. It waits.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        let converted = self.detach().astype(T::DTYPE)?;
+        converted.wait()?;
+        let mut values = vec![T::zeroed(); self.ty().known_elements()];
+        converted.read_into(bytemuck::cast_slice_mut(&mut values))?;
+        Ok(values)
+    }
+
+    /// The only element, converted to `T`. It waits.
+    pub fn item<T: Element>(&self) -> Result<T> {
+        let shape = self.shape();
+        ensure!(self.ty().known_elements() == 1, Value, "only one element converts to a number, not shape {shape}");
+        Ok(self.to_vec()?[0])
+    }
+}
+
+fn check_length(ty: &TensorType, bytes: &[u8]) -> Result<()> {
+    let expected = ty.shape.element_count().known()? * ty.dtype.bytes();
+    ensure!(bytes.len() == expected, Value, "{ty} takes {expected} bytes, not {}", bytes.len());
+    Ok(())
+}

@@ -1,0 +1,160 @@
+//! Einstein summation, as a series of batched matrix products.
+
+use pelton_ir::{Axes, Reduction, Result, Shape, Size, Span, bail, ensure};
+
+use crate::Tensor;
+
+/// The axes that `...` stands for sort first, and are numbered from its right end.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Label {
+    Dots(std::cmp::Reverse<usize>),
+    Letter(char),
+}
+
+struct Term {
+    tensor: Tensor,
+    labels: Vec<Label>,
+}
+
+pub fn einsum(equation: &str, operands: &[Tensor]) -> Result<Tensor> {
+    evaluate(equation, operands).map_err(|error| error.within(&format!("einsum {equation:?}")))
+}
+
+fn evaluate(equation: &str, operands: &[Tensor]) -> Result<Tensor> {
+    let equation: String = equation.split_whitespace().collect();
+    let (inputs, output) = equation.split_once("->").map_or((&*equation, None), |(left, right)| (left, Some(right)));
+    let count = inputs.split(',').count();
+    ensure!(count == operands.len(), Value, "names {count} operands, but got {}", operands.len());
+    let dtype = operands.iter().try_fold(operands[0].dtype(), |dtype, operand| dtype.promote(operand.dtype()))?;
+    let mut terms = Vec::new();
+    for (text, operand) in inputs.split(',').zip(operands) {
+        let labels = parse(text, operand.rank().saturating_sub(text.replace("...", "").len()))?;
+        ensure!(labels.len() == operand.rank(), Value, "{text:?} does not suit shape {}", operand.shape());
+        terms.push(Term { tensor: operand.astype(dtype)?, labels });
+    }
+    let output = output_labels(output, &terms)?;
+    let mut terms = broadcast(terms.into_iter().map(Term::diagonals).collect::<Result<_>>()?)?;
+    while terms.len() > 1 {
+        let (first, second) = cheapest_pair(&terms, &output);
+        let (b, a) = (terms.remove(second), terms.remove(first));
+        let wanted: Vec<_> = terms.iter().flat_map(|term| &term.labels).chain(&output).copied().collect();
+        terms.push(contract(a, b, &wanted)?);
+    }
+    terms.remove(0).keeping(|label| output.contains(label))?.arranged(&[&output])
+}
+
+fn parse(text: &str, dots: usize) -> Result<Vec<Label>> {
+    let (before, after) = text.split_once("...").map_or((text, None), |(before, after)| (before, Some(after)));
+    let letter = |letter: char| match letter.is_ascii_alphabetic() {
+        true => Ok(Label::Letter(letter)),
+        false => bail!(Value, "{letter:?} is not a letter, or part of a single ellipsis"),
+    };
+    let dots = (0..after.map_or(0, |_| dots)).rev().map(|from_right| Ok(Label::Dots(std::cmp::Reverse(from_right))));
+    before.chars().map(letter).chain(dots).chain(after.unwrap_or("").chars().map(letter)).collect()
+}
+
+/// Without `->`, the output has the ellipsis and then the letters that occur once, in order.
+fn output_labels(text: Option<&str>, terms: &[Term]) -> Result<Vec<Label>> {
+    let all: Vec<_> = terms.iter().flat_map(|term| &term.labels).copied().collect();
+    let occurrences = |labels: &[Label], label: &Label| labels.iter().filter(|other| *other == label).count();
+    let mut implicit: Vec<_> =
+        all.iter().filter(|label| matches!(label, Label::Dots(_)) || occurrences(&all, label) == 1).copied().collect();
+    implicit.sort_unstable();
+    implicit.dedup();
+    let Some(text) = text else { return Ok(implicit) };
+    let labels = parse(text, implicit.iter().filter(|label| matches!(label, Label::Dots(_))).count())?;
+    let is_sound = labels.iter().all(|label| all.contains(label) && occurrences(&labels, label) == 1);
+    ensure!(is_sound, Value, "each letter of the output must occur in an operand, and only once in the output");
+    Ok(labels)
+}
+
+/// Gives each label one size in all terms.
+fn broadcast(terms: Vec<Term>) -> Result<Vec<Term>> {
+    let common = |label: &Label| {
+        terms.iter().filter_map(|term| term.size(label)).try_fold(Size::ONE, |size, other| {
+            match size.broadcast(other) {
+                Some(size) => Ok(size),
+                None => bail!(Value, "one subscript has both size {size} and size {other}"),
+            }
+        })
+    };
+    let spread = |term: &Term| {
+        let shape = term.labels.iter().map(common).collect::<Result<Shape>>()?;
+        Ok(Term { tensor: term.tensor.broadcast_to(shape)?, labels: term.labels.clone() })
+    };
+    terms.iter().map(spread).collect()
+}
+
+/// The two terms whose product is smallest.
+fn cheapest_pair(terms: &[Term], output: &[Label]) -> (usize, usize) {
+    let elements = |&(a, b): &(usize, usize)| {
+        let others =
+            || terms.iter().enumerate().filter(|(at, _)| ![a, b].contains(at)).flat_map(|(_, term)| &term.labels);
+        let own = terms[a].labels.iter().chain(terms[b].labels.iter().filter(|label| terms[a].size(label).is_none()));
+        let kept = own.filter(|label| output.iter().chain(others()).any(|other| other == *label));
+        let sizes = kept.filter_map(|label| terms[a].size(label).or(terms[b].size(label))?.constant());
+        sizes.fold(1i64, i64::saturating_mul)
+    };
+    (0..terms.len())
+        .flat_map(|second| (0..second).map(move |first| (first, second)))
+        .min_by_key(elements)
+        .unwrap_or((0, 1))
+}
+
+fn contract(a: Term, b: Term, wanted: &[Label]) -> Result<Term> {
+    let a = a.keeping(|label| wanted.contains(label) || b.labels.contains(label))?;
+    let b = b.keeping(|label| wanted.contains(label) || a.labels.contains(label))?;
+    let (shared, rows): (Vec<_>, Vec<_>) = a.labels.iter().partition(|label| b.labels.contains(label));
+    let (batch, summed): (Vec<_>, Vec<_>) = shared.iter().partition(|label| wanted.contains(label));
+    let columns: Vec<_> = b.labels.iter().filter(|label| !shared.contains(label)).copied().collect();
+    let matrices = |term: &Term, down: &[Label], across: &[Label]| {
+        let arranged = term.arranged(&[&batch, down, across])?;
+        let middle = batch.len() + down.len();
+        arranged.merge_axes(middle..arranged.rank())?.merge_axes(batch.len()..middle)
+    };
+    let (left, right) = (matrices(&a, &rows, &summed)?, matrices(&b, &summed, &columns)?);
+    let product = if summed.is_empty() { left.mul(&right)? } else { left.matmul(&right)? };
+    let labels = [batch, rows, columns].concat();
+    let shape: Shape = labels.iter().filter_map(|label| a.size(label).or(b.size(label))).collect();
+    Ok(Term { tensor: product.reshape(shape)?, labels })
+}
+
+impl Term {
+    fn axis(&self, label: &Label) -> Option<usize> {
+        self.labels.iter().position(|own| own == label)
+    }
+
+    fn size(&self, label: &Label) -> Option<&Size> {
+        self.axis(label).map(|axis| &self.tensor.shape()[axis])
+    }
+
+    fn arranged(&self, groups: &[&[Label]]) -> Result<Tensor> {
+        self.tensor.permute(&groups.concat().iter().filter_map(|label| self.axis(label)).collect::<Vec<_>>())
+    }
+
+    /// Sums over the other labels.
+    fn keeping(mut self, keep: impl Fn(&Label) -> bool) -> Result<Self> {
+        let summed: Axes = (0..self.labels.len()).filter(|&axis| !keep(&self.labels[axis])).collect();
+        if !summed.is_empty() {
+            self.tensor = self.tensor.reduce(Reduction::Sum, summed, false)?.astype(self.tensor.dtype())?;
+            self.labels.retain(keep);
+        }
+        Ok(self)
+    }
+
+    /// Takes the diagonal wherever a label is repeated.
+    fn diagonals(mut self) -> Result<Self> {
+        let repeat = |term: &Self| {
+            (0..term.labels.len()).find_map(|b| term.axis(&term.labels[b]).filter(|&a| a < b).zip(Some(b)))
+        };
+        while let Some((a, b)) = repeat(&self) {
+            let (shape, rank) = (self.tensor.shape(), self.labels.len());
+            ensure!(shape[a].may_equal(&shape[b]), Value, "a repeated subscript has unequal sizes in shape {shape}");
+            let diagonal = Span { step: shape[a].known()? as i64 + 1, ..Span::new(Size::ZERO, &shape[a]) };
+            let order: Vec<_> = (0..rank).filter(|axis| ![a, b].contains(axis)).chain([a, b]).collect();
+            self.tensor = self.tensor.permute(&order)?.merge_axes(rank - 2..rank)?.narrow(rank - 2, diagonal)?;
+            self.labels = order[..rank - 1].iter().map(|&axis| self.labels[axis]).collect();
+        }
+        Ok(self)
+    }
+}

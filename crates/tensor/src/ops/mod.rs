@@ -1,0 +1,115 @@
+//! Operations as users know them, composed of primitives. Most are methods of [`Tensor`].
+
+mod conv;
+mod einsum;
+mod elementwise;
+mod index;
+mod nn;
+mod optim;
+mod pad;
+mod product;
+mod reduce;
+mod shape;
+
+use std::borrow::Cow;
+
+use pelton_ir::{DType, Op, Result, Scalar, Size, TensorType};
+
+pub use self::einsum::einsum;
+pub(crate) use self::elementwise::promoted_in_place;
+pub use self::elementwise::{binary, compare};
+pub use self::index::Index;
+pub(crate) use self::index::assignment;
+pub use self::nn::attention;
+pub use self::optim::update_state;
+pub use self::pad::PadMode;
+pub use self::shape::concat;
+use crate::Tensor;
+use crate::dispatch::apply_one;
+
+/// A tensor, or a number that takes the dtype of the tensor beside it.
+#[derive(Clone)]
+pub enum Operand<'a> {
+    Tensor(Cow<'a, Tensor>),
+    Number(Scalar),
+}
+
+impl<'a> Operand<'a> {
+    /// The dtype in which two operands meet.
+    #[inline]
+    pub fn common_dtype(&self, other: &Self) -> Result<DType> {
+        match (self, other) {
+            (Self::Tensor(a), Self::Tensor(b)) => a.dtype().promote(b.dtype()),
+            (Self::Tensor(tensor), Self::Number(number)) | (Self::Number(number), Self::Tensor(tensor)) => {
+                Ok(number.dtype_beside(tensor.dtype()))
+            }
+            (Self::Number(a), Self::Number(b)) => Ok(a.kind().max(b.kind()).default_dtype()),
+        }
+    }
+
+    #[inline]
+    pub fn into_dtype(self, dtype: DType) -> Result<Cow<'a, Tensor>> {
+        match self {
+            Self::Tensor(tensor) if tensor.dtype() == dtype => Ok(tensor),
+            Self::Tensor(tensor) => tensor.astype(dtype).map(Cow::Owned),
+            Self::Number(number) => {
+                number.check_fits(dtype)?;
+                Tensor::full(TensorType::scalar(dtype), number).map(Cow::Owned)
+            }
+        }
+    }
+
+    /// A number gets the default dtype of its kind.
+    pub fn into_tensor(self) -> Result<Tensor> {
+        let dtype = self.common_dtype(&self)?;
+        self.into_dtype(dtype).map(Cow::into_owned)
+    }
+}
+
+impl<'a> From<&'a Tensor> for Operand<'a> {
+    #[inline]
+    fn from(tensor: &'a Tensor) -> Self {
+        Self::Tensor(Cow::Borrowed(tensor))
+    }
+}
+
+impl From<Tensor> for Operand<'_> {
+    #[inline]
+    fn from(tensor: Tensor) -> Self {
+        Self::Tensor(Cow::Owned(tensor))
+    }
+}
+
+impl<T: Into<Scalar>> From<T> for Operand<'_> {
+    #[inline]
+    fn from(number: T) -> Self {
+        Self::Number(number.into())
+    }
+}
+
+impl Tensor {
+    pub fn full(ty: TensorType, value: impl Into<Scalar>) -> Result<Self> {
+        apply_one(&Op::Full { value: value.into(), ty }, &[])
+    }
+
+    /// The int64 numbers `0..len`.
+    pub fn arange(len: Size) -> Result<Self> {
+        apply_one(&Op::Iota { len }, &[])
+    }
+
+    /// A number of this tensor's dtype.
+    pub(crate) fn number(&self, value: impl Into<Scalar>) -> Result<Self> {
+        Self::full(TensorType::scalar(self.dtype()), value)
+    }
+
+    /// The same values in row-major memory of their own.
+    pub fn copy(&self) -> Result<Self> {
+        self.then(&Op::Copy)
+    }
+
+    /// This tensor, unless one of the others has failed.
+    pub fn after(&self, others: &[&Self]) -> Result<Self> {
+        let others: Vec<_> = others.iter().map(|other| other.detach()).collect();
+        apply_one(&Op::After, &[self].into_iter().chain(&others).collect::<Vec<_>>())
+    }
+}

@@ -1,0 +1,102 @@
+//! Seeing which state a function reads, and running it again on that same state.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use crate::Tensor;
+use crate::handle::Slot;
+
+/// Advances when a watch begins, which tells a function's own slots from those that were there before.
+static CLOCK: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
+    static WATCHES: RefCell<Vec<Watch>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Slots in the order of their first reading, with what they held then.
+pub(crate) type Readings = Vec<(Weak<Slot>, Tensor)>;
+
+struct Watch {
+    began: u64,
+    is_replay: bool,
+    readings: Readings,
+    positions: HashMap<*const Slot, usize>,
+}
+
+impl Watch {
+    fn position(&mut self, slot: &Arc<Slot>, value: &Tensor) -> usize {
+        *self.positions.entry(Arc::as_ptr(slot)).or_insert_with(|| {
+            self.readings.push((Arc::downgrade(slot), value.clone()));
+            self.readings.len() - 1
+        })
+    }
+}
+
+#[inline]
+pub(crate) fn now() -> u64 {
+    CLOCK.load(Relaxed)
+}
+
+pub(crate) fn record<R>(function: impl FnOnce() -> R) -> (R, Readings) {
+    watching(false, Vec::new(), function)
+}
+
+/// The function sees `readings` in their slots, and what it writes to older slots is forgotten afterwards.
+pub(crate) fn replay<R>(readings: Readings, function: impl FnOnce() -> R) -> R {
+    watching(true, readings, function).0
+}
+
+fn watching<R>(is_replay: bool, readings: Readings, function: impl FnOnce() -> R) -> (R, Readings) {
+    struct End;
+
+    impl Drop for End {
+        fn drop(&mut self) {
+            DEPTH.set(DEPTH.get() - 1);
+            WATCHES.with_borrow_mut(Vec::pop);
+        }
+    }
+
+    let positions = readings.iter().enumerate().map(|(position, (slot, _))| (slot.as_ptr(), position)).collect();
+    let began = CLOCK.fetch_add(1, Relaxed) + 1;
+    WATCHES.with_borrow_mut(|watches| watches.push(Watch { began, is_replay, readings, positions }));
+    DEPTH.set(DEPTH.get() + 1);
+    let _end = End;
+    let result = function();
+    (result, WATCHES.with_borrow_mut(|watches| std::mem::take(&mut watches[DEPTH.get() - 1].readings)))
+}
+
+/// What this thread sees in a slot that holds `value`.
+#[inline]
+pub(crate) fn read(slot: &Arc<Slot>, mut value: Tensor) -> Tensor {
+    if DEPTH.get() > 0 {
+        WATCHES.with_borrow_mut(|watches| {
+            for watch in watches.iter_mut().filter(|watch| slot.born < watch.began) {
+                let position = watch.position(slot, &value);
+                if watch.is_replay {
+                    value = watch.readings[position].1.clone();
+                }
+            }
+        });
+    }
+    value
+}
+
+/// Gives the value back unless a replay takes the write.
+pub(crate) fn write(slot: &Arc<Slot>, value: Tensor) -> Option<Tensor> {
+    if !is_replaying() {
+        return Some(value);
+    }
+    let replaced = WATCHES.with_borrow_mut(|watches| {
+        let replay = watches.iter_mut().rfind(|watch| watch.is_replay && slot.born < watch.began)?;
+        let position = replay.position(slot, &value);
+        Some(std::mem::replace(&mut replay.readings[position].1, value.clone()))
+    });
+    replaced.is_none().then_some(value)
+}
+
+pub(crate) fn is_replaying() -> bool {
+    DEPTH.get() > 0 && WATCHES.with_borrow(|watches| watches.iter().any(|watch| watch.is_replay))
+}
