@@ -1,6 +1,7 @@
 //! The devices that this process knows, each with its name and its stream.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 use std::sync::{Arc, Mutex};
 
@@ -60,6 +61,12 @@ impl PartialEq for DeviceHandle {
 }
 
 impl Eq for DeviceHandle {}
+
+impl Hash for DeviceHandle {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name().hash(state);
+    }
+}
 
 impl fmt::Display for DeviceHandle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

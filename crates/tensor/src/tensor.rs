@@ -92,7 +92,7 @@ impl Tensor {
 
     /// The same tensor, in memory that no other library can change while we keep it.
     #[inline]
-    pub(crate) fn unshared(&self) -> Result<Self> {
+    pub fn unshared(&self) -> Result<Self> {
         match &self.data {
             Data::Array(array) if array.is_shared() => {
                 Ok(Self { edge: self.edge.clone(), ..self.detach().then(&Op::Copy)? })

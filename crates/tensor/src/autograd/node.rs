@@ -170,6 +170,19 @@ impl Tensor {
         Ok(Self { data: self.data.clone(), edge: Some(Edge { node, output: 0 }) })
     }
 
+    /// An operation that had nothing to do may return its operand. This gives such a result a place of its own on the
+    /// tape, so that hooks and gradients can tell the two apart.
+    #[inline]
+    pub fn distinct(self) -> Result<Self> {
+        match &self.edge {
+            Some(edge) if Arc::strong_count(&edge.node) > 1 => match crate::mode::is_grad_enabled() {
+                true => self.variable().inspect(Self::release_variable),
+                false => Ok(self.detach()),
+            },
+            _ => Ok(self),
+        }
+    }
+
     /// Tells [`depends_on_more`](super::depends_on_more) that nobody will differentiate by this variable again.
     pub fn release_variable(&self) {
         if let Some(Role::Variable { is_released }) = self.edge.as_ref().map(|edge| &edge.node.role) {

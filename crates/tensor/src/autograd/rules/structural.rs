@@ -141,11 +141,10 @@ fn running_product(axis: usize, step: &Backward<'_>) -> Result<Tensor> {
 }
 
 fn max_pool(step: &Backward<'_>) -> Result<Tensor> {
-    let TensorType { dtype, shape } = step.ty(0);
+    let shape = &step.ty(0).shape;
     let flat = |x: &Tensor| x.merge_axes(2..shape.len());
-    // Made with the channels last, as convolutions like them.
-    let zeros = Tensor::full(TensorType::new(*dtype, [&shape[0], &Shape::product(&shape[2..]), &shape[1]]), 0)?;
-    let zeros = zeros.absorb(&Op::Permute(smallvec![0, 2, 1]), &[])?;
+    // Zeros without a layout of their own let the result take that of the indices.
+    let zeros = flat(&step.grad.number(0)?.broadcast_to(shape.clone())?)?;
     let scatter = Op::Scatter { axis: 2, combine: Combine::Add };
     zeros.absorb(&scatter, &[&flat(&step.side_result(1))?, &flat(step.grad)?])?.reshape(shape.clone())
 }

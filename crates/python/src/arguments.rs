@@ -1,0 +1,239 @@
+//! From Python objects to the arguments of tensor operations.
+
+use pelton_ir::{DType, Scalar, Shape, Size, TensorType};
+use pelton_tensor::ops::Index;
+use pelton_tensor::{Operand, Tensor};
+use pyo3::exceptions::PyOverflowError;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyRange, PySlice, PyTuple, PyType};
+use pyo3::{Borrowed, intern};
+use smallvec::SmallVec;
+
+use crate::dtype::PyDType;
+use crate::error::{Raised, Result, raise};
+use crate::tensor::PyTensor;
+
+pub type Object<'py> = Bound<'py, PyAny>;
+
+fn type_name(object: &Object<'_>) -> String {
+    object.get_type().name().map_or_else(|_| "object".into(), |name| name.to_string())
+}
+
+fn is_numpy(object: &Object<'_>, class: &'static PyOnceLock<Py<PyType>>, name: &str) -> Result<bool> {
+    Ok(object.is_instance(class.import(object.py(), "numpy", name)?)?)
+}
+
+static NUMPY_SCALAR: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+static NUMPY_ARRAY: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+
+fn as_array(object: &Object<'_>, dtype: Option<DType>) -> Result<Tensor> {
+    static AS_ARRAY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let py = object.py();
+    let dtype = dtype.map(|dtype| PyDType::of(py, dtype)).transpose()?;
+    Ok(AS_ARRAY.import(py, "pelton", "asarray")?.call1((object, dtype))?.extract::<TensorArg>()?.0)
+}
+
+/// A Python or NumPy number.
+fn number(object: &Object<'_>) -> Result<Option<Scalar>> {
+    Ok(if let Ok(float) = object.cast::<PyFloat>() {
+        Some(float.value().into())
+    } else if let Ok(flag) = object.cast::<PyBool>() {
+        Some(flag.is_true().into())
+    } else if object.is_instance_of::<PyInt>() {
+        let exact = object.extract::<i64>().map(i128::from).or_else(|_| object.extract());
+        Some(exact.map(Scalar::Int).or_else(|_| object.extract().map(Scalar::Float))?)
+    } else if is_numpy(object, &NUMPY_SCALAR, "generic")? {
+        let item = object.call_method0(intern!(object.py(), "item"))?;
+        if is_numpy(&item, &NUMPY_SCALAR, "generic")? { None } else { number(&item)? }
+    } else {
+        None
+    })
+}
+
+/// None for what is no operand, so that an operator can give way to the other side.
+///
+/// A list has no dtype of its own, so its floats keep the precision of a float64 tensor `beside` it.
+#[inline]
+pub fn try_operand(object: &Object<'_>, beside: Option<DType>) -> Result<Option<Operand<'static>>> {
+    if let Ok(tensor) = object.cast::<PyTensor>() {
+        return Ok(Some(tensor.get().0.get().into()));
+    }
+    if let Some(number) = number(object)? {
+        return Ok(Some(number.into()));
+    }
+    if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
+        return Ok(Some(as_array(object, beside.filter(|&dtype| dtype == DType::F64))?.into()));
+    }
+    is_numpy(object, &NUMPY_ARRAY, "ndarray")?.then(|| Ok(as_array(object, None)?.into())).transpose()
+}
+
+pub fn operand(object: &Object<'_>, beside: Option<DType>) -> Result<Operand<'static>> {
+    match try_operand(object, beside)? {
+        Some(operand) => Ok(operand),
+        None => raise!(DType, "expected a tensor, an array or a number, not {}", type_name(object)),
+    }
+}
+
+/// Two operands, each beside the other.
+pub fn operands(a: &Object<'_>, b: &Object<'_>) -> Result<(Operand<'static>, Operand<'static>)> {
+    let dtype = |object: &Object<'_>| object.cast::<PyTensor>().ok().map(|tensor| tensor.get().0.peek(Tensor::dtype));
+    Ok((operand(a, dtype(b))?, operand(b, dtype(a))?))
+}
+
+/// Declares a type that Python's objects convert to.
+macro_rules! argument {
+    ($(#[$doc:meta])* $name:ident($inner:ty), |$object:ident| $convert:expr) => {
+        $(#[$doc])*
+        pub struct $name(pub $inner);
+
+        impl FromPyObject<'_, '_> for $name {
+            type Error = Raised;
+
+            #[inline]
+            fn extract(object: Borrowed<'_, '_, PyAny>) -> Result<Self> {
+                let $object: &Object<'_> = &object;
+                $convert.map(Self)
+            }
+        }
+
+        impl std::ops::Deref for $name {
+            type Target = $inner;
+
+            fn deref(&self) -> &$inner {
+                &self.0
+            }
+        }
+    };
+}
+
+argument!(
+    /// A tensor's present value, or anything that converts to one.
+    TensorArg(Tensor),
+    |object| operand(object, None).and_then(|operand| Ok(operand.into_tensor()?))
+);
+argument!(NumberArg(Scalar), |object| number_arg(object));
+argument!(DTypeArg(DType), |object| dtype(object));
+argument!(Int(i64), |object| int(object));
+argument!(
+    /// An integer that is not negative.
+    Count(usize),
+    |object| count(object)
+);
+argument!(
+    /// One integer, or a sequence of them.
+    Ints(SmallVec<[i64; 6]>),
+    |object| ints(object)
+);
+
+impl Ints {
+    pub fn shape(&self) -> Shape {
+        self.iter().copied().collect()
+    }
+
+    pub fn with_dtype(&self, dtype: DType) -> TensorType {
+        TensorType::new(dtype, self.shape())
+    }
+}
+
+pub fn tensors(arguments: Vec<TensorArg>) -> Vec<Tensor> {
+    arguments.into_iter().map(|argument| argument.0).collect()
+}
+
+fn number_arg(object: &Object<'_>) -> Result<Scalar> {
+    match number(object)? {
+        Some(number) => Ok(number),
+        None => raise!(DType, "expected a real number, not {}", type_name(object)),
+    }
+}
+
+fn dtype(object: &Object<'_>) -> Result<DType> {
+    match object.cast::<PyDType>() {
+        Ok(dtype) => Ok(dtype.get().0),
+        Err(_) => raise!(DType, "expected a dtype such as pelton.float32, not {object:?}"),
+    }
+}
+
+fn int(object: &Object<'_>) -> Result<i64> {
+    match object.extract() {
+        Ok(value) => Ok(value),
+        Err(error) if error.is_instance_of::<PyOverflowError>(object.py()) => {
+            raise!(Value, "the integer {object} is too large")
+        }
+        // A tensor's own error says more, and may be a late one.
+        Err(error) if object.is_instance_of::<PyTensor>() => Err(error.into()),
+        Err(_) => raise!(DType, "expected an integer, not {}", type_name(object)),
+    }
+}
+
+fn count(object: &Object<'_>) -> Result<usize> {
+    match usize::try_from(int(object)?) {
+        Ok(count) => Ok(count),
+        Err(_) => raise!(Value, "expected a size, stride or count, which cannot be negative, but got {object}"),
+    }
+}
+
+pub fn ints(object: &Object<'_>) -> Result<SmallVec<[i64; 6]>> {
+    const MOST: usize = 4 * pelton_ir::MOST_DIMENSIONS;
+    if let Ok(tuple) = object.cast::<PyTuple>() {
+        return tuple.iter_borrowed().map(|item| int(&item)).collect();
+    }
+    match (!object.is_instance_of::<PyInt>()).then(|| object.len()) {
+        Some(Ok(len)) if len > MOST => raise!(Value, "{len} sizes or axes are more than a tensor can have"),
+        Some(Ok(_)) => object.try_iter()?.map(|item| int(&item?)).collect(),
+        _ => Ok([int(object)?].into_iter().collect()),
+    }
+}
+
+/// What stands between the brackets.
+pub fn key(object: &Object<'_>) -> Result<SmallVec<[Index; 4]>> {
+    match object.cast::<PyTuple>() {
+        Ok(items) => items.iter_borrowed().map(|item| index(&item)).collect(),
+        Err(_) => Ok([index(object)?].into_iter().collect()),
+    }
+}
+
+fn index(item: &Object<'_>) -> Result<Index> {
+    let py = item.py();
+    if item.is_instance_of::<PySlice>() {
+        let [start, stop, step] = [intern!(py, "start"), intern!(py, "stop"), intern!(py, "step")].map(|name| {
+            let bound = item.getattr(name)?;
+            (!bound.is_none()).then(|| clamped(&bound)).transpose()
+        });
+        return Ok(Index::Range {
+            start: start?.map(Size::from),
+            stop: stop?.map(Size::from),
+            step: step?.unwrap_or(1),
+        });
+    }
+    if item.is_exact_instance_of::<PyInt>() {
+        return Ok(Index::At(clamped(item)?.into()));
+    }
+    if item.is_none() || item.is(py.Ellipsis()) {
+        return Ok(if item.is_none() { Index::NewAxis } else { Index::Ellipsis });
+    }
+    let is_sequence = item.is_instance_of::<PyList>() || item.is_instance_of::<PyTuple>();
+    if is_sequence || item.is_instance_of::<PyRange>() {
+        let picks = as_array(&py.get_type::<PyList>().call1((item,))?, None)?;
+        return Ok(Index::Tensor(if picks.ty().known_elements() == 0 { picks.astype(DType::I64)? } else { picks }));
+    }
+    match try_operand(item, None)? {
+        Some(Operand::Number(Scalar::Int(_))) | None if item.hasattr("__index__")? => {
+            Ok(Index::At(clamped(item)?.into()))
+        }
+        Some(picks) => Ok(Index::Tensor(picks.into_tensor()?)),
+        None => raise!(Index, "an index is an integer, a slice, None, ... or a tensor, not {}", type_name(item)),
+    }
+}
+
+/// Slices take integers of any size. No tensor is as long as this limit.
+fn clamped(object: &Object<'_>) -> Result<i64> {
+    const LIMIT: i64 = 1 << 62;
+    match object.extract::<i64>() {
+        Ok(value) => Ok(value.clamp(-LIMIT, LIMIT)),
+        Err(error) if error.is_instance_of::<PyOverflowError>(object.py()) => {
+            Ok(if object.gt(0)? { LIMIT } else { -LIMIT })
+        }
+        Err(_) => int(object),
+    }
+}

@@ -1,0 +1,150 @@
+//! The tape's entry points, and the Python functions that it calls back.
+
+use pelton_tensor::autograd::{self, Hook, Options, Pull, Root};
+use pelton_tensor::{Handle, Tensor, mode};
+use pyo3::prelude::*;
+
+use crate::arguments::{DTypeArg, Object, TensorArg, tensors};
+use crate::dtype::PyDType;
+use crate::error::{Result, call_back, raise};
+use crate::tensor::PyTensor;
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<PyHook>()?;
+    crate::add_functions!(module:
+        is_grad_enabled, set_grad_enabled, get_autocast, set_autocast, snapshot, variable, release_variables,
+        depends_on_more, backward, gradients, record, checkpoint,
+    );
+    Ok(())
+}
+
+/// A new handle that keeps the tensor's place on the tape.
+fn same(tensor: Tensor) -> PyTensor {
+    PyTensor(Handle::new(tensor))
+}
+
+/// A hook on a tensor's gradient.
+#[pyclass(frozen, name = "Hook", module = "pelton._core")]
+pub struct PyHook(Hook);
+
+impl PyHook {
+    pub fn add(tensor: &Tensor, hook: Object<'_>) -> Result<Self> {
+        if !hook.is_callable() {
+            raise!(DType, "register_hook: {hook:?} is not callable");
+        }
+        let hook = hook.unbind();
+        Ok(Self(tensor.add_hook(move |grad| {
+            call_back(|py| {
+                let argument = Py::new(py, same(grad.clone()))?;
+                let replacement = hook.call1(py, (&argument,))?.extract::<Option<TensorArg>>(py)?;
+                // A hook that changes its argument in place means that, too.
+                Ok(Some(replacement.map_or_else(|| argument.get().0.get(), |replacement| replacement.0)))
+            })
+        })?))
+    }
+}
+
+#[pymethods]
+impl PyHook {
+    /// Stops the hook from being called.
+    fn remove(&self) {
+        self.0.remove();
+    }
+}
+
+#[pyfunction]
+fn is_grad_enabled() -> bool {
+    mode::is_grad_enabled()
+}
+
+#[pyfunction]
+fn set_grad_enabled(enabled: bool) -> bool {
+    mode::set_grad_enabled(enabled)
+}
+
+#[pyfunction]
+fn get_autocast(py: Python<'_>) -> PyResult<Option<Py<PyDType>>> {
+    mode::autocast().map(|dtype| PyDType::of(py, dtype)).transpose()
+}
+
+#[pyfunction]
+fn set_autocast(py: Python<'_>, dtype: Option<DTypeArg>) -> Result<Option<Py<PyDType>>> {
+    Ok(mode::set_autocast(dtype.as_deref().copied())?.map(|dtype| PyDType::of(py, dtype)).transpose()?)
+}
+
+#[pyfunction]
+fn snapshot(x: TensorArg) -> Result<PyTensor> {
+    Ok(same(x.unshared()?))
+}
+
+#[pyfunction]
+fn variable(x: TensorArg) -> Result<PyTensor> {
+    Ok(same(x.variable()?))
+}
+
+#[pyfunction]
+fn release_variables(variables: Vec<TensorArg>) {
+    variables.iter().for_each(|variable| variable.release_variable());
+}
+
+#[pyfunction]
+fn depends_on_more(outputs: Vec<TensorArg>, variables: Vec<TensorArg>) -> bool {
+    autograd::depends_on_more(&tensors(outputs), &tensors(variables))
+}
+
+fn roots(outputs: Vec<TensorArg>, seeds: Vec<Option<TensorArg>>) -> Result<Vec<Root>> {
+    if outputs.len() != seeds.len() {
+        raise!(Value, "backward: got {} gradients for {} outputs", seeds.len(), outputs.len());
+    }
+    Ok(tensors(outputs).into_iter().zip(seeds.into_iter().map(|seed| seed.map(|seed| seed.0))).collect())
+}
+
+#[pyfunction]
+fn backward(
+    outputs: Vec<TensorArg>,
+    seeds: Vec<Option<TensorArg>>,
+    retain_graph: bool,
+    create_graph: bool,
+) -> Result<()> {
+    Ok(autograd::backward(&roots(outputs, seeds)?, Options { retain_graph, create_graph })?)
+}
+
+#[pyfunction]
+fn gradients(
+    outputs: Vec<TensorArg>,
+    seeds: Vec<Option<TensorArg>>,
+    inputs: Vec<TensorArg>,
+    retain_graph: bool,
+    create_graph: bool,
+) -> Result<Vec<Option<PyTensor>>> {
+    let grads = autograd::gradients(&roots(outputs, seeds)?, &tensors(inputs), Options { retain_graph, create_graph })?;
+    Ok(grads.into_iter().map(|grad| grad.map(|grad| same(if create_graph { grad } else { grad.detach() }))).collect())
+}
+
+/// `backward` gets the outputs' gradients, which inputs need one, and the `kept` outputs back on the tape.
+#[pyfunction]
+fn record(inputs: Vec<TensorArg>, outputs: Vec<TensorArg>, kept: Vec<usize>, backward: Py<PyAny>) -> Vec<PyTensor> {
+    let mut outputs = tensors(outputs);
+    let kept: Vec<_> = kept.into_iter().filter_map(|output| Some((output, outputs.get(output)?.detach()))).collect();
+    let count = outputs.len();
+    autograd::record_custom(
+        &inputs.iter().map(|input| &input.0).collect::<Vec<_>>(),
+        &mut outputs,
+        move |pull: &Pull<'_>| {
+            call_back(|py| {
+                let grads: Vec<_> =
+                    (0..count).map(|output| pull.grads.get(output).cloned().flatten().map(same)).collect();
+                let kept: Vec<_> = kept.iter().map(|(output, value)| same(pull.result(*output, value))).collect();
+                let results: Vec<Option<TensorArg>> = backward.call1(py, (grads, pull.needs, kept))?.extract(py)?;
+                Ok(results.into_iter().map(|grad| grad.map(|grad| grad.0)).collect())
+            })
+        },
+    );
+    outputs.into_iter().map(same).collect()
+}
+
+#[pyfunction]
+fn checkpoint(run: Py<PyAny>) -> Result<Vec<PyTensor>> {
+    let outputs = autograd::checkpoint(move || call_back(|py| Ok(tensors(run.call0(py)?.extract(py)?))))?;
+    Ok(outputs.into_iter().map(same).collect())
+}

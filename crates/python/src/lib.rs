@@ -1,0 +1,36 @@
+//! `pelton._core`: thin glue, and the only crate that knows Python. Its interface is python/pelton/_core.pyi.
+
+#![deny(unsafe_code)]
+
+mod arguments;
+mod array;
+mod autograd;
+mod dtype;
+mod error;
+mod exchange;
+mod nn;
+mod process;
+mod tensor;
+
+use pyo3::prelude::*;
+
+// Inline operations rely on the GIL to keep them apart from a fork.
+#[pymodule(gil_used = true)]
+fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add("COMMIT", env!("PELTON_COMMIT"))?;
+    module.add_class::<tensor::PyTensor>()?;
+    process::register(module)?;
+    dtype::register(module)?;
+    exchange::register(module)?;
+    array::register(module)?;
+    nn::register(module)?;
+    autograd::register(module)
+}
+
+macro_rules! add_functions {
+    ($module:ident: $($function:ident),+ $(,)?) => {
+        $($module.add_function(wrap_pyfunction!($function, $module)?)?;)+
+    };
+}
+use add_functions;

@@ -1,0 +1,353 @@
+//! The `Tensor` class: what must be fast, or touches the handle. Its other methods are written in Python.
+
+use pelton_ir::{BinaryOp, CompareOp, Kind, Size, UnaryOp};
+use pelton_tensor::autograd::{self, Options};
+use pelton_tensor::ops::{self, Index};
+use pelton_tensor::{Handle, Operand, Tensor};
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use smallvec::SmallVec;
+
+use crate::arguments::{Int, Object, TensorArg, ints, key, operand, try_operand};
+use crate::autograd::PyHook;
+use crate::dtype::{PyDType, PyDevice};
+use crate::error::{Result, raise};
+use crate::exchange;
+
+/// An array of numbers on a device. Operations on it return at once, and reading it waits for them.
+#[pyclass(frozen, subclass, weakref, name = "Tensor", module = "pelton")]
+pub struct PyTensor(pub Handle);
+
+/// The result of an operation, for Python.
+#[inline]
+pub fn wrap(result: pelton_ir::Result<Tensor>) -> Result<PyTensor> {
+    Ok(PyTensor(Handle::new(result?.distinct()?)))
+}
+
+impl PyTensor {
+    /// The same for an operation that only looks at this tensor in another way.
+    pub fn view(&self, operation: impl FnOnce(&Tensor) -> pelton_ir::Result<Tensor>) -> Result<Self> {
+        Ok(Self(self.0.view(operation(&self.0.get())?.distinct()?)))
+    }
+
+    /// Applies an operator, unless `other` is no operand.
+    #[inline]
+    fn operator<'py>(
+        &self,
+        other: &Object<'py>,
+        apply: impl FnOnce(Operand<'_>, Operand<'_>) -> pelton_ir::Result<Tensor>,
+    ) -> Result<Object<'py>> {
+        let (py, own) = (other.py(), self.0.get());
+        match try_operand(other, Some(own.dtype()))? {
+            Some(other) => Ok(wrap(apply((&own).into(), other))?.into_bound_py_any(py)?),
+            None => Ok(py.NotImplemented().into_bound(py)),
+        }
+    }
+
+    fn left<'py>(&self, op: BinaryOp, other: &Object<'py>) -> Result<Object<'py>> {
+        self.operator(other, |own, other| ops::binary(op, own, other))
+    }
+
+    fn right<'py>(&self, op: BinaryOp, other: &Object<'py>) -> Result<Object<'py>> {
+        self.operator(other, |own, other| ops::binary(op, other, own))
+    }
+
+    fn beside(&self, other: &Object<'_>) -> Result<Operand<'static>> {
+        operand(other, Some(self.0.peek(Tensor::dtype)))
+    }
+}
+
+fn refuse_modulo(modulo: &Object<'_>) -> Result<()> {
+    if modulo.is_none() { Ok(()) } else { raise!(Unsupported, "pow() of a tensor takes no modulus") }
+}
+
+#[pymethods]
+impl PyTensor {
+    /// Makes NumPy's operators give way to ours.
+    #[classattr]
+    fn __array_priority__() -> i64 {
+        1000
+    }
+
+    #[new]
+    #[pyo3(signature = (data, requires_grad = false))]
+    fn new(data: TensorArg, requires_grad: bool) -> Result<Self> {
+        let handle = Handle::new(data.detach());
+        handle.set_requires_grad(requires_grad)?;
+        Ok(Self(handle))
+    }
+
+    /// The size along each axis.
+    #[getter]
+    fn shape<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyTuple>> {
+        let sizes =
+            self.0.peek(|value| value.shape().iter().map(Size::known).collect::<pelton_ir::Result<SmallVec<[_; 6]>>>());
+        Ok(PyTuple::new(py, sizes?)?)
+    }
+
+    #[getter]
+    fn ndim(&self) -> usize {
+        self.0.peek(Tensor::rank)
+    }
+
+    #[getter]
+    fn dtype(&self, py: Python<'_>) -> PyResult<Py<PyDType>> {
+        PyDType::of(py, self.0.peek(Tensor::dtype))
+    }
+
+    #[getter]
+    fn device(&self) -> PyDevice {
+        PyDevice(self.0.peek(|value| value.device().clone()))
+    }
+
+    /// Whether it is no result of a recorded operation.
+    #[getter]
+    fn is_leaf(&self) -> bool {
+        self.0.is_leaf()
+    }
+
+    #[getter]
+    fn get_requires_grad(&self) -> bool {
+        self.0.get().requires_grad()
+    }
+
+    #[setter]
+    fn set_requires_grad(&self, requires_grad: bool) -> Result<()> {
+        Ok(self.0.set_requires_grad(requires_grad)?)
+    }
+
+    /// The sum of what backward passes have left here, or None.
+    #[getter]
+    fn get_grad(&self) -> Option<Self> {
+        self.0.grad().map(Self)
+    }
+
+    #[setter]
+    fn set_grad(&self, grad: Option<TensorArg>) -> Result<()> {
+        Ok(self.0.set_grad(grad.map(|grad| grad.0))?)
+    }
+
+    /// The same tensor off the tape. Changes to it are changes to this tensor.
+    #[getter]
+    fn get_data(&self) -> Self {
+        Self(self.0.data())
+    }
+
+    #[setter]
+    fn set_data(&self, data: TensorArg) -> Result<()> {
+        Ok(self.0.set_data(&data)?)
+    }
+
+    /// Whether reading it would return without waiting.
+    fn is_ready(&self) -> bool {
+        self.0.get().is_ready()
+    }
+
+    /// Waits, and returns a copy. NumPy has no bfloat16, so that comes as float32.
+    fn numpy<'py>(&self, py: Python<'py>) -> Result<Object<'py>> {
+        exchange::to_numpy(py, &self.0.get())
+    }
+
+    /// Waits, and returns the only element as a Python number.
+    fn item<'py>(&self, py: Python<'py>) -> Result<Object<'py>> {
+        let value = self.0.get();
+        Ok(match value.dtype().kind() {
+            Kind::Bool => (value.item::<u8>()? != 0).into_bound_py_any(py),
+            Kind::Integer if value.dtype().is_unsigned() => value.item::<u64>()?.into_bound_py_any(py),
+            Kind::Integer => value.item::<i64>()?.into_bound_py_any(py),
+            Kind::Float => value.item::<f64>()?.into_bound_py_any(py),
+        }?)
+    }
+
+    /// The present value, off the tape. Unlike `data`, it does not follow later changes.
+    fn detach(&self) -> Result<Self> {
+        self.view(|value| Ok(value.detach()))
+    }
+
+    /// Adds the gradient of this tensor to the `grad` of every leaf that it depends on.
+    #[pyo3(signature = (gradient = None, retain_graph = None, create_graph = false))]
+    fn backward(&self, gradient: Option<&Object<'_>>, retain_graph: Option<bool>, create_graph: bool) -> Result<()> {
+        let output = self.0.get();
+        let seed = gradient.map(|seed| Result::<_>::Ok(self.beside(seed)?.into_dtype(output.dtype())?.into_owned()));
+        let options = Options { retain_graph: retain_graph.unwrap_or(create_graph), create_graph };
+        Ok(autograd::backward(&[(output, seed.transpose()?)], options)?)
+    }
+
+    /// Calls `hook` with each gradient of this tensor. If it returns a tensor, that takes the gradient's place.
+    fn register_hook(&self, hook: Object<'_>) -> Result<PyHook> {
+        PyHook::add(&self.0.get(), hook)
+    }
+
+    /// Makes `backward` fill `grad`, though this tensor is no leaf.
+    fn retain_grad(&self) -> Result<()> {
+        Ok(self.0.retain_grad()?)
+    }
+
+    /// Takes the values of `source`, broadcast and converted to this tensor's dtype.
+    fn copy_<'py>(slf: Bound<'py, Self>, source: &Object<'py>) -> Result<Bound<'py, Self>> {
+        let own = slf.get();
+        own.0.assign(&*own.beside(source)?.into_dtype(own.0.peek(Tensor::dtype))?)?;
+        Ok(slf)
+    }
+
+    /// The same elements in another shape, of which one size may be -1.
+    #[pyo3(signature = (*shape))]
+    fn reshape(&self, shape: &Bound<'_, PyTuple>) -> Result<Self> {
+        let sizes = if shape.len() == 1 { ints(&shape.get_item(0)?) } else { ints(shape) }?;
+        self.view(|value| value.reshape_inferring(sizes.into_iter().collect()))
+    }
+
+    #[pyo3(signature = (axis1, axis2, /))]
+    fn swapaxes(&self, axis1: Int, axis2: Int) -> Result<Self> {
+        self.view(|value| value.swap_axes(*axis1, *axis2))
+    }
+
+    fn __getitem__(&self, index: &Object<'_>) -> Result<Self> {
+        let key = key(index)?;
+        let gathers = key.iter().any(|item| matches!(item, Index::Tensor(_)));
+        if gathers { wrap(self.0.get().index(&key)) } else { self.view(|value| value.index(&key)) }
+    }
+
+    fn __setitem__(&self, index: &Object<'_>, value: &Object<'_>) -> Result<()> {
+        Ok(self.0.set_item(&key(index)?, self.beside(value)?)?)
+    }
+
+    /// By identity, as in PyTorch, so that tensors can be keys.
+    fn __hash__(slf: &Bound<'_, Self>) -> usize {
+        slf.as_ptr().addr() >> 4
+    }
+
+    fn __richcmp__<'py>(&self, other: &Object<'py>, op: pyo3::basic::CompareOp) -> Result<Object<'py>> {
+        use pyo3::basic::CompareOp as Python;
+        let op = match op {
+            Python::Eq => CompareOp::Eq,
+            Python::Ne => CompareOp::Ne,
+            Python::Lt => CompareOp::Lt,
+            Python::Le => CompareOp::Le,
+            Python::Gt => CompareOp::Gt,
+            Python::Ge => CompareOp::Ge,
+        };
+        self.operator(other, |own, other| ops::compare(op, own, other))
+    }
+
+    fn __neg__(&self) -> Result<Self> {
+        wrap(self.0.get().neg())
+    }
+
+    fn __pos__(&self) -> Result<Self> {
+        wrap(self.0.get().copy())
+    }
+
+    fn __abs__(&self) -> Result<Self> {
+        wrap(self.0.get().unary(UnaryOp::Abs))
+    }
+
+    fn __invert__(&self) -> Result<Self> {
+        wrap(self.0.get().unary(UnaryOp::Not))
+    }
+
+    fn __matmul__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.operator(other, |own, other| own.into_tensor()?.matmul(&other.into_tensor()?))
+    }
+
+    fn __rmatmul__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.operator(other, |own, other| other.into_tensor()?.matmul(&own.into_tensor()?))
+    }
+
+    fn __pow__<'py>(&self, other: &Object<'py>, modulo: &Object<'py>) -> Result<Object<'py>> {
+        refuse_modulo(modulo).and_then(|()| self.left(BinaryOp::Pow, other))
+    }
+
+    fn __rpow__<'py>(&self, other: &Object<'py>, modulo: &Object<'py>) -> Result<Object<'py>> {
+        refuse_modulo(modulo).and_then(|()| self.right(BinaryOp::Pow, other))
+    }
+
+    fn __add__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.left(BinaryOp::Add, other)
+    }
+
+    fn __radd__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.right(BinaryOp::Add, other)
+    }
+
+    fn __sub__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.left(BinaryOp::Sub, other)
+    }
+
+    fn __rsub__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.right(BinaryOp::Sub, other)
+    }
+
+    fn __mul__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.left(BinaryOp::Mul, other)
+    }
+
+    fn __rmul__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.right(BinaryOp::Mul, other)
+    }
+
+    fn __truediv__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.left(BinaryOp::Div, other)
+    }
+
+    fn __rtruediv__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.right(BinaryOp::Div, other)
+    }
+
+    fn __floordiv__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.left(BinaryOp::FloorDiv, other)
+    }
+
+    fn __rfloordiv__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.right(BinaryOp::FloorDiv, other)
+    }
+
+    fn __mod__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.left(BinaryOp::Rem, other)
+    }
+
+    fn __rmod__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.right(BinaryOp::Rem, other)
+    }
+
+    fn __and__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.left(BinaryOp::And, other)
+    }
+
+    fn __rand__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.right(BinaryOp::And, other)
+    }
+
+    fn __or__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.left(BinaryOp::Or, other)
+    }
+
+    fn __ror__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.right(BinaryOp::Or, other)
+    }
+
+    fn __xor__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.left(BinaryOp::Xor, other)
+    }
+
+    fn __rxor__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.right(BinaryOp::Xor, other)
+    }
+
+    fn __lshift__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.left(BinaryOp::Shl, other)
+    }
+
+    fn __rlshift__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.right(BinaryOp::Shl, other)
+    }
+
+    fn __rshift__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.left(BinaryOp::Shr, other)
+    }
+
+    fn __rrshift__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+        self.right(BinaryOp::Shr, other)
+    }
+}
