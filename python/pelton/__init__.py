@@ -1,6 +1,6 @@
 """Pelton: a small, fast deep-learning runtime for ordinary machines."""
 
-from pelton import _core, errors, optim
+from pelton import _core, errors, nn, optim
 from pelton._core import Device, DType, Tensor
 from pelton._modes import autocast, enable_grad, is_grad_enabled, no_grad
 from pelton._process import (
@@ -34,6 +34,7 @@ __all__ = [
     "is_grad_enabled",
     "load",
     "memory_stats",
+    "nn",
     "no_grad",
     "optim",
     "reset_peak_memory",

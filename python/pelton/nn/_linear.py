@@ -1,0 +1,162 @@
+"""Dense layers and tables."""
+
+from typing import Self
+
+from pelton import _core
+from pelton._core import Device, DType, Tensor
+from pelton._modes import no_grad
+from pelton.errors import DTypeError, InvalidValueError, OutOfRangeError, UnsupportedError
+from pelton.nn import init
+from pelton.nn._arguments import INT64, check_shape, in_dtype_of
+from pelton.nn._distances import norm
+from pelton.nn._module import Module
+from pelton.nn._parameter import Parameter, new_parameter
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input @ weight.T + bias`, over the last axis."""
+    return _core.linear(input, weight, bias)
+
+
+class Linear(Module):
+    """A learned affine map of the last axis. The weight is (out_features, in_features)."""
+
+    bias: Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Device | str | None = None,
+        dtype: DType | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        self.weight = new_parameter((out_features, in_features), device, dtype)
+        self.register_parameter("bias", new_parameter((out_features,), device, dtype) if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draws the weight and the bias uniformly within `1 / sqrt(in_features)`."""
+        init._reset_affine(self.weight, self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _core.linear(input, self.weight, self.bias)
+
+    def extra_repr(self) -> str:
+        return f"{self._settings('in_features', 'out_features')}, bias={self.bias is not None}"
+
+
+def _row_number(padding_idx: int, rows: int) -> int:
+    if not -rows <= padding_idx < rows:
+        raise OutOfRangeError(f"embedding: padding_idx {padding_idx} is out of range for a table of {rows} rows")
+    return padding_idx % rows
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """The rows of `weight` that `input` names. Row `padding_idx` gets no gradient.
+
+    Rows that are read and longer than `max_norm` are first shortened, in `weight` itself.
+    """
+    if weight.ndim != 2:
+        raise InvalidValueError(f"embedding: the weight must be a matrix, but has shape {weight.shape}")
+    if sparse:
+        raise UnsupportedError("embedding: gradients are always dense; pass sparse=False")
+    count = weight.shape[0]
+    indices = _core.check_indices(input, count)
+    if max_norm is not None:
+        with no_grad():
+            rows = _core.take(weight, indices, 0)
+            lengths = norm(rows, norm_type, -1, True)
+            weight[indices] = _core.where(lengths > max_norm, rows * (max_norm / (lengths + 1e-7)), rows)
+    rows = _core.take(weight, indices, 0)
+    if scale_grad_by_freq and rows.requires_grad:
+        uses = _core.put_along_axis(_core.full(count, 0, INT64), indices.reshape(-1), 1, 0, True)
+        rows = in_dtype_of(rows.detach() + (rows - rows.detach()) / _core.take(uses, indices, 0)[..., None], weight)
+    if padding_idx is not None:
+        padding = _row_number(padding_idx, count)
+        if rows.requires_grad:
+            rows = _core.where((indices == padding)[..., None], rows.detach(), rows)
+    return rows
+
+
+class Embedding(Module):
+    """A learned table of vectors, read by index. See `functional.embedding` for the options."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        _freeze: bool = False,
+        device: Device | str | None = None,
+        dtype: DType | None = None,
+    ) -> None:
+        super().__init__()
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.padding_idx = None if padding_idx is None else _row_number(padding_idx, num_embeddings)
+        self.max_norm, self.norm_type = max_norm, norm_type
+        self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
+        if _weight is None:
+            self.weight = new_parameter((num_embeddings, embedding_dim), device, dtype).requires_grad_(not _freeze)
+            self.reset_parameters()
+        else:
+            check_shape("Embedding", "the weight", _weight, (num_embeddings, embedding_dim))
+            self.weight = Parameter(_weight.to(device=device, dtype=dtype), not _freeze)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: Tensor,
+        freeze: bool = True,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+    ) -> Self:
+        """A table with the given rows, which are not trained unless `freeze` is false."""
+        if embeddings.ndim != 2:
+            raise InvalidValueError(f"Embedding.from_pretrained: expected a matrix, not shape {embeddings.shape}")
+        rows, width = embeddings.shape
+        return cls(rows, width, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, embeddings, freeze)
+
+    def reset_parameters(self) -> None:
+        """Draws the table from the standard normal distribution, and zeroes the padding row."""
+        init.normal_(self.weight)
+        if self.padding_idx is not None:
+            self.weight.data[self.padding_idx] = 0
+
+    def forward(self, input: Tensor) -> Tensor:
+        return embedding(
+            input, self.weight, self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
+        )
+
+    def extra_repr(self) -> str:
+        options = self._changed(padding_idx=None, max_norm=None, norm_type=2, scale_grad_by_freq=False, sparse=False)
+        return f"{self.num_embeddings}, {self.embedding_dim}{options}"
+
+
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """A new last axis of int64 zeros, with a one at each index. Without `num_classes` it waits for the largest."""
+    if tensor.dtype.is_floating_point:
+        raise DTypeError(f"one_hot: the indices must be integers, not {tensor.dtype.name}")
+    if num_classes == -1:
+        if 0 in tensor.shape:
+            raise InvalidValueError("one_hot: an empty tensor does not tell the number of classes; pass num_classes")
+        num_classes = max(int(tensor.max().item()), 0) + 1
+    return _core.astype(_core.check_indices(tensor, num_classes)[..., None] == _core.arange(num_classes), INT64)

@@ -1,0 +1,365 @@
+"""The base of all layers and models."""
+
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, Self, TypeAlias
+
+from pelton import _core
+from pelton._core import Device, DType, Tensor
+from pelton.errors import DTypeError, ExecutionError, InvalidValueError, UnsupportedError
+from pelton.nn._hooks import ModuleHook, call_with_hooks
+from pelton.nn._loading import IncompatibleKeys, load_state
+from pelton.nn._parameter import Parameter
+
+_Role: TypeAlias = Literal["parameter", "buffer", "module"]
+
+
+class MissingMemberError(InvalidValueError, AttributeError):
+    """A dotted path that leads to no member of a module."""
+
+
+class Module:
+    """A layer or a model. A subclass assigns its parameters and submodules in `__init__`, and defines `forward`.
+
+    Members are ordinary attributes, so reading one costs nothing extra. `_roles` only records which they are.
+    """
+
+    training: bool
+    _roles: dict[str, _Role]
+    _transient: set[str]
+    _hooks: list[ModuleHook]
+    # Empty if the module follows its caller's autocast.
+    _autocast: tuple[()] | tuple[DType | None]
+
+    def __init__(self) -> None:
+        for name, value in {"_roles": {}, "_transient": set(), "_hooks": [], "_autocast": (), "training": True}.items():
+            object.__setattr__(self, name, value)
+
+    def _forward_missing(self, *args: Any, **kwargs: Any) -> Any:
+        raise UnsupportedError(f"{type(self).__name__} cannot be called, because it defines no forward method")
+
+    forward: Callable[..., Any] = _forward_missing
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._hooks or self._autocast:
+            return call_with_hooks(self, args, kwargs)
+        return self.forward(*args, **kwargs)
+
+    # Members.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        role = getattr(self, "_roles", {}).get(name)
+        if isinstance(value, Parameter):
+            self._set_member(name, value, "parameter")
+        elif isinstance(value, Module) and role != "parameter":
+            self._set_member(name, value, "module")
+        elif role is not None:
+            self._set_member(name, value, role)
+        else:
+            object.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        object.__delattr__(self, name)
+        self._roles.pop(name, None)
+        self._transient.discard(name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The copies keep a shallow copy of the module from registering members in the original.
+        vars(self).update(state, _roles=dict(state["_roles"]), _transient=set(state["_transient"]))
+        for _, buffer in self._members("buffer"):
+            _core.mark_state(buffer)
+
+    def _set_member(self, name: str, value: object, role: _Role) -> None:
+        owner = type(self).__name__
+        if not hasattr(self, "_roles"):
+            raise ExecutionError(f"{owner}: call super().__init__() before assigning the {role} {name!r}")
+        kind = {"parameter": Parameter, "buffer": Tensor, "module": Module}[role]
+        if value is not None and not isinstance(value, kind):
+            raise DTypeError(
+                f"{owner}.{name} is a {role}: assign a {kind.__name__} or None, not {type(value).__name__}"
+            )
+        object.__setattr__(self, name, value)
+        self._roles[name] = role
+        if role != "buffer":
+            self._transient.discard(name)
+        elif isinstance(value, Tensor):
+            _core.mark_state(value)
+
+    def _register(self, name: str, value: object, role: _Role) -> None:
+        owner = type(self).__name__
+        if not isinstance(name, str):
+            raise DTypeError(f"{owner}: the name of a {role} must be a string, not {type(name).__name__}")
+        if not name or "." in name:
+            raise InvalidValueError(f"{owner}: the name of a {role} cannot be empty or contain a dot, as {name!r} does")
+        if hasattr(self, name) and self._roles.get(name) != role:
+            raise InvalidValueError(f"{owner} already has an attribute {name!r}: give the {role} another name")
+        self._set_member(name, value, role)
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """Adds a parameter, or with None reserves its name."""
+        self._register(name, param, "parameter")
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Adds state that is not learned. Only a persistent buffer is in the state dict."""
+        self._register(name, tensor, "buffer")
+        (self._transient.discard if persistent else self._transient.add)(name)
+
+    def add_module(self, name: str, module: "Module | None") -> None:
+        """Adds a child under `name`."""
+        self._register(name, module, "module")
+
+    register_module = add_module
+
+    def _slots(self, role: _Role) -> dict[str, Any]:
+        return {name: getattr(self, name) for name, its_role in self._roles.items() if its_role == role}
+
+    def _members(self, role: _Role) -> list[tuple[str, Any]]:
+        return [(name, member) for name, member in self._slots(role).items() if member is not None]
+
+    def _member_at(self, path: str, role: _Role) -> Any:
+        *parents, last = path.split(".")
+        member: Any = self
+        steps: list[tuple[str, _Role]] = [(parent, "module") for parent in parents]
+        for name, expected in [*steps, (last, role)]:
+            if member._roles.get(name) != expected or getattr(member, name) is None:
+                raise MissingMemberError(f"no {role} at {path!r}: {type(member).__name__} has no {expected} {name!r}")
+            member = getattr(member, name)
+        return member
+
+    def get_submodule(self, target: str) -> "Module":
+        """The module at a dotted path such as "blocks.0.attention"."""
+        module: Module = self._member_at(target, "module") if target else self
+        return module
+
+    def get_parameter(self, target: str) -> Parameter:
+        """The parameter at a dotted path."""
+        parameter: Parameter = self._member_at(target, "parameter")
+        return parameter
+
+    def get_buffer(self, target: str) -> Tensor:
+        """The buffer at a dotted path."""
+        buffer: Tensor = self._member_at(target, "buffer")
+        return buffer
+
+    # Walking the tree.
+
+    def named_children(self) -> Iterator[tuple[str, "Module"]]:
+        """The modules directly in this one, each once."""
+        seen = set()
+        for name, child in self._members("module"):
+            if id(child) not in seen:
+                seen.add(id(child))
+                yield name, child
+
+    def named_modules(
+        self, memo: set["Module"] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, "Module"]]:
+        """This module and all below it, except those in `memo`, with their dotted paths."""
+        memo = set() if memo is None else memo
+        if self in memo:
+            return
+        if remove_duplicate:
+            memo.add(self)
+        yield prefix, self
+        for name, child in self._members("module"):
+            yield from child.named_modules(memo, _join(prefix, name), remove_duplicate)
+
+    def _named_tensors(self, role: _Role, prefix: str, recurse: bool, once: bool) -> Iterator[tuple[str, Any]]:
+        seen = set()
+        for path, module in self.named_modules(None, prefix, once) if recurse else [(prefix, self)]:
+            for name, tensor in module._members(role):
+                if not once or id(tensor) not in seen:
+                    seen.add(id(tensor))
+                    yield _join(path, name), tensor
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        """The parameters with their dotted paths. A shared one comes once, under its first name."""
+        return self._named_tensors("parameter", prefix, recurse, remove_duplicate)
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        """The buffers with their dotted paths. A shared one comes once, under its first name."""
+        return self._named_tensors("buffer", prefix, recurse, remove_duplicate)
+
+    def children(self) -> Iterator["Module"]:
+        """`named_children` without the names."""
+        return (child for _, child in self.named_children())
+
+    def modules(self) -> Iterator["Module"]:
+        """`named_modules` without the names."""
+        return (module for _, module in self.named_modules())
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """`named_parameters` without the names."""
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """`named_buffers` without the names."""
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def apply(self, fn: Callable[["Module"], object]) -> Self:
+        """Calls `fn` on every module in the tree, children first."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    # Modes.
+
+    def train(self, mode: bool = True) -> Self:
+        """Sets `training` in the whole tree. Dropout and batch norm depend on it."""
+        if not isinstance(mode, bool):
+            raise InvalidValueError(f"train: the mode must be True or False, not {mode!r}")
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        """The same as `train(False)`."""
+        return self.train(False)
+
+    def autocast(self, dtype: DType | None = _core.DTYPES["bfloat16"], *, enabled: bool = True) -> Self:
+        """Makes `forward` run under `pelton.autocast(dtype, enabled=enabled)`, whatever the caller's mode.
+
+        The weights stay float32. Results of type `dtype` go back to a caller in another mode as float32, and
+        likewise the arguments that come from the caller's autocast. `autocast(None)` follows the caller again.
+        """
+        if dtype is not None:
+            _core.set_autocast(_core.set_autocast(dtype))  # Refuses a bad dtype now, not at the first call.
+        self._autocast = (None,) if not enabled else () if dtype is None else (dtype,)
+        return self
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freezes or thaws all parameters."""
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the gradients of all parameters, or sets them to zero."""
+        for parameter in self.parameters():
+            dropped = set_to_none or parameter.grad is None
+            parameter.grad = None if dropped else _core.full(parameter.shape, 0, parameter.dtype)
+
+    # Conversion.
+
+    def to(self, device: Device | str | DType | Tensor | None = None, dtype: DType | None = None) -> Self:
+        """Moves parameters, gradients and buffers, and converts those that are floats. Each stays the same object.
+
+        The first argument may also be the dtype, or a tensor that gives both.
+        """
+        if isinstance(device, Tensor):
+            dtype, device = device.dtype, device.device
+        elif isinstance(device, DType):
+            device, dtype = None, device
+        if dtype is not None and not (isinstance(dtype, DType) and dtype.is_floating_point):
+            raise DTypeError(f"{type(self).__name__}.to: the dtype must be a floating-point one, not {dtype!r}")
+        device = None if device is None else Device(device)
+        for tensor in [*self.parameters(), *self.buffers()]:
+            wanted = dtype if tensor.dtype.is_floating_point else None
+            grad = None if tensor.grad is None else Tensor(tensor.grad).to(device=device, dtype=wanted)
+            tensor.data = Tensor(tensor).to(device=device, dtype=wanted)
+            tensor.grad = grad
+        return self
+
+    def cpu(self) -> Self:
+        """The same as `to("cpu")`."""
+        return self.to("cpu")
+
+    def float(self) -> Self:
+        """The same as `to(pelton.float32)`."""
+        return self.to(_core.DTYPES["float32"])
+
+    def double(self) -> Self:
+        """The same as `to(pelton.float64)`."""
+        return self.to(_core.DTYPES["float64"])
+
+    def half(self) -> Self:
+        """The same as `to(pelton.float16)`."""
+        return self.to(_core.DTYPES["float16"])
+
+    def bfloat16(self) -> Self:
+        """The same as `to(pelton.bfloat16)`."""
+        return self.to(_core.DTYPES["bfloat16"])
+
+    # State.
+
+    def state_dict(
+        self, *, destination: dict[str, Tensor] | None = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Tensor]:
+        """The parameters and persistent buffers by dotted path, as `.data` handles unless `keep_vars` is set.
+
+        The entries follow later training. `copy.deepcopy` of the result keeps the present values.
+        """
+        state = {} if destination is None else destination
+        for name, tensor in [*self._members("parameter"), *self._members("buffer")]:
+            if name not in self._transient:
+                state[prefix + name] = tensor if keep_vars else tensor.data
+        for name, child in self._members("module"):
+            child.state_dict(destination=state, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
+        return state
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> IncompatibleKeys:
+        """Copies tensors or NumPy arrays into the parameters and buffers. If one does not fit, nothing changes.
+
+        With `assign`, new parameters take the place of the old, with the dtypes of the state.
+        """
+        return load_state(self, state_dict, strict, assign)
+
+    # Hooks.
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> ModuleHook:
+        """Calls `hook(module, args[, kwargs])` before `forward`. It may return new args, or (args, kwargs)."""
+        return ModuleHook(self._hooks, "forward_pre", hook, prepend, with_kwargs)
+
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False, always_call: bool = False
+    ) -> ModuleHook:
+        """Calls `hook(module, args[, kwargs], output)` after `forward`. It may return a new output.
+
+        With `always_call` it also runs when `forward` or another hook raises.
+        """
+        return ModuleHook(self._hooks, "forward", hook, prepend, with_kwargs, always_call)
+
+    def register_full_backward_pre_hook(self, hook: Callable[..., Any], prepend: bool = False) -> ModuleHook:
+        """Calls `hook(module, grad_output)` before the module's backward pass. It may return a new grad_output."""
+        return ModuleHook(self._hooks, "backward_pre", hook, prepend)
+
+    def register_full_backward_hook(self, hook: Callable[..., Any], prepend: bool = False) -> ModuleHook:
+        """Calls `hook(module, grad_input, grad_output)` after the backward pass. It may return a new grad_input."""
+        return ModuleHook(self._hooks, "backward", hook, prepend)
+
+    # Printing.
+
+    def extra_repr(self) -> str:
+        """The settings to show in the module's repr."""
+        return ""
+
+    def _settings(self, *names: str) -> str:
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+
+    def _changed(self, **defaults: object) -> str:
+        """The settings that differ from their defaults, to be appended to others."""
+        return "".join(f", {self._settings(name)}" for name, usual in defaults.items() if getattr(self, name) != usual)
+
+    def _child_reprs(self) -> list[str]:
+        return [f"({name}): {child!r}" for name, child in self._slots("module").items()]
+
+    def __repr__(self) -> str:
+        settings, children = self.extra_repr(), self._child_reprs()
+        if not children and "\n" not in settings:
+            return f"{type(self).__name__}({settings})"
+        body = "\n".join([settings, *children] if settings else children)
+        return f"{type(self).__name__}(\n{textwrap.indent(body, '  ')}\n)"
+
+
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name

@@ -1,0 +1,39 @@
+"""The tensors that a model learns."""
+
+import copy
+from typing import Any, Self, SupportsIndex
+
+import pelton as pt
+from pelton import _core
+from pelton._core import Device, DType, Tensor
+
+
+class Parameter(Tensor):
+    """A tensor that a `Module` registers on assignment. It keeps its value if an in-place update of it fails."""
+
+    def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Self:
+        self = super().__new__(cls, pt.zeros(0) if data is None else data, requires_grad)
+        _core.mark_state(self)
+        return self
+
+    def __repr__(self) -> str:
+        return f"Parameter containing:\n{super().__repr__()}"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return _restore, (type(self), Tensor(self), self.requires_grad, vars(self))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Parameter":
+        twin = memo[id(self)] = _restore(type(self), self, self.requires_grad, {})
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+
+def _restore(cls: type[Parameter], data: Tensor, requires_grad: bool, attributes: dict[str, Any]) -> Parameter:
+    parameter = Parameter.__new__(cls, data, requires_grad)
+    vars(parameter).update(attributes)
+    return parameter
+
+
+def new_parameter(shape: tuple[int, ...], device: Device | str | None, dtype: DType | None) -> Parameter:
+    """Zeros, for a layer's `reset_parameters` to fill."""
+    return Parameter(pt.zeros(shape, dtype=dtype, device=device))

@@ -1,0 +1,57 @@
+"""Gradient clipping."""
+
+import math
+from collections.abc import Iterable
+
+from pelton import _core
+from pelton._core import Tensor
+from pelton._modes import no_grad
+from pelton.errors import ExecutionError, InvalidValueError
+from pelton.nn._arguments import FLOAT32, widened
+from pelton.nn._distances import norm
+
+__all__ = ["clip_grad_norm_", "clip_grad_value_"]
+
+
+def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    once = dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters)
+    return [grad for parameter in once if (grad := parameter.grad) is not None]
+
+
+def _total_norm(gradients: list[Tensor], p: float) -> Tensor:
+    gradients = [widened(grad) for grad in gradients if 0 not in grad.shape]
+    if not gradients:
+        return _core.full((), 0, FLOAT32)
+    if p == 2:  # The usual case needs only one root.
+        squares = [_core.reduce("sum", grad * grad, None, False)[None] for grad in gradients]
+        return _core.reduce("sum", _core.concat(squares, 0), None, False).sqrt()
+    return norm(_core.concat([norm(grad, p, None, False)[None] for grad in gradients], 0), p, None, False)
+
+
+@no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+) -> Tensor:
+    """Scales the gradients so that their norm, as one vector, is at most `max_norm`. Returns the norm they had.
+
+    It waits only with `error_if_nonfinite`.
+    """
+    if not max_norm >= 0:
+        raise InvalidValueError(f"clip_grad_norm_: max_norm must not be negative, but is {max_norm}")
+    gradients = _gradients(parameters)
+    total = _total_norm(gradients, float(norm_type))
+    if error_if_nonfinite and not math.isfinite(total.item()):
+        raise ExecutionError(f"clip_grad_norm_: the norm of the gradients is {total.item()}, so they cannot be scaled")
+    factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    for grad in gradients:
+        grad.mul_(factor)
+    return total
+
+
+@no_grad()
+def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
+    """Clips every element of the gradients to within `clip_value` of zero."""
+    if not clip_value >= 0:
+        raise InvalidValueError(f"clip_grad_value_: clip_value must not be negative, but is {clip_value}")
+    for grad in _gradients(parameters):
+        grad.clamp_(-clip_value, clip_value)
