@@ -1,6 +1,6 @@
 """Pelton: a small, fast deep-learning runtime for ordinary machines."""
 
-from pelton import _core, errors, nn, optim
+from pelton import _core, _in_place, autograd, errors, nn, optim
 from pelton._core import Device, DType, Tensor
 from pelton._modes import autocast, enable_grad, is_grad_enabled, no_grad
 from pelton._process import (
@@ -15,7 +15,10 @@ from pelton._process import (
     sync,
 )
 from pelton._serialization import load, save
+from pelton._transforms import checkpoint, grad, value_and_grad, vjp
 from pelton.errors import Error
+
+_in_place.install()
 
 __version__ = _core.VERSION
 
@@ -25,12 +28,15 @@ __all__ = [
     "Error",
     "Tensor",
     "autocast",
+    "autograd",
     "build_info",
+    "checkpoint",
     "devices",
     "empty_cache",
     "enable_grad",
     "errors",
     "get_num_threads",
+    "grad",
     "is_grad_enabled",
     "load",
     "memory_stats",
@@ -42,4 +48,6 @@ __all__ = [
     "set_blocking",
     "set_num_threads",
     "sync",
+    "value_and_grad",
+    "vjp",
 ]

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from copy import copy
 from typing import Any
 
+from pelton.errors import InvalidValueError
+
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """The same structure, with `function` applied to each leaf in order."""
@@ -18,10 +20,26 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return None if tree is None else function(tree)
 
 
+def copied(tree: Any) -> Any:
+    """New containers around the same leaves."""
+    return map_leaves(lambda leaf: leaf, tree)
+
+
 def leaves(tree: Any) -> list[Any]:
     found: list[Any] = []
     map_leaves(found.append, tree)
     return found
+
+
+def leaves_like(model: Any, tree: Any) -> list[Any]:
+    """What `tree` has in the places of the leaves of `model`, in that one's order."""
+    if isinstance(model, dict) and isinstance(tree, dict) and model.keys() == tree.keys():
+        return [leaf for key in model for leaf in leaves_like(model[key], tree[key])]
+    if isinstance(model, list | tuple) and isinstance(tree, list | tuple) and len(model) == len(tree):
+        return [leaf for pair in zip(model, tree, strict=True) for leaf in leaves_like(*pair)]
+    if isinstance(model, dict | list | tuple):
+        raise InvalidValueError(f"expected a {type(model).__name__} with the same {len(model)} entries as the result")
+    return [] if model is None else [tree]
 
 
 def leaves_of_type(kind: type, tree: Any) -> list[Any]:
