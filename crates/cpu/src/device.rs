@@ -15,6 +15,11 @@ pub fn instruction_set() -> Result<&'static str> {
     Isa::requested().map(|_| Isa::current().name()).map_err(|reason| Error::new(ErrorKind::Runtime, reason))
 }
 
+/// The names of those that this processor runs.
+pub fn instruction_sets() -> Vec<&'static str> {
+    Isa::available().map(Isa::name).collect()
+}
+
 pub struct CpuProvider(());
 
 impl CpuProvider {

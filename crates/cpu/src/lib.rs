@@ -10,5 +10,5 @@ mod ops;
 mod program;
 mod view;
 
-pub use device::{CpuProvider, instruction_set};
+pub use device::{CpuProvider, instruction_set, instruction_sets};
 pub use view::share;

@@ -21,7 +21,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     pelton_device::set_call_site_hook(|| Python::attach(|py| call_site(py).ok()));
     pelton_tensor::default_device().map_err(Raised)?;
     crate::add_functions!(module:
-        devices, sync, set_blocking, set_num_threads, get_num_threads, instruction_set,
+        devices, sync, set_blocking, set_num_threads, get_num_threads, instruction_set, instruction_sets,
         memory_stats, reset_peak_memory, empty_cache, before_fork, after_fork_in_parent, after_fork_in_child,
     );
     Ok(())
@@ -89,6 +89,11 @@ fn get_num_threads() -> usize {
 #[pyfunction]
 fn instruction_set() -> Result<&'static str> {
     Ok(pelton_cpu::instruction_set()?)
+}
+
+#[pyfunction]
+fn instruction_sets() -> Vec<&'static str> {
+    pelton_cpu::instruction_sets()
 }
 
 #[pyfunction]

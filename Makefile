@@ -1,0 +1,43 @@
+# Each target makes the virtual environment that it needs. Only Rust and Python 3.11 or later must be installed.
+PYTHON ?= python3
+
+.PHONY: demo test test-interop bench lint format
+.PRECIOUS: .venv-%/ready
+
+demo: build-demo
+	.venv-demo/bin/pelton demo $(TEXT)
+
+# The kernels differ for each instruction set, so the tests run on every one that this processor has.
+test: lint
+	for isa in $$(.venv-test/bin/python -c "from pelton import _core; print(*_core.instruction_sets())"); do \
+		echo "== $$isa" && export PELTON_ISA=$$isa && \
+		cargo test --workspace --exclude pelton-python --quiet && \
+		.venv-test/bin/pytest -q --ignore tests/interop || exit 1; \
+	done
+
+test-interop: build-interop
+	HF_HUB_DISABLE_TELEMETRY=1 .venv-interop/bin/pytest -q tests/interop
+
+bench: build-bench
+	.venv-bench/bin/python benchmarks/compare.py $(SUITES)
+
+lint: build-test
+	cargo fmt --all --check
+	PYO3_PYTHON=$(CURDIR)/.venv-test/bin/python cargo clippy --workspace --all-targets -- -D warnings
+	.venv-test/bin/ruff check
+	.venv-test/bin/ruff format --check
+	.venv-test/bin/mypy
+	.venv-test/bin/python -m mypy.stubtest pelton._core
+
+format: .venv-test/ready
+	cargo fmt --all
+	.venv-test/bin/ruff format
+
+build-%: .venv-%/ready
+	VIRTUAL_ENV=$(CURDIR)/.venv-$* .venv-$*/bin/maturin develop --release --quiet
+
+.venv-%/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet "pip>=25.1"
+	.venv-$*/bin/python -m pip install --quiet --group $*
+	touch $@
