@@ -31,6 +31,7 @@ class _Linearization:
             _core.release_variables(self.variables)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise DTypeError(f"with has_aux the function must return a pair (value, aux), not {type(result).__name__}")
+        self.aux: Any
         self.output, self.aux = result if has_aux else (result, None)
         self.outputs = [_core.snapshot(leaf) for leaf in _tree.leaves(self.output)]
         self.is_nested = self._is_watched(self.outputs)

@@ -1,0 +1,96 @@
+"""The types of arguments that many functions share, and their checks."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, SupportsIndex, TypeAlias, TypedDict, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pelton._core import Device, Tensor
+from pelton.errors import AxisError, DTypeError, InvalidValueError
+
+Number: TypeAlias = bool | int | float
+Operand: TypeAlias = Tensor | Number | NDArray[Any] | np.generic | list[Any] | tuple[Any, ...]
+Ints: TypeAlias = int | Sequence[int]
+Axes: TypeAlias = Ints | None
+DeviceLike: TypeAlias = Device | str | None
+
+_Value = TypeVar("_Value")
+
+
+class Spellings(TypedDict, total=False):
+    """PyTorch's names for `axis` and `keepdims`, and the `out=None` with which `numpy.sum(x)` calls `x.sum`."""
+
+    dim: Axes
+    keepdim: bool
+    out: None
+
+
+def respelled(operation: str, axis: Any, keepdims: bool, spellings: Spellings) -> tuple[Any, bool]:
+    """`axis` and `keepdims`, under whichever names they were given."""
+    for name, value in spellings.items():
+        if name not in ("dim", "keepdim") and (name != "out" or value is not None):
+            raise DTypeError(f"{operation}: unexpected keyword argument {name!r}")
+    return axis_or_dim(operation, axis, spellings.get("dim"), None), keepdims or spellings.get("keepdim", False)
+
+
+def axis_or_dim(operation: str, axis: _Value | None, dim: _Value | None, default: _Value) -> _Value:
+    if dim is None:
+        return default if axis is None else axis
+    if axis is not None:
+        raise DTypeError(f"{operation}: axis and dim are two names for one argument; give one of them")
+    return dim
+
+
+def integer(operation: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise DTypeError(f"{operation}: expected an integer, not {value!r}") from None
+
+
+def integers(operation: str, values: Any) -> tuple[int, ...]:
+    """One integer, or several, as a tuple."""
+    if isinstance(values, tuple | list | range) or getattr(values, "ndim", 0) == 1:
+        return tuple([integer(operation, value) for value in values])
+    return (integer(operation, values),)
+
+
+def spread(operation: str, arguments: Sequence[SupportsIndex | Sequence[int]]) -> tuple[int, ...]:
+    """The integers of a call that may be written `f(2, 3)` or `f((2, 3))`."""
+    return integers(operation, arguments[0] if len(arguments) == 1 else arguments)
+
+
+def axis_index(operation: str, axis: Any, ndim: int) -> int:
+    """An axis, counted from the front."""
+    index = integer(operation, axis)
+    if not -ndim <= index < ndim:
+        raise AxisError(f"{operation}: axis {index} is out of range for {ndim} dimensions")
+    return index % ndim
+
+
+def axis_indices(operation: str, axes: Axes, ndim: int) -> tuple[int, ...]:
+    """Distinct axes, counted from the front. None stands for all."""
+    if axes is None:
+        return tuple(range(ndim))
+    indices = tuple([axis_index(operation, axis, ndim) for axis in integers(operation, axes)])
+    if len(set(indices)) < len(indices):
+        raise InvalidValueError(f"{operation}: {axes} names an axis twice")
+    return indices
+
+
+def check_device(device: DeviceLike) -> None:
+    """Every tensor is on the CPU, and `Device` refuses any other."""
+    if device is not None:
+        Device(device)
+
+
+def require_matrices(operation: str, x: Tensor) -> None:
+    if x.ndim < 2:
+        raise InvalidValueError(f"{operation}: needs at least 2 dimensions, but the shape is {x.shape}")
+
+
+def along(axis: int, key: int | slice) -> tuple[int | slice, ...]:
+    """The index that applies `key` to one axis, which is counted from the front."""
+    return (*(slice(None),) * axis, key)

@@ -1,0 +1,241 @@
+"""Making tensors."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pelton import _core
+from pelton._array import host
+from pelton._array.arguments import DeviceLike, Ints, Number, Operand, check_device, integer, require_matrices
+from pelton._array.dtypes import INTEGERS, as_dtype, cast, float32, float64, iinfo, int64, result_type
+from pelton._core import DType, Tensor
+from pelton.errors import DTypeError, IntegerOverflowError, InvalidValueError
+
+__all__ = [
+    "arange", "asarray", "empty", "empty_like", "eye", "from_dlpack", "full", "full_like", "linspace", "meshgrid",
+    "ones", "ones_like", "tril", "triu", "zeros", "zeros_like",
+]  # fmt: skip
+
+
+def as_tensor(x: Operand) -> Tensor:
+    return x if isinstance(x, Tensor) else host.from_object(x, None, False)
+
+
+def dtype_or(dtype: DType | None, default: DType) -> DType:
+    return default if dtype is None else as_dtype(dtype)
+
+
+def created(x: Tensor, device: DeviceLike, requires_grad: bool) -> Tensor:
+    """Applies the options that every creation function takes."""
+    check_device(device)
+    return Tensor(x, True) if requires_grad and not x.requires_grad else x
+
+
+def asarray(
+    data: Any,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    copy: bool | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A tensor from a number, nested lists, a NumPy array, a buffer, an object with `__array__`, or a tensor.
+
+    Python floats become float32 and ints int64; arrays keep their dtype. Foreign data is copied unless `copy=False`,
+    which shares its memory or raises `ValueError`. A tensor that needs no change is returned as it is.
+    """
+    share = copy is not None and not copy
+    if not isinstance(data, Tensor):
+        return created(host.from_object(data, None if dtype is None else as_dtype(dtype), share), device, requires_grad)
+    x = cast(data, dtype_or(dtype, data.dtype))
+    if share and x is not data:
+        raise host.cannot_share(f"the data is {data.dtype.name}")
+    return created(_core.copy(x) if copy and x is data else x, device, requires_grad)
+
+
+def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
+    """A tensor from another library's array on the CPU. It shares the memory where it can, unless `copy=True`."""
+    if isinstance(x, Tensor):
+        return asarray(x.detach(), device=device, copy=copy)
+    array = np.from_dlpack(x)
+    return asarray(array, device=device, copy=not host.can_share(array) if copy is None else copy)
+
+
+def full(
+    shape: Ints,
+    fill_value: Operand,
+    dtype: DType | None = None,
+    *,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """One value everywhere. The dtype is the value's, unless one is given."""
+    if type(fill_value) in (bool, int, float) and isinstance(fill_value, int | float):
+        x = _core.full(shape, fill_value, result_type(fill_value) if dtype is None else as_dtype(dtype))
+    else:
+        x = _core.copy(_core.broadcast_to(asarray(fill_value, dtype), shape))
+    return created(x, device, requires_grad)
+
+
+def zeros(shape: Ints, dtype: DType | None = None, *, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
+    """Zeros, float32 unless a dtype is given."""
+    return created(_core.full(shape, 0, dtype_or(dtype, float32)), device, requires_grad)
+
+
+def ones(shape: Ints, dtype: DType | None = None, *, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
+    """Ones, float32 unless a dtype is given."""
+    return created(_core.full(shape, 1, dtype_or(dtype, float32)), device, requires_grad)
+
+
+def empty(shape: Ints, dtype: DType | None = None, *, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
+    """A tensor whose values are not specified."""
+    return zeros(shape, dtype, device=device, requires_grad=requires_grad)
+
+
+def full_like(
+    x: Operand,
+    /,
+    fill_value: Operand,
+    dtype: DType | None = None,
+    *,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """One value everywhere, with the shape and dtype of `x`."""
+    x = as_tensor(x)
+    return full(x.shape, fill_value, dtype_or(dtype, x.dtype), device=device, requires_grad=requires_grad)
+
+
+def zeros_like(
+    x: Operand, /, dtype: DType | None = None, *, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
+    """Zeros with the shape and dtype of `x`."""
+    return full_like(x, 0, dtype, device=device, requires_grad=requires_grad)
+
+
+def ones_like(
+    x: Operand, /, dtype: DType | None = None, *, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
+    """Ones with the shape and dtype of `x`."""
+    return full_like(x, 1, dtype, device=device, requires_grad=requires_grad)
+
+
+def empty_like(
+    x: Operand, /, dtype: DType | None = None, *, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
+    """A tensor with the shape and dtype of `x`, whose values are not specified."""
+    return full_like(x, 0, dtype, device=device, requires_grad=requires_grad)
+
+
+def number(operation: str, value: Any) -> Number:
+    """A Python number from one, or from NumPy's or a tensor's scalar."""
+    value = value.item() if getattr(value, "shape", None) == () else value
+    if not isinstance(value, int | float):
+        raise DTypeError(f"{operation}: expected a number, not {type(value).__name__}")
+    return value
+
+
+def arange(
+    start: float,
+    /,
+    stop: float | None = None,
+    step: float = 1,
+    *,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """`start`, `start + step` and so on, up to but not including `stop`. Int64 if all three are integers."""
+    start, stop, step = (number("arange", each) for each in ((0, start, step) if stop is None else (start, stop, step)))
+    if step == 0 or not all(map(math.isfinite, (start, stop, step))):
+        raise InvalidValueError(f"arange: cannot count from {start} to {stop} in steps of {step}")
+    whole = isinstance(start, int) and isinstance(stop, int) and isinstance(step, int)
+    dtype = dtype_or(dtype, int64 if whole else float32)
+    steps = -((start - stop) // step) if whole else (stop - start) / step
+    if steps >= 1 << 63:
+        raise InvalidValueError(f"arange: too many values from {start} to {stop} in steps of {step}")
+    count = math.ceil(max(steps, 0))
+    x = _core.arange(count)
+    if dtype in INTEGERS and count:
+        limits = iinfo(dtype)
+        if not all(limits.min <= int(end) <= limits.max for end in (start, start + (count - 1) * step)):
+            raise IntegerOverflowError(f"arange: the values from {start} to {stop} do not fit in {dtype.name}")
+    if whole and not dtype.is_floating_point:
+        # Arithmetic in int64 wraps, and so it gives the right bits for uint64 too.
+        start, step = ((each + (1 << 63)) % (1 << 64) - (1 << 63) for each in (start, step))
+    else:
+        x, start, step = cast(x, float64), float(start), float(step)
+    return created(cast(x if (start, step) == (0, 1) else x * step + start, dtype), device, requires_grad)
+
+
+def linspace(
+    start: float,
+    stop: float,
+    /,
+    num: int,
+    *,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    endpoint: bool = True,
+    requires_grad: bool = False,
+) -> Tensor:
+    """`num` evenly spaced values from `start` to `stop`. For an integer dtype they are rounded down."""
+    start, stop, num = float(number("linspace", start)), float(number("linspace", stop)), integer("linspace", num)
+    if num < 0:
+        raise InvalidValueError(f"linspace: cannot make {num} values")
+    dtype, places = dtype_or(dtype, float32), _core.arange(num)
+    x = cast(places, float64) * ((stop - start) / max(num - endpoint, 1)) + start
+    if endpoint and num > 1:
+        x = _core.where(places == num - 1, stop, x)
+    return created(cast(_core.unary("floor", x) if dtype in INTEGERS else x, dtype), device, requires_grad)
+
+
+def _diagonal_tests(comparison: str, rows: int, columns: int, k: int) -> Tensor:
+    return _core.binary(comparison, _core.arange(columns) - k, _core.arange(rows)[:, None])
+
+
+def eye(
+    n_rows: int,
+    n_cols: int | None = None,
+    /,
+    k: int = 0,
+    *,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Ones on the diagonal that is `k` above the main one, and zeros elsewhere."""
+    rows, columns = integer("eye", n_rows), integer("eye", n_rows if n_cols is None else n_cols)
+    if rows < 0 or columns < 0:
+        raise InvalidValueError(f"eye: the shape {(rows, columns)} has a negative size")
+    diagonal = _diagonal_tests("equal", rows, columns, integer("eye", k))
+    return created(cast(diagonal, dtype_or(dtype, float32)), device, requires_grad)
+
+
+def _triangle(operation: str, comparison: str, x: Tensor, k: int) -> Tensor:
+    require_matrices(operation, x)
+    return _core.where(_diagonal_tests(comparison, x.shape[-2], x.shape[-1], integer(operation, k)), x, False)
+
+
+def tril(x: Operand, /, k: int = 0) -> Tensor:
+    """Each matrix with zeros above its diagonal `k`."""
+    return _triangle("tril", "less_equal", as_tensor(x), k)
+
+
+def triu(x: Operand, /, k: int = 0) -> Tensor:
+    """Each matrix with zeros below its diagonal `k`."""
+    return _triangle("triu", "greater_equal", as_tensor(x), k)
+
+
+def meshgrid(*arrays: Operand, indexing: str = "xy") -> tuple[Tensor, ...]:
+    """Coordinate grids from coordinate vectors. With "xy" the first two axes are swapped; with "ij" they are not."""
+    if indexing not in ("xy", "ij"):
+        raise InvalidValueError(f"meshgrid: indexing must be 'xy' or 'ij', not {indexing!r}")
+    vectors, axes = [as_tensor(array).reshape(-1) for array in arrays], list(range(len(arrays)))
+    if indexing == "xy":
+        axes[:2] = reversed(axes[:2])
+    shape = [vectors[axis].shape[0] for axis in axes]
+    return tuple(
+        _core.copy(_core.broadcast_to(vector.reshape(shape[axis], *[1] * (len(shape) - 1 - axis)), shape))
+        for vector, axis in zip(vectors, axes, strict=True)
+    )

@@ -1,0 +1,69 @@
+"""Matrix products and contractions."""
+
+import math
+from collections.abc import Sequence
+
+from pelton import _core
+from pelton._array.arguments import Ints, Operand, axis_index, axis_indices, integer, require_matrices
+from pelton._array.creation import as_tensor
+from pelton._array.dtypes import cast, widened
+from pelton._array.elementwise import promoted
+from pelton._array.manipulation import moveaxis
+from pelton._core import Tensor
+from pelton.errors import DTypeError, InvalidValueError
+
+__all__ = ["einsum", "matmul", "matrix_transpose", "outer", "tensordot", "vecdot"]
+
+
+def matmul(x1: Operand, x2: Operand, /) -> Tensor:
+    """`x1 @ x2`: products over the last two axes, while the others broadcast."""
+    return _core.matmul(x1, x2)
+
+
+def einsum(equation: str, /, *operands: Operand) -> Tensor:
+    """Sums of products in Einstein's notation, such as `"bij,bjk->bik"`, as in NumPy."""
+    if not isinstance(equation, str):
+        raise DTypeError(f"einsum: expected an equation such as 'ij,jk->ik', not {type(equation).__name__}")
+    return _core.einsum(equation, operands)
+
+
+def matrix_transpose(x: Operand, /) -> Tensor:
+    """A view with the last two axes exchanged."""
+    x = as_tensor(x)
+    require_matrices("matrix_transpose", x)
+    return x.swapaxes(-1, -2)
+
+
+def outer(x1: Operand, x2: Operand, /) -> Tensor:
+    """The matrix of the products of each element of `x1` with each of `x2`."""
+    return as_tensor(x1).reshape(-1)[:, None] * as_tensor(x2).reshape(-1)
+
+
+def tensordot(x1: Operand, x2: Operand, /, axes: int | Sequence[Ints] = 2) -> Tensor:
+    """Contracts the last `axes` axes of `x1` with the first of `x2`, or the two lists of axes that are given."""
+    a, b = as_tensor(x1), as_tensor(x2)
+    if not isinstance(axes, Sequence):
+        count = integer("tensordot", axes)
+        if not 0 <= count <= min(a.ndim, b.ndim):
+            raise InvalidValueError(f"tensordot: cannot contract {count} axes of shapes {a.shape} and {b.shape}")
+        axes = (range(-count, 0), range(count))
+    if len(axes) != 2:
+        raise InvalidValueError(f"tensordot: axes must be a number or two lists of axes, not {axes}")
+    of_a, of_b = axis_indices("tensordot", axes[0], a.ndim), axis_indices("tensordot", axes[1], b.ndim)
+    inner = [a.shape[axis] for axis in of_a]
+    if inner != [b.shape[axis] for axis in of_b]:
+        raise InvalidValueError(f"tensordot: axes {of_a} of shape {a.shape} do not match axes {of_b} of {b.shape}")
+    a, b = moveaxis(a, of_a, range(-len(inner), 0)), moveaxis(b, of_b, range(len(inner)))
+    rows, columns, depth = a.shape[: a.ndim - len(inner)], b.shape[len(inner) :], math.prod(inner)
+    return (a.reshape(math.prod(rows), depth) @ b.reshape(depth, math.prod(columns))).reshape(rows + columns)
+
+
+def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
+    """Dot products along an axis, while the others broadcast."""
+    a, b = promoted(x1, x2)
+    of_a, of_b, dtype = axis_index("vecdot", axis, a.ndim), axis_index("vecdot", axis, b.ndim), a.dtype
+    if a.shape[of_a] != b.shape[of_b]:
+        raise InvalidValueError(f"vecdot: the shapes {a.shape} and {b.shape} differ along axis {axis}")
+    if dtype.is_floating_point:
+        a = widened(a)[0]
+    return cast(_core.reduce("sum", moveaxis(a, of_a, -1) * moveaxis(b, of_b, -1), -1, False), dtype)

@@ -1,0 +1,136 @@
+"""Random tensors, with PyTorch's signatures. The numbers depend on the seed and the calls, and on nothing else."""
+
+from collections.abc import Sequence
+
+from pelton import _core
+from pelton._array.arguments import DeviceLike, Ints, Operand, integer, spread
+from pelton._array.creation import as_tensor, created, dtype_or
+from pelton._array.dtypes import INTEGERS, cast, finfo, float32, float64, iinfo, int64
+from pelton._array.elementwise import isfinite, log
+from pelton._array.searching import topk
+from pelton._core import DType, Tensor
+from pelton.errors import DTypeError, IntegerOverflowError, InvalidValueError
+
+__all__ = [
+    "get_rng_state", "manual_seed", "multinomial", "rand", "rand_like", "randint", "randn", "randn_like", "randperm",
+    "set_rng_state",
+]  # fmt: skip
+
+
+def manual_seed(seed: int) -> None:
+    """Starts the random numbers anew from a seed, of which the lowest 64 bits count."""
+    _core.manual_seed(integer("manual_seed", seed) % (1 << 64))
+
+
+def get_rng_state() -> Tensor:
+    """The generator's present state, for `set_rng_state`."""
+    return _core.get_rng_state()
+
+
+def set_rng_state(state: Operand) -> None:
+    """Puts the generator back to a state from `get_rng_state`."""
+    _core.set_rng_state(as_tensor(state))
+
+
+def _float_dtype(operation: str, dtype: DType | None) -> DType:
+    dtype = dtype_or(dtype, float32)
+    if not dtype.is_floating_point:
+        raise DTypeError(f"{operation}: needs a float dtype, not {dtype.name}; use randint for integers")
+    return dtype
+
+
+def rand(*size: Ints, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
+    """Floats drawn evenly from [0, 1)."""
+    return created(_core.uniform(spread("rand", size), _float_dtype("rand", dtype)), device, requires_grad)
+
+
+def randn(*size: Ints, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
+    """Floats drawn from the normal distribution with mean 0 and variance 1."""
+    return created(_core.normal(spread("randn", size), _float_dtype("randn", dtype)), device, requires_grad)
+
+
+def rand_like(
+    x: Tensor, /, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
+    """`rand` with the shape and dtype of `x`."""
+    return rand(x.shape, dtype=dtype or x.dtype, device=device, requires_grad=requires_grad)
+
+
+def randn_like(
+    x: Tensor, /, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
+    """`randn` with the shape and dtype of `x`."""
+    return randn(x.shape, dtype=dtype or x.dtype, device=device, requires_grad=requires_grad)
+
+
+def _holding(operation: str, dtype: DType | None, low: int, high: int) -> DType:
+    """The dtype, int64 by default, if it holds every integer in `range(low, high)` exactly."""
+    dtype = dtype_or(dtype, int64)
+    if dtype.is_floating_point:
+        most = int(2 / finfo(dtype).eps)
+        least = -most
+    else:
+        least, most = (iinfo(dtype).min, iinfo(dtype).max) if dtype in INTEGERS else (0, 1)
+    if low < least or high - 1 > most:
+        raise IntegerOverflowError(f"{operation}: {dtype.name} does not hold all integers from {low} to {high - 1}")
+    return dtype
+
+
+def randint(
+    low: int = 0,
+    high: Ints | None = None,
+    size: Sequence[int] | None = None,
+    *,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Integers drawn evenly from [low, high). Call it as `randint(high, size)` or `randint(low, high, size)`."""
+    if size is None and isinstance(high, Sequence):
+        size, high = high, None
+    if size is None:
+        raise DTypeError("randint: needs a shape, as in randint(10, (3,)) or randint(1, 10, (3,))")
+    low, high = (0, integer("randint", low)) if high is None else (integer("randint", low), integer("randint", high))
+    if not -(1 << 63) <= low < high < 1 << 63:
+        raise InvalidValueError(f"randint: needs low < high, both within int64, not {low} and {high}")
+    dtype = _holding("randint", dtype, low, high)
+    return created(cast(_core.integers(size, low, high), dtype), device, requires_grad)
+
+
+def randperm(n: int, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
+    """The integers from 0 to `n - 1` in a random order."""
+    if integer("randperm", n) < 0:
+        raise InvalidValueError(f"randperm: cannot order {n} integers")
+    dtype = _holding("randperm", dtype, 0, n)
+    return created(cast(_core.argsort(_core.uniform(n, float64), 0, False), dtype), device, requires_grad)
+
+
+def multinomial(input: Operand, num_samples: int, replacement: bool = False) -> Tensor:
+    """Draws positions from a vector of weights, or from each row of a matrix. The weights need not sum to 1.
+
+    A row with a negative or non-finite weight, or with too few above zero, has no position to give: reading the
+    result raises `IndexError`.
+    """
+    weights, count = cast(as_tensor(input).detach(), float64), integer("multinomial", num_samples)
+    if weights.ndim not in (1, 2) or weights.shape[-1] == 0:
+        raise InvalidValueError(f"multinomial: needs a vector or a matrix of weights, not shape {weights.shape}")
+    classes = weights.shape[-1]
+    if count < 1 or (count > classes and not replacement):
+        raise InvalidValueError(f"multinomial: cannot draw {count} of {classes} classes with {replacement=}")
+    rows = weights.reshape(-1, classes)
+    if replacement or count == 1:
+        drawn, needed = _draw_independently(rows, count), 1
+    else:
+        # Each class waits an exponential time at its own rate, and the first to finish are the sample.
+        drawn, needed = topk(rows / -log(_core.uniform(rows.shape, float64)), count).indices, count
+    is_sound = (_core.reduce("min", rows, 1, True) >= 0) & isfinite(_core.reduce("sum", rows, 1, True))
+    is_sound = is_sound & (_core.reduce("sum", rows > 0, 1, True) >= needed)
+    return _core.check_indices(_core.where(is_sound, drawn, -1), classes).reshape(*weights.shape[:-1], count)
+
+
+def _draw_independently(weights: Tensor, count: int) -> Tensor:
+    """Row `i` spreads its classes over [i, i + 1), so that one search serves all rows."""
+    rows, classes = weights.shape
+    row, totals = _core.arange(rows)[:, None], _core.scan("sum", weights, 1)
+    ends = (totals / totals[:, -1:] + row).reshape(-1)
+    return _core.searchsorted(ends, _core.uniform((rows, count), float64) + row, True) - row * classes

@@ -1,0 +1,19 @@
+"""The methods of `Tensor` that are written in Python."""
+
+from pelton._core import Tensor
+from pelton._tensor_methods.in_place import InPlaceMethods
+from pelton._tensor_methods.numpy_style import NumPyMethods
+from pelton._tensor_methods.protocols import Protocols
+from pelton._tensor_methods.shared_names import SharedNames
+from pelton._tensor_methods.torch_style import Conversions, TorchMethods
+
+
+class TensorMethods(Protocols, NumPyMethods, SharedNames, TorchMethods, Conversions, InPlaceMethods):
+    """To a type checker, the base of `Tensor`. At run time its attributes are copied onto the extension's class."""
+
+
+def install() -> None:
+    for mixin in TensorMethods.__bases__:
+        for name, attribute in vars(mixin).items():
+            if callable(attribute) or isinstance(attribute, property):
+                setattr(Tensor, name, attribute)

@@ -1,0 +1,34 @@
+"""How a tensor is shown. NumPy's print options apply."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pelton._array.dtypes import PYTHON_DTYPES, float32
+from pelton._core import Tensor
+from pelton.errors import Error
+
+_PREFIX = "Tensor("
+
+
+def describe(x: Tensor) -> str:
+    options = np.get_printoptions()
+    is_large = x.size > options["threshold"]
+    facts = [f"shape={x.shape}"] if is_large or (x.size == 0 and x.ndim > 1) else []
+    if x.dtype not in PYTHON_DTYPES.values() or (x.size == 0 and x.dtype is not float32):
+        facts.append(f"dtype={x.dtype.name}")
+    if x.requires_grad:
+        facts.append("requires_grad=True")
+    try:
+        shown = _corners(x.detach(), options["edgeitems"]) if is_large else x.numpy()
+    except Error as error:
+        return f"{_PREFIX}shape={x.shape}, dtype={x.dtype.name}, failed with {type(error).__name__}: {error})"
+    values = np.array2string(shown, separator=", ", prefix=_PREFIX, threshold=0 if is_large else None)
+    return f"{_PREFIX}{', '.join([values, *facts])})"
+
+
+def _corners(x: Tensor, edge: int) -> NDArray[Any]:
+    """The ends of each long axis, with one more line between them for NumPy to replace by an ellipsis."""
+    places = [np.r_[: edge + 1, size - edge : size] if size > 2 * edge else np.arange(size) for size in x.shape]
+    return x[np.ix_(*places)].numpy()

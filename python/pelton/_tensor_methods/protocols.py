@@ -1,0 +1,112 @@
+# mypy: disable-error-code="misc"
+"""What Python, NumPy and the Array API standard ask of a tensor."""
+
+import copy
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from pelton import _core
+from pelton._array import host
+from pelton._array.arguments import Operand
+from pelton._array.dtypes import INTEGERS, bfloat16
+from pelton._array.inspection import API_VERSIONS
+from pelton._core import DType, Tensor
+from pelton._tensor_methods.printing import describe
+from pelton.errors import DTypeError, InvalidValueError
+
+_DLPACK_CPU = (1, 0)
+
+
+def _only_element(x: Tensor, target: str) -> Any:
+    if x.size != 1:
+        raise DTypeError(f"only a tensor of one element converts to {target}, but the shape is {x.shape}")
+    return x.item()
+
+
+def _rebuild(cls: type[Tensor], bits: NDArray[Any], dtype: DType, requires_grad: bool) -> Tensor:
+    """Pickles name this function, so it must stay where it is."""
+    return Tensor.__new__(cls, _core.from_numpy(host.row_major(bits), dtype, False), requires_grad)
+
+
+class Protocols:
+    def __bool__(self: Tensor) -> bool:
+        if self.size != 1:
+            raise InvalidValueError(f"the truth of a tensor of shape {self.shape} is ambiguous; use any() or all()")
+        return bool(self.item())
+
+    def __int__(self: Tensor) -> int:
+        return int(_only_element(self, "int"))
+
+    def __float__(self: Tensor) -> float:
+        return float(_only_element(self, "float"))
+
+    def __complex__(self: Tensor) -> complex:
+        return complex(_only_element(self, "complex"))
+
+    def __index__(self: Tensor) -> int:
+        if self.ndim or self.dtype not in INTEGERS:
+            raise DTypeError(f"only a 0-d integer tensor is an index, not {self.dtype.name} of shape {self.shape}")
+        return int(self.item())
+
+    def __len__(self: Tensor) -> int:
+        if self.ndim == 0:
+            raise DTypeError("a 0-d tensor has no length, and cannot be iterated over")
+        return self.shape[0]
+
+    def __iter__(self: Tensor) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self: Tensor, value: Operand) -> bool:
+        return bool(_core.binary("equal", self, value).any())
+
+    def __repr__(self: Tensor) -> str:
+        return describe(self)
+
+    def __format__(self: Tensor, format_spec: str) -> str:
+        if self.ndim and not format_spec:
+            return str(self)
+        return format(_only_element(self, f"the format {format_spec!r}"), format_spec)
+
+    def __reduce_ex__(self: Tensor, protocol: SupportsIndex) -> tuple[Any, ...]:
+        bits = _core.to_bytes(self).view(f"u{self.dtype.itemsize}").reshape(self.shape)
+        return _rebuild, (type(self), bits, self.dtype, self.requires_grad), getattr(self, "__dict__", None) or None
+
+    def __copy__(self: Tensor) -> Tensor:
+        twin = Tensor.__new__(type(self), _core.copy(self.detach()), self.requires_grad)
+        if hasattr(self, "__dict__"):
+            vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self: Tensor, memo: dict[int, Any]) -> Tensor:
+        twin = memo[id(self)] = Protocols.__copy__(self)
+        if self.grad is not None:
+            twin.grad = _core.copy(self.grad.detach())
+        if hasattr(self, "__dict__"):
+            vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def __array__(self: Tensor, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise InvalidValueError("a tensor gives NumPy a copy of its values, so copy=False cannot be met")
+        return np.asarray(self.numpy(), dtype)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version is not None and api_version not in API_VERSIONS:
+            raise InvalidValueError(f"the Array API version {api_version!r} is not one of {', '.join(API_VERSIONS)}")
+        return sys.modules["pelton"]
+
+    def __dlpack__(self: Tensor, /, *, stream: None = None, copy: bool | None = None, **options: Any) -> Any:
+        if copy is False:
+            raise BufferError("a tensor exports a copy of its values, so copy=False cannot be met")
+        if self.dtype is bfloat16:
+            raise BufferError("bfloat16 cannot be exported; convert it with astype(pelton.float32)")
+        given = {name: value for name, value in options.items() if value is not None}
+        return self.numpy().__dlpack__(stream=stream, **given)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU
