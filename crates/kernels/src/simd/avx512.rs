@@ -1,21 +1,9 @@
 use std::arch::x86_64::*;
 
 use super::{Vector, intrinsics, operators};
-use crate::isa::Isa;
 
 #[derive(Clone, Copy)]
 pub struct Floats(__m512);
-
-#[inline(always)]
-pub fn enter<R>(work: impl FnOnce() -> R) -> R {
-    #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")]
-    fn enabled<R>(work: impl FnOnce() -> R) -> R {
-        work()
-    }
-    assert!(Isa::current() == Isa::Avx512);
-    // SAFETY: the current instruction set is one that the processor has.
-    unsafe { enabled(work) }
-}
 
 operators! {
     Add::add = _mm512_add_ps,

@@ -135,22 +135,37 @@ macro_rules! dispatch {
     (|$vector:ident| $body:expr) => {
         match $crate::isa::Isa::current() {
             #[cfg(target_arch = "x86_64")]
-            $crate::isa::Isa::Avx512 => $crate::simd::dispatch!(avx512, $vector, $body),
+            $crate::isa::Isa::Avx512 => {
+                $crate::simd::dispatch!(avx512, "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl", $vector, $body)
+            }
             #[cfg(target_arch = "x86_64")]
-            $crate::isa::Isa::Avx2 => $crate::simd::dispatch!(avx2, $vector, $body),
+            $crate::isa::Isa::Avx2 => $crate::simd::dispatch!(avx2, "avx2,fma,f16c", $vector, $body),
             _ => $crate::simd::dispatch!(portable, $vector, $body),
         }
     };
-    ($isa:ident, $vector:ident, $body:expr) => {{
+    ($isa:ident, $($features:literal,)? $vector:ident, $body:expr) => {{
         #[allow(dead_code)]
         type $vector = $crate::simd::$isa::Floats;
-        $crate::simd::$isa::enter(
+        // Defined at each use, so that a profile names the kernel.
+        $(#[target_feature(enable = $features)])?
+        unsafe fn $isa<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        let work = $crate::simd::once(
             #[inline(always)]
             || $body,
-        )
+        );
+        // SAFETY: the current instruction set is one that the processor has.
+        unsafe { $isa(work) }
     }};
 }
 pub(crate) use dispatch;
+
+/// Makes a closure `FnOnce` and no more. Any other is called through a shim, which need not be inlined.
+#[inline(always)]
+pub(crate) fn once<R, F: FnOnce() -> R>(work: F) -> F {
+    work
+}
 
 /// Runs plain Rust with the current instruction set, so that the compiler vectorizes its loops for that set.
 ///

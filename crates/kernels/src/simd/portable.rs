@@ -5,11 +5,6 @@ use super::Vector;
 #[derive(Clone, Copy)]
 pub struct Floats([f32; 4]);
 
-#[inline(always)]
-pub fn enter<R>(work: impl FnOnce() -> R) -> R {
-    work()
-}
-
 /// The vector whose lane `$lane` is `$value`.
 macro_rules! each {
     (|$lane:ident| $value:expr) => {{
