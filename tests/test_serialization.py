@@ -1,0 +1,375 @@
+"""`save` and `load`, with the safetensors package as the reference for the format."""
+
+import io
+import json
+import math
+import os
+import pickle
+import random
+import signal
+import stat
+import struct
+import tracemalloc
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+
+import pelton as pt
+from pelton import _core, nn
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions, links and limits")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "state.safetensors"
+
+
+def exactly(state):
+    """A form that is equal only where types, order and bits are."""
+    match state:
+        case pt.Tensor():
+            return "tensor", state.dtype.name, state.shape, _core.to_bytes(state).tobytes()
+        case np.ndarray():
+            return "array", state.dtype.name, state.shape, state.tolist()
+        case dict():
+            return "dict", [(exactly(key), exactly(value)) for key, value in state.items()]
+        case list() | tuple():
+            return type(state), [exactly(item) for item in state]
+    return repr(state)
+
+
+def file_of(header, data=b""):
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    return struct.pack("<Q", len(text)) + text + data
+
+
+def entry(dtype="U8", shape=(1,), offsets=(0, 1)):
+    return {"dtype": dtype, "shape": shape, "data_offsets": offsets}
+
+
+def nested_file(structure, version="1"):
+    return file_of({"__metadata__": {"pelton.version": version, "pelton.structure": structure}, "x": entry()}, b"\1")
+
+
+def checkpoint():
+    """What tests/data/version1.safetensors holds."""
+    return {
+        "model": {
+            "layer.weight": pt.asarray([[1.0, -2.5], [0.125, 3.0]]),
+            "größe": pt.asarray([1.5], dtype=pt.bfloat16),
+        },
+        "optimizer": {"state": {0: {"step": pt.asarray(3)}}, "param_groups": [{"betas": (0.9, 0.999), "fused": None}]},
+        "mask": pt.asarray([True, False]),
+        "history": np.array([1, 2], np.int16),
+        "limits": [math.inf, -math.inf, math.nan, 2**70, True],
+        "note": "first",
+    }
+
+
+CODES = ["BOOL", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64", "F16", "BF16", "F32", "F64"]
+
+
+@pytest.mark.parametrize("code", CODES)
+def test_every_bit_of_every_dtype_survives(code, path):
+    name = "bool" if code == "BOOL" else {"I": "int", "U": "uint", "F": "float", "BF": "bfloat"}[code.rstrip("123468")]
+    dtype = getattr(pt, name + code.lstrip("BFILOU"))
+    # For floats these hold NaNs with payloads, and subnormals.
+    data = b"\1\0\0\1" if code == "BOOL" else bytes(range(256)) + b"\xff" * 8 + b"\1\0\x80\x7f\1\x7c\xf0\x7f"
+    shape = [2, len(data) // dtype.itemsize // 2]
+    path.write_bytes(file_of({"x": entry(code, shape, (0, len(data)))}, data))
+    state = pt.load(path)
+    assert (state["x"].dtype, state["x"].shape) == (dtype, tuple(shape))
+    pt.save(state, path)
+    assert safetensors.deserialize(path.read_bytes()) == [("x", {"dtype": code, "shape": shape, "data": data})]
+
+
+def test_flat_dicts_are_exchanged_with_the_safetensors_package(path):
+    grid = np.arange(12, dtype=np.float32).reshape(3, 4)
+    arrays = {"a.b": np.array([1, 2, 3], np.int8), "": np.array(2.5), "空": np.zeros((0, 3), np.int32), "grid": grid}
+    safetensors.numpy.save_file(arrays, path, metadata={"format": "np"})
+    assert exactly({name: pt.load(path)[name].numpy() for name in arrays}) == exactly(arrays)
+
+    tensors = {name: pt.asarray(array) for name, array in arrays.items()}
+    tensors["view"], arrays["view"] = tensors["grid"].T[::-2], grid.T[::-2]
+    pt.save(tensors, path)
+    assert exactly({name: safetensors.numpy.load_file(path)[name] for name in arrays}) == exactly(arrays)
+    with safetensors.safe_open(path, "np") as file:
+        assert file.metadata() is None
+
+
+def test_tensors_are_aligned_in_the_file(path):
+    pt.save({"odd": pt.asarray([7], dtype=pt.int8), "wide": pt.asarray([math.pi], dtype=pt.float64)}, path)
+    assert path.read_bytes().index(struct.pack("<d", math.pi)) % 8 == 0
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        checkpoint,
+        lambda: pt.arange(3),
+        lambda: None,
+        dict,
+        lambda: [(), [], {}, -0.0, 1e-320, 1.0, 1, "", '"\\[{'],
+        lambda: {"z": pt.ones(1), "a": pt.zeros(2, dtype=pt.float64)},
+        lambda: {"a.b": pt.ones(1), "a": {"b": pt.ones(2)}, "a.b#1": pt.ones(3), 0: pt.ones(4), "0": pt.ones(5)},
+        lambda: {"__metadata__": pt.ones(1)},
+        lambda: {"\ud800": pt.ones(1), "?": pt.ones(2), "\0\n🌊": pt.ones(3)},
+        lambda: {"tensor": "x", "float": "inf", "dict": {"tuple": []}},
+        lambda: {"big": np.arange(6, dtype=">i4").reshape(2, 3).T, "none": np.zeros((0, 2)), "flag": np.array(True)},
+    ],
+)
+def test_state_comes_back_as_it_was(make, path):
+    pt.save(make(), path)
+    assert exactly(pt.load(str(path))) == exactly(make())
+    safetensors.deserialize(path.read_bytes())
+
+
+def test_numpy_numbers_become_python_numbers(path):
+    pt.save({np.int64(1): [np.float32(0.5), np.float64("inf"), np.uint8(3), np.bool_(True)]}, path)
+    assert exactly(pt.load(path)) == exactly({1: [0.5, math.inf, 3, True]})
+
+
+def test_a_file_of_version_1_still_loads():
+    assert exactly(pt.load(Path(__file__).parent / "data" / "version1.safetensors")) == exactly(checkpoint())
+
+
+def test_a_parameter_under_two_names_saves_and_loads(path):
+    def tied():
+        model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5, bias=False))
+        model[1].weight = model[0].weight
+        return model
+
+    source, target = tied(), tied()
+    pt.save(source.state_dict(), path)
+    assert set(safetensors.numpy.load_file(path)) == {"0.weight", "1.weight"}
+    target.load_state_dict(pt.load(path))
+    assert target[0].weight is target[1].weight
+    assert target[1].weight.tolist() == source[0].weight.tolist()
+
+
+def test_one_tensor_is_in_transit_at_a_time(path):
+    state = {str(number): pt.zeros(250_000) for number in range(16)}
+    tracemalloc.start()
+    try:
+        pt.save(state, path)
+        pt.load(path)
+        assert tracemalloc.get_traced_memory()[1] < 3_000_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_what_cannot_be_saved_is_named(path):
+    loop = []
+    loop.append(loop)
+    for state, error, message in [
+        ({"net": [nn.ReLU()]}, TypeError, r"state\['net'\]\[0\], of type ReLU; save its state_dict"),
+        ({"seen": {1}}, TypeError, "of type set"),
+        ([np.array(["text"])], TypeError, "ndarray of <U4"),
+        ([np.ma.masked_array([1, 2], [0, 1])], TypeError, "MaskedArray"),
+        ({1.5: 0}, TypeError, "must be str or int, not float"),
+        (loop, ValueError, "contains itself"),
+    ]:
+        with pytest.raises(error, match=message):
+            pt.save(state, path)
+    with pytest.raises(TypeError, match=r"save\(state, path\)"):
+        pt.save(path, {})
+    assert not any(path.parent.iterdir())
+
+
+def test_the_deepest_state_that_saves_also_loads(path):
+    state = pt.ones(1)
+    for _ in range(64):
+        state = {"inner": state}
+    pt.save(state, path)
+    assert exactly(pt.load(path)) == exactly(state)
+    with pytest.raises(ValueError, match="more than 64 deep"):
+        pt.save([state], path)
+
+
+@pytest.fixture
+def kept(path):
+    """A file that must be whole, and alone in its folder, after the test."""
+    pt.save("earlier", path)
+    yield path
+    assert pt.load(path) == "earlier"
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_failed_tensor_keeps_the_earlier_file(kept):
+    failed = pt.ones(3)[pt.asarray([7])]
+    with pytest.raises(IndexError):
+        pt.save({"good": pt.ones(100_000), "failed": failed}, kept)
+
+
+def test_an_interrupt_keeps_the_earlier_file(kept, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "fsync", lambda descriptor: signal.raise_signal(signal.SIGINT))
+        pt.save(pt.ones(3), kept)
+
+
+@posix_only
+def test_running_out_of_room_keeps_the_earlier_file(kept):
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=kept.name):
+            pt.save(pt.ones(100_000), kept)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@posix_only
+def test_permissions_and_links_are_respected(path):
+    link = path.with_name("latest")
+    link.symlink_to(path.name)
+    umask = os.umask(0o027)
+    try:
+        pt.save(1, link)
+        assert stat.S_IMODE(path.stat().st_mode) == 0o640
+        path.chmod(0o606)
+        pt.save(2, link)
+    finally:
+        os.umask(umask)
+    assert (link.is_symlink(), stat.S_IMODE(path.stat().st_mode), pt.load(path)) == (True, 0o606, 2)
+
+
+@posix_only
+def test_a_pipe_is_written_to_and_not_replaced(path):
+    os.mkfifo(path)
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        pt.save({"x": pt.ones(2)}, path)
+        assert safetensors.numpy.load(pipe.read())["x"].tolist() == [1, 1]
+    with pytest.raises(ValueError, match="a pipe or a device"):
+        pt.load(path)
+
+
+def test_bad_paths_are_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"absent.state"):
+        pt.save(1, tmp_path / "absent" / "state")
+    with pytest.raises(FileNotFoundError, match="absent"):
+        pt.load(tmp_path / "absent")
+    with pytest.raises(OSError, match=tmp_path.name):
+        pt.save(1, tmp_path)
+    pt.save(1, tmp_path / ("n" * 255))
+
+
+def zipped():
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as file:
+        file.writestr("archive/data.pkl", pickle.dumps({}))
+    return archive.getvalue()
+
+
+BAD_FILES = {
+    "empty": b"",
+    "only 3 bytes": b"\1\0\0",
+    "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n",
+    "HTML": b"\n<!DOCTYPE html><html><title>404</title></html>",
+    "ZIP archive, such as a PyTorch pickle": zipped(),
+    "a pickle": pickle.dumps({"weight": [1.0]}, protocol=2),
+    "JSON text": b'{\n  "weight_map": {}\n}',
+    "it begins with": b"Entry not found",
+    "limit is 100,000,000": struct.pack("<Q", 2**63) + b"{}",
+    "its header claims 1,000": struct.pack("<Q", 1000) + b"{}",
+    "not UTF-8": file_of(b'{"\xff":1}'),
+    "not valid JSON": file_of(b'{"x":'),
+    "NaN is not a number": file_of(b'{"x":NaN}'),
+    "'x' appears twice": file_of(b'{"x":1,"x":2}'),
+    "nested more than 256": file_of(b'{"x":' + b"[" * 100_000),
+    "strings to strings": file_of({"__metadata__": {"epoch": 1}}),
+    "needs a dtype, a shape and two data_offsets": file_of({"x": entry(offsets=[0])}),
+    "unknown dtype 'F33'": file_of({"x": entry("F33")}, b"\0"),
+    "33 axes": file_of({"x": entry(shape=[1] * 33)}, b"\0"),
+    r"impossible shape \[-1, -1\]": file_of({"x": entry(shape=[-1, -1])}, b"\0"),
+    r"impossible shape \[True\]": file_of({"x": entry(shape=[True])}, b"\0"),
+    r"impossible shape \[0, 4": file_of({"x": entry(shape=[0, 2**62, 4], offsets=[0, 0])}),
+    "needs 4 bytes": file_of({"x": entry("F32")}, b"\0"),
+    "'x' and 'y' overlap": file_of({"x": entry(), "y": entry()}, b"\0"),
+    "gap of 1 bytes before 'x'": file_of({"x": entry(offsets=[1, 2])}, b"\0\0"),
+    "cut short: it has 1 of its 1,000,000,000,000,000": file_of({"x": entry("U8", [10**15], [0, 10**15])}, b"\0"),
+    "1 stray bytes": file_of({"x": entry()}, b"\0\0"),
+    "other than 0 and 1": file_of({"x": entry("BOOL")}, b"\2"),
+    "version 2.*upgrade Pelton": nested_file("in some new form", version="2"),
+    "version is 'one'": nested_file("null", version="one"),
+    "structure is nested": nested_file("[" * 100_000),
+    "corrupt at {'set'": nested_file('{"set": []}'),
+    "corrupt at {'dict'": nested_file('{"dict": [[1, 2], [1, 3]]}'),
+    "needs the tensor 'y'": nested_file('{"tensor": "y"}'),
+    "needs the tensor 'x'": nested_file('[{"tensor": "x"}, {"tensor": "x"}]'),
+    "no place for the tensors": nested_file("null"),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_FILES)
+def test_a_bad_file_is_refused_with_its_cause(cause, path):
+    path.write_bytes(BAD_FILES[cause])
+    with pytest.raises(pt.errors.InvalidValueError, match=f"{path.name}': .*{cause}"):
+        pt.load(path)
+
+
+def test_a_dtype_that_pelton_lacks_is_named(path):
+    path.write_bytes(file_of({"x": entry("F8_E4M3")}, b"\0"))
+    with pytest.raises(NotImplementedError, match="F8_E4M3"):
+        pt.load(path)
+
+
+@pytest.mark.parametrize("opening", [b"\x80\x02", b"<a", b'{"', b"\x1f\x8b"])
+def test_a_header_whose_size_looks_like_another_format_loads(opening, path):
+    path.write_bytes(file_of(b"{}".ljust(int.from_bytes(opening, "little"))))
+    assert pt.load(path) == {}
+
+
+def test_a_file_cut_anywhere_is_refused(path):
+    pt.save(checkpoint(), path)
+    for size in reversed(range(1, path.stat().st_size)):
+        os.truncate(path, size)
+        with pytest.raises(ValueError, match="cut short"):
+            pt.load(path)
+
+
+def test_mutated_files_are_refused_or_valid(path):
+    pt.save(checkpoint(), path)
+    original, rng = path.read_bytes(), random.Random(0)
+    end = 8 + struct.unpack_from("<Q", original)[0]
+    words = [
+        b"",
+        b"-1",
+        b"0",
+        b"1e9",
+        b"9" * 20,
+        b"null",
+        b"true",
+        b"[",
+        b"]",
+        b"[]",
+        b"{}",
+        b'"',
+        b"\\",
+        b",",
+        b"\xff",
+    ]
+    loaded = 0
+    for _ in range(3000):
+        header = bytearray(original[8:end])
+        for _ in range(rng.randint(1, 2)):
+            at, elsewhere = rng.randrange(len(header)), rng.randrange(len(header))
+            insert = rng.choice([*words, rng.randbytes(1), header[elsewhere : elsewhere + 12]])
+            header[at : at + rng.choice([0, 1, 1, 3])] = insert
+        mutant = bytearray(file_of(bytes(header), original[end:]))
+        if rng.random() < 0.2:
+            mutant[rng.choice([rng.randrange(8), -rng.randrange(1, 30)])] ^= 1 << rng.randrange(8)
+        path.unlink()  # Some file systems flush a file that is overwritten.
+        path.write_bytes(mutant)
+        try:
+            pt.load(path)
+        except pt.errors.InvalidValueError:
+            continue
+        safetensors.deserialize(bytes(mutant))
+        loaded += 1
+    assert 0 < loaded < 1500
