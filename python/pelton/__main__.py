@@ -1,0 +1,5 @@
+import sys
+
+from pelton._cli import main
+
+sys.exit(main())

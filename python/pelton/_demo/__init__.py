@@ -1,0 +1,89 @@
+"""`pelton demo`: a character-level GPT learns a text for a while, and then writes some of its own."""
+
+import time
+
+import pelton as pt
+from pelton import Tensor
+from pelton._demo import text
+from pelton._demo.model import CONTEXT, GPT
+from pelton._progress import Progress
+from pelton.nn import functional as F
+
+BATCH = 16
+PEAK_RATE = 6e-3
+# With more passes over its text than this, the model only learns it by heart.
+MAX_PASSES = 12
+MAX_HELD_OUT = 32_768
+SAMPLE_LENGTH = 400
+TEMPERATURE = 0.7
+
+
+def run(path: str | None, seconds: float, seed: int) -> None:
+    characters, source = text.python_reference() if path is None else text.read(path)
+    alphabet, numbers = text.tokenize(characters)
+    tokens = pt.asarray(numbers)
+    split = len(characters) - min(len(characters) // 10, MAX_HELD_OUT)
+    training, held_out = tokens[:split], tokens[split:]
+
+    pt.manual_seed(seed)
+    model = GPT(len(alphabet))
+    size = sum(weight.reshape(-1).shape[0] for weight in model.parameters())
+    build = pt.build_info()
+    print(f"Text:  {len(characters):,} characters of {source}")
+    print(f"Model: a GPT with {size:,} parameters; threads: {build['threads']}, instructions: {build['isa']}")
+
+    before = mean_loss(model, held_out)
+    try:
+        train(model, training, seconds)
+    finally:
+        # Ctrl-C ends the training, but still shows what has been learned.
+        print(f"\nHeld-out loss: {before:.3f} before, {mean_loss(model, held_out):.3f} after (nats per character)")
+        print("\nSample:\n" + "".join(alphabet[token] for token in sample(model, training[-CONTEXT:])))
+
+
+def loss_at(model: GPT, tokens: Tensor, starts: Tensor) -> Tensor:
+    """The mean loss of predicting each next token, in the windows that begin at `starts`."""
+    windows = tokens[starts[:, None] + pt.arange(CONTEXT + 1)].astype(pt.int64)
+    logits = model(windows[:, :-1])
+    return F.cross_entropy(logits.reshape(-1, logits.shape[-1]), windows[:, 1:].reshape(-1))
+
+
+def train(model: GPT, tokens: Tensor, seconds: float) -> None:
+    """The schedule follows the clock, so that a slow machine also ends with a settled model."""
+    optimizer = pt.optim.AdamW(model.parameters(), betas=(0.9, 0.99), weight_decay=0.1)
+    max_steps = MAX_PASSES * len(tokens) / (BATCH * CONTEXT)
+    start, steps, done, elapsed = time.monotonic(), 0, 0.0, 0.0
+    recent_loss = None
+    with Progress() as progress:
+        while done < 1:
+            optimizer.param_groups[0]["lr"] = PEAK_RATE * min((steps + 1) / 30, 1, (1 - done) / 0.7)
+            loss = loss_at(model, tokens, pt.randint(0, len(tokens) - CONTEXT, (BATCH,)))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+            # This waits for the forward pass alone: the rest runs while Python queues the next step.
+            recent_loss = loss.item() if recent_loss is None else 0.9 * recent_loss + 0.1 * loss.item()
+            steps, elapsed = steps + 1, time.monotonic() - start
+            done = min(max(elapsed / seconds, steps / max_steps), 1)
+            speed = steps * BATCH * CONTEXT / max(elapsed, 1e-3)
+            progress.show(done, f"step {steps}, loss {recent_loss:.2f}, {speed:,.0f} chars/s")
+    if elapsed < seconds:
+        print(f"Stopped after {MAX_PASSES} passes over the text, as more would only learn it by heart.")
+
+
+@pt.no_grad()
+def mean_loss(model: GPT, tokens: Tensor) -> float:
+    starts = pt.arange(0, len(tokens) - CONTEXT, CONTEXT)
+    batches = (starts[first : first + BATCH] for first in range(0, len(starts), BATCH))
+    return float(sum(loss_at(model, tokens, batch) * len(batch) for batch in batches)) / len(starts)
+
+
+@pt.no_grad()
+def sample(model: GPT, prompt: Tensor) -> list[int]:
+    tokens = prompt.astype(pt.int64)
+    for _ in range(SAMPLE_LENGTH):
+        logits = model(tokens[None, -CONTEXT:])[0, -1]
+        tokens = pt.concat([tokens, pt.multinomial(F.softmax(logits / TEMPERATURE, dim=-1), 1)])
+    written: list[int] = tokens[len(prompt) :].tolist()
+    return written
