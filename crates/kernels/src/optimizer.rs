@@ -9,7 +9,7 @@ use std::ops::Range;
 use pelton_runtime::pool;
 
 use crate::rows::TASK_ELEMENTS;
-use crate::simd::{Lanes, Vector, dispatch, for_lanes};
+use crate::simd::{Vector, dispatch, for_lanes};
 
 /// Numbers that an update reads, and the place for their new values.
 pub struct State<'a> {
@@ -19,7 +19,7 @@ pub struct State<'a> {
     borrow: PhantomData<&'a mut [f32]>,
 }
 
-// SAFETY: it stands for borrowed slices, which only `unsafe` methods write.
+// SAFETY: it stands for borrowed slices, which `update` shares out among threads.
 unsafe impl Sync for State<'_> {}
 
 impl<'a> State<'a> {
@@ -31,22 +31,6 @@ impl<'a> State<'a> {
     pub fn moving(old: &'a [f32], new: &'a mut [f32]) -> Self {
         assert_eq!(old.len(), new.len());
         Self { old: old.as_ptr(), new: new.as_mut_ptr(), len: old.len(), borrow: PhantomData }
-    }
-
-    /// # Safety
-    /// The lanes are in bounds, and no other thread uses them.
-    #[inline(always)]
-    unsafe fn read<V: Vector>(&self, at: Lanes<V>) -> V {
-        // SAFETY: as the caller promises.
-        unsafe { V::read(self.old.add(at.start()), at.count()) }
-    }
-
-    /// # Safety
-    /// As for `read`.
-    #[inline(always)]
-    unsafe fn write<V: Vector>(&self, at: Lanes<V>, value: V) {
-        // SAFETY: as the caller promises.
-        unsafe { value.write(self.new.add(at.start()), at.count()) }
     }
 }
 
@@ -67,11 +51,11 @@ fn update<const STATES: usize>(rule: impl Rule<STATES>, states: [State; STATES],
             let (grad, mut values) = (at.load(grad), [V::zero(); STATES]);
             for (value, state) in values.iter_mut().zip(states) {
                 // SAFETY: each state is as long as the gradient, and the range is this thread's.
-                *value = unsafe { state.read(at) };
+                *value = unsafe { at.read(state.old) };
             }
             for (&value, state) in rule.apply(values, grad).iter().zip(states) {
                 // SAFETY: as above.
-                unsafe { state.write(at, value) };
+                unsafe { at.write(state.new, value) };
             }
         });
     }

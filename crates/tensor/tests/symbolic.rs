@@ -27,11 +27,15 @@ fn a_loss_and_its_gradients_follow_batch_and_length() {
     let step = |inputs: &[Tensor]| -> Result<Vec<Tensor>> {
         let (x, weight) = (inputs[0].variable()?, weight.variable()?);
         let hidden = x.layer_norm(Norm::Layer, 1, None, None, 1e-5)?.linear(&weight, None)?;
-        let heads = hidden.reshape_inferring([&x.shape()[0], &(-1i64).into(), &2usize.into(), &4usize.into()].into())?;
+        let heads =
+            hidden.reshape_inferring([&x.shape()[0], &(-1i64).into(), &2usize.into(), &4usize.into()].into())?;
         let heads = heads.swap_axes(1, 2)?;
         let mixed = attention([&heads, &heads, &heads], None, None, true)?.activation(Activation::Gelu)?;
         let later = Index::Range { start: Some(Size::ONE), stop: None, step: 2 };
-        let joined = concat(&[mixed.index(&[Index::Ellipsis, later, Index::At((-1i64).into())])?, mixed.mean(Axes::one(3), false)?], 2)?;
+        let joined = concat(
+            &[mixed.index(&[Index::Ellipsis, later, Index::At((-1i64).into())])?, mixed.mean(Axes::one(3), false)?],
+            2,
+        )?;
         let loss = joined.pad(&[(0, 0), (0, 0), (1, 2)], &PadMode::Reflect)?.mean(Axes::all(3), false)?;
         let grads = gradients(&[(loss.clone(), None)], &[x, weight], Options::default())?;
         Ok([loss].into_iter().chain(grads.into_iter().flatten()).collect())

@@ -5,7 +5,7 @@ use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
 
 /// Asks for a cache line in L1 or L2. Any address is allowed.
 #[inline(always)]
-pub(super) fn prefetch<const LEVEL: u8>(address: *const impl Sized) {
+pub(crate) fn prefetch<const LEVEL: u8>(address: *const impl Sized) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults, and every x86-64 processor has it.
     unsafe {

@@ -15,7 +15,7 @@ mod workspace;
 
 use std::ops::Range;
 
-pub(crate) use hint::Upcoming;
+pub(crate) use hint::{Upcoming, prefetch};
 pub use matrix::{BatchAxis, Matrix, Start};
 pub use routines::Float;
 use routines::STRIP_ROWS;

@@ -17,10 +17,7 @@ macro_rules! over_runs {
             unsafe fn run<V: $crate::simd::Vector>($($input: *const f32,)+ out: *mut f32, len: usize) {
                 $crate::simd::for_lanes!(V, 0..len, |at| {
                     // SAFETY: the lanes lie within `len`, and are read before they are written.
-                    unsafe {
-                        let result = $function($(V::read($input.add(at.start()), at.count())),+);
-                        result.write(out.add(at.start()), at.count());
-                    }
+                    unsafe { at.write(out, $function($(at.read($input)),+)) }
                 });
             }
             // SAFETY: the caller's promise is passed on.

@@ -3,7 +3,11 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use super::Vector;
+use super::{MOST_LANES, Vector};
+use crate::gemm::prefetch;
+
+/// How many numbers ahead memory is requested. The processor's own prefetcher lags on data beyond L2.
+const LOOKAHEAD: usize = 512;
 
 /// The positions that one vector covers in a range: `LANES` of them, or fewer at its end.
 #[derive(Clone, Copy)]
@@ -31,29 +35,45 @@ impl<V: Vector> Lanes<V> {
         (count > 0).then_some(Self { start: range.end - count, count, end: range.end, vector: PhantomData })
     }
 
-    #[inline(always)]
-    pub fn start(self) -> usize {
-        self.start
-    }
-
-    #[inline(always)]
-    pub fn count(self) -> usize {
-        self.count
-    }
-
     /// The lanes beyond the count are zero.
     #[inline(always)]
     pub fn load(self, from: &[f32]) -> V {
         assert!(self.end <= from.len());
-        // SAFETY: the lanes lie before `end`, and `count` is at most `LANES`.
-        unsafe { V::read(from.as_ptr().add(self.start), self.count) }
+        // SAFETY: the slice covers the range.
+        unsafe { self.read(from.as_ptr()) }
     }
 
     #[inline(always)]
     pub fn store(self, to: &mut [f32], value: V) {
         assert!(self.end <= to.len());
-        // SAFETY: as in `load`.
-        unsafe { value.write(to.as_mut_ptr().add(self.start), self.count) }
+        // SAFETY: the slice covers the range.
+        unsafe { self.write(to.as_mut_ptr(), value) }
+    }
+
+    /// # Safety
+    /// These positions are readable, counted from `run`.
+    #[inline(always)]
+    pub unsafe fn read(self, run: *const f32) -> V {
+        self.look_ahead(run);
+        // SAFETY: as the caller promises, and `count` is at most `LANES`.
+        unsafe { V::read(run.add(self.start), self.count) }
+    }
+
+    /// # Safety
+    /// These positions are writable, counted from `run`.
+    #[inline(always)]
+    pub unsafe fn write(self, run: *mut f32, value: V) {
+        self.look_ahead(run);
+        // SAFETY: as in `read`.
+        unsafe { value.write(run.add(self.start), self.count) }
+    }
+
+    /// Narrower vectors would ask for each cache line several times.
+    #[inline(always)]
+    fn look_ahead(self, run: *const f32) {
+        if V::LANES == MOST_LANES {
+            prefetch::<1>(run.wrapping_add(self.start + LOOKAHEAD));
+        }
     }
 
     /// `value`, with `filler` in the lanes beyond the count.
