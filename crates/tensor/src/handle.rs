@@ -244,7 +244,7 @@ impl Handle {
             !self.is_view(),
             Runtime,
             "cannot change a slice or view in place, since the tensor that it came from would not change; \
-             assign into that tensor in one step (x[i, j] = v), use its .data, or clone() the view first"
+             assign into that tensor in one step (x[i, j] = v), use x.data in place of x.detach(), or clone() the view"
         );
         let is_leaf = |value: &Tensor| value.edge.as_ref().is_some_and(Edge::is_leaf);
         ensure!(

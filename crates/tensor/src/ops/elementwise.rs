@@ -72,7 +72,6 @@ pub fn compare(op: CompareOp, a: Operand<'_>, b: Operand<'_>) -> Result<Tensor> 
     apply_one(&Op::Compare(op), &[&*a.into_dtype(dtype)?, &*b.into_dtype(dtype)?])
 }
 
-#[expect(clippy::should_implement_trait, reason = "these can fail, which operators would hide")]
 impl Tensor {
     /// A function of real numbers takes integers as float32.
     pub fn unary(&self, op: UnaryOp) -> Result<Self> {
