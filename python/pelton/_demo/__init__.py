@@ -10,7 +10,8 @@ from pelton._progress import Progress
 from pelton.nn import functional as F
 
 BATCH = 16
-PEAK_RATE = 6e-3
+PEAK_RATE = 4e-3
+WARMUP_STEPS = 30
 # With more passes over its text than this, the model only learns it by heart.
 MAX_PASSES = 12
 MAX_HELD_OUT = 32_768
@@ -27,7 +28,7 @@ def run(path: str | None, seconds: float, seed: int) -> None:
 
     pt.manual_seed(seed)
     model = GPT(len(alphabet))
-    size = sum(weight.reshape(-1).shape[0] for weight in model.parameters())
+    size = sum(weight.numel() for weight in model.parameters())
     build = pt.build_info()
     print(f"Text:  {len(characters):,} characters of {source}")
     print(f"Model: a GPT with {size:,} parameters; threads: {build['threads']}, instructions: {build['isa']}")
@@ -50,13 +51,13 @@ def loss_at(model: GPT, tokens: Tensor, starts: Tensor) -> Tensor:
 
 def train(model: GPT, tokens: Tensor, seconds: float) -> None:
     """The schedule follows the clock, so that a slow machine also ends with a settled model."""
-    optimizer = pt.optim.AdamW(model.parameters(), betas=(0.9, 0.99), weight_decay=0.1)
+    optimizer = pt.optim.AdamW(model.parameters(), betas=(0.8, 0.99), weight_decay=0.2)
     max_steps = MAX_PASSES * len(tokens) / (BATCH * CONTEXT)
     start, steps, done, elapsed = time.monotonic(), 0, 0.0, 0.0
     recent_loss = None
     with Progress() as progress:
         while done < 1:
-            optimizer.param_groups[0]["lr"] = PEAK_RATE * min((steps + 1) / 30, 1, (1 - done) / 0.7)
+            optimizer.param_groups[0]["lr"] = PEAK_RATE * min((steps + 1) / WARMUP_STEPS, 1 - done)
             loss = loss_at(model, tokens, pt.randint(0, len(tokens) - CONTEXT, (BATCH,)))
             optimizer.zero_grad()
             loss.backward()

@@ -1,6 +1,7 @@
 """A GPT that is sized to learn as much as it can in half a minute on two cores."""
 
 import math
+from typing import cast
 
 import pelton as pt
 from pelton import Tensor, nn
@@ -27,8 +28,7 @@ class Block(nn.Module):
         )
         attended = F.scaled_dot_product_attention(query, key, value, attn_mask=bias)
         x = x + self.merge(attended.swapaxes(1, 2).reshape(x.shape))
-        x = x + self.mlp(x)
-        return x
+        return cast(Tensor, x + self.mlp(x))
 
 
 class GPT(nn.Module):
@@ -37,6 +37,7 @@ class GPT(nn.Module):
     def __init__(self, alphabet_size: int, width: int = 96, layers: int = 3, heads: int = 3) -> None:
         super().__init__()
         self.embedding = nn.Embedding(alphabet_size, width)
+        nn.init.normal_(self.embedding.weight, std=0.2)
         self.blocks = nn.ModuleList(Block(width, heads) for _ in range(layers))
         self.norm = nn.RMSNorm(width)
         self.head = nn.Linear(width, alphabet_size)
@@ -47,8 +48,7 @@ class GPT(nn.Module):
         x = self.embedding(tokens)
         for block in self.blocks:
             x = block(x, self.distance_bias[:, :length, :length])
-        logits: Tensor = self.head(self.norm(x))
-        return logits
+        return cast(Tensor, self.head(self.norm(x)))
 
 
 def _distance_bias(heads: int) -> Tensor:
@@ -57,5 +57,5 @@ def _distance_bias(heads: int) -> Tensor:
     Learned positions would take much of the run to discover that.
     """
     distance = pt.arange(CONTEXT)[:, None] - pt.arange(CONTEXT)
-    slopes = 4.0 ** -pt.arange(heads).reshape(heads, 1, 1)
+    slopes = 2 * 4.0 ** -pt.arange(heads).reshape(heads, 1, 1)
     return pt.where(distance >= 0, -slopes * distance, -math.inf)
