@@ -28,7 +28,7 @@ def layer_norm(
 ) -> Tensor:
     """Gives the last axes, of `normalized_shape`, mean 0 and variance 1, then scales and shifts each element."""
     axes = _trailing_axes("layer_norm", input, normalized_shape)
-    return in_dtype_of(_core.layer_norm(input, axes, weight, bias, eps, False), input)
+    return _core.layer_norm(input, axes, weight, bias, eps, False)
 
 
 def rms_norm(
@@ -38,7 +38,7 @@ def rms_norm(
     axes = _trailing_axes("rms_norm", input, normalized_shape)
     if eps is None:
         eps = 2.0**-52 if input.dtype is pt.float64 else 2.0**-23
-    return in_dtype_of(_core.layer_norm(input, axes, weight, None, eps, True), input)
+    return _core.layer_norm(input, axes, weight, None, eps, True)
 
 
 def _check_channels(operation: str, x: Tensor, **per_channel: Tensor | None) -> None:
@@ -121,7 +121,7 @@ def batch_norm(
     y, mean, variance = _core.batch_norm(input, weight, bias, eps)
     _track(running_mean, mean, momentum)
     _track(running_var, variance, momentum, count / (count - 1))
-    return in_dtype_of(y, input)
+    return y
 
 
 def instance_norm(
