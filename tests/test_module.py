@@ -43,7 +43,15 @@ def test_shared_members_come_once():
     assert names(model.named_buffers()) == ["count", "cache"]
     assert names(model.named_children()) == ["first", "rest"]
     assert names(model.named_modules()) == ["", "first", "rest", "rest.0"]
-    assert list(model.state_dict()) == ["scale", "count", "first.weight", "first.bias", "rest.0.weight", "rest.1.weight", "rest.1.bias"]
+    assert list(model.state_dict()) == [
+        "scale",
+        "count",
+        "first.weight",
+        "first.bias",
+        "rest.0.weight",
+        "rest.1.weight",
+        "rest.1.bias",
+    ]
 
 
 def test_members_by_path():
@@ -161,7 +169,9 @@ def test_assign_takes_the_dtype_and_keeps_ties():
     model.load_state_dict(source.state_dict(), assign=True)
     assert values(model) == values(source)
     assert model.first.weight is model.rest[0].weight
-    assert [(p.dtype, p.requires_grad) for p in model.parameters()] == [(pt.float64, needed) for needed in (False, True, True)]
+    assert [(p.dtype, p.requires_grad) for p in model.parameters()] == [
+        (pt.float64, needed) for needed in (False, True, True)
+    ]
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
@@ -242,7 +252,9 @@ def test_module_dict():
 
 def test_parameter_containers():
     shared = nn.Parameter(pt.ones(1))
-    model = nn.ModuleList([nn.ParameterList([shared, pt.ones((2, 3))]), nn.ParameterDict({"z": shared, "a": pt.ones(1)})])
+    model = nn.ModuleList(
+        [nn.ParameterList([shared, pt.ones((2, 3))]), nn.ParameterDict({"z": shared, "a": pt.ones(1)})]
+    )
     assert list(model.state_dict()) == ["0.0", "0.1", "1.a", "1.z"]
     assert model[1]["z"] is shared
     assert [p.requires_grad for p in model.parameters()] == [True] * 3
@@ -264,12 +276,15 @@ def test_a_truncated_normal_far_in_the_tail(side):
     assert drawn.mean() == pytest.approx(10 + 1 / 10 - 2 / 10**3, abs=5e-3)  # The inverse Mills ratio's expansion.
 
 
-@pytest.mark.parametrize(("layer", "shape", "shared"), [
-    (nn.Dropout, (80, 50), ()),
-    (nn.Dropout1d, (80, 50, 3), (2,)),
-    (nn.Dropout2d, (80, 50, 2, 2), (2, 3)),
-    (nn.Dropout3d, (4000, 2, 2, 2), (1, 2, 3)),
-])
+@pytest.mark.parametrize(
+    ("layer", "shape", "shared"),
+    [
+        (nn.Dropout, (80, 50), ()),
+        (nn.Dropout1d, (80, 50, 3), (2,)),
+        (nn.Dropout2d, (80, 50, 2, 2), (2, 3)),
+        (nn.Dropout3d, (4000, 2, 2, 2), (1, 2, 3)),
+    ],
+)
 def test_dropout_keeps_the_mean(layer, shape, shared):
     pt.manual_seed(0)
     x = pt.ones(shape, requires_grad=True)

@@ -27,7 +27,11 @@ def test_a_module_can_opt_out_of_autocast_and_back_in():
     model = nn.Sequential(Probe(4, 4).autocast(), Probe(4, 4).autocast(enabled=False), Probe(4, 4))
     with pt.autocast():
         assert model(pt.ones(4)).dtype == pt.bfloat16
-        assert [layer.seen for layer in model] == [(pt.float32, pt.bfloat16), (pt.float32,) * 2, (pt.float32, pt.bfloat16)]
+        assert [layer.seen for layer in model] == [
+            (pt.float32, pt.bfloat16),
+            (pt.float32,) * 2,
+            (pt.float32, pt.bfloat16),
+        ]
         model[1].autocast(None)
         model(pt.ones(4))
         assert model[1].seen == (pt.bfloat16, pt.bfloat16)

@@ -8,6 +8,7 @@ import pelton as pt
 
 TOLERANCES = {"float64": 1e-9, "float32": 3e-5}
 _rng = np.random.default_rng(0)
+torch.set_num_threads(1)
 
 
 def normal(*shape):
@@ -56,7 +57,9 @@ def assert_same(actual, expected, dtype, what):
     expected = expected.detach().numpy()
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
     tolerance = TOLERANCES[dtype]
-    np.testing.assert_allclose(actual.numpy(), expected, tolerance, tolerance * min(scale, 100), err_msg=what, strict=True)
+    np.testing.assert_allclose(
+        actual.numpy(), expected, tolerance, tolerance * min(scale, 100), err_msg=what, strict=True
+    )
 
 
 def run(framework, function, dtype, args, kwargs):
@@ -131,11 +134,11 @@ def model(build, name="model"):
     return case
 
 
-def cases(*checks):
-    """A test that runs each case in both precisions."""
+def cases(*checks, dtypes=tuple(TOLERANCES)):
+    """A test that runs each case in each precision."""
 
     @pytest.mark.filterwarnings("ignore::UserWarning")
-    @pytest.mark.parametrize("dtype", TOLERANCES)
+    @pytest.mark.parametrize("dtype", dtypes)
     @pytest.mark.parametrize("check", checks)
     def test(check, dtype):
         check(dtype)

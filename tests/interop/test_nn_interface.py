@@ -10,7 +10,18 @@ import pelton as pt
 from interop.nn_oracle import assert_same, normal
 
 # Deprecated, private, or only about how PyTorch computes.
-LEFT_OUT = {"size_average", "reduce", "_stacklevel", "generator", "foreach", "enable_nested_tensor", "mask_check"}
+LEFT_OUT = {
+    "out",
+    "min_value",
+    "max_value",
+    "size_average",
+    "reduce",
+    "_stacklevel",
+    "generator",
+    "foreach",
+    "enable_nested_tensor",
+    "mask_check",
+}
 
 
 def signature(function):
@@ -19,7 +30,10 @@ def signature(function):
 
 
 def comparable_pairs():
-    for ours, theirs in [(pt.nn, torch.nn), *((getattr(pt.nn, name), getattr(torch.nn, name)) for name in ("functional", "init", "utils"))]:
+    for ours, theirs in [
+        (pt.nn, torch.nn),
+        *((getattr(pt.nn, name), getattr(torch.nn, name)) for name in ("functional", "init", "utils")),
+    ]:
         for name in ours.__all__:
             pair = getattr(ours, name), getattr(theirs, name)
             if inspect.isfunction(pair[1]) or inspect.isclass(pair[1]):
@@ -32,7 +46,9 @@ def is_open(parameters):
     return any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters.values())
 
 
-@pytest.mark.parametrize(("ours", "theirs"), [pair for pair in comparable_pairs() if not is_open(signature(pair.values[1]))])
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [pair for pair in comparable_pairs() if not is_open(signature(pair.values[1]))]
+)
 def test_names_defaults_and_positions(ours, theirs):
     ours, theirs = signature(ours), signature(theirs)
     assert [name for name in ours if name in theirs] == [name for name in theirs if name not in LEFT_OUT]
@@ -150,7 +166,11 @@ def test_hooks_see_the_same_things_in_the_same_order(input_needs_gradient):
                 return x * self.weight * factor, constant, x * x * self.weight
 
         def plain(value):
-            return [plain(item) for item in value] if isinstance(value, tuple) else getattr(value, "tolist", lambda: value)()
+            return (
+                [plain(item) for item in value]
+                if isinstance(value, tuple)
+                else getattr(value, "tolist", lambda: value)()
+            )
 
         seen, module = [], Pair()
         for stage in ("forward_pre", "forward", "full_backward_pre", "full_backward"):

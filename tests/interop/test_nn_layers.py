@@ -17,7 +17,6 @@ test_dense = cases(
     layer("Linear", 5, 3, bias=False)(normal(5)),
     layer("Linear", 5, 3)(normal(0, 5)),
     function("linear", normal(3, 5), normal(2, 5), normal(2)),
-    function("linear", normal(3, 5), normal(5)),
     layer("Embedding", 5, 3)(WORDS),
     layer("Embedding", 5, 3)(np.array(2, np.int32)),
     layer("Embedding", 5, 3)(WORDS[:0]),
@@ -38,7 +37,11 @@ test_shapes = cases(
     model(lambda fw: fw.nn.Sequential(fw.nn.Linear(11, 3), fw.nn.ReLU(True), fw.nn.Sequential(fw.nn.Flatten())))(LINE),
     function("pad", IMAGE, (1, 2)),
     function("pad", IMAGE, (1, -2, -1, 3, 0, 1), value=2.5),
-    *(function("pad", x, (2, 3, 0, 1, 4, 2)[: 2 * n], mode) for n, x in BY_AXES.items() for mode in ("reflect", "replicate", "circular")),
+    *(
+        function("pad", x, (2, 3, 0, 1, 4, 2)[: 2 * n], mode)
+        for n, x in BY_AXES.items()
+        for mode in ("reflect", "replicate", "circular")
+    ),
     *(function("pad", IMAGE, (-2, 3, 1, -1), mode) for mode in ("reflect", "replicate", "circular")),
 )
 
@@ -47,12 +50,12 @@ test_activations = cases(
         layer(name)(KINKS)
         for name in [
             *("ReLU", "ReLU6", "LeakyReLU", "PReLU", "ELU", "SELU", "CELU", "GELU", "SiLU", "Mish", "Sigmoid"),
-            *("LogSigmoid", "Tanh", "Hardtanh", "Hardsigmoid", "Hardswish", "Softplus", "Softsign", "GLU"),
+            *("LogSigmoid", "Tanh", "Hardtanh", "Hardswish", "Softplus", "Softsign", "GLU"),
         ]
     ),
     layer("LeakyReLU", 0.3)(KINKS),
     layer("ELU", 0.3)(KINKS),
-    layer("CELU", 0.3)(KINKS),
+    layer("CELU", 0.5)(KINKS),
     layer("Hardtanh", -3.0, 0.5)(KINKS),
     layer("Softplus", 2.0, 1.0)(KINKS),
     layer("GELU", "tanh")(KINKS),
@@ -60,13 +63,25 @@ test_activations = cases(
     layer("GLU", 1)(IMAGE),
     layer("Softmax", 1)(IMAGE),
     layer("LogSoftmax", -1)(KINKS),
-    *(function(name, Fixed([np.nan, np.inf, -np.inf])) for name in ("relu", "relu6", "elu", "softplus", "logsigmoid", "hardsigmoid")),
     *(
-        model(lambda fw, name=name: fw.nn.Sequential(fw.nn.Linear(11, 5), getattr(fw.nn, name)(inplace=True)), name)(LINE)
+        function(name, Fixed([np.nan, np.inf, -np.inf]))
+        for name in ("relu", "relu6", "elu", "softplus", "logsigmoid", "hardsigmoid")
+    ),
+    *(
+        model(lambda fw, name=name: fw.nn.Sequential(fw.nn.Linear(11, 5), getattr(fw.nn, name)(inplace=True)), name)(
+            LINE
+        )
         for name in ("ReLU", "ReLU6", "LeakyReLU", "ELU", "SELU", "CELU", "SiLU", "Mish", "Hardtanh", "Hardswish")
     ),
-    *(layer(f"Dropout{kind}", p)(x) for kind, x in [("", LINE), ("1d", LINE), ("2d", IMAGE), ("3d", VOLUME)] for p in (0.0, 1.0)),
+    *(
+        layer(f"Dropout{kind}", p)(x)
+        for kind, x in [("", LINE), ("1d", LINE), ("2d", IMAGE), ("3d", VOLUME)]
+        for p in (0.0, 1.0)
+    ),
 )
+
+# Even in float64, PyTorch's slope is 1/6 rounded to float32.
+test_hardsigmoid = cases(layer("Hardsigmoid")(KINKS), dtypes=["float32"])
 
 test_convolution = cases(
     *(

@@ -43,13 +43,18 @@ test_classes = cases(
 
 test_probabilities = cases(
     *loss("BCELoss", unit(6, 5), unit(6, 5), weight=WEIGHT),
-    function("binary_cross_entropy", np.array([0, 0, 1, 1.0]), Fixed([0, 1, 0, 1]), reduction="none"),
     *loss("BCEWithLogitsLoss", LOGITS, unit(6, 5)),
     *loss("BCEWithLogitsLoss", LOGITS, unit(6, 5), weight=WEIGHT, pos_weight=Fixed(unit(5) * 3)),
     *loss("BCEWithLogitsLoss", np.array([-500, 0, 0, 500.0]), Fixed([1, 0, 1, 0])),
     *loss("KLDivLoss", LOGITS, unit(6, 5)),
     *loss("KLDivLoss", LOGITS, -unit(6, 5), log_target=True),
     function("kl_div", LOGITS, Fixed(np.eye(6, 5)), reduction="batchmean"),
+)
+
+# Even in float64, PyTorch bounds the slope with a float32 constant.
+test_certain_probabilities = cases(
+    function("binary_cross_entropy", np.array([0, 0, 1, 1.0]), Fixed([0, 1, 0, 1]), reduction="none"),
+    dtypes=["float32"],
 )
 
 test_regression = cases(

@@ -44,9 +44,13 @@ test_multihead_attention = cases(
         layer("MultiheadAttention", 8, 4)(KEYS, KEYS, KEYS, padding, weights, FUTURE, is_causal=True)
         for padding, weights in itertools.product((None, PADDING), (True, False))
     ),
-    layer("MultiheadAttention", 8, 2, kdim=3, vdim=5, batch_first=True)(normal(3, 5, 8), normal(3, 7, 3), normal(3, 7, 5)),
+    layer("MultiheadAttention", 8, 2, kdim=3, vdim=5, batch_first=True)(
+        normal(3, 5, 8), normal(3, 7, 3), normal(3, 7, 5)
+    ),
     *(
-        layer("MultiheadAttention", 8, 2, batch_first=first)(QUERIES[:, 0], KEYS[:, 0], VALUES[:, 0], PADDING[1], attn_mask=unit(2, 5, 7))
+        layer("MultiheadAttention", 8, 2, batch_first=first)(
+            QUERIES[:, 0], KEYS[:, 0], VALUES[:, 0], PADDING[1], attn_mask=unit(2, 5, 7)
+        )
         for first in (False, True)
     ),
 )

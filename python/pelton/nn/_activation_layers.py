@@ -54,12 +54,16 @@ class Mish(_Activation):
 class Hardsigmoid(_Activation):
     """`functional.hardsigmoid` as a layer."""
 
+    extra_repr = Module.extra_repr
+
     def forward(self, input: Tensor) -> Tensor:
         return F.hardsigmoid(input, self.inplace)
 
 
 class Hardswish(_Activation):
     """`functional.hardswish` as a layer."""
+
+    extra_repr = Module.extra_repr
 
     def forward(self, input: Tensor) -> Tensor:
         return F.hardswish(input, self.inplace)

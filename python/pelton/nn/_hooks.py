@@ -122,14 +122,15 @@ class _BackwardWatch:
         self._module = module
         self._pre_hooks, self._hooks = _hooks_at(module, "backward_pre"), _hooks_at(module, "backward")
         self._active = bool(self._pre_hooks or self._hooks) and _core.is_grad_enabled()
-        self._input_count = 0
+        self._input_types: list[tuple[tuple[int, ...], DType] | None] = []
         self._inputs_watched = False
         self._grad_output: _Gradients | None = None
 
     def inputs(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         if not self._active or not self._hooks:
             return args
-        self._input_count, self._inputs_watched = len(args), any(map(_needs_gradient, args))
+        self._input_types = [(arg.shape, arg.dtype) if isinstance(arg, Tensor) else None for arg in args]
+        self._inputs_watched = any(map(_needs_gradient, args))
         return _intercept(args, self._on_grad_input)
 
     def outputs(self, output: Any) -> Any:
@@ -150,13 +151,19 @@ class _BackwardWatch:
         if self._inputs_watched:
             self._grad_output = grad_output
         else:
-            self._run(self._hooks, (None,) * self._input_count, grad_output)
+            self._run(self._hooks, (None,) * len(self._input_types), grad_output)
         return grad_output
 
     def _on_grad_input(self, grad_input: _Gradients) -> _Gradients:
         grad_output, self._grad_output = self._grad_output, None
-        # Without it, this pass started inside the module, or is of a higher order.
-        return grad_input if grad_output is None else self._run(self._hooks, grad_input, grad_output)
+        if grad_output is None:  # This pass started inside the module, or is of a higher order.
+            return grad_input
+        # As in PyTorch, every tensor argument shows a gradient.
+        filled = tuple(
+            _core.full(ty[0], 0, ty[1]) if grad is None and ty is not None else grad
+            for grad, ty in zip(grad_input, self._input_types, strict=True)
+        )
+        return self._run(self._hooks, filled, grad_output)
 
     def _run(self, hooks: list[ModuleHook], gradients: _Gradients, *more: _Gradients) -> _Gradients:
         for hook in hooks:

@@ -48,6 +48,11 @@ class Linear(Module):
         return f"{self._settings('in_features', 'out_features')}, bias={self.bias is not None}"
 
 
+def _check_integers(operation: str, indices: Tensor) -> None:
+    if indices.dtype.is_floating_point:
+        raise DTypeError(f"{operation}: the indices must be integers, not {indices.dtype.name}; convert with long()")
+
+
 def _row_number(padding_idx: int, rows: int) -> int:
     if not -rows <= padding_idx < rows:
         raise OutOfRangeError(f"embedding: padding_idx {padding_idx} is out of range for a table of {rows} rows")
@@ -69,6 +74,7 @@ def embedding(
     """
     if weight.ndim != 2:
         raise InvalidValueError(f"embedding: the weight must be a matrix, but has shape {weight.shape}")
+    _check_integers("embedding", input)
     if sparse:
         raise UnsupportedError("embedding: gradients are always dense; pass sparse=False")
     count = weight.shape[0]
@@ -153,8 +159,7 @@ class Embedding(Module):
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """A new last axis of int64 zeros, with a one at each index. Without `num_classes` it waits for the largest."""
-    if tensor.dtype.is_floating_point:
-        raise DTypeError(f"one_hot: the indices must be integers, not {tensor.dtype.name}")
+    _check_integers("one_hot", tensor)
     if num_classes == -1:
         if 0 in tensor.shape:
             raise InvalidValueError("one_hot: an empty tensor does not tell the number of classes; pass num_classes")

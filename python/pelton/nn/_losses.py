@@ -5,7 +5,7 @@ import warnings
 from pelton import _core
 from pelton._core import Tensor, where
 from pelton.errors import DTypeError, InvalidValueError
-from pelton.nn._activations import logsigmoid
+from pelton.nn._activations import logsigmoid, relu
 from pelton.nn._arguments import (
     INT64,
     along_channels,
@@ -257,7 +257,7 @@ def cosine_embedding_loss(
         )
     a, b = _precise(input1), _precise(input2)
     cosine = _sum(a * b, -1) / ((_sum(a * a, -1) + 1e-12) * (_sum(b * b, -1) + 1e-12)).sqrt()
-    losses = where(target == 1, 1 - cosine, where(target == -1, (cosine - margin).clamp(min=0), 0))
+    losses = where(target == 1, 1 - cosine, where(target == -1, relu(cosine - margin), 0))
     return _reduce("cosine_embedding_loss", losses, reduction)
 
 
@@ -266,7 +266,7 @@ def margin_ranking_loss(
 ) -> Tensor:
     """`max(margin - target * (input1 - input2), 0)`, for targets of 1 or -1."""
     _check_same_rank("margin_ranking_loss", input1, input2, target)
-    losses = (margin - target * (_precise(input1) - _precise(input2))).clamp(min=0)
+    losses = relu(margin - target * (_precise(input1) - _precise(input2)))
     return _reduce("margin_ranking_loss", losses, reduction)
 
 
@@ -291,5 +291,5 @@ def triplet_margin_loss(
     far = pairwise_distance(anchor, negative, p, eps)
     if swap:
         far = _core.binary("minimum", far, pairwise_distance(positive, negative, p, eps))
-    losses = (margin + pairwise_distance(anchor, positive, p, eps) - far).clamp(min=0)
+    losses = relu(margin + pairwise_distance(anchor, positive, p, eps) - far)
     return _reduce("triplet_margin_loss", losses, reduction)

@@ -22,6 +22,9 @@ class Parameter(Tensor):
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return _restore, (type(self), Tensor(self), self.requires_grad, vars(self))
 
+    def __copy__(self) -> "Parameter":
+        return _restore(type(self), self, self.requires_grad, vars(self))
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Parameter":
         twin = memo[id(self)] = _restore(type(self), self, self.requires_grad, {})
         vars(twin).update(copy.deepcopy(vars(self), memo))
