@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 
 import pelton as pt
@@ -91,6 +92,13 @@ def test_a_mistake_is_named(mistake, kind, message):
     with pytest.raises(kind, match=message) as caught:
         mistake().numpy()
     assert isinstance(caught.value, pt.Error)
+
+
+def test_indices_and_labels_may_be_numpy_arrays():
+    identity, labels = pt.eye(3), np.array([2, 0, 2])
+    assert F.embedding(labels, identity).tolist() == F.one_hot(labels).tolist() == np.eye(3)[labels].tolist()
+    assert F.nll_loss(identity, labels, reduction="none").tolist() == [0, 0, -1]
+    assert F.cross_entropy(ones(3, 3), labels).item() == pytest.approx(math.log(3))
 
 
 def test_a_broadcast_target_warns():

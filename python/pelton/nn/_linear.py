@@ -3,6 +3,7 @@
 from typing import Self
 
 from pelton import _core
+from pelton._array.creation import as_tensor
 from pelton._core import Device, DType, Tensor
 from pelton._modes import no_grad
 from pelton.errors import DTypeError, InvalidValueError, OutOfRangeError, UnsupportedError
@@ -48,9 +49,11 @@ class Linear(Module):
         return f"{self._settings('in_features', 'out_features')}, bias={self.bias is not None}"
 
 
-def _check_integers(operation: str, indices: Tensor) -> None:
+def _as_indices(operation: str, indices: Tensor) -> Tensor:
+    indices = as_tensor(indices)
     if indices.dtype.is_floating_point:
         raise DTypeError(f"{operation}: the indices must be integers, not {indices.dtype.name}; convert with long()")
+    return indices
 
 
 def _row_number(padding_idx: int, rows: int) -> int:
@@ -74,11 +77,10 @@ def embedding(
     """
     if weight.ndim != 2:
         raise InvalidValueError(f"embedding: the weight must be a matrix, but has shape {weight.shape}")
-    _check_integers("embedding", input)
     if sparse:
         raise UnsupportedError("embedding: gradients are always dense; pass sparse=False")
     count = weight.shape[0]
-    indices = _core.check_indices(input, count)
+    indices = _core.check_indices(_as_indices("embedding", input), count)
     if max_norm is not None:
         with no_grad():
             rows = _core.take(weight, indices, 0)
@@ -159,7 +161,7 @@ class Embedding(Module):
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """A new last axis of int64 zeros, with a one at each index. Without `num_classes` it waits for the largest."""
-    _check_integers("one_hot", tensor)
+    tensor = _as_indices("one_hot", tensor)
     if num_classes == -1:
         if 0 in tensor.shape:
             raise InvalidValueError("one_hot: an empty tensor does not tell the number of classes; pass num_classes")

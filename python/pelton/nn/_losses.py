@@ -3,6 +3,7 @@
 import warnings
 
 from pelton import _core
+from pelton._array.creation import as_tensor
 from pelton._core import Tensor, where
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.nn._activations import logsigmoid, relu
@@ -77,7 +78,7 @@ def nll_loss(
 ) -> Tensor:
     """Minus the log-probability that `input`, of (batch, classes, ...), gives to each target class."""
     axis = _class_axis("nll_loss", input, weight)
-    labels = _labels("nll_loss", input, target, axis)
+    labels = _labels("nll_loss", input, as_tensor(target), axis)
     counted = labels != ignore_index
     losses, weights = _pick(_precise(input), labels, counted, weight, axis)
     return _reduce("nll_loss", where(counted, losses, 0), reduction, weights)
@@ -97,6 +98,7 @@ def cross_entropy(
     The mean over no labels, when all are ignored, is NaN with zero gradients.
     """
     axis = _class_axis("cross_entropy", input, weight)
+    target = as_tensor(target)
     soft = target.ndim == input.ndim and target.dtype.is_floating_point
     if soft:
         check_shape("cross_entropy", "a target of probabilities", target, input.shape)
