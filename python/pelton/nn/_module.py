@@ -78,6 +78,8 @@ class Module:
             raise DTypeError(
                 f"{owner}.{name} is a {role}: assign a {kind.__name__} or None, not {type(value).__name__}"
             )
+        if isinstance(value, Tensor) and _core.is_view(value):
+            value = _core.snapshot(value)  # A view would refuse to be loaded or updated.
         object.__setattr__(self, name, value)
         self._roles[name] = role
         if role != "buffer":
