@@ -73,6 +73,8 @@ def as_dtype(dtype: Any) -> DType:
         return dtype
     if isinstance(dtype, type) and dtype in PYTHON_DTYPES:
         return PYTHON_DTYPES[dtype]
+    if isinstance(dtype, int):
+        raise DTypeError(f"{dtype} stands where a dtype belongs; a shape is one tuple, as in zeros((2, 3))")
     from_numpy = isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic))
     name = np.dtype(dtype).name if from_numpy else dtype
     if isinstance(name, str) and name in DTYPES:

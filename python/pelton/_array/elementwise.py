@@ -229,17 +229,19 @@ def logaddexp(x1: Operand, x2: Operand, /) -> Tensor:
 
 
 def clip(x: Operand, /, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-    """Limits values to a range. NaN stays NaN, and a value that lies on a bound keeps its gradient."""
+    """Limits values to a range. NaN stays NaN.
+
+    As in PyTorch, a value that lies on a bound has no gradient if that is a number, and half if it is a tensor.
+    """
     clipped = x = as_tensor(x)
     if min is not None and not (x.dtype in INTEGERS and isinstance(min, int) and min < iinfo(x).min):
-        clipped = _bounded(clipped, min, maximum, greater_equal)
+        clipped = _bounded(clipped, min, maximum, greater)
     if max is not None and not (x.dtype in INTEGERS and isinstance(max, int) and max > iinfo(x).max):
-        clipped = _bounded(clipped, max, minimum, less_equal)
+        clipped = _bounded(clipped, max, minimum, less)
     return _core.copy(x) if clipped is x else clipped
 
 
 def _bounded(x: Tensor, bound: Operand, limit: _Binary, is_within: _Binary) -> Tensor:
-    if not (x.requires_grad or (isinstance(bound, Tensor) and bound.requires_grad)):
+    if isinstance(bound, Tensor) or not x.requires_grad:
         return limit(x, bound)
-    # At a tie, maximum and minimum would give each side half of the gradient.
     return _core.where(is_within(x, bound), x, limit(x.detach(), bound))

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pelton._array.arguments import along
 from pelton._array.dtypes import PYTHON_DTYPES, float32
 from pelton._core import Tensor
 from pelton.errors import Error
@@ -28,7 +29,10 @@ def describe(x: Tensor) -> str:
     return f"{_PREFIX}{', '.join([values, *facts])})"
 
 
-def _corners(x: Tensor, edge: int) -> NDArray[Any]:
+def _corners(x: Tensor, edge: int, axis: int = 0) -> NDArray[Any]:
     """The ends of each long axis, with one more line between them for NumPy to replace by an ellipsis."""
-    places = [np.r_[: edge + 1, size - edge : size] if size > 2 * edge else np.arange(size) for size in x.shape]
-    return x[np.ix_(*places)].numpy()
+    if axis == x.ndim:
+        return x.numpy()
+    size = x.shape[axis]
+    ends = [slice(edge + 1), slice(size - edge, None)] if size > 2 * edge else [slice(None)]
+    return np.concatenate([_corners(x[along(axis, end)], edge, axis + 1) for end in ends], axis)

@@ -195,6 +195,9 @@ class TorchMethods:
 
     def masked_fill(self: Tensor, mask: Operand, value: Operand) -> Tensor:
         """`value` where the bool mask is true, and this tensor's values elsewhere."""
+        mask = creation.as_tensor(mask)
+        if mask.dtype is not dtypes.bool:
+            raise DTypeError(f"masked_fill: the mask must be bool, not {mask.dtype.name}; compare it, as in mask == 0")
         return _core.where(mask, _in_dtype_of(self, value), self)
 
     def index_select(self: Tensor, dim: int, index: Tensor) -> Tensor:
