@@ -58,7 +58,9 @@ def test_asarray_takes_an_object_that_gives_an_array():
         pt.asarray(Fresh(), copy=False)
 
 
-@pytest.mark.parametrize("view", [np.asarray, np.transpose, memoryview, lambda a: np.broadcast_to(a[:, ::2], (2, 2, 2))])
+@pytest.mark.parametrize(
+    "view", [np.asarray, np.transpose, memoryview, lambda a: np.broadcast_to(a[:, ::2], (2, 2, 2))]
+)
 def test_copy_false_shares_memory(view):
     source = np.zeros((2, 3))
     x = pt.asarray(view(source), copy=False)
@@ -68,7 +70,14 @@ def test_copy_false_shares_memory(view):
 
 @pytest.mark.parametrize(
     ("data", "dtype"),
-    [([1], None), (1, None), (np.ones(2)[::-1], None), (np.ones(2, ">f4"), None), (np.ones(2), pt.int8), (pt.ones(2), pt.int8)],
+    [
+        ([1], None),
+        (1, None),
+        (np.ones(2)[::-1], None),
+        (np.ones(2, ">f4"), None),
+        (np.ones(2), pt.int8),
+        (pt.ones(2), pt.int8),
+    ],
     ids=range(6),
 )
 def test_copy_false_raises_where_it_cannot_share(data, dtype):
@@ -84,9 +93,12 @@ def test_requires_grad_leaves_the_source_alone():
 
 @pytest.mark.parametrize(
     "call",
-    """asarray([1.0], zeros(2, ones(2, empty(2, full(2,1.0, zeros_like(x, ones_like(x, empty_like(x, full_like(x,2,
-    arange(2.0, linspace(0,1,2, eye(2, rand(2, randn(2, rand_like(x, randn_like(x, randint(2,(2,), randperm(2,""".split(),
-)
+    [
+        "asarray([1.0],", "zeros(2,", "ones(2,", "empty(2,", "full(2,1.0,", "zeros_like(x,", "ones_like(x,",
+        "empty_like(x,", "full_like(x,2,", "arange(2.0,", "linspace(0,1,2,", "eye(2,", "rand(2,", "randn(2,",
+        "rand_like(x,", "randn_like(x,", "randint(2,(2,),", "randperm(2,",
+    ],
+)  # fmt: skip
 def test_every_creation_function_takes_the_options(call):
     def create(**options):
         return eval(f"pt.{call}**options)", {"pt": pt, "x": pt.ones(2), "options": options})
@@ -125,10 +137,14 @@ def test_limits():
     assert pt.finfo(pt.bfloat16).max == np.uint32(0x7F7F0000).view(np.float32)
 
 
-@pytest.mark.parametrize("kind", ["bool", "signed integer", "integral", "real floating", "numeric", ("bool", "integral")])
+@pytest.mark.parametrize(
+    "kind", ["bool", "signed integer", "integral", "real floating", "numeric", ("bool", "integral")]
+)
 def test_kinds(kind):
     expected = np.__array_namespace_info__().dtypes(kind=kind)
-    assert pt.__array_namespace_info__().dtypes(kind=kind).keys() == {name for name in expected if "complex" not in name}
+    assert pt.__array_namespace_info__().dtypes(kind=kind).keys() == {
+        name for name in expected if "complex" not in name
+    }
     for dtype in ALL:
         assert pt.isdtype(dtype, kind) == np.isdtype(np.dtype(dtype.name.replace("bfloat", "float")), kind)
 

@@ -39,7 +39,13 @@ def test_a_seed_or_a_state_brings_the_same_numbers_again():
 
 
 def test_shapes_are_given_as_in_pytorch():
-    tensors = pt.rand(2, 3), pt.randn((2, 3)), pt.randint(5, (2, 3)), pt.randint(1, 5, [2, 3]), pt.randint(5, size=(2, 3))
+    tensors = (
+        pt.rand(2, 3),
+        pt.randn((2, 3)),
+        pt.randint(5, (2, 3)),
+        pt.randint(1, 5, [2, 3]),
+        pt.randint(5, size=(2, 3)),
+    )
     assert {x.shape for x in tensors} == {(2, 3)}
     assert (pt.rand().shape, pt.randn(0).shape, pt.randperm(0).shape) == ((), (0,), (0,))
     assert pt.randn_like(pt.ones(2, pt.float16)).dtype is pt.float16
@@ -73,6 +79,10 @@ def test_filling_in_place():
     assert_frequencies((x.uniform_(2, 6).long() - 2).numpy(), [1 / 4] * 4)
     assert_frequencies((x.normal_(5, 3) > 8).long().numpy(), [0.8413, 0.1587])
     assert_frequencies(x.bernoulli_(0.1).long().numpy(), [0.9, 0.1])
+
+
+def test_dropout_drops_its_share():
+    assert_frequencies((pt.nn.functional.dropout(pt.ones(COUNT), 0.25) == 0).long().numpy(), [0.75, 0.25])
 
 
 def test_multinomial_with_replacement_follows_each_rows_weights():

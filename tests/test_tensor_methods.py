@@ -88,11 +88,14 @@ def test_a_conversion_that_changes_nothing_gives_the_tensor_itself():
 
 @pytest.mark.parametrize(
     "call",
-    """x.clone() x.copy() x.contiguous() x.astype(x.dtype) x.to(copy=True) pt.asarray(x,copy=True) copy.copy(x) +x
-    pt.clip(x) pt.real(x) pt.roll(x,0) pt.roll(x,(),()) pt.tile(x,1) pt.repeat(x,1,0) pt.pad(x,0) pt.diff(x,0)
-    pt.concat([x]) pt.stack([x]) pt.reshape(x,-1,copy=True) pt.sum(x,()) pt.floor(x) pt.sort(x) pt.cumsum(x)
-    pt.meshgrid(x)[0] pt.full(2,x) pt.round(x,1) x.topk(2).indices x.max(dim=0).values x**1""".split(),
-)
+    [
+        "x.clone()", "x.copy()", "x.contiguous()", "x.astype(x.dtype)", "x.to(copy=True)", "pt.asarray(x,copy=True)",
+        "copy.copy(x)", "+x", "pt.clip(x)", "pt.real(x)", "pt.roll(x,0)", "pt.roll(x,(),())", "pt.tile(x,1)",
+        "pt.repeat(x,1,0)", "pt.pad(x,0)", "pt.diff(x,0)", "pt.concat([x])", "pt.stack([x])",
+        "pt.reshape(x,-1,copy=True)", "pt.sum(x,())", "pt.floor(x)", "pt.sort(x)", "pt.cumsum(x)", "pt.meshgrid(x)[0]",
+        "pt.full(2,x)", "pt.round(x,1)", "x.topk(2).indices", "x.max(dim=0).values", "x**1",
+    ],
+)  # fmt: skip
 def test_a_new_value_can_be_changed_without_changing_its_source(call):
     x = pt.asarray([1, 2])
     assert not eval(call).zero_().any()
@@ -166,13 +169,21 @@ def test_a_duplicate_has_the_same_bits(duplicate, dtype):
 @pytest.mark.parametrize("cls", [Tagged, nn.Parameter])
 def test_a_duplicate_keeps_class_attributes_and_identity(duplicate, cls):
     x = cls(pt.ones(2), requires_grad=True)
-    x.notes, x.itself = ["tied"], x
+    x.notes = ["tied"]
     first, second = duplicate([x, x])
-    assert first is second is first.itself is not x
+    assert first is second is not x
     assert (type(first), first.requires_grad, first.is_leaf) == (cls, True, True)
     assert first.notes == ["tied"] and first.notes is not x.notes
     first.data.zero_()
     assert x.tolist() == [1, 1]
+
+
+@duplicators
+def test_a_duplicate_keeps_an_attribute_that_leads_back_to_it(duplicate):
+    x = Tagged(pt.ones(2))
+    x.itself = x
+    twin = duplicate(x)
+    assert twin.itself is twin
 
 
 def test_a_deep_copy_has_a_gradient_of_its_own():

@@ -135,3 +135,21 @@ def avg_pool(x, kernel, stride, padding=0, ceil_mode=False, count_include_pad=Tr
     if not count_include_pad:
         return sums / _windows(np.ones_like(x), kernel, stride, padding, ceil_mode=ceil_mode).sum(-1)
     return sums / math.prod(kernel)
+
+
+def nesterov(x, *gradients, lr=0.1, momentum=0.5, weight_decay=0.25):
+    velocity = 0
+    for gradient in gradients:
+        gradient = gradient + weight_decay * x
+        velocity = momentum * velocity + gradient
+        x = x - lr * (gradient + momentum * velocity)
+    return x
+
+
+def adamw(x, *gradients, lr=0.1, betas=(0.5, 0.75), weight_decay=0.25):
+    mean = square = 0
+    for step, gradient in enumerate(gradients, 1):
+        mean, square = betas[0] * mean + (1 - betas[0]) * gradient, betas[1] * square + (1 - betas[1]) * gradient**2
+        direction = mean / (1 - betas[0] ** step) / (np.sqrt(square / (1 - betas[1] ** step)) + 1e-8)
+        x = x - lr * (direction + weight_decay * x)
+    return x

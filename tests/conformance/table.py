@@ -50,8 +50,16 @@ def symbol(function, *operands, scalar=3, **options):
         case(f"operator i{name}", lambda xp, a, b: augmented(a.copy(), b), *operands, **options)
 
 
-def layer(name, function, reference, *operands, sizes=SOME, **options):
-    case(name, lambda xp, *tensors: function(*tensors), *operands, reference=reference, dtypes=FLOATS, sizes=sizes, **options)
+def layer(name, function, reference, *operands, sizes=range(1, 1 << 20), **options):
+    case(
+        name,
+        lambda xp, *tensors: function(*tensors),
+        *operands,
+        reference=reference,
+        dtypes=FLOATS,
+        sizes=sizes,
+        **options,
+    )
 
 
 def alike(name, function, reference, *operands, sizes=SOME, **arguments):
@@ -64,6 +72,21 @@ def assigned(x, key, value):
     x = x.copy()
     x[key] = value
     return x
+
+
+def trained(optimizer_class, x, *gradients, **settings):
+    """The parameter after a step with each gradient."""
+    parameter = pt.nn.Parameter(x)
+    optimizer = optimizer_class([parameter], lr=0.1, **settings)
+    for gradient in gradients:
+        parameter.grad = gradient
+        optimizer.step()
+    return parameter.detach()
+
+
+def undropped(y, x):
+    """Whichever elements were dropped, this is twice `x` if the others were doubled."""
+    return pt.where(y == 0, 2 * x, y)
 
 
 # fmt: off
@@ -251,12 +274,12 @@ layer("group_norm", lambda x: F.group_norm(x, 2), lambda x: ref.standardized(x.r
 layer("cross_entropy", lambda x, y: F.cross_entropy(x, y, reduction="none"), ref.cross_entropy, X("5 n"), INDEX("5"))
 layer("cross_entropy of n rows", lambda x, y: F.cross_entropy(x, y, ignore_index=1, reduction="sum"), lambda x, y: ref.cross_entropy(x, y, 1).sum(), X("n 3"), COUNT)
 attend = F.scaled_dot_product_attention
-layer("attention", attend, ref.attention, SMALL("2 2 5 8"), SMALL("2 2 n 8"), SMALL("2 2 n 3"))
-layer("attention of n queries", attend, ref.attention, SMALL("2 1 n 8"), SMALL("2 1 9 8"), SMALL("2 1 9 8"))
+layer("attention", attend, ref.attention, SMALL("2 2 5 8"), SMALL("2 2 n 8"), SMALL("2 2 n 3"), sizes=SOME)
+layer("attention of n queries", attend, ref.attention, SMALL("2 1 n 8"), SMALL("2 1 9 8"), SMALL("2 1 9 8"), sizes=SOME)
 layer("attention of width n", attend, ref.attention, SMALL("2 5 n"), SMALL("1 7 n"), SMALL("1 7 n"), sizes=SOME_SHORT)
 layer("causal attention", lambda *x: attend(*x, is_causal=True, scale=0.5), lambda *x: ref.attention(*x, causal=True, scale=0.5), *[SMALL("1 2 n 4")] * 3, sizes=SOME_SHORT)
-layer("attention with a mask", attend, ref.attention, SMALL("2 2 5 8"), SMALL("2 2 n 8"), SMALL("2 2 n 8"), MASK("2 1 5 n"))
-layer("attention with a bias", attend, ref.attention, SMALL("2 2 5 8"), SMALL("2 2 n 8"), SMALL("2 2 n 8"), SMALL("5 n"))
+layer("attention with a mask", attend, ref.attention, SMALL("2 2 5 8"), SMALL("2 2 n 8"), SMALL("2 2 n 8"), MASK("2 1 5 n"), sizes=SOME)
+layer("attention with a bias", attend, ref.attention, SMALL("2 2 5 8"), SMALL("2 2 n 8"), SMALL("2 2 n 8"), SMALL("5 n"), sizes=SOME)
 alike("conv1d", F.conv1d, ref.conv, SMALL("2 3 n"), SMALL("4 3 3"), X("4"), stride=2, padding=2, dilation=2)
 alike("conv2d", F.conv2d, ref.conv, SMALL("2 3 4 n"), SMALL("5 3 3 3"), X("5"), padding=1)
 alike("conv2d from n channels", F.conv2d, ref.conv, SMALL("2 n 5 5"), SMALL("3 n 3 2"), stride=2, sizes=SOME_SHORT)
@@ -269,9 +292,14 @@ alike("conv_transpose1d", F.conv_transpose1d, ref.conv_transpose, SMALL("2 3 n")
 alike("conv_transpose2d", F.conv_transpose2d, ref.conv_transpose, SMALL("2 4 3 n"), SMALL("4 3 3 3"), X("6"), stride=2, padding=1, output_padding=1, groups=2)
 alike("conv_transpose3d", F.conv_transpose3d, ref.conv_transpose, SMALL("1 n 2 3 2"), SMALL("n 2 2 2 2"), stride=2, sizes=SOME_SHORT)
 layer("max_pool1d", lambda x: F.max_pool1d(x, 3, 2, 1, 2, return_indices=True), lambda x: ref.max_pool(x, (3,), 2, 1, 2), X("2 3 n"), accuracy=EXACT, sizes=SEVERAL)
-layer("max_pool2d", lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True), lambda x: ref.max_pool(x, (3, 3), 2, 1, ceil_mode=True), X("2 2 4 n"), accuracy=EXACT)
-layer("max_pool3d", lambda x: F.max_pool3d(x, 2, return_indices=True), lambda x: ref.max_pool(x, (2, 2, 2), 2), X("1 n 2 4 5"), accuracy=EXACT)
-layer("avg_pool1d", lambda x: F.avg_pool1d(x, 3, 2, 1), lambda x: ref.avg_pool(x, (3,), 2, 1), X("2 3 n"))
-layer("avg_pool2d", lambda x: F.avg_pool2d(x, 3, 2, 1, True, False), lambda x: ref.avg_pool(x, (3, 3), 2, 1, True, False), X("2 2 4 n"))
-layer("avg_pool3d", lambda x: F.avg_pool3d(x, 2), lambda x: ref.avg_pool(x, (2, 2, 2), 2), X("1 n 2 4 5"))
+layer("max_pool2d", lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True), lambda x: ref.max_pool(x, (3, 3), 2, 1, ceil_mode=True), X("2 2 4 n"), accuracy=EXACT, sizes=SOME)
+layer("max_pool3d", lambda x: F.max_pool3d(x, 2, return_indices=True), lambda x: ref.max_pool(x, (2, 2, 2), 2), X("1 n 2 4 5"), accuracy=EXACT, sizes=SOME)
+layer("avg_pool1d", lambda x: F.avg_pool1d(x, 3, 2, 1), lambda x: ref.avg_pool(x, (3,), 2, 1), X("2 3 n"), sizes=SOME)
+layer("avg_pool2d", lambda x: F.avg_pool2d(x, 3, 2, 1, True, False), lambda x: ref.avg_pool(x, (3, 3), 2, 1, True, False), X("2 2 4 n"), sizes=SOME)
+layer("avg_pool3d", lambda x: F.avg_pool3d(x, 2), lambda x: ref.avg_pool(x, (2, 2, 2), 2), X("1 n 2 4 5"), sizes=SOME)
+layer("dropout", lambda x: undropped(F.dropout(x, 0.5), x), lambda x: 2 * x, X, accuracy=EXACT)
+
+# Optimizers.
+layer("sgd", lambda *x: trained(pt.optim.SGD, *x, momentum=0.5, nesterov=True, weight_decay=0.25), ref.nesterov, X, X, X, differentiable=False)
+layer("adam", lambda *x: trained(pt.optim.AdamW, *x, betas=(0.5, 0.75), weight_decay=0.25), ref.adamw, X, X, X, differentiable=False)
 # fmt: on

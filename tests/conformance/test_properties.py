@@ -224,7 +224,12 @@ def test_promotion_of_every_pair(run):
             with pytest.raises(TypeError, match="astype"):
                 run(pt.multiply, x, y)
             continue
-        for function in (pt.multiply, pt.maximum, lambda x, y: pt.where(x == y, x, y), lambda x, y: pt.stack([x[0], y])):
+        for function in (
+            pt.multiply,
+            pt.maximum,
+            lambda x, y: pt.where(x == y, x, y),
+            lambda x, y: pt.stack([x[0], y]),
+        ):
             result = run(function, x, y)
             assert (result.dtype, result.tolist()) == (expected, [1, 1])
         assert pt.result_type(x, b) is expected

@@ -11,8 +11,11 @@ from conformance import references
 from conformance.harness import FLOATS, INTEGERS, TOLERANCE, assert_close, quietly, rounded
 
 nan, inf = math.nan, math.inf
-UNARY = """abs acos acosh asin asinh atan atanh ceil cos cosh exp expm1 floor isfinite isinf isnan log log10 log1p log2
-    logical_not negative positive reciprocal round sign signbit sin sinh sqrt square tan tanh trunc""".split()
+UNARY = [
+    "abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "ceil", "cos", "cosh", "exp", "expm1", "floor",
+    "isfinite", "isinf", "isnan", "log", "log10", "log1p", "log2", "logical_not", "negative", "positive", "reciprocal",
+    "round", "sign", "signbit", "sin", "sinh", "sqrt", "square", "tan", "tanh", "trunc",
+]  # fmt: skip
 COMPARISONS = ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"]
 ARITHMETIC = ["add", "subtract", "multiply", "floor_divide", "remainder", "maximum", "minimum"]
 BITWISE = ["bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift"]
@@ -55,7 +58,9 @@ def test_functions_of_one_float(run, name, dtype):
 
 
 @floats
-@pytest.mark.parametrize("name", [*COMPARISONS, *ARITHMETIC, "divide", "pow", "atan2", "hypot", "copysign", "logaddexp"])
+@pytest.mark.parametrize(
+    "name", [*COMPARISONS, *ARITHMETIC, "divide", "pow", "atan2", "hypot", "copysign", "logaddexp"]
+)
 def test_functions_of_two_floats(run, name, dtype):
     check(run, name, dtype, *np.meshgrid(special_floats(dtype), special_floats(dtype)))
 
@@ -68,7 +73,9 @@ def test_nextafter(run, dtype):
 
 
 @integers
-@pytest.mark.parametrize("name", ["abs", "negative", "sign", "square", "bitwise_invert", "signbit", "isinf", "isfinite"])
+@pytest.mark.parametrize(
+    "name", ["abs", "negative", "sign", "square", "bitwise_invert", "signbit", "isinf", "isfinite"]
+)
 def test_functions_of_one_integer(run, name, dtype):
     check(run, name, dtype, special_integers(dtype))
 
@@ -117,7 +124,9 @@ def test_isclose(run):
     for equal_nan in (False, True):
         with quietly():
             expected = np.isclose(a, b, equal_nan=equal_nan)
-        assert_close(run(lambda a, b, e=equal_nan: pt.isclose(a, b, equal_nan=e), pt.asarray(a), pt.asarray(b)), expected, 0)
+        assert_close(
+            run(lambda a, b, e=equal_nan: pt.isclose(a, b, equal_nan=e), pt.asarray(a), pt.asarray(b)), expected, 0
+        )
 
 
 def test_exponentials_do_not_overflow_on_the_way(run):

@@ -100,4 +100,4 @@ def test_the_table_covers_the_extension(monkeypatch):
         and re.search("Tensor|_Operand", ast.unparse(node.args))
     }
     autograd = {"checkpoint", "gradients", "record", "snapshot", "variable"}
-    assert operations - called_by_the_table(monkeypatch, _core) <= autograd | {"after", "dropout"}
+    assert operations - called_by_the_table(monkeypatch, _core) <= autograd | {"after"}

@@ -23,7 +23,7 @@ _DLPACK_CPU = (1, 0)
 
 
 def _only_element(x: Tensor, target: str) -> Any:
-    if x.size != 1:
+    if x.numel() != 1:
         raise DTypeError(f"only a tensor of one element converts to {target}, but the shape is {x.shape}")
     return x.item()
 
@@ -35,7 +35,7 @@ def _rebuild(cls: type[Tensor], bits: NDArray[Any], dtype: DType, requires_grad:
 
 class Protocols:
     def __bool__(self: Tensor) -> bool:
-        if self.size != 1:
+        if self.numel() != 1:
             raise InvalidValueError(f"the truth of a tensor of shape {self.shape} is ambiguous; use any() or all()")
         return bool(self.item())
 
