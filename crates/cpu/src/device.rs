@@ -5,10 +5,9 @@ use pelton_ir::{Error, ErrorKind, Graph, Op, Outputs, Result, TensorType};
 use pelton_kernels::isa::Isa;
 use smallvec::SmallVec;
 
-use crate::layout::dims_of;
 use crate::ops;
 use crate::program::Interpreter;
-use crate::view::{Operand, Output, View};
+use crate::view::{Operand, View};
 
 /// The name of the instruction set that kernels use, or why `PELTON_ISA` cannot be followed.
 pub fn instruction_set() -> Result<&'static str> {
@@ -42,9 +41,7 @@ pub(crate) struct Cpu;
 
 impl Device for Cpu {
     fn upload(&self, ty: &TensorType, bytes: &[u8]) -> Result<Arc<dyn Buffer>> {
-        let mut output = Output::row_major(ty.dtype, dims_of(&ty.shape))?;
-        with_bits!(ty.dtype, T => bytemuck::cast_slice_mut::<T, u8>(output.data_mut()).copy_from_slice(bytes));
-        Ok(Arc::new(output.finish()))
+        Ok(Arc::new(ops::creation::from_bytes(ty, bytes)?))
     }
 
     fn download(&self, buffer: &dyn Buffer, bytes: &mut [u8]) -> Result<()> {

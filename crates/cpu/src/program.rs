@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use pelton_device::{Device, Program, Value};
+use pelton_device::{BoundProgram, Buffer, Device, Host, Program, Value};
 use pelton_ir::{Bindings, DType, Graph, ListOp, NodeKind, Op, Result, TensorType, Type, bail, ensure, error};
 
 use crate::device::Cpu;
 use crate::view::View;
 
+#[derive(Clone)]
 pub(crate) struct Interpreter {
     graph: Arc<Graph>,
+    bindings: Bindings,
 }
 
 #[derive(Clone)]
@@ -33,39 +35,36 @@ impl Item {
 
 impl Interpreter {
     pub fn new(graph: Arc<Graph>) -> Self {
-        Self { graph }
-    }
-
-    /// A symbol is bound by the first input size that is that symbol alone; all other sizes must then agree.
-    fn bind(&self, inputs: &[Value]) -> Result<Bindings> {
-        let declared = self.graph.inputs().iter().map(|&input| self.graph.type_of(input).tensor());
-        let declared = declared.collect::<Result<Vec<_>>>()?;
-        ensure!(declared.len() == inputs.len(), Value, "needs {} inputs, not {}", declared.len(), inputs.len());
-        let mut bindings = Bindings::new();
-        for (ty, input) in declared.iter().zip(inputs) {
-            for (size, given) in ty.shape.iter().zip(input.ty.shape.iter()) {
-                if let (Some(symbol), Some(value)) = (size.as_symbol(), given.constant()) {
-                    bindings.entry(symbol.clone()).or_insert(value);
-                }
-            }
-        }
-        for (position, (ty, input)) in declared.iter().zip(inputs).enumerate() {
-            let bound = ty.bind(&bindings);
-            ensure!(bound == input.ty, Value, "input {position} must be {bound}, not {}", input.ty);
-        }
-        Ok(bindings)
+        Self { graph, bindings: Bindings::new() }
     }
 }
 
 impl Program for Interpreter {
-    fn run(&self, inputs: Vec<Value>) -> Result<Vec<Value>> {
-        let bindings = self.bind(&inputs)?;
-        let outputs = evaluate(&self.graph, inputs.into_iter().map(Item::Tensor).collect(), bindings)?;
-        outputs.into_iter().map(Item::into_tensor).collect()
+    fn text(&self) -> String {
+        self.graph.to_string()
+    }
+
+    fn bind(&self, bindings: &Bindings) -> Result<Arc<dyn BoundProgram>> {
+        Ok(Arc::new(Self { graph: self.graph.clone(), bindings: bindings.clone() }))
     }
 }
 
-fn evaluate(graph: &Graph, inputs: Vec<Item>, mut bindings: Bindings) -> Result<Vec<Item>> {
+impl BoundProgram for Interpreter {
+    fn nanoseconds(&self) -> usize {
+        usize::MAX
+    }
+
+    fn run(&self, inputs: &mut [Arc<dyn Buffer>], host: &dyn Host) -> Result<Vec<Value>> {
+        let item = |(&input, buffer): (_, &Arc<dyn Buffer>)| {
+            let ty = self.graph.type_of(input).tensor()?.bind(&self.bindings);
+            Ok(Item::Tensor(Value { ty, buffer: buffer.clone() }))
+        };
+        let inputs = self.graph.inputs().iter().zip(&*inputs).map(item).collect::<Result<_>>()?;
+        evaluate(&self.graph, inputs, self.bindings.clone(), host)?.into_iter().map(Item::into_tensor).collect()
+    }
+}
+
+fn evaluate(graph: &Graph, inputs: Vec<Item>, mut bindings: Bindings, host: &dyn Host) -> Result<Vec<Item>> {
     let last_uses = graph.last_uses();
     let mut items: Vec<Option<Item>> = vec![None; graph.value_count()];
     graph.inputs().iter().zip(inputs).for_each(|(value, item)| items[value.index()] = Some(item));
@@ -78,7 +77,7 @@ fn evaluate(graph: &Graph, inputs: Vec<Item>, mut bindings: Bindings) -> Result<
         for value in node.inputs.iter().filter(|value| last_uses[value.index()] == Some(position)) {
             items[value.index()] = None;
         }
-        let results = step(&node.kind, operands, &mut bindings)?;
+        let results = step(&node.kind, operands, &mut bindings, host)?;
         for (value, item) in node.outputs.iter().zip(results) {
             items[value.index()] = last_uses[value.index()].map(|_| item);
             check_declared(graph.type_of(*value), items[value.index()].as_ref(), &bindings)?;
@@ -95,22 +94,28 @@ fn check_declared(declared: &Type, item: Option<&Item>, bindings: &Bindings) -> 
     Ok(())
 }
 
-fn step(kind: &NodeKind, mut operands: Vec<Item>, bindings: &mut Bindings) -> Result<Vec<Item>> {
+fn step(kind: &NodeKind, mut operands: Vec<Item>, bindings: &mut Bindings, host: &dyn Host) -> Result<Vec<Item>> {
     match kind {
         NodeKind::Op(op) => primitive(&op.bind(bindings), operands),
         NodeKind::Cond { if_true, if_false } => {
             let branch = if operands.remove(0).number::<u8>()? != 0 { if_true } else { if_false };
-            evaluate(branch, operands, bindings.clone())
+            evaluate(branch, operands, bindings.clone(), host)
         }
         NodeKind::Loop { condition, body } => {
             let captures = operands.split_off(body.outputs().len());
             let with_captures = |state: Vec<Item>| state.into_iter().chain(captures.iter().cloned()).collect();
             let mut state = operands;
-            while evaluate(condition, with_captures(state.clone()), bindings.clone())?[0].number::<u8>()? != 0 {
-                state = evaluate(body, with_captures(state), bindings.clone())?;
+            while evaluate(condition, with_captures(state.clone()), bindings.clone(), host)?[0].number::<u8>()? != 0 {
+                state = evaluate(body, with_captures(state), bindings.clone(), host)?;
             }
             Ok(state)
         }
+        NodeKind::Callback { function, results } => {
+            let arguments = operands.into_iter().map(Item::into_tensor).collect::<Result<_>>()?;
+            let results: Vec<_> = results.iter().map(|ty| ty.bind(bindings)).collect();
+            Ok(host.call(*function, arguments, &results)?.into_iter().map(Item::Tensor).collect())
+        }
+        NodeKind::List(ListOp::Stack(_)) => bail!(Unsupported, "cannot stack a list"),
         NodeKind::List(op) => Ok(vec![list(op, operands)?]),
         NodeKind::Measure(symbol) => {
             let count = operands[0].number::<i64>()?;

@@ -67,7 +67,8 @@ fn check(composite: Composite, operands: Vec<Value>) -> Vec<Value> {
         |x: &Value| if x.ty.dtype == DType::F32 && !is_step(x) { apply(Op::Cast(DType::F64), x) } else { x.clone() };
     let wide: Vec<_> = operands.iter().map(widen).collect();
     let graph = composite.decompose(&wide.iter().map(|x| &x.ty).collect::<Vec<_>>()).unwrap();
-    let exact = cpu().compile(Arc::new(graph)).unwrap().run(wide).unwrap();
+    let mut wide: Vec<_> = wide.into_iter().map(|value: Value| value.buffer).collect();
+    let exact = cpu().compile(Arc::new(graph)).unwrap().bind(&Default::default()).unwrap().run(&mut wide, &()).unwrap();
     let results = try_run(composite, operands).unwrap();
     assert_eq!(results.len(), exact.len());
     for (output, (result, exact)) in results.iter().zip(&exact).enumerate() {

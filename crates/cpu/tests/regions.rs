@@ -52,8 +52,8 @@ fn collatz() -> Arc<Graph> {
 
 fn run(graph: Arc<Graph>, inputs: [i64; 2]) -> Result<Vec<i64>> {
     let cpu = CpuProvider::new()?.devices().remove(0);
-    let upload = |n: i64| Ok(Value { ty: number(), buffer: cpu.upload(&number(), &n.to_ne_bytes())? });
-    let outputs = cpu.compile(graph)?.run(inputs.into_iter().map(upload).collect::<Result<_>>()?)?;
+    let mut inputs = inputs.iter().map(|n| cpu.upload(&number(), &n.to_ne_bytes())).collect::<Result<Vec<_>>>()?;
+    let outputs = cpu.compile(graph)?.bind(&Default::default())?.run(&mut inputs, &())?;
     let download = |output: &Value| {
         let mut bytes = [0; 8];
         cpu.download(&*output.buffer, &mut bytes).map(|()| i64::from_ne_bytes(bytes))

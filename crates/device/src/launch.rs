@@ -11,13 +11,10 @@ use pelton_runtime::sync::lock;
 use smallvec::SmallVec;
 
 use crate::array::Outcome;
-use crate::stream::Load;
-use crate::{Array, Buffer, DeviceHandle, Event, Ticket};
+use crate::{Array, Buffer, DeviceHandle, Event, Load, Ticket};
 
 /// Waking the stream's thread and being woken by it costs tens of microseconds, so shorter work is done inline.
 const LONGEST_INLINE_NANOSECONDS: usize = 250_000;
-const BYTES_PER_NANOSECOND: usize = 16;
-const MULTIPLY_ADDS_PER_NANOSECOND: usize = 100;
 /// From here on, running out of memory is likely enough to be worth a call site.
 const LARGE_RESULT_BYTES: usize = 64 << 20;
 
@@ -111,16 +108,11 @@ impl Launch<'_> {
 
     #[inline]
     fn load(&self) -> Load {
-        let written = self.results.iter().fold(0usize, |sum, ty| sum.saturating_add(ty.known_bytes()));
-        let bytes = match self.op {
-            Op::Reshape(_) if self.operands[0].buffer().is_some_and(|buffer| !buffer.is_row_major()) => written,
-            op if op.is_view() => 0,
-            Op::Gather { .. } => written.saturating_mul(2),
-            _ => self.operands.iter().fold(written, |sum, operand| sum.saturating_add(operand.ty().known_bytes())),
-        };
+        if matches!(self.op, Op::Reshape(_)) && self.operands[0].buffer().is_some_and(|buffer| !buffer.is_row_major()) {
+            return Load::of_moving(self.results[0].known_bytes());
+        }
         let types: SmallVec<[_; 4]> = self.operands.iter().map(|operand| operand.ty()).collect();
-        let arithmetic = self.op.multiply_adds(&types, &self.results[0]) / MULTIPLY_ADDS_PER_NANOSECOND;
-        Load { nanoseconds: arithmetic.max(bytes / BYTES_PER_NANOSECOND), bytes }
+        Load::of(self.op, &types, &self.results)
     }
 
     #[inline]

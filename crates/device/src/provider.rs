@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use pelton_ir::{Graph, Op, Outputs, Result, TensorType};
+use pelton_ir::{Bindings, Graph, Op, Outputs, Result, TensorType, bail};
 
 pub trait Provider: Send + Sync {
     /// The part of a device's name before the colon.
@@ -57,7 +57,33 @@ pub struct Value {
     pub buffer: Arc<dyn Buffer>,
 }
 
+/// A compiled graph. Its passes have run once, for all sizes.
 pub trait Program: Send + Sync {
-    /// Binds the graph's symbols from the sizes of `inputs`, and runs it.
-    fn run(&self, inputs: Vec<Value>) -> Result<Vec<Value>>;
+    /// The graph after the passes, for people.
+    fn text(&self) -> String;
+
+    /// Fixes the symbols, but for those that the graph measures. Sizes that do not fit are refused here.
+    fn bind(&self, bindings: &Bindings) -> Result<Arc<dyn BoundProgram>>;
+}
+
+/// Any number of threads may run it at once.
+pub trait BoundProgram: Send + Sync {
+    /// A rough duration, or `usize::MAX` if it has loops or callbacks.
+    fn nanoseconds(&self) -> usize;
+
+    /// The inputs have the graph's types. As for [`Device::execute`], one that nobody else holds is a gift, but no gift
+    /// is overwritten until the last node that can fail on values, or call the host, has run.
+    fn run(&self, inputs: &mut [Arc<dyn Buffer>], host: &dyn Host) -> Result<Vec<Value>>;
+}
+
+/// Answers a graph's callbacks, with results of the declared types.
+pub trait Host: Sync {
+    fn call(&self, function: usize, arguments: Vec<Value>, results: &[TensorType]) -> Result<Vec<Value>>;
+}
+
+/// The host of a graph that has no callbacks.
+impl Host for () {
+    fn call(&self, function: usize, _: Vec<Value>, _: &[TensorType]) -> Result<Vec<Value>> {
+        bail!(Runtime, "there is no host function {function}")
+    }
 }

@@ -7,15 +7,8 @@ use pelton_ir::{Error, Result, error};
 use pelton_runtime::fork::{Pass, ProcessLocal};
 use pelton_runtime::sync::{become_worker, lock, wait_until};
 
-use crate::Event;
 use crate::array::Failure;
-
-/// What work asks of a stream, roughly.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Load {
-    pub nanoseconds: usize,
-    pub bytes: usize,
-}
+use crate::{Event, Load};
 
 const MOST_TASKS: usize = 4096;
 const MOST_LOAD: Load = Load { nanoseconds: 4_000_000_000, bytes: 1 << 30 };

@@ -217,6 +217,17 @@ impl TensorType {
         Ok(())
     }
 
+    /// Binds each unbound symbol that is one of these sizes, alone, to the size that `given` has there.
+    pub fn bind_symbols_from(&self, given: &Self, bindings: &mut Bindings) {
+        for (size, given) in self.shape.iter().zip(given.shape.iter()) {
+            if let (Some(symbol), Some(value)) = (size.as_symbol(), given.constant())
+                && !bindings.contains_key(symbol)
+            {
+                bindings.insert(symbol.clone(), value);
+            }
+        }
+    }
+
     pub fn may_equal(&self, other: &Self) -> bool {
         self.dtype == other.dtype && self.shape.may_equal(&other.shape)
     }

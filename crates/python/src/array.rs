@@ -14,7 +14,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::add_functions!(module:
         full, arange, uniform, normal, integers, manual_seed, get_rng_state, set_rng_state,
         unary, binary, update, is_view, select, astype, copy, promote,
-        permute_dims, broadcast_to, concat, pad, take, take_along_axis, put_along_axis, check_indices, flat_nonzero,
+        permute_dims, broadcast_to, concat, pad, take, take_along_axis, put_along_axis, check_indices, require, flat_nonzero,
         reduce, arg_reduce, scan, argsort, searchsorted, matmul, einsum,
     );
     Ok(())
@@ -160,6 +160,11 @@ fn put_along_axis(x: TensorArg, indices: TensorArg, values: &Object<'_>, axis: I
 #[pyfunction]
 fn check_indices(indices: TensorArg, size: Count) -> Result<PyTensor> {
     wrap(indices.check_indices((*size).into(), false))
+}
+
+#[pyfunction]
+fn require(x: TensorArg, condition: TensorArg, message: &str) -> Result<PyTensor> {
+    wrap(x.require(&condition, message))
 }
 
 #[pyfunction]

@@ -33,8 +33,7 @@ elements!(i8: I8, i16: I16, i32: I32, i64: I64, u8: U8, u16: U16, u32: U32, u64:
 impl Tensor {
     /// Copies row-major elements in the machine's byte order. A bool is a byte that holds 0 or 1.
     pub fn from_bytes(ty: TensorType, bytes: &[u8]) -> Result<Self> {
-        ty.check()?;
-        check_length(&ty, bytes)?;
+        ty.check_bytes(bytes)?;
         let device = default_device()?;
         let buffer = device.upload(&ty, bytes)?;
         Ok(Array::ready(ty, device.clone(), buffer).into())
@@ -51,7 +50,7 @@ impl Tensor {
 
     /// The inverse of [`Tensor::from_bytes`]. It waits.
     pub fn read_into(&self, bytes: &mut [u8]) -> Result<()> {
-        check_length(self.ty(), bytes)?;
+        self.ty().check_bytes(bytes)?;
         self.device().download(&**self.array()?.wait()?, bytes)
     }
 
@@ -70,10 +69,4 @@ impl Tensor {
         ensure!(self.ty().known_elements() == 1, Value, "only one element converts to a number, not shape {shape}");
         Ok(self.to_vec()?[0])
     }
-}
-
-fn check_length(ty: &TensorType, bytes: &[u8]) -> Result<()> {
-    let expected = ty.shape.element_count().known()? * ty.dtype.bytes();
-    ensure!(bytes.len() == expected, Value, "{ty} takes {expected} bytes, not {}", bytes.len());
-    Ok(())
 }

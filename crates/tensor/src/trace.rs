@@ -115,9 +115,17 @@ impl Trace {
     /// Compiles the graph and runs it on this thread, off the tape.
     pub fn run(&self, arguments: &[Tensor]) -> Result<Vec<Tensor>> {
         let device = default_device()?;
-        let value = |tensor: &Tensor| Ok(Value { ty: tensor.ty().clone(), buffer: tensor.array()?.wait()?.clone() });
-        let inputs = arguments.iter().chain(&self.captures).map(value).collect::<Result<_>>()?;
-        let outputs = device.compile(self.graph.clone())?.run(inputs)?;
+        let (mut bindings, mut inputs) = (pelton_ir::Bindings::new(), Vec::new());
+        for (position, (&input, given)) in
+            self.graph.inputs().iter().zip(arguments.iter().chain(&self.captures)).enumerate()
+        {
+            let declared = self.graph.type_of(input).tensor()?;
+            declared.bind_symbols_from(given.ty(), &mut bindings);
+            let bound = declared.bind(&bindings);
+            ensure!(bound == *given.ty(), Value, "input {position} must be {bound}, not {}", given.ty());
+            inputs.push(given.array()?.wait()?.clone());
+        }
+        let outputs = device.compile(self.graph.clone())?.bind(&bindings)?.run(&mut inputs, &())?;
         Ok(outputs.into_iter().map(|Value { ty, buffer }| Array::ready(ty, device.clone(), buffer).into()).collect())
     }
 }

@@ -25,6 +25,12 @@ pub(super) fn full(value: &Scalar, ty: &TensorType) -> Result<View> {
     Ok(output.finish())
 }
 
+pub(crate) fn from_bytes(ty: &TensorType, bytes: &[u8]) -> Result<View> {
+    let mut output = Output::row_major(ty.dtype, dims_of(&ty.shape))?;
+    with_bits!(ty.dtype, T => bytemuck::cast_slice_mut::<T, u8>(output.data_mut()).copy_from_slice(bytes));
+    Ok(output.finish())
+}
+
 pub(super) fn iota(ty: &TensorType) -> Result<View> {
     let mut output = Output::row_major(DType::I64, dims_of(&ty.shape))?;
     pool::for_each_chunk(output.data_mut::<i64>(), GRAIN, |first, chunk| {

@@ -6,7 +6,7 @@
 mod attention;
 mod cast;
 mod conv;
-mod creation;
+pub(crate) mod creation;
 mod cross_entropy;
 mod elementwise;
 mod index;
@@ -22,8 +22,8 @@ mod sort;
 
 use std::sync::Arc;
 
-use pelton_device::{Program, Value};
-use pelton_ir::{BinaryOp, Combine, Composite, DType, Op, Outputs, Result, Shape, TensorType};
+use pelton_device::BoundProgram;
+use pelton_ir::{BinaryOp, Combine, Composite, DType, Op, Outputs, Result, Shape, TensorType, bail};
 use smallvec::SmallVec;
 
 use crate::layout::dims_of;
@@ -40,6 +40,7 @@ pub(crate) fn run(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType]) -> R
     let map = Map { inputs, result };
     let view = match op {
         Op::Full { value, .. } => creation::full(value, result),
+        Op::Constant(literal) => creation::from_bytes(result, literal.bytes()),
         Op::Iota { .. } => creation::iota(result),
         Op::Unary(op) => elementwise::unary(*op, map),
         Op::Binary(op) => elementwise::binary(*op, map),
@@ -48,6 +49,10 @@ pub(crate) fn run(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType]) -> R
         Op::Cast(_) => cast::cast(map),
         Op::Copy => Ok(inputs[0].copied_in(0..result.rank())?.finish()),
         Op::After => Ok(View::clone(&inputs[0])),
+        Op::Require(message) => match inputs[1].row_major()?.data::<u8>().contains(&0) {
+            true => bail!(Value, "{message}"),
+            false => Ok(View::clone(&inputs[0])),
+        },
         Op::Reshape(shape) => inputs[0].reshape(&dims_of(shape)),
         Op::Permute(order) => Ok(inputs[0].viewed(inputs[0].permuted(order.iter().copied()))),
         Op::Broadcast(shape) => Ok(inputs[0].viewed(inputs[0].broadcast_to(&dims_of(shape)))),
@@ -104,10 +109,10 @@ fn run_composite(composite: Composite, inputs: &[Operand<'_>], results: &[&Tenso
 }
 
 fn decomposed(composite: Composite, inputs: &[Operand<'_>]) -> Result<Outputs<View>> {
-    let value = |input: &Operand<'_>| Value { ty: type_of(input, input.dtype), buffer: Arc::new(View::clone(input)) };
-    let inputs: Vec<_> = inputs.iter().map(value).collect();
-    let graph = composite.decompose(&inputs.iter().map(|input| &input.ty).collect::<Vec<_>>())?;
-    let outputs = Interpreter::new(Arc::new(graph)).run(inputs)?;
+    let types: Vec<_> = inputs.iter().map(|input| type_of(input, input.dtype)).collect();
+    let graph = composite.decompose(&types.iter().collect::<Vec<_>>())?;
+    let mut buffers: Vec<_> = inputs.iter().map(|input| Arc::new(View::clone(input)) as _).collect();
+    let outputs = Interpreter::new(Arc::new(graph)).run(&mut buffers, &())?;
     Ok(outputs.iter().map(|output| View::of(&*output.buffer).clone()).collect())
 }
 
@@ -115,7 +120,7 @@ fn decomposed(composite: Composite, inputs: &[Operand<'_>]) -> Result<Outputs<Vi
 fn handles_half(op: &Op) -> bool {
     match op {
         Op::SliceUpdate { combine, .. } | Op::Scatter { combine, .. } => *combine == Combine::Replace,
-        Op::Select | Op::Cast(_) | Op::Copy | Op::Concat { .. } | Op::Gather { .. } => true,
+        Op::Select | Op::Cast(_) | Op::Copy | Op::Require(_) | Op::Concat { .. } | Op::Gather { .. } => true,
         _ => op.is_view() || matches!(op, Op::Binary(BinaryOp::NextAfter)),
     }
 }

@@ -1,7 +1,7 @@
 use smallvec::smallvec;
 
 use super::{Graph, ListOp, Node, NodeKind, Type, ValueId};
-use crate::{DType, Outputs, Result, TensorType, bail, ensure};
+use crate::{DType, Outputs, Result, Shape, TensorType, bail, ensure};
 
 /// Makes a graph node by node, checking each.
 #[derive(Default)]
@@ -69,6 +69,15 @@ fn infer(kind: &NodeKind, inputs: &[&Type]) -> Result<Outputs<Type>> {
         }
         (NodeKind::List(ListOp::Get), [Type::List(item), at]) if **at == number => smallvec![item.clone().into()],
         (NodeKind::List(ListOp::Len), [Type::List(_)]) => smallvec![number],
+        (NodeKind::List(ListOp::Stack(len)), [Type::List(item)]) => {
+            let stacked = TensorType::new(item.dtype, [len].into_iter().chain(item.shape.iter()).collect::<Shape>());
+            stacked.check()?;
+            smallvec![stacked.into()]
+        }
+        (NodeKind::Callback { results, .. }, _) => {
+            inputs.iter().try_for_each(|input| input.tensor().map(drop))?;
+            results.iter().map(|ty| ty.check().map(|()| ty.clone().into())).collect::<Result<_>>()?
+        }
         (NodeKind::Measure(_), [count]) if **count == number => smallvec![],
         _ => bail!(Value, "{} cannot take the operands ({})", kind.name(), listed(inputs)),
     })

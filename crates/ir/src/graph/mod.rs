@@ -6,7 +6,7 @@ mod text;
 use std::sync::Arc;
 
 pub use self::builder::GraphBuilder;
-use crate::{Op, Outputs, Result, Symbol, TensorType, bail};
+use crate::{Op, Outputs, Result, Size, Symbol, TensorType, bail};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct ValueId(usize);
@@ -50,6 +50,8 @@ pub enum ListOp {
     Get,
     /// `(list)` gives an int64.
     Len,
+    /// `(list)`: its items, of which there must be this many, along a new first axis.
+    Stack(Size),
 }
 
 /// A region sees no value of its parent but its own inputs. It does see the parent's symbols.
@@ -70,6 +72,29 @@ pub enum NodeKind {
     List(ListOp),
     /// `(count: int64 ())`: binds the symbol for the nodes that follow. This is how a size comes to depend on data.
     Measure(Symbol),
+    /// `(arguments...)`: calls the host's function with this number.
+    Callback {
+        function: usize,
+        results: Vec<TensorType>,
+    },
+}
+
+impl NodeKind {
+    pub fn regions(&self) -> impl Iterator<Item = &Arc<Graph>> {
+        match self {
+            Self::Cond { if_true: first, if_false: second } | Self::Loop { condition: first, body: second } => {
+                Some([first, second])
+            }
+            _ => None,
+        }
+        .into_iter()
+        .flatten()
+    }
+
+    /// Nodes with effects are never removed, merged or moved past each other.
+    pub fn has_effects(&self) -> bool {
+        matches!(self, Self::Callback { .. }) || self.regions().any(|region| region.has_effects())
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -107,6 +132,10 @@ impl Graph {
 
     pub fn type_of(&self, value: ValueId) -> &Type {
         &self.types[value.0]
+    }
+
+    pub fn has_effects(&self) -> bool {
+        self.nodes.iter().any(|node| node.kind.has_effects())
     }
 
     /// For each value, the position of the last node that reads it; the number of nodes for an output.

@@ -15,7 +15,9 @@ impl NodeKind {
             Self::List(ListOp::Push) => "list_push",
             Self::List(ListOp::Get) => "list_get",
             Self::List(ListOp::Len) => "list_len",
+            Self::List(ListOp::Stack(_)) => "list_stack",
             Self::Measure(_) => "measure",
+            Self::Callback { .. } => "host_callback",
         }
     }
 }

@@ -45,8 +45,10 @@ impl Op {
             }
             (Self::Cast(dtype), [x]) => TensorType::new(*dtype, x.shape.clone()),
             (Self::Copy, [x]) | (Self::After, [x, ..]) => (*x).clone(),
+            (Self::Require(_), [x, ok]) => has_dtype("the condition", ok, DType::Bool).map(|()| (*x).clone())?,
 
             (Self::Full { value, ty }, []) => value.check_fits(ty.dtype).map(|()| ty.clone())?,
+            (Self::Constant(literal), []) => literal.ty().clone(),
             (Self::Iota { len }, []) => TensorType::new(DType::I64, [len]),
             (Self::Random { distribution, ty }, [state]) => random(*distribution, ty, state)?,
 

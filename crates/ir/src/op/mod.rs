@@ -7,12 +7,14 @@ mod elementwise;
 mod infer;
 mod window;
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 
 pub use self::composite::{Activation, Composite, Norm};
 pub use self::elementwise::{BinaryOp, CompareOp, UnaryOp};
 pub use self::window::{Convolution, Pooling, Sliding, Span, Window};
-use crate::{Axes, Bindings, DType, Scalar, Shape, Size, TensorType};
+use crate::{Axes, Bindings, DType, Literal, Scalar, Shape, Size, TensorType};
 
 /// The results of an operation, which is most often one.
 pub type Outputs<T> = SmallVec<[T; 1]>;
@@ -57,6 +59,8 @@ pub enum Op {
         value: Scalar,
         ty: TensorType,
     },
+    /// `()`: values that are part of a graph.
+    Constant(Literal),
     /// `()`: the int64 numbers `0..len`.
     Iota {
         len: Size,
@@ -79,8 +83,11 @@ pub enum Op {
     Cast(DType),
     /// `(x)`: the same values in row-major memory of their own.
     Copy,
-    /// `(x, others...)`: `x`, unless one of the others has failed.
+    /// `(x, others...)`: `x`, unless one of the others has failed. In a graph it is a barrier: it is not computed
+    /// before the others, and what follows from it is not merged with what follows from `x`.
     After,
+    /// `(x, condition: bool)`: `x`, if the condition holds everywhere. Otherwise it fails with this message.
+    Require(Arc<str>),
 
     /// `(x)`: the elements in row-major order, in another shape.
     Reshape(Shape),
@@ -173,6 +180,7 @@ impl Op {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Full { .. } => "full",
+            Self::Constant(_) => "constant",
             Self::Iota { .. } => "arange",
             Self::Random { .. } => "random",
             Self::Unary(op) => op.name(),
@@ -182,6 +190,7 @@ impl Op {
             Self::Cast(_) => "astype",
             Self::Copy => "copy",
             Self::After => "after",
+            Self::Require(_) => "require",
             Self::Reshape(_) => "reshape",
             Self::Permute(_) => "permute_dims",
             Self::Broadcast(_) => "broadcast_to",
@@ -216,7 +225,7 @@ impl Op {
         match self {
             Self::Binary(BinaryOp::FloorDiv | BinaryOp::Rem | BinaryOp::Pow) => result.is_integer(),
             Self::Nonzero { .. } | Self::CheckIndex { .. } | Self::Gather { .. } | Self::Scatter { .. } => true,
-            Self::Composite(Composite::CrossEntropy { .. }) => true,
+            Self::Require(_) | Self::Composite(Composite::CrossEntropy { .. }) => true,
             _ => false,
         }
     }

@@ -107,6 +107,11 @@ impl Tensor {
         self.then(&Op::Copy)
     }
 
+    /// This tensor, if the condition holds everywhere. Otherwise the result fails with the message.
+    pub fn require(&self, condition: &Self, message: &str) -> Result<Self> {
+        apply_one(&Op::Require(message.into()), &[self, condition])
+    }
+
     /// This tensor, unless one of the others has failed.
     pub fn after(&self, others: &[&Self]) -> Result<Self> {
         let others: Vec<_> = others.iter().map(|other| other.detach()).collect();

@@ -24,7 +24,7 @@ pub(super) fn pull(op: &Op, step: &Backward<'_>) -> Result<Cotangents> {
     let sparse = |op, operands| Ok(smallvec![Some(Cotangent::Sparse(Box::new((step.ty(0).clone(), op, operands))))]);
     match op {
         Op::Cast(_) => step.each(|_| grad.astype(step.ty(0).dtype)),
-        Op::Copy | Op::After => Ok(smallvec![Some(Cotangent::Dense(grad.clone()))]),
+        Op::Copy | Op::After | Op::Require(_) => Ok(smallvec![Some(Cotangent::Dense(grad.clone()))]),
         Op::Select => step.each(|input| {
             let (if_true, if_false) = if input == 1 { (grad.into(), 0.into()) } else { (0.into(), grad.into()) };
             step.input(0).select(if_true, if_false)?.sum_to(shape(input))
