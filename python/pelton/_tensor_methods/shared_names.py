@@ -1,7 +1,8 @@
 # mypy: disable-error-code="misc"
 """Methods that NumPy and PyTorch both have, with different meanings.
 
-A call that only one of them would be given has that one's meaning. A call that could be either raises.
+A call that only one of them would be given has that one's meaning, and a call that could be either raises. The one
+exception is `x.var()` and `x.std()` without arguments, which are NumPy's, like `pelton.var(x)`.
 """
 
 import math
