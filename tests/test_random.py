@@ -100,10 +100,10 @@ def test_multinomial_without_replacement_draws_from_what_is_left():
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("row", [[0, 0, 0], [1, 1, -0.5], [1, 1, math.nan], [1, 1, math.inf]], ids=str)
 def test_multinomial_refuses_unsound_weights(row, count):
-    with pytest.raises(pt.Error):
+    with pytest.raises(ValueError, match="multinomial: weights"):
         pt.multinomial([[1, 1, 1], row], count).numpy()
 
 
 def test_multinomial_refuses_to_draw_a_class_without_weight():
-    with pytest.raises(pt.Error):
+    with pytest.raises(ValueError, match="multinomial: weights"):
         pt.multinomial([1, 0, 0], 2).numpy()

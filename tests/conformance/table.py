@@ -297,6 +297,7 @@ layer("max_pool3d", lambda x: F.max_pool3d(x, 2, return_indices=True), lambda x:
 layer("avg_pool1d", lambda x: F.avg_pool1d(x, 3, 2, 1), lambda x: ref.avg_pool(x, (3,), 2, 1), X("2 3 n"), sizes=SOME)
 layer("avg_pool2d", lambda x: F.avg_pool2d(x, 3, 2, 1, True, False), lambda x: ref.avg_pool(x, (3, 3), 2, 1, True, False), X("2 2 4 n"), sizes=SOME)
 layer("avg_pool3d", lambda x: F.avg_pool3d(x, 2), lambda x: ref.avg_pool(x, (2, 2, 2), 2), X("1 n 2 4 5"), sizes=SOME)
+exact("require", lambda xp, x: pt._core.require(x, x == x, "no NaN"), X, reference=lambda x: x)
 layer("dropout", lambda x: undropped(F.dropout(x, 0.5), x), lambda x: 2 * x, X, accuracy=EXACT)
 
 # Optimizers.

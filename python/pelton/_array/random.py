@@ -108,8 +108,8 @@ def randperm(n: int, *, dtype: DType | None = None, device: DeviceLike = None, r
 def multinomial(input: Operand, num_samples: int, replacement: bool = False) -> Tensor:
     """Draws positions from a vector of weights, or from each row of a matrix. The weights need not sum to 1.
 
-    A row with a negative or non-finite weight, or with too few above zero, has no position to give: reading the
-    result raises `IndexError`.
+    A row with a negative or non-finite weight, or with too few above zero, raises `ValueError` when the result
+    is read.
     """
     weights, count = cast(as_tensor(input).detach(), float64), integer("multinomial", num_samples)
     if weights.ndim not in (1, 2) or weights.shape[-1] == 0:
@@ -125,7 +125,8 @@ def multinomial(input: Operand, num_samples: int, replacement: bool = False) -> 
         drawn, needed = topk(rows / -log(_core.uniform(rows.shape, float64)), count).indices, count
     is_sound = (_core.reduce("min", rows, 1, True) >= 0) & isfinite(_core.reduce("sum", rows, 1, True))
     is_sound = is_sound & (_core.reduce("sum", rows > 0, 1, True) >= needed)
-    return _core.check_indices(_core.where(is_sound, drawn, -1), classes).reshape(*weights.shape[:-1], count)
+    problem = f"multinomial: weights must be finite and not negative, and each row needs at least {needed} above zero"
+    return _core.require(drawn, is_sound, problem).reshape(*weights.shape[:-1], count)
 
 
 def _draw_independently(weights: Tensor, count: int) -> Tensor:
