@@ -228,7 +228,7 @@ def test_a_loaded_state_takes_the_dtype_of_its_parameter():
     [
         (lambda: Adam([leaf([1.0]), leaf([1.0])]), r"groups of \[2\] parameters, but this optimizer has \[1\]"),
         (lambda: Adam([leaf([[1.0]])]), r"shape \(1,\), but its exp_avg in the state_dict has \(1, 1\)"),
-        (lambda: SGD([leaf([1.0])], momentum=0.9), "another kind of optimizer"),
+        (lambda: SGD([leaf([1.0])], momentum=0.9), "has no 'betas'; was it saved from another kind of optimizer"),
     ],
 )
 def test_a_state_that_does_not_fit_changes_nothing(make, message):

@@ -113,6 +113,7 @@ def test_tensors_are_aligned_in_the_file(path):
         checkpoint,
         lambda: pt.arange(3),
         lambda: None,
+        lambda: [pt.zeros((0, 2**40)), pt.ones((1,) * 32)],
         dict,
         lambda: [(), [], {}, -0.0, 1e-320, 1.0, 1, "", '"\\[{'],
         lambda: {"z": pt.ones(1), "a": pt.zeros(2, dtype=pt.float64)},

@@ -33,13 +33,15 @@ def run(path: str | None, seconds: float, seed: int) -> None:
     print(f"Text:  {len(characters):,} characters of {source}")
     print(f"Model: a GPT with {size:,} parameters; threads: {build['threads']}, instructions: {build['isa']}")
 
+    paragraph = characters.rfind("\n\n", 0, split)
+    prompt = training[: paragraph + 2 if paragraph >= 0 else split][-CONTEXT:]
     before = mean_loss(model, held_out)
     try:
         train(model, training, seconds)
     finally:
         # Ctrl-C ends the training, but still shows what has been learned.
         print(f"\nHeld-out loss: {before:.3f} before, {mean_loss(model, held_out):.3f} after (nats per character)")
-        print("\nSample:\n" + "".join(alphabet[token] for token in sample(model, training[-CONTEXT:])))
+        print("\nSample:\n" + "".join(alphabet[token] for token in sample(model, prompt)))
 
 
 def loss_at(model: GPT, tokens: Tensor, starts: Tensor) -> Tensor:

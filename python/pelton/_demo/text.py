@@ -40,7 +40,8 @@ def python_reference() -> Text:
         raise InvalidValueError("this Python lacks pydoc_data; name a text file to learn from") from None
     # Topics repeat each other's paragraphs, which would leak into the held-out part.
     paragraphs = dict.fromkeys(paragraph for topic in topics.values() for paragraph in topic.split("\n\n"))
-    return Text("\n\n".join(paragraphs), "Python's language reference")
+    without_tables = (paragraph for paragraph in paragraphs if not paragraph.lstrip().startswith("+--"))
+    return Text("\n\n".join(without_tables), "Python's language reference")
 
 
 def read(path: str) -> Text:

@@ -1,6 +1,6 @@
 """The step that the built-in optimizers share: one kernel for each parameter, and all or nothing."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -35,6 +35,16 @@ class FusedOptimizer(Optimizer):
             if updates:
                 self._update(group, updates, _core.after(settings, grads))
         return loss
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        for group in state_dict.get("param_groups", ()):
+            try:
+                self._settings(group)
+            except KeyError as key:
+                raise InvalidValueError(
+                    f"{self._name}: the state_dict has no {key}; was it saved from another kind of optimizer?"
+                ) from None
+        super().load_state_dict(state_dict)
 
     def _settings(self, group: Group) -> Iterable[float]:
         """The numbers that the kernel takes."""
