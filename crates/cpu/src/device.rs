@@ -55,6 +55,7 @@ impl Device for Cpu {
     }
 
     fn compile(&self, graph: Arc<Graph>) -> Result<Arc<dyn Program>> {
+        let graph = Arc::new(crate::compile::optimize(&graph)?);
         Ok(Arc::new(Interpreter::new(graph)))
     }
 

@@ -3,6 +3,7 @@
 #[macro_use]
 mod dtypes;
 
+mod compile;
 mod device;
 mod layout;
 mod map;

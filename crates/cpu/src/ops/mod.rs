@@ -9,6 +9,7 @@ mod conv;
 pub(crate) mod creation;
 mod cross_entropy;
 mod elementwise;
+mod fused;
 mod index;
 mod matmul;
 mod max_pool;
@@ -60,6 +61,7 @@ pub(crate) fn run(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType]) -> R
         Op::SliceUpdate { window, combine } => movement::slice_update(inputs[0], &inputs[1], window, *combine),
         Op::Concat { axis } => movement::concat(inputs, *axis, result),
         Op::Composite(composite) => return run_composite(*composite, inputs, results),
+        Op::Fused(fused) => return fused::run(fused, inputs),
 
         Op::Random { distribution, .. } => random::random(*distribution, &inputs[0], result),
 
@@ -121,6 +123,7 @@ fn handles_half(op: &Op) -> bool {
     match op {
         Op::SliceUpdate { combine, .. } | Op::Scatter { combine, .. } => *combine == Combine::Replace,
         Op::Select | Op::Cast(_) | Op::Copy | Op::Require(_) | Op::Concat { .. } | Op::Gather { .. } => true,
+        Op::Fused(_) => true,
         _ => op.is_view() || matches!(op, Op::Binary(BinaryOp::NextAfter)),
     }
 }

@@ -28,6 +28,11 @@ impl GraphBuilder {
         self.graph.type_of(value)
     }
 
+    /// The nodes so far.
+    pub fn nodes(&self) -> &[Node] {
+        self.graph.nodes()
+    }
+
     pub fn finish(self, outputs: &[ValueId]) -> Graph {
         Graph { outputs: outputs.to_vec(), ..self.graph }
     }

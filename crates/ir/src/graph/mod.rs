@@ -6,6 +6,7 @@ mod text;
 use std::sync::Arc;
 
 pub use self::builder::GraphBuilder;
+pub(crate) use self::text::write_attributes;
 use crate::{Op, Outputs, Result, Size, Symbol, TensorType, bail};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

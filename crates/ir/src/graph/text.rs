@@ -53,6 +53,9 @@ impl Graph {
                 write_attributes(f, op)?;
             }
             writeln!(f)?;
+            if let NodeKind::Op(Op::Fused(fused)) = &node.kind {
+                fused.write(f, &"  ".repeat(depth + 2))?;
+            }
             let regions = match &node.kind {
                 NodeKind::Cond { if_true, if_false } => [("if_true", if_true), ("if_false", if_false)],
                 NodeKind::Loop { condition, body } => [("condition", condition), ("body", body)],
@@ -69,10 +72,11 @@ fn joined(values: &[ValueId], text: impl Fn(ValueId) -> String) -> String {
 }
 
 /// Writes what neither the name nor the result's type tells.
-fn write_attributes(f: &mut fmt::Formatter<'_>, op: &Op) -> fmt::Result {
+pub(crate) fn write_attributes(f: &mut fmt::Formatter<'_>, op: &Op) -> fmt::Result {
     match op {
         Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) | Op::Copy | Op::After => Ok(()),
         Op::Iota { .. } | Op::Reshape(_) | Op::Broadcast(_) | Op::Nonzero { .. } | Op::MatMul => Ok(()),
+        Op::Fused(_) => Ok(()),
         Op::Full { value, .. } => write!(f, " {value:?}"),
         Op::Composite(composite) => write!(f, " {composite:?}"),
         _ => write!(f, " {op:?}"),

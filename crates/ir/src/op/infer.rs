@@ -11,6 +11,7 @@ impl Op {
     pub fn infer(&self, inputs: &[&TensorType]) -> Result<Outputs<TensorType>> {
         let outputs = match (self, inputs) {
             (Self::Composite(composite), _) => composite.infer(inputs),
+            (Self::Fused(fused), _) => return fused.infer(inputs),
             (Self::MaxPool(pooling), [x]) => pooling
                 .output(&x.shape)
                 .map(|shape| smallvec![TensorType::new(x.dtype, shape.clone()), TensorType::new(DType::I64, shape)]),

@@ -4,6 +4,7 @@
 
 mod composite;
 mod elementwise;
+mod fused;
 mod infer;
 mod window;
 
@@ -13,6 +14,7 @@ use smallvec::SmallVec;
 
 pub use self::composite::{Activation, Composite, Norm};
 pub use self::elementwise::{BinaryOp, CompareOp, UnaryOp};
+pub use self::fused::{Fused, Step};
 pub use self::window::{Convolution, Pooling, Sliding, Span, Window};
 use crate::{Axes, Bindings, DType, Literal, Scalar, Shape, Size, TensorType};
 
@@ -173,6 +175,8 @@ pub enum Op {
     MaxPool(Pooling),
 
     Composite(Composite),
+    /// `(operands...)`: made by a provider's passes, never by a trace.
+    Fused(Arc<Fused>),
 }
 
 impl Op {
@@ -216,6 +220,7 @@ impl Op {
             Self::ConvWeightGrad { .. } => "conv_weight_grad",
             Self::MaxPool(_) => "max_pool",
             Self::Composite(composite) => composite.name(),
+            Self::Fused(_) => "fused",
         }
     }
 
@@ -248,6 +253,7 @@ impl Op {
             Self::ConvWeightGrad { .. } => (inputs[1], per_filter(output)),
             Self::Composite(Composite::Attention { .. }) => (inputs[0], 2 * size(&inputs[1].shape[2])),
             Self::Composite(Composite::AttentionGrad { .. }) => (inputs[0], 5 * size(&inputs[2].shape[2])),
+            Self::Fused(fused) => return fused.multiply_adds(inputs),
             _ => return 0,
         };
         results.known_elements().saturating_mul(each)

@@ -1,0 +1,110 @@
+//! Rebuilds a graph node by node, so that what a pass makes is checked like any other graph.
+
+use std::sync::Arc;
+
+use pelton_ir::{Graph, GraphBuilder, Node, NodeKind, Op, Outputs, Result, TensorType, ValueId, ensure};
+use smallvec::SmallVec;
+
+/// Holds a new graph, and what stands in it for each value of the old one. Values are new unless called `old`.
+pub struct Rewriter<'a> {
+    old: &'a Graph,
+    builder: GraphBuilder,
+    replacements: Vec<Option<ValueId>>,
+    producers: Vec<Option<usize>>,
+}
+
+impl<'a> Rewriter<'a> {
+    /// Starts with the inputs of the old graph, and no nodes.
+    pub fn new(old: &'a Graph) -> Self {
+        let (mut builder, mut replacements) = (GraphBuilder::default(), vec![None; old.value_count()]);
+        for &input in old.inputs() {
+            replacements[input.index()] = Some(builder.input(old.type_of(input).clone()));
+        }
+        Self { old, builder, replacements, producers: vec![None; old.inputs().len()] }
+    }
+
+    /// What stands for an old value, whose node must have been copied or replaced.
+    pub fn value(&self, old: ValueId) -> ValueId {
+        self.replacements[old.index()].expect("a pass keeps each value defined before its uses")
+    }
+
+    pub fn values(&self, old: &[ValueId]) -> SmallVec<[ValueId; 4]> {
+        old.iter().map(|&old| self.value(old)).collect()
+    }
+
+    /// The type of an operand or a result of an [`Op`].
+    pub fn tensor(&self, value: ValueId) -> &TensorType {
+        self.builder.type_of(value).tensor().expect("operations take and give tensors")
+    }
+
+    pub fn producer(&self, value: ValueId) -> Option<&Node> {
+        self.producers[value.index()].map(|position| &self.builder.nodes()[position])
+    }
+
+    /// The operation that makes a value, and its operands.
+    pub fn operation(&self, value: ValueId) -> Option<(&Op, &[ValueId])> {
+        match self.producer(value)? {
+            Node { kind: NodeKind::Op(op), inputs, .. } => Some((op, inputs)),
+            _ => None,
+        }
+    }
+
+    pub fn push(&mut self, kind: NodeKind, inputs: &[ValueId]) -> Result<Outputs<ValueId>> {
+        let producer = Some(self.builder.nodes().len());
+        let outputs = self.builder.push(kind, inputs)?;
+        self.producers.extend(outputs.iter().map(|_| producer));
+        Ok(outputs)
+    }
+
+    /// Pushes an operation, and gives its first result.
+    pub fn apply(&mut self, op: Op, inputs: &[ValueId]) -> Result<ValueId> {
+        Ok(self.push(NodeKind::Op(op), inputs)?[0])
+    }
+
+    /// From now on, these values stand for the old ones.
+    pub fn replace(&mut self, old: &[ValueId], values: &[ValueId]) -> Result<()> {
+        assert_eq!(old.len(), values.len());
+        for (&old, &value) in old.iter().zip(values) {
+            let (before, after) = (self.old.type_of(old), self.builder.type_of(value));
+            ensure!(before == after, Runtime, "a pass turned a {before} into a {after}; this is a bug in Pelton");
+            self.replacements[old.index()] = Some(value);
+        }
+        Ok(())
+    }
+
+    /// Takes over an old node as it is.
+    pub fn copy(&mut self, old: &Node) -> Result<()> {
+        self.copy_as(old, old.kind.clone())
+    }
+
+    /// Takes over an old node's operands and results for another kind of node.
+    pub fn copy_as(&mut self, old: &Node, kind: NodeKind) -> Result<()> {
+        let outputs = self.push(kind, &self.values(&old.inputs))?;
+        self.replace(&old.outputs, &outputs)
+    }
+
+    pub fn finish(self) -> Graph {
+        let outputs = self.values(self.old.outputs());
+        self.builder.finish(&outputs)
+    }
+}
+
+/// Runs a pass on each region, innermost first, and then on the graph itself.
+pub fn everywhere(graph: &Graph, pass: &dyn Fn(&Graph) -> Result<Graph>) -> Result<Graph> {
+    if graph.nodes().iter().all(|node| node.kind.regions().next().is_none()) {
+        return pass(graph);
+    }
+    let region = |region: &Graph| everywhere(region, pass).map(Arc::new);
+    let mut rewriter = Rewriter::new(graph);
+    for node in graph.nodes() {
+        let kind = match &node.kind {
+            NodeKind::Cond { if_true, if_false } => {
+                NodeKind::Cond { if_true: region(if_true)?, if_false: region(if_false)? }
+            }
+            NodeKind::Loop { condition, body } => NodeKind::Loop { condition: region(condition)?, body: region(body)? },
+            kind => kind.clone(),
+        };
+        rewriter.copy_as(node, kind)?;
+    }
+    pass(&rewriter.finish())
+}

@@ -1,0 +1,25 @@
+//! Fused operations.
+
+use pelton_ir::{Fused, Outputs, Result, Step};
+use smallvec::SmallVec;
+
+use super::type_of;
+use crate::view::{Operand, View};
+
+pub(super) fn run(fused: &Fused, operands: &[Operand<'_>]) -> Result<Outputs<View>> {
+    step_by_step(fused, operands)
+}
+
+/// What a fused operation means, and how it runs where there is no kernel for the whole of it.
+pub(super) fn step_by_step(fused: &Fused, operands: &[Operand<'_>]) -> Result<Outputs<View>> {
+    let types: Vec<_> = operands.iter().map(|operand| type_of(operand, operand.dtype)).collect();
+    let types = fused.value_types(&types.iter().collect::<Vec<_>>())?;
+    let mut values: Vec<_> = operands.iter().map(|operand| View::clone(operand)).collect();
+    for Step { op, inputs } in fused.steps() {
+        let inputs: SmallVec<[_; 3]> = inputs.iter().map(|&input| Operand::lent(&values[input])).collect();
+        let result = super::run(op, &inputs, &[&types[values.len()]])?;
+        drop(inputs);
+        values.extend(result);
+    }
+    Ok(fused.results().iter().map(|&result| values[result].clone()).collect())
+}
