@@ -4,6 +4,7 @@
 
 mod decompose;
 mod dtype;
+mod encoding;
 mod error;
 mod graph;
 mod literal;

@@ -87,6 +87,13 @@ proptest! {
     }
 
     #[test]
+    fn bytes_keep_the_canonical_form(a in formulas(), b in formulas()) {
+        let sizes = [a.size(), b.size()];
+        let read = Size::list_from_bytes(&Size::list_to_bytes(&sizes)).ok();
+        prop_assert_eq!(read, sizes.iter().all(Size::is_valid).then(|| sizes.to_vec()));
+    }
+
+    #[test]
     fn equal_polynomials_have_one_form(a in formulas(), b in formulas(), c in formulas()) {
         let (a, b, c) = (a.size(), b.size(), c.size());
         let (factored, expanded) = (&a * (&b + &c), &c * &a + &b * &a);

@@ -1,6 +1,8 @@
 //! A computation as data: nodes in the order in which they can run, each value defined once.
 
 mod builder;
+mod bytes;
+mod symbols;
 mod text;
 
 use std::sync::Arc;

@@ -107,7 +107,8 @@ impl Op {
                 TensorType::new(DType::I64, [count])
             }
 
-            (Self::CheckIndex { .. }, [indices]) => {
+            (Self::CheckIndex { len, .. }, [indices]) => {
+                TensorType::new(DType::I64, [len]).check()?;
                 has_dtype("the indices", indices, DType::I64).map(|()| (*indices).clone())?
             }
             (Self::Gather { axis }, [x, indices]) => TensorType::new(x.dtype, gathered(x, indices, *axis)?),

@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut};
 
 use smallvec::SmallVec;
 
-use crate::{Bindings, Result, Shape, Size, ensure};
+use crate::{Bindings, DType, Result, Shape, Size, TensorType, ensure};
 
 /// The positions `start + i * step` for `i` in `0..len`. The step may be negative.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -62,6 +62,12 @@ impl Window {
         let bind =
             |span: &Span| Span { start: span.start.bind(bindings), step: span.step, len: span.len.bind(bindings) };
         Self(self.iter().map(bind).collect())
+    }
+}
+
+impl From<Vec<Span>> for Window {
+    fn from(spans: Vec<Span>) -> Self {
+        Self(spans)
     }
 }
 
@@ -143,14 +149,15 @@ impl Convolution {
             "the input {x} and the weight {weight} must both have {rank} dimensions"
         );
         ensure!(
-            self.groups > 0 && (weight[0].floor_div(&groups) * &groups).may_equal(&weight[0]),
+            (1..=Sliding::LARGEST).contains(&self.groups)
+                && (weight[0].floor_div(&groups) * &groups).may_equal(&weight[0]),
             Value,
             "the weight {weight} has {} filters, which do not divide into {groups} groups",
             weight[0]
         );
         let channels = &weight[1] * &groups;
         ensure!(
-            channels.may_equal(&x[1]),
+            channels.is_valid() && channels.may_equal(&x[1]),
             Value,
             "the weight {weight} in {groups} group(s) needs {channels} channels, but the input {x} has {}",
             x[1]
@@ -169,7 +176,9 @@ pub struct Pooling {
 impl Pooling {
     pub(super) fn output(&self, x: &Shape) -> Result<Shape> {
         ensure!(x.len() > 2, Value, "the input {x} needs a batch axis, a channel axis and spatial axes");
-        let space = Sliding::positions(&self.axes, &x[2..], &self.kernel.iter().copied().collect::<Shape>())?;
+        let kernel = TensorType::new(DType::I64, self.kernel.iter().copied().collect::<Shape>());
+        kernel.check().map_err(|error| error.within("the kernel"))?;
+        let space = Sliding::positions(&self.axes, &x[2..], &kernel.shape)?;
         Ok(x[..2].iter().chain(space.iter()).collect())
     }
 }

@@ -1,5 +1,6 @@
 //! Sizes that may be symbolic: integer polynomials over named symbols, in one canonical form.
 
+mod bytes;
 mod polynomial;
 
 use std::collections::BTreeMap;
@@ -74,6 +75,13 @@ impl Size {
         match &self.0 {
             Form::Symbolic(polynomial) => polynomial.as_symbol(),
             _ => None,
+        }
+    }
+
+    /// Visits a symbol as often as it occurs.
+    pub fn for_each_symbol(&self, visit: &mut dyn FnMut(&Symbol)) {
+        if let Form::Symbolic(polynomial) = &self.0 {
+            polynomial.for_each_symbol(visit);
         }
     }
 

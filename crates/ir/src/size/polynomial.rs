@@ -32,7 +32,7 @@ pub(super) struct Polynomial {
     length: usize,
 }
 
-fn terms_of(size: &Size) -> Option<Vec<Term>> {
+pub(super) fn terms_of(size: &Size) -> Option<Vec<Term>> {
     match &size.0 {
         Form::Constant(value) => Some(vec![(Vec::new(), *value)]),
         Form::Symbolic(polynomial) => Some(polynomial.terms.clone()),
@@ -114,6 +114,27 @@ fn divide_term((atoms, coefficient): &Term, divisor: &Term) -> Option<Term> {
 }
 
 impl Function {
+    pub(super) const ALL: [Self; 4] = [Self::FloorDiv, Self::Min, Self::Max, Self::Broadcast];
+
+    /// Files hold these names.
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::FloorDiv => "floor_div",
+            Self::Min => "min",
+            Self::Max => "max",
+            Self::Broadcast => "broadcast",
+        }
+    }
+
+    pub(super) fn apply(self, a: &Size, b: &Size) -> Size {
+        match self {
+            Self::FloorDiv => a.floor_div(b),
+            Self::Min => a.minimum(b),
+            Self::Max => a.maximum(b),
+            Self::Broadcast => or_invalid(|| a.broadcast(b)),
+        }
+    }
+
     pub(super) fn of_unordered(self, a: &Size, b: &Size) -> Size {
         if !(a.is_valid() && b.is_valid()) {
             return Size::INVALID;
@@ -148,15 +169,7 @@ impl Atom {
     fn bind(&self, bindings: &Bindings) -> Size {
         match self {
             Self::Symbol(symbol) => bindings.get(symbol).map_or_else(|| self.clone().into(), |&value| value.into()),
-            Self::Call(function, a, b) => {
-                let (a, b) = (a.bind(bindings), b.bind(bindings));
-                match function {
-                    Function::FloorDiv => a.floor_div(&b),
-                    Function::Min => a.minimum(&b),
-                    Function::Max => a.maximum(&b),
-                    Function::Broadcast => or_invalid(|| a.broadcast(&b)),
-                }
-            }
+            Self::Call(function, a, b) => function.apply(&a.bind(bindings), &b.bind(bindings)),
         }
     }
 }
@@ -165,6 +178,15 @@ impl Polynomial {
     pub(super) fn as_symbol(&self) -> Option<&Symbol> {
         let [(atoms, 1)] = self.terms.as_slice() else { return None };
         if let [Atom::Symbol(symbol)] = atoms.as_slice() { Some(symbol) } else { None }
+    }
+
+    pub(super) fn for_each_symbol(&self, visit: &mut dyn FnMut(&Symbol)) {
+        for atom in self.terms.iter().flat_map(|(atoms, _)| atoms) {
+            match atom {
+                Atom::Symbol(symbol) => visit(symbol),
+                Atom::Call(_, a, b) => [a, b].into_iter().for_each(|size| size.for_each_symbol(visit)),
+            }
+        }
     }
 
     /// The constant term, if no other term can be negative.
@@ -186,10 +208,7 @@ impl fmt::Display for Atom {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Symbol(symbol) => write!(f, "{symbol}"),
-            Self::Call(Function::FloorDiv, a, b) => write!(f, "floor_div({a}, {b})"),
-            Self::Call(Function::Min, a, b) => write!(f, "min({a}, {b})"),
-            Self::Call(Function::Max, a, b) => write!(f, "max({a}, {b})"),
-            Self::Call(Function::Broadcast, a, b) => write!(f, "broadcast({a}, {b})"),
+            Self::Call(function, a, b) => write!(f, "{}({a}, {b})", function.name()),
         }
     }
 }

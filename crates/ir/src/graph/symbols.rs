@@ -1,0 +1,82 @@
+//! Which symbols a graph needs, and which it binds itself.
+
+use std::collections::BTreeSet;
+
+use super::{Graph, NodeKind, Type, ValueId};
+use crate::{Op, Result, Scalar, Size, Symbol, bail};
+
+impl Graph {
+    /// The symbols that whoever runs the graph must bind, those in the shapes of its inputs included: all that it
+    /// uses, but for those that a `Measure` has bound by then. A region's `Measure` binds within that region.
+    pub fn free_symbols(&self) -> BTreeSet<Symbol> {
+        Scopes::of(self).free
+    }
+
+    /// Refuses a symbol that would have two values, since the shape rules take equal symbols for equal sizes.
+    pub(super) fn check_measures(&self) -> Result<()> {
+        let scopes = Scopes::of(self);
+        match scopes.measured_again.as_ref().or(scopes.measured.intersection(&scopes.free).next()) {
+            Some(symbol) => bail!(Value, "the size {symbol} is measured twice, or used where it is not measured"),
+            None => Ok(()),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Scopes {
+    free: BTreeSet<Symbol>,
+    /// By the graph that is being walked and those around it.
+    bound: BTreeSet<Symbol>,
+    measured: BTreeSet<Symbol>,
+    measured_again: Option<Symbol>,
+}
+
+impl Scopes {
+    fn of(graph: &Graph) -> Self {
+        let mut scopes = Self::default();
+        scopes.walk(graph);
+        scopes
+    }
+
+    fn walk(&mut self, graph: &Graph) {
+        let mut own = Vec::new();
+        self.note_types(graph, &graph.inputs);
+        for node in &graph.nodes {
+            match &node.kind {
+                NodeKind::Measure(symbol) if self.bound.contains(symbol) => self.measured_again = Some(symbol.clone()),
+                NodeKind::Measure(symbol) => {
+                    self.bound.insert(symbol.clone());
+                    own.push(symbol.clone());
+                }
+                // The other attributes show in the types of the results.
+                NodeKind::Op(Op::Full { value: Scalar::Size(size), .. } | Op::CheckIndex { len: size, .. }) => {
+                    self.note(size);
+                }
+                NodeKind::Op(Op::Slice(window) | Op::SliceUpdate { window, .. }) => {
+                    window.iter().flat_map(|span| [&span.start, &span.len]).for_each(|size| self.note(size));
+                }
+                kind => kind.regions().for_each(|region| self.walk(region)),
+            }
+            self.note_types(graph, &node.outputs);
+        }
+        for symbol in own {
+            self.bound.remove(&symbol);
+            self.measured.insert(symbol);
+        }
+    }
+
+    fn note_types(&mut self, graph: &Graph, values: &[ValueId]) {
+        for &value in values {
+            let (Type::Tensor(ty) | Type::List(ty)) = graph.type_of(value);
+            ty.shape.iter().for_each(|size| self.note(size));
+        }
+    }
+
+    fn note(&mut self, size: &Size) {
+        size.for_each_symbol(&mut |symbol| {
+            if !self.bound.contains(symbol) {
+                self.free.insert(symbol.clone());
+            }
+        });
+    }
+}
