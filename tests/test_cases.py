@@ -63,6 +63,7 @@ def test_reductions_over_tens_of_millions_of_values():
         pt.logsumexp: math.log(np.exp(wide).sum() * copies),
         lambda x: pt.cumsum(x)[-1]: wide.sum() * copies,
         lambda x: pt.vecdot(x, x): wide @ wide * copies,
+        lambda x: x @ x: wide @ wide * copies,
         lambda x: x.reshape(-1, 2).sum(axis=0): wide.reshape(-1, 2).sum(axis=0) * copies,
     }
     for reduction, answer in answers.items():

@@ -12,7 +12,7 @@ pub(crate) fn dims_of(shape: &Shape) -> Dims {
 }
 
 /// All in elements. A stride of 0 repeats an element; the stride of an axis of size 1 means nothing.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Layout {
     pub dims: Dims,
     pub strides: Dims,

@@ -8,6 +8,7 @@ mod device;
 mod layout;
 mod map;
 mod ops;
+mod packings;
 mod program;
 mod view;
 

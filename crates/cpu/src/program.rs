@@ -55,6 +55,7 @@ impl BoundProgram for Interpreter {
     }
 
     fn run(&self, inputs: &mut [Arc<dyn Buffer>], host: &dyn Host) -> Result<Vec<Value>> {
+        inputs.iter().for_each(|input| View::of(&**input).expect_reuse());
         let item = |(&input, buffer): (_, &Arc<dyn Buffer>)| {
             let ty = self.graph.type_of(input).tensor()?.bind(&self.bindings);
             Ok(Item::Tensor(Value { ty, buffer: buffer.clone() }))

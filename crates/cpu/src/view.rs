@@ -7,17 +7,19 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use pelton_device::Buffer;
 use pelton_ir::{DType, Error, ErrorKind, Result, TensorType};
-use pelton_runtime::memory::{Block, OutOfMemory};
+use pelton_kernels::gemm::Float;
+use pelton_runtime::memory::{Block, OutOfMemory, Scratch};
 
 use crate::layout::{Dims, Layout, dims_of};
 use crate::map;
+use crate::packings::{Packings, Role};
 
 pub(crate) fn out_of_memory(error: OutOfMemory) -> Error {
     Error::new(ErrorKind::Memory, error.to_string())
 }
 
 enum Storage {
-    Owned(Block),
+    Owned(Block, Packings),
     /// Memory of another library, which may write to it between our calls.
     Shared {
         start: *mut u8,
@@ -80,7 +82,7 @@ impl View {
     #[inline]
     pub fn start(&self) -> *mut u8 {
         let base = match &*self.storage {
-            Storage::Owned(block) => block.as_ptr(),
+            Storage::Owned(block, _) => block.as_ptr(),
             Storage::Shared { start, .. } => *start,
         };
         base.wrapping_add(self.offset * self.dtype.bytes())
@@ -128,13 +130,30 @@ impl View {
         }
     }
 
+    /// Says that a program reads it, and so is likely to read it again: its packed forms are worth their memory.
+    pub fn expect_reuse(&self) {
+        if let Storage::Owned(_, packings) = &*self.storage {
+            packings.expect_reuse();
+        }
+    }
+
+    /// What `pack` makes of these elements, if that is kept with them. It never is for memory that others may write.
+    pub fn packed<T: Float>(
+        &self,
+        role: Role,
+        pack: impl FnOnce() -> Result<Scratch<T>, OutOfMemory>,
+    ) -> Option<Arc<Scratch<T>>> {
+        let Storage::Owned(block, packings) = &*self.storage else { return None };
+        packings.get(block.bytes(), &self.layout, role, pack)
+    }
+
     /// Whether it is dense in memory of ours that no other view sees, and most of it.
     fn is_sole_owner(&self) -> bool {
         let fills = |block: &Block| block.bytes() <= 2 * self.len() * self.dtype.bytes();
         let is_sole = Arc::strong_count(&self.storage) == 1;
         // Pairs with the release in the drop of the last other view, whose reads must be over.
         std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
-        is_sole && matches!(&*self.storage, Storage::Owned(block) if fills(block)) && self.is_dense()
+        is_sole && matches!(&*self.storage, Storage::Owned(block, _) if fills(block)) && self.is_dense()
     }
 }
 
@@ -163,6 +182,9 @@ impl<'a> Operand<'a> {
     /// Write to it only once nothing can fail, and never while a slice from [`View::data`] of this operand lives.
     #[inline]
     pub fn reuse(self) -> Option<Output> {
+        if let (true, Storage::Owned(_, packings)) = (self.is_gift, &*self.view.storage) {
+            packings.clear();
+        }
         self.is_gift.then(|| Output(self.view.clone()))
     }
 
@@ -210,7 +232,7 @@ impl Output {
     #[inline]
     fn new(dtype: DType, layout: Layout) -> Result<Self> {
         let block = Block::new(layout.len() * dtype.bytes()).map_err(out_of_memory)?;
-        Ok(Self(View { storage: Arc::new(Storage::Owned(block)), dtype, layout }))
+        Ok(Self(View { storage: Arc::new(Storage::Owned(block, Packings::default())), dtype, layout }))
     }
 
     /// All elements, in memory order.

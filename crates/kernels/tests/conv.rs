@@ -1,7 +1,7 @@
 //! Convolutions and their gradients against their definition, in `f64`.
 
 use pelton_kernels::conv::{self, Axis, Geometry, Weights};
-use pelton_kernels::gemm::Float;
+use pelton_kernels::gemm::{Extras, Float, Patch};
 use pelton_runtime::pool;
 use proptest::prelude::*;
 
@@ -47,8 +47,8 @@ fn for_each_term(geometry: &Geometry, mut term: impl FnMut(usize, usize, usize))
 /// The output, the input gradient and the weight gradient.
 fn all_three<T: Float + From<i8>>(geometry: &Geometry, [x, w, g]: &[Vec<T>; 3], bias: Option<&[T]>) -> [Vec<T>; 3] {
     let [mut y, mut dx, mut dw] = [g, x, w].map(|like| vec![T::from(99); like.len()]);
-    conv::forward(geometry, x, dense(geometry, w), bias, &mut y).unwrap();
-    conv::input_gradient(geometry, g, dense(geometry, w), None, &mut dx).unwrap();
+    conv::forward(geometry, x, dense(geometry, w), Extras { bias, ..Extras::default() }, &mut y).unwrap();
+    conv::input_gradient(geometry, g, dense(geometry, w), Extras::default(), &mut dx).unwrap();
     conv::weight_gradient(geometry, x, g, &mut dw).unwrap();
     [y, dx, dw]
 }
@@ -58,7 +58,7 @@ fn operand_lens(geometry: &Geometry) -> [usize; 3] {
 }
 
 /// The operands are small integers, whose sums are exact in any order.
-fn check<T: Float + From<i8> + Into<f64>>(geometry: &Geometry) {
+fn check<T: Float + From<i8>>(geometry: &Geometry) {
     let integers = |len: usize| -> Vec<T> {
         (len..2 * len).map(|at| T::from((at.wrapping_mul(2_654_435_761) >> 13) as i8 % 8)).collect()
     };
@@ -76,6 +76,37 @@ fn check<T: Float + From<i8> + Into<f64>>(geometry: &Geometry) {
     for ((name, expected), found) in [("output", y), ("input gradient", dx), ("weight gradient", dw)].iter().zip(found)
     {
         assert!(widen(&found) == *expected, "the {name} is wrong for {geometry:?}");
+    }
+}
+
+/// Packed weights change no bit, and the epilogue sees each final sum once, in its place.
+fn check_extras(geometry: &Geometry) {
+    let [x, w, g] = operand_lens(geometry).map(|len| (0..len).map(|at| (at as f32).sin()).collect::<Vec<_>>());
+    let weights = dense(geometry, &w);
+    for is_backward in [false, true] {
+        let channels = geometry.groups * if is_backward { geometry.group_inputs } else { geometry.group_outputs };
+        let number = |patch: Patch| {
+            for (down, row) in patch.rows.enumerate() {
+                for (across, col) in patch.cols.clone().enumerate() {
+                    // SAFETY: the patch is lent to the epilogue, and its rows are `channels` apart.
+                    let sum = unsafe { &mut *patch.start.cast::<f32>().add(down * channels + across) };
+                    *sum = -*sum + (row * channels + col) as f32 / 1024.0;
+                }
+            }
+        };
+        let convolve = |extras| {
+            let mut out = vec![f32::NAN; if is_backward { x.len() } else { g.len() }];
+            match is_backward {
+                false => conv::forward(geometry, &x, weights, extras, &mut out).unwrap(),
+                true => conv::input_gradient(geometry, &g, weights, extras, &mut out).unwrap(),
+            }
+            out
+        };
+        let packed = (!w.is_empty()).then(|| conv::pack(geometry, is_backward, weights).unwrap());
+        let sums = convolve(Extras::default());
+        let numbered: Vec<_> = sums.iter().enumerate().map(|(at, sum)| -sum + at as f32 / 1024.0).collect();
+        let extras = Extras { bias: None, packed: packed.as_deref(), epilogue: Some(&number) };
+        assert!(convolve(extras) == numbered, "{geometry:?}, backward: {is_backward}");
     }
 }
 
@@ -105,6 +136,7 @@ proptest! {
         let geometry = Geometry { axes, ..square(batch, channels, Axis::UNIT) };
         check::<f32>(&geometry);
         check::<f64>(&geometry);
+        check_extras(&geometry);
     }
 }
 
@@ -133,6 +165,7 @@ fn geometries_that_span_regions_and_blocks() {
     for geometry in large_geometries() {
         check::<f32>(&geometry);
         check::<f64>(&geometry);
+        check_extras(&geometry);
     }
 }
 
@@ -144,6 +177,7 @@ fn empty_operands() {
         [(0, [1, 2, 2], padded), (1, [1, 0, 2], padded), (1, [1, 2, 0], padded), (1, [1, 2, 2], only_padding)]
     {
         check::<f32>(&square(batch, channels, axis));
+        check_extras(&square(batch, channels, axis));
     }
 }
 
@@ -152,7 +186,8 @@ fn padding_is_zero_even_against_an_infinite_weight() {
     let geometry =
         Geometry { axes: [Axis::UNIT, Axis::UNIT, axis(2, 2, 1, 1, [1, 0])], ..square(1, [1; 3], Axis::UNIT) };
     let mut output = [0.0f32; 2];
-    conv::forward(&geometry, &[1.0, 1.0], dense(&geometry, &[f32::INFINITY, 1.0]), None, &mut output).unwrap();
+    conv::forward(&geometry, &[1.0, 1.0], dense(&geometry, &[f32::INFINITY, 1.0]), Extras::default(), &mut output)
+        .unwrap();
     assert!(output[0].is_nan() && output[1] == f32::INFINITY);
 }
 

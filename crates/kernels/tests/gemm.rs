@@ -1,6 +1,6 @@
 //! Matrix products against plain loops in `f64`.
 
-use pelton_kernels::gemm::{self, BatchAxis, Float, Matrix, Start};
+use pelton_kernels::gemm::{self, BatchAxis, Extras, Float, Matrix, Patch, Start};
 use pelton_runtime::memory::Scratch;
 use pelton_runtime::pool;
 
@@ -36,13 +36,13 @@ fn reference<T: Copy + Into<f64>>(a: Matrix<T>, b: Matrix<T>, row: usize, col: u
     (0..a.cols).map(|term| at(a, row, term) * at(b, term, col)).sum()
 }
 
-fn check<T: Float + From<i8> + Into<f64>>([m, k, n]: [usize; 3], layouts: &[Layout]) {
+fn check<T: Float + From<i8>>([m, k, n]: [usize; 3], layouts: &[Layout]) {
     let (a, b, bias) = (integers::<T>(m * (2 * k + 1), 1), integers(k * (2 * n + 1), 2), integers::<T>(n, 3));
     for (&a_layout, &b_layout) in layouts.iter().flat_map(|a| layouts.iter().map(move |b| (a, b))) {
         let (a, b) = (view(&a, m, k, a_layout), view(&b, k, n, b_layout));
         let (mut plain, mut biased) = (vec![T::from(99); m * n], vec![T::from(99); m * n]);
-        gemm::multiply(a, b, &[], None, &mut plain).unwrap();
-        gemm::multiply(a, b, &[], Some(&bias), &mut biased).unwrap();
+        gemm::multiply(a, b, &[], Extras::default(), &mut plain).unwrap();
+        gemm::multiply(a, b, &[], Extras { bias: Some(&bias), ..Extras::default() }, &mut biased).unwrap();
         let mut added = vec![T::from(5); m * (n + 1)];
         gemm::multiply_serial(a, b, Start::Output, &mut added, n + 1);
         for (row, col) in (0..m * n).map(|at| (at / n, at % n)) {
@@ -87,7 +87,7 @@ fn batches_broadcast() {
             (view(&a[i / 3 * m * k..], m, k, Layout::Columns), view(&b[i % 3 * k * n..], k, n, Layout::Columns))
         };
         let (mut tuned, mut plain) = (vec![f32::NAN; 6 * m * n], vec![f32::NAN; 6 * m * n]);
-        gemm::multiply(item(0).0, item(0).1, &batch, None, &mut tuned).unwrap();
+        gemm::multiply(item(0).0, item(0).1, &batch, Extras::default(), &mut tuned).unwrap();
         gemm::multiply_with(item(0).0, item(0).1, &batch, &mut plain, |sum, x, y| sum + x * y);
         for (at, &found) in tuned.iter().enumerate() {
             let (a, b) = item(at / (m * n));
@@ -102,7 +102,8 @@ fn an_infinity_reaches_only_its_own_row() {
     let (mut a, b) = (vec![1.0f32; 7 * 5], vec![2.0f32; 5 * 19]);
     a[3 * 5] = f32::INFINITY;
     let mut out = vec![f32::NAN; 7 * 19];
-    gemm::multiply(view(&a, 7, 5, Layout::Rows), view(&b, 5, 19, Layout::Rows), &[], None, &mut out).unwrap();
+    gemm::multiply(view(&a, 7, 5, Layout::Rows), view(&b, 5, 19, Layout::Rows), &[], Extras::default(), &mut out)
+        .unwrap();
     for (row, values) in out.chunks(19).enumerate() {
         assert_eq!(values, [if row == 3 { f32::INFINITY } else { 10.0 }; 19]);
     }
@@ -117,11 +118,58 @@ fn bits_do_not_depend_on_the_thread_count() {
             let results = [1, 2, 3, 7].map(|threads| {
                 pool::set_threads(threads);
                 let mut out = vec![0.0; m * n];
-                gemm::multiply(view(&a, m, k, Layout::Rows), view(&b, k, n, layout), &[], None, &mut out).unwrap();
+                gemm::multiply(view(&a, m, k, Layout::Rows), view(&b, k, n, layout), &[], Extras::default(), &mut out)
+                    .unwrap();
                 out
             });
             assert!(results.iter().all(|result| *result == results[0]), "{m}x{k}x{n}, {layout:?}");
         }
+    }
+}
+
+#[test]
+fn packing_changes_no_bit_and_the_epilogue_sees_each_final_sum_once() {
+    let small = [[1, 9, 70], [3, 0, 5], [7, 33, 1], [16, 64, 256], [5, 20, 17], [40, 600, 1]];
+    let large = [[150, 600, 200], [20, 9000, 30], [14, 1100, 900], [64, 784, 256], [600, 70, 1100], [6, 70_000, 9]];
+    for [m, k, n] in small.into_iter().chain(large) {
+        let inexact = |len: usize| (0..len).map(|at| (at as f32).sin()).collect::<Vec<_>>();
+        let (a, b, bias) = (inexact(2 * m * k), inexact(k * n), inexact(n));
+        let number = |patch: Patch| {
+            for (down, row) in patch.rows.enumerate() {
+                // SAFETY: the patch is lent to the epilogue, and its rows are `n` apart.
+                let sums = unsafe {
+                    std::slice::from_raw_parts_mut(patch.start.cast::<f32>().add(down * n), patch.cols.len())
+                };
+                sums.iter_mut().zip(patch.cols.clone()).for_each(|(x, col)| *x = -*x + (row * n + col) as f32 / 1024.0);
+            }
+        };
+        for case in 0..8 {
+            let (a, b) = (view(&a, m, k, LAYOUTS[case % 2]), view(&b, k, n, LAYOUTS[case / 2 % 2]));
+            let batch = [BatchAxis { size: 1 + case / 4, a_stride: m * k, b_stride: 0 }];
+            let plain = Extras { bias: (case != 5).then_some(&bias[..]), ..Extras::default() };
+            let product = |extras| {
+                let mut out = vec![f32::NAN; batch[0].size * m * n];
+                gemm::multiply(a, b, &batch, extras, &mut out).unwrap();
+                out
+            };
+            let (sums, packed) = (product(plain), gemm::pack(b).unwrap());
+            assert!(product(Extras { packed: Some(&packed), ..plain }) == sums, "{m}x{k}x{n}, case {case}");
+            let numbered: Vec<_> = sums.iter().enumerate().map(|(at, sum)| -sum + at as f32 / 1024.0).collect();
+            assert!(product(Extras { epilogue: Some(&number), ..plain }) == numbered, "{m}x{k}x{n}, case {case}");
+        }
+    }
+}
+
+#[test]
+fn rounding_does_not_pile_up_in_a_very_long_sum() {
+    let k = 3_000_000;
+    let tenths = vec![0.1f32; 2 * k];
+    let exact = f64::from(0.1f32).powi(2) * k as f64;
+    for (step, items) in [(1, 1), (2, 1), (1, 2)] {
+        let row = Matrix { data: &tenths[..], rows: 1, cols: k, row_stride: 1, col_stride: step };
+        let (batch, mut out) = ([BatchAxis { size: items, a_stride: k, b_stride: 0 }], vec![0.0; items]);
+        gemm::multiply(row, row.transposed(), &batch, Extras::default(), &mut out).unwrap();
+        assert!(out.iter().all(|&sum| (f64::from(sum) / exact - 1.0).abs() < 1e-6), "{out:?} is not {exact}");
     }
 }
 

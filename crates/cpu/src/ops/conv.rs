@@ -3,24 +3,32 @@
 use bytemuck::Pod;
 use pelton_ir::{Convolution, Result, Sliding, TensorType};
 use pelton_kernels::conv::{self, Axis, Geometry, Weights};
+use pelton_kernels::gemm::{Epilogue, Extras};
 
 use crate::layout::{Layout, dims_of};
-use crate::view::{Output, View, out_of_memory};
+use crate::packings::Role;
+use crate::view::{Operand, Output, View, out_of_memory};
 
-pub(super) fn forward(conv: &Convolution, x: &View, weight: &View, result: &TensorType) -> Result<View> {
-    let (x, mut y) = (channels_last(x)?, new_activation(result)?);
-    let geometry = geometry(conv, &x, weight, &y);
-    with_real!(result.dtype, T => conv::forward::<T>(&geometry, x.data(), weights(weight), None, y.data_mut()))
-        .map_err(out_of_memory)?;
-    Ok(y.finish())
-}
-
-pub(super) fn transpose(conv: &Convolution, y: &View, weight: &View, result: &TensorType) -> Result<View> {
-    let (y, mut x) = (channels_last(y)?, new_activation(result)?);
-    let geometry = geometry(conv, &x, weight, &y);
-    with_real!(result.dtype, T => conv::input_gradient::<T>(&geometry, y.data(), weights(weight), None, x.data_mut()))
-        .map_err(out_of_memory)?;
-    Ok(x.finish())
+/// The convolution, or its transpose if `is_backward`.
+pub(super) fn convolve(
+    conv: &Convolution,
+    is_backward: bool,
+    inputs: &[Operand<'_>],
+    result: &TensorType,
+    epilogue: Option<Epilogue>,
+) -> Result<View> {
+    let (source, weight, mut target) = (channels_last(&inputs[0])?, &inputs[1], new_activation(result)?);
+    let (x, y): (&Layout, &Layout) = if is_backward { (&target, &source) } else { (&source, &target) };
+    let geometry = &geometry(conv, x, weight, y);
+    with_real!(result.dtype, T => {
+        let (role, weights) = (Role::Filters { conv: conv.clone(), is_backward }, weights::<T>(weight));
+        let pack = || conv::pack(geometry, is_backward, weights);
+        let packed = if geometry.gains_from_packing() { weight.packed(role, pack) } else { None };
+        let extras = Extras { bias: None, packed: packed.as_ref().map(|packed| &packed[..]), epilogue };
+        let kernel = if is_backward { conv::input_gradient } else { conv::forward };
+        kernel(geometry, source.data(), weights, extras, target.data_mut()).map_err(out_of_memory)?;
+    });
+    Ok(target.finish())
 }
 
 pub(super) fn weight_grad(conv: &Convolution, x: &View, y: &View, result: &TensorType) -> Result<View> {

@@ -2,13 +2,14 @@
 
 use bytemuck::Pod;
 use pelton_ir::{Result, TensorType};
-use pelton_kernels::gemm::{self, BatchAxis, Matrix};
+use pelton_kernels::gemm::{self, BatchAxis, Epilogue, Extras, Float, Matrix};
 use smallvec::SmallVec;
 
 use crate::layout::dims_of;
+use crate::packings::Role;
 use crate::view::{Operand, Output, View, out_of_memory};
 
-pub(super) fn matmul(a: &View, b: &View, result: &TensorType) -> Result<View> {
+pub(super) fn matmul(a: &View, b: &View, result: &TensorType, epilogue: Option<Epilogue>) -> Result<View> {
     let mut out = Output::row_major(result.dtype, dims_of(&result.shape))?;
     let mut batch: SmallVec<[_; 3]> = (2..out.rank())
         .rev()
@@ -30,7 +31,7 @@ pub(super) fn matmul(a: &View, b: &View, result: &TensorType) -> Result<View> {
     if result.dtype.is_float() {
         with_real!(result.dtype, T => {
             let a = Matrix { rows, row_stride, ..matrix::<T>(a) };
-            gemm::multiply(a, matrix(b), &batch, None, out.data_mut()).map_err(out_of_memory)?;
+            multiply(a, (b, false), &batch, Extras { epilogue, ..Extras::default() }, &mut out)?;
         });
     } else {
         // Wrapping arithmetic gives the same bits with or without a sign.
@@ -43,14 +44,29 @@ pub(super) fn matmul(a: &View, b: &View, result: &TensorType) -> Result<View> {
 }
 
 /// `inputs` are `x`, the weight, and perhaps a bias.
-pub(super) fn linear(inputs: &[Operand<'_>], result: &TensorType) -> Result<View> {
+pub(super) fn linear(inputs: &[Operand<'_>], result: &TensorType, epilogue: Option<Epilogue>) -> Result<View> {
     let (leading, features) = inputs[0].dims.split_at(inputs[0].rank() - 1);
     let x = inputs[0].reshape(&[leading.iter().product(), features[0]])?;
     let bias = inputs.get(2).map(|bias| bias.row_major()).transpose()?;
     let mut out = Output::row_major(result.dtype, dims_of(&result.shape))?;
-    let (weight, bias) = (matrix::<f32>(&inputs[1]).transposed(), bias.as_ref().map(View::data));
-    gemm::multiply(matrix(&x), weight, &[], bias, out.data_mut()).map_err(out_of_memory)?;
+    let extras = Extras { bias: bias.as_ref().map(View::data), packed: None, epilogue };
+    multiply::<f32>(matrix(&x), (&inputs[1], true), &[], extras, &mut out)?;
     Ok(out.finish())
+}
+
+/// Uses the right factor's packed form, where that gains something.
+fn multiply<T: Float>(
+    a: Matrix<T>,
+    (factor, is_transposed): (&View, bool),
+    batch: &[BatchAxis],
+    extras: Extras<T>,
+    out: &mut Output,
+) -> Result<()> {
+    let b = if is_transposed { matrix(factor).transposed() } else { matrix(factor) };
+    let gains = out.len() > 0 && batch.iter().all(|axis| axis.b_stride == 0) && gemm::gains_from_packing(a, b);
+    let packed = if gains { factor.packed(Role::Factor { is_transposed }, || gemm::pack(b)) } else { None };
+    let extras = Extras { packed: packed.as_ref().map(|packed| &packed[..]), ..extras };
+    gemm::multiply(a, b, batch, extras, out.data_mut()).map_err(out_of_memory)
 }
 
 /// The last two axes. One of size 1 counts as contiguous, which lets the kernel choose among all its methods.

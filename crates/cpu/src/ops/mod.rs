@@ -76,9 +76,9 @@ pub(crate) fn run(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType]) -> R
         Op::Scatter { axis, combine } => index::scatter(inputs[0], &inputs[1], &inputs[2], *axis, *combine),
         Op::MaxPool(pooling) => return max_pool::max_pool(&inputs[0], pooling, result),
 
-        Op::MatMul => matmul::matmul(&inputs[0], &inputs[1], result),
-        Op::Conv(conv) => conv::forward(conv, &inputs[0], &inputs[1], result),
-        Op::ConvTranspose { conv, .. } => conv::transpose(conv, &inputs[0], &inputs[1], result),
+        Op::MatMul => matmul::matmul(&inputs[0], &inputs[1], result, None),
+        Op::Conv(conv) => conv::convolve(conv, false, inputs, result, None),
+        Op::ConvTranspose { conv, .. } => conv::convolve(conv, true, inputs, result, None),
         Op::ConvWeightGrad { conv, .. } => conv::weight_grad(conv, &inputs[0], &inputs[1], result),
     };
     Ok(Outputs::from_buf([view?]))
@@ -95,7 +95,7 @@ fn run_composite(composite: Composite, inputs: &[Operand<'_>], results: &[&Tenso
         Composite::Activation(activation) => one(elementwise::activation(activation, map)),
         Composite::ActivationGrad(activation) => one(elementwise::activation_grad(activation, map)),
         Composite::TanhGrad => one(map.binary_kernel(pelton_kernels::activation::tanh_grad)),
-        Composite::Linear => one(matmul::linear(inputs, results[0])),
+        Composite::Linear => one(matmul::linear(inputs, results[0], None)),
         Composite::Softmax { log } => one(softmax::forward(&inputs[0], log)),
         Composite::SoftmaxGrad { log } => one(softmax::backward(&inputs[0], &inputs[1], log)),
         Composite::Norm { norm, eps } if inputs[0].len() > 0 => norm::forward(norm, eps, inputs, results),

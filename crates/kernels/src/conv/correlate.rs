@@ -6,10 +6,10 @@ use pelton_runtime::memory::OutOfMemory;
 use pelton_runtime::{DisjointSlice, pool};
 
 use super::filters::Filters;
-use super::sweep::{Sweep, list_offsets, offset, unravel};
-use super::window::{Regions, adjoining_taps};
+use super::sweep::{Sweep, list_offsets, offset, strides, unravel};
+use super::window::{Region, Regions, adjoining_taps};
 use super::{Geometry, Weights, product};
-use crate::gemm::{Float, Form, Start, Strip, TASK_WORK, Upcoming, spans};
+use crate::gemm::{Epilogue, Extras, Float, Form, Patch, Start, Strip, TASK_WORK, Upcoming, finish_rows, spans};
 
 /// A region is long enough to repay fetching the weights, and longer if its positions are cheap.
 const REGION_WORK: usize = 8 * TASK_WORK;
@@ -18,17 +18,23 @@ const MOST_TASK_TARGETS: usize = 256;
 
 pub(super) fn run<T: Float>(
     geometry: &Geometry,
-    sweep: fn(&Geometry) -> Sweep,
+    is_backward: bool,
     source: &[T],
     weights: Weights<T>,
-    bias: Option<&[T]>,
+    extras: Extras<T>,
     target: &mut [T],
 ) -> Result<(), OutOfMemory> {
-    if target.is_empty() || source.is_empty() || geometry.weight_len() == 0 {
-        target.iter_mut().zip(bias.unwrap_or(&[T::default()]).iter().cycle()).for_each(|(x, &bias)| *x = bias);
+    let Extras { bias, packed, epilogue } = extras;
+    if target.is_empty() {
         return Ok(());
     }
-    let sweep = &sweep(geometry);
+    if source.is_empty() || geometry.weight_len() == 0 {
+        target.iter_mut().zip(bias.unwrap_or(&[T::default()]).iter().cycle()).for_each(|(x, &bias)| *x = bias);
+        let group_targets = if is_backward { geometry.group_inputs } else { geometry.group_outputs };
+        finish_rows(extras, target, geometry.groups * group_targets);
+        return Ok(());
+    }
+    let sweep = &Sweep::new(geometry, is_backward);
     assert!(bias.is_none_or(|bias| bias.len() == sweep.groups * sweep.group_targets));
     let routines = T::routines();
     let (groups, group_targets) = sweep.column_groups();
@@ -48,7 +54,15 @@ pub(super) fn run<T: Float>(
     let regions = Regions::new::<T>(sweep, positions.min(all_positions.div_ceil(cuts)), window_channels);
 
     let start = bias.map_or(Start::Zero, Start::Bias);
-    let filters = Filters::pack(sweep, weights)?;
+    let packed_now;
+    let packed = match packed {
+        Some(packed) => packed,
+        None => {
+            packed_now = Filters::pack(sweep, weights)?;
+            &packed_now[..]
+        }
+    };
+    let filters = Filters::new(sweep, packed);
     let job = Job { sweep, regions: &regions, source, filters, start, target: DisjointSlice::new(target) };
     let counts = [regions.count(), groups, group_targets.div_ceil(task_targets)];
     let grain = TASK_WORK.div_ceil(position_work(task_targets).saturating_mul(regions.most_positions()));
@@ -56,7 +70,11 @@ pub(super) fn run<T: Float>(
         let [region, group, block] = unravel(task, counts);
         let targets = block * task_targets..group_targets.min((block + 1) * task_targets);
         // SAFETY: no other task has these channels of this region.
-        unsafe { job.compute(region, group, targets, room) };
+        unsafe { job.compute(region, group, targets.clone(), room) };
+        if let Some(epilogue) = epilogue {
+            let first = group * group_targets;
+            job.complete(regions.get(region), first + targets.start..first + targets.end, epilogue);
+        }
     })
 }
 
@@ -70,6 +88,33 @@ struct Job<'a, T> {
 }
 
 impl<T: Float> Job<'_, T> {
+    /// Hands the epilogue what all phases of a region have written, in as few patches as possible.
+    fn complete(&self, region: Region, channels: Range<usize>, epilogue: Epilogue) {
+        let Sweep { lines, groups, group_targets, .. } = self.sweep;
+        let [depths, rows, cols] = [0, 1, 2].map(|axis| {
+            let (line, first, size) = (&lines[axis], region.first[axis + 1], region.sizes[axis + 1]);
+            first * line.target_step..line.target.min((first + size).saturating_mul(line.target_step))
+        });
+        let report = |rows: Range<usize>| {
+            let start = self.target.as_ptr().wrapping_add(rows.start * groups * group_targets + channels.start);
+            if !rows.is_empty() {
+                epilogue(Patch { rows, cols: channels.clone(), start: start.cast() });
+            }
+        };
+        let position_strides = strides(lines.each_ref().map(|line| line.target), 1);
+        let mut run = 0..0;
+        for image in region.first[0]..region.first[0] + region.sizes[0] {
+            for (depth, row) in depths.clone().flat_map(|depth| rows.clone().map(move |row| (depth, row))) {
+                let first = offset([image, depth, row, cols.start], position_strides);
+                if first != run.end {
+                    report(std::mem::replace(&mut run, first..first));
+                }
+                run.end += cols.len();
+            }
+        }
+        report(run);
+    }
+
     /// Computes some of a group's target channels in region `index`. A depthwise convolution counts as one group.
     ///
     /// # Safety

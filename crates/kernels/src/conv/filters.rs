@@ -15,32 +15,45 @@ const PACKED_PER_TASK: usize = 1 << 13;
 /// Depthwise weights are laid out by tap and channel.
 pub(super) struct Filters<'a, T> {
     sweep: &'a Sweep,
-    packed: Scratch<T>,
+    packed: &'a [T],
     pub form: Form,
 }
 
 impl<'a, T: Float> Filters<'a, T> {
-    pub fn pack(sweep: &'a Sweep, weights: Weights<T>) -> Result<Self, OutOfMemory> {
+    /// `packed` comes from [`Filters::pack`].
+    pub fn new(sweep: &'a Sweep, packed: &'a [T]) -> Self {
+        assert_eq!(packed.len(), Self::len(sweep), "packed for another convolution");
+        Self { sweep, packed, form: Self::form(sweep) }
+    }
+
+    fn len(sweep: &Sweep) -> usize {
+        let targets = if sweep.is_depthwise() { 1 } else { T::routines().padded(sweep.group_targets) };
+        product([sweep.groups, targets, sweep.group_sources, sweep.taps.len()])
+    }
+
+    fn form(sweep: &Sweep) -> Form {
+        let (routines, piece) = (T::routines(), T::routines().piece_lanes());
+        let is_narrow = sweep.group_targets <= routines.lanes.min(routines.panel_cols() / piece);
+        if is_narrow && sweep.group_sources.is_multiple_of(piece) { Form::Narrow } else { Form::General }
+    }
+
+    pub fn pack(sweep: &Sweep, weights: Weights<T>) -> Result<Scratch<T>, OutOfMemory> {
         let Sweep { groups, group_sources, group_targets, ref taps, .. } = *sweep;
         let [output_stride, input_stride, tap_strides @ ..] = weights.strides;
+        let mut packed = Scratch::new(Self::len(sweep))?;
         if sweep.is_depthwise() {
-            let mut packed = Scratch::new(groups.saturating_mul(taps.len()))?;
             for (row, &tap) in packed.chunks_mut(groups).zip(taps) {
                 let data = &weights.data[offset(tap, tap_strides)..];
                 row.iter_mut().enumerate().for_each(|(channel, weight)| *weight = data[channel * output_stride]);
             }
-            return Ok(Self { sweep, packed, form: Form::General });
+            return Ok(packed);
         }
-        let routines = T::routines();
-        let piece = routines.piece_lanes();
-        let is_narrow = group_targets <= routines.lanes.min(routines.panel_cols() / piece);
-        let form = if is_narrow && group_sources.is_multiple_of(piece) { Form::Narrow } else { Form::General };
+        let (routines, form) = (T::routines(), Self::form(sweep));
         let (group_outputs, row_stride, col_stride) = match sweep.is_backward {
             false => (group_targets, input_stride, output_stride),
             true => (group_sources, output_stride, input_stride),
         };
         let tap_offsets: Vec<_> = taps.iter().map(|&tap| offset(tap, tap_strides)).collect();
-        let mut packed = Scratch::new(product([groups, routines.padded(group_targets), group_sources, taps.len()]))?;
         let (panel_cols, block) = (routines.panel_cols(), sweep.source_block());
         let counts = [groups, group_targets.div_ceil(panel_cols), group_sources.div_ceil(block)];
         let grain = PACKED_PER_TASK.div_ceil(packed.len() / product(counts));
@@ -56,7 +69,7 @@ impl<'a, T: Float> Filters<'a, T> {
                 pack_block(all.block(sources, targets), &tap_offsets, form, to);
             }
         });
-        Ok(Self { sweep, packed, form })
+        Ok(packed)
     }
 
     fn place(sweep: &Sweep, group: usize, targets: &Range<usize>, sources: &Range<usize>) -> Range<usize> {

@@ -10,9 +10,9 @@ mod sweep;
 mod weight_gradient;
 mod window;
 
-use pelton_runtime::memory::OutOfMemory;
+use pelton_runtime::memory::{OutOfMemory, Scratch};
 
-use crate::gemm::Float;
+use crate::gemm::{Extras, Float};
 use sweep::Sweep;
 pub use weight_gradient::weight_gradient;
 
@@ -64,6 +64,13 @@ impl Geometry {
         self.groups == 1 && self.axes.iter().all(is_plain)
     }
 
+    /// Whether there are so few positions that [`pack`] takes a fair share of a convolution's time.
+    pub fn gains_from_packing(&self) -> bool {
+        const MOST_POSITIONS: usize = 4096;
+        let positions = product([self.batch, product(self.axes.map(|axis| axis.output))]);
+        (1..=MOST_POSITIONS).contains(&positions) && self.input_len() > 0 && self.weight_len() > 0
+    }
+
     fn activation_len(&self, group_channels: usize, size: fn(Axis) -> usize) -> usize {
         product([self.batch, self.groups, group_channels, product(self.axes.map(size))])
     }
@@ -81,7 +88,17 @@ pub struct Weights<'a, T> {
     pub strides: [usize; 5],
 }
 
-/// Convolves `input`, and adds to each output channel its `bias`.
+/// The weights as [`forward`] reads them, or as [`input_gradient`] does if `is_backward`. They serve any batch and
+/// any spatial sizes.
+///
+/// # Panics
+/// If there are no weights, or they reach beyond their slice.
+pub fn pack<T: Float>(geometry: &Geometry, is_backward: bool, weights: Weights<T>) -> Result<Scratch<T>, OutOfMemory> {
+    assert!(geometry.weight_len() > 0);
+    filters::Filters::pack(&Sweep::new(geometry, is_backward), weights)
+}
+
+/// Convolves `input`.
 ///
 /// # Panics
 /// If a slice's length disagrees with the geometry.
@@ -89,15 +106,14 @@ pub fn forward<T: Float>(
     geometry: &Geometry,
     input: &[T],
     weights: Weights<T>,
-    bias: Option<&[T]>,
+    extras: Extras<T>,
     output: &mut [T],
 ) -> Result<(), OutOfMemory> {
     assert_eq!((input.len(), output.len()), (geometry.input_len(), geometry.output_len()));
-    correlate::run(geometry, Sweep::forward, input, weights, bias, output)
+    correlate::run(geometry, false, input, weights, extras, output)
 }
 
-/// The gradient of [`forward`] with respect to its input, plus a `bias` for each input channel: the transposed
-/// convolution.
+/// The gradient of [`forward`] with respect to its input: the transposed convolution.
 ///
 /// # Panics
 /// If a slice's length disagrees with the geometry.
@@ -105,9 +121,9 @@ pub fn input_gradient<T: Float>(
     geometry: &Geometry,
     output_gradient: &[T],
     weights: Weights<T>,
-    bias: Option<&[T]>,
+    extras: Extras<T>,
     gradient: &mut [T],
 ) -> Result<(), OutOfMemory> {
     assert_eq!((gradient.len(), output_gradient.len()), (geometry.input_len(), geometry.output_len()));
-    correlate::run(geometry, Sweep::backward, output_gradient, weights, bias, gradient)
+    correlate::run(geometry, true, output_gradient, weights, extras, gradient)
 }

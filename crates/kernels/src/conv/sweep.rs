@@ -69,15 +69,7 @@ pub(super) struct Sweep {
 }
 
 impl Sweep {
-    pub fn forward(geometry: &Geometry) -> Self {
-        Self::new(geometry, false)
-    }
-
-    pub fn backward(geometry: &Geometry) -> Self {
-        Self::new(geometry, true)
-    }
-
-    fn new(geometry: &Geometry, is_backward: bool) -> Self {
+    pub fn new(geometry: &Geometry, is_backward: bool) -> Self {
         let Geometry { batch, groups, group_inputs, group_outputs, axes } = *geometry;
         let (lines, group_sources, group_targets) = match is_backward {
             false => (axes.map(Line::forward), group_inputs, group_outputs),

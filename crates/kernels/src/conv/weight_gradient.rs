@@ -37,14 +37,14 @@ pub fn weight_gradient<T: Float>(
     if geometry.is_pointwise() {
         let rows = |data, channels| Matrix::row_major(data, lens[0] / geometry.group_inputs, channels, channels);
         let (x, g) = (rows(input, geometry.group_inputs), rows(output_gradient, geometry.group_outputs));
-        return gemm::multiply(g.transposed(), x, &[], None, gradient);
+        return gemm::multiply(g.transposed(), x, &[], gemm::Extras::default(), gradient);
     }
     let widest = geometry.group_inputs.max(geometry.group_outputs);
     let mut mergers = (2..=T::routines().lanes / widest).rev();
     if let Some(merged) = mergers.find(|merged| widest > 1 && geometry.groups.is_multiple_of(*merged)) {
         return by_merging_groups(geometry, merged, input, output_gradient, gradient);
     }
-    let (sweep, routines) = (&Sweep::forward(geometry), T::routines());
+    let (sweep, routines) = (&Sweep::new(geometry, false), T::routines());
     let (groups, group_outputs) = sweep.column_groups();
     let task_inputs = sweep.source_block();
     let (task_outputs, regions) = if sweep.is_depthwise() {

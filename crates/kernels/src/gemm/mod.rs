@@ -3,9 +3,12 @@
 //! `threaded` cuts the result into blocks, `serial` cuts a block into strips, and `tile` computes a strip in registers.
 //! Operands are read in place unless packing pays, as it does for a transposed `B` or rows that lie far apart.
 
+mod extras;
 mod hint;
 mod matrix;
 mod pack;
+mod panels;
+mod parts;
 mod routines;
 mod serial;
 mod threaded;
@@ -15,12 +18,14 @@ mod workspace;
 
 use std::ops::Range;
 
+pub use extras::{Epilogue, Extras, Patch};
 pub(crate) use hint::{Upcoming, prefetch};
 pub use matrix::{BatchAxis, Matrix, Start};
+pub use panels::{gains_from_packing, pack};
 pub use routines::Float;
 use routines::STRIP_ROWS;
 pub use serial::multiply_serial;
-pub(crate) use threaded::TASK_WORK;
+pub(crate) use threaded::{TASK_WORK, finish_rows};
 pub use threaded::{multiply, multiply_with};
 pub(crate) use tile::{Form, Strip};
 pub(crate) use workspace::{WORKSPACE_BYTES, with_workspace};

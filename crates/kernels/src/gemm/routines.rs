@@ -16,7 +16,10 @@ pub(super) const STRIP_ROWS: usize = 48;
 pub(super) const DOT_ROWS: usize = 4;
 
 /// `f32` or `f64`.
-pub trait Float: Pod + Default + Send + Sync + Add<Output = Self> + Mul<Output = Self> {
+pub trait Float: Pod + Default + Send + Sync + Add<Output = Self> + Mul<Output = Self> + Into<f64> {
+    #[doc(hidden)]
+    fn rounded(value: f64) -> Self;
+
     #[doc(hidden)]
     fn routines() -> &'static Routines<Self>;
 }
@@ -133,6 +136,10 @@ macro_rules! routines {
 macro_rules! float {
     ($float:ty, $portable:ty, $avx2:ty, $avx512:ty) => {
         impl Float for $float {
+            fn rounded(value: f64) -> Self {
+                value as Self
+            }
+
             fn routines() -> &'static Routines<Self> {
                 match Isa::current() {
                     #[cfg(target_arch = "x86_64")]

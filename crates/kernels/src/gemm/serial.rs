@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use pelton_runtime::memory::ALIGNMENT;
 
+use super::panels::Panels;
 use super::routines::DOT_ROWS;
 use super::{Float, Form, Matrix, STRIP_ROWS, Start, Strip, Upcoming, WORKSPACE_BYTES, spans, with_workspace};
 
@@ -26,8 +27,9 @@ const L1_BYTES: usize = 32 << 10;
 /// If the shapes disagree or reach beyond their slices.
 pub fn multiply_serial<T: Float>(a: Matrix<T>, b: Matrix<T>, start: Start<T>, out: &mut [T], out_stride: usize) {
     Matrix::row_major(out, a.rows, b.cols, out_stride).assert_in_bounds();
+    let product = Product { a, b, panels: None, start, c: out.as_mut_ptr(), c_stride: out_stride, completed: None };
     // SAFETY: the output was just checked, and is borrowed exclusively.
-    unsafe { Method::choose(a, b).run(a, b, start, out.as_mut_ptr(), out_stride) }
+    unsafe { Method::choose(a, b).run(product) }
 }
 
 /// How a product is summed. It fixes the result's bits, however rows and columns are then shared among threads.
@@ -69,34 +71,54 @@ impl Method {
         Self::Tiles { depth, pack: !is_aligned || is_worth_it }
     }
 
+    /// Whether it copies or turns a factor, which a packed `B` spares it.
+    pub fn packs(self) -> bool {
+        matches!(self, Self::Tiles { pack: true, .. } | Self::TransposedTiles { .. })
+    }
+
     /// # Safety
     /// `c` points to `a.rows` rows of `b.cols` elements, `c_stride` apart, which nothing else uses meanwhile.
-    pub unsafe fn run<T: Float>(self, a: Matrix<T>, b: Matrix<T>, start: Start<T>, c: *mut T, c_stride: usize) {
+    pub unsafe fn run<T: Float>(self, product: Product<T>) {
+        let Product { a, b, start, .. } = product;
         assert_eq!(a.cols, b.rows, "the inner sizes of a product differ");
         assert!(!matches!(start, Start::Bias(bias) if bias.len() < b.cols), "the bias is too short");
         a.assert_in_bounds();
         b.assert_in_bounds();
-        let product = Product { a, b, start, c, c_stride };
         match self {
             _ if a.rows == 0 || b.cols == 0 => {}
             _ if a.cols == 0 => product.without_terms(),
             Self::Dots => product.by_dots(),
+            Self::Tiles { depth, .. } | Self::TransposedTiles { depth } if product.panels.is_some() => {
+                with_workspace(|workspace| product.by_tiles(depth, true, workspace));
+            }
             Self::TransposedTiles { depth } => with_workspace(|room| product.by_transposed_tiles(depth, room)),
             Self::Tiles { depth, pack } => with_workspace(|workspace| product.by_tiles(depth, pack, workspace)),
         }
     }
 }
 
-/// Made only by [`Method::run`], so all of it is in bounds and the output is ours.
-struct Product<'a, T> {
-    a: Matrix<'a, T>,
-    b: Matrix<'a, T>,
-    start: Start<'a, T>,
-    c: *mut T,
-    c_stride: usize,
+/// Is told the rows and columns of each part of a product as soon as its sums are complete.
+pub(super) type Completed<'a> = &'a dyn Fn(Range<usize>, Range<usize>);
+
+/// Its methods are reached only through [`Method::run`], so all of it is in bounds and the output is ours.
+#[derive(Clone, Copy)]
+pub(super) struct Product<'a, T> {
+    pub a: Matrix<'a, T>,
+    pub b: Matrix<'a, T>,
+    pub panels: Option<Panels<'a, T>>,
+    pub start: Start<'a, T>,
+    pub c: *mut T,
+    pub c_stride: usize,
+    pub completed: Option<Completed<'a>>,
 }
 
 impl<T: Float> Product<'_, T> {
+    fn complete(&self, rows: Range<usize>, cols: Range<usize>) {
+        if let Some(completed) = self.completed {
+            completed(rows, cols);
+        }
+    }
+
     /// Stores `start + sums` in a row, from `col` on.
     #[inline(always)]
     fn finish(&self, row: usize, col: usize, sums: &[T]) {
@@ -113,6 +135,7 @@ impl<T: Float> Product<'_, T> {
         for row in 0..self.a.rows {
             (0..self.b.cols).for_each(|col| self.finish(row, col, &[T::default()]));
         }
+        self.complete(0..self.a.rows, 0..self.b.cols);
     }
 
     fn by_dots(&self) {
@@ -122,6 +145,7 @@ impl<T: Float> Product<'_, T> {
         } else {
             dot_all_rows(b, a, |col, row, sum| self.finish(row, col, &[sum]));
         }
+        self.complete(0..a.rows, 0..b.rows);
     }
 
     /// Computes the transposed product in the workspace, and turns it round.
@@ -132,22 +156,31 @@ impl<T: Float> Product<'_, T> {
         let stride = routines.padded(m);
         for cols in spans(0..self.b.cols, sums.len() / stride.next_power_of_two()) {
             let (a, b) = (self.b.block(0..self.b.rows, cols.clone()).transposed(), self.a.transposed());
-            Product { a, b, start: Start::Zero, c: sums.as_mut_ptr(), c_stride: stride }
+            // The bias joins the first `depth` terms, as in `by_tiles`, so that a packed `B` changes no bit.
+            let (start, outer) = match self.start.skip(cols.start) {
+                Start::Bias(bias) if a.cols > depth => {
+                    sums.chunks_mut(stride).zip(&bias[..cols.len()]).for_each(|(sums, &bias)| sums.fill(bias));
+                    (Start::Output, Self { start: Start::Zero, ..*self })
+                }
+                _ => (Start::Zero, *self),
+            };
+            Product { a, b, panels: None, start, c: sums.as_mut_ptr(), c_stride: stride, completed: None }
                 .by_tiles(depth, true, workspace);
             for piece in spans(0..cols.len(), routines.panel_cols()) {
                 let (first, width) = (cols.start + piece.start, routines.panel_cols());
                 let sums = Matrix::row_major(&sums[piece.start * stride..], piece.len(), stride, stride);
                 routines.pack(sums.transposed(), turned, width);
                 for (row, sums) in turned.chunks(width).take(m).enumerate() {
-                    self.finish(row, first, &sums[..piece.len()]);
+                    outer.finish(row, first, &sums[..piece.len()]);
                 }
             }
+            self.complete(0..m, cols);
         }
     }
 
     /// A block of `B` stays in cache while strips of `A` pass over its panels.
     fn by_tiles(&self, depth: usize, pack_b: bool, workspace: &mut [T]) {
-        let Self { a, b, c, c_stride, .. } = *self;
+        let Self { a, b, panels, c, c_stride, .. } = *self;
         let routines = T::routines();
         let panel_cols = routines.panel_cols();
         let (block_cols, pack_a) = self.blocking(depth, pack_b);
@@ -165,7 +198,9 @@ impl<T: Float> Product<'_, T> {
                     false => (routines.padded(cols.len()) != cols.len()).then_some(0),
                 };
                 for cols in spans(block.clone(), panel_cols) {
-                    if let Some(at) = packed_at(&cols) {
+                    if let Some(panels) = panels {
+                        upcoming.0[1] = panels.after(&terms, &cols);
+                    } else if let Some(at) = packed_at(&cols) {
                         let width = routines.padded(cols.len());
                         routines.pack(b.block(terms.clone(), cols), &mut b_room[at..], width);
                     }
@@ -180,9 +215,10 @@ impl<T: Float> Product<'_, T> {
                         a = Matrix { data: a_room, col_stride: STRIP_ROWS, ..a };
                     }
                     for cols in spans(block.clone(), panel_cols) {
-                        let (panel, b_step) = match packed_at(&cols) {
-                            Some(at) => (&b_room[at..], routines.padded(cols.len())),
-                            None => (&b.data[terms.start * b.row_stride + cols.start..], b.row_stride),
+                        let (panel, b_step) = match (panels, packed_at(&cols)) {
+                            (Some(panels), _) => (panels.piece(&terms, &cols), routines.padded(cols.len())),
+                            (None, Some(at)) => (&b_room[at..], routines.padded(cols.len())),
+                            (None, None) => (&b.data[terms.start * b.row_stride + cols.start..], b.row_stride),
                         };
                         let strip = Strip {
                             a: a.data.as_ptr(),
@@ -200,6 +236,9 @@ impl<T: Float> Product<'_, T> {
                         };
                         // SAFETY: the strip lies within the product, and its panel consists of whole vectors.
                         unsafe { routines.multiply(&strip, form, &mut upcoming) };
+                    }
+                    if terms.end == self.a.cols {
+                        self.complete(rows, block.clone());
                     }
                 }
             }

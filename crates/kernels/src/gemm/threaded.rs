@@ -1,11 +1,14 @@
 //! Sharing a batch of products among threads.
 
-use pelton_runtime::memory::{OutOfMemory, Scratch};
+use std::ops::Range;
+
+use pelton_runtime::memory::OutOfMemory;
 use pelton_runtime::{DisjointSlice, pool};
 
 use super::matrix::batch_item;
-use super::serial::Method;
-use super::{BatchAxis, Float, Matrix, Start};
+use super::panels::Panels;
+use super::serial::{Method, Product};
+use super::{BatchAxis, Extras, Float, Matrix, Patch, Start, parts};
 
 /// Multiply-adds that repay handing a task to another thread: about five microseconds' worth.
 pub(crate) const TASK_WORK: usize = 1 << 18;
@@ -13,12 +16,9 @@ pub(crate) const TASK_WORK: usize = 1 << 18;
 const ELEMENT_WORK: usize = 8;
 /// A block this long on both sides spends little of its time packing, so more tasks than threads cost little.
 const AMPLE_SIDE: usize = 384;
-/// A result up to this size has too few tiles to share, so a long sum is split instead.
-const SMALL_RESULT: usize = 128 * 256;
-const SHORTEST_PART: usize = 1024;
-const MOST_PARTS: usize = 64;
 
 /// Writes `a b + bias` for each item of the batch, in row-major order. An empty `batch` means one product.
+/// A packed `b` comes from [`pack`](super::pack), and serves every item.
 ///
 /// # Panics
 /// If the shapes disagree or reach beyond their slices.
@@ -26,10 +26,11 @@ pub fn multiply<T: Float>(
     a: Matrix<T>,
     b: Matrix<T>,
     batch: &[BatchAxis],
-    bias: Option<&[T]>,
+    extras: Extras<T>,
     out: &mut [T],
 ) -> Result<(), OutOfMemory> {
     let (m, k, n) = (a.rows, a.cols, b.cols);
+    let Extras { bias, packed, epilogue } = extras;
     let items = batch.iter().fold(1, |items, axis| axis.size.saturating_mul(items));
     assert_eq!(Some(out.len()), m.checked_mul(n).and_then(|len| len.checked_mul(items)));
     if out.is_empty() {
@@ -38,17 +39,23 @@ pub fn multiply<T: Float>(
     if n == 1 && m > 1 && a.row_stride == 1 && a.col_stride != 1 && bias.is_none() {
         // As a row, the result fills whole vectors.
         let swap = |axis: &BatchAxis| BatchAxis { a_stride: axis.b_stride, b_stride: axis.a_stride, ..*axis };
-        return multiply(b.transposed(), a.transposed(), &batch.iter().map(swap).collect::<Vec<_>>(), None, out);
+        let batch: Vec<_> = batch.iter().map(swap).collect();
+        multiply(b.transposed(), a.transposed(), &batch, Extras::default(), out)?;
+        finish_rows(extras, out, n);
+        return Ok(());
     }
+    let panels = packed.map(|packed| Panels::new(packed, b));
     let start = bias.map_or(Start::Zero, Start::Bias);
     let method = Method::choose(a, b);
     let item_work = (m * n + ELEMENT_WORK * (m + n)).saturating_mul(k).saturating_add(ELEMENT_WORK * m * n);
     let affordable_tasks = item_work.saturating_mul(items) / TASK_WORK;
-    if let parts @ 2.. = (k / SHORTEST_PART).min(affordable_tasks).min(MOST_PARTS)
-        && items == 1
-        && m * n <= SMALL_RESULT
-    {
-        return multiply_in_parts(a, b, start, parts, out);
+    if let Some(count) = parts::count([m, k, n], items, affordable_tasks) {
+        for (item, out) in out.chunks_mut(m * n).enumerate() {
+            let (a, b) = batch_item(a, b, batch, item);
+            parts::multiply(a, b, panels, start, count, out)?;
+        }
+        finish_rows(extras, out, n);
+        return Ok(());
     }
 
     let [block_rows, block_cols] = block_shape::<T>(m, n, items, affordable_tasks);
@@ -61,11 +68,33 @@ pub fn multiply<T: Float>(
             let (row, col) = (block / across * block_rows, block % across * block_cols);
             let (a, b) = batch_item(a, b, batch, item);
             let (a, b) = (a.block(row..m.min(row + block_rows), 0..k), b.block(0..k, col..n.min(col + block_cols)));
+            let (row, panels) = (item * m + row, panels.map(|panels| panels.skip(0, col)));
+            let at = |row: usize, col: usize| out.as_ptr().wrapping_add(row * n + col);
+            let report = epilogue.map(|epilogue| {
+                move |rows: Range<usize>, cols: Range<usize>| {
+                    let (rows, cols) = (row + rows.start..row + rows.end, col + cols.start..col + cols.end);
+                    epilogue(Patch { start: at(rows.start, cols.start).cast(), rows, cols });
+                }
+            });
+            let (start, completed) = (start.skip(col), report.as_ref().map(|report| report as _));
             // SAFETY: the block lies within `out`, and no other task has it.
-            unsafe { method.run(a, b, start.skip(col), out.as_ptr().add((item * m + row) * n + col), n) };
+            unsafe { method.run(Product { a, b, panels, start, c: at(row, col), c_stride: n, completed }) };
         }
     });
     Ok(())
+}
+
+/// Runs the epilogue over an output that is already complete.
+pub(crate) fn finish_rows<T: Float>(extras: Extras<T>, out: &mut [T], cols: usize) {
+    if let Some(epilogue) = extras.epilogue {
+        pool::for_each_chunk(out, (TASK_WORK / ELEMENT_WORK).next_multiple_of(cols), |at, chunk| {
+            epilogue(Patch {
+                rows: at / cols..(at + chunk.len()) / cols,
+                cols: 0..cols,
+                start: chunk.as_mut_ptr().cast(),
+            });
+        });
+    }
 }
 
 /// Cuts each result into blocks that are near square, since each block reads its own rows of `A` and columns of `B`.
@@ -85,33 +114,6 @@ fn block_shape<T: Float>(m: usize, n: usize, items: usize, affordable_tasks: usi
     });
     // Ties go to whole rows, which is how the operations before and after share their work.
     shapes.rev().min_by_key(|[rows, cols]| rows * cols + ELEMENT_WORK * (rows + cols)).unwrap_or([m, n])
-}
-
-/// Sums ranges of the inner index apart, and then adds them in order.
-fn multiply_in_parts<T: Float>(
-    a: Matrix<T>,
-    b: Matrix<T>,
-    start: Start<T>,
-    parts: usize,
-    out: &mut [T],
-) -> Result<(), OutOfMemory> {
-    let (m, k, n) = (a.rows, a.cols, b.cols);
-    assert_eq!(k, b.rows, "the inner sizes of a product differ");
-    let part_len = k.div_ceil(parts).next_multiple_of(16);
-    let mut partials = Scratch::<T>::new(k.div_ceil(part_len) * m * n)?;
-    pool::for_each_chunk(&mut partials, m * n, |at, partial| {
-        let first = at / (m * n) * part_len;
-        let terms = first..k.min(first + part_len);
-        let start = if first == 0 { start } else { Start::Zero };
-        super::multiply_serial(a.block(0..m, terms.clone()), b.block(terms, 0..n), start, partial, n);
-    });
-    pool::for_each_chunk(out, (TASK_WORK / ELEMENT_WORK / parts).next_power_of_two(), |at, sums| {
-        sums.copy_from_slice(&partials[at..][..sums.len()]);
-        for partial in partials.chunks(m * n).skip(1) {
-            sums.iter_mut().zip(&partial[at..]).for_each(|(sum, &term)| *sum = *sum + term);
-        }
-    });
-    Ok(())
 }
 
 /// The plain loop, for types without a tuned one. `mul_add(sum, x, y)` adds one term to a sum.

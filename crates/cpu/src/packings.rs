@@ -1,0 +1,95 @@
+//! Packed forms of a weight. They belong to its memory, so they end when that is freed or written over.
+
+use std::any::Any;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use pelton_ir::Convolution;
+use pelton_kernels::gemm::Float;
+use pelton_runtime::memory::{OutOfMemory, Scratch};
+use pelton_runtime::sync::lock;
+
+use crate::layout::Layout;
+
+/// Eager code keeps packed forms only of memory up to this size, so that it never holds a large model twice.
+const SMALL_BYTES: usize = 128 << 10;
+/// The packed forms of some memory take at most this many times its size: one for each direction, and their padding.
+const MOST_COPIES: usize = 3;
+const MOST_FORMS: usize = 16;
+
+/// What the elements are packed for.
+#[derive(Clone, PartialEq)]
+pub(crate) enum Role {
+    Factor { is_transposed: bool },
+    Filters { conv: Convolution, is_backward: bool },
+}
+
+struct Form {
+    role: Role,
+    layout: Layout,
+    /// With its size in bytes. Absent until it is asked for a second time.
+    packed: Option<(Arc<dyn Any + Send + Sync>, usize)>,
+}
+
+#[derive(Default)]
+pub(crate) struct Packings {
+    expects_reuse: AtomicBool,
+    /// Boxed, since nearly all memory has none.
+    forms: OnceLock<Box<Mutex<Vec<Form>>>>,
+}
+
+impl Packings {
+    /// Allows packed forms whatever the size.
+    pub fn expect_reuse(&self) {
+        self.expects_reuse.store(true, Relaxed);
+    }
+
+    /// Must be called before the memory is written over.
+    #[inline]
+    pub fn clear(&self) {
+        if let Some(forms) = self.forms.get() {
+            lock(forms).clear();
+        }
+    }
+
+    /// The packed form of a part of memory that is `bytes` long. There is none at the first request, so a weight that
+    /// changes after each use, as in training, is packed by the kernel, block by block and in cache.
+    pub fn get<T: Float>(
+        &self,
+        bytes: usize,
+        layout: &Layout,
+        role: Role,
+        pack: impl FnOnce() -> Result<Scratch<T>, OutOfMemory>,
+    ) -> Option<Arc<Scratch<T>>> {
+        if bytes > SMALL_BYTES && !self.expects_reuse.load(Relaxed) {
+            return None;
+        }
+        let find = |forms: &[Form]| forms.iter().position(|form| form.role == role && form.layout == *layout);
+        let kept = |forms: &[Form]| forms.iter().filter_map(|form| Some(form.packed.as_ref()?.1)).sum::<usize>();
+        let cell = self.forms.get_or_init(Box::default);
+        let mut forms = lock(cell);
+        let Some(at) = find(&forms) else {
+            if forms.len() == MOST_FORMS {
+                let oldest_unpacked = forms.iter().position(|form| form.packed.is_none())?;
+                forms.remove(oldest_unpacked);
+            }
+            forms.push(Form { role, layout: layout.clone(), packed: None });
+            return None;
+        };
+        if let Some((packed, _)) = &forms[at].packed {
+            return packed.clone().downcast().ok();
+        }
+        // Padding is not known beforehand, so only the last form can exceed the bound.
+        if kept(&forms) + layout.len() * size_of::<T>() > MOST_COPIES * bytes {
+            return None;
+        }
+        // Packing runs on the pool, which must not be entered with a lock. Without memory for it, the kernel goes on alone.
+        drop(forms);
+        let packed = Arc::new(pack().ok()?);
+        let mut forms = lock(cell);
+        if let Some(at) = find(&forms) {
+            forms[at].packed = Some((packed.clone(), size_of_val::<[T]>(&packed)));
+        }
+        Some(packed)
+    }
+}

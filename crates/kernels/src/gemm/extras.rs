@@ -1,0 +1,24 @@
+//! What a product or a convolution may be given beside its two factors.
+
+use std::ops::Range;
+
+/// A part of the output whose sums are complete, and still in this core's cache. The output counts as a row-major
+/// matrix: all items of a batch, or all positions of a convolution, lie below one another.
+pub struct Patch {
+    pub rows: Range<usize>,
+    pub cols: Range<usize>,
+    /// The patch's first element. Nothing else uses its elements until the epilogue returns.
+    pub start: *mut u8,
+}
+
+/// Is called, on any thread, with patches that cover the output once. They may be cut differently for each thread count.
+pub type Epilogue<'a> = &'a (dyn Fn(Patch) + Sync);
+
+#[derive(Clone, Copy, Default)]
+pub struct Extras<'a, T> {
+    /// Added to each row: one value for each column, or channel.
+    pub bias: Option<&'a [T]>,
+    /// The right factor or the filters, packed beforehand. It saves time, and changes no bit of the result.
+    pub packed: Option<&'a [T]>,
+    pub epilogue: Option<Epilogue<'a>>,
+}

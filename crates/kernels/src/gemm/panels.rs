@@ -1,0 +1,64 @@
+//! A right factor that is packed whole, so that many products can share the work.
+
+use std::ops::Range;
+
+use pelton_runtime::memory::{OutOfMemory, Scratch};
+use pelton_runtime::pool;
+
+use super::serial::Method;
+use super::{Float, Matrix, spans};
+
+/// With more rows than this, packing takes about a fortieth of a product's time or less.
+const MOST_ROWS: usize = 512;
+const PACKED_PER_TASK: usize = 1 << 15;
+
+/// Whether the product would spend a fair share of its time on what [`pack`] does.
+pub fn gains_from_packing<T: Float>(a: Matrix<T>, b: Matrix<T>) -> bool {
+    (1..=MOST_ROWS).contains(&a.rows) && b.rows > 0 && b.cols > 1 && Method::choose(a, b).packs()
+}
+
+/// Cuts `b` into panels of the widest tile's columns, and lays them out one after the other, each row by row.
+pub fn pack<T: Float>(b: Matrix<T>) -> Result<Scratch<T>, OutOfMemory> {
+    let routines = T::routines();
+    let mut packed = Scratch::new(routines.padded(b.cols).saturating_mul(b.rows))?;
+    let panel_len = routines.panel_cols() * b.rows.max(1);
+    pool::for_each_chunk(&mut packed, PACKED_PER_TASK.next_multiple_of(panel_len), |at, panels| {
+        for (panel, cols) in panels.chunks_mut(panel_len).zip(spans(at / b.rows..b.cols, routines.panel_cols())) {
+            routines.pack(b.block(0..b.rows, cols.clone()), panel, routines.padded(cols.len()));
+        }
+    });
+    Ok(packed)
+}
+
+/// What [`pack`] made, from some row and some panel on.
+#[derive(Clone, Copy)]
+pub(super) struct Panels<'a, T> {
+    data: &'a [T],
+    rows: usize,
+    first_row: usize,
+}
+
+impl<'a, T: Float> Panels<'a, T> {
+    pub fn new(data: &'a [T], b: Matrix<T>) -> Self {
+        assert_eq!(data.len(), T::routines().padded(b.cols).saturating_mul(b.rows), "packed from another shape");
+        Self { data, rows: b.rows, first_row: 0 }
+    }
+
+    /// `cols` must be whole panels.
+    pub fn skip(self, rows: usize, cols: usize) -> Self {
+        Self { data: &self.data[cols * self.rows..], first_row: self.first_row + rows, ..self }
+    }
+
+    /// Some rows of the panel that holds `cols`.
+    pub fn piece(self, rows: &Range<usize>, cols: &Range<usize>) -> &'a [T] {
+        let width = T::routines().padded(cols.len());
+        &self.data[cols.start * self.rows + (self.first_row + rows.start) * width..][..rows.len() * width]
+    }
+
+    /// As many elements as the piece has, from its end on: the next rows, or else the next panel.
+    pub fn after(self, rows: &Range<usize>, cols: &Range<usize>) -> &'a [T] {
+        let width = T::routines().padded(cols.len());
+        let rest = &self.data[cols.start * self.rows + (self.first_row + rows.end) * width..];
+        &rest[..rest.len().min(rows.len() * width)]
+    }
+}
