@@ -6,7 +6,7 @@ use pelton_kernels::isa::Isa;
 use smallvec::SmallVec;
 
 use crate::ops;
-use crate::program::Interpreter;
+use crate::program::CpuProgram;
 use crate::view::{Operand, View};
 
 /// The name of the instruction set that kernels use, or why `PELTON_ISA` cannot be followed.
@@ -55,8 +55,7 @@ impl Device for Cpu {
     }
 
     fn compile(&self, graph: Arc<Graph>) -> Result<Arc<dyn Program>> {
-        let graph = Arc::new(crate::compile::optimize(&graph)?);
-        Ok(Arc::new(Interpreter::new(graph)))
+        Ok(Arc::new(CpuProgram::new(crate::compile::optimize(&graph)?)?))
     }
 
     fn execute(

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use pelton_device::Buffer;
-use pelton_ir::{DType, Error, ErrorKind, Result, TensorType};
+use pelton_ir::{DType, Error, ErrorKind, Result, TensorType, ensure};
 use pelton_kernels::gemm::Float;
 use pelton_runtime::memory::{Block, OutOfMemory, Scratch};
 
@@ -31,6 +31,10 @@ enum Storage {
 unsafe impl Send for Storage {}
 // SAFETY: as above.
 unsafe impl Sync for Storage {}
+
+/// Tells storages apart while they live.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct MemoryId(usize);
 
 /// Immutable elements. The layout always lies within the storage.
 #[derive(Clone)]
@@ -147,13 +151,45 @@ impl View {
         packings.get(block.bytes(), &self.layout, role, pack)
     }
 
-    /// Whether it is dense in memory of ours that no other view sees, and most of it.
-    fn is_sole_owner(&self) -> bool {
-        let fills = |block: &Block| block.bytes() <= 2 * self.len() * self.dtype.bytes();
-        let is_sole = Arc::strong_count(&self.storage) == 1;
-        // Pairs with the release in the drop of the last other view, whose reads must be over.
+    /// The same values in memory that no other library can write, copied only if need be.
+    pub fn detached(self) -> Result<Self> {
+        if !self.is_shared() {
+            return Ok(self);
+        }
+        let copy = self.distinct().copied_in(self.memory_order().into_iter())?.finish();
+        Ok(copy.viewed(copy.broadcast_to(&self.dims)))
+    }
+
+    pub fn check_type(&self, ty: &TensorType) -> Result<()> {
+        let dims = self.dims.iter().map(|&len| Some(len as i64));
+        let fits = self.dtype == ty.dtype && dims.eq(ty.shape.iter().map(|size| size.constant()));
+        ensure!(fits, Value, "expected {ty}, not {}", crate::ops::type_of(self, self.dtype));
+        Ok(())
+    }
+
+    /// Its memory, if no other view sees that.
+    pub fn sole_memory(&self) -> Option<MemoryId> {
+        (self.viewers() == 1).then(|| self.memory())
+    }
+
+    #[inline]
+    fn memory(&self) -> MemoryId {
+        MemoryId(Arc::as_ptr(&self.storage).addr())
+    }
+
+    /// How many views see its memory.
+    #[inline]
+    fn viewers(&self) -> usize {
+        let count = Arc::strong_count(&self.storage);
+        // Pairs with the release in the drops of other views, whose reads must be over.
         std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
-        is_sole && matches!(&*self.storage, Storage::Owned(block, _) if fills(block)) && self.is_dense()
+        count
+    }
+
+    /// Whether it is dense in memory of ours, and most of it.
+    fn is_reusable(&self) -> bool {
+        let fills = |block: &Block| block.bytes() <= 2 * self.len() * self.dtype.bytes();
+        matches!(&*self.storage, Storage::Owned(block, _) if fills(block)) && self.is_dense()
     }
 }
 
@@ -169,7 +205,18 @@ impl<'a> Operand<'a> {
     pub fn new(buffer: &'a mut Arc<dyn Buffer>) -> Self {
         let is_sole = Arc::strong_count(buffer) == 1 && Arc::get_mut(buffer).is_some();
         let view = View::of(&**buffer);
-        Self { view, is_gift: is_sole && view.is_sole_owner() }
+        Self { view, is_gift: is_sole && view.viewers() == 1 && view.is_reusable() }
+    }
+
+    /// A view that is not read again. Each memory in `abandoned`, which is sorted, has one more view of that kind.
+    #[inline]
+    pub fn last_use(view: &'a View, abandoned: &[MemoryId]) -> Self {
+        let is_sole = match view.viewers() {
+            1 => true,
+            2 => abandoned.binary_search(&view.memory()).is_ok(),
+            _ => false,
+        };
+        Self { view, is_gift: is_sole && view.is_reusable() }
     }
 
     /// One that must stay as it is.

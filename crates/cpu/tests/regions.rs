@@ -1,32 +1,12 @@
 //! Graphs with conditions, loops and lists, compiled and run.
 
+mod graphs;
+
 use std::sync::Arc;
 
-use pelton_cpu::CpuProvider;
-use pelton_device::{Provider, Value};
-use pelton_ir::{
-    BinaryOp, CompareOp, DType, Graph, GraphBuilder, ListOp, NodeKind, Op, Result, TensorType, Type, ValueId,
-};
+use pelton_ir::{BinaryOp, CompareOp, DType, Graph, GraphBuilder, ListOp, NodeKind, Op, Result, TensorType, Type};
 
-fn number() -> TensorType {
-    TensorType::scalar(DType::I64)
-}
-
-fn graph(inputs: &[Type], body: impl FnOnce(&mut GraphBuilder, &[ValueId]) -> Vec<ValueId>) -> Arc<Graph> {
-    let mut builder = GraphBuilder::default();
-    let inputs: Vec<_> = inputs.iter().map(|ty| builder.input(ty.clone())).collect();
-    let outputs = body(&mut builder, &inputs);
-    Arc::new(builder.finish(&outputs))
-}
-
-fn node(builder: &mut GraphBuilder, kind: NodeKind, inputs: &[ValueId]) -> ValueId {
-    builder.push(kind, inputs).unwrap()[0]
-}
-
-fn with_constant(builder: &mut GraphBuilder, op: Op, x: ValueId, value: i64) -> ValueId {
-    let constant = node(builder, NodeKind::Op(Op::Full { value: value.into(), ty: number() }), &[]);
-    node(builder, NodeKind::Op(op), &[x, constant])
-}
+use self::graphs::*;
 
 /// Takes a start and a position. Gives the length of the Collatz sequence before it reaches 1, and its item there.
 fn collatz() -> Arc<Graph> {
@@ -51,21 +31,15 @@ fn collatz() -> Arc<Graph> {
 }
 
 fn run(graph: Arc<Graph>, inputs: [i64; 2]) -> Result<Vec<i64>> {
-    let cpu = CpuProvider::new()?.devices().remove(0);
-    let mut inputs = inputs.iter().map(|n| cpu.upload(&number(), &n.to_ne_bytes())).collect::<Result<Vec<_>>>()?;
-    let outputs = cpu.compile(graph)?.bind(&Default::default())?.run(&mut inputs, &())?;
-    let download = |output: &Value| {
-        let mut bytes = [0; 8];
-        cpu.download(&*output.buffer, &mut bytes).map(|()| i64::from_ne_bytes(bytes))
-    };
-    outputs.iter().map(download).collect()
+    let mut inputs = inputs.map(|n| cpu().upload(&number(), &n.to_ne_bytes()).unwrap());
+    Ok(bind(graph).run(&mut inputs, &())?.iter().flat_map(download).collect())
 }
 
 #[test]
 fn a_loop_with_a_condition_collects_a_list() {
     assert_eq!(run(collatz(), [6, 4]).unwrap(), [8, 16]);
     assert_eq!(run(collatz(), [27, 77]).unwrap(), [111, 9232]);
-    assert_eq!(run(collatz(), [1, 0]).unwrap_err().to_string(), "a list of 0 has no item 0");
+    assert_eq!(run(collatz(), [1, 0]).unwrap_err().to_string(), "list_get: a list of 0 has no item 0");
 }
 
 #[test]

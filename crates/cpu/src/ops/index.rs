@@ -18,7 +18,7 @@ pub(super) fn check_index(map: Map<'_>, len: usize, from_end_if_negative: bool) 
     map.unary(|index: i64| if index < 0 { index + len as i64 } else { index })
 }
 
-fn check(indices: &View, len: usize, from_end_if_negative: bool) -> Result<()> {
+pub(crate) fn check(indices: &View, len: usize, from_end_if_negative: bool) -> Result<()> {
     let allowed = if from_end_if_negative { -(len as i64) } else { 0 }..len as i64;
     let outside = if indices.is_dense() {
         kernels::first_outside(indices.data(), allowed)

@@ -10,7 +10,7 @@ pub(crate) mod creation;
 mod cross_entropy;
 mod elementwise;
 mod fused;
-mod index;
+pub(crate) mod index;
 mod matmul;
 mod max_pool;
 mod movement;
@@ -21,15 +21,12 @@ mod reduce;
 mod softmax;
 mod sort;
 
-use std::sync::Arc;
-
-use pelton_device::BoundProgram;
 use pelton_ir::{BinaryOp, Combine, Composite, DType, Op, Outputs, Result, Shape, TensorType, bail};
 use smallvec::SmallVec;
 
 use crate::layout::dims_of;
 use crate::map::Map;
-use crate::program::Interpreter;
+use crate::program;
 use crate::view::{Operand, View};
 
 #[inline]
@@ -113,9 +110,7 @@ fn run_composite(composite: Composite, inputs: &[Operand<'_>], results: &[&Tenso
 fn decomposed(composite: Composite, inputs: &[Operand<'_>]) -> Result<Outputs<View>> {
     let types: Vec<_> = inputs.iter().map(|input| type_of(input, input.dtype)).collect();
     let graph = composite.decompose(&types.iter().collect::<Vec<_>>())?;
-    let mut buffers: Vec<_> = inputs.iter().map(|input| Arc::new(View::clone(input)) as _).collect();
-    let outputs = Interpreter::new(Arc::new(graph)).run(&mut buffers, &())?;
-    Ok(outputs.iter().map(|output| View::of(&*output.buffer).clone()).collect())
+    program::evaluate(&graph, inputs.iter().map(|input| &**input))
 }
 
 /// Whether the operation moves elements without computing on them, or depends on their exact format.
@@ -137,6 +132,6 @@ fn widened(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType]) -> Result<O
     outputs.iter().zip(results).map(|(output, ty)| cast::converted(output, ty.dtype)).collect()
 }
 
-fn type_of(view: &View, dtype: DType) -> TensorType {
+pub(crate) fn type_of(view: &View, dtype: DType) -> TensorType {
     TensorType::new(dtype, view.dims.iter().copied().collect::<Shape>())
 }

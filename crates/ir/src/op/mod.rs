@@ -262,23 +262,42 @@ impl Op {
     /// The same operation with bound symbols replaced in its attributes.
     #[must_use]
     pub fn bind(&self, bindings: &Bindings) -> Self {
+        self.map_sizes(&mut |size| size.bind(bindings))
+    }
+
+    /// The first size among its attributes that is not a number.
+    pub fn symbolic_size(&self) -> Option<Size> {
+        let mut first = None;
+        self.map_sizes(&mut |size| {
+            if size.constant().is_none() {
+                first.get_or_insert_with(|| size.clone());
+            }
+            Size::ZERO
+        });
+        first
+    }
+
+    fn map_sizes(&self, f: &mut dyn FnMut(&Size) -> Size) -> Self {
         let mut op = self.clone();
+        let mut replace = |size: &mut Size| *size = f(size);
         match &mut op {
             Self::Full { value, ty } => {
-                *ty = ty.bind(bindings);
+                ty.shape.iter_mut().for_each(replace);
                 if let Scalar::Size(size) = value {
-                    *value = size.bind(bindings).into();
+                    *value = f(size).into();
                 }
             }
-            Self::Random { ty, .. } => *ty = ty.bind(bindings),
             Self::Iota { len: size } | Self::Nonzero { count: size } | Self::CheckIndex { len: size, .. } => {
-                *size = size.bind(bindings);
+                replace(size);
             }
-            Self::Reshape(shape)
+            Self::Random { ty: TensorType { shape, .. }, .. }
+            | Self::Reshape(shape)
             | Self::Broadcast(shape)
             | Self::ConvTranspose { space: shape, .. }
-            | Self::ConvWeightGrad { kernel: shape, .. } => *shape = shape.bind(bindings),
-            Self::Slice(window) | Self::SliceUpdate { window, .. } => *window = window.bind(bindings),
+            | Self::ConvWeightGrad { kernel: shape, .. } => shape.iter_mut().for_each(replace),
+            Self::Slice(window) | Self::SliceUpdate { window, .. } => {
+                window.iter_mut().flat_map(|span| [&mut span.start, &mut span.len]).for_each(replace);
+            }
             _ => {}
         }
         op

@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut};
 
 use smallvec::SmallVec;
 
-use crate::{Bindings, DType, Result, Shape, Size, TensorType, ensure};
+use crate::{DType, Result, Shape, Size, TensorType, ensure};
 
 /// The positions `start + i * step` for `i` in `0..len`. The step may be negative.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -56,12 +56,6 @@ impl Window {
             );
         }
         Ok(())
-    }
-
-    pub(super) fn bind(&self, bindings: &Bindings) -> Self {
-        let bind =
-            |span: &Span| Span { start: span.start.bind(bindings), step: span.step, len: span.len.bind(bindings) };
-        Self(self.iter().map(bind).collect())
     }
 }
 

@@ -1,0 +1,93 @@
+//! A stage of a schedule with values for its symbols, and the check that they suit it.
+
+use std::sync::Arc;
+
+use pelton_ir::{Bindings, Op, Result, Size, Symbol, TensorType, ensure};
+
+use super::schedule::{Definition, Schedule, Stage, Step, Work};
+
+/// The tables are the stage's, bound.
+pub(super) struct Binding {
+    pub schedule: Arc<Schedule>,
+    stage: usize,
+    symbols: Bindings,
+    pub types: Vec<TensorType>,
+    pub symbolic_ops: Vec<Op>,
+    /// Sizes that do not suit a region are an error only if it runs.
+    pub regions: Vec<[Result<Binding>; 2]>,
+    pub nanoseconds: usize,
+}
+
+impl Binding {
+    /// Of the first stage.
+    pub fn new(schedule: &Arc<Schedule>, symbols: &Bindings) -> Result<Self> {
+        Self::of_stage(schedule, 0, symbols.clone())
+    }
+
+    /// Of the next stage, once this one has measured `symbol`.
+    pub fn next(&self, symbol: &Symbol, count: i64) -> Result<Self> {
+        ensure!(count >= 0, Value, "measure: the size {symbol} cannot be {count}");
+        let mut symbols = self.symbols.clone();
+        let before = symbols.insert(symbol.clone(), count).unwrap_or(count);
+        ensure!(before == count, Value, "measure: the size {symbol} is {before}, so it cannot be {count}");
+        Self::of_stage(&self.schedule, self.stage + 1, symbols)
+    }
+
+    #[inline]
+    pub fn stage(&self) -> &Stage {
+        &self.schedule.stages[self.stage]
+    }
+
+    fn of_stage(schedule: &Arc<Schedule>, position: usize, symbols: Bindings) -> Result<Self> {
+        let stage = &schedule.stages[position];
+        let bind_regions = |pair: &[_; 2]| pair.each_ref().map(|region| Self::new(region, &symbols));
+        let mut binding = Self {
+            schedule: schedule.clone(),
+            stage: position,
+            types: stage.types.iter().map(|ty| ty.bind(&symbols)).collect(),
+            symbolic_ops: stage.symbolic_ops.iter().map(|op| op.bind(&symbols)).collect(),
+            regions: stage.regions.iter().map(bind_regions).collect(),
+            nanoseconds: stage.nanoseconds,
+            symbols,
+        };
+        if position == 0 {
+            binding.check_usable(&schedule.inputs).map_err(|error| error.within("an input"))?;
+        }
+        for step in stage.symbolic_steps.iter().map(|&step| &stage.steps[step]) {
+            binding.check(step)?;
+            let duration = step.nanoseconds(&binding.types, &binding.symbolic_ops);
+            binding.nanoseconds = binding.nanoseconds.saturating_add(duration);
+        }
+        let longer = |pair: &[Result<Self>; 2]| pair.iter().flatten().map(|region| region.nanoseconds).max();
+        binding.nanoseconds =
+            binding.regions.iter().filter_map(longer).fold(binding.nanoseconds, usize::saturating_add);
+        Ok(binding)
+    }
+
+    /// What was assumed of symbolic sizes when the graph was built must hold now.
+    fn check(&self, step: &Step) -> Result<()> {
+        let op = match &step.work {
+            Work::Op(op) => op,
+            Work::SymbolicOp(op) => &self.symbolic_ops[*op],
+            _ => return self.check_usable(&step.results).map_err(|error| error.within("a result")),
+        };
+        let name = op.name();
+        let [operands, declared] = step.types(&self.types);
+        for (found, declared) in op.infer(&operands)?.iter().zip(declared) {
+            ensure!(found == declared, Value, "{name}: with these sizes the result is {found}, not {declared}");
+        }
+        if let Some(size) = matches!(step.work, Work::SymbolicOp(_)).then(|| op.symbolic_size()).flatten() {
+            size.known().map_err(|error| error.within(name))?;
+        }
+        Ok(())
+    }
+
+    /// A list may have items of an impossible type, so long as it stays empty.
+    fn check_usable(&self, values: &[Definition]) -> Result<()> {
+        values.iter().filter(|value| !value.is_list).try_for_each(|value| {
+            let ty = &self.types[value.ty as usize];
+            ty.check()?;
+            ty.shape.iter().map(Size::known).try_for_each(|size| size.map(drop))
+        })
+    }
+}

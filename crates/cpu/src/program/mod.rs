@@ -1,0 +1,65 @@
+//! Compiled graphs. A graph is put in [`order`] and made a [`schedule`] once, gets a [`binding`] for each set of sizes,
+//! and is then [`run`] any number of times.
+
+mod binding;
+mod list;
+mod order;
+mod run;
+mod schedule;
+
+use std::sync::Arc;
+
+use pelton_device::{BoundProgram, Buffer, Host, Program, Value};
+use pelton_ir::{Bindings, Graph, Outputs, Result};
+
+use self::binding::Binding;
+use self::order::Task;
+use self::run::Run;
+use self::schedule::Schedule;
+use crate::view::View;
+
+pub(crate) struct CpuProgram {
+    graph: Graph,
+    schedule: Arc<Schedule>,
+}
+
+impl CpuProgram {
+    pub fn new(graph: Graph) -> Result<Self> {
+        Ok(Self { schedule: Schedule::new(&graph, &order::updates_last(&graph))?, graph })
+    }
+}
+
+impl Program for CpuProgram {
+    fn text(&self) -> String {
+        self.graph.to_string()
+    }
+
+    fn bind(&self, bindings: &Bindings) -> Result<Arc<dyn BoundProgram>> {
+        Ok(Arc::new(Bound { binding: Binding::new(&self.schedule, bindings)? }))
+    }
+}
+
+struct Bound {
+    binding: Binding,
+}
+
+impl BoundProgram for Bound {
+    fn nanoseconds(&self) -> usize {
+        self.binding.nanoseconds
+    }
+
+    /// The inputs stay in their slice, so each is a valid buffer whatever happens.
+    fn run(&self, inputs: &mut [Arc<dyn Buffer>], host: &dyn Host) -> Result<Vec<Value>> {
+        let gifts = inputs.iter_mut().filter_map(|input| View::of(Arc::get_mut(input)?).sole_memory()).collect();
+        let inputs = inputs.iter().map(|input| View::of(&**input));
+        inputs.clone().for_each(View::expect_reuse);
+        let outputs = Run::new(host, gifts).program(&self.binding, inputs)?;
+        outputs.into_iter().map(|output| Ok(run::to_value(output.detached()?))).collect()
+    }
+}
+
+/// Runs a graph without symbols once, as it stands.
+pub(crate) fn evaluate<'a>(graph: &Graph, inputs: impl ExactSizeIterator<Item = &'a View>) -> Result<Outputs<View>> {
+    let binding = Binding::new(&Schedule::new(graph, &Task::all_of(graph))?, &Bindings::new())?;
+    Ok(Run::new(&(), Vec::new()).program(&binding, inputs)?.into())
+}
