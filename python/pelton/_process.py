@@ -33,7 +33,10 @@ def get_num_threads() -> int:
 
 
 def memory_stats() -> dict[str, int]:
-    """The allocator's `live_bytes`, `peak_bytes` and `cached_bytes`. Queued work has not allocated its results yet."""
+    """The allocator's `live_bytes`, `peak_bytes` and `cached_bytes`, and its count of `allocations` so far.
+
+    Queued work has not allocated its results yet.
+    """
     return _core.memory_stats()
 
 

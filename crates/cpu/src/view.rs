@@ -141,6 +141,12 @@ impl View {
         }
     }
 
+    pub fn forget_packed(&self) {
+        if let Storage::Owned(_, packings) = &*self.storage {
+            packings.clear();
+        }
+    }
+
     /// What `pack` makes of these elements, if that is kept with them. It never is for memory that others may write.
     pub fn packed<T: Float>(
         &self,
@@ -151,9 +157,9 @@ impl View {
         packings.get(block.bytes(), &self.layout, role, pack)
     }
 
-    /// The same values in memory that no other library can write, copied only if need be.
+    /// The same values in memory that no other library can write and that is in no arena, copied only if need be.
     pub fn detached(self) -> Result<Self> {
-        if !self.is_shared() {
+        if matches!(&*self.storage, Storage::Owned(block, _) if !block.is_planned()) {
             return Ok(self);
         }
         let copy = self.distinct().copied_in(self.memory_order().into_iter())?.finish();
@@ -229,8 +235,8 @@ impl<'a> Operand<'a> {
     /// Write to it only once nothing can fail, and never while a slice from [`View::data`] of this operand lives.
     #[inline]
     pub fn reuse(self) -> Option<Output> {
-        if let (true, Storage::Owned(_, packings)) = (self.is_gift, &*self.view.storage) {
-            packings.clear();
+        if self.is_gift {
+            self.forget_packed();
         }
         self.is_gift.then(|| Output(self.view.clone()))
     }

@@ -1,7 +1,6 @@
 //! Max pooling of channels-last arrays, many channels at a time.
 
 use std::hint::select_unpredictable;
-use std::sync::OnceLock;
 
 use pelton_runtime::memory::{OutOfMemory, Scratch};
 use pelton_runtime::{DisjointSlice, pool};
@@ -49,11 +48,13 @@ pub fn max_pool<T: Element>(
     let [depth, height, width] = axes;
     let image_len = depth.input * height.input * width.input * channels;
     let most_taps: usize = axes.iter().map(|axis| axis.kernel.min(axis.input)).product();
-    let (positions, failure) = (DisjointSlice::new(positions), OnceLock::new());
-    pool::for_each_chunk(maxima, GRAIN.div_ceil(most_taps.max(1) * channels.max(8)) * channels, |first, maxima| {
-        let Ok(mut room) = Scratch::new(most_taps).map_err(|error| failure.set(error)) else { return };
-        // SAFETY: the chunks do not overlap.
-        let positions = unsafe { positions.slice(first..first + maxima.len()) };
+    let (len, grain) = (maxima.len(), GRAIN.div_ceil(most_taps.max(1) * channels.max(8)) * channels);
+    let (maxima, positions) = (DisjointSlice::new(maxima), DisjointSlice::new(positions));
+    let room = || Scratch::new(most_taps);
+    pool::for_each_range_in(len, grain, room, |range, room| {
+        let first = range.start;
+        // SAFETY: the ranges do not overlap.
+        let (maxima, positions) = unsafe { (maxima.slice(range.clone()), positions.slice(range)) };
         let mut results = maxima.chunks_exact_mut(channels).zip(positions.chunks_exact_mut(channels));
         let (mut row, mut first_column) = (first / channels / width.output, first / channels % width.output);
         tuned::<T, _>(
@@ -69,7 +70,7 @@ pub fn max_pool<T: Element>(
                         // Only at the borders does a window's shape differ from its neighbour's.
                         if listed[0] != slabs.count || listed[1] != lines.count || listed[2] != columns.count {
                             listed = [slabs.count, lines.count, columns.count];
-                            steps = list_steps(axes, listed, &mut room);
+                            steps = list_steps(axes, listed, room);
                         }
                         let corner = match steps {
                             [] => 0,
@@ -86,8 +87,7 @@ pub fn max_pool<T: Element>(
                 }
             },
         );
-    });
-    failure.into_inner().map_or(Ok(()), Err)
+    })
 }
 
 /// How far each tap of a window lies from its first, given their numbers along each axis.

@@ -1,7 +1,5 @@
 //! Sorting and searching in NumPy's order: NaN is the largest, and the two zeros are equal.
 
-use std::sync::OnceLock;
-
 use bytemuck::Pod;
 use pelton_runtime::memory::{OutOfMemory, Scratch};
 use pelton_runtime::{DisjointSlice, pool};
@@ -64,7 +62,7 @@ pub fn arg_sort<T: Ordered>(x: &[T], shape: Lines, descending: bool, out: &mut [
     }
 }
 
-fn sort_lines<Packed: Pod + Ord>(
+fn sort_lines<Packed: Pod + Ord + Send>(
     shape: Lines,
     pack: &(dyn Fn(usize, &mut [Packed]) + Sync),
     position: fn(Packed) -> i64,
@@ -73,19 +71,18 @@ fn sort_lines<Packed: Pod + Ord>(
     if out.is_empty() {
         return Ok(());
     }
-    let (out, failure) = (DisjointSlice::new(out), OnceLock::new());
-    pool::for_each_range(shape.count(), GRAIN / shape.len, |lines| match Scratch::new(shape.len) {
-        Ok(mut packed) => lines.for_each(|line| {
-            pack(line, &mut packed);
+    let out = DisjointSlice::new(out);
+    let room = || Scratch::new(shape.len);
+    pool::for_each_range_in(shape.count(), GRAIN / shape.len, room, |lines, packed| {
+        for line in lines {
+            pack(line, packed);
             packed.sort_unstable();
             for (&packed, at) in packed.iter().zip((shape.start(line)..).step_by(shape.columns)) {
                 // SAFETY: the element belongs to the task's own line.
                 unsafe { out.slice(at..at + 1)[0] = position(packed) };
             }
-        }),
-        Err(error) => _ = failure.set(error),
-    });
-    failure.into_inner().map_or(Ok(()), Err)
+        }
+    })
 }
 
 /// The place of each value in `sorted`, before or after its equals.

@@ -98,8 +98,14 @@ fn instruction_sets() -> Vec<&'static str> {
 
 #[pyfunction]
 fn memory_stats() -> BTreeMap<&'static str, usize> {
-    let memory::Stats { live_bytes, peak_bytes, cached_bytes } = memory::stats();
-    [("live_bytes", live_bytes), ("peak_bytes", peak_bytes), ("cached_bytes", cached_bytes)].into()
+    let memory::Stats { live_bytes, peak_bytes, cached_bytes, allocations } = memory::stats();
+    [
+        ("live_bytes", live_bytes),
+        ("peak_bytes", peak_bytes),
+        ("cached_bytes", cached_bytes),
+        ("allocations", allocations),
+    ]
+    .into()
 }
 
 #[pyfunction]

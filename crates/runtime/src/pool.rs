@@ -4,6 +4,7 @@
 //! operations that split the same rows find them in the same core's cache.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -15,6 +16,7 @@ use smallvec::SmallVec;
 
 use crate::DisjointSlice;
 use crate::fork::ProcessLocal;
+use crate::memory::{OutOfMemory, unplanned};
 use crate::sync::lock;
 
 pub const MOST_THREADS: usize = 1024;
@@ -23,6 +25,8 @@ const SPIN_BEFORE_PARKING: Duration = Duration::from_micros(400);
 
 static THREADS: AtomicUsize = AtomicUsize::new(0);
 static POOL: ProcessLocal<Pool> = ProcessLocal::new();
+
+thread_local!(static SEAT: Cell<usize> = const { Cell::new(0) });
 
 /// The threads that work on one job, the caller included: by default the least of affinity and the cgroup's quota.
 pub fn threads() -> usize {
@@ -50,6 +54,26 @@ pub fn for_each_range(len: usize, grain: usize, work: impl Fn(Range<usize>) + Sy
     for_each(len.div_ceil(grain), |task| work(task * grain..len.min((task + 1).saturating_mul(grain))));
 }
 
+/// As [`for_each_range`], lending each call a room to work in.
+///
+/// The rooms are made beforehand, one for each thread, so that they are part of the caller's memory plan.
+pub fn for_each_range_in<Room: Send>(
+    len: usize,
+    grain: usize,
+    make_room: impl Fn() -> Result<Room, OutOfMemory>,
+    work: impl Fn(Range<usize>, &mut Room) + Sync,
+) -> Result<(), OutOfMemory> {
+    let count = threads().min(len.div_ceil(grain.max(1)));
+    let rooms = (0..count).map(|_| make_room().map(Mutex::new)).collect::<Result<SmallVec<[_; 4]>, _>>()?;
+    for_each_range(len, grain, |range| {
+        // A thread's own room is in its cache. Another has it only where jobs nest, or the thread count has changed.
+        let own = SEAT.get() % count;
+        let free = rooms[own..].iter().chain(&rooms[..own]).find_map(|room| room.try_lock().ok());
+        work(range, &mut free.unwrap_or_else(|| lock(&rooms[own])));
+    });
+    Ok(())
+}
+
 /// Calls `work` on consecutive chunks of `grain` elements, with the index of each chunk's first element.
 #[inline]
 pub fn for_each_chunk<T: Send>(data: &mut [T], grain: usize, work: impl Fn(usize, &mut [T]) + Sync) {
@@ -58,7 +82,12 @@ pub fn for_each_chunk<T: Send>(data: &mut [T], grain: usize, work: impl Fn(usize
     for_each_range(len, grain, |range| work(range.start, unsafe { data.slice(range) }));
 }
 
+/// Which tasks fall to the caller is chance, so what they allocate cannot be planned.
 fn run(tasks: usize, work: &(dyn Fn(usize) + Sync)) {
+    unplanned(|| share_out(tasks, work));
+}
+
+fn share_out(tasks: usize, work: &(dyn Fn(usize) + Sync)) {
     let (pool, threads) = (POOL.get(), threads());
     // While another job has the workers, go on alone, and take them as soon as they are free.
     for next in 0..tasks {
@@ -149,6 +178,7 @@ impl Pool {
     }
 
     fn serve(&self, seat: usize) {
+        SEAT.set(seat);
         loop {
             let seen = self.jobs_posted.load(SeqCst);
             self.visitors.fetch_add(1, SeqCst);

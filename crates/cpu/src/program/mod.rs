@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use pelton_device::{BoundProgram, Buffer, Host, Program, Value};
 use pelton_ir::{Bindings, Graph, Outputs, Result};
+use pelton_runtime::memory::{Outcome, Planner};
 
 use self::binding::Binding;
 use self::order::Task;
@@ -35,12 +36,13 @@ impl Program for CpuProgram {
     }
 
     fn bind(&self, bindings: &Bindings) -> Result<Arc<dyn BoundProgram>> {
-        Ok(Arc::new(Bound { binding: Binding::new(&self.schedule, bindings)? }))
+        Ok(Arc::new(Bound { binding: Binding::new(&self.schedule, bindings)?, planner: Planner::default() }))
     }
 }
 
 struct Bound {
     binding: Binding,
+    planner: Planner,
 }
 
 impl BoundProgram for Bound {
@@ -53,8 +55,13 @@ impl BoundProgram for Bound {
         let gifts = inputs.iter_mut().filter_map(|input| View::of(Arc::get_mut(input)?).sole_memory()).collect();
         let inputs = inputs.iter().map(|input| View::of(&**input));
         inputs.clone().for_each(View::expect_reuse);
-        let outputs = Run::new(host, gifts).program(&self.binding, inputs)?;
-        outputs.into_iter().map(|output| Ok(run::to_value(output.detached()?))).collect()
+        let Outcome { result, has_strays } =
+            self.planner.run(|| Run::new(host, gifts).program(&self.binding, inputs.clone()));
+        if has_strays {
+            // A packed weight was planned to end with the weight's update, which has not happened in place.
+            inputs.for_each(View::forget_packed);
+        }
+        result?.into_iter().map(|output| Ok(run::to_value(output.detached()?))).collect()
     }
 }
 

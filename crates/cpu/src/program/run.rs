@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use pelton_device::{Host, Value};
 use pelton_ir::{Op, Outputs, Result, TensorType, bail, ensure};
+use pelton_runtime::memory::unplanned;
 use smallvec::SmallVec;
 
 use super::binding::Binding;
@@ -205,7 +206,7 @@ impl<'a> Run<'a> {
         let argument = |&operand: &Use| frame.take(operand).into_tensor().map(to_value);
         let arguments = step.operands.iter().map(argument).collect::<Result<_>>()?;
         let declared: Outputs<_> = step.results.iter().map(|result| types[result.ty as usize].clone()).collect();
-        let answers = self.host.call(function, arguments, &declared)?;
+        let answers = unplanned(|| self.host.call(function, arguments, &declared))?;
         let (found, count) = (answers.len(), declared.len());
         ensure!(found == count, Value, "host_callback: gave {found} results, not {count}");
         for ((answer, ty), &result) in answers.iter().zip(&declared).zip(&step.results) {

@@ -34,29 +34,35 @@ impl Attention<'_> {
         let key_grad = Output::new(out.key, sizes, keys, key_width);
         let value_grad = Output::new(out.value, sizes, keys, value_width);
 
-        for_each_task(sizes, sizes.all_heads() * shares, [queries, keys / shares], |units| {
-            let (mut for_queries, mut for_tile) = (Queries::buffers(sizes)?, Queries::tile_buffers(sizes)?);
-            for unit in units {
-                let (index, share) = (unit / shares, unit % shares);
-                let (head, log_sum_exp) = (self.head(index), row(log_sum_exp, index, queries));
-                let [grad, result] = [grad, result].map(|of| sizes.dense_rows(of, index, queries, value_width));
-                let mut all = Queries::new(head, grad, result, log_sum_exp, &mut for_queries);
-                if log_sum_exp.iter().any(|value| value.is_finite() && value.abs() >= COARSE_LOG_SUM_EXP) {
-                    all.recompute_softmax(sizes)?;
-                }
-                for keys in spans(0..keys, tile).skip(share).step_by(shares) {
-                    let [key_sums, value_sums] = all.meet(keys.clone(), tile, &mut for_tile);
-                    // SAFETY: each tile of each head belongs to one unit, which is visited once.
-                    unsafe {
-                        key_grad.copy(index, keys.clone(), key_sums);
-                        value_grad.copy(index, keys, value_sums);
+        let room = || Ok((Queries::buffers(sizes)?, Queries::tile_buffers(sizes)?));
+        for_each_task(
+            sizes,
+            sizes.all_heads() * shares,
+            [queries, keys / shares],
+            room,
+            |units, (for_queries, for_tile)| {
+                for unit in units {
+                    let (index, share) = (unit / shares, unit % shares);
+                    let (head, log_sum_exp) = (self.head(index), row(log_sum_exp, index, queries));
+                    let [grad, result] = [grad, result].map(|of| sizes.dense_rows(of, index, queries, value_width));
+                    let mut all = Queries::new(head, grad, result, log_sum_exp, for_queries);
+                    if log_sum_exp.iter().any(|value| value.is_finite() && value.abs() >= COARSE_LOG_SUM_EXP) {
+                        all.recompute_softmax(sizes)?;
                     }
+                    for keys in spans(0..keys, tile).skip(share).step_by(shares) {
+                        let [key_sums, value_sums] = all.meet(keys.clone(), tile, for_tile);
+                        // SAFETY: each tile of each head belongs to one unit, which is visited once.
+                        unsafe {
+                            key_grad.copy(index, keys.clone(), key_sums);
+                            value_grad.copy(index, keys, value_sums);
+                        }
+                    }
+                    // SAFETY: a unit has its head to itself within its share.
+                    unsafe { query_grads[share].copy(index, 0..queries, all.query_grad) };
                 }
-                // SAFETY: a unit has its head to itself within its share.
-                unsafe { query_grads[share].copy(index, 0..queries, all.query_grad) };
-            }
-            Ok(())
-        })?;
+                Ok(())
+            },
+        )?;
 
         for share in later_shares.chunks(len.max(1)) {
             pool::for_each_chunk(out.query, TASK_ELEMENTS, |first, totals| {

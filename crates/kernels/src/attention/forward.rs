@@ -21,8 +21,8 @@ impl Attention<'_> {
         assert_eq!(log_sum_exp.len(), sizes.all_heads() * queries);
         let (result, log_sum_exp) = (Output::new(result, sizes, queries, value_width), DisjointSlice::new(log_sum_exp));
         let blocks = queries.div_ceil(BLOCK);
-        for_each_task(sizes, sizes.all_heads() * blocks, [queries.min(BLOCK), keys], |units| {
-            let mut softmax = RunningSoftmax::new(sizes)?;
+        let room = || RunningSoftmax::new(sizes);
+        for_each_task(sizes, sizes.all_heads() * blocks, [queries.min(BLOCK), keys], room, |units, softmax| {
             for unit in units {
                 // Later queries see more keys, and the longest tasks should start first.
                 let (index, first) = (unit / blocks, (blocks - 1 - unit % blocks) * BLOCK);

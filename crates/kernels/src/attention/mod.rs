@@ -90,20 +90,21 @@ impl<'a> Attention<'a> {
 }
 
 /// Runs `work` on the pool over ranges of `0..units`, where a unit pairs about `queries` with `keys` in one head.
-fn for_each_task(
+fn for_each_task<Room: Send>(
     sizes: Sizes,
     units: usize,
     [queries, keys]: [usize; 2],
-    work: impl Fn(Range<usize>) -> Result<(), OutOfMemory> + Sync,
+    make_room: impl Fn() -> Result<Room, OutOfMemory>,
+    work: impl Fn(Range<usize>, &mut Room) -> Result<(), OutOfMemory> + Sync,
 ) -> Result<(), OutOfMemory> {
     // With few queries, the time goes into reading the keys.
     let unit_work = (queries + 8).saturating_mul(keys + 8).saturating_mul(sizes.key_width + sizes.value_width + 8);
     let failure = OnceLock::new();
-    pool::for_each_range(units, TASK_WORK.div_ceil(unit_work), |units| {
-        if let Err(error) = work(units) {
+    pool::for_each_range_in(units, TASK_WORK.div_ceil(unit_work), make_room, |units, room| {
+        if let Err(error) = work(units, room) {
             failure.get_or_init(|| error);
         }
-    });
+    })?;
     failure.into_inner().map_or(Ok(()), Err)
 }
 

@@ -1,7 +1,6 @@
 //! Regions of positions, and the zero-padded copy of the source that a region reads.
 
 use std::ops::Range;
-use std::sync::OnceLock;
 
 use pelton_runtime::memory::{OutOfMemory, Scratch};
 use pelton_runtime::pool;
@@ -94,19 +93,16 @@ impl<'a> Regions<'a> {
         extra: usize,
         work: impl Fn(usize, &mut [T], &mut [T]) + Sync,
     ) -> Result<(), OutOfMemory> {
-        let (len, failure) = (self.window_len.saturating_add(extra + T::routines().lanes), OnceLock::new());
-        pool::for_each_range(tasks, grain, |tasks| {
-            let run = |memory: &mut [T]| {
-                let (extra, room) = memory.split_at_mut(extra);
-                tasks.for_each(|task| work(task, extra, room));
-            };
-            if len <= WORKSPACE_BYTES / size_of::<T>() {
-                with_workspace(run);
-            } else if let Err(error) = Scratch::new(len).map(|mut memory| run(&mut memory)) {
-                _ = failure.set(error);
-            }
-        });
-        failure.into_inner().map_or(Ok(()), Err)
+        let len = self.window_len.saturating_add(extra + T::routines().lanes);
+        let run = |tasks: Range<usize>, memory: &mut [T]| {
+            let (extra, room) = memory.split_at_mut(extra);
+            tasks.for_each(|task| work(task, extra, room));
+        };
+        if len > WORKSPACE_BYTES / size_of::<T>() {
+            return pool::for_each_range_in(tasks, grain, || Scratch::new(len), |tasks, memory| run(tasks, memory));
+        }
+        pool::for_each_range(tasks, grain, |tasks| with_workspace(|memory| run(tasks, memory)));
+        Ok(())
     }
 
     /// What `region` reads of the given channels, copied to `room` if it needs padding.

@@ -1,26 +1,26 @@
 //! A bounded caching allocator. A fresh large block costs a page fault every 4 KiB, so freed ones are kept for reuse.
 
+mod cache;
+mod plan;
+mod planner;
+
 use std::alloc::Layout;
-use std::collections::VecDeque;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
-use std::sync::Mutex;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytemuck::Pod;
 
-use crate::pages::{self, PAGE};
+use self::cache::{CACHE, Mapping, size_class};
+use self::planner::Arena;
+pub use self::planner::{Outcome, Planner, unplanned};
 use crate::sync::lock;
 
 pub const ALIGNMENT: usize = 64;
 /// Smaller blocks come from the system's allocator, which caches them well.
 const SMALLEST_MAPPED: usize = 64 << 10;
-/// Live and cached bytes together stay under the most that was ever live, times this, plus the slack.
-const FOOTPRINT_FACTOR: usize = 2;
-const FOOTPRINT_SLACK: usize = 16 << 20;
-const MOST_CACHED_BYTES: usize = 2 << 30;
-const MOST_CACHED_BLOCKS: usize = 4096;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[error("cannot allocate {bytes} bytes; use smaller tensors or free some")]
@@ -34,67 +34,38 @@ pub struct Stats {
     /// The most that was live since the start or [`reset_peak`].
     pub peak_bytes: usize,
     pub cached_bytes: usize,
+    /// How many blocks have been taken from the allocator, cached or not. An arena counts only when it is made.
+    pub allocations: usize,
 }
 
 static LIVE: AtomicUsize = AtomicUsize::new(0);
 static PEAK: AtomicUsize = AtomicUsize::new(0);
-static CACHE: Mutex<Cache> = Mutex::new(Cache { free: VecDeque::new(), bytes: 0 });
+static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 
 pub fn stats() -> Stats {
-    Stats { live_bytes: LIVE.load(Relaxed), peak_bytes: PEAK.load(Relaxed), cached_bytes: lock(&CACHE).bytes }
+    Stats {
+        live_bytes: LIVE.load(Relaxed),
+        peak_bytes: PEAK.load(Relaxed),
+        cached_bytes: lock(&CACHE).bytes(),
+        allocations: ALLOCATIONS.load(Relaxed),
+    }
 }
 
 pub fn reset_peak() {
     PEAK.store(LIVE.load(Relaxed), Relaxed);
 }
 
-/// Gives all cached blocks back to the operating system.
+/// Gives all cached blocks and idle arenas back to the operating system.
 pub fn empty_cache() {
     lock(&CACHE).shrink_to(0);
 }
 
-struct Mapping {
-    start: NonNull<u8>,
-    bytes: usize,
-}
-
-// SAFETY: a mapping is plain memory with one owner.
-unsafe impl Send for Mapping {}
-
-/// Free mappings, oldest first. The newest that fits is reused, since it may still be in the processor's cache.
-struct Cache {
-    free: VecDeque<Mapping>,
-    bytes: usize,
-}
-
-impl Cache {
-    fn take(&mut self, bytes: usize) -> Option<Mapping> {
-        let at = self.free.iter().rposition(|mapping| mapping.bytes == bytes)?;
-        self.bytes -= bytes;
-        self.free.remove(at)
+#[inline]
+fn add_live(bytes: usize) {
+    let live = LIVE.fetch_add(bytes, Relaxed) + bytes;
+    if live > PEAK.load(Relaxed) {
+        PEAK.fetch_max(live, Relaxed);
     }
-
-    fn put(&mut self, mapping: Mapping) {
-        self.bytes += mapping.bytes;
-        self.free.push_back(mapping);
-        let footprint = PEAK.load(Relaxed).saturating_mul(FOOTPRINT_FACTOR).saturating_add(FOOTPRINT_SLACK);
-        self.shrink_to(footprint.saturating_sub(LIVE.load(Relaxed)).min(MOST_CACHED_BYTES));
-    }
-
-    fn shrink_to(&mut self, bytes: usize) {
-        while (self.bytes > bytes || self.free.len() > MOST_CACHED_BLOCKS)
-            && let Some(oldest) = self.free.pop_front()
-        {
-            self.bytes -= oldest.bytes;
-            // SAFETY: the cache owned this mapping, and has forgotten it.
-            unsafe { pages::unmap(oldest.start, oldest.bytes) };
-        }
-    }
-}
-
-/// Rounds up to one of eight sizes per power of two, so that similar requests share blocks.
-fn size_class(bytes: usize) -> Option<usize> {
-    bytes.checked_next_multiple_of(((1 << bytes.ilog2()) / 8).max(PAGE))
 }
 
 /// Aligned by hand, because the system's aligned allocation is several times slower than its plain one.
@@ -106,6 +77,7 @@ fn small_layout(bytes: usize) -> Layout {
 pub struct Block {
     allocation: NonNull<u8>,
     bytes: usize,
+    arena: Option<Arc<Arena>>,
 }
 
 // SAFETY: a block is plain memory with one owner; it hands out only raw pointers.
@@ -116,6 +88,11 @@ unsafe impl Sync for Block {}
 impl Block {
     #[inline]
     pub fn new(bytes: usize) -> Result<Self, OutOfMemory> {
+        planner::take(bytes)
+    }
+
+    #[inline]
+    fn allocate(bytes: usize) -> Result<Self, OutOfMemory> {
         let allocation = if bytes < SMALLEST_MAPPED {
             // SAFETY: the layout is never empty.
             NonNull::new(unsafe { std::alloc::alloc(small_layout(bytes)) })
@@ -123,20 +100,21 @@ impl Block {
             Self::map(bytes)
         };
         let allocation = allocation.ok_or(OutOfMemory { bytes })?;
-        let live = LIVE.fetch_add(bytes, Relaxed) + bytes;
-        if live > PEAK.load(Relaxed) {
-            PEAK.fetch_max(live, Relaxed);
-        }
-        Ok(Self { allocation, bytes })
+        add_live(bytes);
+        ALLOCATIONS.fetch_add(1, Relaxed);
+        Ok(Self { allocation, bytes, arena: None })
     }
 
     fn map(bytes: usize) -> Option<NonNull<u8>> {
         let class = size_class(bytes)?;
-        let cached = lock(&CACHE).take(class);
-        cached.map(|mapping| mapping.start).or_else(|| pages::map(class)).or_else(|| {
-            empty_cache();
-            pages::map(class)
-        })
+        let cached = lock(&CACHE).take_block(class);
+        Some(cached.or_else(|| Mapping::new(class))?.start)
+    }
+
+    /// Whether it lies in an arena, all of which it keeps alive. What must outlast a run is better copied.
+    #[inline]
+    pub fn is_planned(&self) -> bool {
+        self.arena.is_some()
     }
 
     #[inline]
@@ -153,12 +131,16 @@ impl Block {
 impl Drop for Block {
     #[inline]
     fn drop(&mut self) {
+        planner::note_free(self);
+        if self.is_planned() {
+            return;
+        }
         LIVE.fetch_sub(self.bytes, Relaxed);
         if self.bytes < SMALLEST_MAPPED {
-            // SAFETY: `new` allocated it with this layout.
+            // SAFETY: `allocate` made it with this layout.
             unsafe { std::alloc::dealloc(self.allocation.as_ptr(), small_layout(self.bytes)) };
         } else if let Some(bytes) = size_class(self.bytes) {
-            lock(&CACHE).put(Mapping { start: self.allocation, bytes });
+            lock(&CACHE).put_block(Mapping { start: self.allocation, bytes });
         }
     }
 }
@@ -200,6 +182,7 @@ impl<T: Pod> DerefMut for Scratch<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::pages::PAGE;
 
     #[test]
     fn blocks_are_aligned_and_writable_to_their_end() {

@@ -1,0 +1,195 @@
+//! Serves work that repeats from one arena.
+//!
+//! A run records the blocks that its thread takes and frees, and the next run gets a plan made from that record. It is
+//! followed only while every event is the planned one, so no two live blocks can overlap, whatever the work does. From
+//! the first difference on, blocks come from the allocator.
+
+use std::cell::Cell;
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use super::cache::{CACHE, Mapping, size_class};
+use super::plan::{Event, Plan};
+use super::{ALLOCATIONS, Block, LIVE, OutOfMemory, add_live};
+use crate::sync::lock;
+
+/// Later events are neither recorded nor planned, which bounds the cost of a long loop.
+const MOST_EVENTS: usize = 1 << 16;
+/// Work that keeps leaving its plans runs without one for longer and longer: for `2^misses / 8` runs.
+const MOST_MISSES: u32 = 10;
+
+thread_local!(static CURRENT: Cell<Option<NonNull<Run>>> = const { Cell::new(None) });
+
+/// What is known of one piece of work.
+#[derive(Default)]
+pub struct Planner(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    /// Planned when the next run starts, since much work is run only once.
+    record: Option<Vec<Event<usize>>>,
+    plan: Option<Arc<Plan>>,
+    misses: u32,
+    runs_to_skip: usize,
+}
+
+pub struct Outcome<T, E> {
+    pub result: Result<T, E>,
+    /// Whether blocks that are still live keep the arena from being used again. See [`Block::is_planned`].
+    pub has_strays: bool,
+}
+
+impl Planner {
+    /// A run that fails teaches it nothing.
+    pub fn run<T, E>(&self, work: impl FnOnce() -> Result<T, E>) -> Outcome<T, E> {
+        let Some(mut run) = self.start() else { return Outcome { result: unplanned(work), has_strays: false } };
+        let result = with_current(Some(NonNull::from(&mut run)), work);
+        let has_strays = run.arena.as_ref().is_some_and(|arena| Arc::strong_count(arena) > 1);
+        if result.is_ok() {
+            self.learn(run);
+        }
+        Outcome { result, has_strays }
+    }
+
+    /// Never waits for the lock, which after a fork may be held for ever.
+    fn start(&self) -> Option<Run> {
+        let plan = {
+            let mut state = self.0.try_lock().ok()?;
+            if state.runs_to_skip > 0 {
+                state.runs_to_skip -= 1;
+                return None;
+            }
+            if let Some(record) = state.record.take() {
+                state.plan = Some(Arc::new(Plan::new(&record)));
+            }
+            state.plan.clone()
+        };
+        let arena = match &plan {
+            Some(plan) if plan.bytes > 0 => Some(Arena::new(plan.bytes)?),
+            _ => None,
+        };
+        let record = Vec::with_capacity(plan.as_ref().map_or(0, |plan| plan.events.len()));
+        Some(Run { record, is_on_plan: plan.is_some(), plan, arena })
+    }
+
+    fn learn(&self, Run { record, plan, is_on_plan, .. }: Run) {
+        let Ok(mut state) = self.0.try_lock() else { return };
+        if plan.as_ref().is_some_and(|plan| is_on_plan && plan.events.len() == record.len()) {
+            state.misses = state.misses.saturating_sub(1);
+            return;
+        }
+        let misses = (state.misses + u32::from(plan.is_some())).min(MOST_MISSES);
+        *state = State { record: Some(record), plan: None, misses, runs_to_skip: (1 << misses) / 8 };
+    }
+}
+
+/// Runs `work` apart from this thread's plan: for what differs from run to run, or keeps the blocks that it takes.
+#[inline]
+pub fn unplanned<T>(work: impl FnOnce() -> T) -> T {
+    with_current(None, work)
+}
+
+#[inline]
+fn with_current<T>(run: Option<NonNull<Run>>, work: impl FnOnce() -> T) -> T {
+    struct Restore(Option<NonNull<Run>>);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            CURRENT.set(self.0);
+        }
+    }
+
+    let _restore = Restore(CURRENT.replace(run));
+    work()
+}
+
+/// Takes a block on behalf of this thread's run, if there is one.
+#[inline]
+pub(super) fn take(bytes: usize) -> Result<Block, OutOfMemory> {
+    match CURRENT.get() {
+        // SAFETY: a run outlives the time that it is current, and its methods neither take nor free a `Block`.
+        Some(mut run) => unsafe { run.as_mut() }.take(bytes),
+        None => Block::allocate(bytes),
+    }
+}
+
+#[inline]
+pub(super) fn note_free(block: &Block) {
+    if let Some(mut run) = CURRENT.get() {
+        // SAFETY: as in `take`.
+        unsafe { run.as_mut() }.note_free(block);
+    }
+}
+
+struct Run {
+    record: Vec<Event<usize>>,
+    plan: Option<Arc<Plan>>,
+    arena: Option<Arc<Arena>>,
+    is_on_plan: bool,
+}
+
+impl Run {
+    fn take(&mut self, bytes: usize) -> Result<Block, OutOfMemory> {
+        if self.record.len() == MOST_EVENTS {
+            return Block::allocate(bytes);
+        }
+        let offset = match self.expected() {
+            Some(Event::Take { bytes: planned, at }) if planned == bytes => at,
+            _ => {
+                self.is_on_plan = false;
+                None
+            }
+        };
+        let block = match offset.zip(self.arena.as_ref()) {
+            Some((offset, arena)) => {
+                // SAFETY: the plan's blocks lie within the arena.
+                Block { allocation: unsafe { arena.mapping.start.add(offset) }, bytes, arena: Some(arena.clone()) }
+            }
+            None => Block::allocate(bytes)?,
+        };
+        self.record.push(Event::Take { bytes, at: block.allocation.addr().get() });
+        Ok(block)
+    }
+
+    fn note_free(&mut self, block: &Block) {
+        if self.record.len() == MOST_EVENTS {
+            return;
+        }
+        let address = block.allocation.addr().get();
+        let own = block.arena.as_ref().zip(self.arena.as_ref()).filter(|(theirs, ours)| Arc::ptr_eq(theirs, ours));
+        let offset = own.map(|(arena, _)| address - arena.mapping.start.addr().get());
+        self.is_on_plan = self.expected() == Some(Event::Free { at: offset });
+        self.record.push(Event::Free { at: address });
+    }
+
+    fn expected(&self) -> Option<Event<Option<usize>>> {
+        self.plan.as_ref().filter(|_| self.is_on_plan)?.events.get(self.record.len()).copied()
+    }
+}
+
+/// Live as a whole from the start of a run until the run and all its blocks are gone, and cached after that.
+pub(super) struct Arena {
+    mapping: Mapping,
+    bytes: usize,
+}
+
+impl Arena {
+    fn new(bytes: usize) -> Option<Arc<Self>> {
+        let cached = lock(&CACHE).take_arena(bytes);
+        let fresh = || Mapping::new(size_class(bytes)?).inspect(|_| _ = ALLOCATIONS.fetch_add(1, Relaxed));
+        let mapping = cached.or_else(fresh)?;
+        lock(&CACHE).unused += mapping.bytes - bytes;
+        add_live(bytes);
+        Some(Arc::new(Self { mapping, bytes }))
+    }
+}
+
+impl Drop for Arena {
+    fn drop(&mut self) {
+        LIVE.fetch_sub(self.bytes, Relaxed);
+        let mut cache = lock(&CACHE);
+        cache.unused -= self.mapping.bytes - self.bytes;
+        cache.put_arena(self.mapping);
+    }
+}
