@@ -253,3 +253,34 @@ def test_errors(call, kind, message):
     with pytest.raises(kind, match=message) as caught:
         eval(call, {"pt": pt, "np": np, "x": pt.ones((2, 3)), "endless": endless})
     assert isinstance(caught.value, pt.Error)
+
+
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("kind", ["distinct", "ties", "sparse", "infinite", "integers", "bool"])
+@pytest.mark.parametrize(("shape", "axis", "k"), [((20_011,), 0, 50), ((3, 70_000), 1, 2), ((4, 1333, 5), 1, 5)])
+def test_topk_of_a_long_axis_is_the_start_of_a_stable_sort(shape, axis, k, kind, largest):
+    rng = np.random.default_rng(0)
+    x = {
+        "distinct": lambda: rng.normal(size=shape),
+        "ties": lambda: rng.choice([-1.0, -0.0, 0.0, 1.0], shape, p=[0.001, 0.499, 0.499, 0.001]),
+        "sparse": lambda: np.where(rng.random(shape) < 0.002, np.nan, rng.normal(size=shape)),
+        "infinite": lambda: rng.choice([np.nan, np.inf, 1.0], shape, p=[0.99, 0.009, 0.001]),
+        "integers": lambda: np.arange(np.prod(shape)).reshape(shape) // 3,
+        "bool": lambda: rng.random(shape) < 0.002,
+    }[kind]()
+    ranks = np.unique(x, return_inverse=True)[1].reshape(shape)
+    expected = np.argsort(-ranks if largest else ranks, axis, kind="stable").take(range(k), axis)
+    values, indices = pt.topk(x, k, axis, largest)
+    np.testing.assert_array_equal(indices.numpy(), expected, strict=True)
+    np.testing.assert_array_equal(values.numpy(), np.take_along_axis(x, expected, axis), strict=True)
+
+
+def test_a_second_tensor_is_not_taken_for_the_axis_of_max():
+    with pytest.raises(pt.errors.DTypeError, match="maximum"):
+        pt.max(pt.ones((2, 3)), pt.asarray(0))
+
+
+def test_from_dlpack_refuses_what_is_no_array():
+    with pytest.raises(AttributeError, match="asarray") as caught:
+        pt.from_dlpack([1, 2])
+    assert isinstance(caught.value, pt.Error)

@@ -18,6 +18,10 @@ __all__ = [
 ]  # fmt: skip
 
 
+class _NotAnArrayError(DTypeError, AttributeError):
+    """The standard has `from_dlpack` raise an AttributeError, and a wrong type is a TypeError everywhere else."""
+
+
 def as_tensor(x: Operand) -> Tensor:
     return x if isinstance(x, Tensor) else host.from_object(x, None, False)
 
@@ -57,6 +61,8 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
     """A tensor from another library's array on the CPU. It shares the memory where it can, unless `copy=True`."""
     if isinstance(x, Tensor):
         return asarray(x.detach(), device=device, copy=copy)
+    if not hasattr(x, "__dlpack__"):
+        raise _NotAnArrayError(f"from_dlpack: a {type(x).__name__} has no __dlpack__ method; use asarray")
     array = np.from_dlpack(x)
     return asarray(array, device=device, copy=not host.can_share(array) if copy is None else copy)
 

@@ -114,8 +114,10 @@ def stack(arrays: Iterable[Operand], /, axis: int = 0) -> Tensor:
     if len(shapes) != 1:
         raise InvalidValueError(f"stack: needs one or more arrays of the same shape, but the shapes are {shapes}")
     axis = axis_index("stack", axis, len(shapes[0]) + 1)
-    shape = (*shapes[0][:axis], 1, *shapes[0][axis:])
-    return _core.concat([part.reshape(shape) for part in parts], axis)
+    before, after = shapes[0][:axis], shapes[0][axis:]
+    if not after:
+        parts = [part.reshape(*before, 1) for part in parts]
+    return _core.concat(parts, axis).reshape(*before, len(parts), *after)
 
 
 def unstack(x: Operand, /, axis: int = 0) -> tuple[Tensor, ...]:

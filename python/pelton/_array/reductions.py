@@ -20,7 +20,7 @@ from pelton._array.creation import as_tensor
 from pelton._array.dtypes import as_dtype, cast, widened
 from pelton._array.elementwise import exp, isclose, isfinite, log, promoted, sqrt, truth
 from pelton._core import DType, Tensor
-from pelton.errors import InvalidValueError
+from pelton.errors import DTypeError, InvalidValueError
 
 __all__ = [
     "all", "allclose", "any", "count_nonzero", "cumsum", "cumulative_prod", "cumulative_sum", "diff", "logsumexp",
@@ -52,14 +52,20 @@ def mean(x: Operand, /, axis: Axes = None, *, dtype: DType | None = None, keepdi
     return _reduce_as("mean", x, axis, dtype, keepdims)
 
 
+def _extreme(name: Literal["max", "min"], x: Operand, axis: Axes, keepdims: bool) -> Tensor:
+    if isinstance(axis, Tensor):
+        raise DTypeError(f"{name}: the second argument is an axis, not a tensor; to compare two, use {name}imum(x, y)")
+    return _core.reduce(name, as_tensor(x), axis, keepdims)
+
+
 def max(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The largest value over some axes. Ties share the gradient equally."""
-    return _core.reduce("max", as_tensor(x), axis, keepdims)
+    return _extreme("max", x, axis, keepdims)
 
 
 def min(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The smallest value over some axes. Ties share the gradient equally."""
-    return _core.reduce("min", as_tensor(x), axis, keepdims)
+    return _extreme("min", x, axis, keepdims)
 
 
 def count_nonzero(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
