@@ -29,7 +29,7 @@ def test_calls_in_pytorchs_style(call, meaning):
         "x.T, x.mT, x.transpose(), x.transpose(2, 0, 1), m.transpose((0, 1)), x.ravel(), x.copy()",
         "x.sum(), x.sum(1), x.mean(axis=(0, 1), keepdims=True), x.prod(0), i.sum(dtype='int8')",
         "x.max(), x.max(axis=1), x.min((0, 2), keepdims=True), x.argmin(), x.argmax(1), mask.any(), mask.all(0)",
-        "x.var(), x.std(axis=1), x.var(1, ddof=1), x.std(axis=(0, 1), keepdims=True)",
+        "x.var(), x.std(axis=1), x.var(1, ddof=1), x.std(axis=(0, 1), keepdims=True), x.std(1, keepdims=True)",
         "x.cumsum(), m.cumprod(), x.argsort(axis=1), x.take(v, axis=1), x.take(v), x.repeat(2, axis=0)",
         "x.clip(1, 1.5), x.round(), x.round(1), x.astype('int8'), x.astype(np.float64), x.dot(m.T), x[:1].squeeze()",
         "np.sum(x), np.mean(x, 0), np.max(x, 1), np.var(x, 1), np.all(mask), np.transpose(x), np.exp(x)",
@@ -203,3 +203,16 @@ def test_a_duplicate_of_shared_memory_is_not_shared():
 
 def test_functions_and_dtypes_pickle_by_name():
     assert pickled([pt.exp, pt.add, pt.sum, pt.int8]) == [pt.exp, pt.add, pt.sum, pt.int8]
+
+
+@pytest.mark.parametrize("call", ["x.mm(y.mT)", "m.bmm(m.T)", "x.bmm(y[:1].mT)", "m.index_add(0, v, m[:1])"])
+def test_methods_that_do_not_broadcast_in_pytorch_refuse_to(call):
+    with pytest.raises(pt.errors.InvalidValueError, match=call[2:].partition("(")[0]):
+        eval(call, operands(pt.asarray))
+
+
+def test_index_add_passes_gradients_to_both_operands():
+    x, source = pt.zeros((3, 2), requires_grad=True), pt.ones((3, 2), requires_grad=True)
+    seed = np.arange(6, dtype=np.float32).reshape(3, 2)
+    x.index_add(0, pt.asarray([2, 0, 2]), source, alpha=3).backward(seed)
+    assert_same((x.grad, source.grad), (seed, 3 * seed[[2, 0, 2]]))

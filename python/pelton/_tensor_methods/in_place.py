@@ -80,6 +80,10 @@ class InPlaceMethods:
         """Takes each element's absolute value."""
         return self.copy_(abs(self))
 
+    def sign_(self: _Tensor) -> _Tensor:
+        """Takes each element's sign."""
+        return self.copy_(self.sign())
+
     def relu_(self: _Tensor) -> _Tensor:
         """Sets each negative element to zero."""
         return _store("relu_", self, self.relu())
@@ -91,6 +95,18 @@ class InPlaceMethods:
     def exp_(self: _Tensor) -> _Tensor:
         """Takes each element's exponential."""
         return _store("exp_", self, self.exp())
+
+    def log_(self: _Tensor) -> _Tensor:
+        """Takes each element's natural logarithm."""
+        return _store("log_", self, self.log())
+
+    def sigmoid_(self: _Tensor) -> _Tensor:
+        """Takes each element's sigmoid."""
+        return _store("sigmoid_", self, self.sigmoid())
+
+    def tanh_(self: _Tensor) -> _Tensor:
+        """Takes each element's hyperbolic tangent."""
+        return _store("tanh_", self, self.tanh())
 
     def clamp_(self: _Tensor, min: Operand | None = None, max: Operand | None = None) -> _Tensor:
         """Limits the values to a range."""
@@ -113,6 +129,10 @@ class InPlaceMethods:
     def scatter_add_(self: _Tensor, dim: int, index: Tensor, src: Operand) -> _Tensor:
         """Adds to the elements that `gather` would read."""
         return self.copy_(self.scatter_add(dim, index, src))
+
+    def index_add_(self: _Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> _Tensor:
+        """Adds `alpha * source` to the slices that `index_select` would read."""
+        return self.copy_(self.index_add(dim, index, source, alpha=alpha))
 
     def uniform_(self: _Tensor, a: float = 0.0, b: float = 1.0) -> _Tensor:
         """Fills with numbers drawn evenly from `a` to `b`."""

@@ -46,6 +46,8 @@ def _ambiguous(call: str, remedy: str) -> DTypeError:
 def _extreme(
     name: Literal["max", "min"], x: Tensor, unnamed: tuple[Any, ...], axis: Axes, keepdims: bool, spellings: Spellings
 ) -> Any:
+    if len(unnamed) == 1 and axis is None and list(spellings) == ["keepdim"]:
+        unnamed, spellings = (), Spellings(dim=unnamed[0], keepdim=spellings["keepdim"])
     if unnamed:
         if len(unnamed) > 1 or axis is not None or not isinstance(unnamed[0], tuple | None):
             remedy = f"{name}(axis=) for values, {name}(dim=) for values and indices, or pelton.{name}imum(x, y)"
@@ -77,11 +79,11 @@ def _dispersion(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         stated = [each for each in (correction, ddof, unbiased) if each is not None]
         if len(stated) > 1:
             raise DTypeError(f"{name}: correction, ddof and unbiased say the same thing; give one of them")
+        is_torch_call = "dim" in spellings or "keepdim" in spellings
         if unnamed:
-            if len(unnamed) > 1 or axis is not None or not stated:
+            if len(unnamed) > 1 or axis is not None or not (stated or is_torch_call or keepdims):
                 raise _ambiguous(f"{name}(a)", f"{name}(axis=) to divide by n, {name}(dim=) by n - 1, or correction=")
             axis = unnamed[0]
-        is_torch_call = "dim" in spellings or "keepdim" in spellings
         axis, keepdims = respelled(name, axis, keepdims, spellings)
         x = x if dtype is None else x.astype(dtype, copy=False)
         return function(x, axis, correction=stated[0] if stated else is_torch_call, keepdims=keepdims)

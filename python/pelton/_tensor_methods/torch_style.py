@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pelton import _core, linalg
-from pelton._array import creation, dtypes, elementwise, manipulation, products, reductions, searching
+from pelton._array import creation, dtypes, elementwise, manipulation, products, random, reductions, searching
 from pelton._array.arguments import Axes, DeviceLike, Ints, Number, Operand, along, axis_index, check_device, spread
 from pelton._array.dtypes import as_dtype, cast, widened
 from pelton._core import Device, DType, Tensor
@@ -39,6 +39,14 @@ def _scatter(operation: str, x: Tensor, dim: int, index: Tensor, source: Operand
     whole = _core.copy(x)
     whole[corner] = part
     return whole
+
+
+def _product(operation: str, ndim: int, a: Tensor, b: Tensor) -> Tensor:
+    if a.ndim != ndim or b.ndim != ndim or a.shape[:-2] != b.shape[:-2]:
+        raise InvalidValueError(
+            f"{operation}: needs {ndim} dimensions each, and does not broadcast {a.shape} and {b.shape}; use @"
+        )
+    return a @ b
 
 
 def _creator(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -73,7 +81,11 @@ class TorchMethods:
     eq, ne, lt, le = elementwise.equal, elementwise.not_equal, elementwise.less, elementwise.less_equal
     gt, ge, logical_not = elementwise.greater, elementwise.greater_equal, elementwise.logical_not
     matmul, softmax, logsumexp, topk = products.matmul, reductions.softmax, reductions.logsumexp, searching.topk
-    movedim = manipulation.moveaxis
+    asin, acos, atan, atan2 = elementwise.asin, elementwise.acos, elementwise.atan, elementwise.atan2
+    sinh, cosh, asinh = elementwise.sinh, elementwise.cosh, elementwise.asinh
+    acosh, atanh = elementwise.acosh, elementwise.atanh
+    logical_and, logical_or, logical_xor = elementwise.logical_and, elementwise.logical_or, elementwise.logical_xor
+    movedim, multinomial = manipulation.moveaxis, random.multinomial
     amax, amin = reduction_method(reductions.max), reduction_method(reductions.min)
     new_zeros, new_ones, new_empty = _creator(creation.zeros), _creator(creation.ones), _creator(creation.empty)
 
@@ -110,6 +122,8 @@ class TorchMethods:
     def view_as(self: Tensor, other: Tensor) -> Tensor:
         """A view in the shape of `other`."""
         return self.reshape(other.shape)
+
+    reshape_as = view_as
 
     def permute(self: Tensor, *dims: Ints) -> Tensor:
         """A view whose axis `i` is axis `dims[i]` of this tensor."""
@@ -170,8 +184,8 @@ class TorchMethods:
         return manipulation.unstack(self, dim)
 
     def flip(self: Tensor, *unnamed: Ints, dims: Ints = ()) -> Tensor:
-        """A view with the order reversed along some axes."""
-        return manipulation.flip(self, spread("flip", unnamed) + spread("flip", [dims]))
+        """The order reversed along some axes. As in PyTorch, and unlike `pelton.flip`, the result is no view."""
+        return _core.snapshot(manipulation.flip(self, spread("flip", unnamed) + spread("flip", [dims])))
 
     def roll(self: Tensor, shifts: Ints, dims: Axes = None) -> Tensor:
         """Shifts elements, and brings those that leave at one end in at the other."""
@@ -226,6 +240,18 @@ class TorchMethods:
         """A copy with `src` added to the elements that `gather` would read. Repeated positions accumulate."""
         return _scatter("scatter_add", self, dim, index, src, True)
 
+    def index_add(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:
+        """A copy with `alpha * source` added to the slices that `index_select` would read. Repeats accumulate."""
+        axis = axis_index("index_add", dim, self.ndim)
+        before, after = self.shape[:axis], self.shape[axis + 1 :]
+        if index.ndim > 1 or source.shape != (*before, index.numel(), *after):
+            raise InvalidValueError(
+                f"index_add: the index {index.shape} must be a vector, and the source {source.shape} must have "
+                f"one slice along axis {dim} of shape {self.shape} for each of its entries"
+            )
+        places = _core.check_indices(index, self.shape[axis]).reshape(*[1] * axis, index.numel(), *[1] * len(after))
+        return _core.put_along_axis(self, places, scaled(source, alpha), axis, True)
+
     def add(self: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
         """`self + alpha * other`."""
         return self + scaled(other, alpha)
@@ -234,10 +260,29 @@ class TorchMethods:
         """`self - alpha * other`."""
         return self - scaled(other, alpha)
 
+    def mm(self: Tensor, mat2: Tensor) -> Tensor:
+        """The product of two matrices."""
+        return _product("mm", 2, self, mat2)
+
+    def bmm(self: Tensor, mat2: Tensor) -> Tensor:
+        """The products of two equally long batches of matrices."""
+        return _product("bmm", 3, self, mat2)
+
+    def clamp_min(self: Tensor, min: Operand) -> Tensor:
+        """`clamp` from below only."""
+        return elementwise.clip(self, min, None)
+
+    def clamp_max(self: Tensor, max: Operand) -> Tensor:
+        """`clamp` from above only."""
+        return elementwise.clip(self, None, max)
+
     def lerp(self: Tensor, end: Operand, weight: Operand) -> Tensor:
         """`self + weight * (end - self)`, which is exact at both ends."""
         (start, dtype), (end, _) = map(widened, elementwise.promoted(self, end))
-        weight, gap = creation.asarray(weight, start.dtype), end - start
+        gap = end - start
+        if type(weight) is float:
+            return cast(start + gap * weight if weight < 0.5 else end - gap * (1 - weight), dtype)
+        weight = creation.asarray(weight, start.dtype)
         return cast(_core.where(weight < 0.5, start + gap * weight, end - gap * (1 - weight)), dtype)
 
     def relu(self: Tensor) -> Tensor:
