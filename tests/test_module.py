@@ -303,3 +303,33 @@ def test_inplace_changes_the_input_and_keeps_gradients_right():
     assert nn.functional.relu(y, inplace=True) is y
     (y + square).sum().backward()
     assert (y.tolist(), x.grad.tolist()) == ([0, 2], [-2, 5])
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copied_parameter_keeps_attributes_that_lead_back_to_it(duplicate):
+    parameter = nn.Parameter(pt.ones(2))
+    parameter.family = [parameter]
+    twin = duplicate(parameter)
+    assert twin is not parameter
+    assert twin.family[0] is twin
+
+
+def test_a_deep_copy_of_a_parameter_leaves_shared_memory_behind():
+    array = np.zeros(2, np.float32)
+    twin = copy.deepcopy(nn.Parameter(pt.asarray(array, copy=False)))
+    array += 1
+    assert twin.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_state_with_a_failed_value_loads_nothing(assign):
+    layer = nn.Linear(1, 1)
+    before = layer.weight.item(), layer.bias.item()
+
+    def load():
+        layer.load_state_dict({"weight": pt.full((1, 1), 5.0), "bias": pt.ones(3)[[7]]}, assign=assign)
+        pt.sync()
+
+    with pytest.raises(IndexError, match="7"):
+        load()
+    assert (layer.weight.item(), layer.bias.item()) == before

@@ -137,3 +137,35 @@ def test_an_empty_batch_leaves_the_running_statistics():
     norm = nn.BatchNorm1d(2)
     assert norm(ones(0, 2)).shape == (0, 2)
     assert (norm.running_mean.tolist(), norm.running_var.tolist()) == ([0, 0], [1, 1])
+
+
+@pytest.mark.parametrize("bad", [-0.5, 1.5, math.nan])
+@pytest.mark.parametrize("role", ["input", "target"])
+def test_binary_cross_entropy_of_what_is_no_probability_fails_late_and_spares_the_weights(role, bad):
+    weight = nn.Parameter(ones(2))
+    values = {"input": [0.5, 0.5], "target": [0.0, 1.0], role: [0.5, bad]}
+    loss = F.binary_cross_entropy(weight * values["input"], pt.asarray(values["target"]))
+    loss.backward()
+    pt.optim.SGD([weight], lr=1).step()
+    with pytest.raises(pt.errors.InvalidValueError, match=f"the {role} must be from 0 to 1.*test_module_errors.py"):
+        loss.item()
+    assert weight.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("input", "weight", "bias"),
+    [((2, 3), (3,), None), ((3,), (3,), ()), ((5, 2, 3), (3,), (1,)), ((2, 3), (4, 3), ()), ((2, 3), (4, 3), (2, 4))],
+)
+def test_linear_takes_a_vector_as_the_weight_and_broadcasts_the_bias(input, weight, bias):
+    x, w, b = (np.random.default_rng(0).normal(size=shape) for shape in (input, weight, bias or ()))
+    result = F.linear(pt.asarray(x), pt.asarray(w), None if bias is None else pt.asarray(b))
+    np.testing.assert_allclose(result.numpy(), x @ w.T + (0 if bias is None else b), rtol=1e-12, strict=True)
+    with pytest.raises(pt.errors.InvalidValueError, match="the bias"):
+        F.linear(pt.asarray(x), pt.asarray(w), ones(7))
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_an_upsampled_tensor_can_be_changed_in_place(factor):
+    x = pt.asarray([[[-1.0, 2.0]]])
+    y = nn.Sequential(nn.Upsample(scale_factor=factor), nn.ReLU(inplace=True))(x)
+    assert (x.tolist(), y.tolist()) == ([[[-1, 2]]], [[[0] * factor + [2] * factor]])

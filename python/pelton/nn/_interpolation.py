@@ -89,7 +89,7 @@ def _nearest(x: Tensor, axis: int, count: int, step: float, exact: bool) -> Tens
     if count % size == 0 and step == size / count:
         before, after = x.shape[:axis], x.shape[axis + 1 :]
         repeated = _core.broadcast_to(x.reshape(*before, size, 1, *after), (*before, size, count // size, *after))
-        return repeated.reshape(*before, count, *after)
+        return _core.snapshot(repeated.reshape(*before, count, *after))  # No view, so that it can be changed.
     # PyTorch rounds the positions to float32, which decides the pixel at a boundary.
     positions = (_ramp(count, FLOAT32) + (0.5 if exact else 0.0)) * step
     return _core.take(x, _core.astype(positions, INT64).clamp(max=size - 1), axis)

@@ -15,8 +15,17 @@ from pelton.nn._parameter import Parameter, new_parameter
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`input @ weight.T + bias`, over the last axis."""
-    return _core.linear(input, weight, bias)
+    """`input @ weight.T + bias`, over the last axis. A vector as the weight removes that axis. The bias broadcasts."""
+    weight, bias = as_tensor(weight), None if bias is None else as_tensor(bias)
+    if weight.ndim != 1 and (bias is None or bias.shape == weight.shape[:1]):
+        return _core.linear(input, weight, bias)
+    product = _core.matmul(input, weight) if weight.ndim == 1 else _core.linear(input, weight, None)
+    if bias is None:
+        return product
+    sizes = zip(reversed(bias.shape), reversed(product.shape), strict=False)
+    if bias.ndim > product.ndim or any(size not in (1, wanted) for size, wanted in sizes):
+        raise InvalidValueError(f"linear: the bias {bias.shape} does not broadcast to the result {product.shape}")
+    return product + (bias if _core.get_autocast() is None else in_dtype_of(bias, product))
 
 
 class Linear(Module):

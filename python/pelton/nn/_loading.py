@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from pelton import _core
 from pelton._core import Tensor
 from pelton._modes import no_grad
 from pelton.errors import DTypeError, InvalidValueError
@@ -48,12 +49,15 @@ def load_state(module: "Module", state: Mapping[str, Any], strict: bool, assign:
 
     # Taken first, because the entries may be handles to the very tensors that are about to change.
     values = {key: Tensor(state[key]) for key in targets}
+    # If one value fails, so does every copy, and each target keeps what it had.
+    all_sound = _core.after(Tensor(0), list(values.values()))
     if assign:
+        all_sound.item()
         _replace(module, targets, values)
     else:
         with no_grad():
             for key, target in targets.items():
-                target.copy_(values[key])
+                target.copy_(_core.after(values[key], [all_sound]))
     return keys
 
 

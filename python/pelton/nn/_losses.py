@@ -133,12 +133,20 @@ def _fused_cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int, axis
     return _core.cross_entropy(rows, flat, ignore_index).reshape(labels.shape)
 
 
+def _probabilities(x: Tensor, role: str, remedy: str) -> Tensor:
+    return _core.require(x, (x >= 0) & (x <= 1), f"binary_cross_entropy: {role} must be from 0 to 1; {remedy}")
+
+
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
-    """The cross-entropy of probabilities, with logarithms held above -100. An input outside 0 to 1 gives NaN."""
+    """The cross-entropy of probabilities, with logarithms held above -100.
+
+    An input or a target outside 0 to 1 raises `ValueError` when the result is read.
+    """
     check_shape("binary_cross_entropy", "the target", target, input.shape)
-    x, target = widened(input), widened(target)
+    x = _probabilities(widened(input), "the input", "apply a sigmoid, or use binary_cross_entropy_with_logits")
+    target = _probabilities(widened(target), "the target", "encode the two classes as 0 and 1")
     # Next to 0 and 1 the slope, (x - target) / (x * (1 - x)), has its divisor held at 1e-12.
     fixed = x.detach()
     extreme = fixed * (1 - fixed) < 1e-12

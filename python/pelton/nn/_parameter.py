@@ -20,21 +20,24 @@ class Parameter(Tensor):
         return f"Parameter containing:\n{super().__repr__()}"
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return _restore, (type(self), Tensor(self), self.requires_grad, vars(self))
+        # The attributes come second, since one of them may lead back here.
+        return _restore, (type(self), Tensor(self), self.requires_grad), vars(self) or None
 
     def __copy__(self) -> "Parameter":
-        return _restore(type(self), self, self.requires_grad, vars(self))
+        twin = _restore(type(self), self, self.requires_grad)
+        vars(twin).update(vars(self))
+        return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Parameter":
-        twin = memo[id(self)] = _restore(type(self), self, self.requires_grad, {})
+        # Copied, because the value may be in memory that NumPy can change.
+        twin = memo[id(self)] = _restore(type(self), _core.copy(self.data), self.requires_grad)
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
 
-def _restore(cls: type[Parameter], data: Tensor, requires_grad: bool, attributes: dict[str, Any]) -> Parameter:
-    parameter = Parameter.__new__(cls, data, requires_grad)
-    vars(parameter).update(attributes)
-    return parameter
+def _restore(cls: type[Parameter], data: Tensor, requires_grad: bool) -> Parameter:
+    """Pickles name this function, so it must stay where it is."""
+    return Parameter.__new__(cls, data, requires_grad)
 
 
 def new_parameter(shape: tuple[int, ...], device: Device | str | None, dtype: DType | None) -> Parameter:
