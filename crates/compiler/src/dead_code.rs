@@ -1,4 +1,6 @@
-//! Removes the nodes on which neither an output nor an effect depends.
+//! Removes the nodes on which neither an output nor an effect depends, even those that could have failed.
+
+use std::collections::BTreeSet;
 
 use pelton_ir::{Graph, NodeKind, Result};
 
@@ -7,13 +9,27 @@ use crate::Rewriter;
 pub fn remove_dead_code(graph: &Graph) -> Result<Graph> {
     let mut is_read = vec![false; graph.value_count()];
     graph.outputs().iter().for_each(|output| is_read[output.index()] = true);
-    let mut live = Vec::with_capacity(graph.nodes().len());
+    let measures = graph.nodes().iter().any(|node| matches!(node.kind, NodeKind::Measure(_)));
+    let (mut live, mut symbols) = (Vec::with_capacity(graph.nodes().len()), BTreeSet::new());
     for node in graph.nodes().iter().rev() {
-        let stays = node.kind.has_effects() || matches!(node.kind, NodeKind::Measure(_));
-        if stays || node.outputs.iter().any(|output| is_read[output.index()]) {
-            node.inputs.iter().for_each(|input| is_read[input.index()] = true);
-            live.push(node);
+        let is_live = match &node.kind {
+            NodeKind::Measure(symbol) => symbols.contains(symbol),
+            kind => node.outputs.iter().any(|output| is_read[output.index()]) || kind.has_effects(),
+        };
+        if !is_live {
+            continue;
         }
+        node.inputs.iter().for_each(|input| is_read[input.index()] = true);
+        if measures {
+            graph.for_each_size(node, &mut |size| {
+                size.for_each_symbol(&mut |symbol| _ = symbols.insert(symbol.clone()))
+            });
+            symbols.extend(node.kind.regions().flat_map(|region| region.free_symbols()));
+        }
+        live.push(node);
+    }
+    if live.len() == graph.nodes().len() {
+        return Ok(graph.clone());
     }
     let mut rewriter = Rewriter::new(graph);
     live.into_iter().rev().try_for_each(|node| rewriter.copy(node))?;

@@ -4,10 +4,20 @@
 
 #![forbid(unsafe_code)]
 
+mod common;
+mod constants;
 mod dead_code;
+mod fusion;
 mod rewrite;
+mod simplify;
+mod tiled_updates;
 mod uses;
 
+pub use common::merge_common_nodes;
+pub use constants::{Evaluator, fold_constants};
 pub use dead_code::remove_dead_code;
+pub use fusion::{LoopRules, fuse_loops};
 pub use rewrite::{Rewriter, everywhere};
+pub use simplify::simplify;
+pub use tiled_updates::concatenate_updates;
 pub use uses::Uses;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Graph, NodeKind, Type, ValueId};
+use super::{Graph, Node, NodeKind, Type, ValueId};
 use crate::{Op, Result, Scalar, Size, Symbol, bail};
 
 impl Graph {
@@ -10,6 +10,26 @@ impl Graph {
     /// uses, but for those that a `Measure` has bound by then. A region's `Measure` binds within that region.
     pub fn free_symbols(&self) -> BTreeSet<Symbol> {
         Scopes::of(self).free
+    }
+
+    /// Visits the sizes in a node's attributes and results, but not those in its regions.
+    pub fn for_each_size(&self, node: &Node, visit: &mut dyn FnMut(&Size)) {
+        match &node.kind {
+            NodeKind::Op(Op::Full { value: Scalar::Size(size), .. } | Op::CheckIndex { len: size, .. }) => visit(size),
+            NodeKind::Op(Op::Slice(window) | Op::SliceUpdate { window, .. }) => {
+                window.iter().flat_map(|span| [&span.start, &span.len]).for_each(&mut *visit);
+            }
+            // The other attributes show in the types of the results.
+            _ => {}
+        }
+        self.sizes_of(&node.outputs).for_each(visit);
+    }
+
+    fn sizes_of(&self, values: &[ValueId]) -> impl Iterator<Item = &Size> {
+        values.iter().flat_map(|&value| {
+            let (Type::Tensor(ty) | Type::List(ty)) = self.type_of(value);
+            ty.shape.iter()
+        })
     }
 
     /// Refuses a symbol that would have two values, since the shape rules take equal symbols for equal sizes.
@@ -40,7 +60,7 @@ impl Scopes {
 
     fn walk(&mut self, graph: &Graph) {
         let mut own = Vec::new();
-        self.note_types(graph, &graph.inputs);
+        graph.sizes_of(&graph.inputs).for_each(|size| self.note(size));
         for node in &graph.nodes {
             match &node.kind {
                 NodeKind::Measure(symbol) if self.bound.contains(symbol) => self.measured_again = Some(symbol.clone()),
@@ -48,27 +68,13 @@ impl Scopes {
                     self.bound.insert(symbol.clone());
                     own.push(symbol.clone());
                 }
-                // The other attributes show in the types of the results.
-                NodeKind::Op(Op::Full { value: Scalar::Size(size), .. } | Op::CheckIndex { len: size, .. }) => {
-                    self.note(size);
-                }
-                NodeKind::Op(Op::Slice(window) | Op::SliceUpdate { window, .. }) => {
-                    window.iter().flat_map(|span| [&span.start, &span.len]).for_each(|size| self.note(size));
-                }
                 kind => kind.regions().for_each(|region| self.walk(region)),
             }
-            self.note_types(graph, &node.outputs);
+            graph.for_each_size(node, &mut |size| self.note(size));
         }
         for symbol in own {
             self.bound.remove(&symbol);
             self.measured.insert(symbol);
-        }
-    }
-
-    fn note_types(&mut self, graph: &Graph, values: &[ValueId]) {
-        for &value in values {
-            let (Type::Tensor(ty) | Type::List(ty)) = graph.type_of(value);
-            ty.shape.iter().for_each(|size| self.note(size));
         }
     }
 

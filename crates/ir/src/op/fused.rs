@@ -40,7 +40,7 @@ impl Fused {
         match op {
             Op::Full { value, ty } => ty.rank() == 0 && !matches!(value, Scalar::Size(_)),
             Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) | Op::Reduce { .. } => true,
-            Op::Permute(_) | Op::MatMul | Op::Conv(_) | Op::Composite(_) => true,
+            Op::Concat { .. } | Op::Permute(_) | Op::MatMul | Op::Conv(_) | Op::Composite(_) => true,
             _ => false,
         }
     }

@@ -1,0 +1,180 @@
+//! The nodes of one loop: which may come together, and the operation that they become.
+
+use std::sync::Arc;
+
+use pelton_ir::{Axes, Fused, Graph, Node, NodeKind, Op, Result, Shape, Step, TensorType, ValueId};
+use smallvec::{SmallVec, smallvec};
+
+use super::LoopRules;
+use crate::{Rewriter, Uses};
+
+type Values = SmallVec<[ValueId; 16]>;
+
+/// What a node would do in a loop over `shape`.
+#[derive(Clone, Copy)]
+pub(super) struct Role<'a> {
+    shape: &'a Shape,
+    part: Part,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Part {
+    Elementwise,
+    Reduction(Axes),
+    Concatenation,
+}
+
+impl Role<'_> {
+    pub fn is_elementwise(self) -> bool {
+        self.part == Part::Elementwise
+    }
+}
+
+pub(super) struct Group<'a> {
+    /// The positions of its nodes, in order.
+    members: SmallVec<[usize; 16]>,
+    shape: &'a Shape,
+    reduced: Option<Axes>,
+    /// The time of its first node.
+    pub opened: usize,
+}
+
+impl<'a> Group<'a> {
+    pub fn of(position: usize, Role { shape, part }: Role<'a>, opened: usize) -> Self {
+        let reduced = if let Part::Reduction(axes) = part { Some(axes) } else { None };
+        Self { members: smallvec![position], shape, reduced, opened }
+    }
+
+    pub fn is_single(&self) -> bool {
+        self.members.len() == 1
+    }
+
+    fn has(&self, position: usize) -> bool {
+        self.members.binary_search(&position).is_ok()
+    }
+}
+
+/// The graph whose nodes are being grouped.
+pub(super) struct Source<'a> {
+    pub graph: &'a Graph,
+    pub uses: Uses,
+    pub rules: LoopRules,
+}
+
+impl<'a> Source<'a> {
+    pub fn role(&self, position: usize) -> Option<Role<'a>> {
+        let Node { kind: NodeKind::Op(op), inputs, outputs } = self.node(position) else { return None };
+        let last = self.tensor(*inputs.last()?)?;
+        let (shape, part) = match *op {
+            Op::Reduce { reduction, axes, .. } if (self.rules.can_reduce)(reduction, last.dtype) => {
+                (&last.shape, Part::Reduction(axes))
+            }
+            Op::Concat { .. } if inputs.iter().all(|&part| self.tensor(part) == Some(last)) => {
+                (&last.shape, Part::Concatenation)
+            }
+            _ if (self.rules.is_elementwise)(op, last.dtype) => (&self.tensor(outputs[0])?.shape, Part::Elementwise),
+            _ => return None,
+        };
+        Some(Role { shape, part })
+    }
+
+    /// Whether the node reads a result of the group.
+    pub fn feeds(&self, group: &Group<'_>, position: usize) -> bool {
+        self.node(position).inputs.iter().any(|&input| self.maker(group, input).is_some())
+    }
+
+    /// Whether the node and the group both read a value of the loop's full size.
+    pub fn shares_operand(&self, group: &Group<'_>, position: usize) -> bool {
+        let is_full = |&&input: &&ValueId| {
+            !group.shape.is_empty() && self.tensor(input).is_some_and(|ty| ty.shape == *group.shape)
+        };
+        let is_read = |input| group.members.iter().any(|&member| self.node(member).inputs.contains(input));
+        self.node(position).inputs.iter().filter(is_full).any(is_read)
+    }
+
+    /// Both groups as one, if one loop can do that.
+    pub fn merged(&self, a: &Group<'a>, b: &Group<'a>) -> Option<Group<'a>> {
+        let axes_agree = a.reduced.zip(b.reduced).is_none_or(|(a, b)| a == b);
+        if a.shape != b.shape || !axes_agree || a.members.len() + b.members.len() > self.rules.most_nodes {
+            return None;
+        }
+        let mut members: SmallVec<_> = a.members.iter().chain(&b.members).copied().collect();
+        members.sort_unstable();
+        let group = Group { members, shape: a.shape, reduced: a.reduced.or(b.reduced), opened: a.opened.min(b.opened) };
+        let mut read = group.members.iter().flat_map(|&member| &self.node(member).inputs);
+        let reads_an_ending = read.any(|&input| self.maker(&group, input).is_some_and(is_ending));
+        let written =
+            |result| self.maker(&group, result).filter(|node| is_ending(node)).map_or(1, |node| node.inputs.len());
+        let streams = self.operands(&group).len() + self.results(&group).into_iter().map(written).sum::<usize>();
+        (!reads_an_ending && streams <= self.rules.most_streams).then_some(group)
+    }
+
+    pub fn emit(&self, group: &Group<'_>, rewriter: &mut Rewriter<'_>) -> Result<()> {
+        let (operands, results) = (self.operands(group), self.results(group));
+        if group.is_single() || results.is_empty() {
+            return group.members.iter().try_for_each(|&member| rewriter.copy(self.node(member)));
+        }
+        let mut nodes: Vec<_> = group.members.iter().map(|&member| self.node(member)).collect();
+        nodes.sort_by_key(|node| is_ending(node));
+        let (mut values, mut steps) = (operands.clone(), Vec::new());
+        let number = |values: &Values, value| values.iter().position(|known| known == value).expect("defined earlier");
+        for node in nodes {
+            for node in node.inputs.iter().filter_map(|&input| self.constant(input)).chain([node]) {
+                if let NodeKind::Op(op) = &node.kind
+                    && !values.contains(&node.outputs[0])
+                {
+                    steps.push(Step {
+                        op: op.clone(),
+                        inputs: node.inputs.iter().map(|input| number(&values, input)).collect(),
+                    });
+                    values.push(node.outputs[0]);
+                }
+            }
+        }
+        let fused = Fused::new(operands.len(), steps, results.iter().map(|result| number(&values, result)).collect())?;
+        let outputs = rewriter.push(NodeKind::Op(Op::Fused(Arc::new(fused))), &rewriter.values(&operands))?;
+        rewriter.replace(&results, &outputs)
+    }
+
+    /// In the order in which they are first read, so that the first sets the memory order as it did before.
+    fn operands(&self, group: &Group<'_>) -> Values {
+        let mut operands = Values::new();
+        for &input in group.members.iter().flat_map(|&member| &self.node(member).inputs) {
+            if !operands.contains(&input) && self.maker(group, input).is_none() && self.constant(input).is_none() {
+                operands.push(input);
+            }
+        }
+        operands
+    }
+
+    fn results(&self, group: &Group<'_>) -> Values {
+        let is_read_outside = |&value: &ValueId| {
+            self.uses.is_output(value) || self.uses.readers(value).iter().any(|&reader| !group.has(reader))
+        };
+        group.members.iter().map(|&member| self.node(member).outputs[0]).filter(is_read_outside).collect()
+    }
+
+    /// The member that makes a value.
+    fn maker(&self, group: &Group<'_>, value: ValueId) -> Option<&'a Node> {
+        self.uses.producer(value).filter(|&producer| group.has(producer)).map(|producer| self.node(producer))
+    }
+
+    /// The node of a number, which each loop that reads it gets as a step.
+    fn constant(&self, value: ValueId) -> Option<&'a Node> {
+        let node = self.node(self.uses.producer(value)?);
+        matches!(&node.kind, NodeKind::Op(op @ Op::Full { .. }) if Fused::admits(op)).then_some(node)
+    }
+
+    fn node(&self, position: usize) -> &'a Node {
+        &self.graph.nodes()[position]
+    }
+
+    fn tensor(&self, value: ValueId) -> Option<&'a TensorType> {
+        self.graph.type_of(value).tensor().ok()
+    }
+}
+
+/// Whether the node's result is complete only when the loop is, so that no step can read it.
+fn is_ending(node: &Node) -> bool {
+    matches!(node.kind, NodeKind::Op(Op::Reduce { .. } | Op::Concat { .. }))
+}

@@ -1,0 +1,93 @@
+//! Turns zeros, and updates that tile them along one axis, into a concatenation of the updates.
+//!
+//! This is how the gradient arrives of a tensor that was cut into parts, such as the gates of an LSTM.
+
+use std::collections::HashMap;
+
+use pelton_ir::{BinaryOp, Combine, Graph, NodeKind, Op, Result, Scalar, Size, Span, TensorType, ValueId};
+
+use crate::{Rewriter, Uses};
+
+pub fn concatenate_updates(graph: &Graph) -> Result<Graph> {
+    let uses = Uses::of(graph);
+    let mut rewriter = Rewriter::new(graph);
+    let mut tilings = Vec::new();
+    // For the position of each update, its tiling and its place among the parts.
+    let mut places = HashMap::new();
+    for (position, node) in graph.nodes().iter().enumerate() {
+        if let Some(tiling) = Tiling::starting_at(graph, &uses, position) {
+            places.extend(tiling.updates.iter().enumerate().map(|(part, &update)| (update, (tilings.len(), part))));
+            tilings.push(tiling);
+        }
+        let Some((tiling, part)) = places.remove(&position) else {
+            rewriter.copy(node)?;
+            continue;
+        };
+        let (tiling, mut update) = (&mut tilings[tiling], rewriter.value(node.inputs[1]));
+        let dtype = rewriter.tensor(update).dtype;
+        if dtype.is_float() && matches!(node.kind, NodeKind::Op(Op::SliceUpdate { combine: Combine::Add, .. })) {
+            // Adding zero turns -0.0 into 0.0. It costs next to nothing once it is fused with the concatenation.
+            let zero = rewriter.apply(Op::Full { value: 0.0.into(), ty: TensorType::scalar(dtype) }, &[])?;
+            update = rewriter.apply(Op::Binary(BinaryOp::Add), &[update, zero])?;
+        }
+        tiling.parts[part] = Some(update);
+        if position == tiling.last {
+            let parts: Vec<_> = tiling.parts.iter().flatten().copied().collect();
+            let whole = rewriter.apply(Op::Concat { axis: tiling.axis }, &parts)?;
+            rewriter.replace(&node.outputs, &[whole])?;
+        }
+    }
+    Ok(rewriter.finish())
+}
+
+struct Tiling {
+    axis: usize,
+    /// The positions of the nodes, in their order along the axis.
+    updates: Vec<usize>,
+    last: usize,
+    parts: Vec<Option<ValueId>>,
+}
+
+impl Tiling {
+    /// Follows a chain of updates, of which nothing else reads the intermediate results, until they fill the tensor.
+    fn starting_at(graph: &Graph, uses: &Uses, first: usize) -> Option<Self> {
+        let (axis, _) = update_along_one_axis(graph, first)?;
+        let base = &graph.nodes()[uses.producer(graph.nodes()[first].inputs[0])?];
+        let NodeKind::Op(Op::Full { value, ty }) = &base.kind else { return None };
+        if !matches!(*value, Scalar::Bool(false) | Scalar::Int(0))
+            && !matches!(*value, Scalar::Float(x) if x.to_bits() == 0)
+        {
+            return None;
+        }
+        let (mut by_start, mut filled, mut last) = (HashMap::new(), Size::ZERO, first);
+        loop {
+            let (_, span) = update_along_one_axis(graph, last).filter(|&(along, _)| along == axis)?;
+            by_start.insert(&span.start, (last, &span.len));
+            filled = filled + &span.len;
+            if filled == ty.shape[axis] {
+                break;
+            }
+            let so_far = graph.nodes()[last].outputs[0];
+            last = uses.sole_reader(so_far).filter(|&next| graph.nodes()[next].inputs[0] == so_far)?;
+        }
+        let (mut updates, mut end) = (Vec::new(), Size::ZERO);
+        while let Some((update, len)) = by_start.remove(&end) {
+            updates.push(update);
+            end = end + len;
+        }
+        let tiles = end == filled && by_start.is_empty();
+        tiles.then(|| Self { axis, parts: vec![None; updates.len()], updates, last })
+    }
+}
+
+/// The axis and the span of an update that is whole along all others, is not empty, and needs no broadcasting.
+fn update_along_one_axis(graph: &Graph, position: usize) -> Option<(usize, &Span)> {
+    let node = &graph.nodes()[position];
+    let NodeKind::Op(Op::SliceUpdate { window, .. }) = &node.kind else { return None };
+    let [whole, update] = [0, 1].map(|operand| graph.type_of(node.inputs[operand]).tensor().ok().map(|ty| &ty.shape));
+    let spans = window.iter().zip(whole?.iter()).enumerate();
+    let mut partial = spans.filter(|(_, (span, len))| **span != Span::new(Size::ZERO, *len));
+    let (axis, (span, _)) = partial.next()?;
+    let suits = partial.next().is_none() && span.step == 1 && span.len != Size::ZERO && window.shape() == *update?;
+    suits.then_some((axis, span))
+}
