@@ -4,6 +4,7 @@ pub mod activation;
 pub mod attention;
 pub mod conv;
 pub mod cross_entropy;
+pub mod fused;
 pub mod gemm;
 pub mod isa;
 pub mod math;
@@ -13,6 +14,7 @@ pub mod optimizer;
 pub mod simd;
 pub mod softmax;
 pub mod strided;
+mod tiling;
 
 pub mod grid;
 pub mod index;

@@ -4,6 +4,7 @@
 //! layout alone, and the blocks' totals combine in order.
 
 mod fold;
+mod tile;
 
 use std::ops::Range;
 
@@ -13,6 +14,7 @@ use pelton_runtime::{DisjointSlice, pool};
 pub(crate) use self::fold::tuned;
 pub use self::fold::{Element, Fold, Max, Min, Prod, Sum};
 use self::fold::{fold_rows, fold_run, merge};
+pub use self::tile::TileFold;
 use crate::grid::Grid;
 
 /// Elements that one pool task reads.

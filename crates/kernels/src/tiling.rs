@@ -1,0 +1,236 @@
+//! Cuts the index space of several strided operands, called lanes, into tiles of rows and columns.
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use crate::simd::vectorized;
+use crate::strided::Strided;
+
+/// The most rows of a tile that reads an operand across its memory order.
+const TRANSPOSED_ROWS: usize = 32;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    /// The elements of a tile, at least `TRANSPOSED_ROWS`.
+    pub elements: usize,
+    /// A tile spans several rows if they are no longer than this.
+    pub short_row: usize,
+    /// Whether tiles may follow a transposed lane. If not, they cover consecutive positions, in order.
+    pub may_transpose: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Axis<const LANES: usize> {
+    len: usize,
+    /// In bytes.
+    strides: [isize; LANES],
+}
+
+pub(crate) struct Tiling<const LANES: usize> {
+    outer: SmallVec<[Axis<LANES>; 2]>,
+    rows: Axis<LANES>,
+    columns: Axis<LANES>,
+    tile_rows: usize,
+    tile_columns: usize,
+    starts: [*mut u8; LANES],
+    element_bytes: [usize; LANES],
+}
+
+// SAFETY: it only computes addresses; whoever uses them answers for that.
+unsafe impl<const LANES: usize> Sync for Tiling<LANES> {}
+
+impl<const LANES: usize> Tiling<LANES> {
+    /// `order` has the axes from the outermost to the innermost. None of them is empty.
+    #[inline]
+    pub fn new(dims: &[usize], order: &[usize], lanes: &[Strided<'_>], limits: Limits) -> Self {
+        assert!(lanes.len() <= LANES);
+        let unit = Axis { len: 1, strides: [0; LANES] };
+        let element_bytes = std::array::from_fn(|lane| lanes.get(lane).map_or(0, |lane| lane.element_bytes));
+        let mut outer = merged_axes::<LANES>(dims, order, lanes);
+        let columns = outer.pop().unwrap_or(unit);
+        let bytes = |lane: usize| element_bytes[lane] as isize;
+        let transposed = (0..lanes.len())
+            .filter(|&lane| limits.may_transpose && columns.strides[lane].abs() > bytes(lane))
+            .find_map(|lane| outer.iter().position(|axis| axis.strides[lane] == bytes(lane) && axis.len >= 4));
+        let rows = transposed.map(|axis| outer.remove(axis)).or_else(|| outer.pop()).unwrap_or(unit);
+        let least_rows = if transposed.is_some() { rows.len.min(TRANSPOSED_ROWS) } else { 1 };
+        let tile_columns = columns.len.min(limits.elements / least_rows);
+        let spans_rows = transposed.is_some() || columns.len <= limits.short_row;
+        let tile_rows = if spans_rows { rows.len.min(limits.elements / tile_columns) } else { 1 };
+        let starts = std::array::from_fn(|lane| lanes.get(lane).map_or(std::ptr::null_mut(), |lane| lane.start));
+        Self { outer, rows, columns, tile_rows, tile_columns, starts, element_bytes }
+    }
+
+    pub fn tiles(&self) -> usize {
+        let per_plane = self.rows.len.div_ceil(self.tile_rows) * self.columns.len.div_ceil(self.tile_columns);
+        self.outer.iter().fold(per_plane, |count, axis| count * axis.len)
+    }
+
+    /// The elements of the largest tile.
+    pub fn tile_len(&self) -> usize {
+        self.tile_rows * self.tile_columns
+    }
+
+    /// Whether each tile of the lane is one run in memory.
+    pub fn is_contiguous(&self, lane: usize) -> bool {
+        let (bytes, Self { rows, columns, .. }) = (self.element_bytes[lane] as isize, self);
+        (columns.len == 1 || columns.strides[lane] == bytes)
+            && (self.tile_rows == 1
+                || (self.tile_columns == columns.len && rows.strides[lane] == bytes * columns.len as isize))
+    }
+
+    #[inline(always)]
+    pub fn for_each(&self, tiles: Range<usize>, mut visit: impl FnMut(&Tile<'_, LANES>)) {
+        let (across, down) = (self.columns.len.div_ceil(self.tile_columns), self.rows.len.div_ceil(self.tile_rows));
+        let mut column = tiles.start % across * self.tile_columns;
+        let mut row = tiles.start / across % down * self.tile_rows;
+        let mut plane = tiles.start / across / down;
+        let mut corners = self.plane_corners(plane);
+        for _ in tiles {
+            if row >= self.rows.len {
+                (row, plane) = (0, plane + 1);
+                corners = self.plane_corners(plane);
+            }
+            let shape = [self.tile_rows.min(self.rows.len - row), self.tile_columns.min(self.columns.len - column)];
+            visit(&Tile { tiling: self, plane_corners: &corners, row, column, shape });
+            column += self.tile_columns;
+            if column >= self.columns.len {
+                (column, row) = (0, row + self.tile_rows);
+            }
+        }
+    }
+
+    fn plane_corners(&self, mut plane: usize) -> [*mut u8; LANES] {
+        let mut corners = self.starts;
+        for axis in self.outer.iter().rev() {
+            let index = (plane % axis.len) as isize;
+            plane /= axis.len;
+            corners = std::array::from_fn(|lane| corners[lane].wrapping_offset(index * axis.strides[lane]));
+        }
+        corners
+    }
+}
+
+/// The axes in order, with neighbours merged wherever all lanes allow it.
+fn merged_axes<const LANES: usize>(
+    dims: &[usize],
+    order: &[usize],
+    lanes: &[Strided<'_>],
+) -> SmallVec<[Axis<LANES>; 2]> {
+    let mut merged = SmallVec::<[Axis<LANES>; 2]>::new();
+    for &axis in order.iter().filter(|&&axis| dims[axis] > 1) {
+        let stride = |lane: &Strided<'_>| lane.strides[axis] * lane.element_bytes as isize;
+        let inner = Axis { len: dims[axis], strides: std::array::from_fn(|lane| lanes.get(lane).map_or(0, stride)) };
+        match merged.last_mut() {
+            Some(outer) if (0..lanes.len()).all(|at| outer.strides[at] == inner.strides[at] * inner.len as isize) => {
+                *outer = Axis { len: outer.len * inner.len, ..inner };
+            }
+            _ => merged.push(inner),
+        }
+    }
+    merged
+}
+
+pub(crate) struct Tile<'a, const LANES: usize> {
+    tiling: &'a Tiling<LANES>,
+    plane_corners: &'a [*mut u8; LANES],
+    row: usize,
+    column: usize,
+    /// Rows and columns.
+    pub shape: [usize; 2],
+}
+
+/// Which tile a stage holds, so that a broadcast operand is staged once.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Staged(usize, [usize; 2]);
+
+impl<const LANES: usize> Tile<'_, LANES> {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.shape[0] * self.shape[1]
+    }
+
+    /// Where the tile lies in a lane's own memory.
+    #[inline(always)]
+    pub fn home(&self, lane: usize) -> Patch {
+        let strides = [self.tiling.rows.strides[lane], self.tiling.columns.strides[lane]];
+        let offset = self.row as isize * strides[0] + self.column as isize * strides[1];
+        (self.plane_corners[lane].wrapping_offset(offset), strides)
+    }
+
+    /// Copies the tile into one run, unless that holds it already.
+    ///
+    /// # Safety
+    /// The lane must be readable, and the stage writable for the tile's length and apart from it.
+    #[inline(always)]
+    pub unsafe fn gather(&self, lane: usize, stage: *mut u8, staged: &mut Staged) {
+        let home = self.home(lane);
+        let wanted = Staged(home.0.addr(), self.shape);
+        if std::mem::replace(staged, wanted) != wanted {
+            // SAFETY: as the caller promises.
+            unsafe { copy_tile(self.tiling.element_bytes[lane], self.shape, home, self.run_at(lane, stage)) };
+        }
+    }
+
+    /// Copies one run into the tile.
+    ///
+    /// # Safety
+    /// The lane must be writable, and the stage readable for the tile's length and apart from it.
+    #[inline(always)]
+    pub unsafe fn scatter(&self, lane: usize, stage: *mut u8) {
+        // SAFETY: as the caller promises.
+        unsafe { copy_tile(self.tiling.element_bytes[lane], self.shape, self.run_at(lane, stage), self.home(lane)) };
+    }
+
+    #[inline(always)]
+    fn run_at(&self, lane: usize, start: *mut u8) -> Patch {
+        (start, [self.shape[1], 1].map(|elements| (elements * self.tiling.element_bytes[lane]) as isize))
+    }
+}
+
+/// Writes `len` copies of an element.
+///
+/// # Safety
+/// Both pointers must be aligned and valid, and apart.
+pub(crate) unsafe fn repeat(element_bytes: usize, element: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: as the caller promises.
+    unsafe { copy_tile(element_bytes, [1, len], (element.cast_mut(), [0, 0]), (to, [0, element_bytes as isize])) }
+}
+
+/// A corner, and the strides of rows and of columns in bytes.
+pub(crate) type Patch = (*mut u8, [isize; 2]);
+
+unsafe fn copy_tile(element_bytes: usize, shape: [usize; 2], from: Patch, to: Patch) {
+    // SAFETY: the caller promises two valid tiles that do not overlap.
+    unsafe {
+        match element_bytes {
+            1 => copy_tile_of::<u8>(shape, from, to),
+            2 => copy_tile_of::<u16>(shape, from, to),
+            4 => vectorized(
+                #[inline(always)]
+                || copy_tile_of::<u32>(shape, from, to),
+            ),
+            _ => copy_tile_of::<u64>(shape, from, to),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn copy_tile_of<T: Copy>([rows, columns]: [usize; 2], (from, reads): Patch, (to, writes): Patch) {
+    let adjacent = size_of::<T>() as isize;
+    for row in 0..rows as isize {
+        // SAFETY: as for `copy_tile`.
+        unsafe {
+            let (from, to) = (from.offset(row * reads[0]).cast::<T>(), to.offset(row * writes[0]).cast::<T>());
+            if writes[1] == adjacent && reads[1] == adjacent {
+                to.copy_from_nonoverlapping(from, columns);
+            } else if writes[1] == adjacent && reads[1] == 0 {
+                std::slice::from_raw_parts_mut(to.cast(), columns).fill(MaybeUninit::new(*from));
+            } else {
+                (0..columns as isize).for_each(|at| *to.byte_offset(at * writes[1]) = *from.byte_offset(at * reads[1]));
+            }
+        }
+    }
+}
