@@ -1,8 +1,38 @@
 //! The passes that a graph goes through before it runs on the CPU.
 
-use pelton_compiler::{everywhere, remove_dead_code};
-use pelton_ir::{Graph, Result};
+use std::sync::Arc;
+
+use pelton_compiler::{
+    concatenate_updates, everywhere, fold_constants, fuse_loops, merge_common_nodes, remove_dead_code, simplify,
+};
+use pelton_device::{Buffer, Device};
+use pelton_ir::{Graph, Literal, Op, Outputs, Result, TensorType};
+
+use crate::device::Cpu;
+use crate::ops::fused::LOOP_RULES;
+
+const PASSES: &[fn(&Graph) -> Result<Graph>] = &[
+    remove_dead_code,
+    concatenate_updates,
+    |graph| fold_constants(graph, &evaluate),
+    simplify,
+    merge_common_nodes,
+    remove_dead_code,
+    |graph| fuse_loops(graph, LOOP_RULES),
+    remove_dead_code,
+];
 
 pub(crate) fn optimize(graph: &Graph) -> Result<Graph> {
-    everywhere(graph, &|graph| remove_dead_code(graph))
+    everywhere(graph, &|graph| PASSES[1..].iter().try_fold(PASSES[0](graph)?, |graph, pass| pass(&graph)))
+}
+
+fn evaluate(op: &Op, operands: &[&Literal], types: &[&TensorType]) -> Result<Outputs<Literal>> {
+    let operands = operands.iter().map(|operand| Cpu.upload(operand.ty(), operand.bytes()));
+    let results = Cpu.execute(op, &mut operands.collect::<Result<Vec<_>>>()?, types)?;
+    let download = |(result, &ty): (Arc<dyn Buffer>, &&TensorType)| {
+        let mut bytes = vec![0; ty.known_bytes()];
+        Cpu.download(&*result, &mut bytes)?;
+        Literal::new(ty.clone(), bytes)
+    };
+    results.into_iter().zip(types).map(download).collect()
 }

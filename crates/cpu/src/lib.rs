@@ -5,6 +5,7 @@ mod dtypes;
 
 mod compile;
 mod device;
+mod kernel;
 mod layout;
 mod map;
 mod ops;

@@ -4,17 +4,17 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 use pelton_ir::{DType, Result, TensorType, Window};
-use pelton_kernels::simd::vectorized;
 use pelton_kernels::strided::{self, Run, Strided};
 use smallvec::SmallVec;
 
+use crate::kernel::{Kernel, binary_run, slices_run};
 use crate::layout::{Dims, Layout, dims_of};
 use crate::view::{Operand, Output, View};
 
 /// Up to this many elements, planning tiles or reusing an operand would cost more than the work.
-const SMALL: usize = 4096;
+pub(crate) const SMALL: usize = 4096;
 
-type Strides = SmallVec<[isize; 5]>;
+pub(crate) type Strides = SmallVec<[isize; 5]>;
 
 /// Elements that may be written, each at one index only. Unlike a view's, its strides can be negative.
 pub(crate) struct Place<'a> {
@@ -69,7 +69,7 @@ impl Place<'_> {
 }
 
 #[inline]
-fn signed(strides: &[usize]) -> Strides {
+pub(crate) fn signed(strides: &[usize]) -> Strides {
     strides.iter().map(|&stride| stride as isize).collect()
 }
 
@@ -89,49 +89,17 @@ pub(crate) struct Map<'a> {
 }
 
 impl Map<'_> {
-    pub fn unary<A: Pod, O: Pod>(self, f: impl Fn(A) -> O + Sync) -> Result<View> {
-        self.slices(|x: &[A], out: &mut [O]| {
-            widest(
-                size_of::<A>().min(size_of::<O>()),
-                #[inline(always)]
-                || out.iter_mut().zip(x).for_each(|(out, &x)| *out = f(x)),
-            );
-        })
+    #[inline]
+    pub fn apply(self, kernel: Kernel) -> Result<View> {
+        match self.inputs {
+            &[a, b] if kernel.is_mirrored => Map { inputs: &[b, a], ..self }.run(kernel.widths, kernel.run),
+            _ => self.run(kernel.widths, kernel.run),
+        }
     }
 
-    pub fn binary<A: Pod, O: Pod>(self, f: impl Fn(A, A) -> O + Sync) -> Result<View> {
-        self.run(&[size_of::<O>(), size_of::<A>(), size_of::<A>()], &binary_run(f))
-    }
-
-    pub fn select<T: Pod>(self) -> Result<View> {
-        self.run(&[size_of::<T>(), 1, size_of::<T>(), size_of::<T>()], &|out, [condition, a, b], len| {
-            // SAFETY: `run` has checked the widths, and runs do not overlap the output.
-            let (out, condition, a, b) =
-                unsafe { (output::<T>(out, len), input::<u8>(condition, len), input(a, len), input(b, len)) };
-            vectorized(
-                #[inline(always)]
-                || {
-                    for (((out, &condition), &a), &b) in out.iter_mut().zip(condition).zip(a).zip(b) {
-                        *out = std::hint::select_unpredictable(condition != 0, a, b);
-                    }
-                },
-            );
-        })
-    }
-
+    /// For a loop that borrows something, and so cannot be a [`Kernel`].
     pub fn slices<A: Pod, O: Pod>(self, f: impl Fn(&[A], &mut [O]) + Sync) -> Result<View> {
-        // SAFETY: `run` has checked the widths, and runs do not overlap the output.
-        self.run(&[size_of::<O>(), size_of::<A>()], &|out, [x, ..], len| unsafe { f(input(x, len), output(out, len)) })
-    }
-
-    pub fn unary_kernel(self, kernel: unsafe fn(*const f32, *mut f32, usize)) -> Result<View> {
-        // SAFETY: runs hold `len` floats.
-        self.run(&[4, 4], &|out, [x, ..], len| unsafe { kernel(x.cast(), out.cast(), len) })
-    }
-
-    pub fn binary_kernel(self, kernel: unsafe fn(*const f32, *const f32, *mut f32, usize)) -> Result<View> {
-        // SAFETY: runs hold `len` floats.
-        self.run(&[4, 4, 4], &|out, [a, b, _], len| unsafe { kernel(a.cast(), b.cast(), out.cast(), len) })
+        self.run(&[size_of::<O>(), size_of::<A>()], &slices_run(f))
     }
 
     /// `widths` has the loop's element size for the output and then for each input.
@@ -152,42 +120,25 @@ impl Map<'_> {
             }
             return Ok(output);
         }
-        // The first operand of full size sets the memory order, so that channels-last stays channels-last.
-        let mut whole = inputs.iter().filter(|input| input.dims == dims && !input.repeats_elements());
-        let order = whole.clone().next().map_or_else(|| (0..dims.len()).collect(), |leader| leader.memory_order());
-        let reused = whole.find_map(|input| {
-            (input.dtype == result.dtype && input.is_dense_in(order.iter().copied())).then(|| input.reuse())?
-        });
+        let order = leading_order(inputs, &dims);
+        let reused = inputs.iter().find_map(|input| input.reuse_as(result.dtype, &dims, &order));
         let mut output = reused.map_or_else(|| Output::dense(result.dtype, dims.clone(), order.iter().copied()), Ok)?;
         output.place().fill(false, &inputs.iter().map(|input| &**input).collect::<SmallVec<[_; 3]>>(), run);
         Ok(output.finish())
     }
 }
 
-fn binary_run<A: Pod, O: Pod>(f: impl Fn(A, A) -> O + Sync) -> impl Fn(*mut u8, [*const u8; 3], usize) + Sync {
-    move |out, [a, b, _], len| {
-        // SAFETY: its users check the widths, and runs do not overlap the output.
-        let (out, a, b) = unsafe { (output::<O>(out, len), input::<A>(a, len), input::<A>(b, len)) };
-        widest(
-            size_of::<A>(),
-            #[inline(always)]
-            || out.iter_mut().zip(a).zip(b).for_each(|((out, &a), &b)| *out = f(a, b)),
-        );
+/// The memory order of the first operand of full size, so that channels-last stays channels-last.
+#[inline]
+pub(crate) fn leading_order(inputs: &[Operand<'_>], dims: &Dims) -> Dims {
+    let leader = inputs.iter().find(|input| input.dims == *dims && !input.repeats_elements());
+    leader.map_or_else(|| (0..dims.len()).collect(), |leader| leader.memory_order())
+}
+
+impl Operand<'_> {
+    /// [`Operand::reuse`], if the operand is laid out as such a result would be.
+    #[inline]
+    pub fn reuse_as(self, dtype: DType, dims: &Dims, order: &[usize]) -> Option<Output> {
+        (self.dtype == dtype && self.dims == *dims && self.is_dense_in(order.iter().copied())).then(|| self.reuse())?
     }
-}
-
-/// Only loops over the widths of float32 and bfloat16 are compiled for each instruction set, to keep the code small.
-#[inline(always)]
-fn widest(element_bytes: usize, work: impl FnOnce()) {
-    if matches!(element_bytes, 2 | 4) { vectorized(work) } else { work() }
-}
-
-unsafe fn input<'a, T>(start: *const u8, len: usize) -> &'a [T] {
-    // SAFETY: as the caller promises.
-    unsafe { std::slice::from_raw_parts(start.cast(), len) }
-}
-
-unsafe fn output<'a, T>(start: *mut u8, len: usize) -> &'a mut [T] {
-    // SAFETY: as the caller promises.
-    unsafe { std::slice::from_raw_parts_mut(start.cast(), len) }
 }

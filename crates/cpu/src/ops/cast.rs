@@ -4,18 +4,18 @@ use num_traits::{AsPrimitive, Zero};
 use pelton_ir::{DType, Result};
 
 use super::type_of;
+use crate::kernel::Kernel;
 use crate::map::Map;
 use crate::view::{Operand, View};
 
-pub(super) fn cast(map: Map<'_>) -> Result<View> {
-    let from = map.inputs[0].dtype;
-    match (from, map.result.dtype) {
-        (_, DType::Bool) => with_any!(from, T => map.unary(|x: T| u8::from(!x.is_zero()))),
-        (DType::F16, DType::F32) => map.slices(|x: &[f16], out| x.convert_to_f32_slice(out)),
-        (DType::F32, DType::F16) => map.slices(|x, out: &mut [f16]| out.convert_from_f32_slice(x)),
-        (DType::BF16, DType::F32) => map.unary(|bits: u16| u32::from(bits) << 16),
-        (DType::F32, DType::BF16) => map.unary(bf16::from_f32),
-        (_, to) => with_any!(from, A => with_any!(to, O => map.unary(<A as AsPrimitive<O>>::as_))),
+pub(super) fn kernel(from: DType, to: DType) -> Kernel {
+    match (from, to) {
+        (_, DType::Bool) => with_any!(from, T => Kernel::unary(|x: T| u8::from(!x.is_zero()))),
+        (DType::F16, DType::F32) => Kernel::slices(|x: &[f16], out| x.convert_to_f32_slice(out)),
+        (DType::F32, DType::F16) => Kernel::slices(|x, out: &mut [f16]| out.convert_from_f32_slice(x)),
+        (DType::BF16, DType::F32) => Kernel::unary(|bits: u16| u32::from(bits) << 16),
+        (DType::F32, DType::BF16) => Kernel::unary(bf16::from_f32),
+        _ => with_any!(from, A => with_any!(to, O => Kernel::unary(<A as AsPrimitive<O>>::as_))),
     }
 }
 
@@ -25,6 +25,7 @@ pub(super) fn converted(view: &View, dtype: DType) -> Result<View> {
         return Ok(view.clone());
     }
     let distinct = view.distinct();
-    let result = cast(Map { inputs: &[Operand::lent(&distinct)], result: &type_of(&distinct, dtype) })?;
+    let map = Map { inputs: &[Operand::lent(&distinct)], result: &type_of(&distinct, dtype) };
+    let result = map.apply(kernel(view.dtype, dtype))?;
     Ok(result.viewed(result.broadcast_to(&view.dims)))
 }

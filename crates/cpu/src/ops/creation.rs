@@ -10,6 +10,16 @@ const GRAIN: usize = 1 << 15;
 
 pub(super) fn full(value: &Scalar, ty: &TensorType) -> Result<View> {
     let mut output = Output::row_major(ty.dtype, dims_of(&ty.shape))?;
+    let element = element(value, ty.dtype)?;
+    with_bits!(ty.dtype, T => {
+        let element: T = bytemuck::pod_read_unaligned(&element[..size_of::<T>()]);
+        pool::for_each_chunk(output.data_mut(), GRAIN, |_, chunk| chunk.fill(element));
+    });
+    Ok(output.finish())
+}
+
+/// The bytes of one element, followed by zeros.
+pub(super) fn element(value: &Scalar, dtype: DType) -> Result<[u8; 8]> {
     // The shape rule has checked that an integer fits, so going through the widest dtype of its kind is exact.
     let (whole, real): (i128, f64) = match *value {
         Scalar::Bool(value) => (value.into(), value.into()),
@@ -17,12 +27,13 @@ pub(super) fn full(value: &Scalar, ty: &TensorType) -> Result<View> {
         Scalar::Float(value) => (value as i128, value),
         Scalar::Size(ref size) => size.known().map(|size| (size as i128, size as f64))?,
     };
-    let whole = if ty.dtype == DType::Bool { u64::from(real != 0.0) } else { whole as u64 };
-    with_any!(ty.dtype, T => {
-        let value: T = if ty.dtype.is_float() { real.as_() } else { whole.as_() };
-        pool::for_each_chunk(output.data_mut(), GRAIN, |_, chunk| chunk.fill(value));
+    let whole = if dtype == DType::Bool { u64::from(real != 0.0) } else { whole as u64 };
+    let mut bytes = [0; 8];
+    with_any!(dtype, T => {
+        let element: T = if dtype.is_float() { real.as_() } else { whole.as_() };
+        bytes[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&element));
     });
-    Ok(output.finish())
+    Ok(bytes)
 }
 
 pub(crate) fn from_bytes(ty: &TensorType, bytes: &[u8]) -> Result<View> {

@@ -15,7 +15,9 @@ const WORTH_REORDERING: usize = 16;
 
 pub(super) fn check_index(map: Map<'_>, len: usize, from_end_if_negative: bool) -> Result<View> {
     check(&map.inputs[0], len, from_end_if_negative)?;
-    map.unary(|index: i64| if index < 0 { index + len as i64 } else { index })
+    map.slices(|indices: &[i64], out: &mut [i64]| {
+        out.iter_mut().zip(indices).for_each(|(out, &index)| *out = if index < 0 { index + len as i64 } else { index });
+    })
 }
 
 pub(crate) fn check(indices: &View, len: usize, from_end_if_negative: bool) -> Result<()> {

@@ -9,7 +9,7 @@ mod conv;
 pub(crate) mod creation;
 mod cross_entropy;
 mod elementwise;
-mod fused;
+pub(crate) mod fused;
 pub(crate) mod index;
 mod matmul;
 mod max_pool;
@@ -40,11 +40,7 @@ pub(crate) fn run(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType]) -> R
         Op::Full { value, .. } => creation::full(value, result),
         Op::Constant(literal) => creation::from_bytes(result, literal.bytes()),
         Op::Iota { .. } => creation::iota(result),
-        Op::Unary(op) => elementwise::unary(*op, map),
-        Op::Binary(op) => elementwise::binary(*op, map),
-        Op::Compare(op) => elementwise::compare(*op, map),
-        Op::Select => with_bits!(result.dtype, T => map.select::<T>()),
-        Op::Cast(_) => cast::cast(map),
+        Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) => elementwise::run(op, map),
         Op::Copy => Ok(inputs[0].copied_in(0..result.rank())?.finish()),
         Op::After => Ok(View::clone(&inputs[0])),
         Op::Require(message) => match inputs[1].row_major()?.data::<u8>().contains(&0) {
@@ -58,7 +54,7 @@ pub(crate) fn run(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType]) -> R
         Op::SliceUpdate { window, combine } => movement::slice_update(inputs[0], &inputs[1], window, *combine),
         Op::Concat { axis } => movement::concat(inputs, *axis, result),
         Op::Composite(composite) => return run_composite(*composite, inputs, results),
-        Op::Fused(fused) => return fused::run(fused, inputs),
+        Op::Fused(fused) => return fused::run(fused, inputs, results),
 
         Op::Random { distribution, .. } => random::random(*distribution, &inputs[0], result),
 
@@ -89,9 +85,9 @@ fn run_composite(composite: Composite, inputs: &[Operand<'_>], results: &[&Tenso
     let map = Map { inputs, result: results[0] };
     let one = |view: Result<View>| Ok(Outputs::from_buf([view?]));
     match composite {
-        Composite::Activation(activation) => one(elementwise::activation(activation, map)),
-        Composite::ActivationGrad(activation) => one(elementwise::activation_grad(activation, map)),
-        Composite::TanhGrad => one(map.binary_kernel(pelton_kernels::activation::tanh_grad)),
+        Composite::Activation(_) | Composite::ActivationGrad(_) | Composite::TanhGrad => {
+            one(elementwise::run(&composite.into(), map))
+        }
         Composite::Linear => one(matmul::linear(inputs, results[0], None)),
         Composite::Softmax { log } => one(softmax::forward(&inputs[0], log)),
         Composite::SoftmaxGrad { log } => one(softmax::backward(&inputs[0], &inputs[1], log)),

@@ -39,23 +39,28 @@ pub(super) fn reduce(x: &View, reduction: Reduction, axes: Axes, result: &Tensor
     // An axis that only repeats goes outside, so that the innermost loop moves through memory.
     let reduced = |repeats| reduced.clone().filter(move |&at| axes.contains(at) && (x.strides[at] == 0) == repeats);
     let reduced: Grid<1> = reduced(true).chain(reduced(false)).map(axis).collect();
-    let mut output = if result.rank() == x.rank() {
-        Output::dense(x.dtype, dims_of(&result.shape), order.iter().copied())?
-    } else {
-        let renumbered = kept.clone().map(|at| (0..at).filter(|&before| !axes.contains(before)).count());
-        Output::dense(x.dtype, dims_of(&result.shape), renumbered)?
-    };
+    let mut output = reduced_output(result, &order, axes)?;
     let kept = kept.map(axis).collect();
     with_fold!(reduction, x.dtype, T, F => kernels::reduce::<T, F>(x.data(), &kept, &reduced, output.data_mut()))
         .map_err(out_of_memory)?;
     Ok(output.finish())
 }
 
+/// Room for the result of reducing an operand whose memory order is `order`.
+pub(super) fn reduced_output(result: &TensorType, order: &[usize], axes: Axes) -> Result<Output> {
+    if result.rank() == order.len() {
+        return Output::dense(result.dtype, dims_of(&result.shape), order.iter().copied());
+    }
+    let kept = order.iter().copied().filter(|&at| !axes.contains(at));
+    let renumbered = kept.map(|at| (0..at).filter(|&before| !axes.contains(before)).count());
+    Output::dense(result.dtype, dims_of(&result.shape), renumbered)
+}
+
 pub(super) fn arg_reduce(x: &View, extreme: Extreme, axis: usize, result: &TensorType) -> Result<View> {
     let (x, order, lines) = lines_along(x, axis)?;
     let reduction = if extreme == Extreme::Max { Reduction::Max } else { Reduction::Min };
     // Two vectorized passes are faster than one that carries positions along.
-    let extremes = reduce(&x, reduction, Axes::one(axis), result)?;
+    let extremes = reduce(&x, reduction, Axes::one(axis), &TensorType::new(x.dtype, result.shape.clone()))?;
     let mut output = Output::dense(DType::I64, extremes.dims.clone(), order.into_iter())?;
     with_wrapping!(x.dtype, T => lines::find::<T>(x.data(), lines, extremes.data(), output.data_mut()));
     Ok(output.finish())

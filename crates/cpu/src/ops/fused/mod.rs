@@ -1,13 +1,29 @@
 //! Fused operations.
 
-use pelton_ir::{Fused, Outputs, Result, Step};
+mod launch;
+pub(crate) mod lower;
+
+use pelton_compiler::LoopRules;
+use pelton_ir::{Fused, Outputs, Result, Step, TensorType};
+use pelton_kernels::fused::MOST_LANES;
 use smallvec::SmallVec;
 
+use self::launch::Launch;
 use super::type_of;
 use crate::view::{Operand, View};
 
-pub(super) fn run(fused: &Fused, operands: &[Operand<'_>]) -> Result<Outputs<View>> {
-    step_by_step(fused, operands)
+pub(crate) const LOOP_RULES: LoopRules = LoopRules {
+    is_elementwise: lower::is_elementwise,
+    can_reduce: |reduction, dtype| launch::fold(reduction, dtype).is_some(),
+    most_streams: MOST_LANES,
+    most_nodes: 32,
+};
+
+pub(super) fn run(fused: &Fused, operands: &[Operand<'_>], results: &[&TensorType]) -> Result<Outputs<View>> {
+    match Launch::new(fused, operands) {
+        Some(launch) => launch.run(results),
+        None => step_by_step(fused, operands),
+    }
 }
 
 /// What a fused operation means, and how it runs where there is no kernel for the whole of it.
