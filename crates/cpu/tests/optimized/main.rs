@@ -1,6 +1,7 @@
 //! Compiled graphs give what their nodes give when they are run one by one.
 
 mod loops;
+mod passes;
 mod random;
 
 use std::sync::Arc;
