@@ -12,11 +12,19 @@ pub(crate) fn dims_of(shape: &Shape) -> Dims {
 }
 
 /// All in elements. A stride of 0 repeats an element; the stride of an axis of size 1 means nothing.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, PartialEq)]
 pub(crate) struct Layout {
     pub dims: Dims,
     pub strides: Dims,
     pub offset: usize,
+}
+
+/// The derived one would copy element by element.
+impl Clone for Layout {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self { dims: Dims::from_slice(&self.dims), strides: Dims::from_slice(&self.strides), offset: self.offset }
+    }
 }
 
 impl Layout {

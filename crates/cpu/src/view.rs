@@ -199,6 +199,30 @@ impl View {
     }
 }
 
+/// How one view was made from another, so that the same can be done to others without working it out.
+pub(crate) struct Viewing {
+    from: Layout,
+    to: Layout,
+}
+
+impl Viewing {
+    /// None if `to` is a copy.
+    pub fn between(from: &View, to: &View) -> Option<Self> {
+        let is_view = from.memory() == to.memory() && from.offset <= to.offset;
+        is_view.then(|| Self { from: from.layout.clone(), to: to.layout.clone() })
+    }
+
+    /// Changes the view and gives true, if it has the dims and strides that this was made from.
+    #[inline]
+    pub fn apply(&self, view: &mut View) -> bool {
+        let fits = view.axes().eq(self.from.axes());
+        if fits {
+            view.layout = Layout { offset: view.offset + (self.to.offset - self.from.offset), ..self.to.clone() };
+        }
+        fits
+    }
+}
+
 /// An input of an operation.
 #[derive(Clone, Copy)]
 pub(crate) struct Operand<'a> {

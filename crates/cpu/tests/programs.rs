@@ -75,6 +75,22 @@ fn nodes_after_a_measure_are_bound_on_each_run() {
     }
 }
 
+#[test]
+fn views_follow_the_layout_of_each_call() {
+    let square = TensorType::new(DType::I64, [2usize, 2]);
+    let bound = bind(graph(&[square.clone().into()], |b, x| {
+        let row = op(b, Op::Slice(Window::along(&square.shape, 0, Span::new(1usize, 1usize))), x);
+        vec![row, op(b, Op::Reshape([4usize].into()), x)]
+    }));
+    let mut memory = [0i64, 1, 2, 3, 4, 5];
+    for (first, strides) in [(0, [2, 1]), (1, [2, 1]), (0, [1, 2]), (1, [3, 0]), (2, [2, 1])] {
+        // SAFETY: the elements lie in `memory`, which outlives the buffer.
+        let x = unsafe { pelton_cpu::share(memory[first..].as_mut_ptr().cast(), &square, &strides, Box::new(())) };
+        let all = [0, strides[1], strides[0], strides[0] + strides[1]].map(|at| (first + at) as i64);
+        assert_eq!(bound.run(&mut [x], &()).unwrap().iter().map(download).collect::<Vec<_>>(), [&all[2..], &all]);
+    }
+}
+
 /// Puts 9 at one position of each of two caches, and then divides 12 by `divisor(the first cache, its last input)`.
 fn two_caches(divisor: fn(&mut GraphBuilder, ValueId, ValueId) -> ValueId) -> Arc<Graph> {
     graph(&[3usize, 3, 1, 1].map(|len| vector(len).into()), |b, x| {

@@ -1,10 +1,11 @@
 //! A stage of a schedule with values for its symbols, and the check that they suit it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use pelton_ir::{Bindings, Op, Result, Size, Symbol, TensorType, ensure};
 
 use super::schedule::{Definition, Schedule, Stage, Step, Work};
+use crate::view::Viewing;
 
 /// The tables are the stage's, bound.
 pub(super) struct Binding {
@@ -15,6 +16,8 @@ pub(super) struct Binding {
     pub symbolic_ops: Vec<Op>,
     /// Sizes that do not suit a region are an error only if it runs.
     pub regions: Vec<[Result<Binding>; 2]>,
+    /// Layouts are known only once it runs. These are from the first time.
+    pub viewings: Vec<OnceLock<Option<Viewing>>>,
     pub nanoseconds: usize,
 }
 
@@ -47,6 +50,7 @@ impl Binding {
             types: stage.types.iter().map(|ty| ty.bind(&symbols)).collect(),
             symbolic_ops: stage.symbolic_ops.iter().map(|op| op.bind(&symbols)).collect(),
             regions: stage.regions.iter().map(bind_regions).collect(),
+            viewings: (0..stage.view_count).map(|_| OnceLock::new()).collect(),
             nanoseconds: stage.nanoseconds,
             symbols,
         };

@@ -1,6 +1,6 @@
 //! Runs the steps of a bound schedule.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use pelton_device::{Host, Value};
 use pelton_ir::{Op, Outputs, Result, TensorType, bail, ensure};
@@ -11,7 +11,7 @@ use super::binding::Binding;
 use super::list;
 use super::schedule::{Definition, Step, Use, Work};
 use crate::ops;
-use crate::view::{MemoryId, Operand, View};
+use crate::view::{MemoryId, Operand, View, Viewing};
 
 #[derive(Clone)]
 pub(super) enum Item {
@@ -54,6 +54,18 @@ impl Frame {
     pub fn take(&mut self, value: Use) -> Item {
         let last = if value.is_last { self.0[value.slot as usize].take() } else { None };
         last.unwrap_or_else(|| self.item(value).clone())
+    }
+
+    /// Gives `to` the value of `from`, which it shares unless this is its last use.
+    #[inline]
+    fn forward(&mut self, from: Use, to: u32) -> &mut View {
+        if from.slot != to {
+            self.0[to as usize] = Some(self.take(from));
+        }
+        match &mut self.0[to as usize] {
+            Some(Item::Tensor(view)) => view,
+            _ => unreachable!("graphs are well typed"),
+        }
     }
 
     #[inline]
@@ -124,10 +136,10 @@ impl<'a> Run<'a> {
     /// Gives the next stage, if there is one.
     fn stage(&mut self, binding: &Binding, frame: &mut Frame) -> Result<Option<Box<Binding>>> {
         let types = &binding.types[..];
-        for step @ Step { work, operands, results } in &binding.stage().steps {
+        for step @ Step { work, operands, results, .. } in &binding.stage().steps {
             match work {
-                Work::Op(op) => self.operation(op, step, types, frame)?,
-                Work::SymbolicOp(op) => self.operation(&binding.symbolic_ops[*op], step, types, frame)?,
+                Work::Op(op) => self.operation(op, step, binding, frame)?,
+                Work::SymbolicOp(op) => self.operation(&binding.symbolic_ops[*op], step, binding, frame)?,
                 Work::Constant(view) => frame.put(results[0], Item::Tensor(view.clone())),
                 Work::CheckIndices { name, indexed, axis } => {
                     let len = types[*indexed as usize].shape[*axis].known()?;
@@ -152,19 +164,32 @@ impl<'a> Run<'a> {
     }
 
     #[inline]
-    fn operation(&self, op: &Op, step: &Step, types: &[TensorType], frame: &mut Frame) -> Result<()> {
-        let gifts = if self.has_committed { &self.gifts[..] } else { &[] };
-        let operand = |&value: &Use| match value.is_gift && !op.is_view() {
-            true => Operand::last_use(frame.tensor(value), gifts),
-            false => Operand::lent(frame.tensor(value)),
+    fn operation(&self, op: &Op, step: &Step, binding: &Binding, frame: &mut Frame) -> Result<()> {
+        let outcome = match (step.viewing, &step.operands[..], step.results[0]) {
+            (Some(viewing), &[operand], Definition { slot: Some(slot), ty, .. }) => {
+                let (ty, known) = (&binding.types[ty as usize], &binding.viewings[viewing as usize]);
+                view(op, frame.forward(operand, slot), ty, known)
+            }
+            _ => self.launch(op, step, &binding.types, frame),
         };
-        let views = {
-            let operands: SmallVec<[_; 8]> = step.operands.iter().map(operand).collect();
-            let results: SmallVec<[_; 8]> = step.results.iter().map(|result| &types[result.ty as usize]).collect();
-            ops::run(op, &operands, &results).map_err(|error| error.within(op.name()))?
+        outcome.map_err(|error| error.within(op.name()))
+    }
+
+    fn launch(&self, op: &Op, step: &Step, types: &[TensorType], frame: &mut Frame) -> Result<()> {
+        let gifts = if self.has_committed { &self.gifts[..] } else { &[] };
+        let mut views = {
+            let (mut operands, mut results) = (SmallVec::<[_; 8]>::new(), SmallVec::<[_; 8]>::new());
+            for &value in &step.operands {
+                let view = frame.tensor(value);
+                operands.push(if value.is_gift { Operand::last_use(view, gifts) } else { Operand::lent(view) });
+            }
+            step.results.iter().for_each(|result| results.push(&types[result.ty as usize]));
+            ops::run(op, &operands, &results)?
         };
         frame.release(&step.operands);
-        frame.put_all(&step.results, views.into_iter().map(Item::Tensor));
+        for &result in step.results.iter().rev() {
+            frame.put(result, Item::Tensor(views.pop().expect("the shape rule has counted the results")));
+        }
         Ok(())
     }
 
@@ -217,6 +242,17 @@ impl<'a> Run<'a> {
         }
         Ok(())
     }
+}
+
+/// Replaces `x` by `op` of it.
+#[inline]
+fn view(op: &Op, x: &mut View, result: &TensorType, known: &OnceLock<Option<Viewing>>) -> Result<()> {
+    if !matches!(known.get(), Some(Some(viewing)) if viewing.apply(x)) {
+        let viewed = ops::run(op, &[Operand::lent(x)], &[result])?.remove(0);
+        known.get_or_init(|| Viewing::between(x, &viewed));
+        *x = viewed;
+    }
+    Ok(())
 }
 
 pub(super) fn to_value(view: View) -> Value {

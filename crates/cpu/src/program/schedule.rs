@@ -33,6 +33,7 @@ pub(super) struct Stage {
     pub types: Vec<TensorType>,
     pub symbolic_ops: Vec<Op>,
     pub regions: Vec<[Arc<Schedule>; 2]>,
+    pub view_count: u32,
     /// The steps that are checked again when sizes are bound.
     pub symbolic_steps: Vec<usize>,
     /// The duration of the other steps, without their regions.
@@ -43,6 +44,8 @@ pub(super) struct Step {
     pub work: Work,
     pub operands: SmallVec<[Use; 3]>,
     pub results: SmallVec<[Definition; 1]>,
+    /// For a view, its number among the stage's views.
+    pub viewing: Option<u32>,
 }
 
 /// Numbers are positions in the stage's tables.
@@ -153,8 +156,11 @@ impl Builder<'_> {
             Task::Commit => Work::Commit,
         };
         let operands = self.read(task.reads());
-        let step = Step { work, operands, results: task.writes().iter().map(|&value| self.define(value)).collect() };
+        let results = task.writes().iter().map(|&value| self.define(value)).collect();
         let stage = &mut self.stage;
+        let is_view = matches!(task, Task::Run(Node { kind: NodeKind::Op(op), .. }) if op.is_view());
+        let step = Step { work, operands, results, viewing: is_view.then_some(stage.view_count) };
+        stage.view_count += u32::from(is_view);
         if matches!(task, Task::Run(node) if is_symbolic(self.graph, node)) {
             stage.symbolic_steps.push(stage.steps.len());
         } else {
