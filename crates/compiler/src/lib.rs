@@ -7,17 +7,25 @@
 mod common;
 mod constants;
 mod dead_code;
+mod epilogues;
 mod fusion;
+mod layouts;
+mod linear_layers;
 mod rewrite;
 mod simplify;
 mod tiled_updates;
+mod unrolled;
 mod uses;
 
 pub use common::merge_common_nodes;
 pub use constants::{Evaluator, fold_constants};
 pub use dead_code::remove_dead_code;
+pub use epilogues::{fuse_epilogues, is_product};
 pub use fusion::{LoopRules, fuse_loops};
+pub use layouts::choose_layouts;
+pub use linear_layers::form_linear_layers;
 pub use rewrite::{Rewriter, everywhere};
 pub use simplify::simplify;
 pub use tiled_updates::concatenate_updates;
+pub use unrolled::{merge_accumulations, merge_projections};
 pub use uses::Uses;

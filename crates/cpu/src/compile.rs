@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use pelton_compiler::{
-    concatenate_updates, everywhere, fold_constants, fuse_loops, merge_common_nodes, remove_dead_code, simplify,
+    choose_layouts, concatenate_updates, everywhere, fold_constants, form_linear_layers, fuse_epilogues, fuse_loops,
+    merge_accumulations, merge_common_nodes, merge_projections, remove_dead_code, simplify,
 };
 use pelton_device::{Buffer, Device};
 use pelton_ir::{Graph, Literal, Op, Outputs, Result, TensorType};
@@ -18,8 +19,15 @@ const PASSES: &[fn(&Graph) -> Result<Graph>] = &[
     simplify,
     merge_common_nodes,
     remove_dead_code,
+    form_linear_layers,
+    merge_projections,
+    merge_accumulations,
+    merge_common_nodes,
+    remove_dead_code,
+    choose_layouts,
     |graph| fuse_loops(graph, LOOP_RULES),
     remove_dead_code,
+    fuse_epilogues,
 ];
 
 pub(crate) fn optimize(graph: &Graph) -> Result<Graph> {

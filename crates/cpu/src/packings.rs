@@ -27,8 +27,14 @@ pub(crate) enum Role {
 struct Form {
     role: Role,
     layout: Layout,
-    /// With its size in bytes. Absent until it is asked for a second time.
-    packed: Option<(Arc<dyn Any + Send + Sync>, usize)>,
+    /// Absent until it is asked for a second time.
+    packed: Option<Packed>,
+}
+
+struct Packed {
+    elements: Arc<dyn Any + Send + Sync>,
+    bytes: usize,
+    is_planned: bool,
 }
 
 #[derive(Default)]
@@ -52,6 +58,13 @@ impl Packings {
         }
     }
 
+    /// They are packed again at their next use, and since they have outlived a run, its plan then leaves them out.
+    pub fn forget_planned(&self) {
+        if let Some(forms) = self.forms.get() {
+            lock(forms).iter_mut().for_each(|form| drop(form.packed.take_if(|packed| packed.is_planned)));
+        }
+    }
+
     /// The packed form of a part of memory that is `bytes` long. There is none at the first request, so a weight that
     /// changes after each use, as in training, is packed by the kernel, block by block and in cache.
     pub fn get<T: Float>(
@@ -65,7 +78,7 @@ impl Packings {
             return None;
         }
         let find = |forms: &[Form]| forms.iter().position(|form| form.role == role && form.layout == *layout);
-        let kept = |forms: &[Form]| forms.iter().filter_map(|form| Some(form.packed.as_ref()?.1)).sum::<usize>();
+        let kept = |forms: &[Form]| forms.iter().filter_map(|form| Some(form.packed.as_ref()?.bytes)).sum::<usize>();
         let cell = self.forms.get_or_init(Box::default);
         let mut forms = lock(cell);
         let Some(at) = find(&forms) else {
@@ -76,8 +89,8 @@ impl Packings {
             forms.push(Form { role, layout: layout.clone(), packed: None });
             return None;
         };
-        if let Some((packed, _)) = &forms[at].packed {
-            return packed.clone().downcast().ok();
+        if let Some(packed) = &forms[at].packed {
+            return packed.elements.clone().downcast().ok();
         }
         // Padding is not known beforehand, so only the last form can exceed the bound.
         if kept(&forms) + layout.len() * size_of::<T>() > MOST_COPIES * bytes {
@@ -88,7 +101,8 @@ impl Packings {
         let packed = Arc::new(pack().ok()?);
         let mut forms = lock(cell);
         if let Some(at) = find(&forms) {
-            forms[at].packed = Some((packed.clone(), size_of_val::<[T]>(&packed)));
+            let (bytes, is_planned) = (size_of_val::<[T]>(&packed), packed.is_planned());
+            forms[at].packed = Some(Packed { elements: packed.clone(), bytes, is_planned });
         }
         Some(packed)
     }

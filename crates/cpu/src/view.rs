@@ -141,7 +141,14 @@ impl View {
         }
     }
 
-    pub fn forget_packed(&self) {
+    /// Drops the packed forms that lie in an arena, all of which they would keep alive.
+    pub fn forget_planned(&self) {
+        if let Storage::Owned(_, packings) = &*self.storage {
+            packings.forget_planned();
+        }
+    }
+
+    fn forget_packed(&self) {
         if let Storage::Owned(_, packings) = &*self.storage {
             packings.clear();
         }
@@ -247,6 +254,11 @@ impl<'a> Operand<'a> {
             _ => false,
         };
         Self { view, is_gift: is_sole && view.is_reusable() }
+    }
+
+    /// Whether it is a gift in the memory of a program's input, which is how state is updated in place.
+    pub fn is_callers_gift(self) -> bool {
+        self.is_gift && self.viewers() > 1
     }
 
     /// One that must stay as it is.

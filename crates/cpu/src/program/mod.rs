@@ -58,8 +58,9 @@ impl BoundProgram for Bound {
         let Outcome { result, has_strays } =
             self.planner.run(|| Run::new(host, gifts).program(&self.binding, inputs.clone()));
         if has_strays {
-            // A packed weight was planned to end with the weight's update, which has not happened in place.
-            inputs.for_each(View::forget_packed);
+            // A packed weight has taken the place of one that was not kept.
+            inputs.for_each(View::forget_planned);
+            self.binding.schedule.for_each_constant(&View::forget_planned);
         }
         result?.into_iter().map(|output| Ok(run::to_value(output.detached()?))).collect()
     }

@@ -106,6 +106,17 @@ impl Schedule {
         stages.push(builder.stage);
         Ok(Arc::new(Self { slot_count: builder.slot_count as usize, inputs, stages, outputs }))
     }
+
+    pub fn for_each_constant(&self, visit: &dyn Fn(&View)) {
+        for stage in &self.stages {
+            stage.steps.iter().for_each(|step| {
+                if let Work::Constant(view) = &step.work {
+                    visit(view)
+                }
+            });
+            stage.regions.iter().flatten().for_each(|region| region.for_each_constant(visit));
+        }
+    }
 }
 
 impl Step {

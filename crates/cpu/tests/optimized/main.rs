@@ -2,6 +2,7 @@
 
 mod loops;
 mod passes;
+mod products;
 mod random;
 
 use std::sync::Arc;

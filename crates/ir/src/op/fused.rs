@@ -15,7 +15,7 @@ pub struct Step {
     pub inputs: SmallVec<[usize; 3]>,
 }
 
-/// An operation that means the same as running its steps in order. They name no size, so it needs no binding.
+/// An operation that means the same as running its steps in order. They name no symbol, so it needs no binding.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Fused {
     operands: usize,
@@ -35,12 +35,13 @@ impl Fused {
         Ok(Self { operands, steps, results })
     }
 
-    /// Whether the operation can be a step: it names no size.
+    /// Whether the operation can be a step: it names no symbol.
     pub fn admits(op: &Op) -> bool {
         match op {
             Op::Full { value, ty } => ty.rank() == 0 && !matches!(value, Scalar::Size(_)),
             Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) | Op::Reduce { .. } => true,
             Op::Concat { .. } | Op::Permute(_) | Op::MatMul | Op::Conv(_) | Op::Composite(_) => true,
+            Op::ConvTranspose { .. } => op.symbolic_size().is_none(),
             _ => false,
         }
     }

@@ -241,6 +241,13 @@ impl Op {
         matches!(self, Self::Reshape(_) | Self::Permute(_) | Self::Broadcast(_) | Self::Slice(_) | Self::After)
     }
 
+    /// Whether each element of the result comes from those at its own position in the broadcast operands.
+    pub fn is_elementwise(&self) -> bool {
+        use Composite::{Activation, ActivationGrad, TanhGrad};
+        matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Compare(_) | Self::Select | Self::Cast(_))
+            || matches!(self, Self::Composite(Activation(_) | ActivationGrad(_) | TanhGrad))
+    }
+
     /// A rough count of the arithmetic, where it is far more than the number of elements read and written.
     #[inline]
     pub fn multiply_adds(&self, inputs: &[&TensorType], output: &TensorType) -> usize {

@@ -94,6 +94,18 @@ impl Loop {
         }
         Ok(())
     }
+
+    /// Runs over a matrix on this thread alone.
+    ///
+    /// # Safety
+    /// As for [`Loop::run`].
+    pub unsafe fn run_here(&self, dims: [usize; 2], inputs: &[Strided<'_>], stores: &[Target<'_>]) {
+        assert_eq!([inputs.len(), stores.len()], [self.inputs, self.results.len()]);
+        let plan = Plan::new(self, &dims, &[0, 1], inputs, stores, None);
+        assert!(plan.folds.is_empty());
+        // SAFETY: as the caller promises.
+        unsafe { plan.run(0..plan.tiling.tiles(), 0, &mut []) }
+    }
 }
 
 impl<'a> Plan<'a> {

@@ -161,6 +161,11 @@ impl<T: Pod> Scratch<T> {
         scratch.fill(T::zeroed());
         Ok(scratch)
     }
+
+    /// See [`Block::is_planned`].
+    pub fn is_planned(&self) -> bool {
+        self.block.is_planned()
+    }
 }
 
 impl<T: Pod> Deref for Scratch<T> {

@@ -2,6 +2,7 @@
 
 mod launch;
 pub(crate) mod lower;
+mod product;
 
 use pelton_compiler::LoopRules;
 use pelton_ir::{Fused, Outputs, Result, Step, TensorType};
@@ -9,6 +10,7 @@ use pelton_kernels::fused::MOST_LANES;
 use smallvec::SmallVec;
 
 use self::launch::Launch;
+use self::product::Product;
 use super::type_of;
 use crate::view::{Operand, View};
 
@@ -20,6 +22,9 @@ pub(crate) const LOOP_RULES: LoopRules = LoopRules {
 };
 
 pub(super) fn run(fused: &Fused, operands: &[Operand<'_>], results: &[&TensorType]) -> Result<Outputs<View>> {
+    if let Some(product) = Product::new(fused, operands) {
+        return product.run(results);
+    }
     match Launch::new(fused, operands) {
         Some(launch) => launch.run(results),
         None => step_by_step(fused, operands),

@@ -1,0 +1,138 @@
+//! Runs a product or a convolution, and the elementwise steps after it on each block of sums while that is in cache.
+
+use pelton_ir::{Composite, DType, Fused, Op, Outputs, Result, Step, TensorType};
+use pelton_kernels::fused::{Loop, MOST_LANES, Target};
+use pelton_kernels::gemm::{Epilogue, Patch};
+use pelton_kernels::strided::Strided;
+use smallvec::SmallVec;
+
+use super::lower::Lowering;
+use crate::layout::{Dims, Layout, dims_of};
+use crate::map::{SMALL, Strides, signed};
+use crate::ops::{conv, matmul};
+use crate::view::{Operand, Output, View, out_of_memory};
+
+type Lanes<T> = SmallVec<[T; 8]>;
+
+/// What [`pelton_compiler::fuse_epilogues`] makes: a float32 product, and a loop whose results all have its shape.
+pub(super) struct Product<'a> {
+    op: &'a Op,
+    factors: &'a [Operand<'a>],
+    /// The operands of the loop, but for the sums, which are its last.
+    others: &'a [Operand<'a>],
+    formula: Loop,
+    /// Whether the sums are a result too, after those of the loop.
+    keeps_sums: bool,
+}
+
+impl<'a> Product<'a> {
+    #[inline]
+    pub fn new(fused: &'a Fused, operands: &'a [Operand<'a>]) -> Option<Self> {
+        let (first, steps) = fused.steps().split_first().filter(|(first, _)| pelton_compiler::is_product(&first.op))?;
+        let (factors, others) = operands.split_at(first.inputs.len());
+        let in_loop = |value: &usize| value.checked_sub(factors.len());
+        let mut lowering = Lowering::new(others.iter().map(|other| other.dtype).chain([DType::F32]));
+        for Step { op, inputs } in steps {
+            lowering.push(&Step { op: op.clone(), inputs: inputs.iter().map(in_loop).collect::<Option<_>>()? })?;
+        }
+        let mut results = fused.results().iter().map(in_loop).collect::<Option<Lanes<_>>>()?;
+        let keeps_sums = results.last() == Some(&others.len());
+        results.truncate(results.len() - usize::from(keeps_sums));
+        let formula = lowering.finish(&results).filter(|_| others.len() + results.len() < MOST_LANES)?;
+        Some(Self { op: &first.op, factors, others, formula, keeps_sums })
+    }
+
+    pub fn run(&self, results: &[&TensorType]) -> Result<Outputs<View>> {
+        let (ty, dims) = (TensorType::new(DType::F32, results[0].shape.clone()), dims_of(&results[0].shape));
+        let order: Dims = match self.op {
+            Op::Conv(_) | Op::ConvTranspose { .. } => Layout::channels_last(dims.len()).collect(),
+            _ => (0..dims.len()).collect(),
+        };
+        let stored = &results[..results.len() - usize::from(self.keeps_sums)];
+        let stores = self.allocate(stored, &dims, &order)?;
+        let len: usize = dims.iter().product();
+        let matrices = if len > SMALL { self.as_matrices(&dims, &order) } else { None };
+        let sums = if let Some(strides) = matrices {
+            let cols = dims[order[order.len() - 1]];
+            self.multiply(&ty, Some(&|patch| self.finish_patch(patch, cols, &strides, &stores)))?
+        } else {
+            let sums = self.multiply(&ty, None)?;
+            if len > 0 {
+                self.finish_whole(&sums, &order, &stores)?;
+            }
+            sums
+        };
+        let kept = self.keeps_sums.then_some(None);
+        Ok(stores.into_iter().chain(kept).map(|store| store.unwrap_or_else(|| sums.clone())).collect())
+    }
+
+    /// Where each result goes: over state that the program updates, or else over the sums (none), or else to new memory.
+    fn allocate(&self, results: &[&TensorType], dims: &Dims, order: &[usize]) -> Result<Lanes<Option<View>>> {
+        let mut state: Lanes<_> = self.others.iter().filter(|other| other.is_callers_gift()).collect();
+        let mut are_sums_taken = self.keeps_sums;
+        let place = |&&TensorType { dtype, .. }: &&TensorType| {
+            let claim = |(at, old): (usize, &&Operand<'_>)| Some((at, old.reuse_as(dtype, dims, order)?));
+            if let Some((at, output)) = state.iter().enumerate().find_map(claim) {
+                state.remove(at);
+                return Ok(Some(output.finish()));
+            }
+            if dtype == DType::F32 && !std::mem::replace(&mut are_sums_taken, true) {
+                return Ok(None);
+            }
+            Ok(Some(Output::dense(dtype, dims.clone(), order.iter().copied())?.finish()))
+        };
+        results.iter().map(place).collect()
+    }
+
+    fn multiply(&self, ty: &TensorType, epilogue: Option<Epilogue>) -> Result<View> {
+        match self.op {
+            Op::Conv(conv) => conv::convolve(conv, false, self.factors, ty, epilogue),
+            Op::ConvTranspose { conv, .. } => conv::convolve(conv, true, self.factors, ty, epilogue),
+            Op::Composite(Composite::Linear) => matmul::linear(self.factors, ty, epilogue),
+            _ => matmul::matmul(&self.factors[0], &self.factors[1], ty, epilogue),
+        }
+    }
+
+    /// The strides of the other operands over the matrix that the kernel writes, if they all have such.
+    fn as_matrices(&self, dims: &[usize], order: &[usize]) -> Option<Lanes<Strides>> {
+        let cols = dims[order[order.len() - 1]];
+        let shape = [dims.iter().product::<usize>() / cols, cols];
+        let strides = |other: &Operand<'_>| {
+            Some(signed(&other.broadcast_to(dims).permuted(order.iter().copied()).reshaped(&shape)?.strides))
+        };
+        self.others.iter().map(strides).collect()
+    }
+
+    fn finish_patch(&self, patch: Patch, cols: usize, strides: &[Strides], stores: &[Option<View>]) {
+        let dense = [cols as isize, 1];
+        let lane = |view: &View, strides| {
+            let whole = strided(view, strides);
+            let offset = patch.rows.start as isize * strides[0] + patch.cols.start as isize * strides[1];
+            Strided { start: whole.start.wrapping_offset(offset * whole.element_bytes as isize), ..whole }
+        };
+        let sums = Strided { start: patch.start, element_bytes: size_of::<f32>(), strides: &dense };
+        let others = self.others.iter().zip(strides).map(|(other, strides)| lane(other, strides));
+        let inputs: Lanes<_> = others.chain([sums]).collect();
+        let target = |store: &Option<View>| Target::Store(store.as_ref().map_or(sums, |store| lane(store, &dense)));
+        let targets: Lanes<_> = stores.iter().map(target).collect();
+        // SAFETY: every lane covers the matrix in which the patch lies. Each store is new, or a gift in the same
+        // layout. No two patches overlap, and the kernel lends the patch's sums to us alone.
+        unsafe { self.formula.run_here([patch.rows.len(), patch.cols.len()], &inputs, &targets) };
+    }
+
+    fn finish_whole(&self, sums: &View, order: &[usize], stores: &[Option<View>]) -> Result<()> {
+        let spread: Lanes<_> =
+            self.others.iter().map(|other| signed(&other.broadcast_to(&sums.dims).strides)).collect();
+        let dense = signed(&sums.strides);
+        let others = self.others.iter().zip(&spread).map(|(other, strides)| strided(other, strides));
+        let inputs: Lanes<_> = others.chain([strided(sums, &dense)]).collect();
+        let target = |store: &Option<View>| Target::Store(strided(store.as_ref().unwrap_or(sums), &dense));
+        let targets: Lanes<_> = stores.iter().map(target).collect();
+        // SAFETY: the operands broadcast to the sums, which are not empty. Those and the stores are ours, in one layout.
+        unsafe { self.formula.run(&sums.dims, order, &|_| false, &inputs, &targets) }.map_err(out_of_memory)
+    }
+}
+
+fn strided<'a>(view: &View, strides: &'a [isize]) -> Strided<'a> {
+    Strided { start: view.start(), element_bytes: view.dtype.bytes(), strides }
+}
