@@ -108,7 +108,8 @@ def test_ctrl_c_ends_a_wait_and_spares_the_value():
 def test_import_and_small_work_start_no_thread():
     code = """
     (pt.ones(16) * 2).sum().item()
-    print(sum(open(f"/proc/self/task/{task}/comm").read().startswith("pelton") for task in os.listdir("/proc/self/task")))
+    names = [open(f"/proc/self/task/{task}/comm").read() for task in os.listdir("/proc/self/task")]
+    print(sum(name.startswith("pelton") for name in names))
     """
     assert output_of(code) == ["0"]
 

@@ -11,7 +11,11 @@ from pelton._array.random import *
 from pelton._array.reductions import *
 from pelton._array.searching import *
 from pelton._array.sets import *
-from pelton._core import Device, DType, Tensor
+from pelton._core import Device, DType, Tensor, Token
+from pelton._jit.callbacks import Spec, host_callback
+from pelton._jit.control import cond, while_loop
+from pelton._jit.executable import Executable, live_executables, load_executable
+from pelton._jit.function import jit
 from pelton._modes import autocast, enable_grad, is_grad_enabled, no_grad
 from pelton._process import (
     build_info,
@@ -38,20 +42,28 @@ __all__ = [
     "DType",
     "Device",
     "Error",
+    "Executable",
+    "Spec",
     "Tensor",
+    "Token",
     "autocast",
     "autograd",
     "build_info",
     "checkpoint",
+    "cond",
     "devices",
     "empty_cache",
     "enable_grad",
     "errors",
     "get_num_threads",
     "grad",
+    "host_callback",
     "is_grad_enabled",
+    "jit",
     "linalg",
+    "live_executables",
     "load",
+    "load_executable",
     "memory_stats",
     "nn",
     "no_grad",
@@ -63,6 +75,7 @@ __all__ = [
     "sync",
     "value_and_grad",
     "vjp",
+    "while_loop",
 ]
 
 # The array namespace.

@@ -1,11 +1,33 @@
-"""Writing a file so that a reader finds either all of the old one or all of the new."""
+"""Opening users' files. One is written so that a reader finds either all of the old one or all of the new."""
 
 import errno
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
+
+from pelton.errors import DTypeError, InvalidValueError, OutOfMemoryError, UnsupportedError
+
+Path: TypeAlias = str | os.PathLike[str]
+
+
+def as_path(path: object, call: str) -> str:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise DTypeError(f"{call}: the path must be a str or a Path, not {type(path).__name__}")
+    return os.fsdecode(path)
+
+
+@contextmanager
+def reading(path: str, operation: str) -> Iterator[BinaryIO]:
+    """A seekable file. What the block finds wrong with it is reported with its path."""
+    try:
+        if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
+            raise InvalidValueError("it is a pipe or a device; copy it to a file first")
+        with open(path, "rb") as file:
+            yield file
+    except (InvalidValueError, OutOfMemoryError, UnsupportedError) as error:
+        raise type(error)(f"{operation}: cannot read {path!r}: {error}") from None
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 import struct
 from collections.abc import Mapping
@@ -93,14 +92,13 @@ def _bytes_of(x: Tensor | NDArray[Any]) -> NDArray[np.uint8]:
 class Reader:
     """Checks the whole header of a seekable file at once, and then reads tensors as they are asked for."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, end: int) -> None:
         self._file = file
-        size = file.seek(0, os.SEEK_END)
-        header = _read_header(file, size)
+        header = _read_header(file, end - file.tell())
         self._start = file.tell()
         self.metadata = _parse_metadata(header.pop(METADATA_KEY, None))
         self.entries = {name: _parse_entry(name, fields) for name, fields in header.items()}
-        _check_layout(self.entries, size - self._start)
+        _check_layout(self.entries, end - self._start)
 
     def tensor(self, name: str) -> Tensor:
         return _core.from_numpy(self._words(name), self.entries[name].dtype, False)
@@ -149,8 +147,7 @@ def parse_json(text: str, what: str) -> Any:
 
 
 def _read_header(file: BinaryIO, file_size: int) -> dict[str, Any]:
-    file.seek(0)
-    opening = file.read(256)
+    origin, opening = file.tell(), file.read(min(256, file_size))
     if len(opening) < _SIZE.size:
         raise _lookalike(opening) or InvalidValueError(
             f"the file is cut short: it has only {len(opening)} bytes" if opening else "the file is empty"
@@ -166,7 +163,7 @@ def _read_header(file: BinaryIO, file_size: int) -> dict[str, Any]:
         )
     if _SIZE.size + size > file_size:
         raise InvalidValueError(f"the file is cut short: it has {file_size:,} bytes, but its header claims {size:,}")
-    file.seek(_SIZE.size)
+    file.seek(origin + _SIZE.size)
     try:
         header = parse_json(file.read(size).decode(), "the header")
     except UnicodeDecodeError as error:

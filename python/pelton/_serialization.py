@@ -11,14 +11,14 @@ import math
 import os
 from collections.abc import Mapping
 from reprlib import repr as brief
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pelton import _core, _files, _safetensors
 from pelton._core import Tensor
-from pelton.errors import DTypeError, InvalidValueError, OutOfMemoryError, UnsupportedError
+from pelton.errors import DTypeError, InvalidValueError
 
 _VERSION = 1
 _VERSION_KEY = "pelton.version"
@@ -26,46 +26,41 @@ _STRUCTURE_KEY = "pelton.structure"
 # A dict takes three levels of JSON.
 _MAX_DEPTH = _safetensors.MAX_JSON_DEPTH // 4
 
-_Path: TypeAlias = str | os.PathLike[str]
 _Place: TypeAlias = tuple[str | int, ...]
 
 
-def save(state: Any, path: _Path) -> None:
+def save(state: Any, path: _files.Path) -> None:
     """Writes `state` as a safetensors file. Whatever goes wrong, an earlier file at `path` stays whole.
 
     `state` is made of tensors, NumPy arrays, dicts with str or int keys, lists, tuples, None, strings, bools and
     numbers. A dict of tensors becomes an ordinary file under the same names. Only values are saved: a tensor that
     appears twice loads as two, and none requires gradients.
     """
-    path = _as_path(path, "save(state, path)")
+    with _files.replacing(_files.as_path(path, "save(state, path)")) as file:
+        write(state, file)
+
+
+def write(state: Any, file: BinaryIO) -> None:
     flattener = _Flattener()
     structure = flattener.describe(state, ())
     metadata = {}
     if structure != {"dict": [[name, {"tensor": name}] for name in flattener.tensors]}:
         metadata = {_VERSION_KEY: str(_VERSION), _STRUCTURE_KEY: json.dumps(structure, separators=(",", ":"))}
-    with _files.replacing(path) as file:
-        _safetensors.write(file, flattener.tensors, metadata)
+    _safetensors.write(file, flattener.tensors, metadata)
 
 
-def load(path: _Path) -> Any:
+def load(path: _files.Path) -> Any:
     """Reads what `save` wrote, or any other safetensors file as a dict of tensors. It never runs code from the file."""
-    path = _as_path(path, "load(path)")
-    try:
-        if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
-            raise InvalidValueError("it is a pipe or a device; copy it to a file first")
-        with open(path, "rb") as file:
-            reader = _safetensors.Reader(file)
-            if _VERSION_KEY in reader.metadata or _STRUCTURE_KEY in reader.metadata:
-                return _load_nested(reader)
-            return {name: reader.tensor(name) for name in reader.entries}
-    except (InvalidValueError, OutOfMemoryError, UnsupportedError) as error:
-        raise type(error)(f"load: cannot read {path!r}: {error}") from None
+    with _files.reading(_files.as_path(path, "load(path)"), "load") as file:
+        return read(file, os.fstat(file.fileno()).st_size)
 
 
-def _as_path(path: object, call: str) -> str:
-    if not isinstance(path, str | bytes | os.PathLike):
-        raise DTypeError(f"{call}: the path must be a str or a Path, not {type(path).__name__}")
-    return os.fsdecode(path)
+def read(file: BinaryIO, end: int) -> Any:
+    """What lies between the file's position and `end`."""
+    reader = _safetensors.Reader(file, end)
+    if _VERSION_KEY in reader.metadata or _STRUCTURE_KEY in reader.metadata:
+        return _load_nested(reader)
+    return {name: reader.tensor(name) for name in reader.entries}
 
 
 class _Flattener:

@@ -1,23 +1,114 @@
-"""Pytrees: nested tuples, named tuples, lists and dicts, with anything else but None as a leaf."""
+"""Pytrees: nested tuples, named tuples, lists, dicts and dataclasses, with anything else but None as a leaf."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from copy import copy
-from typing import Any
+from typing import Any, TypeAlias
 
+from pelton._core import Tensor
 from pelton.errors import InvalidValueError
+
+# None, `LEAF`, or (type, keys, children's structures, _Blank). Equal structures compare equal.
+Structure: TypeAlias = Any
+LEAF = "*"
+
+
+class _Blank:
+    """An emptied container and its keys, from which to make another. It has no part in comparisons."""
+
+    __slots__ = ("container", "keys")
+
+    def __init__(self, container: Any, keys: Iterable[Any]) -> None:
+        self.container, self.keys = container, tuple(keys)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Blank)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+def flatten(tree: Any, mutable: list[Any] | None = None) -> tuple[list[Any], Structure]:
+    """The leaves in order, and the rest. The lists and dicts on the way are added to `mutable`."""
+    found: list[Any] = []
+    return found, _flatten(tree, found, [] if mutable is None else mutable)
+
+
+def _flatten(tree: Any, found: list[Any], mutable: list[Any]) -> Structure:
+    if tree is None:
+        return None
+    kind = type(tree)
+    if isinstance(tree, tuple | list):
+        if isinstance(tree, list):
+            mutable.append(tree)
+        return kind, None, tuple([_flatten(child, found, mutable) for child in tree]), None
+    if isinstance(tree, dict):
+        entries, blank = tree, {} if kind is dict else copy(tree)
+        blank.clear()
+    elif is_record(tree):
+        entries, blank = vars(tree), None
+    else:
+        found.append(tree)
+        return LEAF
+    mutable.append(entries)
+    # Comparing tensors would give a tensor.
+    keys = tuple([id(key) if isinstance(key, Tensor) else key for key in entries])
+    return kind, keys, tuple([_flatten(child, found, mutable) for child in entries.values()]), _Blank(blank, entries)
+
+
+def is_record(tree: Any) -> bool:
+    """A dataclass that is plain data, and not a layer, say."""
+    return hasattr(type(tree), "__dataclass_fields__") and hasattr(tree, "__dict__") and not callable(tree)
+
+
+def unflatten(structure: Structure, found: Iterable[Any]) -> Any:
+    return _unflatten(structure, iter(found))
+
+
+def _unflatten(structure: Structure, found: Iterator[Any]) -> Any:
+    if structure is None:
+        return None
+    if structure == LEAF:
+        return next(found)
+    kind, _, below, blank = structure
+    children = [_unflatten(child, found) for child in below]
+    if blank is None:
+        return kind(*children) if hasattr(kind, "_fields") else kind(children)
+    tree = object.__new__(kind) if blank.container is None else copy(blank.container)
+    entries = vars(tree) if blank.container is None else tree
+    for key, child in zip(blank.keys, children, strict=True):
+        entries[key] = child
+    return tree
+
+
+def plain(structure: Structure) -> Structure:
+    """With built-in containers only: a named tuple becomes a tuple, and a dataclass a dict."""
+    if structure is None or structure == LEAF:
+        return structure
+    kind, keys, below, blank = structure
+    children = tuple(map(plain, below))
+    if blank is None:
+        return list if issubclass(kind, list) else tuple, None, children, None
+    return dict, keys, children, _Blank({}, blank.keys)
+
+
+def paths(structure: Structure, root: str) -> list[str]:
+    """How Python would spell each leaf."""
+    if structure is None or structure == LEAF:
+        return [] if structure is None else [root]
+    _, _, below, blank = structure
+    if blank is None:
+        steps = [f"[{position}]" for position in range(len(below))]
+    elif blank.container is None:
+        steps = [f".{key}" for key in blank.keys]
+    else:
+        steps = ["[...]" if isinstance(key, Tensor) else f"[{key!r}]" for key in blank.keys]
+    return [path for step, child in zip(steps, below, strict=True) for path in paths(child, root + step)]
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """The same structure, with `function` applied to each leaf in order."""
-    if isinstance(tree, dict):
-        mapped = copy(tree)
-        for key, child in tree.items():
-            mapped[key] = map_leaves(function, child)
-        return mapped
-    if isinstance(tree, list | tuple):
-        children = [map_leaves(function, child) for child in tree]
-        return type(tree)(*children) if hasattr(tree, "_fields") else type(tree)(children)
-    return None if tree is None else function(tree)
+    found, structure = flatten(tree)
+    return unflatten(structure, [function(leaf) for leaf in found])
 
 
 def copied(tree: Any) -> Any:
@@ -26,13 +117,13 @@ def copied(tree: Any) -> Any:
 
 
 def leaves(tree: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, tree)
-    return found
+    return flatten(tree)[0]
 
 
 def leaves_like(model: Any, tree: Any) -> list[Any]:
     """What `tree` has in the places of the leaves of `model`, in that one's order."""
+    if is_record(model) and type(tree) is type(model):
+        model, tree = vars(model), vars(tree)
     if isinstance(model, dict) and isinstance(tree, dict) and model.keys() == tree.keys():
         return [leaf for key in model for leaf in leaves_like(model[key], tree[key])]
     if isinstance(model, list | tuple) and isinstance(tree, list | tuple) and len(model) == len(tree):

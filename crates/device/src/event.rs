@@ -5,6 +5,8 @@ use pelton_ir::{Result, ensure};
 use pelton_runtime::fork::{ProcessLocal, generation};
 use pelton_runtime::sync::{lock, wait_until};
 
+use crate::callback;
+
 /// Few threads ever wait, so all events share one condition variable and stay small.
 static COMPLETION: ProcessLocal<(Mutex<()>, Condvar)> = ProcessLocal::new();
 
@@ -54,6 +56,7 @@ impl<T: Send + Sync> Event<T> {
                 return Ok(value);
             }
             ensure!(self.generation == generation(), Runtime, "this value was still being computed at a fork");
+            callback::check_may_wait()?;
             self.awaited.store(true, SeqCst);
             fence(SeqCst);
             let (mutex, completed) = COMPLETION.get();

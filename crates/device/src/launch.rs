@@ -1,40 +1,16 @@
 //! Runs one operation: at once if it is cheap and its operands are ready, and otherwise on its device's stream.
 
-use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::Arc;
 
-use pelton_ir::{CallSite, Error, Op, Outputs, Result, TensorType, error};
-use pelton_runtime::fork::ProcessLocal;
-use pelton_runtime::sync::lock;
+use pelton_ir::{CallSite, Op, Outputs, Result, TensorType};
 use smallvec::SmallVec;
 
 use crate::array::Outcome;
+use crate::schedule::{call_site, guarded, is_blocking, runs_inline, submit};
 use crate::{Array, Buffer, DeviceHandle, Event, Load, Ticket};
 
-/// Waking the stream's thread and being woken by it costs tens of microseconds, so shorter work is done inline.
-const LONGEST_INLINE_NANOSECONDS: usize = 250_000;
 /// From here on, running out of memory is likely enough to be worth a call site.
 const LARGE_RESULT_BYTES: usize = 64 << 20;
-
-static BLOCKING: AtomicBool = AtomicBool::new(false);
-static CALL_SITE_HOOK: OnceLock<fn() -> Option<CallSite>> = OnceLock::new();
-
-/// In blocking mode every operation finishes, or raises, before its call returns.
-pub fn set_blocking(blocking: bool) {
-    BLOCKING.store(blocking, Relaxed);
-}
-
-#[inline]
-pub fn is_blocking() -> bool {
-    BLOCKING.load(Relaxed)
-}
-
-/// `hook` finds the user's line. It is asked only for operations that can fail late.
-pub fn set_call_site_hook(hook: fn() -> Option<CallSite>) {
-    let _ = CALL_SITE_HOOK.set(hook);
-}
 
 pub type Operands = SmallVec<[Arc<Array>; 4]>;
 
@@ -51,7 +27,7 @@ impl Launch<'_> {
     #[inline]
     pub fn start(self) -> Result<Outputs<Arc<Array>>> {
         let (load, site) = (self.load(), self.site());
-        if !self.runs_inline(load) {
+        if !runs_inline(load, &self.operands)? {
             let ticket = self.device.stream().ticket()?;
             return self.start_with(ticket, load, site, 0, |_| {});
         }
@@ -78,10 +54,7 @@ impl Launch<'_> {
         kept: usize,
         install: impl FnOnce(&[Arc<Array>]),
     ) -> Result<Outputs<Arc<Array>>> {
-        /// Once installed, results can become another thread's operands, so they must be queued first.
-        static ORDER: ProcessLocal<Mutex<()>> = ProcessLocal::new();
-
-        let ticket = if self.runs_inline(load) { None } else { Some(ticket.started()?) };
+        let inline = runs_inline(load, &self.operands)?;
         let Self { device, op, operands, results } = self;
         // Held here until the work is done, so that the owner of shared memory is released on this thread.
         let shared: Operands = operands.iter().filter(|operand| operand.is_shared()).cloned().collect();
@@ -93,13 +66,7 @@ impl Launch<'_> {
             let outcomes = execute(&device, &op, operands, &types, site, kept);
             targets.iter().zip(outcomes).for_each(|(target, outcome)| target.outcome.complete(outcome));
         };
-        let in_order = lock(ORDER.get());
-        install(&outputs);
-        match ticket {
-            Some(ticket) => ticket.submit(load, work),
-            None => work(),
-        }
-        drop(in_order);
+        submit(ticket, inline, load, || install(&outputs), work)?;
         if !shared.is_empty() {
             outputs[0].outcome.wait()?;
         }
@@ -116,15 +83,10 @@ impl Launch<'_> {
     }
 
     #[inline]
-    fn runs_inline(&self, load: Load) -> bool {
-        load.nanoseconds <= LONGEST_INLINE_NANOSECONDS && self.operands.iter().all(|operand| operand.is_ready())
-    }
-
-    #[inline]
     fn site(&self) -> Option<CallSite> {
         let result = &self.results[0];
         let can_fail = self.op.can_fail_on_values(result.dtype) || result.known_bytes() >= LARGE_RESULT_BYTES;
-        if can_fail { CALL_SITE_HOOK.get()?() } else { None }
+        if can_fail { call_site() } else { None }
     }
 }
 
@@ -158,8 +120,7 @@ fn execute(
     }
     let outcome = match poison {
         Some(inherited) => Err(inherited),
-        None => catch_unwind(AssertUnwindSafe(|| device.execute(op, &mut buffers, results)))
-            .unwrap_or_else(|panic| Err(from_panic(&*panic)))
+        None => guarded(|| device.execute(op, &mut buffers, results))
             .map_err(|error| device.stream().fail(error.within(op.name()).called_at(site))),
     };
     let failure = match outcome {
@@ -168,9 +129,4 @@ fn execute(
     };
     let mut old = buffers.into_iter().take(kept);
     results.iter().map(|_| old.next().ok_or_else(|| failure.clone())).collect()
-}
-
-fn from_panic(panic: &(dyn Any + Send)) -> Error {
-    let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-    error!(Runtime, "internal error, please report it: {}", text.unwrap_or("a kernel panicked"))
 }

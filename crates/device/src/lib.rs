@@ -3,17 +3,22 @@
 #![forbid(unsafe_code)]
 
 mod array;
+mod callback;
 mod event;
 mod launch;
 mod load;
 mod provider;
 mod registry;
+mod run;
+mod schedule;
 mod stream;
 
 pub use array::Array;
 pub use event::Event;
-pub use launch::{Launch, Operands, is_blocking, set_blocking, set_call_site_hook};
+pub use launch::{Launch, Operands};
 pub use load::Load;
 pub use provider::{BoundProgram, Buffer, Device, Host, Program, Provider, Value};
 pub use registry::{DeviceHandle, devices, register};
+pub use run::{Run, Token};
+pub use schedule::{call_site, is_blocking, set_blocking, set_call_site_hook};
 pub use stream::{Stream, Ticket};

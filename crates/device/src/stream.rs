@@ -8,7 +8,7 @@ use pelton_runtime::fork::{Pass, ProcessLocal};
 use pelton_runtime::sync::{become_worker, lock, wait_until};
 
 use crate::array::Failure;
-use crate::{Event, Load};
+use crate::{Event, Load, callback};
 
 const MOST_TASKS: usize = 4096;
 const MOST_LOAD: Load = Load { nanoseconds: 4_000_000_000, bytes: 1 << 30 };
@@ -68,6 +68,9 @@ impl Stream {
     /// Waits for room in the queue, and for any fork that is being prepared.
     pub fn ticket(&self) -> Result<Ticket> {
         let queue = self.queue.get();
+        if callback::is_running() {
+            return Ok(Ticket { queue: queue.clone(), pass: Pass::nested() });
+        }
         wait_until(&queue.state, &queue.has_room, |state| !state.is_full)?;
         Ok(Ticket { queue: queue.clone(), pass: Pass::acquire()? })
     }
@@ -75,7 +78,7 @@ impl Stream {
     /// Waits for the work queued so far, and gives the first failure that nobody has seen.
     pub fn sync(&self) -> Result<()> {
         let state = &self.queue.get().state;
-        if lock(state).unfinished > 0 {
+        if lock(state).unfinished > 0 && !callback::is_running() {
             let reached = Arc::new(Event::pending());
             let signal = reached.clone();
             self.ticket()?.started()?.submit(Load::default(), move || signal.complete(()));

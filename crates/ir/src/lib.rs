@@ -2,9 +2,10 @@
 
 #![forbid(unsafe_code)]
 
+pub mod encoding;
+
 mod decompose;
 mod dtype;
-mod encoding;
 mod error;
 mod graph;
 mod literal;

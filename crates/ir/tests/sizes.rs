@@ -1,5 +1,6 @@
 //! The size algebra against plain integer arithmetic.
 
+use pelton_ir::encoding::{from_bytes, to_bytes};
 use pelton_ir::{Bindings, DType, Size, Symbol, TensorType};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -89,7 +90,7 @@ proptest! {
     #[test]
     fn bytes_keep_the_canonical_form(a in formulas(), b in formulas()) {
         let sizes = [a.size(), b.size()];
-        let read = Size::list_from_bytes(&Size::list_to_bytes(&sizes)).ok();
+        let read = from_bytes::<Vec<Size>>(&to_bytes(&sizes[..]), "sizes").ok();
         prop_assert_eq!(read, sizes.iter().all(Size::is_valid).then(|| sizes.to_vec()));
     }
 

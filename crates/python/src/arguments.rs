@@ -2,7 +2,7 @@
 
 use pelton_ir::{DType, Scalar, Shape, Size, TensorType};
 use pelton_tensor::ops::Index;
-use pelton_tensor::{Operand, Tensor};
+use pelton_tensor::{Operand, Tensor, trace};
 use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -12,6 +12,7 @@ use smallvec::SmallVec;
 
 use crate::dtype::PyDType;
 use crate::error::{Raised, Result, raise};
+use crate::symbolic;
 use crate::tensor::PyTensor;
 
 pub type Object<'py> = Bound<'py, PyAny>;
@@ -43,6 +44,8 @@ fn number(object: &Object<'_>) -> Result<Option<Scalar>> {
     } else if object.is_instance_of::<PyInt>() {
         let exact = object.extract::<i64>().map(i128::from).or_else(|_| object.extract());
         Some(exact.map(Scalar::Int).or_else(|_| object.extract().map(Scalar::Float))?)
+    } else if let Some(size) = symbolic::size_of(object)? {
+        Some(size.into())
     } else if is_numpy(object, &NUMPY_SCALAR, "generic")? {
         let item = object.call_method0(intern!(object.py(), "item"))?;
         if is_numpy(&item, &NUMPY_SCALAR, "generic")? { None } else { number(&item)? }
@@ -65,7 +68,11 @@ pub fn try_operand(object: &Object<'_>, beside: Option<DType>) -> Result<Option<
     if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
         return Ok(Some(as_array(object, beside.filter(|&dtype| dtype == DType::F64))?.into()));
     }
-    is_numpy(object, &NUMPY_ARRAY, "ndarray")?.then(|| Ok(as_array(object, None)?.into())).transpose()
+    if is_numpy(object, &NUMPY_ARRAY, "ndarray")? {
+        return Ok(Some(as_array(object, None)?.into()));
+    }
+    Ok(symbolic::float_as_tensor(object, beside.filter(|dtype| dtype.is_float()).unwrap_or(DType::F32))?
+        .map(Into::into))
 }
 
 pub fn operand(object: &Object<'_>, beside: Option<DType>) -> Result<Operand<'static>> {
@@ -123,16 +130,18 @@ argument!(
 argument!(
     /// One integer, or a sequence of them.
     Ints(SmallVec<[i64; 6]>),
-    |object| ints(object)
+    |object| one_or_many(object, int)
 );
+argument!(
+    /// An integer that a trace may keep symbolic.
+    SizeArg(Size),
+    |object| size(object)
+);
+argument!(ShapeArg(Shape), |object| shape(object));
 
-impl Ints {
-    pub fn shape(&self) -> Shape {
-        self.iter().copied().collect()
-    }
-
-    pub fn with_dtype(&self, dtype: DType) -> TensorType {
-        TensorType::new(dtype, self.shape())
+impl ShapeArg {
+    pub fn with_dtype(self, dtype: DType) -> TensorType {
+        TensorType::new(dtype, self.0)
     }
 }
 
@@ -143,6 +152,7 @@ pub fn tensors(arguments: Vec<TensorArg>) -> Vec<Tensor> {
 fn number_arg(object: &Object<'_>) -> Result<Scalar> {
     match number(object)? {
         Some(number) => Ok(number),
+        None if symbolic::is_float(object)? => Ok(object.extract::<f64>()?.into()),
         None => raise!(DType, "expected a real number, not {}", type_name(object)),
     }
 }
@@ -160,8 +170,8 @@ fn int(object: &Object<'_>) -> Result<i64> {
         Err(error) if error.is_instance_of::<PyOverflowError>(object.py()) => {
             raise!(Value, "the integer {object} is too large")
         }
-        // A tensor's own error says more, and may be a late one.
-        Err(error) if object.is_instance_of::<PyTensor>() => Err(error.into()),
+        // Our own objects' errors say more, and a tensor's may be a late one.
+        Err(error) if object.is_instance_of::<PyTensor>() || symbolic::size_of(object)?.is_some() => Err(error.into()),
         Err(_) => raise!(DType, "expected an integer, not {}", type_name(object)),
     }
 }
@@ -173,15 +183,23 @@ fn count(object: &Object<'_>) -> Result<usize> {
     }
 }
 
-pub fn ints(object: &Object<'_>) -> Result<SmallVec<[i64; 6]>> {
+fn size(object: &Object<'_>) -> Result<Size> {
+    symbolic::size_of(object)?.map_or_else(|| int(object).map(Size::from), Ok)
+}
+
+pub fn shape(object: &Object<'_>) -> Result<Shape> {
+    one_or_many(object, size)
+}
+
+fn one_or_many<T, All: FromIterator<T>>(object: &Object<'_>, one: fn(&Object<'_>) -> Result<T>) -> Result<All> {
     const MOST: usize = 4 * pelton_ir::MOST_DIMENSIONS;
     if let Ok(tuple) = object.cast::<PyTuple>() {
-        return tuple.iter_borrowed().map(|item| int(&item)).collect();
+        return tuple.iter_borrowed().map(|item| one(&item)).collect();
     }
     match (!object.is_instance_of::<PyInt>()).then(|| object.len()) {
         Some(Ok(len)) if len > MOST => raise!(Value, "{len} sizes or axes are more than a tensor can have"),
-        Some(Ok(_)) => object.try_iter()?.map(|item| int(&item?)).collect(),
-        _ => Ok([int(object)?].into_iter().collect()),
+        Some(Ok(_)) => object.try_iter()?.map(|item| one(&item?)).collect(),
+        _ => Ok([one(object)?].into_iter().collect()),
     }
 }
 
@@ -200,14 +218,11 @@ fn index(item: &Object<'_>) -> Result<Index> {
             let bound = item.getattr(name)?;
             (!bound.is_none()).then(|| clamped(&bound)).transpose()
         });
-        return Ok(Index::Range {
-            start: start?.map(Size::from),
-            stop: stop?.map(Size::from),
-            step: step?.unwrap_or(1),
-        });
+        let step = step?.map_or(Ok(1), |step| trace::specialize(&step))?;
+        return Ok(Index::Range { start: start?, stop: stop?, step });
     }
     if item.is_exact_instance_of::<PyInt>() {
-        return Ok(Index::At(clamped(item)?.into()));
+        return Ok(Index::At(clamped(item)?));
     }
     if item.is_none() || item.is(py.Ellipsis()) {
         return Ok(if item.is_none() { Index::NewAxis } else { Index::Ellipsis });
@@ -218,8 +233,8 @@ fn index(item: &Object<'_>) -> Result<Index> {
         return Ok(Index::Tensor(if picks.ty().known_elements() == 0 { picks.astype(DType::I64)? } else { picks }));
     }
     match try_operand(item, None)? {
-        Some(Operand::Number(Scalar::Int(_))) | None if item.hasattr("__index__")? => {
-            Ok(Index::At(clamped(item)?.into()))
+        Some(Operand::Number(Scalar::Int(_) | Scalar::Size(_))) | None if item.hasattr("__index__")? => {
+            Ok(Index::At(clamped(item)?))
         }
         Some(picks) => Ok(Index::Tensor(picks.into_tensor()?)),
         None => raise!(Index, "an index is an integer, a slice, None, ... or a tensor, not {}", type_name(item)),
@@ -227,13 +242,16 @@ fn index(item: &Object<'_>) -> Result<Index> {
 }
 
 /// Slices take integers of any size. No tensor is as long as this limit.
-fn clamped(object: &Object<'_>) -> Result<i64> {
+fn clamped(object: &Object<'_>) -> Result<Size> {
     const LIMIT: i64 = 1 << 62;
+    if let Some(size) = symbolic::size_of(object)? {
+        return Ok(size);
+    }
     match object.extract::<i64>() {
-        Ok(value) => Ok(value.clamp(-LIMIT, LIMIT)),
+        Ok(value) => Ok(value.clamp(-LIMIT, LIMIT).into()),
         Err(error) if error.is_instance_of::<PyOverflowError>(object.py()) => {
-            Ok(if object.gt(0)? { LIMIT } else { -LIMIT })
+            Ok(if object.gt(0)? { LIMIT } else { -LIMIT }.into())
         }
-        Err(_) => int(object),
+        Err(_) => size(object),
     }
 }

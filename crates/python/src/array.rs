@@ -5,7 +5,9 @@ use pelton_tensor::ops::{self, PadMode};
 use pelton_tensor::{Tensor, random};
 use pyo3::prelude::*;
 
-use crate::arguments::{Count, DTypeArg, Int, Ints, NumberArg, Object, TensorArg, operand, operands, tensors};
+use crate::arguments::{
+    DTypeArg, Int, Ints, NumberArg, Object, ShapeArg, SizeArg, TensorArg, operand, operands, tensors,
+};
 use crate::dtype::PyDType;
 use crate::error::{Result, raise};
 use crate::tensor::{PyTensor, wrap};
@@ -28,27 +30,27 @@ fn named<T: Copy>(all: &[T], name_of: impl Fn(T) -> &'static str, name: &str) ->
 }
 
 #[pyfunction]
-fn full(shape: Ints, value: NumberArg, dtype: DTypeArg) -> Result<PyTensor> {
+fn full(shape: ShapeArg, value: NumberArg, dtype: DTypeArg) -> Result<PyTensor> {
     wrap(Tensor::full(shape.with_dtype(*dtype), value.0))
 }
 
 #[pyfunction]
-fn arange(count: Int) -> Result<PyTensor> {
-    wrap(Tensor::arange((*count).into()))
+fn arange(count: SizeArg) -> Result<PyTensor> {
+    wrap(Tensor::arange(count.0))
 }
 
 #[pyfunction]
-fn uniform(shape: Ints, dtype: DTypeArg) -> Result<PyTensor> {
+fn uniform(shape: ShapeArg, dtype: DTypeArg) -> Result<PyTensor> {
     wrap(random::draw(Distribution::Uniform, shape.with_dtype(*dtype)))
 }
 
 #[pyfunction]
-fn normal(shape: Ints, dtype: DTypeArg) -> Result<PyTensor> {
+fn normal(shape: ShapeArg, dtype: DTypeArg) -> Result<PyTensor> {
     wrap(random::draw(Distribution::Normal, shape.with_dtype(*dtype)))
 }
 
 #[pyfunction]
-fn integers(shape: Ints, low: Int, high: Int) -> Result<PyTensor> {
+fn integers(shape: ShapeArg, low: Int, high: Int) -> Result<PyTensor> {
     wrap(random::draw(Distribution::Integer { low: *low, high: *high }, shape.with_dtype(DType::I64)))
 }
 
@@ -119,8 +121,8 @@ fn permute_dims(x: &PyTensor, order: Ints) -> Result<PyTensor> {
 }
 
 #[pyfunction]
-fn broadcast_to(x: &PyTensor, shape: Ints) -> Result<PyTensor> {
-    x.view(|x| x.broadcast_to(shape.shape()))
+fn broadcast_to(x: &PyTensor, shape: ShapeArg) -> Result<PyTensor> {
+    x.view(|x| x.broadcast_to(shape.0))
 }
 
 #[pyfunction]
@@ -158,8 +160,8 @@ fn put_along_axis(x: TensorArg, indices: TensorArg, values: &Object<'_>, axis: I
 }
 
 #[pyfunction]
-fn check_indices(indices: TensorArg, size: Count) -> Result<PyTensor> {
-    wrap(indices.check_indices((*size).into(), false))
+fn check_indices(indices: TensorArg, size: SizeArg) -> Result<PyTensor> {
+    wrap(indices.check_indices(size.0, false))
 }
 
 #[pyfunction]

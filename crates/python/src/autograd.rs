@@ -19,7 +19,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 }
 
 /// A new handle that keeps the tensor's place on the tape.
-fn same(tensor: Tensor) -> PyTensor {
+pub fn same(tensor: Tensor) -> PyTensor {
     PyTensor(Handle::new(tensor))
 }
 

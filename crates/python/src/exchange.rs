@@ -4,7 +4,7 @@
 
 use pelton_device::Array;
 use pelton_ir::{DType, Shape, Size, TensorType};
-use pelton_tensor::{Tensor, default_device};
+use pelton_tensor::{Tensor, default_device, trace};
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -71,7 +71,8 @@ fn to_bytes<'py>(py: Python<'py>, x: TensorArg) -> Result<Object<'py>> {
 }
 
 pub fn to_numpy<'py>(py: Python<'py>, x: &Tensor) -> Result<Object<'py>> {
-    let x = x.detach().astype(if x.dtype() == DType::BF16 { DType::F32 } else { x.dtype() })?;
+    x.wait()?;
+    let x = trace::outside(|| x.detach().astype(if x.dtype() == DType::BF16 { DType::F32 } else { x.dtype() }))?;
     let (dtype, shape) = (x.dtype(), x.shape().iter().map(Size::known).collect::<pelton_ir::Result<Vec<_>>>()?);
     Ok(to_bytes(py, TensorArg(x))?.call_method1("view", (dtype.name(),))?.call_method1("reshape", (shape,))?)
 }

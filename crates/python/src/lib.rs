@@ -8,9 +8,12 @@ mod autograd;
 mod dtype;
 mod error;
 mod exchange;
+mod executable;
 mod nn;
 mod process;
+mod symbolic;
 mod tensor;
+mod trace;
 
 use pyo3::prelude::*;
 
@@ -25,6 +28,9 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     exchange::register(module)?;
     array::register(module)?;
     nn::register(module)?;
+    symbolic::register(module)?;
+    trace::register(module)?;
+    executable::register(module)?;
     autograd::register(module)
 }
 

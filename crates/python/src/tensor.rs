@@ -1,6 +1,6 @@
 //! The `Tensor` class: what must be fast, or touches the handle. Its other methods are written in Python.
 
-use pelton_ir::{BinaryOp, CompareOp, Kind, Size, UnaryOp};
+use pelton_ir::{BinaryOp, CompareOp, Kind, UnaryOp};
 use pelton_tensor::autograd::{self, Options};
 use pelton_tensor::ops::{self, Index};
 use pelton_tensor::{Handle, Operand, Tensor};
@@ -9,11 +9,11 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use smallvec::SmallVec;
 
-use crate::arguments::{Int, Object, TensorArg, ints, key, operand, try_operand};
+use crate::arguments::{self, Int, Object, TensorArg, key, operand, try_operand};
 use crate::autograd::PyHook;
 use crate::dtype::{PyDType, PyDevice};
 use crate::error::{Result, raise};
-use crate::exchange;
+use crate::{exchange, symbolic};
 
 /// An array of numbers on a device. Operations on it return at once, and reading it waits for them.
 #[pyclass(frozen, subclass, weakref, name = "Tensor", module = "pelton")]
@@ -81,9 +81,11 @@ impl PyTensor {
     /// The size along each axis.
     #[getter]
     fn shape<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyTuple>> {
-        let sizes =
-            self.0.peek(|value| value.shape().iter().map(Size::known).collect::<pelton_ir::Result<SmallVec<[_; 6]>>>());
-        Ok(PyTuple::new(py, sizes?)?)
+        let shape = self.0.peek(|value| value.shape().clone());
+        Ok(PyTuple::new(
+            py,
+            shape.iter().map(|size| symbolic::to_python(py, size)).collect::<Result<SmallVec<[_; 4]>>>()?,
+        )?)
     }
 
     #[getter]
@@ -194,8 +196,8 @@ impl PyTensor {
     /// The same elements in another shape, of which one size may be -1.
     #[pyo3(signature = (*shape))]
     fn reshape(&self, shape: &Bound<'_, PyTuple>) -> Result<Self> {
-        let sizes = if shape.len() == 1 { ints(&shape.get_item(0)?) } else { ints(shape) }?;
-        self.view(|value| value.reshape_inferring(sizes.into_iter().collect()))
+        let shape = if shape.len() == 1 { arguments::shape(&shape.get_item(0)?) } else { arguments::shape(shape) }?;
+        self.view(|value| value.reshape_inferring(shape))
     }
 
     #[pyo3(signature = (axis1, axis2, /))]

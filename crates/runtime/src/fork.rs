@@ -113,6 +113,12 @@ impl Pass {
             wait_until(&gate.state, &gate.changed, |state| state.forks_waiting == 0)?;
         }
     }
+
+    /// For work that is part of running work, which a fork is waiting for anyway.
+    pub fn nested() -> Self {
+        lock(&GATE.get().state).passes += 1;
+        Self(GATE.get())
+    }
 }
 
 impl Drop for Pass {

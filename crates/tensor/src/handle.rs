@@ -1,60 +1,48 @@
 //! The only thing that changes: a handle, which in-place operations point at a new value.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::borrow::Cow;
+use std::sync::Arc;
 
 use pelton_ir::{BinaryOp, Combine, Op, Result, Window, ensure};
-use pelton_runtime::sync::lock;
 use smallvec::SmallVec;
 
 use crate::autograd::Edge;
 use crate::ops::{Index, Operand, assignment, binary, promoted_in_place};
+use crate::slot::Slot;
 use crate::tensor::Data;
 use crate::{Tensor, dispatch, mode, trace, watch};
 
 /// Clones point to one slot, and see each other's changes.
 #[derive(Clone)]
 pub struct Handle {
-    slot: Arc<Slot>,
+    pub(crate) slot: Arc<Slot>,
     /// Reads and writes bypass the tape, as through PyTorch's `.data`.
-    untracked: bool,
+    pub(crate) untracked: bool,
 }
 
-pub(crate) struct Slot {
-    contents: Mutex<Contents>,
-    /// For a view: the handle that it was taken from, and the oldest living one behind that.
-    bases: [Weak<Slot>; 2],
-    pub born: u64,
-}
-
-struct Contents {
-    value: Tensor,
-    grad: Option<Handle>,
-    /// Outlasts a pause in `requires_grad`, so that hooks do.
-    leaf: Option<Edge>,
-    is_state: bool,
+impl From<Arc<Slot>> for Handle {
+    #[inline]
+    fn from(slot: Arc<Slot>) -> Self {
+        Self { slot, untracked: false }
+    }
 }
 
 impl Handle {
     #[inline]
     pub fn new(value: Tensor) -> Self {
-        Self::with(value, Default::default(), watch::now())
-    }
-
-    /// One that counts as older than any function that is running.
-    pub(crate) fn global(value: Tensor) -> Self {
-        Self::with(value, Default::default(), 0)
+        Slot::new(value, Default::default(), watch::now()).into()
     }
 
     /// A handle to a slice or other view of this one's value. It refuses changes, which this one would not see.
     pub fn view(&self, value: Tensor) -> Self {
         let oldest = self.slot.bases.iter().rfind(|base| base.strong_count() > 0).cloned();
-        Self::with(value, [Arc::downgrade(&self.slot), oldest.unwrap_or_default()], watch::now())
+        Slot::new(value, [Arc::downgrade(&self.slot), oldest.unwrap_or_default()], watch::now()).into()
     }
 
+    /// Its slot or, during a trace that is younger than that, the slot's stand-in.
     #[inline]
-    fn with(value: Tensor, bases: [Weak<Slot>; 2], born: u64) -> Self {
-        let contents = Mutex::new(Contents { value, grad: None, leaf: None, is_state: false });
-        Self { slot: Arc::new(Slot { contents, bases, born }), untracked: false }
+    pub(crate) fn slot(&self) -> Cow<'_, Arc<Slot>> {
+        if trace::is_active() { Cow::Owned(trace::stand_in(&self.slot)) } else { Cow::Borrowed(&self.slot) }
     }
 
     #[inline]
@@ -66,12 +54,17 @@ impl Handle {
     /// For what no write changes behind a function's back, such as the shape. `look` must not use any handle.
     #[inline]
     pub fn peek<R>(&self, look: impl FnOnce(&Tensor) -> R) -> R {
-        look(&lock(&self.slot.contents).value)
+        look(&self.slot().contents().value)
     }
 
     #[inline]
     fn tracked(&self) -> Tensor {
-        watch::read(&self.slot, self.peek(Tensor::clone))
+        self.slot().read(u64::MAX)
+    }
+
+    /// The same for handles that point to one slot, while it lives.
+    pub fn id(&self) -> usize {
+        Arc::as_ptr(&self.slot).addr()
     }
 
     #[must_use]
@@ -81,7 +74,7 @@ impl Handle {
 
     /// From now on, an update that fails leaves the old value.
     pub fn mark_state(&self) {
-        lock(&self.slot.contents).is_state = true;
+        self.slot.contents().is_state = true;
     }
 
     pub fn is_view(&self) -> bool {
@@ -103,13 +96,16 @@ impl Handle {
         ensure!(self.is_leaf(), Runtime, "only a leaf can stop requiring a gradient; use detach() on a result");
         ensure!(!self.untracked, Runtime, "`.data` cannot require a gradient; use detach().requires_grad_()");
         ensure!(value.dtype().is_float(), DType, "only floats can require a gradient, not {}", value.dtype());
-        let leaf = || lock(&self.slot.contents).leaf.get_or_insert_with(|| Edge::leaf(&self.slot)).clone();
+        let slot = self.slot();
+        let leaf = || slot.contents().leaf.get_or_insert_with(|| Edge::leaf(&slot)).clone();
         self.store(Tensor { edge: requires_grad.then(leaf), ..value });
         Ok(())
     }
 
     pub fn grad(&self) -> Option<Self> {
-        lock(&self.slot.contents).grad.clone().filter(|_| !self.untracked)
+        let slot = (!self.untracked).then(|| self.slot())?;
+        trace::touch_grad(&slot, true);
+        slot.contents().grad.clone()
     }
 
     pub fn set_grad(&self, grad: Option<Tensor>) -> Result<()> {
@@ -120,19 +116,20 @@ impl Handle {
             ensure!(*grad.ty() == ty, Value, "a tensor of {ty} cannot have a gradient of {}", grad.ty());
         }
         let grad = grad.map(|grad| grad.unshared().map(Self::new)).transpose()?;
-        let old = std::mem::replace(&mut lock(&self.slot.contents).grad, grad);
-        drop(old);
+        let slot = self.slot();
+        trace::touch_grad(&slot, false);
+        slot.set_grad(grad);
         Ok(())
     }
 
     /// Makes `backward` fill `grad` here, though this is no leaf.
     pub fn retain_grad(&self) -> Result<()> {
-        self.get().tracked_edge("retain_grad")?.deliver_to(&self.slot);
+        self.get().tracked_edge("retain_grad")?.deliver_to(&self.slot());
         Ok(())
     }
 
     pub(crate) fn accumulate_grad(slot: Arc<Slot>, grad: Tensor) -> Result<()> {
-        let owner = Self { slot, untracked: false };
+        let owner = Self::from(slot);
         match owner.grad() {
             _ if !owner.peek(Tensor::requires_grad) => Ok(()),
             Some(sum) => sum.update(&Op::Binary(BinaryOp::Add), &[&grad]),
@@ -163,10 +160,12 @@ impl Handle {
 
     /// Takes the values of `source`, converted and broadcast.
     pub fn assign(&self, source: &Tensor) -> Result<()> {
-        let (value, is_state) = (self.get(), lock(&self.slot.contents).is_state);
+        let (value, is_state) = (self.get(), self.slot.contents().is_state);
         let source = source.astype(value.dtype())?;
         let may_fail = !matches!(&source.data, Data::Array(array) if array.buffer().is_some());
-        if (is_state && may_fail) || (!self.untracked && dispatch::is_recorded(&[&value, &source])) {
+        if (is_state && may_fail && !trace::is_active())
+            || (!self.untracked && dispatch::is_recorded(&[&value, &source]))
+        {
             let op = Op::SliceUpdate { window: Window::whole(value.shape()), combine: Combine::Replace };
             drop(value);
             return self.update(&op, &[&source]);
@@ -200,17 +199,25 @@ impl Handle {
     }
 
     fn update(&self, op: &Op, others: &[&Tensor]) -> Result<()> {
-        let is_state = lock(&self.slot.contents).is_state;
-        Self::update_all(&[self], is_state, op, others)
+        let is_state = self.slot.contents().is_state;
+        Self::update_all(&[self], is_state, op, others, |_| {})
     }
 
-    /// Applies `op` to the handles' values and `others`, and points the handles at its results.
-    pub(crate) fn update_all(handles: &[&Self], is_state: bool, op: &Op, others: &[&Tensor]) -> Result<()> {
+    /// Applies `op` to the handles' values and `others`, and points the handles at its results. No other thread comes
+    /// between, so the old values that `see` gets are this call's alone.
+    pub(crate) fn update_all(
+        handles: &[&Self],
+        is_state: bool,
+        op: &Op,
+        others: &[&Tensor],
+        see: impl FnOnce(&[Tensor]),
+    ) -> Result<()> {
         handles.iter().try_for_each(|handle| handle.check_writable())?;
         // Waiting lets other threads run, so it must be over before the values are read.
         let device = handles[0].peek(|value| value.device().clone());
         let ticket = device.stream().ticket()?;
         let values: SmallVec<[_; 4]> = handles.iter().map(|handle| handle.get()).collect();
+        see(&values);
         let inputs: SmallVec<[_; 6]> = values.iter().chain(others.iter().copied()).collect();
         let is_recorded = !handles[0].untracked && dispatch::is_recorded(&inputs);
         if is_recorded || trace::is_active() || watch::is_replaying() {
@@ -226,20 +233,16 @@ impl Handle {
         drop(values);
         launch.start_update(ticket, if is_state { handles.len() } else { 0 }, |results| {
             for (handle, result) in handles.iter().zip(results) {
-                lock(&handle.slot.contents).value.data = Data::Array(result.clone());
+                handle.slot.contents().value.data = Data::Array(result.clone());
             }
         })
     }
 
     pub(crate) fn store(&self, value: Tensor) {
-        if let Some(value) = watch::write(&self.slot, value) {
-            // Dropping a value can run a host's code, so it happens after the lock is released.
-            let old = std::mem::replace(&mut lock(&self.slot.contents).value, value);
-            drop(old);
-        }
+        self.slot().write(value);
     }
 
-    fn check_writable(&self) -> Result<()> {
+    pub(crate) fn check_writable(&self) -> Result<()> {
         ensure!(
             !self.is_view(),
             Runtime,

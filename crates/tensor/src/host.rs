@@ -4,10 +4,10 @@ use std::sync::OnceLock;
 
 use bytemuck::Pod;
 use pelton_cpu::CpuProvider;
-use pelton_device::{Array, DeviceHandle, register};
+use pelton_device::{Array, DeviceHandle, Value, register};
 use pelton_ir::{DType, Result, Shape, TensorType, ensure};
 
-use crate::Tensor;
+use crate::{Tensor, trace};
 
 /// The device on which new tensors are made.
 pub fn default_device() -> Result<&'static DeviceHandle> {
@@ -48,6 +48,11 @@ impl Tensor {
         self.array()?.wait().map(drop)
     }
 
+    /// The buffer on the device. It waits.
+    pub fn to_value(&self) -> Result<Value> {
+        Ok(Value { ty: self.ty().clone(), buffer: self.array()?.wait()?.clone() })
+    }
+
     /// The inverse of [`Tensor::from_bytes`]. It waits.
     pub fn read_into(&self, bytes: &mut [u8]) -> Result<()> {
         self.ty().check_bytes(bytes)?;
@@ -56,7 +61,8 @@ impl Tensor {
 
     /// The elements in row-major order, converted to `T`. It waits.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        let converted = self.detach().astype(T::DTYPE)?;
+        self.wait()?;
+        let converted = trace::outside(|| self.detach().astype(T::DTYPE))?;
         converted.wait()?;
         let mut values = vec![T::zeroed(); self.ty().known_elements()];
         converted.read_into(bytemuck::cast_slice_mut(&mut values))?;
@@ -65,7 +71,7 @@ impl Tensor {
 
     /// The only element, converted to `T`. It waits.
     pub fn item<T: Element>(&self) -> Result<T> {
-        let shape = self.shape();
+        let shape = &self.array()?.ty().shape;
         ensure!(self.ty().known_elements() == 1, Value, "only one element converts to a number, not shape {shape}");
         Ok(self.to_vec()?[0])
     }

@@ -14,6 +14,8 @@
 #![forbid(unsafe_code)]
 
 pub mod autograd;
+pub mod control;
+pub mod executable;
 pub mod mode;
 pub mod ops;
 pub mod random;
@@ -22,6 +24,7 @@ pub mod trace;
 mod dispatch;
 mod handle;
 mod host;
+mod slot;
 mod tensor;
 mod watch;
 

@@ -1,14 +1,13 @@
 //! The random stream. Its state is an ordinary tensor: a key, and an offset that each draw advances by one.
 
 use std::hash::{BuildHasher, RandomState};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, OnceLock};
 
-use pelton_ir::{DType, Distribution, Op, Result, TensorType, ensure};
-use pelton_runtime::fork::ProcessLocal;
-use pelton_runtime::sync::lock;
+use pelton_ir::{BinaryOp, DType, Distribution, Op, Result, TensorType, ensure};
 
-use crate::{Handle, Tensor, trace};
+use crate::slot::Slot;
+use crate::{Handle, Tensor};
 
 /// Forks since the stream was seeded, which tells the children's streams apart.
 static FORKS: AtomicU64 = AtomicU64::new(0);
@@ -17,9 +16,10 @@ fn pair(key: u64, offset: u64) -> Result<Tensor> {
     Tensor::from_slice(&[key, offset], [2usize])
 }
 
-fn stream() -> Result<&'static Handle> {
+/// The handle that holds the state.
+pub fn stream() -> Result<&'static Handle> {
     static STREAM: OnceLock<Result<Handle>> = OnceLock::new();
-    let unseeded = || pair(RandomState::new().hash_one(()), 0).map(Handle::global);
+    let unseeded = || Ok(Slot::new(pair(RandomState::new().hash_one(()), 0)?, Default::default(), 0).into());
     STREAM.get_or_init(unseeded).as_ref().map_err(Clone::clone)
 }
 
@@ -34,20 +34,18 @@ pub fn state() -> Result<Tensor> {
 pub fn set_state(state: &Tensor) -> Result<()> {
     let expected = TensorType::new(DType::U64, [2usize]);
     ensure!(*state.ty() == expected, Value, "the random state is {expected}, not {}", state.ty());
-    state.wait()?;
+    if !crate::trace::is_active() {
+        state.wait()?;
+    }
     FORKS.store(0, Relaxed);
     stream()?.assign(state)
 }
 
 pub fn draw(distribution: Distribution, ty: TensorType) -> Result<Tensor> {
-    static DRAWING: ProcessLocal<Mutex<()>> = ProcessLocal::new();
-    ensure!(!trace::is_active(), Unsupported, "a trace cannot advance the random stream");
-    let (stream, step) = (stream()?, pair(0, 1)?);
-    let alone = lock(DRAWING.get());
-    let state = stream.get();
-    stream.store(state.add(&step)?);
-    drop(alone);
-    state.then(&Op::Random { distribution, ty })
+    let (op, step, mut state) = (Op::Random { distribution, ty }, pair(0, 1)?, None);
+    op.infer(&[step.ty()])?;
+    Handle::update_all(&[stream()?], true, &Op::Binary(BinaryOp::Add), &[&step], |old| state = old.first().cloned())?;
+    state.expect("an update shows the old value").then(&op)
 }
 
 /// Call it before each fork.

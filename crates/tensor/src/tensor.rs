@@ -2,7 +2,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use pelton_device::{Array, DeviceHandle};
-use pelton_ir::{Axes, DType, Op, Result, Shape, TensorType, bail, ensure, error};
+use pelton_ir::{Axes, DType, Op, Result, Shape, TensorType, ensure, error};
 
 use crate::autograd::Edge;
 use crate::trace::Traced;
@@ -18,6 +18,16 @@ pub struct Tensor {
 pub(crate) enum Data {
     Array(Arc<Array>),
     Traced(Arc<Traced>),
+}
+
+impl Data {
+    pub fn is(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Array(a), Self::Array(b)) => Arc::ptr_eq(a, b),
+            (Self::Traced(a), Self::Traced(b)) => Arc::ptr_eq(a, b),
+            _ => false,
+        }
+    }
 }
 
 impl Tensor {
@@ -86,7 +96,7 @@ impl Tensor {
     pub(crate) fn array(&self) -> Result<&Arc<Array>> {
         match &self.data {
             Data::Array(array) => Ok(array),
-            Data::Traced(_) => bail!(Runtime, "a traced {} has no value, and no use outside its trace", self.ty()),
+            Data::Traced(traced) => Err(traced.has_no_value()),
         }
     }
 

@@ -6,12 +6,13 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use crate::Tensor;
-use crate::handle::Slot;
+use crate::slot::Slot;
 
 /// Advances when a watch begins, which tells a function's own slots from those that were there before.
 static CLOCK: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
+    static IS_TIMELESS: Cell<bool> = const { Cell::new(false) };
     static DEPTH: Cell<usize> = const { Cell::new(0) };
     static WATCHES: RefCell<Vec<Watch>> = const { RefCell::new(Vec::new()) };
 }
@@ -37,7 +38,17 @@ impl Watch {
 
 #[inline]
 pub(crate) fn now() -> u64 {
-    CLOCK.load(Relaxed)
+    if IS_TIMELESS.get() { 0 } else { CLOCK.load(Relaxed) }
+}
+
+/// A time that is later than the birth of every slot so far.
+pub(crate) fn tick() -> u64 {
+    CLOCK.fetch_add(1, Relaxed) + 1
+}
+
+/// While this is set, new slots count as older than any running function. Returns the former setting.
+pub(crate) fn set_timeless(timeless: bool) -> bool {
+    IS_TIMELESS.replace(timeless)
 }
 
 pub(crate) fn record<R>(function: impl FnOnce() -> R) -> (R, Readings) {
@@ -45,8 +56,9 @@ pub(crate) fn record<R>(function: impl FnOnce() -> R) -> (R, Readings) {
 }
 
 /// The function sees `readings` in their slots, and what it writes to older slots is forgotten afterwards.
-pub(crate) fn replay<R>(readings: Readings, function: impl FnOnce() -> R) -> R {
-    watching(true, readings, function).0
+/// Gives what it last saw in each of them.
+pub(crate) fn replay<R>(readings: Readings, function: impl FnOnce() -> R) -> (R, Readings) {
+    watching(true, readings, function)
 }
 
 fn watching<R>(is_replay: bool, readings: Readings, function: impl FnOnce() -> R) -> (R, Readings) {
@@ -60,7 +72,7 @@ fn watching<R>(is_replay: bool, readings: Readings, function: impl FnOnce() -> R
     }
 
     let positions = readings.iter().enumerate().map(|(position, (slot, _))| (slot.as_ptr(), position)).collect();
-    let began = CLOCK.fetch_add(1, Relaxed) + 1;
+    let began = tick();
     WATCHES.with_borrow_mut(|watches| watches.push(Watch { began, is_replay, readings, positions }));
     DEPTH.set(DEPTH.get() + 1);
     let _end = End;
@@ -68,12 +80,12 @@ fn watching<R>(is_replay: bool, readings: Readings, function: impl FnOnce() -> R
     (result, WATCHES.with_borrow_mut(|watches| std::mem::take(&mut watches[DEPTH.get() - 1].readings)))
 }
 
-/// What this thread sees in a slot that holds `value`.
+/// What is seen in a slot that holds `value`, through the watches that began before `time`.
 #[inline]
-pub(crate) fn read(slot: &Arc<Slot>, mut value: Tensor) -> Tensor {
+pub(crate) fn read(slot: &Arc<Slot>, mut value: Tensor, time: u64) -> Tensor {
     if DEPTH.get() > 0 {
         WATCHES.with_borrow_mut(|watches| {
-            for watch in watches.iter_mut().filter(|watch| slot.born < watch.began) {
+            for watch in watches.iter_mut().filter(|watch| slot.born < watch.began && watch.began < time) {
                 let position = watch.position(slot, &value);
                 if watch.is_replay {
                     value = watch.readings[position].1.clone();

@@ -1,13 +1,32 @@
 //! One graph with symbolic sizes must give, at every size, what eager operations give.
 
-use pelton_ir::{Activation, Axes, CompareOp, DType, ErrorKind, Norm, Result, Shape, Size, Symbol, TensorType};
-use pelton_tensor::autograd::{Options, gradients};
-use pelton_tensor::ops::{Index, PadMode, attention, concat};
-use pelton_tensor::trace::trace;
-use pelton_tensor::{Tensor, random};
+use std::sync::Arc;
 
-fn symbol(name: &str) -> Size {
-    Symbol::new(name).into()
+use pelton_ir::{Activation, Axes, CompareOp, DType, ErrorKind, Norm, Result, Shape, Size, TensorType};
+use pelton_tensor::autograd::{Options, gradients};
+use pelton_tensor::executable::{Call, Executable};
+use pelton_tensor::ops::{Index, PadMode, attention, concat};
+use pelton_tensor::trace::{self, Output};
+use pelton_tensor::{Handle, Tensor, random};
+
+/// Each example comes with the names of its first dimensions.
+fn traced(examples: &[(Tensor, &[&str])], function: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>) -> Executable {
+    let argument = |(example, names): &(Tensor, &[&str])| {
+        let names: Vec<_> = names.iter().map(|&name| Some(name.into())).collect();
+        trace::argument(&Handle::new(example.clone()), &names).unwrap().0.get()
+    };
+    let run =
+        || Ok(function(&examples.iter().map(argument).collect::<Vec<_>>())?.into_iter().map(Output::from).collect());
+    trace::trace(run).unwrap().0
+}
+
+fn run(executable: &Executable, inputs: &[Tensor]) -> Result<Vec<Tensor>, String> {
+    let handles: Vec<_> = inputs.iter().cloned().map(Handle::new).collect();
+    let call =
+        Call { handles: &handles, integers: Default::default(), host: Arc::new(()), follows_tape: false, rerun: None };
+    let (results, token) =
+        executable.call(call).map_err(|error| error.to_string())?.map_err(|refusal| refusal.reason)?;
+    token.wait().map(|()| results).map_err(|error| error.to_string())
 }
 
 fn normal(shape: impl Into<Shape>) -> Tensor {
@@ -40,11 +59,10 @@ fn a_loss_and_its_gradients_follow_batch_and_length() {
         let grads = gradients(&[(loss.clone(), None)], &[x, weight], Options::default())?;
         Ok([loss].into_iter().chain(grads.into_iter().flatten()).collect())
     };
-    let input = TensorType::new(DType::F32, [symbol("batch"), symbol("length"), 8usize.into()]);
-    let traced = trace(&[input], step).unwrap();
+    let traced = traced(&[(normal([4usize, 6, 8]), &["batch", "length"])], step);
     for (batch, length) in [(2usize, 5usize), (3, 16), (7, 2)] {
         let inputs = [normal([batch, length, 8])];
-        assert_same(&traced.run(&inputs).unwrap(), &step(&inputs).unwrap());
+        assert_same(&run(&traced, &inputs).unwrap(), &step(&inputs).unwrap());
     }
 }
 
@@ -54,24 +72,24 @@ fn a_size_can_depend_on_data() {
         let chosen = inputs[0].index(&[Index::Tensor(inputs[0].compare(CompareOp::Gt, 0)?)])?;
         Ok(vec![chosen.mean(Axes::one(0), false)?, chosen])
     };
-    let traced = trace(&[TensorType::new(DType::F32, [symbol("n")])], positives).unwrap();
-    let results = traced.run(&[Tensor::from_slice(&[3.0f32, -1.0, 5.0], [3usize]).unwrap()]).unwrap();
+    let traced = traced(&[(normal([5usize]), &["n"])], positives);
+    let results = run(&traced, &[Tensor::from_slice(&[3.0f32, -1.0, 5.0], [3usize]).unwrap()]).unwrap();
     assert_eq!((results[0].item::<f32>().unwrap(), results[1].to_vec::<f32>().unwrap()), (4.0, vec![3.0, 5.0]));
 }
 
 #[test]
 fn what_was_assumed_of_sizes_is_checked_when_they_are_bound() {
-    let types = ["a", "b"].map(|name| TensorType::new(DType::F32, [symbol(name), symbol(name)]));
-    let traced = trace(&types, |inputs| Ok(vec![inputs[0].matmul(&inputs[1])?])).unwrap();
-    let failure = |a: [usize; 2], b: [usize; 2]| traced.run(&[normal(a), normal(b)]).unwrap_err().to_string();
+    let examples = [&["a", "a"][..], &["b", "b"]].map(|names| (normal([4usize, 4]), names));
+    let traced = traced(&examples, |inputs| Ok(vec![inputs[0].matmul(&inputs[1])?]));
+    let failure = |a: [usize; 2], b: [usize; 2]| run(&traced, &[normal(a), normal(b)]).unwrap_err();
     assert!(failure([2, 2], [3, 3]).contains("shapes (2, 2) and (3, 3) do not fit"));
-    assert_eq!(failure([2, 3], [3, 3]), "input 0 must be float32(2, 2), not float32(2, 3)");
+    assert_eq!(failure([2, 3], [3, 3]), "has shape (2, 3), but was traced with (a, a), here (2, 2)");
 }
 
 #[test]
 fn a_traced_value_is_useless_outside_its_trace() {
     let mut escaped = None;
     let keep = |inputs: &[Tensor]| Ok(vec![escaped.insert(inputs[0].clone()).clone()]);
-    trace(&[TensorType::scalar(DType::F32)], keep).unwrap();
+    traced(&[(normal([2usize]), &[])], keep);
     assert_eq!(escaped.unwrap().neg().unwrap_err().kind(), ErrorKind::Runtime);
 }

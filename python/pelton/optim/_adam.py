@@ -55,17 +55,21 @@ class Adam(FusedOptimizer):
         beta1, beta2 = group["betas"]
         return group["lr"], beta1, beta2, group["eps"], group["weight_decay"]
 
-    def _update(self, group: Group, updates: Updates, settings: Tensor) -> None:
-        amsgrad, decoupled = group["amsgrad"], bool(group["decoupled_weight_decay"])
-        for param, grad in updates:
+    def _create_state(self, group: Group, updates: Updates) -> None:
+        for param, _ in updates:
             state = self.state[param]
             if not state:
                 state["step"] = _core.full((), 0, _FLOAT32)
                 state["exp_avg"], state["exp_avg_sq"] = zeros_like(param), zeros_like(param)
+            if group["amsgrad"] and "max_exp_avg_sq" not in state:
+                state["max_exp_avg_sq"] = zeros_like(param)
+
+    def _update(self, group: Group, updates: Updates, settings: Tensor) -> None:
+        amsgrad, decoupled = group["amsgrad"], bool(group["decoupled_weight_decay"])
+        for param, grad in updates:
+            state = self.state[param]
             operands = [param, state["exp_avg"], state["exp_avg_sq"], state["step"]]
             if amsgrad:
-                if "max_exp_avg_sq" not in state:
-                    state["max_exp_avg_sq"] = zeros_like(param)
                 operands.insert(3, state["max_exp_avg_sq"])
             _core.adam(operands, grad, settings, decoupled)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from pelton import _core
 from pelton._core import Tensor
+from pelton._jit import numbers, session
 from pelton._modes import enable_grad
 from pelton.errors import InvalidValueError, UnsupportedError
 from pelton.optim._optimizer import Group, Optimizer
@@ -29,8 +30,14 @@ class FusedOptimizer(Optimizer):
         if closure is not None:
             with enable_grad():
                 loss = closure()
-        work = [(group, _updates(group), as_settings(self._settings(group))) for group in self.param_groups]
+        work = [(group, _updates(group), self._settings_tensor(group)) for group in self.param_groups]
         grads = [grad for _, updates, _ in work for _, grad in updates]
+
+        def create_state() -> None:
+            for group, updates, _ in work:
+                self._create_state(group, updates)
+
+        session.create_state(self, create_state)
         for group, updates, settings in work:
             if updates:
                 self._update(group, updates, _core.after(settings, grads))
@@ -48,6 +55,14 @@ class FusedOptimizer(Optimizer):
 
     def _settings(self, group: Group) -> Iterable[float]:
         """The numbers that the kernel takes."""
+        raise NotImplementedError
+
+    def _settings_tensor(self, group: Group) -> Tensor:
+        settings = [*self._settings(group)]
+        return session.computed(lambda: as_settings(map(numbers.present, settings)))
+
+    def _create_state(self, group: Group, updates: Updates) -> None:
+        """Adds what these parameters lack."""
         raise NotImplementedError
 
     def _update(self, group: Group, updates: Updates, settings: Tensor) -> None:
@@ -72,8 +87,8 @@ class FusedOptimizer(Optimizer):
                 )
 
 
-def as_settings(numbers: Iterable[float]) -> Tensor:
-    return _core.from_numpy(np.array([*map(float, numbers)]), FLOAT64, False)
+def as_settings(settings: Iterable[float]) -> Tensor:
+    return _core.from_numpy(np.array([*map(float, settings)]), FLOAT64, False)
 
 
 def _updates(group: Group) -> Updates:

@@ -59,6 +59,14 @@ class SGD(FusedOptimizer):
     def _settings(self, group: Group) -> Iterable[float]:
         return group["lr"], group["momentum"], group["dampening"], group["weight_decay"]
 
+    def _create_state(self, group: Group, updates: Updates) -> None:
+        dampened = group["dampening"] != 0
+        for param, _ in updates if group["momentum"] != 0 else ():
+            if self.state[param].get("momentum_buffer") is None:
+                self.state[param]["momentum_buffer"] = zeros_like(param)
+                if dampened:
+                    self._setting_factors[param] = as_settings((1, 1, 0, 1))
+
     def _update(self, group: Group, updates: Updates, settings: Tensor) -> None:
         if group["momentum"] == 0:
             for param, grad in updates:
@@ -67,11 +75,7 @@ class SGD(FusedOptimizer):
         nesterov, dampened = bool(group["nesterov"]), group["dampening"] != 0
         ones = _core.after(as_settings((1, 1, 1, 1)), [settings]) if dampened else None
         for param, grad in updates:
-            state = self.state[param]
-            if (velocity := state.get("momentum_buffer")) is None:
-                velocity = state["momentum_buffer"] = zeros_like(param)
-                if dampened:
-                    self._setting_factors[param] = as_settings((1, 1, 0, 1))
+            velocity = self.state[param]["momentum_buffer"]
             if ones is None or (factors := self._setting_factors.get(param)) is None:
                 _core.sgd((param, velocity), grad, settings, nesterov)
             else:

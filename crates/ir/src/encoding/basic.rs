@@ -125,6 +125,18 @@ impl<T: Decode, const N: usize> Decode for SmallVec<[T; N]> {
     }
 }
 
+impl<T: Encode> Encode for Option<T> {
+    fn write(&self, out: &mut Vec<u8>) {
+        self.as_slice().write(out);
+    }
+}
+
+impl<T: Decode> Decode for Option<T> {
+    fn read(reader: &mut Reader<'_>) -> Result<Self> {
+        reader.read::<bool>()?.then(|| reader.read()).transpose()
+    }
+}
+
 impl Encode for TensorType {
     fn write(&self, out: &mut Vec<u8>) {
         self.dtype.write(out);

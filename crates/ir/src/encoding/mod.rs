@@ -8,6 +8,7 @@
 //! Reading trusts nothing: whatever has an invariant is rebuilt by the code that upholds it.
 
 mod basic;
+mod macros;
 mod tables;
 
 use crate::{Error, Result, ensure, error};
@@ -17,29 +18,29 @@ const VERSION: usize = 1;
 /// Of regions and sizes together. It bounds the recursion of the reader, and of all that walks what it has read.
 const DEEPEST: usize = 128;
 
-pub(crate) trait Encode {
+pub trait Encode {
     fn write(&self, out: &mut Vec<u8>);
 }
 
 /// A value takes at least one byte.
-pub(crate) trait Decode: Sized {
+pub trait Decode: Sized {
     fn read(reader: &mut Reader<'_>) -> Result<Self>;
 }
 
-pub(crate) fn to_bytes(value: &(impl Encode + ?Sized)) -> Vec<u8> {
+pub fn to_bytes(value: &(impl Encode + ?Sized)) -> Vec<u8> {
     let mut out = Vec::new();
     VERSION.write(&mut out);
     value.write(&mut out);
     out
 }
 
-pub(crate) fn from_bytes<T: Decode>(bytes: &[u8], what: &str) -> Result<T> {
+pub fn from_bytes<T: Decode>(bytes: &[u8], what: &str) -> Result<T> {
     let mut reader = Reader { rest: bytes, depth: 0 };
     let value = reader.document();
     value.map_err(|error| error.within(&format!("cannot read {what} at byte {}", bytes.len() - reader.rest.len())))
 }
 
-pub(crate) struct Reader<'a> {
+pub struct Reader<'a> {
     rest: &'a [u8],
     depth: usize,
 }
@@ -95,6 +96,6 @@ impl<'a> Reader<'a> {
     }
 }
 
-pub(crate) fn unknown(what: &str, name: &str) -> Error {
+pub fn unknown(what: &str, name: &str) -> Error {
     error!(Unsupported, "this release has no {what} named \"{:.60}\"; try a newer one", name.escape_debug().to_string())
 }

@@ -3,57 +3,8 @@
 use super::{Decode, Encode, Reader, unknown};
 use crate::{
     Activation, BinaryOp, Combine, CompareOp, Composite, Convolution, DType, Distribution, Extreme, ListOp, NodeKind,
-    Norm, Op, Pooling, Reduction, Result, Scalar, Sliding, Span, Type, UnaryOp,
+    Norm, Op, Pooling, Reduction, Result, Scalar, Sliding, Span, Type, UnaryOp, encode_enums, encode_structs,
 };
-
-macro_rules! structs {
-    ($($ty:ident { $($field:ident),+ })+) => {$(
-        impl Encode for $ty {
-            fn write(&self, out: &mut Vec<u8>) {
-                let Self { $($field),+ } = self;
-                $($field.write(out);)+
-            }
-        }
-
-        impl Decode for $ty {
-            fn read(reader: &mut Reader<'_>) -> Result<Self> {
-                Ok(Self { $($field: reader.read()?),+ })
-            }
-        }
-    )+};
-}
-
-/// The variants after `never` are the compiler's own, which are free to change from release to release.
-macro_rules! enums {
-    ($($ty:ident $what:literal $(never [$($private:ident),+])? {
-        $($name:literal $variant:ident $(($only:ident))? $({ $($field:ident),+ })?,)+
-    })+) => {$(
-        impl Encode for $ty {
-            fn write(&self, out: &mut Vec<u8>) {
-                match self {
-                    $(Self::$variant $(($only))? $({ $($field),+ })? => {
-                        $name.write(out);
-                        $($only.write(out);)?
-                        $($($field.write(out);)+)?
-                    })+
-                    $($(Self::$private { .. })|+ => panic!("only a graph that no pass has changed has bytes"),)?
-                }
-            }
-        }
-
-        impl Decode for $ty {
-            fn read(reader: &mut Reader<'_>) -> Result<Self> {
-                match reader.text()? {
-                    $($name => {
-                        $(let $only = reader.read()?;)?
-                        Ok(Self::$variant $(($only))? $({ $($field: reader.read()?),+ })?)
-                    })+
-                    name => Err(unknown($what, name)),
-                }
-            }
-        }
-    )+};
-}
 
 /// These go by their names in the Array API.
 macro_rules! standard_names {
@@ -80,14 +31,14 @@ standard_names! {
     CompareOp "comparison",
 }
 
-structs! {
+encode_structs! {
     Span { start, step, len }
     Sliding { stride, dilation, pad_before, pad_after }
     Convolution { axes, groups }
     Pooling { axes, kernel }
 }
 
-enums! {
+encode_enums! {
     Type "kind of value" {
         "tensor" Tensor(ty),
         "list" List(item),

@@ -33,7 +33,7 @@ impl Graph {
     }
 
     /// Refuses a symbol that would have two values, since the shape rules take equal symbols for equal sizes.
-    pub(super) fn check_measures(&self) -> Result<()> {
+    pub fn check_measures(&self) -> Result<()> {
         let scopes = Scopes::of(self);
         match scopes.measured_again.as_ref().or(scopes.measured.intersection(&scopes.free).next()) {
             Some(symbol) => bail!(Value, "the size {symbol} is measured twice, or used where it is not measured"),

@@ -5,17 +5,6 @@ use super::{Size, Symbol};
 use crate::encoding::{self, Decode, Encode, Reader};
 use crate::{Result, ensure};
 
-impl Size {
-    /// Bytes that every later release reads.
-    pub fn list_to_bytes(sizes: &[Self]) -> Vec<u8> {
-        encoding::to_bytes(sizes)
-    }
-
-    pub fn list_from_bytes(bytes: &[u8]) -> Result<Vec<Self>> {
-        encoding::from_bytes(bytes, "the sizes")
-    }
-}
-
 impl Encode for Size {
     fn write(&self, out: &mut Vec<u8>) {
         // An invalid size becomes one that is invalid too.

@@ -4,6 +4,7 @@ mod everything;
 
 use std::sync::Arc;
 
+use pelton_ir::encoding::{from_bytes, to_bytes};
 use pelton_ir::*;
 use proptest::prelude::*;
 use proptest::sample::Index;
@@ -33,7 +34,7 @@ fn the_first_version_is_still_read_and_written() {
 fn the_bytes_follow_the_documented_rules() {
     let pieces: [&[u8]; 4] = [b"\x02", b"\x02\x00\x0ctensor\x08bool\x00", b"\x02\x04op\x08copy\x02\x00", b"\x02\x02"];
     assert_eq!(region(Op::Copy).to_bytes(), pieces.concat());
-    assert_eq!(Size::list_to_bytes(&[symbol("n") * 64 - 1]), b"\x02\x02\x04\x01\x00\x80\x01\x02\x0csymbol\x02n");
+    assert_eq!(to_bytes(&[symbol("n") * 64 - 1][..]), b"\x02\x02\x04\x01\x00\x80\x01\x02\x0csymbol\x02n");
 }
 
 #[test]
@@ -65,7 +66,7 @@ fn deep_nesting_is_refused() {
     let regions = [b"\x02".to_vec(), b"\x00\x02\x08cond".repeat(100_000)].concat();
     assert!(refusal(&regions).contains("nested more than"));
     let sizes = [b"\x02\x02".to_vec(), b"\x02\x02\x02\x06min".repeat(100_000)].concat();
-    assert!(Size::list_from_bytes(&sizes).unwrap_err().to_string().contains("nested more than"));
+    assert!(from_bytes::<Vec<Size>>(&sizes, "sizes").unwrap_err().to_string().contains("nested more than"));
 }
 
 #[test]

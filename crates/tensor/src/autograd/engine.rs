@@ -8,9 +8,10 @@ use pelton_ir::{BinaryOp, Op, Result, Size, ensure, error};
 use pelton_runtime::sync::lock;
 use smallvec::{SmallVec, smallvec};
 
+use super::TapePart;
 use super::node::{Cotangent, Cotangents, Edge, Listener, Node, Pull, Role};
 use crate::mode::Mode;
-use crate::{Handle, Tensor};
+use crate::{Handle, Tensor, trace};
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Options {
@@ -25,21 +26,41 @@ pub type Root = (Tensor, Option<Tensor>);
 
 /// Adds the gradient of `roots` to the `grad` of every leaf that they depend on.
 pub fn backward(roots: &[Root], options: Options) -> Result<()> {
-    Pass { options, useful: None, pending: BTreeMap::new() }.run(roots, |_, _| {})
+    if trace::is_active() {
+        check_inside_trace(!reaches(roots.iter().map(|(output, _)| output), |node| {
+            matches!(node.role, Role::Boundary)
+        }))?;
+    }
+    Pass { options, useful: None, part: None, pending: BTreeMap::new() }.run(roots, |_, _| {})
 }
 
 /// The gradient of `roots` by each of `inputs`, or none where they do not depend on it. No `grad` changes.
 pub fn gradients(roots: &[Root], inputs: &[Tensor], options: Options) -> Result<Vec<Option<Tensor>>> {
+    let edges = inputs.iter().map(|input| input.tracked_edge("grad")).collect::<Result<Vec<_>>>()?;
+    if trace::is_active() && edges.iter().any(|edge| matches!(edge.node.role, Role::Leaf | Role::Boundary)) {
+        let asked: HashSet<_> = edges.iter().map(|edge| edge.node.order).collect();
+        let is_unasked = |node: &Node| matches!(node.role, Role::Boundary) && !asked.contains(&node.order);
+        check_inside_trace(!reaches(roots.iter().map(|(output, _)| output), is_unasked))?;
+    }
+    gradients_at(roots, &edges, options, None)
+}
+
+/// With a `part`, the pass ends where that does, and the hooks there are left to whoever goes on.
+pub(super) fn gradients_at(
+    roots: &[Root],
+    edges: &[&Edge],
+    options: Options,
+    part: Option<&TapePart>,
+) -> Result<Vec<Option<Tensor>>> {
     let mut targets: HashMap<u64, Vec<(usize, usize)>> = HashMap::new();
-    for (position, input) in inputs.iter().enumerate() {
-        let edge = input.tracked_edge("grad")?;
+    for (position, edge) in edges.iter().enumerate() {
         targets.entry(edge.node.order).or_default().push((edge.output, position));
     }
     let oldest = targets.keys().copied().min().unwrap_or(u64::MAX);
     let mut between = Vec::new();
     walk(roots.iter().map(|(output, _)| output), |node| {
         between.extend((node.order >= oldest).then_some(node));
-        node.order > oldest
+        node.order > oldest && part.is_none_or(|part| part.contains(node))
     });
     between.sort_unstable_by_key(|node| node.order);
     let mut useful = HashSet::new();
@@ -47,8 +68,8 @@ pub fn gradients(roots: &[Root], inputs: &[Tensor], options: Options) -> Result<
         let leads_on = node.inputs.iter().flatten().any(|edge| useful.contains(&edge.node.order));
         useful.extend((leads_on || targets.contains_key(&node.order)).then_some(node.order));
     }
-    let mut found = vec![None; inputs.len()];
-    Pass { options, useful: Some(useful), pending: BTreeMap::new() }.run(roots, |node, grads| {
+    let mut found = vec![None; edges.len()];
+    Pass { options, useful: Some(useful), part, pending: BTreeMap::new() }.run(roots, |node, grads| {
         for &(output, position) in targets.get(&node.order).into_iter().flatten() {
             found[position] = grads.get(output).cloned().flatten();
         }
@@ -59,13 +80,32 @@ pub fn gradients(roots: &[Root], inputs: &[Tensor], options: Options) -> Result<
 /// Whether somebody may differentiate `outputs` by anything but `variables`: a leaf, or an outer call's variable.
 pub fn depends_on_more(outputs: &[Tensor], variables: &[Tensor]) -> bool {
     let own: HashSet<_> = variables.iter().flat_map(|variable| &variable.edge).map(|edge| edge.node.order).collect();
+    reaches(outputs.iter(), |node| match &node.role {
+        Role::Leaf | Role::Boundary => true,
+        Role::Variable { is_released } => !is_released.load(Relaxed) && !own.contains(&node.order),
+        Role::Rule(_) => false,
+    })
+}
+
+/// Whether a backward pass has freed some of the tape behind this tensor.
+pub(crate) fn is_spent(output: &Tensor) -> bool {
+    reaches([output].into_iter(), |node| matches!(&node.role, Role::Rule(rule) if lock(rule).is_none()))
+}
+
+fn check_inside_trace(is_inside: bool) -> Result<()> {
+    ensure!(
+        is_inside,
+        Runtime,
+        "a gradient inside a compiled function cannot flow into operations recorded before its call; detach() that \
+         argument, move those operations inside, or call backward() outside"
+    );
+    Ok(())
+}
+
+fn reaches<'a>(outputs: impl Iterator<Item = &'a Tensor>, is_sought: impl Fn(&Node) -> bool) -> bool {
     let mut found = false;
-    walk(outputs.iter(), |node| {
-        found |= match &node.role {
-            Role::Leaf => true,
-            Role::Variable { is_released } => !is_released.load(Relaxed) && !own.contains(&node.order),
-            Role::Rule(_) => false,
-        };
+    walk(outputs, |node| {
+        found |= is_sought(node);
         !found
     });
     found
@@ -84,15 +124,16 @@ fn walk<'a>(outputs: impl Iterator<Item = &'a Tensor>, mut visit: impl FnMut(&'a
 
 type Grads = SmallVec<[Option<Tensor>; 1]>;
 
-struct Pass {
+struct Pass<'a> {
     options: Options,
     /// The nodes on a way to what is asked for; none if that is every leaf.
     useful: Option<HashSet<u64>>,
+    part: Option<&'a TapePart>,
     /// By order: the newest node has had all its contributions, since only newer ones can use it.
     pending: BTreeMap<u64, (Arc<Node>, Grads)>,
 }
 
-impl Pass {
+impl Pass<'_> {
     fn run(mut self, roots: &[Root], mut arrived: impl FnMut(&Node, &[Option<Tensor>])) -> Result<()> {
         let _mode = Mode { grad: self.options.create_graph, autocast: None }.enter();
         for (output, seed) in roots {
@@ -100,6 +141,10 @@ impl Pass {
             self.contribute(edge, Cotangent::Dense(seeded(output, seed.as_ref())?))?;
         }
         while let Some((_, (node, mut grads))) = self.pending.pop_last() {
+            if self.part.is_some_and(|part| !part.contains(&node)) {
+                arrived(&node, &grads);
+                continue;
+            }
             self.notify(&node, &mut grads)?;
             arrived(&node, &grads);
             let needs: SmallVec<[bool; 8]> =

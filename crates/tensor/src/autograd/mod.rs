@@ -3,10 +3,14 @@
 mod checkpoint;
 mod engine;
 mod node;
+mod part;
 mod rules;
 
 pub use checkpoint::checkpoint;
+pub(crate) use checkpoint::recompute;
+pub(crate) use engine::is_spent;
 pub use engine::{Options, Root, backward, depends_on_more, gradients};
-pub(crate) use node::Edge;
+pub(crate) use node::{Edge, record_between};
 pub use node::{Hook, Pull, record_custom};
+pub(crate) use part::TapePart;
 pub(crate) use rules::{has_rule, record};

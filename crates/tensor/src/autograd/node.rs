@@ -9,7 +9,7 @@ use pelton_runtime::sync::lock;
 use smallvec::SmallVec;
 
 use crate::Tensor;
-use crate::handle::Slot;
+use crate::slot::Slot;
 
 /// One result of one node.
 #[derive(Clone)]
@@ -33,6 +33,8 @@ pub(super) enum Role {
     Leaf,
     /// An identity, which marks what one call of `grad` differentiates by. Afterwards it is released.
     Variable { is_released: AtomicBool },
+    /// Where a trace ends, and a tape that it cannot see goes on.
+    Boundary,
     /// Empty once a backward pass has freed what it kept.
     Rule(Mutex<Option<Arc<dyn Rule>>>),
 }
@@ -60,13 +62,17 @@ pub struct Pull<'a> {
 }
 
 impl Pull<'_> {
+    pub(crate) fn grad(&self, output: usize) -> Option<&Tensor> {
+        self.grads.get(output)?.as_ref()
+    }
+
     /// Puts a kept result back on the tape. A node cannot keep it there, or it would own itself.
     pub fn result(&self, output: usize, value: &Tensor) -> Tensor {
         Tensor { edge: Some(Edge { node: self.node.clone(), output }), data: value.data.clone() }
     }
 }
 
-type HookFunction = dyn Fn(&Tensor) -> Result<Option<Tensor>> + Send + Sync;
+pub(crate) type HookFunction = dyn Fn(&Tensor) -> Result<Option<Tensor>> + Send + Sync;
 
 #[derive(Clone)]
 pub(super) enum Listener {
@@ -74,10 +80,15 @@ pub(super) enum Listener {
     Grad(Weak<Slot>),
 }
 
+static NEXT_ORDER: AtomicU64 = AtomicU64::new(0);
+
 impl Node {
     pub(super) fn new(inputs: Edges, role: Role) -> Arc<Self> {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        Arc::new(Self { order: NEXT.fetch_add(1, Relaxed), inputs, role, listeners: Mutex::default() })
+        Arc::new(Self { order: NEXT_ORDER.fetch_add(1, Relaxed), inputs, role, listeners: Mutex::default() })
+    }
+
+    pub(super) fn next_order() -> u64 {
+        NEXT_ORDER.load(Relaxed)
     }
 
     pub(super) fn with_rule(inputs: &[&Tensor], rule: Arc<dyn Rule>) -> Arc<Self> {
@@ -125,6 +136,28 @@ impl Edge {
         edge
     }
 
+    pub fn boundary() -> Self {
+        Self { node: Node::new(Edges::new(), Role::Boundary), output: 0 }
+    }
+
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.node, &other.node) && self.output == other.output
+    }
+
+    pub fn hooks(&self) -> Vec<Arc<HookFunction>> {
+        let hook = |(_, listener): &(usize, Listener)| match listener {
+            Listener::Hook(function) => Some(function.clone()),
+            Listener::Grad(_) => None,
+        };
+        lock(&self.node.listeners).iter().filter_map(hook).collect()
+    }
+
+    pub fn add_hook(&self, function: Arc<HookFunction>) -> Hook {
+        let hook = Hook { node: Arc::downgrade(&self.node), function: Arc::downgrade(&function) };
+        lock(&self.node.listeners).push((self.output, Listener::Hook(function)));
+        hook
+    }
+
     pub fn is_leaf(&self) -> bool {
         matches!(self.node.role, Role::Leaf)
     }
@@ -145,6 +178,10 @@ pub struct Hook {
 }
 
 impl Hook {
+    pub(crate) fn calls(&self, function: &Arc<HookFunction>) -> bool {
+        std::ptr::addr_eq(self.function.as_ptr(), Arc::as_ptr(function))
+    }
+
     pub fn remove(&self) {
         // Holding the function here keeps its drop, which can run a host's code, out of the lock.
         if let (Some(node), Some(function)) = (self.node.upgrade(), self.function.upgrade()) {
@@ -156,10 +193,7 @@ impl Hook {
 impl Tensor {
     /// `function` sees each gradient of this tensor, and may replace it.
     pub fn add_hook(&self, function: impl Fn(&Self) -> Result<Option<Self>> + Send + Sync + 'static) -> Result<Hook> {
-        let (edge, function): (_, Arc<HookFunction>) = (self.tracked_edge("register_hook")?, Arc::new(function));
-        let hook = Hook { node: Arc::downgrade(&edge.node), function: Arc::downgrade(&function) };
-        lock(&edge.node.listeners).push((edge.output, Listener::Hook(function)));
-        Ok(hook)
+        Ok(self.tracked_edge("register_hook")?.add_hook(Arc::new(function)))
     }
 
     /// The same value as something to differentiate by. Gradients still pass through it to where it came from.
@@ -218,6 +252,27 @@ impl<F: Fn(&Pull<'_>) -> Result<Vec<Option<Tensor>>> + Send + Sync> Rule for Cus
             Ok(grad.transpose()?.map(Cotangent::Dense))
         };
         grads.into_iter().zip(&self.inputs).zip(pull.needs).map(checked).collect()
+    }
+}
+
+struct Trusted<F>(F);
+
+impl<F: Fn(&Pull<'_>) -> Result<Vec<Option<Tensor>>> + Send + Sync> Rule for Trusted<F> {
+    fn pull(&self, pull: &Pull<'_>) -> Result<Cotangents> {
+        Ok((self.0)(pull)?.into_iter().map(|grad| grad.map(Cotangent::Dense)).collect())
+    }
+}
+
+/// Puts the chosen `outputs` on the tape as one step from `inputs`, for each of which `backward` gives a fit gradient.
+pub(crate) fn record_between(
+    inputs: impl IntoIterator<Item = Option<Edge>>,
+    outputs: &mut [Tensor],
+    is_chosen: &[bool],
+    backward: impl Fn(&Pull<'_>) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
+) {
+    let node = Node::new(inputs.into_iter().collect(), Role::Rule(Mutex::new(Some(Arc::new(Trusted(backward))))));
+    for (output, tensor) in outputs.iter_mut().enumerate().filter(|(output, _)| is_chosen[*output]) {
+        tensor.edge = Some(Edge { node: node.clone(), output });
     }
 }
 

@@ -3,8 +3,8 @@
 use pelton_ir::{BinaryOp, Convolution, Op, Pooling, Result, Shape, Size, Sliding, TensorType, ensure};
 
 use super::product::apply_to_factors;
-use crate::Tensor;
 use crate::dispatch::{apply, apply_one};
+use crate::{Tensor, trace};
 
 impl Tensor {
     pub fn conv(&self, weight: &Self, bias: Option<&Self>, conv: Convolution) -> Result<Self> {
@@ -86,7 +86,7 @@ impl Tensor {
     }
 
     fn window_sums(&self, pooling: &Pooling) -> Result<Self> {
-        let channels = self.shape()[1].known()?;
+        let channels = trace::specialize(&self.shape()[1])? as usize;
         let filters: Shape = [channels, channels.min(1)].into_iter().chain(pooling.kernel.iter().copied()).collect();
         let conv = Convolution { axes: pooling.axes.clone(), groups: channels.max(1) };
         let ones = Self::full(TensorType::new(self.dtype(), filters), 1)?;
@@ -104,11 +104,11 @@ impl Tensor {
         );
         for ((axis, &kernel), len) in covering.axes.iter_mut().zip(&pooling.kernel).zip(&shape[2..]) {
             if ceil_mode && axis.stride > 0 && kernel > 0 {
-                let (reach, end) = (axis.reach(&kernel.into()), Size::from(len.known()?) + Size::from(axis.pad_before));
+                let (reach, end) = (axis.reach(&kernel.into()), len + Size::from(axis.pad_before));
                 let slack = &end + Size::from(axis.pad_after) - reach;
                 let last_start = slack.ceil_div(axis.stride as i64) * Size::from(axis.stride);
-                if last_start.surely_less(&end) && !last_start.surely_less(&Size::ZERO) {
-                    axis.pad_after += (last_start - slack).known()?;
+                if trace::is_negative(&(&last_start - end)) && !trace::is_negative(&last_start) {
+                    axis.pad_after += trace::specialize(&(last_start - slack))? as usize;
                 }
             }
         }

@@ -2,7 +2,7 @@
 
 use pelton_ir::{Axes, Reduction, Result, Shape, Size, Span, bail, ensure};
 
-use crate::Tensor;
+use crate::{Tensor, trace};
 
 /// The axes that `...` stands for sort first, and are numbered from its right end.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -150,7 +150,7 @@ impl Term {
         while let Some((a, b)) = repeat(&self) {
             let (shape, rank) = (self.tensor.shape(), self.labels.len());
             ensure!(shape[a].may_equal(&shape[b]), Value, "a repeated subscript has unequal sizes in shape {shape}");
-            let diagonal = Span { step: shape[a].known()? as i64 + 1, ..Span::new(Size::ZERO, &shape[a]) };
+            let diagonal = Span { step: trace::specialize(&shape[a])? + 1, ..Span::new(Size::ZERO, &shape[a]) };
             let order: Vec<_> = (0..rank).filter(|axis| ![a, b].contains(axis)).chain([a, b]).collect();
             self.tensor = self.tensor.permute(&order)?.merge_axes(rank - 2..rank)?.narrow(rank - 2, diagonal)?;
             self.labels = order[..rank - 1].iter().map(|&axis| self.labels[axis]).collect();

@@ -4,8 +4,8 @@ use pelton_ir::{BinaryOp, Combine, DType, Op, Result, Shape, Size, Span, Window,
 use smallvec::{SmallVec, smallvec};
 
 use super::Operand;
-use crate::Tensor;
 use crate::dispatch::apply_one;
+use crate::{Tensor, trace};
 
 /// One item of a key.
 #[derive(Clone)]
@@ -128,7 +128,7 @@ impl<'a> Selection<'a> {
 }
 
 fn from_end_if_negative(at: &Size, len: &Size) -> Size {
-    if at.surely_less(&Size::ZERO) { at + len } else { at.clone() }
+    if trace::is_negative(at) { at + len } else { at.clone() }
 }
 
 /// Python's `slice.indices`.
@@ -136,7 +136,13 @@ fn range(start: Option<&Size>, stop: Option<&Size>, step: i64, len: &Size) -> Re
     ensure!(step != 0, Value, "a slice's step cannot be zero");
     let (lowest, highest) = if step > 0 { (Size::ZERO, len.clone()) } else { ((-1i64).into(), len - 1) };
     let bound = |at: Option<&Size>, default: &Size| {
-        at.map_or_else(|| default.clone(), |at| from_end_if_negative(at, len).maximum(&lowest).minimum(&highest))
+        at.map_or_else(
+            || default.clone(),
+            |at| match trace::is_negative(at) {
+                true => (at + len).maximum(&lowest),
+                false => trace::smaller(at, &highest),
+            },
+        )
     };
     let (from, to) = if step > 0 { (&lowest, &highest) } else { (&highest, &lowest) };
     let (start, stop) = (bound(start, from), bound(stop, to));

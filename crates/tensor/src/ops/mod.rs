@@ -24,8 +24,8 @@ pub use self::nn::attention;
 pub use self::optim::update_state;
 pub use self::pad::PadMode;
 pub use self::shape::concat;
-use crate::Tensor;
 use crate::dispatch::apply_one;
+use crate::{Tensor, trace};
 
 /// A tensor, or a number that takes the dtype of the tensor beside it.
 #[derive(Clone)]
@@ -114,6 +114,12 @@ impl Tensor {
 
     /// This tensor, unless one of the others has failed.
     pub fn after(&self, others: &[&Self]) -> Result<Self> {
+        // A program fails as a whole anyway.
+        if trace::is_active() { Ok(self.clone()) } else { self.behind(others) }
+    }
+
+    /// The same, and in a graph a barrier that no pass moves or merges computations across.
+    pub(crate) fn behind(&self, others: &[&Self]) -> Result<Self> {
         let others: Vec<_> = others.iter().map(|other| other.detach()).collect();
         apply_one(&Op::After, &[self].into_iter().chain(&others).collect::<Vec<_>>())
     }

@@ -4,7 +4,7 @@ use pelton_ir::{Activation, BinaryOp, Composite, DType, Distribution, Norm, Resu
 
 use super::product::factors;
 use crate::dispatch::{apply, apply_one};
-use crate::{Tensor, mode, random};
+use crate::{Tensor, mode, random, trace};
 
 impl Tensor {
     pub fn activation(&self, activation: Activation) -> Result<Self> {
@@ -109,8 +109,8 @@ pub fn attention(operands: [&Tensor; 3], mask: Option<&Tensor>, scale: Option<f6
         mask.shape().check_broadcasts_to(&matrices(&mask)).map_err(|error| error.within("attention: the mask"))?;
         inputs.push(four_axes(if batch.len() > 2 { mask.broadcast_to(matrices(&mask))? } else { mask })?);
     }
-    let scale =
-        scale.map_or_else(|| query[query.len() - 1].known().map(|width| (width.max(1) as f64).powf(-0.5)), Ok)?;
+    let scale = scale
+        .map_or_else(|| trace::specialize(&query[query.len() - 1]).map(|width| (width.max(1) as f64).powf(-0.5)), Ok)?;
     let result = apply_one(&Composite::Attention { scale, causal }.into(), &inputs.iter().collect::<Vec<_>>())?;
     result.reshape(matrices(&result))
 }

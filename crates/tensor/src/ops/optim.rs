@@ -8,5 +8,5 @@ use crate::{Handle, Tensor};
 pub fn update_state(optimizer: Composite, state: &[&Handle], grad: &Tensor, settings: &Tensor) -> Result<()> {
     ensure!(!state.is_empty(), Value, "{}: needs a weight to update", optimizer.name());
     let state: SmallVec<[_; 5]> = state.iter().map(|handle| handle.data()).collect();
-    Handle::update_all(&state.iter().collect::<SmallVec<[_; 5]>>(), true, &optimizer.into(), &[grad, settings])
+    Handle::update_all(&state.iter().collect::<SmallVec<[_; 5]>>(), true, &optimizer.into(), &[grad, settings], |_| {})
 }

@@ -3,8 +3,8 @@
 use pelton_ir::{Axes, DType, Extreme, Op, Reduction, Result, Shape, Size};
 
 use super::Operand;
-use crate::Tensor;
 use crate::dispatch::apply_one;
+use crate::{Tensor, trace};
 
 impl Tensor {
     /// Sums and products of bool and of integers are 64 bits wide.
@@ -39,7 +39,9 @@ impl Tensor {
             return Ok(self.clone());
         }
         let added = self.rank() - shape.len();
-        let was_spread = |&axis: &usize| axis < added || shape[axis - added] == Size::ONE;
+        let was_spread = |&axis: &usize| {
+            axis < added || (shape[axis - added] != self.shape()[axis] && trace::is_one(&shape[axis - added]))
+        };
         self.reduce(Reduction::Sum, (0..self.rank()).filter(was_spread).collect(), false)?.reshape(shape.clone())
     }
 

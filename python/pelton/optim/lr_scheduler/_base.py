@@ -6,8 +6,9 @@ from copy import deepcopy
 from numbers import Integral
 from typing import Any, ClassVar, TypeVar
 
+from pelton import _core
 from pelton._tree import map_leaves
-from pelton.errors import DTypeError, InvalidValueError, UnsupportedError
+from pelton.errors import DTypeError, ExecutionError, InvalidValueError, UnsupportedError
 from pelton.optim._optimizer import Optimizer
 
 _Value = TypeVar("_Value")
@@ -46,6 +47,7 @@ class LRScheduler:
 
     def step(self, epoch: int | None = None) -> None:
         """Sets the rates of the next epoch, or of the given one."""
+        self._refuse_trace()
         self._step_count += 1
         if epoch is None:
             self.last_epoch += 1
@@ -113,6 +115,12 @@ class LRScheduler:
 
     def _error(self, problem: str) -> InvalidValueError:
         return InvalidValueError(f"{type(self).__name__}: {problem}")
+
+    def _refuse_trace(self) -> None:
+        if _core.is_tracing():
+            raise ExecutionError(
+                f"{type(self).__name__}: call step() outside the compiled function, which then sees the new rates"
+            )
 
     def _require(self, condition: bool, problem: str) -> None:
         if not condition:

@@ -26,6 +26,7 @@ class _Combination(LRScheduler):
 
     def step(self, epoch: int | None = None) -> None:
         """Sets the rates of the next epoch."""
+        self._refuse_trace()
         self._require(epoch is None, f"step takes no epoch, but got {epoch}")
         self._advance()
         self._last_lr = self._rates()

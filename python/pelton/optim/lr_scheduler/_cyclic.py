@@ -63,6 +63,7 @@ class CosineAnnealingWarmRestarts(LRScheduler):
 
     def step(self, epoch: float | None = None) -> None:
         """Sets the rates of the next epoch, or of the given one, which may have a fraction."""
+        self._refuse_trace()
         self._jump_to(self.last_epoch + 1 + self.T_cur % 1 if epoch is None else epoch)
 
     def _jump_to(self, epoch: float) -> None:

@@ -45,6 +45,7 @@ class ReduceLROnPlateau(LRScheduler):
 
     def step(self, metrics: SupportsFloat) -> None:  # type: ignore[override]
         """Ends an epoch, given its metric: a number, or a tensor for which it waits."""
+        self._refuse_trace()
         metric = float(metrics)
         self.last_epoch += 1
         self.num_bad_epochs += 1

@@ -5,8 +5,8 @@ use pelton_ir::{Axes, BinaryOp, Combine, Convolution, Op, Reduction, Result, Sha
 use smallvec::{SmallVec, smallvec};
 
 use super::{Backward, Cotangent, Cotangents, Reads};
-use crate::Tensor;
 use crate::dispatch::apply_one;
+use crate::{Tensor, trace};
 
 pub(super) fn reads(op: &Op) -> Reads {
     match op {
@@ -130,7 +130,7 @@ fn product_before(x: &Tensor, axis: usize) -> Result<Tensor> {
 
 /// Solves `sum[i] = grad[i] + x[i + 1] * sum[i + 1]` by doubling, which needs no division either.
 fn running_product(axis: usize, step: &Backward<'_>) -> Result<Tensor> {
-    let (x, len) = (step.input(0), step.ty(0).shape[axis].known()? as i64);
+    let (x, len) = (step.input(0), trace::specialize(&step.ty(0).shape[axis])?);
     let (mut sum, mut factor, mut reach) = (step.grad.clone(), shifted(&x, axis, -1, 0)?, 1);
     while reach < len {
         sum = sum.add(factor.mul(shifted(&sum, axis, -reach, 0)?)?)?;

@@ -1,0 +1,41 @@
+//! A host callback holds up its stream. So what it asks for runs inline, and it cannot wait for that stream.
+
+use std::cell::Cell;
+
+use pelton_ir::{Result, TensorType, ensure};
+
+use crate::{Host, Value};
+
+thread_local!(static IS_RUNNING: Cell<bool> = const { Cell::new(false) });
+
+#[inline]
+pub(crate) fn is_running() -> bool {
+    IS_RUNNING.get()
+}
+
+pub(crate) fn check_may_wait() -> Result<()> {
+    ensure!(
+        !is_running(),
+        Runtime,
+        "a host callback cannot use a tensor that its own or later work computes; pass it as an argument instead"
+    );
+    Ok(())
+}
+
+/// Marks the thread for as long as the host is called.
+pub(crate) struct Marked<'a>(pub &'a dyn Host);
+
+impl Host for Marked<'_> {
+    fn call(&self, function: usize, arguments: Vec<Value>, results: &[TensorType]) -> Result<Vec<Value>> {
+        struct Restore(bool);
+
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                IS_RUNNING.set(self.0);
+            }
+        }
+
+        let _restore = Restore(IS_RUNNING.replace(true));
+        self.0.call(function, arguments, results)
+    }
+}

@@ -1,0 +1,105 @@
+//! Runs one program, as `launch` runs one operation.
+
+use std::sync::Arc;
+
+use pelton_ir::{Result, TensorType};
+
+use crate::array::{Failure, Outcome};
+use crate::callback::Marked;
+use crate::schedule::{call_site, guarded, is_blocking, runs_inline, submit};
+use crate::{Array, BoundProgram, DeviceHandle, Event, Host, Load, Ticket, Value};
+
+pub struct Run<'a> {
+    pub device: &'a DeviceHandle,
+    pub program: Arc<dyn BoundProgram>,
+    /// Kept until the run has ended.
+    pub host: Arc<dyn Host + Send>,
+    pub operands: Vec<Arc<Array>>,
+    /// None for a result whose size depends on data. The call waits for such a one.
+    pub results: &'a [Option<TensorType>],
+    /// For each result, the operand of the same type that stands in for it if the run fails.
+    pub fallbacks: Vec<Option<usize>>,
+}
+
+/// The end of a run, and its failure if it had one.
+#[derive(Clone)]
+pub struct Token(Arc<Event<Result<(), Arc<Failure>>>>);
+
+impl Token {
+    pub fn is_ready(&self) -> bool {
+        self.0.get().is_some()
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        self.0.wait()?.clone().map_err(|failure| failure.report())
+    }
+}
+
+impl Run<'_> {
+    /// `install` sees the pending results before anything runs, so that state can let go of its old buffers.
+    pub fn start(
+        self,
+        ticket: Ticket,
+        install: impl FnOnce(&[Option<Arc<Array>>]),
+    ) -> Result<(Vec<Arc<Array>>, Token)> {
+        let Self { device, program, host, operands, results, fallbacks } = self;
+        let bytes = operands.iter().map(|operand| operand.ty()).chain(results.iter().flatten());
+        let bytes = bytes.fold(0usize, |sum, ty| sum.saturating_add(ty.known_bytes()));
+        // A program of unknown length must not fill the queue by itself: its caller may be what it waits for.
+        let (nanoseconds, site) = (program.nanoseconds(), call_site());
+        let inline = runs_inline(Load { nanoseconds, bytes }, &operands)?;
+        let load = Load { nanoseconds: if nanoseconds == usize::MAX { 0 } else { nanoseconds }, bytes };
+        let shared: Vec<_> = operands.iter().filter(|operand| operand.is_shared()).cloned().collect();
+        let pending = |ty: &TensorType| Array::new(ty.clone(), device.clone(), Event::pending());
+        let outputs: Vec<_> = results.iter().map(|ty| ty.as_ref().map(pending)).collect();
+        let (token, measured) = (Token(Arc::new(Event::pending())), Arc::new(Event::pending()));
+
+        let (on, targets, end, late) = (device.clone(), outputs.clone(), token.clone(), measured.clone());
+        let work = move || {
+            let mut inputs: Vec<Outcome> = operands.into_iter().map(Array::into_outcome).collect();
+            let outcome = execute(&*program, &*host, &mut inputs, |error| on.stream().fail(error.called_at(site)));
+            drop(host);
+            let status = outcome.as_ref().map(drop).map_err(Arc::clone);
+            let mut values = outcome.unwrap_or_default().into_iter();
+            let mut sized_by_data = Vec::new();
+            for (target, fallback) in targets.into_iter().zip(fallbacks) {
+                match (target, values.next(), &status) {
+                    (Some(target), Some(value), _) => target.outcome.complete(Ok(value.buffer)),
+                    (Some(target), None, Err(failure)) => {
+                        target.outcome.complete(fallback.map_or_else(|| Err(failure.clone()), |at| inputs[at].clone()));
+                    }
+                    (_, value, _) => sized_by_data.extend(value),
+                }
+            }
+            drop(inputs);
+            late.complete(sized_by_data);
+            end.0.complete(status);
+        };
+        submit(ticket, inline, load, || install(&outputs), work)?;
+
+        if is_blocking() || outputs.iter().any(Option::is_none) {
+            token.wait()?;
+        } else if !shared.is_empty() {
+            token.0.wait()?;
+        }
+        let mut late = measured.get().into_iter().flatten().cloned();
+        let mut next_late = || late.next().map(|Value { ty, buffer }| Array::ready(ty, device.clone(), buffer));
+        Ok((outputs.into_iter().filter_map(|output| output.or_else(&mut next_late)).collect(), token))
+    }
+}
+
+/// The inputs stay in place, for the fallbacks.
+fn execute(
+    program: &dyn BoundProgram,
+    host: &dyn Host,
+    inputs: &mut Vec<Outcome>,
+    fail: impl FnOnce(pelton_ir::Error) -> Arc<Failure>,
+) -> Result<Vec<Value>, Arc<Failure>> {
+    if let Some(inherited) = inputs.iter().find_map(|input| input.as_ref().err()) {
+        return Err(inherited.clone());
+    }
+    let mut buffers: Vec<_> = inputs.drain(..).flatten().collect();
+    let outcome = guarded(|| program.run(&mut buffers, &Marked(host)));
+    inputs.extend(buffers.into_iter().map(Ok));
+    outcome.map_err(fail)
+}

@@ -1,0 +1,79 @@
+//! What operations and programs share: the choice between running at once and queueing, and how work fails.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use pelton_ir::{CallSite, Error, Result, error};
+use pelton_runtime::fork::ProcessLocal;
+use pelton_runtime::sync::lock;
+
+use crate::{Array, Load, Ticket, callback};
+
+/// Waking the stream's thread and being woken by it costs tens of microseconds, so shorter work is done inline.
+const LONGEST_INLINE_NANOSECONDS: usize = 250_000;
+
+static BLOCKING: AtomicBool = AtomicBool::new(false);
+static CALL_SITE_HOOK: OnceLock<fn() -> Option<CallSite>> = OnceLock::new();
+
+/// In blocking mode all work finishes, or raises, before its call returns.
+pub fn set_blocking(blocking: bool) {
+    BLOCKING.store(blocking, Relaxed);
+}
+
+#[inline]
+pub fn is_blocking() -> bool {
+    BLOCKING.load(Relaxed)
+}
+
+/// `hook` finds the user's line. It is asked only where an error would not otherwise point there.
+pub fn set_call_site_hook(hook: fn() -> Option<CallSite>) {
+    let _ = CALL_SITE_HOOK.set(hook);
+}
+
+pub fn call_site() -> Option<CallSite> {
+    CALL_SITE_HOOK.get()?()
+}
+
+#[inline]
+pub(crate) fn runs_inline(load: Load, operands: &[Arc<Array>]) -> Result<bool> {
+    match operands.iter().all(|operand| operand.is_ready()) {
+        true => Ok(load.nanoseconds <= LONGEST_INLINE_NANOSECONDS || callback::is_running()),
+        false => callback::check_may_wait().map(|()| false),
+    }
+}
+
+/// Calls `install`, which makes pending results visible, and then runs or queues the work that completes them.
+pub(crate) fn submit(
+    ticket: Ticket,
+    inline: bool,
+    load: Load,
+    install: impl FnOnce(),
+    work: impl FnOnce() + Send + 'static,
+) -> Result<()> {
+    /// Once installed, results can become another thread's operands, so they must be queued first.
+    static ORDER: ProcessLocal<Mutex<()>> = ProcessLocal::new();
+
+    if inline {
+        install();
+        work();
+    } else {
+        let ticket = ticket.started()?;
+        let _in_order = lock(ORDER.get());
+        install();
+        ticket.submit(load, work);
+    }
+    Ok(())
+}
+
+/// Turns a panic into an error.
+#[inline]
+pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(from_panic(&*panic)))
+}
+
+fn from_panic(panic: &(dyn Any + Send)) -> Error {
+    let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+    error!(Runtime, "internal error, please report it: {}", text.unwrap_or("a kernel panicked"))
+}

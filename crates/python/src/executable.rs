@@ -1,0 +1,181 @@
+//! Calling an executable, and being called back by it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use pelton_device::{Array, Host, Token, Value};
+use pelton_ir::{Error, Symbol, TensorType, ensure};
+use pelton_runtime::fork;
+use pelton_tensor::executable::{Call, Executable, Mismatch};
+use pelton_tensor::{Handle, default_device};
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use crate::arguments::tensors;
+use crate::autograd::same;
+use crate::dtype::PyDType;
+use crate::error::{Raised, Result, call_back};
+use crate::tensor::PyTensor;
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<PyExecutable>()?;
+    module.add_class::<PyToken>()?;
+    module.add_class::<PyMismatch>()?;
+    crate::add_functions!(module: finish_callbacks);
+    Ok(())
+}
+
+/// The end of one run of an executable.
+#[pyclass(frozen, name = "Token", module = "pelton")]
+struct PyToken(Token);
+
+#[pymethods]
+impl PyToken {
+    /// Whether the run has ended, well or not.
+    fn is_ready(&self) -> bool {
+        self.0.is_ready()
+    }
+
+    /// Returns when the run has ended, and raises its error if it had one.
+    fn wait(&self) -> Result<()> {
+        Ok(self.0.wait()?)
+    }
+}
+
+/// Why an executable does not suit a call.
+#[pyclass(frozen, name = "Mismatch", module = "pelton._core")]
+struct PyMismatch(Mismatch);
+
+#[pymethods]
+impl PyMismatch {
+    #[getter]
+    fn position(&self) -> Option<usize> {
+        self.0.position
+    }
+
+    /// The exception that says it of `subject`.
+    fn error(&self, py: Python<'_>, subject: &str) -> Py<PyAny> {
+        PyErr::from(Raised(Error::new(self.0.kind, format!("{subject}{}", self.0.reason)))).into_value(py).into_any()
+    }
+}
+
+static IS_EXITING: AtomicBool = AtomicBool::new(false);
+
+/// Lets the queued callbacks run, and refuses later ones: no thread of ours may enter an interpreter that is ending.
+#[pyfunction]
+fn finish_callbacks() -> Result<()> {
+    let drained = fork::close_gate();
+    IS_EXITING.store(true, SeqCst);
+    fork::open_gate();
+    Ok(drained.map_err(Error::from)?)
+}
+
+/// A Python function of a callback's number, its arguments, and the shapes and dtypes of its results.
+struct PyHost(Py<PyAny>);
+
+impl Host for PyHost {
+    fn call(&self, function: usize, arguments: Vec<Value>, results: &[TensorType]) -> pelton_ir::Result<Vec<Value>> {
+        ensure!(!IS_EXITING.load(SeqCst), Runtime, "a host callback cannot run while Python is exiting");
+        let device = default_device()?;
+        let tensor = |Value { ty, buffer }| same(Array::ready(ty, device.clone(), buffer).into());
+        let answers = call_back(|py| {
+            let describe = |ty: &TensorType| {
+                let sizes = ty.shape.iter().map(|size| size.known()).collect::<pelton_ir::Result<Vec<_>>>()?;
+                Ok((PyTuple::new(py, sizes)?, PyDType::of(py, ty.dtype)?))
+            };
+            let (arguments, results): (Vec<_>, Result<Vec<_>>) =
+                (arguments.into_iter().map(tensor).collect(), results.iter().map(describe).collect());
+            Ok(tensors(self.0.call1(py, (function, arguments, results?))?.extract(py)?))
+        })?;
+        let types = answers.iter().map(|answer| answer.ty());
+        ensure!(types.eq(results), Value, "a host callback must give {results:?}, not {answers:?}");
+        answers.iter().map(|answer| answer.unshared()?.to_value()).collect()
+    }
+}
+
+#[pyclass(frozen, name = "Executable", module = "pelton._core")]
+pub struct PyExecutable(pub Executable);
+
+#[derive(IntoPyObject)]
+enum Outcome {
+    Started((Vec<PyTensor>, PyToken)),
+    Refused(PyMismatch),
+}
+
+type Integers = Vec<(String, i64)>;
+
+fn handles(tensors: &[Bound<'_, PyTensor>]) -> Vec<Handle> {
+    tensors.iter().map(|tensor| tensor.get().0.clone()).collect()
+}
+
+fn plain_call(handles: &[Handle], integers: Integers, follows_tape: bool) -> Call<'_> {
+    let integers = integers.into_iter().map(|(name, value)| (Symbol::new(&name), value)).collect();
+    Call { handles, integers, host: Arc::new(()), follows_tape, rerun: None }
+}
+
+#[pymethods]
+impl PyExecutable {
+    #[pyo3(signature = (tensors, integers, /))]
+    fn check(&self, tensors: Vec<Bound<'_, PyTensor>>, integers: Integers) -> Result<Option<PyMismatch>> {
+        Ok(self.0.check(&plain_call(&handles(&tensors), integers, true))?.err().map(PyMismatch))
+    }
+
+    #[pyo3(signature = (tensors, integers, follows_tape, host, rerun, /))]
+    fn call(
+        &self,
+        tensors: Vec<Bound<'_, PyTensor>>,
+        integers: Integers,
+        follows_tape: bool,
+        host: Option<Py<PyAny>>,
+        rerun: Option<Py<PyAny>>,
+    ) -> Result<Outcome> {
+        let handles = handles(&tensors);
+        let mut call = plain_call(&handles, integers, follows_tape);
+        if let Some(host) = host {
+            call.host = Arc::new(PyHost(host));
+        }
+        if let Some(rerun) = rerun {
+            call.rerun = Some(Box::new(move || call_back(|py| Ok(self::tensors(rerun.call0(py)?.extract(py)?)))));
+        }
+        Ok(match self.0.call(call)? {
+            Ok((results, token)) => Outcome::Started((results.into_iter().map(same).collect(), PyToken(token))),
+            Err(mismatch) => Outcome::Refused(PyMismatch(mismatch)),
+        })
+    }
+
+    #[pyo3(signature = (optimized, /))]
+    fn text(&self, optimized: bool) -> Result<String> {
+        Ok(self.0.text(optimized)?)
+    }
+
+    #[getter]
+    fn has_backward(&self) -> bool {
+        self.0.has_backward()
+    }
+
+    #[getter]
+    fn fingerprint(&self) -> Result<String> {
+        Ok(self.0.fingerprint()?)
+    }
+
+    /// For each position, whether a call reads the gradient there.
+    #[getter]
+    fn reads_grad(&self) -> Vec<bool> {
+        self.0.interface().ports.iter().map(|port| port.has_grad == Some(true)).collect()
+    }
+
+    #[getter]
+    fn result_count(&self) -> usize {
+        self.0.interface().fallbacks.len()
+    }
+
+    fn to_bytes(&self) -> Result<Vec<u8>> {
+        Ok(self.0.to_bytes()?)
+    }
+
+    #[staticmethod]
+    #[pyo3(signature = (data, /))]
+    fn from_bytes(data: &[u8]) -> Result<Self> {
+        Ok(Self(Executable::from_bytes(data)?))
+    }
+}

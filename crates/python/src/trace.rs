@@ -1,0 +1,96 @@
+//! Tracing a Python function.
+
+use pelton_ir::TensorType;
+use pelton_tensor::trace::{self, Output};
+use pelton_tensor::{Tensor, control};
+use pyo3::prelude::*;
+
+use crate::arguments::{DTypeArg, Int, Object, ShapeArg, TensorArg, tensors};
+use crate::autograd::same;
+use crate::error::{Result, call_back};
+use crate::executable::PyExecutable;
+use crate::symbolic;
+use crate::tensor::PyTensor;
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    crate::add_functions!(module:
+        is_tracing, trace_function, outside_trace, trace_argument, trace_integer, trace_declare, trace_position,
+        trace_callback, cond, while_loop, handle_id,
+    );
+    Ok(())
+}
+
+#[pyfunction]
+fn is_tracing() -> bool {
+    trace::is_active()
+}
+
+/// `run` gives each result with the position of its fallback.
+#[pyfunction]
+fn trace_function(run: &Object<'_>) -> Result<(PyExecutable, Vec<PyTensor>)> {
+    let (executable, handles) = trace::trace(|| {
+        call_back(|_| {
+            let results: Vec<(TensorArg, Option<usize>)> = run.call0()?.extract()?;
+            Ok(results.into_iter().map(|(value, fallback)| Output { value: value.0, fallback }).collect())
+        })
+    })?;
+    Ok((PyExecutable(executable), handles.into_iter().map(PyTensor).collect()))
+}
+
+#[pyfunction]
+fn outside_trace<'py>(run: &Object<'py>) -> PyResult<Object<'py>> {
+    trace::outside(|| run.call0())
+}
+
+#[pyfunction]
+fn trace_argument(example: &PyTensor, names: Vec<Option<String>>) -> Result<(PyTensor, usize)> {
+    Ok(trace::argument(&example.0, &names).map(|(handle, position)| (PyTensor(handle), position))?)
+}
+
+#[pyfunction]
+fn trace_integer<'py>(py: Python<'py>, name: &str, example: Int) -> Result<Object<'py>> {
+    symbolic::to_python(py, &trace::integer(name, *example)?)
+}
+
+#[pyfunction]
+fn trace_declare(state: &PyTensor, names: Vec<Option<String>>) -> Result<()> {
+    Ok(trace::declare(&state.0, &names)?)
+}
+
+#[pyfunction]
+fn trace_position(x: &PyTensor) -> Option<usize> {
+    trace::position(&x.0)
+}
+
+#[pyfunction]
+fn trace_callback(
+    function: usize,
+    arguments: Vec<TensorArg>,
+    results: Vec<(ShapeArg, DTypeArg)>,
+) -> Result<Vec<PyTensor>> {
+    let arguments: Vec<&Tensor> = arguments.iter().map(|argument| &argument.0).collect();
+    let results: Vec<TensorType> = results.into_iter().map(|(shape, dtype)| shape.with_dtype(*dtype)).collect();
+    Ok(trace::callback(function, &arguments, results)?.into_iter().map(same).collect())
+}
+
+#[pyfunction]
+fn cond(condition: TensorArg, if_true: &Object<'_>, if_false: &Object<'_>) -> Result<Vec<PyTensor>> {
+    let run = |branch: &Object<'_>| call_back(|_| Ok(tensors(branch.call0()?.extract()?)));
+    Ok(handles(&control::cond(&condition, [&|| run(if_true), &|| run(if_false)])?))
+}
+
+#[pyfunction]
+fn while_loop(condition: &Object<'_>, body: &Object<'_>, state: Vec<TensorArg>) -> Result<Vec<PyTensor>> {
+    let goes_on = |state: &[Tensor]| call_back(|_| Ok(condition.call1((handles(state),))?.extract::<TensorArg>()?.0));
+    let step = |state: &[Tensor]| call_back(|_| Ok(tensors(body.call1((handles(state),))?.extract()?)));
+    Ok(handles(&control::while_loop(&goes_on, &step, tensors(state))?))
+}
+
+fn handles(tensors: &[Tensor]) -> Vec<PyTensor> {
+    tensors.iter().cloned().map(same).collect()
+}
+
+#[pyfunction]
+fn handle_id(x: &PyTensor) -> usize {
+    x.0.id()
+}

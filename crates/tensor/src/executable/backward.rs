@@ -1,0 +1,58 @@
+//! A compiled call as one step of the eager tape.
+
+use std::sync::Arc;
+
+use pelton_device::{Host, Run};
+use pelton_ir::{Bindings, Graph, Result, Symbol, TensorType};
+
+use super::compiled::Compiled;
+use crate::Tensor;
+
+pub(crate) struct Backward {
+    /// The outputs that carry a gradient.
+    pub outputs: Vec<usize>,
+    /// An error in tracing it matters only if somebody asks for the gradient.
+    pub graph: Result<BackwardGraph>,
+}
+
+/// Takes the forward graph's last outputs and then a gradient for each differentiable one.
+pub(crate) struct BackwardGraph {
+    pub(super) compiled: Compiled,
+    /// The symbols whose values are the first residuals.
+    measured: Vec<Symbol>,
+    /// For each port that requires a gradient, whether the graph gives one.
+    gives: Vec<bool>,
+}
+
+impl BackwardGraph {
+    pub fn new(graph: Graph, measured: Vec<Symbol>, gives: Vec<bool>) -> Self {
+        Self { compiled: Compiled::new(graph), measured, gives }
+    }
+
+    /// A seed that is missing counts as zeros of its type.
+    pub(super) fn run(
+        &self,
+        mut bindings: Bindings,
+        host: Arc<dyn Host + Send>,
+        residuals: &[Tensor],
+        seeds: impl Iterator<Item = (Option<Tensor>, TensorType)>,
+    ) -> Result<Vec<Option<Tensor>>> {
+        for (symbol, count) in self.measured.iter().zip(residuals) {
+            bindings.insert(symbol.clone(), count.item()?);
+        }
+        let seeds = seeds.map(|(seed, ty)| seed.map_or_else(|| Tensor::full(ty, 0), Ok));
+        let operands = residuals.iter().cloned().map(Ok).chain(seeds).map(|operand| Ok(operand?.array()?.clone()));
+        let (operands, bound) = (operands.collect::<Result<_>>()?, self.compiled.bind(&bindings)?);
+        let (device, results) = (bound.device, bound.results.as_slice());
+        let run = Run {
+            device,
+            program: bound.program.clone(),
+            host,
+            operands,
+            results,
+            fallbacks: vec![None; results.len()],
+        };
+        let mut grads = run.start(device.stream().ticket()?, |_| {})?.0.into_iter();
+        Ok(self.gives.iter().map(|&gives| if gives { grads.next().map(Tensor::from) } else { None }).collect())
+    }
+}

@@ -1,0 +1,282 @@
+//! A traced function that can be called: its graph, and how that reads and changes handles.
+
+mod backward;
+mod bytes;
+mod compiled;
+mod interface;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use pelton_device::{Array, Host, Run, Token};
+use pelton_ir::{Bindings, ErrorKind, Graph, Result, bail, ensure};
+
+pub(crate) use self::backward::{Backward, BackwardGraph};
+use self::compiled::Compiled;
+pub use self::interface::{GradChange, Interface, Mismatch, Port, Source, Tracking};
+use crate::autograd::{self, Hook, Pull};
+use crate::tensor::Data;
+use crate::{Handle, Tensor, default_device, mode, trace, watch};
+
+pub struct Executable {
+    interface: Interface,
+    forward: Compiled,
+    backward: Option<Arc<Backward>>,
+    /// For each port, the tensor hooks that were traced.
+    hooks: Vec<Vec<Hook>>,
+    /// The outputs after the results, each with the graph input that it replaces.
+    writes: Vec<(Write, Option<usize>)>,
+    /// For each result, the graph input that stands in for it.
+    fallbacks: Vec<Option<usize>>,
+}
+
+#[derive(Clone, Copy)]
+enum Write {
+    Value(usize),
+    Grad(usize),
+}
+
+/// Computes the results again eagerly, from the same handles.
+pub type Rerun = Box<dyn Fn() -> Result<Vec<Tensor>> + Send + Sync>;
+
+pub struct Call<'a> {
+    /// One for each port.
+    pub handles: &'a [Handle],
+    /// The dynamic integer arguments.
+    pub integers: Bindings,
+    pub host: Arc<dyn Host + Send>,
+    /// Whether it is a mismatch that `requires_grad` or a hook has changed. If not, such a call is off the tape.
+    pub follows_tape: bool,
+    /// Serves second derivatives.
+    pub rerun: Option<Rerun>,
+}
+
+impl Executable {
+    pub(crate) fn traced(
+        interface: Interface,
+        graph: Graph,
+        hooks: Vec<Vec<Hook>>,
+        backward: Option<Backward>,
+    ) -> Result<Self> {
+        let inputs: HashMap<_, _> = interface.sources.iter().copied().zip(0..).collect();
+        let input_of = |source| inputs.get(&source).copied();
+        let mut writes = Vec::new();
+        for (at, port) in interface.ports.iter().enumerate() {
+            writes.extend(port.is_written.then(|| (Write::Value(at), input_of(Source::Value(at)))));
+            writes.extend(port.grad_change.has_output().then(|| (Write::Grad(at), input_of(Source::Grad(at)))));
+        }
+        let fallbacks = interface.fallbacks.iter().map(|port| input_of(Source::Value((*port)?))).collect();
+        let forward = Compiled::new(graph);
+        forward.program()?;
+        Ok(Self { interface, forward, backward: backward.map(Arc::new), hooks, writes, fallbacks })
+    }
+
+    pub fn interface(&self) -> &Interface {
+        &self.interface
+    }
+
+    pub fn has_backward(&self) -> bool {
+        self.backward.is_some()
+    }
+
+    /// As traced. Outputs past those that the interface names are for the backward pass.
+    pub fn graph(&self) -> &Graph {
+        &self.forward.graph
+    }
+
+    /// The graph as text, followed by the backward pass if there is one.
+    pub fn text(&self, optimized: bool) -> Result<String> {
+        let backward = self.backward.iter().flat_map(|backward| &backward.graph).map(|graph| &graph.compiled);
+        let text = |part: &Compiled| Ok(if optimized { part.program()?.text() } else { part.graph.to_string() });
+        Ok([&self.forward].into_iter().chain(backward).map(text).collect::<Result<Vec<_>>>()?.join("\nbackward "))
+    }
+
+    /// Tells whether a call would go ahead, and refuses sizes that cannot work.
+    pub fn check(&self, call: &Call<'_>) -> Result<Result<(), Mismatch>> {
+        match self.inputs(call, &HashMap::new())? {
+            Ok(inputs) => self.forward.bind(&inputs.bindings).map(|_| Ok(())),
+            Err(mismatch) => Ok(Err(mismatch)),
+        }
+    }
+
+    /// Starts a run and points the changed handles at its outputs, in one step that no other thread comes between.
+    pub fn call(&self, call: Call<'_>) -> Result<Result<(Vec<Tensor>, Token), Mismatch>> {
+        ensure!(!trace::is_active(), Unsupported, "an executable without its function cannot be called in a trace");
+        let (device, copies) = (default_device()?, self.copies_of_shared(call.handles)?);
+        let ticket = device.stream().ticket()?;
+        let Inputs { values, grads, bindings, is_on_tape } = match self.inputs(&call, &copies)? {
+            Ok(inputs) => inputs,
+            Err(mismatch) => return Ok(Err(mismatch)),
+        };
+        self.check_writes(call.handles, &grads)?;
+        let bound = self.forward.bind(&bindings)?;
+        let operand = |source: &Source| match *source {
+            Source::Value(at) => values[at].array().cloned(),
+            Source::Grad(at) => grads[at].as_ref().expect("the interface has checked it").get().array().cloned(),
+        };
+        let operands = self.interface.sources.iter().map(operand).collect::<Result<Vec<_>>>()?;
+        let mut fallbacks: Vec<_> =
+            self.fallbacks.iter().copied().chain(self.writes.iter().map(|write| write.1)).collect();
+        fallbacks.resize(bound.results.len(), None);
+        for (fallback, ty) in fallbacks.iter_mut().zip(&bound.results) {
+            fallback.take_if(|at| ty.as_ref() != Some(operands[*at].ty()));
+        }
+        // Unless the tape needs them, the old values go now, so that the program can reuse their memory.
+        let values = is_on_tape.then_some(values);
+        let (program, host) = (bound.program.clone(), call.host.clone());
+        let run = Run { device, program, host, operands, results: &bound.results, fallbacks };
+        let mut replaced = Vec::new();
+        let (outputs, token) = run.start(ticket, |outputs| replaced = self.install(call.handles, &grads, outputs))?;
+        drop(replaced);
+        let mut outputs: Vec<_> = outputs.into_iter().map(Tensor::from).collect();
+        if let Some((backward, values)) = self.backward.clone().zip(values) {
+            self.record(backward, call, values, bindings, &mut outputs);
+        }
+        outputs.truncate(self.fallbacks.len());
+        Ok(Ok((outputs, token)))
+    }
+
+    /// What outlives the call must not be another library's memory.
+    fn copies_of_shared(&self, handles: &[Handle]) -> Result<HashMap<usize, Data>> {
+        let keeps_inputs =
+            self.backward.is_some() || !self.writes.is_empty() || self.fallbacks.iter().any(Option::is_some);
+        let is_shared = |handle: &Handle| handle.peek(|value| value.array().is_ok_and(|array| array.is_shared()));
+        let shared = handles.iter().enumerate().filter(|(_, handle)| keeps_inputs && is_shared(handle));
+        shared.map(|(position, handle)| Ok((position, handle.get().unshared()?.data))).collect()
+    }
+
+    fn inputs(&self, call: &Call<'_>, copies: &HashMap<usize, Data>) -> Result<Result<Inputs, Mismatch>> {
+        let (ports, handles) = (&self.interface.ports, call.handles);
+        ensure!(handles.len() == ports.len(), Value, "needs {} tensors, not {}", ports.len(), handles.len());
+        let mut values: Vec<_> = handles.iter().map(Handle::get).collect();
+        copies.iter().for_each(|(&position, copy)| values[position].data = copy.clone());
+        let grad = |(port, handle): (&Port, &Handle)| port.has_grad.and_then(|_| handle.grad());
+        let (grads, mut bindings): (Vec<_>, _) = (ports.iter().zip(handles).map(grad).collect(), call.integers.clone());
+        let (fits, tape_fits) =
+            (self.interface.check(&values, &grads, &mut bindings), self.check_tape(handles, &values));
+        let is_on_tape = self.backward.is_some() && tape_fits.is_ok() && mode::is_grad_enabled();
+        let fits = if call.follows_tape { fits.and(tape_fits) } else { fits };
+        Ok(fits.map(|()| Inputs { values, grads, bindings, is_on_tape }))
+    }
+
+    fn check_tape(&self, handles: &[Handle], values: &[Tensor]) -> Result<(), Mismatch> {
+        for (position, (port, traced)) in self.interface.ports.iter().zip(&self.hooks).enumerate() {
+            let reason = match (port.tracking, Tracking::of(&values[position])) {
+                (Tracking::Off, Tracking::Leaf | Tracking::Result) => "has requires_grad, but was traced frozen",
+                (Tracking::Leaf | Tracking::Result, Tracking::Off) => "is frozen, but was traced with requires_grad",
+                (then, now) if then != now => "has changed between being a leaf and being a result on the tape",
+                _ => {
+                    let hooks = Tracking::leaf_of(&handles[position], &values[position]).map(|leaf| leaf.hooks());
+                    let hooks = hooks.unwrap_or_default();
+                    if hooks.len() == traced.len() && traced.iter().zip(&hooks).all(|(then, now)| then.calls(now)) {
+                        continue;
+                    }
+                    "has other hooks than it was traced with"
+                }
+            };
+            return Err(Mismatch::at(position, ErrorKind::Runtime, reason));
+        }
+        Ok(())
+    }
+
+    /// The trace took its handles to be distinct, which matters for those that it changes.
+    fn check_writes(&self, handles: &[Handle], grads: &[Option<Handle>]) -> Result<()> {
+        let ports = &self.interface.ports;
+        if self.writes.is_empty() && ports.iter().all(|port| port.grad_change == GradChange::None) {
+            return Ok(());
+        }
+        let mut uses = Vec::with_capacity(3 * ports.len());
+        for ((port, handle), grad) in ports.iter().zip(handles).zip(grads) {
+            if port.is_written {
+                handle.data().check_writable()?;
+            }
+            let (slot, changes_grad) = (Arc::as_ptr(&handle.slot), port.grad_change != GradChange::None);
+            uses.push(((slot, false), port.is_written));
+            uses.extend((changes_grad || port.has_grad.is_some()).then_some(((slot, true), changes_grad)));
+            uses.extend(grad.as_ref().map(|grad| ((Arc::as_ptr(&grad.slot), false), changes_grad)));
+        }
+        uses.sort_unstable();
+        ensure!(
+            !uses.windows(2).any(|pair| pair[0].0 == pair[1].0 && pair[1].1),
+            Value,
+            "a tensor that the compiled function changes, or whose .grad it changes, reaches it twice, such as both as \
+             an argument and through a module; pass it one way only"
+        );
+        Ok(())
+    }
+
+    /// Gives the gradients that were replaced and are no inputs, to be dropped once no lock is held.
+    fn install(&self, handles: &[Handle], grads: &[Option<Handle>], outputs: &[Option<Arc<Array>>]) -> Vec<Handle> {
+        let point = |handle: &Handle, data: Data| match watch::is_replaying() {
+            true => handle.store(Tensor { data, ..handle.slot.read(u64::MAX) }),
+            false => handle.slot.contents().value.data = data,
+        };
+        let mut replaced = Vec::new();
+        let mut set_grad =
+            |at: usize, grad| replaced.extend(std::mem::replace(&mut handles[at].slot.contents().grad, grad));
+        for ((write, _), output) in self.writes.iter().zip(outputs[self.fallbacks.len()..].iter().flatten()) {
+            let data = Data::Array(output.clone());
+            match *write {
+                Write::Value(at) => point(&handles[at], data),
+                Write::Grad(at) => match (self.interface.ports[at].grad_change, &grads[at]) {
+                    (GradChange::Updated, Some(grad)) => point(grad, data),
+                    _ => set_grad(at, Some(Handle::new(data.into()))),
+                },
+            }
+        }
+        let ports = self.interface.ports.iter().enumerate();
+        ports.filter(|(_, port)| port.grad_change == GradChange::Cleared).for_each(|(at, _)| set_grad(at, None));
+        replaced
+    }
+
+    /// Puts the differentiable outputs on the tape.
+    fn record(
+        &self,
+        backward: Arc<Backward>,
+        call: Call<'_>,
+        values: Vec<Tensor>,
+        bindings: Bindings,
+        outputs: &mut [Tensor],
+    ) {
+        let results = self.fallbacks.len();
+        let residuals = outputs[results + self.writes.len()..].to_vec();
+        let result_types: Vec<_> = outputs[..results].iter().map(|output| output.ty().clone()).collect();
+        let mut tracked: Vec<_> = backward.outputs.iter().map(|&at| outputs[at].clone()).collect();
+        let types: Vec<_> = tracked.iter().map(|output| output.ty().clone()).collect();
+        let inputs: Vec<_> = values.iter().filter(|value| value.requires_grad()).cloned().collect();
+        let readings: Vec<_> = call.handles.iter().map(|handle| Arc::downgrade(&handle.slot)).zip(values).collect();
+        let rerun = call.rerun.filter(|_| backward.outputs.iter().all(|&at| at < results));
+        let (step, autocast, host) = (backward.clone(), mode::autocast(), call.host);
+
+        autograd::record_custom(&inputs.iter().collect::<Vec<_>>(), &mut tracked, move |pull: &Pull<'_>| {
+            let seeds = pull.grads.iter().cloned().chain(std::iter::repeat(None));
+            if !mode::is_grad_enabled() {
+                let graph = step.graph.as_ref().map_err(Clone::clone)?;
+                let mut grads =
+                    graph.run(bindings.clone(), host.clone(), &residuals, seeds.zip(types.iter().cloned()))?;
+                grads.resize(pull.needs.len(), None);
+                return Ok(grads);
+            }
+            let Some(rerun) = &rerun else {
+                bail!(Unsupported, "a compiled function that leaves differentiable state has no second derivative");
+            };
+            let mut grads = vec![None; results];
+            step.outputs.iter().zip(seeds).for_each(|(&at, seed)| grads[at] = seed);
+            autograd::recompute(rerun, readings.clone(), autocast, &result_types, &grads)
+        });
+        for (&at, output) in backward.outputs.iter().zip(tracked) {
+            match at.checked_sub(results).map(|write| self.writes[write].0) {
+                Some(Write::Value(port)) => call.handles[port].store(output),
+                _ => outputs[at] = output,
+            }
+        }
+    }
+}
+
+struct Inputs {
+    values: Vec<Tensor>,
+    /// For the ports whose gradient the function looked at.
+    grads: Vec<Option<Handle>>,
+    bindings: Bindings,
+    is_on_tape: bool,
+}

@@ -1,0 +1,160 @@
+//! From the end of a trace to an executable: what changed, and the backward pass if the tape will want one.
+
+use pelton_ir::{Graph, NodeKind, Result, Symbol, ValueId, bail, ensure};
+
+use super::copy::extract;
+use super::recorder::value_of;
+use super::stand_in::{GradUse, StandIn};
+use super::{Output, with_session};
+use crate::autograd::{self, Hook, Options};
+use crate::executable::{Backward, BackwardGraph, Executable, GradChange, Interface, Port, Tracking};
+use crate::{Handle, Tensor, mode};
+
+pub(super) fn finish(results: Vec<Output>) -> Result<(Executable, Vec<Handle>)> {
+    let fallbacks = results.iter().map(|result| result.fallback).collect();
+    let mut outputs: Vec<_> = results.into_iter().map(|result| result.value).collect();
+    let mut ports = ports(&mut outputs)?;
+    let mut output_values = outputs.iter().map(value_of).collect::<Result<Vec<_>>>()?;
+    let forward_nodes = with_session(|session| session.innermost().builder.nodes().len());
+
+    let is_live = |output: &Tensor| output.requires_grad() && !autograd::is_spent(output);
+    let differentiable: Vec<_> = (0..outputs.len()).filter(|&at| is_live(&outputs[at])).collect();
+    let is_wanted = mode::is_grad_enabled() && !differentiable.is_empty();
+    let pullback = is_wanted.then(|| trace_backward(&outputs, &differentiable));
+
+    let (builder, sources, guards, stand_ins) = with_session(|session| {
+        let builder = std::mem::take(&mut session.innermost().builder);
+        (builder, session.sources.clone(), session.guards.clone(), std::mem::take(&mut session.stand_ins))
+    });
+    ports.extend(stand_ins[ports.len()..].iter().map(unchanged_port));
+    let joint = builder.finish(&[]);
+    let backward = pullback.map(|pullback| {
+        let graph = pullback.and_then(|pullback| split_backward(&joint, forward_nodes, pullback, &mut output_values));
+        Backward { outputs: differentiable, graph }
+    });
+    let inputs = joint.inputs().iter().zip(sources).filter_map(|(&input, source)| Some((input, source?)));
+    let (inputs, sources): (Vec<_>, _) = inputs.unzip();
+    let graph = extract(&joint, &inputs, &joint.nodes()[..forward_nodes], &output_values)?;
+    let (handles, hooks): (_, Vec<Vec<Hook>>) = stand_ins.into_iter().map(|one| (one.outer, one.hooks)).unzip();
+    Ok((Executable::traced(Interface { ports, sources, fallbacks, guards }, graph, hooks, backward)?, handles))
+}
+
+fn unchanged_port(stand_in: &StandIn) -> Port {
+    Port {
+        ty: stand_in.input.ty().clone(),
+        tracking: stand_in.tracking,
+        has_grad: if let GradUse::Read(first) = &stand_in.grad { Some(first.is_some()) } else { None },
+        is_written: false,
+        grad_change: GradChange::None,
+    }
+}
+
+/// Describes each stand-in, and adds what it has gained to `outputs`.
+fn ports(outputs: &mut Vec<Tensor>) -> Result<Vec<Port>> {
+    with_session(|session| session.stand_ins.iter().map(|stand_in| port(stand_in, outputs)).collect())
+}
+
+fn port(stand_in: &StandIn, outputs: &mut Vec<Tensor>) -> Result<Port> {
+    let (mut port, StandIn { input, slot, .. }) = (unchanged_port(stand_in), stand_in);
+    let (value, grad) = {
+        let contents = slot.contents();
+        (contents.value.clone(), contents.grad.clone())
+    };
+    ensure!(
+        (Tracking::of(&value) == Tracking::Leaf) == (stand_in.tracking == Tracking::Leaf),
+        Runtime,
+        "a compiled function changed requires_grad of an outside {} and left it so; do that outside the function",
+        input.ty()
+    );
+    ensure!(
+        value.ty() == input.ty(),
+        Runtime,
+        "a compiled function cannot turn an outside {} into {}; bind a Module's attribute to the new tensor instead",
+        input.ty(),
+        value.ty()
+    );
+    if !value.data.is(&input.data) {
+        port.is_written = true;
+        let keeps_edge = value.edge.as_ref().zip(input.edge.as_ref()).is_some_and(|(new, old)| new.is(old));
+        outputs.push(if keeps_edge { value.detach() } else { value });
+    }
+    let new_grad = grad.as_ref().map(|grad| grad.slot.contents().value.clone());
+    port.grad_change = match (&stand_in.grad, grad.as_ref().zip(new_grad.as_ref())) {
+        (GradUse::Untouched, _) | (GradUse::Read(None), None) => GradChange::None,
+        (_, None) => GradChange::Cleared,
+        (GradUse::Read(Some((_, first))), Some((_, last))) if first.data.is(&last.data) => GradChange::None,
+        (GradUse::Read(Some((first, _))), Some((last, _))) if first.id() == last.id() => GradChange::Updated,
+        (_, Some(_)) => GradChange::Replaced,
+    };
+    outputs.extend(new_grad.filter(|_| port.grad_change.has_output()).map(|grad| grad.detach()));
+    Ok(port)
+}
+
+struct Pullback {
+    seeds: Vec<ValueId>,
+    /// For each position that requires a gradient, where it has one.
+    grads: Vec<Option<ValueId>>,
+}
+
+/// Goes on tracing, from a gradient for each differentiable output to those of the inputs.
+fn trace_backward(outputs: &[Tensor], differentiable: &[usize]) -> Result<Pullback> {
+    let state = || {
+        let mut written = Vec::new();
+        ports(&mut written).map(|_| written)
+    };
+    let before = state()?;
+    let (roots, inputs) = with_session(|session| {
+        let seeded = |&at: &usize| {
+            session.sources.push(None);
+            (outputs[at].clone(), Some(session.recorders[0].input(outputs[at].ty().clone(), outputs[at].device())))
+        };
+        let roots: Vec<_> = differentiable.iter().map(seeded).collect();
+        // The outer tape will run these hooks itself.
+        session.stand_ins.iter().flat_map(|stand_in| &stand_in.hooks).for_each(Hook::remove);
+        let inputs = session.stand_ins.iter().map(|stand_in| stand_in.input.clone());
+        (roots, inputs.filter(Tensor::requires_grad).collect::<Vec<_>>())
+    });
+    let grads = autograd::gradients(&roots, &inputs, Options::default())?;
+    let after = state()?;
+    if before.len() != after.len() || !before.iter().zip(&after).all(|(a, b)| a.data.is(&b.data)) {
+        bail!(
+            Unsupported,
+            "a hook or custom backward changes a tensor, which needs backward() inside the compiled function"
+        );
+    }
+    Ok(Pullback {
+        seeds: roots.iter().flat_map(|(_, seed)| seed).map(value_of).collect::<Result<_>>()?,
+        grads: grads.iter().map(|grad| grad.as_ref().map(value_of).transpose()).collect::<Result<_>>()?,
+    })
+}
+
+/// The nodes after the forward ones as a graph. What it needs of the forward graph is added to that one's outputs.
+fn split_backward(
+    joint: &Graph,
+    forward_nodes: usize,
+    Pullback { seeds, grads }: Pullback,
+    forward_outputs: &mut Vec<ValueId>,
+) -> Result<BackwardGraph> {
+    let (forward, backward) = joint.nodes().split_at(forward_nodes);
+    let outputs: Vec<_> = grads.iter().flatten().copied().collect();
+    let mut is_available = vec![false; joint.value_count()];
+    seeds
+        .iter()
+        .chain(backward.iter().flat_map(|node| &node.outputs))
+        .for_each(|value| is_available[value.index()] = true);
+    let measures = forward.iter().filter_map(|node| match &node.kind {
+        NodeKind::Measure(symbol) => Some((symbol.clone(), node.inputs[0])),
+        _ => None,
+    });
+    // The counts come first, and tell the backward pass the sizes that the forward pass measured.
+    let (measured, mut residuals): (Vec<Symbol>, Vec<_>) = measures.unzip();
+    for value in backward.iter().flat_map(|node| &node.inputs).chain(&outputs) {
+        if !std::mem::replace(&mut is_available[value.index()], true) {
+            joint.type_of(*value).tensor()?;
+            residuals.push(*value);
+        }
+    }
+    let graph = extract(joint, &[residuals.as_slice(), &seeds].concat(), backward, &outputs)?;
+    forward_outputs.extend(&residuals);
+    Ok(BackwardGraph::new(graph, measured, grads.iter().map(Option::is_some).collect()))
+}

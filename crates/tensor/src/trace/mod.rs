@@ -1,0 +1,121 @@
+//! Running tensor operations without values, to get their graph.
+//!
+//! A trace changes nothing outside itself. Each older slot that it touches gets a stand-in, whose value is an input
+//! of the graph, and what the stand-ins hold at the end are the hidden outputs.
+
+pub(crate) mod copy;
+mod finish;
+mod recorder;
+mod region;
+mod sizes;
+mod stand_in;
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+
+use pelton_ir::{Bindings, Result, ensure};
+
+pub use self::recorder::callback;
+pub(crate) use self::recorder::{Traced, push};
+pub(crate) use self::region::Region;
+pub use self::sizes::{Guard, Relation, holds, integer, specialize};
+pub(crate) use self::sizes::{is_negative, is_one, smaller};
+pub use self::stand_in::{argument, declare, position};
+pub(crate) use self::stand_in::{stand_in, touch_grad};
+use self::{recorder::Recorder, stand_in::StandIn};
+use crate::executable::{Executable, Source};
+use crate::slot::Slot;
+use crate::{Handle, Tensor, watch};
+
+struct Session {
+    began: u64,
+    /// The graph, and then the regions that are open inside it.
+    recorders: Vec<Recorder>,
+    stand_ins: Vec<StandIn>,
+    /// From slots, and from their stand-ins too.
+    positions: HashMap<*const Slot, usize>,
+    /// Where each input of the graph comes from; none for the gradient of an output.
+    sources: Vec<Option<Source>>,
+    /// The example's value of each symbol that does not depend on data.
+    hints: Bindings,
+    guards: Vec<Guard>,
+    measured: usize,
+}
+
+thread_local! {
+    static ACTIVE: Cell<bool> = const { Cell::new(false) };
+    static SESSION: RefCell<Option<Session>> = const { RefCell::new(None) };
+}
+
+#[inline]
+pub fn is_active() -> bool {
+    ACTIVE.get()
+}
+
+/// `work` must use no handle, and run no operation.
+fn with_session<R>(work: impl FnOnce(&mut Session) -> R) -> R {
+    SESSION.with_borrow_mut(|session| work(session.as_mut().expect("called only during a trace")))
+}
+
+/// Refuses the use of `what` outside a trace.
+pub fn check_active(what: &str) -> Result<()> {
+    ensure!(is_active(), Runtime, "{what} has no use outside its trace; return it from the compiled function instead");
+    Ok(())
+}
+
+/// One result of a traced function.
+pub struct Output {
+    pub value: Tensor,
+    /// The position of the handle whose old value stands in for the result if a call fails.
+    pub fallback: Option<usize>,
+}
+
+impl From<Tensor> for Output {
+    fn from(value: Tensor) -> Self {
+        Self { value, fallback: None }
+    }
+}
+
+/// Traces `function`, which declares its own [`argument`]s. Gives the handles that it used, by position.
+pub fn trace(function: impl FnOnce() -> Result<Vec<Output>>) -> Result<(Executable, Vec<Handle>)> {
+    struct End(Option<Session>, bool);
+
+    impl Drop for End {
+        fn drop(&mut self) {
+            ACTIVE.set(false);
+            watch::set_timeless(self.1);
+            drop(SESSION.replace(self.0.take()));
+        }
+    }
+
+    ensure!(!is_active(), Unsupported, "this thread is tracing already");
+    let began = watch::tick();
+    let session = Session {
+        began,
+        recorders: vec![Recorder::new()],
+        stand_ins: Vec::new(),
+        positions: HashMap::new(),
+        sources: Vec::new(),
+        hints: Bindings::new(),
+        guards: Vec::new(),
+        measured: 0,
+    };
+    let _end = End(SESSION.replace(Some(session)), watch::set_timeless(false));
+    ACTIVE.set(true);
+    finish::finish(function()?)
+}
+
+/// Runs `work` eagerly in the middle of a trace, which then sees what it made as state that was there before.
+pub fn outside<R>(work: impl FnOnce() -> R) -> R {
+    struct Resume(bool, bool);
+
+    impl Drop for Resume {
+        fn drop(&mut self) {
+            ACTIVE.set(self.0);
+            watch::set_timeless(self.1);
+        }
+    }
+
+    let _resume = is_active().then(|| Resume(ACTIVE.replace(false), watch::set_timeless(true)));
+    work()
+}

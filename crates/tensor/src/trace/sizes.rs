@@ -1,0 +1,150 @@
+//! Questions about symbolic sizes. The example's sizes answer them, and a guard keeps each answer true.
+
+use pelton_device::call_site;
+use pelton_ir::{Bindings, NodeKind, Result, Size, Symbol, ensure, error};
+
+use super::{Session, check_active, is_active, push, with_session};
+use crate::Tensor;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Relation {
+    Zero,
+    NotZero,
+    NotNegative,
+}
+
+/// What a graph needs of its symbols.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Guard {
+    pub size: Size,
+    pub relation: Relation,
+}
+
+impl Guard {
+    /// The answer, where it is the same for all values of the symbols.
+    fn certainty(&self) -> Option<bool> {
+        let is_zero =
+            (self.size == Size::ZERO).then_some(true).or((!self.size.may_equal(&Size::ZERO)).then_some(false));
+        match self.relation {
+            Relation::Zero => is_zero,
+            Relation::NotZero => is_zero.map(|is_zero| !is_zero),
+            Relation::NotNegative if self.size.surely_less(&Size::ZERO) => Some(false),
+            Relation::NotNegative => Size::ZERO.surely_at_most(&self.size).then_some(true),
+        }
+    }
+
+    /// None while some symbol is unbound.
+    pub(crate) fn answer(&self, bindings: &Bindings) -> Option<bool> {
+        Self { size: self.size.bind(bindings).constant()?.into(), ..*self }.certainty()
+    }
+
+    fn negated(&self) -> Self {
+        match self.relation {
+            Relation::Zero => Self { size: self.size.clone(), relation: Relation::NotZero },
+            Relation::NotZero => Self { size: self.size.clone(), relation: Relation::Zero },
+            Relation::NotNegative => Self { size: -&self.size - 1, relation: Relation::NotNegative },
+        }
+    }
+
+    /// None if it depends on data.
+    fn decide(self) -> Option<bool> {
+        self.certainty().or_else(|| {
+            is_active().then_some(())?;
+            with_session(|session| {
+                let answer = self.answer(&session.hints)?;
+                let guard = if answer { self } else { self.negated() };
+                if !session.guards.contains(&guard) {
+                    session.guards.push(guard);
+                }
+                Some(answer)
+            })
+        })
+    }
+}
+
+impl std::fmt::Display for Guard {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let sign = match self.relation {
+            Relation::Zero => "==",
+            Relation::NotZero => "!=",
+            Relation::NotNegative => ">=",
+        };
+        write!(f, "{} {sign} 0", self.size)
+    }
+}
+
+fn depends_on_data(size: &Size) -> pelton_ir::Error {
+    let remedy = "use it only in tensor operations, or choose with pt.cond";
+    error!(Runtime, "the size {size} depends on data, so Python cannot read it during a trace; {remedy}")
+        .called_at(call_site())
+}
+
+/// For a branch in the user's code.
+pub fn holds(size: &Size, relation: Relation) -> Result<bool> {
+    check_active("a symbolic size")?;
+    Guard { size: size.clone(), relation }.decide().ok_or_else(|| depends_on_data(size))
+}
+
+/// The example's value. The graph is then good for that value only.
+pub fn specialize(size: &Size) -> Result<i64> {
+    if let Some(value) = size.constant() {
+        return Ok(value);
+    }
+    ensure!(size.is_valid(), Value, "a size is too large");
+    check_active("a symbolic size")?;
+    let value = with_session(|session| size.bind(&session.hints)).constant().ok_or_else(|| depends_on_data(size))?;
+    holds(&(size - value), Relation::Zero).map(|_| value)
+}
+
+/// Like `is_one`, it takes a size that depends on data to be ordinary. Shape rules check that when the program runs.
+#[inline]
+pub(crate) fn is_negative(size: &Size) -> bool {
+    size.constant().map_or_else(
+        || Guard { size: size.clone(), relation: Relation::NotNegative }.decide() == Some(false),
+        |value| value < 0,
+    )
+}
+
+pub(crate) fn is_one(size: &Size) -> bool {
+    Guard { size: size - 1, relation: Relation::Zero }.decide() == Some(true)
+}
+
+/// The minimum. A symbolic `bound` is rarely past its limit, and a guard for that keeps later sizes simple.
+#[inline]
+pub(crate) fn smaller(bound: &Size, limit: &Size) -> Size {
+    let is_within = || Guard { size: limit - bound, relation: Relation::NotNegative }.decide();
+    match bound.constant().is_none().then(is_within).flatten() {
+        Some(is_within) => if is_within { bound } else { limit }.clone(),
+        None => bound.minimum(limit),
+    }
+}
+
+/// A dynamic integer argument, with the example's value.
+pub fn integer(name: &str, value: i64) -> Result<Size> {
+    check_active("a symbolic size")?;
+    with_session(|session| session.symbol(name, value))
+}
+
+impl Session {
+    pub(super) fn symbol(&mut self, name: &str, value: i64) -> Result<Size> {
+        ensure!(!name.is_empty() && !name.starts_with('#'), Value, "{name:?} cannot name a dynamic size");
+        let hint = *self.hints.entry(Symbol::new(name)).or_insert(value);
+        ensure!(hint == value, Value, "the dynamic size {name:?} is {hint} in one place and {value} in another");
+        Ok(Symbol::new(name).into())
+    }
+}
+
+impl Tensor {
+    /// One int64 as a size. Eagerly this waits; in a trace it is a new symbol.
+    pub fn to_size(&self) -> Result<Size> {
+        if !is_active() {
+            return Ok(self.item::<i64>()?.into());
+        }
+        let symbol = with_session(|session| {
+            session.measured += 1;
+            Symbol::new(&format!("#{}", session.measured))
+        });
+        push(NodeKind::Measure(symbol.clone()), &[self], self.device())?;
+        Ok(symbol.into())
+    }
+}

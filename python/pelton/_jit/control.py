@@ -1,0 +1,81 @@
+"""Branches and loops that depend on the values of tensors."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pelton import _core, _tree
+from pelton._array.creation import asarray
+from pelton._core import DType, Tensor
+from pelton._jit import numbers, session
+from pelton.errors import DTypeError, InvalidValueError
+
+_State = TypeVar("_State")
+
+
+def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], /, *args: Any) -> Any:
+    """`if_true(*args)` if `pred` holds, and else `if_false(*args)`. It also works where a trace cannot read `pred`.
+
+    Both must return the same nesting, shapes and dtypes; numbers become tensors. They may use and change outer
+    tensors, and gradients flow through the one that runs.
+    """
+    _check_callable("cond", if_true, if_false)
+    structures: list[_tree.Structure] = []
+
+    def branch(function: Callable[..., Any]) -> Callable[[], list[Tensor]]:
+        def run() -> list[Tensor]:
+            with session.region():
+                leaves, structure = _tree.flatten(function(*args))
+            structures.append(structure)
+            _check_nesting("cond: the branches return", structures[0], structure)
+            return [_as_tensor("cond", leaf) for leaf in leaves]
+
+        return run
+
+    if isinstance(pred, bool):
+        results = branch(if_true if pred else if_false)()
+    else:
+        results = _core.cond(_as_tensor("cond", pred), branch(if_true), branch(if_false))
+    return _tree.unflatten(structures[0], results)
+
+
+def while_loop(cond: Callable[[_State], Any], body: Callable[[_State], _State], state: _State) -> _State:
+    """`while cond(state): state = body(state)`, which also works where a trace cannot read the condition.
+
+    `state` is a pytree of tensors; numbers become tensors. In a compiled function each must keep its shape and
+    dtype. The functions may use and change outer tensors, and gradients flow through all steps.
+    """
+    _check_callable("while_loop", cond, body)
+    leaves, structure = _tree.flatten(state)
+
+    def goes_on(tensors: list[Tensor]) -> Tensor:
+        with session.region():
+            return _as_tensor("while_loop", cond(_tree.unflatten(structure, tensors)))
+
+    def step(tensors: list[Tensor]) -> list[Tensor]:
+        with session.region():
+            results, nesting = _tree.flatten(body(_tree.unflatten(structure, tensors)))
+        _check_nesting("while_loop: the body takes and returns", structure, nesting)
+        return [_as_tensor("while_loop", new, old.dtype) for new, old in zip(results, tensors, strict=True)]
+
+    last = _core.while_loop(goes_on, step, [_as_tensor("while_loop", leaf) for leaf in leaves])
+    return _tree.unflatten(structure, last)  # type: ignore[no-any-return]
+
+
+def _as_tensor(operation: str, value: Any, beside: DType | None = None) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if not numbers.is_number(value) and not hasattr(value, "__array__"):
+        raise DTypeError(f"{operation}: takes tensors and numbers, not {type(value).__name__}")
+    return asarray(value, dtype=beside if beside is not None and beside.is_floating_point else None)
+
+
+def _check_callable(operation: str, *functions: object) -> None:
+    for function in functions:
+        if not callable(function):
+            raise DTypeError(f"{operation}: needs two functions, but got {type(function).__name__}")
+
+
+def _check_nesting(subject: str, first: _tree.Structure, second: _tree.Structure) -> None:
+    if first != second:
+        a, b = (_tree.unflatten(structure, iter(lambda: ..., None)) for structure in (first, second))
+        raise InvalidValueError(f"{subject} different nestings: {a} and {b}".replace("Ellipsis", "tensor"))

@@ -1,0 +1,154 @@
+"""A compiled program that can be held, inspected and run."""
+
+import operator
+import os
+import traceback
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pelton import _core, _files, _tree
+from pelton._core import Device, Tensor, Token
+from pelton._jit import storage
+from pelton._jit.arguments import flatten_call
+from pelton._jit.trace import Started, Trace
+from pelton.errors import DTypeError, ExecutionError, InvalidValueError, UnsupportedError
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# As keys, so that they keep the order of their creation.
+_LIVE: "weakref.WeakKeyDictionary[Executable, None]" = weakref.WeakKeyDictionary()
+
+
+def live_executables() -> list["Executable"]:
+    """The executables that exist and have not been deleted, those in the caches of compiled functions included."""
+    return [executable for reference in _LIVE.keyrefs() if (executable := reference()) is not None]
+
+
+def load_executable(path: _files.Path) -> "Executable":
+    """Reads what `Executable.save` wrote. It has state of its own, and passes no gradient."""
+    with _files.reading(_files.as_path(path, "load_executable(path)"), "load_executable") as file:
+        return Executable(storage.load(file))
+
+
+class Executable:
+    """One program, from `compile` or `load_executable`. Calls return at once, and may come from many threads.
+
+    It never traces again: modes and Python attributes stay as they were, while tensors and settings stay current.
+    """
+
+    def __init__(self, trace: Trace, listed: bool = True) -> None:
+        self._trace: Trace | None = trace
+        self._kept: list[Any] = []
+        # The instance, for a method.
+        self._leading: tuple[Any, ...] = ()
+        frames = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
+        self._frames = [frame for frame in reversed(frames) if not frame.filename.startswith(_PACKAGE)]
+        if listed:
+            _LIVE[self] = None
+
+    @property
+    def _alive(self) -> Trace:
+        if self._trace is None:
+            raise ExecutionError("this executable has been deleted")
+        return self._trace
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Takes arguments like those that it was compiled for, and returns what the function does."""
+        trace, args = self._alive, self._leading + args
+        if _core.is_tracing() and trace.function is not None:
+            return trace.function(*args, **kwargs)
+        leaves, structure = flatten_call(args, kwargs)
+        if trace.function is None:
+            structure = _tree.plain(structure)
+        if difference := trace.signature.difference(leaves, structure):
+            raise _ArgumentError(f"executable: {difference}; it takes ({', '.join(trace.signature.names)})")
+        return trace.results.assemble(self._start(leaves).results)
+
+    def execute(self, args: Sequence[Any], device: Device | str | None = None) -> list[Tensor]:
+        """Takes a flat list of the tensor arguments and dynamic ints, and returns a flat list of tensors."""
+        return self.execute_with_token(args, device)[0]
+
+    def execute_with_token(self, args: Sequence[Any], device: Device | str | None = None) -> tuple[list[Tensor], Token]:
+        """As `execute`, with a token that waits for the run and raises its error, even if it has no outputs."""
+        signature = self._alive.signature
+        if device is not None and Device(device) not in self.devices:
+            raise ExecutionError(f"executable: it runs on {self.devices[0]}, not on {device}")
+        if not isinstance(args, list | tuple):
+            raise DTypeError(f"execute: takes a list of tensors, not {type(args).__name__}; write execute([x])")
+        integers = dict(signature.integers)
+        places = sorted([*integers, *(at for at, _ in signature.tensors)])
+        if len(args) != len(places):
+            names = ", ".join(signature.names[at] for at in places)
+            raise _ArgumentError(f"execute: needs {len(places)} arguments ({names}), but got {len(args)}")
+        leaves: list[Any] = [None] * len(signature.names)
+        for at, value in signature.frozen:
+            leaves[at] = value
+        for at, value in zip(places, args, strict=True):
+            is_count = at in integers and hasattr(value, "__index__")
+            leaves[at] = (
+                operator.index(value) if is_count else Tensor(value) if isinstance(value, np.ndarray) else value
+            )
+        if difference := signature.difference(leaves, signature.structure):
+            raise _ArgumentError(f"execute: {difference}")
+        results, token = self._start(leaves)
+        return results, token
+
+    def _start(self, leaves: list[Any]) -> Started:
+        if _core.is_tracing():
+            raise UnsupportedError("executable: it cannot become part of a trace; call it outside jit")
+        started = self._alive.start(leaves, False, self._kept)
+        if isinstance(started, Exception):
+            raise type(started)(f"executable: {started}")
+        return started
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the computation, which is the same in every process and does not depend on the state's values."""
+        return self._alive.program.fingerprint
+
+    def text(self, optimized: bool = True) -> str:
+        """The graph, after the passes or as it was traced."""
+        return self._alive.program.text(optimized)
+
+    @property
+    def state(self) -> list[Tensor]:
+        """The tensors that it reads or changes besides its arguments: weights, optimizer state, the random stream."""
+        tensors = self._alive.state(False)
+        if isinstance(tensors, str):
+            raise ExecutionError(f"executable: {tensors}")
+        return [tensor for tensor in tensors if tensor is not None]
+
+    @property
+    def devices(self) -> list[Device]:
+        """Where it can run."""
+        return _core.devices()
+
+    @property
+    def traceback(self) -> str:
+        """Where it was made."""
+        return "".join(traceback.format_list(self._frames))
+
+    def save(self, path: _files.Path) -> None:
+        """Writes the program and the present values of its state. An earlier file stays whole if that fails."""
+        storage.save(self._alive, len(self._leading), _files.as_path(path, "save(path)"))
+
+    def keep_alive(self, obj: object) -> None:
+        """Holds `obj` until this executable is gone and its runs have ended."""
+        self._alive  # noqa: B018
+        self._kept.append(obj)
+
+    def delete(self) -> None:
+        """Lets go of the program and all that it holds. Runs that have started still finish."""
+        self._trace, self._kept = None, []
+        _LIVE.pop(self, None)
+
+    def __repr__(self) -> str:
+        if self._trace is None:
+            return "<Executable, deleted>"
+        return f"<Executable({', '.join(self._trace.signature.names)}) {self.fingerprint[:12]}>"
+
+
+class _ArgumentError(InvalidValueError, TypeError):
+    """Arguments of the wrong number or kind, or with another value than the frozen one."""

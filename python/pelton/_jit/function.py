@@ -1,0 +1,157 @@
+"""`jit`: a function with a bounded cache of traces."""
+
+import functools
+import warnings
+from collections import deque
+from collections.abc import Callable
+from typing import Any, overload
+
+from pelton import _core, _tree
+from pelton._jit.arguments import Dynamic, Parameters, flatten_call
+from pelton._jit.executable import Executable
+from pelton._jit.trace import Locks, Started, Trace
+from pelton._jit.tracer import trace_call
+from pelton._jit.watcher import Growth
+from pelton.errors import DTypeError, ExecutionError
+from pelton.nn import Module
+
+MOST_CACHED_TRACES = 32
+TRACES_BEFORE_WARNING = 10
+
+
+class CompiledFunction:
+    """What `jit` returns. It is called like the function, or the module, whose other attributes it also shows."""
+
+    def __init__(self, function: Callable[..., Any], dynamic: Dynamic | None) -> None:
+        if not callable(function):
+            raise DTypeError(f"jit: needs a function or a Module, not {type(function).__name__}")
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._parameters = Parameters(function.forward if isinstance(function, Module) else function, dynamic)
+        self._cache: list[Executable] = []
+        self._growth: Growth = {}
+        self._reasons: deque[str] = deque(maxlen=100)
+        self._traces = 0
+
+    @property
+    def traces(self) -> int:
+        """How often the function has been traced."""
+        return self._traces
+
+    def explain(self) -> str:
+        """Why each trace was made, a line each."""
+        return "\n".join(self._reasons) or "not traced yet"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if _core.is_tracing():
+            return self._function(*args, **kwargs)
+        leaves, structure = flatten_call(args, kwargs)
+
+        def start(trace: Trace) -> Started | Exception:
+            return trace.start(leaves, True, [])
+
+        trace, started = self._find(leaves, structure, start, listed=True)
+        return trace.results.assemble(started.results)
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> Executable:
+        """The executable for arguments like these. It runs no step, and changes no weight."""
+        if _core.is_tracing():
+            raise ExecutionError("jit: compile() cannot be called during a trace; call the function itself")
+        leaves, structure = flatten_call(args, kwargs)
+        return Executable(self._find(leaves, structure, lambda trace: trace.check(leaves), listed=False)[0])
+
+    def _find(
+        self, leaves: list[Any], structure: _tree.Structure, use: Callable[[Trace], Any], listed: bool
+    ) -> tuple[Trace, Any]:
+        """A trace that `use` accepts by returning no exception, from the cache or new, and what `use` returned."""
+        found = self._search(leaves, structure, use)
+        if isinstance(found, tuple):
+            return found
+        with Locks.state:
+            # Another thread may have made it meanwhile.
+            found = self._search(leaves, structure, use)
+            if isinstance(found, tuple):
+                return found
+            trace = trace_call(self._function, self._parameters, self._growth, leaves, structure)
+            self._cache = [Executable(trace, listed), *self._cache][:MOST_CACHED_TRACES]
+            self._count(found)
+        outcome = use(trace)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return trace, outcome
+
+    def _search(
+        self, leaves: list[Any], structure: _tree.Structure, use: Callable[[Trace], Any]
+    ) -> tuple[Trace, Any] | str:
+        """On a miss, the reason: that of the latest trace that had the same Python arguments, if there is one."""
+        cache, far, near = self._cache, None, None
+        for entry in cache:
+            if (trace := entry._trace) is None:
+                continue
+            if reason := trace.signature.difference(leaves, structure) or trace.mode_difference():
+                far = far or reason
+            elif isinstance(outcome := use(trace), Exception):
+                near = near or str(outcome)
+            else:
+                if entry is not cache[0]:
+                    self._cache = [entry, *(other for other in self._cache if other is not entry)]
+                return trace, outcome
+        return near or far or "the first call"
+
+    def _count(self, reason: str) -> None:
+        self._traces += 1
+        self._reasons.append(f"trace {self._traces}: {reason}")
+        if self._traces == TRACES_BEFORE_WARNING:
+            warnings.warn(
+                f"{self!r} has been traced {self._traces} times, lately because {reason}. Pass changing numbers as "
+                "tensors, and declare changing sizes with dynamic=; explain() has each reason.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else _Method(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._function, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledFunction, (self._function, self._parameters.dynamic)
+
+    def __repr__(self) -> str:
+        return f"jit({getattr(self._function, '__qualname__', type(self._function).__name__)})"
+
+
+class _Method:
+    """A compiled function of a class, reached through an instance. All instances share its cache."""
+
+    def __init__(self, function: CompiledFunction, instance: object) -> None:
+        self._function, self._instance = function, instance
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self._instance, *args, **kwargs)
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> Executable:
+        executable = self._function.compile(self._instance, *args, **kwargs)
+        executable._leading = (self._instance,)
+        return executable
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._function, name)
+
+
+@overload
+def jit(fn: Callable[..., Any], dynamic: Dynamic | None = None) -> CompiledFunction: ...
+@overload
+def jit(*, dynamic: Dynamic | None = None) -> Callable[[Callable[..., Any]], CompiledFunction]: ...
+def jit(fn: Callable[..., Any] | None = None, dynamic: Dynamic | None = None) -> Any:
+    """Compiles a function or a module, which may call `backward()` and `optimizer.step()`. It is also a decorator.
+
+    The tensors that it reads and changes are found by tracing. `dynamic` names, by parameter, what may differ between
+    calls of one trace: axes of a tensor, as in `{"x": {0: "batch"}}`, or an int, as in `{"position": "p"}`.
+    """
+    if fn is None:
+        return lambda function: CompiledFunction(function, dynamic)
+    return CompiledFunction(fn, dynamic)

@@ -1,0 +1,66 @@
+"""What the trace in progress collects from code that runs inside it: optimizers, numbers and callbacks."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from pelton import _core
+from pelton._core import Tensor
+
+
+@dataclass
+class Session:
+    # Takes a new look at an owner's attributes, which have changed outside the trace.
+    refresh: Callable[[object], None]
+    # Hidden inputs that Python makes anew for each call, by position.
+    computed: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
+    # Each has a question, the answer that the trace relies on, and what the question is about.
+    guards: list[tuple[Callable[[], Any], Any, str]] = field(default_factory=list)
+    callbacks: list[Callable[..., list[Tensor]]] = field(default_factory=list)
+    # How many branches and loops are being traced.
+    open_regions: int = 0
+
+
+class _Current(threading.local):
+    session: Session | None = None
+
+
+current = _Current()
+
+
+def active() -> Session | None:
+    return current.session if _core.is_tracing() else None
+
+
+def computed(make: Callable[[], Tensor]) -> Tensor:
+    """`make()`. In a trace it is a hidden input, for which `make` runs before each call."""
+    session = active()
+    if session is None:
+        return make()
+    tensor, position = _core.trace_argument(_core.outside_trace(make), ())
+    session.computed[position] = make
+    return tensor
+
+
+@contextmanager
+def region() -> Iterator[None]:
+    """Around Python code that a trace runs once, but that stands for no run or for many."""
+    session = active()
+    if session is None:
+        yield
+        return
+    session.open_regions += 1
+    try:
+        yield
+    finally:
+        session.open_regions -= 1
+
+
+def create_state(owner: object, create: Callable[[], None]) -> None:
+    """Calls `create`, which gives `owner` new tensors. A trace takes them as having been there before it began."""
+    session = active()
+    _core.outside_trace(create)
+    if session is not None:
+        session.refresh(owner)

@@ -1,0 +1,191 @@
+"""An executable as a file: `_MAGIC`, the version, what `pelton.save` writes, and the SHA-256 of all that.
+
+The saved dict holds the program's bytes, the values of its state, and how calls relate to them. It needs no code.
+"""
+
+import hashlib
+import os
+import struct
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, BinaryIO, cast
+
+import numpy as np
+
+from pelton import _core, _files, _serialization, _tree
+from pelton._core import DType, Tensor
+from pelton._jit.arguments import Signature
+from pelton._jit.places import TENSOR, Place, Rebinding
+from pelton._jit.trace import Results, Trace
+from pelton.errors import DTypeError, ExecutionError, InvalidValueError, UnsupportedError
+
+_MAGIC = b"\x89Pelton exe\n"
+_VERSION = 1
+_OPENING = struct.Struct(f"<{len(_MAGIC)}sI")
+_CHECKSUM_SIZE = hashlib.sha256().digest_size
+
+
+def save(trace: Trace, leading: int, path: str) -> None:
+    """The first `leading` arguments belong to the executable, and not to its callers."""
+    if trace.callbacks:
+        raise UnsupportedError("save: an executable with a host callback cannot be saved, since a file holds no code")
+    tensors = trace.state(False)
+    if isinstance(tensors, str):
+        raise ExecutionError(f"save: {tensors}")
+    program, moving = trace.program, set(map(id, trace.moving))
+    carried = {position for place in trace.moving for position in place.positions}
+    contents = {
+        "program": np.frombuffer(program.to_bytes(), np.uint8),
+        "labels": trace.labels,
+        "state": [None if at in carried else tensor for at, tensor in enumerate(tensors)],
+        "grads": {at: x.grad for at, x in enumerate(tensors) if x is not None and program.reads_grad[at]},
+        "arguments": _describe_arguments(trace.signature, leading),
+        "results": {
+            "nesting": _template(trace.results.structure),
+            "leaves": [
+                leaf if isinstance(leaf, str) else _constant(leaf[0], "a result") for leaf in trace.results.leaves
+            ],
+        },
+        "attributes": [_describe_attribute(one, id(one.place) in moving) for one in trace.rebindings],
+    }
+    with _files.replacing(path) as file:
+        hashing = _Hashing(file)
+        hashing.write(_OPENING.pack(_MAGIC, _VERSION))
+        _serialization.write(contents, cast(BinaryIO, hashing))
+        file.write(hashing.hash.digest())
+
+
+def load(file: BinaryIO) -> Trace:
+    contents = _serialization.read(file, _check_envelope(file))
+    try:
+        return _assemble(**contents)
+    except (AttributeError, IndexError, KeyError, TypeError) as error:
+        raise InvalidValueError(f"its description of the call is malformed: {error}") from None
+
+
+class _Hashing:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.hash = file, hashlib.sha256()
+
+    def write(self, data: bytes) -> None:
+        self.hash.update(data)
+        self._file.write(data)
+
+
+def _check_envelope(file: BinaryIO) -> int:
+    """Leaves the file at the start of its contents, and gives their end."""
+    opening = file.read(_OPENING.size)
+    if not opening or not opening.startswith(_MAGIC[: len(opening)]):
+        raise InvalidValueError("it is empty" if not opening else "it was not written by Executable.save")
+    end = file.seek(0, os.SEEK_END) - _CHECKSUM_SIZE
+    if end < _OPENING.size:
+        raise InvalidValueError("it is cut short; copy it again")
+    if (version := _OPENING.unpack(opening)[1]) != _VERSION:
+        raise InvalidValueError(f"it has format version {version}, and this Pelton reads {_VERSION}; upgrade Pelton")
+    checksum = hashlib.sha256()
+    file.seek(0)
+    while chunk := file.read(min(1 << 20, end - file.tell())):
+        checksum.update(chunk)
+    if checksum.digest() != file.read():
+        raise InvalidValueError("its checksum does not match, so it is cut short or corrupt; copy it again")
+    file.seek(_OPENING.size)
+    return end
+
+
+def _template(structure: _tree.Structure) -> Any:
+    return _tree.unflatten(_tree.plain(structure), iter(lambda: 0, None))
+
+
+def _constant(value: Any, what: str) -> dict[str, Any]:
+    if isinstance(value, DType):
+        return {"dtype": value.name}
+    if type(value) not in (bool, int, float, str):
+        raise DTypeError(
+            f"save: {what} is a {type(value).__name__}, but a file holds only tensors, numbers, strings and dtypes; "
+            "let the function close over such objects"
+        )
+    return {"value": value}
+
+
+def _value(constant: dict[str, Any]) -> Any:
+    return _core.DTYPES[constant["dtype"]] if "dtype" in constant else constant["value"]
+
+
+def _describe_arguments(signature: Signature, leading: int) -> dict[str, Any]:
+    names, (args, kwargs) = signature.names, _template(signature.structure)
+    leaves: dict[int, Any] = {at: {"position": position} for at, position in signature.tensors}
+    leaves |= {at: {"size": symbol} for at, symbol in signature.integers}
+    leaves |= {at: _constant(value, f"the argument {names[at]}") for at, value in signature.frozen if at >= leading}
+    return {
+        "nesting": (args[leading:], kwargs),
+        "leaves": [leaves[at] | {"name": names[at]} for at in range(leading, len(names))],
+    }
+
+
+def _describe_attribute(rebinding: Rebinding, is_read: bool) -> dict[str, Any]:
+    """The attribute becomes a flat list, with 0 in place of what is no tensor."""
+    place = rebinding.place
+    values = [leaf if isinstance(leaf, Tensor) else 0 for leaf in place.flatten()[0]] if is_read else []
+    return {"values": values, "positions": place.positions if is_read else (), "kept": rebinding.kept}
+
+
+def _assemble(
+    program: Any,
+    labels: list[str],
+    state: list[Any],
+    grads: dict[int, Tensor],
+    arguments: Any,
+    results: Any,
+    attributes: Any,
+) -> Trace:
+    core = _core.Executable.from_bytes(program.tobytes())
+    for position, grad in grads.items():
+        state[position].grad = grad
+    trace = Trace(core, _signature(**arguments), _results(**results), state, labels)
+    for attribute in attributes:
+        _add_attribute(trace, **attribute)
+    supplied = [position for _, position in trace.signature.tensors]
+    supplied += {position for place in trace.moving for position in place.positions if position is not None}
+    supplied += [position for position, tensor in enumerate(state) if isinstance(tensor, Tensor)]
+    _expect(sorted(supplied) == [*range(len(core.reads_grad))] and len(state) == len(labels) == len(supplied), "inputs")
+    _expect(trace.results.count + sum(one.kept.count(None) for one in trace.rebindings) == core.result_count, "results")
+    return trace
+
+
+def _signature(nesting: Any, leaves: Sequence[Any]) -> Signature:
+    signature = Signature(_structure(nesting, leaves), [str(leaf["name"]) for leaf in leaves])
+    for at, leaf in enumerate(leaves):
+        if "position" in leaf:
+            signature.tensors.append((at, leaf["position"]))
+        elif "size" in leaf:
+            signature.integers.append((at, str(leaf["size"])))
+        else:
+            signature.frozen.append((at, _value(leaf)))
+    return signature
+
+
+def _results(nesting: Any, leaves: Sequence[Any]) -> Results:
+    kinds = [leaf if leaf in ("tensor", "number") else (_value(leaf),) for leaf in leaves]
+    return Results(_structure(nesting, leaves), kinds)
+
+
+def _structure(nesting: Any, leaves: Sequence[Any]) -> _tree.Structure:
+    places, structure = _tree.flatten(nesting)
+    _expect(len(places) == len(leaves), "nesting")
+    return structure
+
+
+def _add_attribute(
+    trace: Trace, values: list[Any], positions: Sequence[int | None], kept: Sequence[int | None]
+) -> None:
+    _expect(all(at is None or at in range(len(values)) for at in kept), "attributes")
+    marks = tuple(TENSOR if isinstance(value, Tensor) else value for value in values)
+    place = Place(SimpleNamespace(state=values), "state", False, _structure(values, positions), marks, tuple(positions))
+    trace.rebindings.append(Rebinding(place, _tree.flatten([0] * len(kept))[1], tuple(kept), False))
+    if values:
+        trace.moving.append(place)
+
+
+def _expect(holds: bool, part: str) -> None:
+    if not holds:
+        raise InvalidValueError(f"its description of the call does not match the program's {part}")

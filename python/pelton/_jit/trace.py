@@ -1,0 +1,167 @@
+"""One trace of a function: its program, and all that a call must check and do around it."""
+
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pelton import _core, _tree
+from pelton._core import Tensor
+from pelton._jit.arguments import Signature, unflatten_call
+from pelton._jit.places import Place, Rebinding, Snapshot
+from pelton.errors import ExecutionError, InvalidValueError
+
+
+class Locks:
+    # Held while tracing, which intercepts whole classes, and by calls that rebind attributes.
+    state = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: setattr(Locks, "state", threading.RLock()))
+
+
+class Started(NamedTuple):
+    results: list[Tensor]
+    token: _core.Token
+
+
+@dataclass
+class Results:
+    """How the function's value is made of the program's results."""
+
+    structure: _tree.Structure
+    # For each leaf: "tensor", "number" (the item of the next result), or a 1-tuple that holds a constant.
+    leaves: list[Any]
+
+    @property
+    def count(self) -> int:
+        return sum(isinstance(leaf, str) for leaf in self.leaves)
+
+    def assemble(self, results: list[Tensor]) -> Any:
+        fresh = iter(results)
+        leaves = [
+            next(fresh) if kind == "tensor" else next(fresh).item() if kind == "number" else kind[0]
+            for kind in self.leaves
+        ]
+        return _tree.unflatten(self.structure, leaves)
+
+
+@dataclass
+class Trace:
+    program: _core.Executable
+    signature: Signature
+    results: Results
+    # By position: the hidden tensors, and None for those that each call supplies.
+    hidden: list[Tensor | None]
+    labels: list[str]
+    # None if it was loaded from a file.
+    function: Callable[..., Any] | None = None
+    modes: tuple[bool, _core.DType | None] = (False, None)
+    computed: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
+    guards: list[tuple[Callable[[], Any], Any, str]] = field(default_factory=list)
+    callbacks: list[Callable[..., list[Tensor]]] = field(default_factory=list)
+    # Those that calls leave alone, and those that they read and then rebind.
+    steady: list[Place] = field(default_factory=list)
+    moving: list[Place] = field(default_factory=list)
+    rebindings: list[Rebinding] = field(default_factory=list)
+    _snapshot: Snapshot | None = None
+
+    def mode_difference(self) -> str | None:
+        if self.modes[0] is not _core.is_grad_enabled():
+            return f"grad mode was turned {'off, by no_grad' if self.modes[0] else 'on'}"
+        if self.modes[1] is not _core.get_autocast():
+            return f"the autocast mode changed from {self.modes[1] or 'off'} to {_core.get_autocast() or 'off'}"
+        return None
+
+    def state(self, strict: bool) -> list[Any] | str:
+        """The tensors by position, arguments aside, or how Python's state no longer suits the trace.
+
+        If not `strict`, attributes that have changed beyond recognition keep their last tensors.
+        """
+        if self._snapshot is None or not self._snapshot.holds():
+            snapshot, found = Snapshot(self.steady), dict[int, Tensor]()
+            changes = [change for place in self.steady if (change := place.follow(found))]
+            if len(set(map(_core.handle_id, found.values()))) < len(found):
+                changes.append("two attributes that held different tensors now hold the same one")
+            if changes and strict:
+                return changes[0]
+            self.hidden = [found.get(position, tensor) for position, tensor in enumerate(self.hidden)]
+            self._snapshot = None if changes else snapshot
+        tensors, found = self.hidden.copy(), {}
+        for place in self.moving:
+            if change := place.follow(found):
+                return change
+        for question, answer, source in self.guards:
+            if question() != answer:
+                return f"{source} changed, and the function reads it as a Python number"
+        for position, tensor in found.items():
+            tensors[position] = tensor
+        for position, make in self.computed.items():
+            tensors[position] = make()
+        return tensors
+
+    def _operands(self, leaves: list[Any], strict: bool) -> list[Tensor] | Exception:
+        tensors = self.state(strict)
+        if isinstance(tensors, str):
+            return ExecutionError(tensors)
+        for at, position in self.signature.tensors:
+            tensors[position] = leaves[at]
+        return tensors
+
+    def check(self, leaves: list[Any]) -> Exception | None:
+        """Why `start` would refuse."""
+        tensors = self._operands(leaves, True)
+        if isinstance(tensors, Exception):
+            return tensors
+        mismatch = self.program.check(tensors, self.signature.sizes(leaves))
+        return None if mismatch is None else self._error(mismatch)
+
+    def start(self, leaves: list[Any], strict: bool, kept: list[Any]) -> Started | Exception:
+        """Starts a run on leaves that suit the signature, or gives the reason not to. `kept` lives until it ends."""
+        if not self.rebindings:
+            return self._start(leaves, strict, kept)
+        with Locks.state:
+            started = self._start(leaves, strict, kept)
+            if isinstance(started, Exception):
+                return started
+            fresh = iter(started.results[self.results.count :])
+            for rebinding in self.rebindings:
+                rebinding.apply(fresh)
+            return Started(started.results[: self.results.count], started.token)
+
+    def _start(self, leaves: list[Any], strict: bool, kept: list[Any]) -> Started | Exception:
+        tensors = self._operands(leaves, strict)
+        if isinstance(tensors, Exception):
+            return tensors
+        host = _Host(self.callbacks, kept) if self.callbacks or kept else None
+        can_rerun = self.program.has_backward and not self.rebindings
+        rerun = (lambda: self._rerun(leaves)) if can_rerun else None
+        outcome = self.program.call(tensors, self.signature.sizes(leaves), strict, host, rerun)
+        return Started(*outcome) if isinstance(outcome, tuple) else self._error(outcome)
+
+    def _rerun(self, leaves: list[Any]) -> list[Tensor]:
+        assert self.function is not None
+        args, kwargs = unflatten_call(self.signature.structure, leaves)
+        results = zip(_tree.leaves(self.function(*args, **kwargs)), self.results.leaves, strict=True)
+        return [leaf if kind == "tensor" else _as_result(leaf) for leaf, kind in results if isinstance(kind, str)]
+
+    def _error(self, mismatch: _core.Mismatch) -> Exception:
+        return mismatch.error("" if mismatch.position is None else f"{self.labels[mismatch.position]} ")
+
+
+def _as_result(number: float) -> Tensor:
+    return _core.full((), number, _core.DTYPES["int64" if isinstance(number, int) else "float64"])
+
+
+class _Host:
+    """What a run holds on to."""
+
+    def __init__(self, callbacks: list[Callable[..., list[Tensor]]], kept: list[Any]) -> None:
+        self._callbacks, self._kept = callbacks, kept
+
+    def __call__(self, number: int, arguments: list[Tensor], results: list[Any]) -> list[Tensor]:
+        if number >= len(self._callbacks):
+            raise InvalidValueError(f"the executable has no host callback {number}")
+        return self._callbacks[number](arguments, results)
