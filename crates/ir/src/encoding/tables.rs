@@ -93,6 +93,7 @@ encode_enums! {
         "gather" Gather { axis },
         "scatter" Scatter { axis, combine },
         "matmul" MatMul,
+        "integer_matmul" IntegerMatMul,
         "conv" Conv(conv),
         "conv_transpose" ConvTranspose { conv, space },
         "conv_weight_grad" ConvWeightGrad { conv, kernel },

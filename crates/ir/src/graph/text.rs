@@ -75,7 +75,8 @@ fn joined(values: &[ValueId], text: impl Fn(ValueId) -> String) -> String {
 pub(crate) fn write_attributes(f: &mut fmt::Formatter<'_>, op: &Op) -> fmt::Result {
     match op {
         Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) | Op::Copy | Op::After => Ok(()),
-        Op::Iota { .. } | Op::Reshape(_) | Op::Broadcast(_) | Op::Nonzero { .. } | Op::MatMul => Ok(()),
+        Op::Iota { .. } | Op::Reshape(_) | Op::Broadcast(_) | Op::Nonzero { .. } => Ok(()),
+        Op::MatMul | Op::IntegerMatMul => Ok(()),
         Op::Fused(_) => Ok(()),
         Op::Full { value, .. } => write!(f, " {value:?}"),
         Op::Composite(composite) => write!(f, " {composite:?}"),

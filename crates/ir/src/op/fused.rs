@@ -40,7 +40,8 @@ impl Fused {
         match op {
             Op::Full { value, ty } => ty.rank() == 0 && !matches!(value, Scalar::Size(_)),
             Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) | Op::Reduce { .. } => true,
-            Op::Concat { .. } | Op::Permute(_) | Op::MatMul | Op::Conv(_) | Op::Composite(_) => true,
+            Op::Concat { .. } | Op::Permute(_) | Op::Composite(_) => true,
+            Op::MatMul | Op::IntegerMatMul | Op::Conv(_) => true,
             Op::ConvTranspose { .. } => op.symbolic_size().is_none(),
             _ => false,
         }

@@ -123,6 +123,11 @@ impl Op {
 
             (Self::MatMul, [a, _]) if a.dtype == DType::Bool => return Err(refuse(a.dtype)),
             (Self::MatMul, [a, b]) => TensorType::new(same_dtype(inputs)?, matmul(&a.shape, &b.shape)?),
+            (Self::IntegerMatMul, [a, b]) => {
+                let are_bytes = inputs.iter().all(|input| matches!(input.dtype, DType::U8 | DType::I8));
+                ensure!(are_bytes, DType, "needs uint8 or int8 tensors, not {} and {}", a.dtype, b.dtype);
+                TensorType::new(DType::I32, matmul(&a.shape, &b.shape)?)
+            }
             (Self::Conv(conv), [x, weight]) => {
                 TensorType::new(same_float(inputs)?, conv.output(&x.shape, &weight.shape)?)
             }

@@ -158,6 +158,8 @@ pub enum Op {
 
     /// `(a, b)`: products of the last two axes. The other axes broadcast.
     MatMul,
+    /// `(a: uint8 or int8, b: uint8 or int8)`: as `MatMul`, but the products are summed in int32, which wraps.
+    IntegerMatMul,
     /// `(x: (batch, in, space...), weight: (out, in / groups, kernel...))`: cross-correlation.
     Conv(Convolution),
     /// `(y: (batch, out, space...), weight)`: the adjoint of `Conv` in `x`, whose spatial sizes are `space`.
@@ -215,6 +217,7 @@ impl Op {
             Self::Gather { .. } => "take",
             Self::Scatter { .. } => "scatter",
             Self::MatMul => "matmul",
+            Self::IntegerMatMul => "integer_matmul",
             Self::Conv(_) => "conv",
             Self::ConvTranspose { .. } => "conv_transpose",
             Self::ConvWeightGrad { .. } => "conv_weight_grad",
@@ -254,7 +257,9 @@ impl Op {
         let size = |size: &Size| size.constant().unwrap_or(1) as usize;
         let per_filter = |weight: &TensorType| weight.shape[1..].iter().map(size).product::<usize>();
         let (results, each) = match self {
-            Self::MatMul | Self::Composite(Composite::Linear) => (output, inputs[0].shape.last().map_or(1, size)),
+            Self::MatMul | Self::IntegerMatMul | Self::Composite(Composite::Linear) => {
+                (output, inputs[0].shape.last().map_or(1, size))
+            }
             Self::Conv(_) => (output, per_filter(inputs[1])),
             Self::ConvTranspose { .. } => (inputs[0], per_filter(inputs[1])),
             Self::ConvWeightGrad { .. } => (inputs[1], per_filter(output)),

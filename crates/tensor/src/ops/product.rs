@@ -48,6 +48,11 @@ impl Tensor {
         product.reshape(shape)
     }
 
+    /// The int32 products of the last two axes of uint8 or int8 tensors. The other axes broadcast.
+    pub fn integer_matmul(&self, other: &Self) -> Result<Self> {
+        apply_one(&Op::IntegerMatMul, &[self, other])
+    }
+
     /// `self @ weight.T + bias`
     pub fn linear(&self, weight: &Self, bias: Option<&Self>) -> Result<Self> {
         apply_to_factors(&Composite::Linear.into(), [self, weight].into_iter().chain(bias))
