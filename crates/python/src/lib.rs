@@ -31,7 +31,9 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     symbolic::register(module)?;
     trace::register(module)?;
     executable::register(module)?;
-    autograd::register(module)
+    autograd::register(module)?;
+    // PyO3 lists every name there, and the stub would have to repeat the list.
+    module.delattr("__all__")
 }
 
 macro_rules! add_functions {

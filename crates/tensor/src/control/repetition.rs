@@ -9,7 +9,7 @@ use crate::mode::{self, Mode};
 use crate::slot::Slot;
 use crate::trace::{self, Region};
 
-type Step<'a> = &'a dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>;
+type Step<'a, Next = Vec<Tensor>> = &'a dyn Fn(&[Tensor]) -> Result<Next>;
 
 /// Replaces `state` by what `body` makes of it, for as long as `condition` holds.
 pub fn while_loop(
@@ -96,7 +96,7 @@ impl Body {
     fn trace(
         state: &[Tensor],
         slots: &[Arc<Slot>],
-        step: &dyn Fn(&[Tensor]) -> Result<(Tensor, Vec<Tensor>)>,
+        step: Step<'_, (Tensor, Vec<Tensor>)>,
     ) -> Result<(Self, Tensor, Writes)> {
         let (mut region, mut arguments, mut variables) = (Region::new(), Vec::new(), Vec::new());
         let starts: Vec<_> = state.iter().cloned().chain(slots.iter().map(|slot| slot.read(u64::MAX))).collect();
