@@ -14,4 +14,4 @@ mod program;
 mod view;
 
 pub use device::{CpuProvider, instruction_set, instruction_sets};
-pub use view::share;
+pub use view::{map_file, share};

@@ -4,8 +4,8 @@ use std::any::Any;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use bytemuck::Pod;
 use pelton_ir::Convolution;
-use pelton_kernels::gemm::Float;
 use pelton_runtime::memory::{OutOfMemory, Scratch};
 use pelton_runtime::sync::lock;
 
@@ -40,11 +40,17 @@ struct Packed {
 #[derive(Default)]
 pub(crate) struct Packings {
     expects_reuse: AtomicBool,
+    packs_at_once: bool,
     /// Boxed, since nearly all memory has none.
     forms: OnceLock<Box<Mutex<Vec<Form>>>>,
 }
 
 impl Packings {
+    /// For memory that never changes, and that is not needed once it is packed.
+    pub fn at_once() -> Self {
+        Self { expects_reuse: AtomicBool::new(true), packs_at_once: true, forms: OnceLock::new() }
+    }
+
     /// Allows packed forms whatever the size.
     pub fn expect_reuse(&self) {
         self.expects_reuse.store(true, Relaxed);
@@ -65,9 +71,9 @@ impl Packings {
         }
     }
 
-    /// The packed form of a part of memory that is `bytes` long. There is none at the first request, so a weight that
-    /// changes after each use, as in training, is packed by the kernel, block by block and in cache.
-    pub fn get<T: Float>(
+    /// The packed form of a part of memory that is `bytes` long. As a rule there is none at the first request, so a
+    /// weight that changes after each use, as in training, is packed by the kernel, block by block and in cache.
+    pub fn get<T: Pod + Send + Sync>(
         &self,
         bytes: usize,
         layout: &Layout,
@@ -81,15 +87,18 @@ impl Packings {
         let kept = |forms: &[Form]| forms.iter().filter_map(|form| Some(form.packed.as_ref()?.bytes)).sum::<usize>();
         let cell = self.forms.get_or_init(Box::default);
         let mut forms = lock(cell);
-        let Some(at) = find(&forms) else {
+        let known = find(&forms);
+        if known.is_none() {
             if forms.len() == MOST_FORMS {
                 let oldest_unpacked = forms.iter().position(|form| form.packed.is_none())?;
                 forms.remove(oldest_unpacked);
             }
-            forms.push(Form { role, layout: layout.clone(), packed: None });
-            return None;
-        };
-        if let Some(packed) = &forms[at].packed {
+            forms.push(Form { role: role.clone(), layout: layout.clone(), packed: None });
+            if !self.packs_at_once {
+                return None;
+            }
+        }
+        if let Some(packed) = known.and_then(|at| forms[at].packed.as_ref()) {
             return packed.elements.clone().downcast().ok();
         }
         // Padding is not known beforehand, so only the last form can exceed the bound.

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use pelton_device::Buffer;
 use pelton_ir::{DType, Error, ErrorKind, Result, TensorType, ensure};
-use pelton_kernels::gemm::Float;
-use pelton_runtime::memory::{Block, OutOfMemory, Scratch};
+use pelton_runtime::file::{Extent, MappedFile};
+use pelton_runtime::memory::{Block, OutOfMemory, Scratch, unplanned};
 
 use crate::layout::{Dims, Layout, dims_of};
 use crate::map;
@@ -20,6 +20,8 @@ pub(crate) fn out_of_memory(error: OutOfMemory) -> Error {
 
 enum Storage {
     Owned(Block, Packings),
+    /// A part of a file. Its packed forms take its place in memory.
+    Mapped(Box<(Extent, Packings)>),
     /// Memory of another library, which may write to it between our calls.
     Shared {
         start: *mut u8,
@@ -58,6 +60,24 @@ pub unsafe fn share(
     Arc::new(View { storage: Arc::new(Storage::Shared { start, _owner: owner }), dtype: ty.dtype, layout })
 }
 
+/// A buffer over the row-major elements that a file holds from `offset` on, which need not be aligned.
+pub fn map_file(file: &Arc<MappedFile>, offset: usize, ty: &TensorType) -> Result<Arc<dyn Buffer>> {
+    /// Less than this is not worth its pages.
+    const SMALLEST_BYTES: usize = 16 << 10;
+    ty.check()?;
+    ty.shape.iter().try_for_each(|size| size.known().map(drop))?;
+    let (range, len) = (offset..offset.saturating_add(ty.known_bytes()), file.len());
+    ensure!(range.end <= len, Value, "{ty} at offset {offset} reaches beyond the end of a file of {len} bytes");
+    let is_valid = ty.dtype != DType::Bool || file[range.clone()].iter().all(|&byte| byte <= 1);
+    ensure!(is_valid, Value, "{ty} at offset {offset} has a byte other than 0 or 1");
+    if range.len() < SMALLEST_BYTES {
+        return Ok(Arc::new(crate::ops::creation::from_bytes(ty, &file[range])?));
+    }
+    let extent = Extent::new(file.clone(), range, ty.dtype.bytes()).map_err(out_of_memory)?;
+    let storage = Arc::new(Storage::Mapped(Box::new((extent, Packings::at_once()))));
+    Ok(Arc::new(View { storage, dtype: ty.dtype, layout: Layout::row_major(dims_of(&ty.shape)) }))
+}
+
 impl Buffer for View {
     fn is_shared(&self) -> bool {
         matches!(*self.storage, Storage::Shared { .. })
@@ -87,6 +107,7 @@ impl View {
     pub fn start(&self) -> *mut u8 {
         let base = match &*self.storage {
             Storage::Owned(block, _) => block.as_ptr(),
+            Storage::Mapped(mapped) => mapped.0.as_ptr().cast_mut(),
             Storage::Shared { start, .. } => *start,
         };
         base.wrapping_add(self.offset * self.dtype.bytes())
@@ -155,18 +176,32 @@ impl View {
     }
 
     /// What `pack` makes of these elements, if that is kept with them. It never is for memory that others may write.
-    pub fn packed<T: Float>(
+    /// `pack` is given what [`View::data`] would give.
+    pub fn packed<T: Pod + Send + Sync>(
         &self,
         role: Role,
-        pack: impl FnOnce() -> Result<Scratch<T>, OutOfMemory>,
+        pack: impl FnOnce(&[T]) -> Result<Scratch<T>, OutOfMemory>,
     ) -> Option<Arc<Scratch<T>>> {
-        let Storage::Owned(block, packings) = &*self.storage else { return None };
-        packings.get(block.bytes(), &self.layout, role, pack)
+        match &*self.storage {
+            Storage::Owned(block, packings) => packings.get(block.bytes(), &self.layout, role, || pack(self.data())),
+            Storage::Mapped(mapped) => {
+                let (extent, packings) = &**mapped;
+                let part = self.offset * size_of::<T>()..(self.offset + self.span()) * size_of::<T>();
+                let pack = || extent.read_once(part, |bytes| unplanned(|| pack(bytemuck::cast_slice(bytes))))?;
+                packings.get(extent.bytes(), &self.layout, role, pack)
+            }
+            Storage::Shared { .. } => None,
+        }
+    }
+
+    /// Whether it lies in a file, so that a packed form costs no memory beyond what reading it would.
+    pub fn is_mapped(&self) -> bool {
+        matches!(*self.storage, Storage::Mapped(_))
     }
 
     /// The same values in memory that no other library can write and that is in no arena, copied only if need be.
     pub fn detached(self) -> Result<Self> {
-        if matches!(&*self.storage, Storage::Owned(block, _) if !block.is_planned()) {
+        if self.is_mapped() || matches!(&*self.storage, Storage::Owned(block, _) if !block.is_planned()) {
             return Ok(self);
         }
         let copy = self.distinct().copied_in(self.memory_order().into_iter())?.finish();

@@ -2,7 +2,37 @@
 
 use std::ptr::NonNull;
 
+use crate::memory::OutOfMemory;
+
 pub(crate) const PAGE: usize = 4096;
+
+/// Zeros that take no memory until they are touched, and that are never cached.
+pub(crate) struct Pages {
+    start: NonNull<u8>,
+    bytes: usize,
+}
+
+// SAFETY: pages are plain memory with one owner, which hands out only raw pointers.
+unsafe impl Send for Pages {}
+// SAFETY: as above.
+unsafe impl Sync for Pages {}
+
+impl Pages {
+    pub fn new(bytes: usize) -> Result<Self, OutOfMemory> {
+        Ok(Self { start: map(bytes.max(1)).ok_or(OutOfMemory { bytes })?, bytes })
+    }
+
+    pub fn as_slice(&self) -> *mut [u8] {
+        std::ptr::slice_from_raw_parts_mut(self.start.as_ptr(), self.bytes)
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: `new` mapped just this.
+        unsafe { unmap(self.start, self.bytes.max(1)) }
+    }
+}
 
 #[cfg(unix)]
 pub(crate) fn map(bytes: usize) -> Option<NonNull<u8>> {

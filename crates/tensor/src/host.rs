@@ -1,11 +1,12 @@
 //! Moving values between the host's memory and tensors.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use bytemuck::Pod;
 use pelton_cpu::CpuProvider;
 use pelton_device::{Array, DeviceHandle, Value, register};
 use pelton_ir::{DType, Result, Shape, TensorType, ensure};
+use pelton_runtime::file::MappedFile;
 
 use crate::{Tensor, trace};
 
@@ -37,6 +38,13 @@ impl Tensor {
         let device = default_device()?;
         let buffer = device.upload(&ty, bytes)?;
         Ok(Array::ready(ty, device.clone(), buffer).into())
+    }
+
+    /// As [`Tensor::from_bytes`] of a file's bytes from `offset` on, but they are read only when they are needed, and
+    /// are held in memory once.
+    pub fn from_mapped(ty: TensorType, file: &Arc<MappedFile>, offset: usize) -> Result<Self> {
+        let buffer = pelton_cpu::map_file(file, offset, &ty)?;
+        Ok(Array::ready(ty, default_device()?.clone(), buffer).into())
     }
 
     pub fn from_slice<T: Element>(values: &[T], shape: impl Into<Shape>) -> Result<Self> {

@@ -31,4 +31,5 @@ mod watch;
 pub use handle::Handle;
 pub use host::{Element, default_device};
 pub use ops::Operand;
+pub use pelton_runtime::file::MappedFile;
 pub use tensor::Tensor;

@@ -1,6 +1,5 @@
 //! Convolution and its two adjoints. Activations go in and come out channels-last.
 
-use bytemuck::Pod;
 use pelton_ir::{Convolution, Result, Sliding, TensorType};
 use pelton_kernels::conv::{self, Axis, Geometry, Weights};
 use pelton_kernels::gemm::{Epilogue, Extras};
@@ -21,9 +20,11 @@ pub(super) fn convolve(
     let (x, y): (&Layout, &Layout) = if is_backward { (&target, &source) } else { (&source, &target) };
     let geometry = &geometry(conv, x, weight, y);
     with_real!(result.dtype, T => {
-        let (role, weights) = (Role::Filters { conv: conv.clone(), is_backward }, weights::<T>(weight));
-        let pack = || conv::pack(geometry, is_backward, weights);
-        let packed = if geometry.gains_from_packing() { weight.packed(role, pack) } else { None };
+        let role = Role::Filters { conv: conv.clone(), is_backward };
+        let pack = |data: &[T]| conv::pack(geometry, is_backward, weights(weight, data));
+        let gains = geometry.gains_from_packing() || (weight.is_mapped() && weight.len() > 0);
+        let packed = if gains { weight.packed(role, pack) } else { None };
+        let weights = weights(weight, if packed.is_some() { &[] } else { weight.data() });
         let extras = Extras { bias: None, packed: packed.as_ref().map(|packed| &packed[..]), epilogue };
         let kernel = if is_backward { conv::input_gradient } else { conv::forward };
         kernel(geometry, source.data(), weights, extras, target.data_mut()).map_err(out_of_memory)?;
@@ -70,9 +71,9 @@ fn geometry(conv: &Convolution, x: &Layout, weight: &Layout, y: &Layout) -> Geom
     Geometry { batch: x.dims[0], groups: conv.groups, group_inputs, group_outputs, axes }
 }
 
-fn weights<T: Pod>(view: &View) -> Weights<'_, T> {
-    let (channels, space) = view.strides.split_at(2);
+fn weights<'a, T>(layout: &Layout, data: &'a [T]) -> Weights<'a, T> {
+    let (channels, space) = layout.strides.split_at(2);
     let mut strides = [channels[0], channels[1], 0, 0, 0];
     strides[5 - space.len()..].copy_from_slice(space);
-    Weights { data: view.data(), strides }
+    Weights { data, strides }
 }

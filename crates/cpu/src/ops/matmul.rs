@@ -62,18 +62,29 @@ fn multiply<T: Float>(
     extras: Extras<T>,
     out: &mut Output,
 ) -> Result<()> {
-    let b = if is_transposed { matrix(factor).transposed() } else { matrix(factor) };
-    let gains = out.len() > 0 && batch.iter().all(|axis| axis.b_stride == 0) && gemm::gains_from_packing(a, b);
-    let packed = if gains { factor.packed(Role::Factor { is_transposed }, || gemm::pack(b)) } else { None };
+    let outline = if is_transposed { outline(factor).transposed() } else { outline(factor) };
+    let gains = match factor.is_mapped() {
+        _ if out.len() == 0 || batch.iter().any(|axis| axis.b_stride != 0) => false,
+        true => gemm::suits_packing(a, outline),
+        false => gemm::gains_from_packing(a, Matrix { data: factor.data(), ..outline }),
+    };
+    let pack = |data: &[T]| gemm::pack(Matrix { data, ..outline });
+    let packed = if gains { factor.packed(Role::Factor { is_transposed }, pack) } else { None };
+    let b = if packed.is_some() { outline } else { Matrix { data: factor.data(), ..outline } };
     let extras = Extras { packed: packed.as_ref().map(|packed| &packed[..]), ..extras };
     gemm::multiply(a, b, batch, extras, out.data_mut()).map_err(out_of_memory)
 }
 
-/// The last two axes. One of size 1 counts as contiguous, which lets the kernel choose among all its methods.
 fn matrix<T: Pod>(view: &View) -> Matrix<'_, T> {
+    Matrix { data: view.data(), ..outline(view) }
+}
+
+/// The last two axes, without their elements. One of size 1 counts as contiguous, which lets the kernel choose among
+/// all its methods.
+fn outline<'a, T>(view: &View) -> Matrix<'a, T> {
     let [(rows, row_stride), (cols, col_stride)] = [view.rank() - 2, view.rank() - 1]
         .map(|axis| (view.dims[axis], if view.dims[axis] == 1 { 1 } else { view.strides[axis] }));
-    Matrix { data: view.data(), rows, cols, row_stride, col_stride }
+    Matrix { data: &[], rows, cols, row_stride, col_stride }
 }
 
 /// The stride of the axis that lies `back` before the last, or zero where the view is broadcast along it.

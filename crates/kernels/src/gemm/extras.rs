@@ -18,7 +18,8 @@ pub type Epilogue<'a> = &'a (dyn Fn(Patch) + Sync);
 pub struct Extras<'a, T> {
     /// Added to each row: one value for each column, or channel.
     pub bias: Option<&'a [T]>,
-    /// The right factor or the filters, packed beforehand. It saves time, and changes no bit of the result.
+    /// The right factor or the filters, packed beforehand. Their own elements are then not read, and may be absent.
+    /// Wherever `gains_from_packing` holds, this changes no bit of the result.
     pub packed: Option<&'a [T]>,
     pub epilogue: Option<Epilogue<'a>>,
 }

@@ -21,7 +21,7 @@ use std::ops::Range;
 pub use extras::{Epilogue, Extras, Patch};
 pub(crate) use hint::{Upcoming, prefetch};
 pub use matrix::{BatchAxis, Matrix, Start};
-pub use panels::{gains_from_packing, pack};
+pub use panels::{gains_from_packing, pack, suits_packing};
 pub use routines::Float;
 use routines::STRIP_ROWS;
 pub use serial::multiply_serial;

@@ -14,7 +14,12 @@ const PACKED_PER_TASK: usize = 1 << 15;
 
 /// Whether the product would spend a fair share of its time on what [`pack`] does.
 pub fn gains_from_packing<T: Float>(a: Matrix<T>, b: Matrix<T>) -> bool {
-    (1..=MOST_ROWS).contains(&a.rows) && b.rows > 0 && b.cols > 1 && Method::choose(a, b).packs()
+    a.rows <= MOST_ROWS && suits_packing(a, b) && Method::choose(a, b).packs()
+}
+
+/// Whether the product is at least as fast with a packed `b`.
+pub fn suits_packing<T: Float>(a: Matrix<T>, b: Matrix<T>) -> bool {
+    a.rows > 0 && b.rows > 0 && b.cols > 1 && !matches!(Method::choose(a, b), Method::Dots)
 }
 
 /// Cuts `b` into panels of the widest tile's columns, and lays them out one after the other, each row by row.

@@ -50,9 +50,7 @@ impl Method {
             return Self::Dots;
         }
         let (m, n, routines) = (a.rows, b.cols, T::routines());
-        // A transposed `A` takes a cache line at each step, so fewer steps fit.
-        let most = if a.row_stride == 1 { DEPTH / 4 } else { DEPTH };
-        let depth = if k <= most { k } else { k.div_ceil(k.div_ceil(most)).next_multiple_of(16) };
+        let depth = depth_for(a);
         if b.col_stride != 1 {
             let saves_packing = routines.padded(m).saturating_mul(k + 2 * n) < k.saturating_mul(n);
             // Tiles one vector wide run at half speed, which matters unless memory is slower still.
@@ -83,14 +81,14 @@ impl Method {
         assert_eq!(a.cols, b.rows, "the inner sizes of a product differ");
         assert!(!matches!(start, Start::Bias(bias) if bias.len() < b.cols), "the bias is too short");
         a.assert_in_bounds();
-        b.assert_in_bounds();
+        if product.panels.is_none() {
+            b.assert_in_bounds();
+        }
         match self {
             _ if a.rows == 0 || b.cols == 0 => {}
             _ if a.cols == 0 => product.without_terms(),
+            _ if product.panels.is_some() => with_workspace(|room| product.by_tiles(depth_for(a), true, room)),
             Self::Dots => product.by_dots(),
-            Self::Tiles { depth, .. } | Self::TransposedTiles { depth } if product.panels.is_some() => {
-                with_workspace(|workspace| product.by_tiles(depth, true, workspace));
-            }
             Self::TransposedTiles { depth } => with_workspace(|room| product.by_transposed_tiles(depth, room)),
             Self::Tiles { depth, pack } => with_workspace(|workspace| product.by_tiles(depth, pack, workspace)),
         }
@@ -189,8 +187,8 @@ impl<T: Float> Product<'_, T> {
         let a_rows: [_; STRIP_ROWS] = std::array::from_fn(|row| row.wrapping_mul(a.row_stride));
         let c_rows: [_; STRIP_ROWS] = std::array::from_fn(|row| row.wrapping_mul(c_stride));
         for block in spans(0..b.cols, block_cols) {
-            let next_b = b.block(0..b.rows, block.end..b.cols.min(block.end + block_cols)).dense_data();
-            let mut upcoming = Upcoming([&[], next_b]);
+            let next_b = b.block(0..b.rows, block.end..b.cols.min(block.end + block_cols));
+            let mut upcoming = Upcoming([&[], if panels.is_some() { &[] } else { next_b.dense_data() }]);
             for terms in spans(0..a.cols, depth) {
                 // An unpacked `B` still has its last panel packed, if that ends within a vector.
                 let packed_at = |cols: &Range<usize>| match pack_b {
@@ -261,6 +259,13 @@ impl<T: Float> Product<'_, T> {
             (widest, false)
         }
     }
+}
+
+/// How many terms a tile sums at a time.
+fn depth_for<T>(a: Matrix<T>) -> usize {
+    // A transposed `A` takes a cache line at each step, so fewer steps fit.
+    let (k, most) = (a.cols, if a.row_stride == 1 { DEPTH / 4 } else { DEPTH });
+    if k <= most { k } else { k.div_ceil(k.div_ceil(most)).next_multiple_of(16) }
 }
 
 /// Whether rows that are `stride` apart would crowd a few sets of the caches, and need a page each.
