@@ -4,20 +4,24 @@ use pelton_device::{DeviceHandle, Launch, Operands};
 use pelton_ir::{Graph, NodeKind, Op, Outputs, Result, TensorType, bail};
 use smallvec::SmallVec;
 
-use crate::{Tensor, autograd, default_device, mode, trace};
+use crate::{Tensor, autograd, default_device, mode, recognize, trace};
 
 /// Applies a primitive to operands that suit it exactly.
 pub(crate) fn apply(op: &Op, inputs: &[&Tensor]) -> Result<Outputs<Tensor>> {
-    if !is_recorded(inputs) {
-        return evaluate(op, inputs);
-    }
-    if let Op::Composite(composite) = op
+    let is_recorded = is_recorded(inputs);
+    if is_recorded
+        && let Op::Composite(composite) = op
         && !autograd::has_rule(*composite, inputs)
     {
         return replay(&composite.decompose(&types_of(inputs))?, inputs);
     }
     let mut outputs = evaluate(op, inputs)?;
-    autograd::record(op, inputs, &mut outputs)?;
+    if is_recorded {
+        autograd::record(op, inputs, &mut outputs)?;
+    }
+    if trace::is_active() {
+        recognize::observe(op, inputs, &mut outputs[0]);
+    }
     Ok(outputs)
 }
 

@@ -24,6 +24,7 @@ pub mod trace;
 mod dispatch;
 mod handle;
 mod host;
+mod recognize;
 mod slot;
 mod tensor;
 mod watch;

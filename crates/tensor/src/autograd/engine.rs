@@ -31,7 +31,7 @@ pub fn backward(roots: &[Root], options: Options) -> Result<()> {
             matches!(node.role, Role::Boundary)
         }))?;
     }
-    Pass { options, useful: None, part: None, pending: BTreeMap::new() }.run(roots, |_, _| {})
+    Pass { options, useful: None, targets: &Targets::new(), part: None, pending: BTreeMap::new() }.run(roots, |_, _| {})
 }
 
 /// The gradient of `roots` by each of `inputs`, or none where they do not depend on it. No `grad` changes.
@@ -52,7 +52,7 @@ pub(super) fn gradients_at(
     options: Options,
     part: Option<&TapePart>,
 ) -> Result<Vec<Option<Tensor>>> {
-    let mut targets: HashMap<u64, Vec<(usize, usize)>> = HashMap::new();
+    let mut targets = Targets::new();
     for (position, edge) in edges.iter().enumerate() {
         targets.entry(edge.node.order).or_default().push((edge.output, position));
     }
@@ -69,11 +69,14 @@ pub(super) fn gradients_at(
         useful.extend((leads_on || targets.contains_key(&node.order)).then_some(node.order));
     }
     let mut found = vec![None; edges.len()];
-    Pass { options, useful: Some(useful), part, pending: BTreeMap::new() }.run(roots, |node, grads| {
-        for &(output, position) in targets.get(&node.order).into_iter().flatten() {
-            found[position] = grads.get(output).cloned().flatten();
-        }
-    })?;
+    Pass { options, useful: Some(useful), targets: &targets, part, pending: BTreeMap::new() }.run(
+        roots,
+        |node, grads| {
+            for &(output, position) in targets.get(&node.order).into_iter().flatten() {
+                found[position] = grads.get(output).cloned().flatten();
+            }
+        },
+    )?;
     Ok(found)
 }
 
@@ -83,7 +86,7 @@ pub fn depends_on_more(outputs: &[Tensor], variables: &[Tensor]) -> bool {
     reaches(outputs.iter(), |node| match &node.role {
         Role::Leaf | Role::Boundary => true,
         Role::Variable { is_released } => !is_released.load(Relaxed) && !own.contains(&node.order),
-        Role::Rule(_) => false,
+        Role::Either { .. } | Role::Rule(_) => false,
     })
 }
 
@@ -124,10 +127,14 @@ fn walk<'a>(outputs: impl Iterator<Item = &'a Tensor>, mut visit: impl FnMut(&'a
 
 type Grads = SmallVec<[Option<Tensor>; 1]>;
 
+/// By a node's order: each of its results that is asked for, and where in the answer that goes.
+type Targets = HashMap<u64, Vec<(usize, usize)>>;
+
 struct Pass<'a> {
     options: Options,
     /// The nodes on a way to what is asked for; none if that is every leaf.
     useful: Option<HashSet<u64>>,
+    targets: &'a Targets,
     part: Option<&'a TapePart>,
     /// By order: the newest node has had all its contributions, since only newer ones can use it.
     pending: BTreeMap<u64, (Arc<Node>, Grads)>,
@@ -166,9 +173,20 @@ impl Pass<'_> {
         self.useful.as_ref().is_none_or(|useful| useful.contains(&edge.node.order))
     }
 
+    /// Whether a gradient of these nodes is watched, is computed anyway, or may be asked for by a later pass.
+    fn has_business_in(&self, nodes: &[Arc<Node>]) -> bool {
+        let is_involved = |node: &Arc<Node>| {
+            node.has_listeners() || self.targets.contains_key(&node.order) || self.pending.contains_key(&node.order)
+        };
+        self.options.create_graph || nodes.iter().any(is_involved)
+    }
+
     fn pull(&self, pull: &Pull<'_>) -> Result<Cotangents> {
-        let Role::Rule(rule) = &pull.node.role else {
-            return Ok(smallvec![pull.grads[0].clone().map(Cotangent::Dense)]);
+        let passed_on = || pull.grads[0].clone().map(Cotangent::Dense);
+        let rule = match &pull.node.role {
+            Role::Rule(rule) => rule,
+            Role::Either { interior } if self.has_business_in(interior) => return Ok(smallvec![None, passed_on()]),
+            _ => return Ok(smallvec![passed_on()]),
         };
         let rule = if self.options.retain_graph { lock(rule).clone() } else { lock(rule).take() };
         let freed =

@@ -1,6 +1,7 @@
 //! Reverse-mode differentiation. Operations leave nodes on a tape, and the engine walks them from the newest.
 
 mod checkpoint;
+mod either;
 mod engine;
 mod node;
 mod part;

@@ -35,6 +35,8 @@ pub(super) enum Role {
     Variable { is_released: AtomicBool },
     /// Where a trace ends, and a tape that it cannot see goes on.
     Boundary,
+    /// An identity with two ways back, which [`Edge::either`] explains. The second leads through `interior`.
+    Either { interior: Vec<Arc<Node>> },
     /// Empty once a backward pass has freed what it kept.
     Rule(Mutex<Option<Arc<dyn Rule>>>),
 }
@@ -93,6 +95,10 @@ impl Node {
 
     pub(super) fn with_rule(inputs: &[&Tensor], rule: Arc<dyn Rule>) -> Arc<Self> {
         Self::new(inputs.iter().map(|input| input.edge.clone()).collect(), Role::Rule(Mutex::new(Some(rule))))
+    }
+
+    pub(super) fn has_listeners(&self) -> bool {
+        !lock(&self.listeners).is_empty()
     }
 
     /// A copy, since a hook may add or remove hooks.

@@ -21,6 +21,7 @@ pub use self::elementwise::{binary, compare};
 pub use self::index::Index;
 pub(crate) use self::index::assignment;
 pub use self::nn::attention;
+pub(crate) use self::nn::attention_with_log_sum_exp;
 pub use self::optim::update_state;
 pub use self::pad::PadMode;
 pub use self::shape::concat;

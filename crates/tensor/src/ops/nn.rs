@@ -88,6 +88,16 @@ impl Tensor {
 
 /// Scaled dot-product attention on `(..., length, width)`. A bool mask is true where a query may look.
 pub fn attention(operands: [&Tensor; 3], mask: Option<&Tensor>, scale: Option<f64>, causal: bool) -> Result<Tensor> {
+    attention_with_log_sum_exp(operands, mask, scale, causal).map(|[result, _]| result)
+}
+
+/// Also gives the log-sum-exp of each query's scores, in a shape of its own.
+pub(crate) fn attention_with_log_sum_exp(
+    operands: [&Tensor; 3],
+    mask: Option<&Tensor>,
+    scale: Option<f64>,
+    causal: bool,
+) -> Result<[Tensor; 2]> {
     let [query, key, value] = operands.map(Tensor::shape);
     ensure!(
         operands.iter().all(|operand| operand.rank() >= 2),
@@ -111,8 +121,8 @@ pub fn attention(operands: [&Tensor; 3], mask: Option<&Tensor>, scale: Option<f6
     }
     let scale = scale
         .map_or_else(|| trace::specialize(&query[query.len() - 1]).map(|width| (width.max(1) as f64).powf(-0.5)), Ok)?;
-    let result = apply_one(&Composite::Attention { scale, causal }.into(), &inputs.iter().collect::<Vec<_>>())?;
-    result.reshape(matrices(&result))
+    let results = apply(&Composite::Attention { scale, causal }.into(), &inputs.iter().collect::<Vec<_>>())?;
+    Ok([results[0].reshape(matrices(&results[0]))?, results[1].clone()])
 }
 
 fn additive(mask: &Tensor, query: &Tensor) -> Result<Tensor> {

@@ -16,7 +16,7 @@ use std::collections::HashMap;
 use pelton_ir::{Bindings, Result, ensure};
 
 pub use self::recorder::callback;
-pub(crate) use self::recorder::{Traced, push};
+pub(crate) use self::recorder::{Traced, push, with_origins};
 pub(crate) use self::region::Region;
 pub use self::sizes::{Guard, Relation, holds, integer, specialize};
 pub(crate) use self::sizes::{is_negative, is_one, smaller};

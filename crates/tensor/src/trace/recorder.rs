@@ -10,6 +10,7 @@ use pelton_ir::{Error, GraphBuilder, Literal, NodeKind, Op, Outputs, Result, Ten
 use super::copy::Renaming;
 use super::{Session, check_active, is_active, with_session};
 use crate::autograd::TapePart;
+use crate::recognize::Origins;
 use crate::slot::Slot;
 use crate::tensor::Data;
 use crate::{Handle, Tensor, default_device, watch};
@@ -69,6 +70,8 @@ pub(super) struct Recorder {
     /// For each closed recorder whose nodes were repeated here, what became of its values.
     pub repeated: HashMap<u64, Renaming>,
     pub tape: TapePart,
+    /// A formula lies within one graph, so that recognising it moves no work into a loop.
+    pub origins: Origins,
     /// Older slots whose gradient a region has used, each with the one that it had before.
     pub grads: Vec<(Arc<Slot>, Option<Handle>)>,
 }
@@ -85,6 +88,7 @@ impl Recorder {
             captured: HashMap::new(),
             repeated: HashMap::new(),
             tape: TapePart::default(),
+            origins: Origins::default(),
             grads: Vec::new(),
         }
     }
@@ -166,6 +170,14 @@ pub(crate) fn push(kind: NodeKind, inputs: &[&Tensor], device: &DeviceHandle) ->
         let recorder = session.innermost();
         Ok(recorder.builder.push(kind, &inputs)?.into_iter().map(|value| recorder.tensor(value, device)).collect())
     })
+}
+
+/// Lends out the innermost graph's origins, so that `work` is free to read arrays.
+pub(crate) fn with_origins<R>(work: impl FnOnce(&mut Origins) -> R) -> R {
+    let mut origins = with_session(|session| std::mem::take(&mut session.innermost().origins));
+    let result = work(&mut origins);
+    with_session(|session| session.innermost().origins = origins);
+    result
 }
 
 /// Makes the program call the host's function with this number. Its results carry no gradient.

@@ -44,6 +44,8 @@ impl Region {
         let (result, tape) = TapePart::of(work);
         self.recorder = with_session(|session| session.recorders.pop()).expect("it was pushed above");
         self.recorder.tape.include(&tape);
+        // They hold parts of the tape, which may come to hold this region.
+        self.recorder.origins = Default::default();
         let (result, id) = (result?, |grad: &Option<Handle>| grad.as_ref().map(Handle::id));
         ensure!(
             self.recorder.grads.drain(..).all(|(slot, before)| id(&slot.contents().grad) == id(&before)),
