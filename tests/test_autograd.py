@@ -114,6 +114,69 @@ def test_modes_nest_decorate_and_belong_to_their_thread():
     assert seen == [False, True, True, True, pt.float32]
 
 
+def test_threads_can_share_one_scope():
+    scope, inside, leave, seen = pt.no_grad(), threading.Event(), threading.Event(), []
+
+    def other():
+        with pt.no_grad():
+            with scope:
+                inside.set()
+                leave.wait(60)
+            seen.append(pt.is_grad_enabled())
+
+    thread = threading.Thread(target=other)
+    with scope:
+        thread.start()
+        inside.wait(60)
+    seen.append(pt.is_grad_enabled())
+    leave.set()
+    thread.join()
+    assert seen == [True, False]
+
+
+def test_pytorchs_spellings_of_the_modes():
+    for decorator in (pt.no_grad, pt.inference_mode, pt.inference_mode(), pt.set_grad_enabled(False)):
+        assert not decorator(pt.is_grad_enabled)()
+    assert pt.is_grad_enabled()
+    with pt.set_grad_enabled(False):
+        assert pt.enable_grad(pt.is_grad_enabled)() and not pt.is_grad_enabled()
+        pt.set_grad_enabled(True)
+        assert pt.is_grad_enabled()
+    assert pt.is_grad_enabled()
+    for scope in (pt.autocast("cpu", dtype=pt.bfloat16), pt.autocast(device_type="cpu"), pt.autocast(pt.bfloat16)):
+        with scope:
+            assert (pt.eye(2) @ pt.eye(2)).dtype is pt.bfloat16
+
+
+def test_backward_can_be_limited_to_some_inputs():
+    x, y = leaf(), leaf()
+    middle = x * y
+    for _ in range(2):
+        (middle * 3).sum().backward(retain_graph=True, inputs=[x, middle])
+    assert_allclose(x.grad, 6 * VALUES)
+    assert middle.grad.tolist() == [6] * 3 and y.grad is None
+
+
+def test_a_gradient_is_one_object_until_it_is_replaced():
+    x = leaf()
+    x.sum().backward()
+    grad = x.grad
+    x.sum().backward()
+    assert x.grad is grad
+    grad, x.grad = weakref.ref(grad), None
+    assert grad() is None
+
+
+def test_detaching_in_place_makes_a_leaf():
+    x = leaf()
+    y = x * 2
+    assert x.grad_fn is None and y.grad_fn is not None
+    assert y.detach_() is y
+    assert y.grad_fn is None and not y.requires_grad
+    (y * x).sum().backward()
+    assert_allclose(x.grad, 2 * VALUES)
+
+
 def test_a_long_tape_is_walked_and_dropped_without_recursion():
     def chain():
         x = y = leaf(np.ones(1))
@@ -236,6 +299,26 @@ class ScaledExp(pt.autograd.Function):
 
 
 class TestFunction:
+    def test_an_argument_that_is_marked_dirty_becomes_the_output(self):
+        class Exp(pt.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.mark_dirty(x.exp_())
+                ctx.save_for_backward(x)
+                return x
+
+            @staticmethod
+            def backward(ctx, grad):
+                return grad * ctx.saved_tensors[0]
+
+        def f(x):
+            y = x * 2
+            assert Exp.apply(y) is y
+            return y
+
+        assert pt.grad(f)(0.5).item() == pytest.approx(2 * np.e)
+        assert pt.grad(pt.grad(f))(0.5).item() == pytest.approx(4 * np.e)
+
     def test_second_derivatives_pass_through_a_saved_output(self):
         assert pt.grad(pt.grad(lambda x: ScaledExp.apply(x, 3)))(0.5).item() == pytest.approx(9 * np.exp(1.5))
 

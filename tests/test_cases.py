@@ -100,8 +100,9 @@ def test_cross_entropy_with_every_label_ignored():
     assert logits.grad.tolist() == [[0] * 5] * 3
 
 
-def test_gradient_of_the_squared_norm_at_zero():
-    assert pt.grad(lambda x: pt.linalg.norm(x) ** 2)(pt.zeros(2)).tolist() == [0, 0]
+@pytest.mark.parametrize("squared_norm", [lambda x: pt.linalg.norm(x) ** 2, lambda x: x.norm() ** 2, lambda x: x @ x])
+def test_gradient_of_the_squared_norm_at_zero(squared_norm):
+    assert pt.grad(squared_norm)(pt.zeros(2)).tolist() == [0, 0]
 
 
 @pytest.mark.parametrize("function", [pt.floor_divide, pt.remainder])

@@ -333,3 +333,22 @@ def test_a_state_with_a_failed_value_loads_nothing(assign):
     with pytest.raises(IndexError, match="7"):
         load()
     assert (layer.weight.item(), layer.bias.item()) == before
+
+
+def test_extra_state_is_saved_and_loaded(tmp_path):
+    class Counter(nn.Module):
+        count = 0
+
+        def get_extra_state(self):
+            return {"count": self.count}
+
+        def set_extra_state(self, state):
+            self.count = state["count"]
+
+    saved, loaded = (nn.Sequential(nn.Linear(1, 1), Counter()) for _ in range(2))
+    saved[1].count = 7
+    assert [*saved.state_dict()] == ["0.weight", "0.bias", "1._extra_state"]
+    pt.save(saved.state_dict(), tmp_path / "state.safetensors")
+    loaded.load_state_dict(pt.load(tmp_path / "state.safetensors"))
+    assert loaded[1].count == 7
+    assert loaded[1].load_state_dict({}, strict=False).missing_keys == ["_extra_state"]

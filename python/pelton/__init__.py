@@ -16,7 +16,7 @@ from pelton._jit.callbacks import Spec, host_callback
 from pelton._jit.control import cond, while_loop
 from pelton._jit.executable import Executable, live_executables, load_executable
 from pelton._jit.function import jit
-from pelton._modes import autocast, enable_grad, is_grad_enabled, no_grad
+from pelton._modes import autocast, enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from pelton._process import (
     build_info,
     devices,
@@ -58,6 +58,7 @@ __all__ = [
     "get_num_threads",
     "grad",
     "host_callback",
+    "inference_mode",
     "is_grad_enabled",
     "jit",
     "linalg",
@@ -71,6 +72,7 @@ __all__ = [
     "reset_peak_memory",
     "save",
     "set_blocking",
+    "set_grad_enabled",
     "set_num_threads",
     "sync",
     "value_and_grad",

@@ -2,11 +2,13 @@
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Generator
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from pelton import _core
 from pelton._core import DType
+from pelton.errors import DTypeError
 
 _Mode = TypeVar("_Mode")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -19,13 +21,20 @@ class _Scope(Generic[_Mode]):
 
     def __init__(self, mode: _Mode) -> None:
         self._mode = mode
-        self._outer: list[_Mode] = []
+        # The modes to go back to, for each thread that is inside.
+        self._outer: dict[int, list[_Mode]] = {}
 
     def __enter__(self) -> None:
-        self._outer.append(type(self)._swap(self._mode))
+        outer = type(self)._swap(self._mode)
+        self._outer.setdefault(threading.get_ident(), []).append(outer)
 
     def __exit__(self, *exception: object) -> None:
-        type(self)._swap(self._outer.pop())
+        thread = threading.get_ident()
+        # A generator may be closed by another thread than the one that ran it.
+        if outer := self._outer.get(thread):
+            type(self)._swap(outer.pop())
+            if not outer:
+                del self._outer[thread]
 
     def __call__(self, function: _Function) -> _Function:
         swap, mode = type(self)._swap, self._mode
@@ -61,6 +70,10 @@ class _Scope(Generic[_Mode]):
 class _GradScope(_Scope[bool]):
     _swap = _core.set_grad_enabled
 
+    def __new__(cls, mode: Any = None) -> Any:
+        """As a decorator, the class needs no parentheses."""
+        return cls()(mode) if callable(mode) else super().__new__(cls)
+
 
 class no_grad(_GradScope):
     """Operations in this scope are not recorded on the tape."""
@@ -76,18 +89,59 @@ class enable_grad(_GradScope):
         super().__init__(True)
 
 
+class inference_mode(_GradScope):
+    """The same as `no_grad`, or with `mode=False` as `enable_grad`. Its tensors can be used anywhere afterwards."""
+
+    def __init__(self, mode: bool = True) -> None:
+        super().__init__(not mode)
+
+
+class set_grad_enabled(_Scope[bool]):
+    """Turns recording on or off, from now on. As a context manager or a decorator, it does so only in that scope."""
+
+    _swap = _core.set_grad_enabled
+
+    def __init__(self, mode: bool) -> None:
+        if not isinstance(mode, bool):
+            raise DTypeError(f"set_grad_enabled: the mode must be True or False, not {mode!r}")
+        super().__init__(mode)
+        self._before = [_core.set_grad_enabled(mode)]
+
+    def _undo(self) -> None:
+        if self._before:
+            _core.set_grad_enabled(self._before.pop())
+
+    def __enter__(self) -> None:
+        self._undo()
+        super().__enter__()
+
+    def __call__(self, function: _Function) -> _Function:
+        self._undo()
+        return super().__call__(function)
+
+
 def is_grad_enabled() -> bool:
     """Whether this thread's operations are being recorded."""
     return _core.is_grad_enabled()
 
 
 class autocast(_Scope[DType | None]):
-    """Products, convolutions and attention in this scope round float32 operands to `dtype`, and give `dtype`.
+    """Products, convolutions and attention in this scope round float32 operands to `dtype`, by default bfloat16.
 
-    Weights and their gradients stay float32, and losses are computed in float32.
+    They give `dtype`, while weights and their gradients stay float32, and losses are computed in float32. The first
+    argument is the dtype or, as in PyTorch, a kind of device such as "cpu".
     """
 
     _swap = _core.set_autocast
 
-    def __init__(self, dtype: DType = _core.DTYPES["bfloat16"], *, enabled: bool = True) -> None:
-        super().__init__(dtype if enabled else None)
+    def __init__(
+        self, device_type: str | DType | None = None, dtype: DType | None = None, enabled: bool = True
+    ) -> None:
+        if isinstance(device_type, str):
+            if enabled:
+                _core.Device(device_type)
+        elif device_type is not None:
+            if dtype is not None:
+                raise DTypeError(f"autocast: got two dtypes, {device_type!r} and {dtype!r}")
+            dtype = device_type
+        super().__init__((dtype or _core.DTYPES["bfloat16"]) if enabled else None)

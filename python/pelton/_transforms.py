@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from pelton import _core, _tree
+from pelton._array.arguments import integers
 from pelton._core import Tensor
 from pelton._modes import enable_grad
 from pelton.errors import DTypeError, InvalidValueError
@@ -14,6 +15,11 @@ _Result = TypeVar("_Result")
 
 class _NotOneFloatError(DTypeError, ValueError):
     """JAX's users catch a TypeError here, and a wrong shape is a ValueError everywhere else."""
+
+
+def _check_callable(operation: str, function: object) -> None:
+    if not callable(function):
+        raise DTypeError(f"{operation}: needs a function, not {type(function).__name__}")
 
 
 class _Linearization:
@@ -63,7 +69,8 @@ def value_and_grad(
     function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
     """A function that returns `(value, gradient)`, or `((value, aux), gradient)`. See `grad`."""
-    numbers = (argnums,) if isinstance(argnums, int) else tuple(argnums)
+    _check_callable("grad", function)
+    numbers = integers("grad", argnums)
 
     @functools.wraps(function, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -110,6 +117,7 @@ def vjp(function: Callable[..., Any], *args: Any, has_aux: bool = False) -> tupl
 
     The pullback takes a gradient for the result, and returns a tuple with the gradient of each argument.
     """
+    _check_callable("vjp", function)
     call = _Linearization(function, args, has_aux)
 
     def pullback(cotangent: Any) -> Any:
@@ -125,6 +133,7 @@ def checkpoint(function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -
     The second run sees the same tensors, weights and random numbers, even if they have changed since, and what it
     writes to them (running statistics, say) is forgotten. Python state, such as `training`, is not restored.
     """
+    _check_callable("checkpoint", function)
     arguments = _tree.copied((args, kwargs))
     first_result: list[_Result] | None = []
 

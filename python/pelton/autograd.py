@@ -5,7 +5,7 @@ from typing import Any
 
 from pelton import _core
 from pelton._core import Tensor
-from pelton._modes import no_grad
+from pelton._modes import no_grad, set_grad_enabled
 from pelton.errors import ExecutionError, UnsupportedError
 
 __all__ = ["Function", "FunctionCtx", "backward", "grad"]
@@ -22,10 +22,28 @@ def _roots(outputs: _Tensors, seeds: _Seeds) -> tuple[list[Tensor], list[Tensor 
 
 
 def backward(
-    tensors: _Tensors, grad_tensors: _Seeds = None, retain_graph: bool | None = None, create_graph: bool = False
+    tensors: _Tensors,
+    grad_tensors: _Seeds = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    inputs: _Tensors | None = None,
 ) -> None:
     """`Tensor.backward` for several tensors in one pass."""
-    _core.backward(*_roots(tensors, grad_tensors), create_graph if retain_graph is None else retain_graph, create_graph)
+    roots, retain_graph = _roots(tensors, grad_tensors), create_graph if retain_graph is None else retain_graph
+    if inputs is None:
+        _core.backward(*roots, retain_graph, create_graph)
+        return
+    inputs = list(dict.fromkeys([inputs] if isinstance(inputs, Tensor) else inputs))
+    if not inputs:
+        raise ExecutionError("backward: inputs cannot be empty; leave it out to reach every leaf")
+    grads = _core.gradients(*roots, inputs, retain_graph, create_graph)
+    with set_grad_enabled(create_graph):
+        for x, found in zip(inputs, grads, strict=True):
+            if found is not None and x.grad is not None:
+                x.grad.add_(found)
+            elif found is not None:
+                x.grad = found
 
 
 def grad(
@@ -61,11 +79,16 @@ class FunctionCtx:
         self.needs_input_grad = needs_input_grad
         self.saved_tensors: tuple[Any, ...] = ()
         self._constants: tuple[Tensor, ...] = ()
+        self._dirty: tuple[Tensor, ...] = ()
         self._materialize_grads = True
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         """Keeps these as `saved_tensors`, with the values that they have when forward returns."""
         self.saved_tensors = tensors
+
+    def mark_dirty(self, *arguments: Tensor) -> None:
+        """Forward has changed these arguments in place, and returns them. They become its outputs on the tape."""
+        self._dirty = arguments
 
     def mark_non_differentiable(self, *outputs: Tensor) -> None:
         """These outputs will not require a gradient."""
@@ -109,11 +132,16 @@ class Function:
                 result = cls.forward(*args)
                 cls.setup_context(ctx, args, result)
         results = list(result) if isinstance(result, tuple) else [result]
+        dirty = {at: item for at, item in enumerate(results) if any(item is changed for changed in ctx._dirty)}
+        if {*map(id, ctx._dirty)} - ({*map(id, dirty.values())} & {*map(id, args)}):
+            raise ExecutionError(f"{cls.__name__}.forward must return each argument that it gives to mark_dirty")
         step = _Step(cls, ctx, args, results)
         recorded = _core.record(inputs, [results[at] for at in step.differentiable], step.kept, step)
         results = [Tensor(item) if isinstance(item, Tensor) else item for item in results]
         for position, output in zip(step.differentiable, recorded, strict=True):
             results[position] = output
+        for position, changed in dirty.items():
+            results[position] = changed.copy_(results[position])
         return tuple(results) if isinstance(result, tuple) else results[0]
 
 
@@ -128,14 +156,15 @@ class _Step:
         self.differentiable = [at for at, item in enumerate(results) if self.types[at] and id(item) not in constants]
         # A saved output comes back from the tape with its place on it, so that second derivatives pass through it.
         outputs = {id(results[at]): output for output, at in enumerate(self.differentiable)}
+        dirty = set(map(id, ctx._dirty))
         self.saved_outputs = {
             at: outputs[id(saved)]
             for at, saved in enumerate(ctx.saved_tensors)
-            if id(saved) in outputs and not any(saved is arg for arg in args)
+            if id(saved) in outputs and (id(saved) in dirty or not any(saved is arg for arg in args))
         }
         self.kept = list(self.saved_outputs.values())
         self.saved = [None if saved is None else _core.snapshot(saved) for saved in ctx.saved_tensors]
-        ctx.saved_tensors = ctx._constants = ()
+        ctx.saved_tensors = ctx._constants = ctx._dirty = ()
 
     def __call__(self, grads: list[Tensor | None], needs: list[bool], kept: list[Tensor]) -> list[Tensor | None]:
         ctx, received = self.ctx, dict(zip(self.differentiable, grads, strict=True))

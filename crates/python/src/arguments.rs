@@ -121,6 +121,8 @@ argument!(
 );
 argument!(NumberArg(Scalar), |object| number_arg(object));
 argument!(DTypeArg(DType), |object| dtype(object));
+argument!(Flag(bool), |object| flag(object));
+argument!(Real(f64), |object| real(object));
 argument!(Int(i64), |object| int(object));
 argument!(
     /// An integer that is not negative.
@@ -161,6 +163,20 @@ fn dtype(object: &Object<'_>) -> Result<DType> {
     match object.cast::<PyDType>() {
         Ok(dtype) => Ok(dtype.get().0),
         Err(_) => raise!(DType, "expected a dtype such as pelton.float32, not {object:?}"),
+    }
+}
+
+fn flag(object: &Object<'_>) -> Result<bool> {
+    match number(object)? {
+        Some(Scalar::Bool(_) | Scalar::Int(_)) => Ok(object.is_truthy()?),
+        _ => raise!(DType, "expected True or False, not {object:?}"),
+    }
+}
+
+fn real(object: &Object<'_>) -> Result<f64> {
+    match object.hasattr(intern!(object.py(), "__float__"))? {
+        true => Ok(object.extract()?),
+        false => raise!(DType, "expected a real number, not {}", type_name(object)),
     }
 }
 

@@ -4,7 +4,7 @@ use pelton_tensor::autograd::{self, Hook, Options, Pull, Root};
 use pelton_tensor::{Handle, Tensor, mode};
 use pyo3::prelude::*;
 
-use crate::arguments::{DTypeArg, Object, TensorArg, tensors};
+use crate::arguments::{DTypeArg, Flag, Object, TensorArg, tensors};
 use crate::dtype::PyDType;
 use crate::error::{Result, call_back, raise};
 use crate::tensor::PyTensor;
@@ -103,10 +103,13 @@ fn roots(outputs: Vec<TensorArg>, seeds: Vec<Option<TensorArg>>) -> Result<Vec<R
 fn backward(
     outputs: Vec<TensorArg>,
     seeds: Vec<Option<TensorArg>>,
-    retain_graph: bool,
-    create_graph: bool,
+    retain_graph: Flag,
+    create_graph: Flag,
 ) -> Result<()> {
-    Ok(autograd::backward(&roots(outputs, seeds)?, Options { retain_graph, create_graph })?)
+    Ok(autograd::backward(
+        &roots(outputs, seeds)?,
+        Options { retain_graph: *retain_graph, create_graph: *create_graph },
+    )?)
 }
 
 #[pyfunction]
@@ -114,11 +117,15 @@ fn gradients(
     outputs: Vec<TensorArg>,
     seeds: Vec<Option<TensorArg>>,
     inputs: Vec<TensorArg>,
-    retain_graph: bool,
-    create_graph: bool,
+    retain_graph: Flag,
+    create_graph: Flag,
 ) -> Result<Vec<Option<PyTensor>>> {
-    let grads = autograd::gradients(&roots(outputs, seeds)?, &tensors(inputs), Options { retain_graph, create_graph })?;
-    Ok(grads.into_iter().map(|grad| grad.map(|grad| same(if create_graph { grad } else { grad.detach() }))).collect())
+    let grads = autograd::gradients(
+        &roots(outputs, seeds)?,
+        &tensors(inputs),
+        Options { retain_graph: *retain_graph, create_graph: *create_graph },
+    )?;
+    Ok(grads.into_iter().map(|grad| grad.map(|grad| same(if *create_graph { grad } else { grad.detach() }))).collect())
 }
 
 /// `backward` gets the outputs' gradients, which inputs need one, and the `kept` outputs back on the tape.

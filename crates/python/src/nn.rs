@@ -5,7 +5,7 @@ use pelton_tensor::{Tensor, ops};
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
-use crate::arguments::{Count, Int, TensorArg};
+use crate::arguments::{Count, Flag, Int, Real, TensorArg};
 use crate::error::{Result, raise};
 use crate::tensor::{PyTensor, wrap};
 
@@ -82,10 +82,10 @@ fn max_pool(
     stride: Vec<Count>,
     padding: Padding,
     dilation: Vec<Count>,
-    ceil_mode: bool,
+    ceil_mode: Flag,
 ) -> Result<(PyTensor, PyTensor)> {
     let pooling = Pooling { axes: slidings(&stride, &padding, &dilation)?, kernel: counts(&kernel) };
-    let [maxima, positions] = x.max_pool(&pooling, ceil_mode)?.map(Ok).map(wrap);
+    let [maxima, positions] = x.max_pool(&pooling, *ceil_mode)?.map(Ok).map(wrap);
     Ok((maxima?, positions?))
 }
 
@@ -95,13 +95,13 @@ fn avg_pool(
     kernel: Vec<Count>,
     stride: Vec<Count>,
     padding: Padding,
-    ceil_mode: bool,
-    count_include_pad: bool,
+    ceil_mode: Flag,
+    count_include_pad: Flag,
     divisor: Option<Int>,
 ) -> Result<PyTensor> {
     let dilation: Vec<_> = stride.iter().map(|_| Count(1)).collect();
     let pooling = Pooling { axes: slidings(&stride, &padding, &dilation)?, kernel: counts(&kernel) };
-    wrap(x.avg_pool(&pooling, ceil_mode, count_include_pad, divisor.as_deref().copied()))
+    wrap(x.avg_pool(&pooling, *ceil_mode, *count_include_pad, divisor.as_deref().copied()))
 }
 
 #[pyfunction]
@@ -122,8 +122,8 @@ fn softmax(x: TensorArg, axis: Int, log: bool) -> Result<PyTensor> {
 }
 
 #[pyfunction]
-fn dropout(x: TensorArg, probability: f64) -> Result<PyTensor> {
-    wrap(x.dropout(probability))
+fn dropout(x: TensorArg, probability: Real) -> Result<PyTensor> {
+    wrap(x.dropout(*probability))
 }
 
 #[pyfunction]
@@ -132,10 +132,10 @@ fn layer_norm(
     axes: Count,
     weight: Option<TensorArg>,
     bias: Option<TensorArg>,
-    eps: f64,
+    eps: Real,
     rms: bool,
 ) -> Result<PyTensor> {
-    wrap(x.layer_norm(if rms { Norm::Rms } else { Norm::Layer }, *axes, weight.as_deref(), bias.as_deref(), eps))
+    wrap(x.layer_norm(if rms { Norm::Rms } else { Norm::Layer }, *axes, weight.as_deref(), bias.as_deref(), *eps))
 }
 
 #[pyfunction]
@@ -143,9 +143,9 @@ fn batch_norm(
     x: TensorArg,
     weight: Option<TensorArg>,
     bias: Option<TensorArg>,
-    eps: f64,
+    eps: Real,
 ) -> Result<(PyTensor, PyTensor, PyTensor)> {
-    let [y, mean, variance] = x.batch_norm(weight.as_deref(), bias.as_deref(), eps)?.map(Ok).map(wrap);
+    let [y, mean, variance] = x.batch_norm(weight.as_deref(), bias.as_deref(), *eps)?.map(Ok).map(wrap);
     Ok((y?, mean?, variance?))
 }
 
@@ -160,10 +160,10 @@ fn attention(
     key: TensorArg,
     value: TensorArg,
     mask: Option<TensorArg>,
-    scale: Option<f64>,
-    causal: bool,
+    scale: Option<Real>,
+    causal: Flag,
 ) -> Result<PyTensor> {
-    wrap(ops::attention([&query, &key, &value], mask.as_deref(), scale, causal))
+    wrap(ops::attention([&query, &key, &value], mask.as_deref(), scale.as_deref().copied(), *causal))
 }
 
 #[pyfunction]

@@ -1,15 +1,15 @@
 //! The `Tensor` class: what must be fast, or touches the handle. Its other methods are written in Python.
 
 use pelton_ir::{BinaryOp, CompareOp, Kind, UnaryOp};
-use pelton_tensor::autograd::{self, Options};
 use pelton_tensor::ops::{self, Index};
 use pelton_tensor::{Handle, Operand, Tensor};
-use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
+use pyo3::{IntoPyObjectExt, intern};
 use smallvec::SmallVec;
 
-use crate::arguments::{self, Int, Object, TensorArg, key, operand, try_operand};
+use crate::arguments::{self, Flag, Int, Object, TensorArg, key, operand, try_operand};
 use crate::autograd::PyHook;
 use crate::dtype::{PyDType, PyDevice};
 use crate::error::{Result, raise};
@@ -56,6 +56,14 @@ impl PyTensor {
     fn beside(&self, other: &Object<'_>) -> Result<Operand<'static>> {
         operand(other, Some(self.0.peek(Tensor::dtype)))
     }
+}
+
+/// The same object each time, for as long as anybody holds it. The table is weak, so that it keeps no memory alive.
+fn object_for(py: Python<'_>, handle: Handle) -> PyResult<Object<'_>> {
+    static OBJECTS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let objects =
+        OBJECTS.get_or_try_init(py, || py.import("weakref")?.call_method0("WeakValueDictionary").map(Bound::unbind))?;
+    objects.bind(py).call_method1(intern!(py, "setdefault"), (handle.id(), PyTensor(handle)))
 }
 
 fn refuse_modulo(modulo: &Object<'_>) -> Result<()> {
@@ -115,14 +123,14 @@ impl PyTensor {
     }
 
     #[setter]
-    fn set_requires_grad(&self, requires_grad: bool) -> Result<()> {
-        Ok(self.0.set_requires_grad(requires_grad)?)
+    fn set_requires_grad(&self, requires_grad: Flag) -> Result<()> {
+        Ok(self.0.set_requires_grad(*requires_grad)?)
     }
 
     /// The sum of what backward passes have left here, or None.
     #[getter]
-    fn get_grad(&self) -> Option<Self> {
-        self.0.grad().map(Self)
+    fn get_grad<'py>(&self, py: Python<'py>) -> PyResult<Option<Object<'py>>> {
+        self.0.grad().map(|grad| object_for(py, grad)).transpose()
     }
 
     #[setter]
@@ -167,13 +175,10 @@ impl PyTensor {
         self.view(|value| Ok(value.detach()))
     }
 
-    /// Adds the gradient of this tensor to the `grad` of every leaf that it depends on.
-    #[pyo3(signature = (gradient = None, retain_graph = None, create_graph = false))]
-    fn backward(&self, gradient: Option<&Object<'_>>, retain_graph: Option<bool>, create_graph: bool) -> Result<()> {
-        let output = self.0.get();
-        let seed = gradient.map(|seed| Result::<_>::Ok(self.beside(seed)?.into_dtype(output.dtype())?.into_owned()));
-        let options = Options { retain_graph: retain_graph.unwrap_or(create_graph), create_graph };
-        Ok(autograd::backward(&[(output, seed.transpose()?)], options)?)
+    /// Takes this tensor off the tape.
+    fn detach_(slf: Bound<'_, Self>) -> Bound<'_, Self> {
+        slf.get().0.leave_tape();
+        slf
     }
 
     /// Calls `hook` with each gradient of this tensor. If it returns a tensor, that takes the gradient's place.

@@ -102,6 +102,13 @@ impl Handle {
         Ok(())
     }
 
+    /// Keeps the value, and forgets where it came from.
+    pub fn leave_tape(&self) {
+        if !self.untracked {
+            self.store(self.get().detach());
+        }
+    }
+
     pub fn grad(&self) -> Option<Self> {
         let slot = (!self.untracked).then(|| self.slot())?;
         trace::touch_grad(&slot, true);

@@ -1,6 +1,7 @@
 """The methods of `Tensor` that are written in Python."""
 
 from pelton._core import Tensor
+from pelton._tensor_methods.gradients import GradientMethods
 from pelton._tensor_methods.in_place import InPlaceMethods
 from pelton._tensor_methods.numpy_style import NumPyMethods
 from pelton._tensor_methods.protocols import Protocols
@@ -8,7 +9,7 @@ from pelton._tensor_methods.shared_names import SharedNames
 from pelton._tensor_methods.torch_style import Conversions, TorchMethods
 
 
-class TensorMethods(Protocols, NumPyMethods, SharedNames, TorchMethods, Conversions, InPlaceMethods):
+class TensorMethods(Protocols, NumPyMethods, SharedNames, TorchMethods, Conversions, InPlaceMethods, GradientMethods):
     """To a type checker, the base of `Tensor`. At run time its attributes are copied onto the extension's class."""
 
 

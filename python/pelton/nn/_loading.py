@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from pelton.nn._module import Module
 
 
+EXTRA_STATE = "_extra_state"
+
+
 class StateDictError(InvalidValueError, RuntimeError):
     """A state dict that does not fit the module. Code written for PyTorch catches it as a RuntimeError."""
 
@@ -35,7 +38,10 @@ def load_state(module: "Module", state: Mapping[str, Any], strict: bool, assign:
     if not isinstance(state, Mapping):
         raise DTypeError(f"load_state_dict: expected a mapping from names to tensors, not {type(state).__name__}")
     targets = module.state_dict(keep_vars=True)
-    keys = IncompatibleKeys([key for key in targets if key not in state], [key for key in state if key not in targets])
+    targets = {key: target for key, target in targets.items() if key.rpartition(".")[2] != EXTRA_STATE}
+    takers = _extra_state_takers(module)
+    known = targets | takers
+    keys = IncompatibleKeys([key for key in known if key not in state], [key for key in state if key not in known])
     targets = {key: target for key, target in targets.items() if key in state}
 
     problems = [f"{key!r} {why}" for key, target in targets.items() if (why := _misfit(state[key], target, assign))]
@@ -58,7 +64,19 @@ def load_state(module: "Module", state: Mapping[str, Any], strict: bool, assign:
         with no_grad():
             for key, target in targets.items():
                 target.copy_(_core.after(values[key], [all_sound]))
+    for key, taker in takers.items():
+        if key in state:
+            taker.set_extra_state(state[key])
     return keys
+
+
+def _extra_state_takers(module: "Module") -> dict[str, "Module"]:
+    """By key, the modules whose classes override `set_extra_state`."""
+    return {
+        f"{path}.{EXTRA_STATE}".removeprefix("."): member
+        for path, member in module.named_modules(remove_duplicate=False)
+        if sum("set_extra_state" in vars(cls) for cls in type(member).__mro__) > 1
+    }
 
 
 def _misfit(value: object, target: Tensor, assign: bool) -> str | None:

@@ -8,7 +8,7 @@ from pelton import _core
 from pelton._core import Device, DType, Tensor
 from pelton.errors import DTypeError, ExecutionError, InvalidValueError, UnsupportedError
 from pelton.nn._hooks import ModuleHook, call_with_hooks
-from pelton.nn._loading import IncompatibleKeys, load_state
+from pelton.nn._loading import EXTRA_STATE, IncompatibleKeys, load_state
 from pelton.nn._parameter import Parameter
 
 _Role: TypeAlias = Literal["parameter", "buffer", "module"]
@@ -291,8 +291,8 @@ class Module:
     # State.
 
     def state_dict(
-        self, *, destination: dict[str, Tensor] | None = None, prefix: str = "", keep_vars: bool = False
-    ) -> dict[str, Tensor]:
+        self, *, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Any]:
         """The parameters and persistent buffers by dotted path, as `.data` handles unless `keep_vars` is set.
 
         The entries follow later training. `copy.deepcopy` of the result keeps the present values.
@@ -301,6 +301,8 @@ class Module:
         for name, tensor in [*self._members("parameter"), *self._members("buffer")]:
             if name not in self._transient:
                 state[prefix + name] = tensor if keep_vars else tensor.data
+        if type(self).get_extra_state is not Module.get_extra_state:
+            state[prefix + EXTRA_STATE] = self.get_extra_state()
         for name, child in self._members("module"):
             child.state_dict(destination=state, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
         return state
@@ -313,6 +315,14 @@ class Module:
         With `assign`, new parameters take the place of the old, with the dtypes of the state.
         """
         return load_state(self, state_dict, strict, assign)
+
+    def get_extra_state(self) -> Any:
+        """A subclass that defines this has its result in the state dict, as "_extra_state"."""
+        raise UnsupportedError(f"{type(self).__name__} defines no get_extra_state")
+
+    def set_extra_state(self, state: Any) -> None:
+        """Takes what `get_extra_state` gave. `load_state_dict` calls it once the tensors are loaded."""
+        raise UnsupportedError(f"{type(self).__name__} defines no set_extra_state")
 
     # Hooks.
 

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 import pelton as pt
 from pelton import _core
 from pelton._core import Tensor
-from pelton.errors import InvalidValueError
+from pelton.errors import DTypeError, InvalidValueError
 from pelton.nn._arguments import along_channels, check_shape, in_dtype_of, widened
 
 
 def _trailing_axes(operation: str, x: Tensor, normalized_shape: Sequence[int]) -> int:
+    if not isinstance(normalized_shape, tuple | list):
+        raise DTypeError(f"{operation}: normalized_shape must be a tuple of sizes, not {normalized_shape!r}")
     axes = len(normalized_shape)
     if x.shape[-axes:] != tuple(normalized_shape) or not axes:
         raise InvalidValueError(

@@ -1,0 +1,35 @@
+# mypy: disable-error-code="misc"
+"""The methods that concern the tape."""
+
+from collections.abc import Sequence
+
+from pelton import autograd
+from pelton._array.arguments import Operand
+from pelton._array.creation import asarray
+from pelton._core import Tensor
+
+
+class _RecordedStep:
+    def __repr__(self) -> str:
+        return "<recorded step>"
+
+
+_RECORDED = _RecordedStep()
+
+
+class GradientMethods:
+    def backward(
+        self: Tensor,
+        gradient: Operand | None = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Tensor | Sequence[Tensor] | None = None,
+    ) -> None:
+        """Adds the gradient of this tensor to the `grad` of every leaf that it depends on, or only of `inputs`."""
+        seed = None if gradient is None else asarray(gradient, self.dtype)
+        autograd.backward(self, seed, retain_graph, create_graph, inputs=inputs)
+
+    @property
+    def grad_fn(self: Tensor) -> object | None:
+        """None for a leaf, and otherwise an opaque object: the tape cannot be walked from Python."""
+        return None if self.is_leaf else _RECORDED
