@@ -7,7 +7,7 @@ from pelton._array.arguments import Axes, Operand, axis_indices, require_matrice
 from pelton._array.creation import as_tensor
 from pelton._array.dtypes import cast, widened
 from pelton._array.products import matmul, matrix_transpose, outer, tensordot, vecdot
-from pelton._array.reductions import power_flat_at_zero
+from pelton._array.reductions import never_empty, power_flat_at_zero
 from pelton._core import Tensor
 from pelton.errors import InvalidValueError, UnsupportedError
 
@@ -27,10 +27,12 @@ def vector_norm(x: Operand, /, *, axis: Axes = None, keepdims: bool = False, ord
         result = power_flat_at_zero(_core.reduce("sum", x * x, axes, keepdims), 0.5)
     elif ord == 0:
         result = _core.reduce("sum", x != 0, axes, keepdims)
-    elif ord == 1 or (ord == math.inf and 0 in x.shape):
+    elif ord == 1:
         result = _core.reduce("sum", abs(x), axes, keepdims)
-    elif math.isinf(ord):
-        result = _core.reduce("max" if ord > 0 else "min", abs(x), axes, keepdims)
+    elif ord == math.inf:
+        result = _core.reduce("max", never_empty(abs(x), axes, 0.0), axes, keepdims)
+    elif ord == -math.inf:
+        result = _core.reduce("min", abs(x), axes, keepdims)
     else:
         result = power_flat_at_zero(_core.reduce("sum", power_flat_at_zero(abs(x), ord), axes, keepdims), 1 / ord)
     return cast(result, dtype)

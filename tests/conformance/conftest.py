@@ -9,7 +9,11 @@ def eager(function, *operands):
     return results
 
 
-@pytest.fixture(scope="session", params=[eager], ids=lambda runner: runner.__name__)
+def compiled(function, *operands):
+    return eager(pt.jit(function), *operands)
+
+
+@pytest.fixture(scope="session", params=[eager, compiled], ids=lambda runner: runner.__name__)
 def run(request):
-    """Calls a function of tensors. Another way of running them, compiled or on a device, is one more parameter."""
+    """Calls a function of tensors. Another way of running them, on a device say, is one more parameter."""
     return request.param

@@ -86,7 +86,13 @@ def test_the_table_covers_the_namespace(monkeypatch):
     random = {name for name in operations if getattr(pt, name).__module__.endswith("random")}
     not_computations = {"can_cast", "finfo", "iinfo", "isdtype", "result_type", "from_dlpack"}
     assert len(operations) > 150
-    assert operations - called_by_the_table(monkeypatch, pt) <= random | not_computations
+    assert operations - called_by_the_table(monkeypatch, pt) <= random | not_computations | {"allclose"}
+
+
+def test_allclose_gives_a_python_bool():
+    """So it has no row in the table: no trace can read it."""
+    assert pt.allclose(pt.ones(9), 1 + 1e-6) is True
+    assert pt.allclose(pt.ones(9), [1] * 8 + [1.001]) is False
 
 
 def test_the_table_covers_the_extension(monkeypatch):
@@ -100,4 +106,5 @@ def test_the_table_covers_the_extension(monkeypatch):
         and re.search("Tensor|_Operand", ast.unparse(node.args))
     }
     autograd = {"checkpoint", "gradients", "record", "snapshot", "variable"}
-    assert operations - called_by_the_table(monkeypatch, _core) <= autograd | {"after"}
+    tracing = {"cond", "trace_argument", "trace_callback", "trace_function", "while_loop"}
+    assert operations - called_by_the_table(monkeypatch, _core) <= autograd | tracing | {"after"}

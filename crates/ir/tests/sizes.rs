@@ -111,6 +111,15 @@ fn exact_division_cancels() {
 }
 
 #[test]
+fn broadcasting_again_changes_nothing() {
+    let (a, b) = (symbol("a"), symbol("b"));
+    let both = a.broadcast(&b).unwrap();
+    for part in [&a, &b, &a.minimum(&Size::ONE)] {
+        assert_eq!(part.broadcast(&both).as_ref(), Some(&both));
+    }
+}
+
+#[test]
 fn overflow_and_runaway_expressions_are_refused() {
     let runaway = (0..1000).fold(symbol("a"), |size, step| (&size * &size + step).maximum(&symbol("b")));
     for size in [Size::from(i64::MAX) + 1, runaway] {

@@ -6,7 +6,7 @@ use pelton_tensor::{Tensor, random};
 use pyo3::prelude::*;
 
 use crate::arguments::{
-    DTypeArg, Int, Ints, NumberArg, Object, ShapeArg, SizeArg, TensorArg, operand, operands, tensors,
+    DTypeArg, Flag, Int, Ints, NumberArg, Object, ShapeArg, SizeArg, TensorArg, operand, operands, tensors,
 };
 use crate::dtype::PyDType;
 use crate::error::{Result, raise};
@@ -131,7 +131,7 @@ fn concat(parts: Vec<TensorArg>, axis: Int) -> Result<PyTensor> {
 }
 
 #[pyfunction]
-fn pad(x: TensorArg, widths: Vec<(Int, Int)>, mode: &str, value: NumberArg) -> Result<PyTensor> {
+fn pad(x: TensorArg, widths: Vec<(SizeArg, SizeArg)>, mode: &str, value: NumberArg) -> Result<PyTensor> {
     let mode = match mode {
         "constant" => PadMode::Constant(value.0),
         "edge" => PadMode::Edge,
@@ -140,7 +140,7 @@ fn pad(x: TensorArg, widths: Vec<(Int, Int)>, mode: &str, value: NumberArg) -> R
         "wrap" => PadMode::Wrap,
         _ => raise!(Value, "pad: the mode must be constant, edge, reflect, symmetric or wrap, not {mode:?}"),
     };
-    wrap(x.pad(&widths.iter().map(|(before, after)| (**before, **after)).collect::<Vec<_>>(), &mode))
+    wrap(x.pad(&widths.into_iter().map(|(before, after)| (before.0, after.0)).collect::<Vec<_>>(), &mode))
 }
 
 #[pyfunction]
@@ -185,16 +185,16 @@ fn reduction(name: &str) -> Result<Reduction> {
 }
 
 #[pyfunction]
-fn reduce(name: &str, x: TensorArg, axes: Option<Ints>, keepdims: bool) -> Result<PyTensor> {
+fn reduce(name: &str, x: TensorArg, axes: Option<Ints>, keepdims: Flag) -> Result<PyTensor> {
     let axes =
         axes.map_or_else(|| Ok(Axes::all(x.rank())), |axes| x.axes(&axes)).map_err(|error| error.within(name))?;
-    wrap(if name == "mean" { x.mean(axes, keepdims) } else { x.reduce(reduction(name)?, axes, keepdims) })
+    wrap(if name == "mean" { x.mean(axes, *keepdims) } else { x.reduce(reduction(name)?, axes, *keepdims) })
 }
 
 #[pyfunction]
-fn arg_reduce(name: &str, x: TensorArg, axis: Int, keepdims: bool) -> Result<PyTensor> {
+fn arg_reduce(name: &str, x: TensorArg, axis: Int, keepdims: Flag) -> Result<PyTensor> {
     let extreme = if reduction(name)? == Reduction::Max { Extreme::Max } else { Extreme::Min };
-    wrap(x.arg_reduce(extreme, x.axis(*axis)?, keepdims))
+    wrap(x.arg_reduce(extreme, x.axis(*axis)?, *keepdims))
 }
 
 #[pyfunction]
@@ -203,8 +203,8 @@ fn scan(name: &str, x: TensorArg, axis: Int) -> Result<PyTensor> {
 }
 
 #[pyfunction]
-fn argsort(x: TensorArg, axis: Int, descending: bool) -> Result<PyTensor> {
-    wrap(x.argsort(x.axis(*axis)?, descending))
+fn argsort(x: TensorArg, axis: Int, descending: Flag) -> Result<PyTensor> {
+    wrap(x.argsort(x.axis(*axis)?, *descending))
 }
 
 #[pyfunction]

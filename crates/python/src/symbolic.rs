@@ -46,7 +46,7 @@ pub fn to_python<'py>(py: Python<'py>, size: &Size) -> Result<Object<'py>> {
 
 #[inline]
 pub fn size_of(object: &Object<'_>) -> Result<Option<Size>> {
-    if object.is_instance_of::<PyInt>() || !object.get_type().is(int_class(object.py())?) {
+    if object.is_instance_of::<PyInt>() || !object.get_type().is_subclass(int_class(object.py())?)? {
         return Ok(None);
     }
     trace::check_active("a symbolic size")?;

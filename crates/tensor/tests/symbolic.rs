@@ -55,7 +55,8 @@ fn a_loss_and_its_gradients_follow_batch_and_length() {
             &[mixed.index(&[Index::Ellipsis, later, Index::At((-1i64).into())])?, mixed.mean(Axes::one(3), false)?],
             2,
         )?;
-        let loss = joined.pad(&[(0, 0), (0, 0), (1, 2)], &PadMode::Reflect)?.mean(Axes::all(3), false)?;
+        let widths = [(0i64, 0i64), (0, 0), (1, 2)].map(|(before, after)| (before.into(), after.into()));
+        let loss = joined.pad(&widths, &PadMode::Reflect)?.mean(Axes::all(3), false)?;
         let grads = gradients(&[(loss.clone(), None)], &[x, weight], Options::default())?;
         Ok([loss].into_iter().chain(grads.into_iter().flatten()).collect())
     };

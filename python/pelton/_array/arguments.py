@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, SupportsIndex, TypeAlias, TypedDict, TypeVar
+from typing import Any, SupportsIndex, TypeAlias, TypedDict, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pelton._core import Device, Tensor
+from pelton._jit.numbers import TracedInt
 from pelton.errors import AxisError, DTypeError, InvalidValueError
 
 Number: TypeAlias = bool | int | float
@@ -44,8 +45,9 @@ def axis_or_dim(operation: str, axis: _Value | None, dim: _Value | None, default
 
 
 def integer(operation: str, value: Any) -> int:
+    """A size that a trace keeps open stays so."""
     try:
-        return operator.index(value)
+        return cast(int, value) if isinstance(value, TracedInt) else operator.index(value)
     except TypeError:
         raise DTypeError(f"{operation}: expected an integer, not {value!r}") from None
 
@@ -64,7 +66,7 @@ def spread(operation: str, arguments: Sequence[SupportsIndex | Sequence[int]]) -
 
 def axis_index(operation: str, axis: Any, ndim: int) -> int:
     """An axis, counted from the front."""
-    index = integer(operation, axis)
+    index = int(integer(operation, axis))
     if not -ndim <= index < ndim:
         raise AxisError(f"{operation}: axis {index} is out of range for {ndim} dimensions")
     return index % ndim
@@ -84,6 +86,10 @@ def check_device(device: DeviceLike) -> None:
     """Every tensor is on the CPU, and `Device` refuses any other."""
     if device is not None:
         Device(device)
+
+
+def may_be_empty(x: Tensor) -> bool:
+    return any(isinstance(size, TracedInt) or size == 0 for size in x.shape)
 
 
 def require_matrices(operation: str, x: Tensor) -> None:

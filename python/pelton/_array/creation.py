@@ -7,9 +7,10 @@ import numpy as np
 
 from pelton import _core
 from pelton._array import host
-from pelton._array.arguments import DeviceLike, Ints, Number, Operand, check_device, integer, require_matrices
+from pelton._array.arguments import DeviceLike, Ints, Operand, check_device, integer, require_matrices
 from pelton._array.dtypes import INTEGERS, as_dtype, cast, float32, float64, iinfo, int64, result_type
 from pelton._core import DType, Tensor
+from pelton._jit.numbers import TracedInt, is_number, is_open, larger
 from pelton.errors import DTypeError, IntegerOverflowError, InvalidValueError
 
 __all__ = [
@@ -133,10 +134,10 @@ def empty_like(
     return full_like(x, 0, dtype, device=device, requires_grad=requires_grad)
 
 
-def number(operation: str, value: Any) -> Number:
+def number(operation: str, value: Any) -> Any:
     """A Python number from one, or from NumPy's or a tensor's scalar."""
     value = value.item() if getattr(value, "shape", None) == () else value
-    if not isinstance(value, int | float):
+    if not is_number(value):
         raise DTypeError(f"{operation}: expected a number, not {type(value).__name__}")
     return value
 
@@ -153,25 +154,34 @@ def arange(
 ) -> Tensor:
     """`start`, `start + step` and so on, up to but not including `stop`. Int64 if all three are integers."""
     start, stop, step = (number("arange", each) for each in ((0, start, step) if stop is None else (start, stop, step)))
-    if step == 0 or not all(map(math.isfinite, (start, stop, step))):
-        raise InvalidValueError(f"arange: cannot count from {start} to {stop} in steps of {step}")
-    whole = isinstance(start, int) and isinstance(stop, int) and isinstance(step, int)
-    dtype = dtype_or(dtype, int64 if whole else float32)
-    steps = -((start - stop) // step) if whole else (stop - start) / step
-    if steps >= 1 << 63:
-        raise InvalidValueError(f"arange: too many values from {start} to {stop} in steps of {step}")
-    count = math.ceil(max(steps, 0))
+    whole = all(isinstance(each, int | TracedInt) for each in (start, stop, step))
+    dtype, count = dtype_or(dtype, int64 if whole else float32), _count(start, stop, step, whole)
     x = _core.arange(count)
-    if dtype in INTEGERS and count:
-        limits = iinfo(dtype)
-        if not all(limits.min <= int(end) <= limits.max for end in (start, start + (count - 1) * step)):
-            raise IntegerOverflowError(f"arange: the values from {start} to {stop} do not fit in {dtype.name}")
+    if dtype in INTEGERS and not all(_fits(end, dtype) for end in (start, start + (count - 1) * step)) and count:
+        raise IntegerOverflowError(f"arange: the values from {start} to {stop} do not fit in {dtype.name}")
     if whole and not dtype.is_floating_point:
         # Arithmetic in int64 wraps, and so it gives the right bits for uint64 too.
-        start, step = ((each + (1 << 63)) % (1 << 64) - (1 << 63) for each in (start, step))
+        start, step = (each if is_open(each) else (each + (1 << 63)) % (1 << 64) - (1 << 63) for each in (start, step))
     else:
-        x, start, step = cast(x, float64), float(start), float(step)
-    return created(cast(x if (start, step) == (0, 1) else x * step + start, dtype), device, requires_grad)
+        x, start, step = cast(x, float64), start * 1.0, step * 1.0
+    is_plain = not is_open(start) and (start, step) == (0, 1)
+    return created(cast(x if is_plain else x * step + start, dtype), device, requires_grad)
+
+
+def _count(start: Any, stop: Any, step: Any, whole: bool) -> int:
+    if step == 0 or not (whole or all(map(math.isfinite, (start, stop, step)))):
+        raise InvalidValueError(f"arange: cannot count from {start} to {stop} in steps of {step}")
+    steps = -((start - stop) // step) if whole else (stop - start) / step
+    if not isinstance(steps, TracedInt) and steps >= 1 << 63:
+        raise InvalidValueError(f"arange: too many values from {start} to {stop} in steps of {step}")
+    return larger(steps, 0) if whole else math.ceil(max(steps, 0))
+
+
+def _fits(value: Any, dtype: DType) -> bool:
+    limits = iinfo(dtype)
+    if is_open(value):  # It fits in int64 already.
+        return dtype is int64 or bool(value >= limits.min and (limits.bits == 64 or value <= limits.max))
+    return limits.min <= int(value) <= limits.max
 
 
 def linspace(
@@ -186,13 +196,13 @@ def linspace(
     requires_grad: bool = False,
 ) -> Tensor:
     """`num` evenly spaced values from `start` to `stop`. For an integer dtype they are rounded down."""
-    start, stop, num = float(number("linspace", start)), float(number("linspace", stop)), integer("linspace", num)
+    start, stop, num = number("linspace", start) * 1.0, number("linspace", stop) * 1.0, integer("linspace", num)
     if num < 0:
         raise InvalidValueError(f"linspace: cannot make {num} values")
     dtype, places = dtype_or(dtype, float32), _core.arange(num)
-    x = cast(places, float64) * ((stop - start) / max(num - endpoint, 1)) + start
-    if endpoint and num > 1:
-        x = _core.where(places == num - 1, stop, x)
+    x = cast(places, float64) * ((stop - start) / larger(num - int(endpoint), 1)) + start
+    if endpoint:
+        x = _core.where(places == larger(num - 1, 1), stop, x)
     return created(cast(_core.unary("floor", x) if dtype in INTEGERS else x, dtype), device, requires_grad)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from pelton import _core
 from pelton._array.arguments import DeviceLike, Number, check_device
 from pelton._core import DTYPES, DType, Tensor
+from pelton._jit.numbers import TracedFloat, TracedInt
 from pelton.errors import DTypeError, InvalidValueError
 
 __all__ = [
@@ -44,7 +45,14 @@ _KINDS: dict[str, frozenset[DType]] = {
     "complex floating": frozenset(),
     "numeric": INTEGERS.union(_FLOAT_FORMATS),
 }
-PYTHON_DTYPES: dict[Any, DType] = {builtins.bool: bool, int: int64, float: float32}
+PYTHON_DTYPES: dict[Any, DType] = {
+    builtins.bool: bool,
+    int: int64,
+    float: float32,
+    TracedInt: int64,
+    TracedFloat: float32,
+}
+PYTHON_NUMBERS = tuple(PYTHON_DTYPES)
 
 
 class FloatInfo(NamedTuple):
@@ -149,7 +157,7 @@ def result_type(*arrays_and_dtypes: Tensor | DType | Number) -> DType:
         raise InvalidValueError("result_type: needs at least one tensor or dtype")
     weak, strong = [], []
     for value in arrays_and_dtypes:
-        if isinstance(value, int | float) and not isinstance(value, np.generic):
+        if isinstance(value, PYTHON_NUMBERS) and not isinstance(value, np.generic):
             weak.append(next(dtype for kind, dtype in PYTHON_DTYPES.items() if isinstance(value, kind)))
         else:
             strong.append(_dtype_of(value))

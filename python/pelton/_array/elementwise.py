@@ -99,7 +99,7 @@ subtract: _Binary = _binary("subtract", "`x1 - x2`.")
 
 def promoted(x1: Operand, x2: Operand) -> tuple[Tensor, Tensor]:
     """Both as tensors of the dtype that an operation between them has."""
-    first, second = (x if isinstance(x, int | float) else as_tensor(x) for x in (x1, x2))
+    first, second = (x if isinstance(x, dtypes.PYTHON_NUMBERS) else as_tensor(x) for x in (x1, x2))
     dtype = result_type(first, second)
     return asarray(first, dtype), asarray(second, dtype)
 

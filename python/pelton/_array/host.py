@@ -8,8 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pelton import _core
-from pelton._array.dtypes import PYTHON_DTYPES, as_dtype, bfloat16, cast, float32, float64, kind_rank, result_type
+from pelton._array.dtypes import (
+    PYTHON_DTYPES,
+    PYTHON_NUMBERS,
+    as_dtype,
+    bfloat16,
+    cast,
+    float32,
+    float64,
+    kind_rank,
+    result_type,
+)
 from pelton._core import DType, Tensor
+from pelton._jit.numbers import OPEN_TYPES, TracedFloat
 from pelton.errors import DTypeError, IntegerOverflowError, InvalidValueError
 
 _MOST_DIMENSIONS = 64
@@ -27,7 +38,7 @@ def from_object(data: Any, dtype: DType | None, share: bool) -> Tensor:
         return from_array(data, dtype, share)
     if isinstance(data, str | complex) or data is None:
         raise DTypeError(f"asarray: a tensor holds bools, integers or real floats, not {type(data).__name__}")
-    if not isinstance(data, list | tuple | int | float | np.generic):
+    if not isinstance(data, (list, tuple, np.generic, *PYTHON_NUMBERS)):
         array = _exposed_array(data, share)
         if array is not None:
             return from_array(array, dtype, share)
@@ -38,9 +49,13 @@ def from_object(data: Any, dtype: DType | None, share: bool) -> Tensor:
         raise cannot_share(f"a {type(data).__name__} has no memory to share")
     if isinstance(data, np.generic):
         return from_array(np.asarray(data), dtype, False)
-    if isinstance(data, int | float):
-        return _core.full((), data, dtype or result_type(data))
+    if isinstance(data, PYTHON_NUMBERS):
+        return _from_number(data, dtype or result_type(data))
     return _from_nested(data, dtype)
+
+
+def _from_number(number: Any, dtype: DType) -> Tensor:
+    return number.as_tensor(dtype) if isinstance(number, TracedFloat) else _core.full((), number, dtype)
 
 
 def can_share(array: NDArray[Any]) -> bool:
@@ -87,7 +102,7 @@ def _from_nested(data: Sequence[Any], dtype: DType | None) -> Tensor:
             raise InvalidValueError(_RAGGED)
         shape.append(len(items[0]))
         items = list(chain.from_iterable(items))
-    if types <= PYTHON_DTYPES.keys():
+    if types <= PYTHON_DTYPES.keys() and types.isdisjoint(OPEN_TYPES):
         natural = max((PYTHON_DTYPES[each] for each in types), key=kind_rank, default=float32)
         flat = _from_numbers(items, dtype or natural)
     elif len(types) == 1 and isinstance(items[0], np.generic):
@@ -124,7 +139,7 @@ def _stacked(items: Sequence[Any], dtype: DType | None) -> Tensor:
         for item in items
     ]
     dtype = dtype or result_type(*parts)
-    parts = [cast(part, dtype) if isinstance(part, Tensor) else _core.full((), part, dtype) for part in parts]
+    parts = [cast(part, dtype) if isinstance(part, Tensor) else _from_number(part, dtype) for part in parts]
     if any(part.shape != parts[0].shape for part in parts):
         raise InvalidValueError(_RAGGED)
     return _core.concat([part[None] for part in parts], 0)

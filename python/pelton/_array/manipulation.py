@@ -12,6 +12,7 @@ from pelton._array.arguments import Axes, Ints, Operand, along, axis_index, axis
 from pelton._array.creation import as_tensor
 from pelton._array.dtypes import INTEGERS, cast, int64
 from pelton._core import Tensor
+from pelton._jit.numbers import TracedInt, known, larger, surely_equal
 from pelton.errors import DTypeError, InvalidValueError
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
 ]  # fmt: skip
 
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+_MOST_PARTS = 1 << 24
 
 
 def reshape(x: Operand, /, shape: Ints, *, copy: bool | None = None) -> Tensor:
@@ -68,7 +70,7 @@ def squeeze(x: Operand, /, axis: Axes = None) -> Tensor:
     shape, axes = x.shape, axis_indices("squeeze", axis, x.ndim)
     if axis is not None and any(shape[each] != 1 for each in axes):
         raise InvalidValueError(f"squeeze: axis {axis} of shape {shape} does not have size 1")
-    return x.reshape([size for each, size in enumerate(shape) if size != 1 or each not in axes])
+    return x.reshape([size for each, size in enumerate(shape) if each not in axes or size != 1])
 
 
 def broadcast_shapes(*shapes: Ints) -> tuple[int, ...]:
@@ -78,9 +80,13 @@ def broadcast_shapes(*shapes: Ints) -> tuple[int, ...]:
         sizes = integers("broadcast_shapes", shape)
         result[:0] = [1] * (len(sizes) - len(result))
         for axis, size in enumerate(sizes, len(result) - len(sizes)):
-            if size < 0 or (size != 1 and result[axis] not in (1, size)):
+            if size >= 0 and surely_equal(size, result[axis]):
+                continue
+            if size >= 0 and surely_equal(result[axis], 1):
+                result[axis] = size
+            elif size < 0 or (size != 1 and result[axis] not in (1, size)):
                 raise InvalidValueError(f"the shapes {', '.join(map(str, shapes))} do not broadcast together")
-            if size != 1:
+            elif size != 1:
                 result[axis] = size
     return tuple(result)
 
@@ -97,11 +103,18 @@ def broadcast_arrays(*arrays: Operand) -> tuple[Tensor, ...]:
     return tuple(_core.broadcast_to(x, shape) for x in tensors)
 
 
+def _listed(operation: str, arrays: Iterable[Operand]) -> list[Operand]:
+    if not hasattr(arrays, "__iter__"):
+        raise DTypeError(f"{operation}: takes a list of arrays, not {type(arrays).__name__}")
+    return list(arrays)
+
+
 def concat(arrays: Iterable[Operand], /, axis: int | None = 0) -> Tensor:
     """Joins arrays along an axis that they have. With `axis=None` they are flattened first."""
+    parts = _listed("concat", arrays)
     if axis is None:
-        return _core.concat([as_tensor(array).reshape(-1) for array in arrays], 0)
-    return _core.concat(list(arrays), axis)
+        return _core.concat([as_tensor(part).reshape(-1) for part in parts], 0)
+    return _core.concat(parts, axis)
 
 
 concatenate = concat
@@ -109,21 +122,29 @@ concatenate = concat
 
 def stack(arrays: Iterable[Operand], /, axis: int = 0) -> Tensor:
     """Joins arrays of one shape along a new axis."""
-    parts = [as_tensor(array) for array in arrays]
-    shapes = list(dict.fromkeys(part.shape for part in parts))
-    if len(shapes) != 1:
-        raise InvalidValueError(f"stack: needs one or more arrays of the same shape, but the shapes are {shapes}")
+    parts = [as_tensor(array) for array in _listed("stack", arrays)]
+    shapes = [part.shape for part in parts]
+    if not shapes or known(lambda: shapes.count(shapes[0]) < len(shapes)):
+        distinct = ", ".join(dict.fromkeys(map(str, shapes)))
+        raise InvalidValueError(f"stack: needs one or more arrays of the same shape, but the shapes are [{distinct}]")
     axis = axis_index("stack", axis, len(shapes[0]) + 1)
     before, after = shapes[0][:axis], shapes[0][axis:]
-    if not after:
-        parts = [part.reshape(*before, 1) for part in parts]
+    if not after or _core.is_tracing():  # There the reshape also checks sizes that depend on data.
+        parts = [part.reshape(*before, 1, *after) for part in parts]
     return _core.concat(parts, axis).reshape(*before, len(parts), *after)
+
+
+def check_part_count(operation: str, count: int) -> None:
+    """A tensor that is empty or broadcast can be cut into more views than any memory holds."""
+    if count > _MOST_PARTS:
+        raise InvalidValueError(f"{operation}: {count} parts are too many; the limit is {_MOST_PARTS}")
 
 
 def unstack(x: Operand, /, axis: int = 0) -> tuple[Tensor, ...]:
     """A view for each position along an axis, without that axis."""
     x = as_tensor(x)
     axis = axis_index("unstack", axis, x.ndim)
+    check_part_count("unstack", x.shape[axis])
     return tuple([x[along(axis, place)] for place in range(x.shape[axis])])
 
 
@@ -136,6 +157,7 @@ def split(x: Operand, /, indices_or_sections: Ints, axis: int = 0) -> list[Tenso
         (count,) = cuts
         if count <= 0 or length % count:
             raise InvalidValueError(f"split: axis {axis} of shape {x.shape} does not divide into {count} equal parts")
+        check_part_count("split", count)
         cuts = tuple(part * (length // count) for part in range(1, count))
     return [x[along(axis, slice(start, stop))] for start, stop in pairwise((0, *cuts, length))]
 
@@ -161,8 +183,12 @@ def roll(x: Operand, /, shift: Ints, axis: Axes = None) -> Tensor:
         raise InvalidValueError(f"roll: the shifts {shift} do not match the axes {axis}")
     for steps, each in zip(shifts, axes, strict=True):
         each = axis_index("roll", each, x.ndim)
-        cut = -steps % max(x.shape[each], 1)
-        x = _core.concat([x[along(each, slice(cut, None))], x[along(each, slice(cut))]], each)
+        length = x.shape[each]
+        if isinstance(length, TracedInt) or isinstance(steps, TracedInt):
+            x = _core.take(x, (_core.arange(length) - steps) % larger(length, 1), each)
+        else:
+            cut = -steps % max(length, 1)
+            x = _core.concat([x[along(each, slice(cut, None))], x[along(each, slice(cut))]], each)
     return x if axes else _core.copy(x)
 
 
@@ -182,7 +208,7 @@ def repeat(x: Operand, repeats: Operand, /, axis: int | None = None) -> Tensor:
     """Repeats each element along an axis; by default, of the flattened `x`. An array of counts is waited for."""
     x = as_tensor(x).reshape(-1) if axis is None else as_tensor(x)
     axis = axis_index("repeat", axis or 0, x.ndim)
-    if not isinstance(repeats, int | np.integer):
+    if not isinstance(repeats, int | np.integer | TracedInt):
         return _core.take(x, _repeated_positions(as_tensor(repeats), x.shape[axis]), axis)
     count = integer("repeat", repeats)
     if count < 0:
@@ -195,13 +221,14 @@ def repeat(x: Operand, repeats: Operand, /, axis: int | None = None) -> Tensor:
 def _repeated_positions(counts: Tensor, length: int) -> Tensor:
     if counts.dtype not in INTEGERS:
         raise DTypeError(f"repeat: the counts must be integers, not {counts.dtype.name}")
-    if counts.shape not in ((), (1,), (length,)):
+    if counts.shape not in ((), (length,), (1,)):
         raise InvalidValueError(f"repeat: counts of shape {counts.shape} do not suit an axis of size {length}")
     counts = _core.broadcast_to(cast(counts, int64), length)
     ends = _core.scan("sum", counts, 0)
-    if _core.reduce("sum", (counts < 0) | (ends < 0), None, False).item():
-        raise InvalidValueError("repeat: the counts must not be negative, and their sum must fit in int64")
-    return _core.searchsorted(ends, _core.arange(ends[-1].item() if length else 0), True)
+    is_sound = _core.reduce("sum", (counts < 0) | (ends < 0), None, False) == 0
+    problem = "repeat: the counts must not be negative, and their sum must fit in int64"
+    total = _core.require(_core.reduce("sum", counts, None, False), is_sound, problem)
+    return _core.searchsorted(ends, _core.arange(_core.measure(total)), True)
 
 
 def pad(x: Operand, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = None) -> Tensor:
@@ -227,7 +254,7 @@ def pad(x: Operand, /, pad_width: Any, mode: str = "constant", *, constant_value
 
 def _pair_per_axis(name: str, value: Any, x: Tensor) -> list[list[Any]]:
     try:
-        pairs: list[list[Any]] = np.broadcast_to(value, (x.ndim, 2)).tolist()
+        pairs: list[list[Any]] = np.broadcast_to(np.array(value, object), (x.ndim, 2)).tolist()
     except ValueError:
         raise InvalidValueError(f"pad: {name} {value} does not give a pair for each axis of shape {x.shape}") from None
     return pairs

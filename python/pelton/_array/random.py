@@ -9,6 +9,7 @@ from pelton._array.dtypes import INTEGERS, cast, finfo, float32, float64, iinfo,
 from pelton._array.elementwise import isfinite, log
 from pelton._array.searching import topk
 from pelton._core import DType, Tensor
+from pelton._jit.numbers import is_open
 from pelton.errors import DTypeError, IntegerOverflowError, InvalidValueError
 
 __all__ = [
@@ -71,7 +72,8 @@ def _holding(operation: str, dtype: DType | None, low: int, high: int) -> DType:
         least = -most
     else:
         least, most = (iinfo(dtype).min, iinfo(dtype).max) if dtype in INTEGERS else (0, 1)
-    if low < least or high - 1 > most:
+    # A size that is open is an int64.
+    if low < least or (not (is_open(high) and dtype is int64) and high - 1 > most):
         raise IntegerOverflowError(f"{operation}: {dtype.name} does not hold all integers from {low} to {high - 1}")
     return dtype
 
@@ -90,7 +92,7 @@ def randint(
         size, high = high, None
     if size is None:
         raise DTypeError("randint: needs a shape, as in randint(10, (3,)) or randint(1, 10, (3,))")
-    low, high = (0, integer("randint", low)) if high is None else (integer("randint", low), integer("randint", high))
+    low, high = (int(integer("randint", end)) for end in ((0, low) if high is None else (low, high)))
     if not -(1 << 63) <= low < high < 1 << 63:
         raise InvalidValueError(f"randint: needs low < high, both within int64, not {low} and {high}")
     dtype = _holding("randint", dtype, low, high)

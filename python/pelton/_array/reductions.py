@@ -14,12 +14,14 @@ from pelton._array.arguments import (
     axis_indices,
     axis_or_dim,
     integer,
+    may_be_empty,
     respelled,
 )
 from pelton._array.creation import as_tensor
 from pelton._array.dtypes import as_dtype, cast, widened
 from pelton._array.elementwise import exp, isclose, isfinite, log, promoted, sqrt, truth
 from pelton._core import DType, Tensor
+from pelton._jit.numbers import is_open
 from pelton.errors import DTypeError, InvalidValueError
 
 __all__ = [
@@ -76,13 +78,13 @@ def count_nonzero(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -
 def any(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether some element is not zero. False where there are none."""
     x = truth(x)
-    return truth(_core.reduce("sum" if 0 in x.shape else "max", x, axis, keepdims))
+    return truth(_core.reduce("sum" if may_be_empty(x) else "max", x, axis, keepdims))
 
 
 def all(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether no element is zero. True where there are none."""
     x = truth(x)
-    return truth(_core.reduce("prod" if 0 in x.shape else "min", x, axis, keepdims))
+    return truth(_core.reduce("prod" if may_be_empty(x) else "min", x, axis, keepdims))
 
 
 def allclose(a: Operand, b: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
@@ -102,7 +104,8 @@ def _variance(operation: str, x: Tensor, axis: Axes, correction: float, keepdims
     # Measured from one of its own elements, a constant has no variance at all, however its mean would round.
     x = x - x.detach()[tuple(slice(1 if each in axes else None) for each in range(x.ndim))]
     deviations = x - _core.reduce("mean", x, axes, True)
-    freedom = builtins.max(math.prod(x.shape[each] for each in axes) - float(correction), 0.0)
+    freedom = math.prod(x.shape[each] for each in axes) - float(correction)
+    freedom = (freedom + abs(freedom)) / 2 if is_open(freedom) else builtins.max(freedom, 0.0)
     return _core.reduce("sum", deviations * deviations, axes, keepdims) / freedom
 
 
@@ -118,12 +121,18 @@ def std(x: Operand, /, axis: Axes = None, *, correction: float = 0.0, keepdims: 
     return cast(power_flat_at_zero(_variance("std", x, axis, correction, keepdims), 0.5), dtype)
 
 
+def never_empty(x: Tensor, axes: tuple[int, ...], filler: float) -> Tensor:
+    """For a maximum: `x`, with one more element on each of the axes that may have none."""
+    widths = [(0, int(axis in axes and (is_open(size) or size == 0))) for axis, size in enumerate(x.shape)]
+    return _core.pad(x, widths, "constant", filler) if (0, 1) in widths else x
+
+
 def logsumexp(x: Operand, /, axis: Axes = None, keepdims: bool = False, **spellings: Unpack[Spellings]) -> Tensor:
     """`log(sum(exp(x)))`, without overflow on the way."""
     axis, keepdims = respelled("logsumexp", axis, keepdims, spellings)
     x, dtype = widened(as_tensor(x))
     axes = axis_indices("logsumexp", axis, x.ndim)
-    peak = _core.reduce("sum" if 0 in x.shape else "max", x.detach(), axes, True)
+    peak = _core.reduce("max", never_empty(x.detach(), axes, -math.inf), axes, True)
     peak = _core.where(isfinite(peak), peak, 0.0)
     total = _core.reduce("sum", exp(x - peak), axes, keepdims)
     return cast(log(total) + peak.reshape(total.shape), dtype)
@@ -181,6 +190,6 @@ def diff(
     if len(parts) > 1 or n == 0:
         x = _core.concat([part if part.ndim else _core.broadcast_to(part, edge) for part in parts], axis)
     difference = "not_equal" if x.dtype.name == "bool" else "subtract"
-    for _ in range(builtins.min(n, x.shape[axis] + 1)):
+    for _ in range(n if is_open(x.shape[axis]) else builtins.min(n, x.shape[axis] + 1)):
         x = _core.binary(difference, x[along(axis, slice(1, None))], x[along(axis, slice(-1))])
     return x

@@ -8,6 +8,7 @@ from pelton._array.arguments import Operand, axis_index, axis_or_dim, integer
 from pelton._array.creation import as_tensor
 from pelton._array.elementwise import promoted, truth
 from pelton._core import Tensor
+from pelton._jit.numbers import is_open, known, larger, surely_equal
 from pelton.errors import InvalidValueError
 
 __all__ = ["argmax", "argmin", "argsort", "nonzero", "searchsorted", "sort", "take", "take_along_axis", "topk"]
@@ -55,8 +56,8 @@ def nonzero(x: Operand, /) -> tuple[Tensor, ...]:
         raise InvalidValueError("nonzero: a 0-d tensor has no coordinates; reshape it to (1,) first")
     positions, coordinates = _core.flat_nonzero(x), []
     for size in x.shape[:0:-1]:
-        coordinates.append(positions % max(size, 1))
-        positions = positions // max(size, 1)
+        coordinates.append(positions % larger(size, 1))
+        positions = positions // larger(size, 1)
     return (positions, *reversed(coordinates))
 
 
@@ -100,9 +101,9 @@ def topk(
     """
     x, k = as_tensor(x), integer("topk", k)
     axis = axis_index("topk", axis_or_dim("topk", axis, dim, -1), x.ndim)
-    if not 0 <= k <= x.shape[axis]:
+    if known(lambda: not 0 <= k <= x.shape[axis]):
         raise InvalidValueError(f"topk: cannot take {k} values from axis {axis} of shape {x.shape}")
-    if k == 1 and largest:
+    if surely_equal(k, 1) and largest:
         indices = _core.arg_reduce("max", x, axis, True)
     else:
         indices = _core.copy(_first_in_order(x.detach().swapaxes(axis, -1), k, largest).swapaxes(axis, -1))
@@ -116,8 +117,8 @@ def _first_in_order(x: Tensor, k: int, descending: bool) -> Tensor:
     remainder, so only those are sorted.
     """
     *batch, length = x.shape
-    if k == 0 or length < 4 * _BLOCK * max(k, 16):
-        return _core.argsort(x, -1, descending)[..., :k]
+    if is_open(length) or is_open(k) or k == 0 or length < 4 * _BLOCK * max(k, 16):
+        return _core.argsort(x, -1, descending)[..., :k].reshape(*batch, k)
     count = length // _BLOCK
     winners = _winners(x[..., : count * _BLOCK].reshape(*batch, count, _BLOCK), descending)
     starts = sort(_first_in_order(winners, k, descending)) * _BLOCK

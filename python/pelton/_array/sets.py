@@ -6,10 +6,11 @@ from pelton import _core
 from pelton._array import dtypes
 from pelton._array.arguments import Operand
 from pelton._array.creation import as_tensor
-from pelton._array.elementwise import minimum, promoted
+from pelton._array.elementwise import promoted
 from pelton._array.reductions import diff
 from pelton._array.searching import sort
 from pelton._core import Tensor
+from pelton._jit.numbers import smaller
 
 __all__ = ["isin", "unique_all", "unique_counts", "unique_inverse", "unique_values"]
 
@@ -39,7 +40,7 @@ class _Runs:
         self._shape, self._size = x.shape, flat.shape[0]
         self._order = _core.argsort(flat, 0, False)
         ordered = _core.take(flat.detach(), self._order, 0)
-        first = _core.full(min(self._size, 1), True, dtypes.bool)
+        first = _core.full(smaller(self._size, 1), True, dtypes.bool)
         self._is_start = _core.concat([first, ordered[1:] != ordered[:-1]], 0)
         self._starts = _core.flat_nonzero(self._is_start)
         self.indices = _core.take(self._order, self._starts, 0)
@@ -80,7 +81,7 @@ def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Tensor:
     """Whether each element of `x1` is somewhere in `x2`; with `invert`, whether it is not."""
     elements, members = promoted(x1, x2)
     members = sort(members.detach().reshape(-1))
-    if members.shape == (0,):
-        return _core.full(elements.shape, bool(invert), dtypes.bool)
-    nearest = _core.take(members, minimum(_core.searchsorted(members, elements, False), members.shape[0] - 1), 0)
-    return nearest != elements if invert else nearest == elements
+    places = _core.searchsorted(members, elements, False)
+    nearest = _core.take(_core.pad(members, [(0, 1)], "constant", False), places, 0)
+    is_member = (nearest == elements) & (places < members.shape[0])
+    return ~is_member if invert else is_member

@@ -37,7 +37,7 @@ def host_callback(fn: Callable[..., Any], result: Spec | Sequence[Spec] | None, 
     if not all(isinstance(spec, Spec) for spec in specs):
         raise DTypeError(f"host_callback: result must be a pelton.Spec, a tuple of them, or None, not {result!r}")
     leaves, structure = _tree.flatten(args)
-    is_open = [isinstance(leaf, Tensor | numbers.TracedInt | numbers.TracedFloat) for leaf in leaves]
+    is_open = [isinstance(leaf, Tensor) or numbers.is_open(leaf) for leaf in leaves]
     is_number = [not isinstance(leaf, Tensor) for leaf, opened in zip(leaves, is_open, strict=True) if opened]
     tensors = [
         leaf if isinstance(leaf, Tensor) else numbers.as_tensor(leaf)

@@ -20,6 +20,7 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], /
     """
     _check_callable("cond", if_true, if_false)
     structures: list[_tree.Structure] = []
+    outcomes: list[list[Tensor]] = []
 
     def branch(function: Callable[..., Any]) -> Callable[[], list[Tensor]]:
         def run() -> list[Tensor]:
@@ -27,7 +28,8 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], /
                 leaves, structure = _tree.flatten(function(*args))
             structures.append(structure)
             _check_nesting("cond: the branches return", structures[0], structure)
-            return [_as_tensor("cond", leaf) for leaf in leaves]
+            outcomes.append([_as_tensor("cond", leaf) for leaf in leaves])
+            return [*map(_in_shape_of, outcomes[-1], outcomes[0])]
 
         return run
 
@@ -55,7 +57,10 @@ def while_loop(cond: Callable[[_State], Any], body: Callable[[_State], _State], 
         with session.region():
             results, nesting = _tree.flatten(body(_tree.unflatten(structure, tensors)))
         _check_nesting("while_loop: the body takes and returns", structure, nesting)
-        return [_as_tensor("while_loop", new, old.dtype) for new, old in zip(results, tensors, strict=True)]
+        return [
+            _in_shape_of(_as_tensor("while_loop", new, old.dtype), old)
+            for new, old in zip(results, tensors, strict=True)
+        ]
 
     last = _core.while_loop(goes_on, step, [_as_tensor("while_loop", leaf) for leaf in leaves])
     return _tree.unflatten(structure, last)  # type: ignore[no-any-return]
@@ -67,6 +72,12 @@ def _as_tensor(operation: str, value: Any, beside: DType | None = None) -> Tenso
     if not numbers.is_number(value) and not hasattr(value, "__array__"):
         raise DTypeError(f"{operation}: takes tensors and numbers, not {type(value).__name__}")
     return asarray(value, dtype=beside if beside is not None and beside.is_floating_point else None)
+
+
+def _in_shape_of(x: Tensor, model: Tensor) -> Tensor:
+    """Open sizes can be equal where algebra does not show it. Comparing them makes the trace rely on that."""
+    is_proven = all(map(numbers.surely_equal, x.shape, model.shape))
+    return x if is_proven or not _core.is_tracing() or x.shape != model.shape else x.reshape(model.shape)
 
 
 def _check_callable(operation: str, *functions: object) -> None:

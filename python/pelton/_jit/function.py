@@ -4,6 +4,7 @@ import functools
 import warnings
 from collections import deque
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, overload
 
 from pelton import _core, _tree
@@ -20,7 +21,7 @@ TRACES_BEFORE_WARNING = 10
 
 
 class CompiledFunction:
-    """What `jit` returns. It is called like the function, or the module, whose other attributes it also shows."""
+    """What `jit` returns. It is called like the function, whose other attributes it also shows."""
 
     def __init__(self, function: Callable[..., Any], dynamic: Dynamic | None) -> None:
         if not callable(function):
@@ -83,20 +84,21 @@ class CompiledFunction:
     def _search(
         self, leaves: list[Any], structure: _tree.Structure, use: Callable[[Trace], Any]
     ) -> tuple[Trace, Any] | str:
-        """On a miss, the reason: that of the latest trace that had the same Python arguments, if there is one."""
-        cache, far, near = self._cache, None, None
+        """On a miss, the reason: that of the closest trace, or of the latest among equally close ones."""
+        cache, far, near = self._cache, list[list[str]](), None
         for entry in cache:
             if (trace := entry._trace) is None:
                 continue
-            if reason := trace.signature.difference(leaves, structure) or trace.mode_difference():
-                far = far or reason
+            if reasons := trace.differences(leaves, structure):
+                far.append(reasons)
             elif isinstance(outcome := use(trace), Exception):
                 near = near or str(outcome)
             else:
                 if entry is not cache[0]:
                     self._cache = [entry, *(other for other in self._cache if other is not entry)]
                 return trace, outcome
-        return near or far or "the first call"
+        closest = min(far, key=len) if far else ["the first call"]
+        return near or ", and ".join(closest)
 
     def _count(self, reason: str) -> None:
         self._traces += 1
@@ -118,10 +120,41 @@ class CompiledFunction:
         return getattr(self._function, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledFunction, (self._function, self._parameters.dynamic)
+        return jit, (self._function, self._parameters.dynamic)
 
     def __repr__(self) -> str:
         return f"jit({getattr(self._function, '__qualname__', type(self._function).__name__)})"
+
+
+class _CompiledModule(CompiledFunction):
+    """It passes for its module, so that another can hold it as a child and find its parameters."""
+
+    _OWN = ("_function", "_parameters", "_cache", "_growth", "_reasons", "_traces")
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._function)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._OWN or name.startswith("__"):
+            raise AttributeError(name)
+        found = getattr(self._function, name)
+        if not isinstance(found, MethodType):
+            return found
+
+        @functools.wraps(found)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            """`jit(module).eval()` is still compiled."""
+            result = found(*args, **kwargs)
+            return self if result is self._function else result
+
+        return method
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._OWN or name.startswith("__"):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._function, name, value)
 
 
 class _Method:
@@ -153,5 +186,5 @@ def jit(fn: Callable[..., Any] | None = None, dynamic: Dynamic | None = None) ->
     calls of one trace: axes of a tensor, as in `{"x": {0: "batch"}}`, or an int, as in `{"position": "p"}`.
     """
     if fn is None:
-        return lambda function: CompiledFunction(function, dynamic)
-    return CompiledFunction(fn, dynamic)
+        return lambda function: jit(function, dynamic)
+    return (_CompiledModule if isinstance(fn, Module) else CompiledFunction)(fn, dynamic)

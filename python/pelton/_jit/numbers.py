@@ -14,6 +14,7 @@ from typing import Any
 from pelton import _core
 from pelton._core import DType, Tensor
 from pelton._jit import session
+from pelton.errors import ExecutionError
 
 _FLOAT64, _INT64 = _core.DTYPES["float64"], _core.DTYPES["int64"]
 _Operation = Callable[[Any, Any], Any]
@@ -79,7 +80,7 @@ class TracedFloat:
     def as_tensor(self, dtype: DType) -> Tensor:
         if self._build is not None:
             return _core.astype(self._build(), dtype)
-        return session.computed(lambda: _core.full((), float(self.value()), dtype))
+        return session.computed(lambda: [self.value()], lambda values: _core.full((), values[0], dtype))
 
     def _read(self, convert: Callable[[Any], Any]) -> Any:
         def question() -> Any:
@@ -134,9 +135,40 @@ class TracedFloat:
         return self._map(abs)
 
 
+OPEN_TYPES = (TracedInt, TracedFloat)
+
+
 def is_number(value: Any) -> bool:
     """Open ones count, too."""
     return isinstance(value, numbers.Real)
+
+
+def is_open(number: object) -> bool:
+    return isinstance(number, OPEN_TYPES)
+
+
+# Unlike the built-ins and the comparisons, these three leave the trace good for every size.
+
+
+def larger(a: int, b: int) -> int:
+    return _core.combine_sizes("maximum", a, b) if is_open(a) or is_open(b) else max(a, b)
+
+
+def smaller(a: int, b: int) -> int:
+    return _core.combine_sizes("minimum", a, b) if is_open(a) or is_open(b) else min(a, b)
+
+
+def surely_equal(a: int, b: int) -> bool:
+    gap = a - b
+    return not is_open(gap) and gap == 0
+
+
+def known(condition: Callable[[], bool]) -> bool:
+    """For checks. A condition on a size that depends on data is false here, and left to the shape rules of the run."""
+    try:
+        return condition()
+    except ExecutionError:
+        return False
 
 
 def present(number: Any) -> Any:

@@ -1,7 +1,8 @@
 """What the trace in progress collects from code that runs inside it: optimizers, numbers and callbacks."""
 
 import threading
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,8 @@ from pelton._core import Tensor
 class Session:
     # Takes a new look at an owner's attributes, which have changed outside the trace.
     refresh: Callable[[object], None]
+    # Whether an owner was made during the trace.
+    is_new: Callable[[object], bool]
     # Hidden inputs that Python makes anew for each call, by position.
     computed: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
     # Each has a question, the answer that the trace relies on, and what the question is about.
@@ -34,13 +37,23 @@ def active() -> Session | None:
     return current.session if _core.is_tracing() else None
 
 
-def computed(make: Callable[[], Tensor]) -> Tensor:
-    """`make()`. In a trace it is a hidden input, for which `make` runs before each call."""
+def computed(numbers: Callable[[], Iterable[Any]], make: Callable[[list[float]], Tensor]) -> Tensor:
+    """`make(numbers())`. In a trace it is a hidden input, which is made again for a call if the numbers differ."""
     session = active()
     if session is None:
-        return make()
-    tensor, position = _core.trace_argument(_core.outside_trace(make), ())
-    session.computed[position] = make
+        return make([*map(float, numbers())])
+    latest: dict[bytes, Tensor] = {}
+
+    def present() -> Tensor:
+        values = [*map(float, numbers())]
+        bits = array("d", values).tobytes()
+        if (tensor := latest.get(bits)) is None:
+            latest.clear()
+            tensor = latest[bits] = make(values)
+        return tensor
+
+    tensor, position = _core.trace_argument(_core.outside_trace(present), ())
+    session.computed[position] = present
     return tensor
 
 
@@ -59,8 +72,10 @@ def region() -> Iterator[None]:
 
 
 def create_state(owner: object, create: Callable[[], None]) -> None:
-    """Calls `create`, which gives `owner` new tensors. A trace takes them as having been there before it began."""
+    """Calls `create`, which gives `owner` new tensors. To a trace they are as old as their owner."""
     session = active()
-    _core.outside_trace(create)
-    if session is not None:
+    if session is None or session.is_new(owner):
+        create()
+    else:
+        _core.outside_trace(create)
         session.refresh(owner)

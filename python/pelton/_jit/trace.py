@@ -68,12 +68,14 @@ class Trace:
     rebindings: list[Rebinding] = field(default_factory=list)
     _snapshot: Snapshot | None = None
 
-    def mode_difference(self) -> str | None:
+    def differences(self, leaves: list[Any], structure: _tree.Structure) -> list[str]:
+        """How the Python arguments and the modes of a call do not suit the trace."""
+        found = [difference] if (difference := self.signature.difference(leaves, structure)) else []
         if self.modes[0] is not _core.is_grad_enabled():
-            return f"grad mode was turned {'off, by no_grad' if self.modes[0] else 'on'}"
+            found.append(f"grad mode was turned {'off, by no_grad' if self.modes[0] else 'on'}")
         if self.modes[1] is not _core.get_autocast():
-            return f"the autocast mode changed from {self.modes[1] or 'off'} to {_core.get_autocast() or 'off'}"
-        return None
+            found.append(f"the autocast mode changed from {self.modes[1] or 'off'} to {_core.get_autocast() or 'off'}")
+        return found
 
     def state(self, strict: bool) -> list[Any] | str:
         """The tensors by position, arguments aside, or how Python's state no longer suits the trace.

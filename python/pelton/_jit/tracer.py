@@ -18,7 +18,7 @@ def trace_call(
 ) -> Trace:
     """The caller holds `Locks.state`."""
     watcher, signature, results = Watcher(growth), Signature(structure), Results(None, [])
-    collected, outer = session.Session(watcher.refresh), session.current.session
+    collected, outer = session.Session(watcher.refresh, watcher.is_new), session.current.session
     modes = (_core.is_grad_enabled(), _core.get_autocast())
     rebindings: list[Rebinding] = []
 
@@ -36,7 +36,7 @@ def trace_call(
 
     session.current.session = collected
     try:
-        with watcher.watching():
+        with watcher.watching(leaves):
             program, tensors = _core.trace_function(run)
     finally:
         session.current.session = outer
@@ -74,7 +74,7 @@ def _split_results(returned: list[Any], kinds: list[Any]) -> list[Tensor]:
         if isinstance(leaf, Tensor):
             kinds.append("tensor")
             tensors.append(leaf)
-        elif isinstance(leaf, numbers.TracedInt | numbers.TracedFloat):
+        elif numbers.is_open(leaf):
             kinds.append("number")
             tensors.append(numbers.as_tensor(leaf))
         else:

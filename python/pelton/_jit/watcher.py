@@ -1,10 +1,12 @@
-"""Sees which attributes of modules and optimizers a trace reads and assigns, and undoes the assignments afterwards.
+"""Sees which attributes a trace reads and assigns, and undoes the assignments afterwards.
 
+It watches modules, optimizers, and objects of the classes that the user's own arguments have.
 Attribute access is intercepted only while a trace runs, so that eager code pays nothing for it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from enum import Enum
 from typing import Any, TypeAlias
 
 from pelton import _core, _tree
@@ -56,9 +58,10 @@ class Watcher:
         self._names_by_size: dict[int, str] = {}
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, arguments: Iterable[object]) -> Iterator[None]:
         """One thread at a time may do this."""
-        undo = [_intercept(cls, name, self._note) for cls in (Module, Optimizer) for name in _INTERCEPTED]
+        classes = {Module, Optimizer, *(type(argument) for argument in arguments if _is_plain_object(argument))}
+        undo = [_intercept(cls, name, self._note) for cls in classes for name in _INTERCEPTED]
         try:
             yield
         finally:
@@ -70,12 +73,15 @@ class Watcher:
     def _note(self, method: str, owner: object, name: str = "", value: Any = MISSING) -> None:
         if method == "__init__":
             self._newborn[id(owner)] = owner
-        if id(owner) in self._newborn or name.startswith("__"):
+        if self.is_new(owner) or name.startswith("__"):
             return
         if (id(owner), name) not in self._seen:
             self._watch(owner, name, is_read=method != "__setattr__")
         if method != "__getattribute__":
             _check_outside_regions(self._seen[id(owner), name].place, value)
+
+    def is_new(self, owner: object) -> bool:
+        return id(owner) in self._newborn
 
     def _watch(self, owner: object, name: str, is_read: bool) -> None:
         place = Place(owner, name, name == "param_groups" and issubclass(type(owner), Optimizer))
@@ -139,6 +145,14 @@ class Watcher:
 
 
 _INTERCEPTED = ("__getattribute__", "__setattr__", "__delattr__", "__init__")
+_IMMUTABLE_TYPE = 1 << 8
+
+
+def _is_plain_object(value: object) -> bool:
+    """One of a class written in Python, which counts as the same argument whatever its attributes become."""
+    cls = type(value)
+    is_open = hasattr(value, "__dict__") and not cls.__flags__ & _IMMUTABLE_TYPE and cls.__eq__ is object.__eq__
+    return is_open and not isinstance(value, Module | Optimizer | Enum | type)
 
 
 def _intercept(cls: type, method: str, note: Callable[..., None]) -> Callable[[], None]:

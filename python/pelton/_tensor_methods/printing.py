@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pelton import _core
 from pelton._array.arguments import along
 from pelton._array.dtypes import PYTHON_DTYPES, float32
 from pelton._core import Tensor
@@ -14,6 +15,8 @@ _PREFIX = "Tensor("
 
 
 def describe(x: Tensor) -> str:
+    if _core.is_tracing():
+        return f"{_PREFIX}shape={x.shape}, dtype={x.dtype.name}, traced)"
     options = np.get_printoptions()
     is_large = x.size > options["threshold"]
     facts = [f"shape={x.shape}"] if is_large or (x.size == 0 and x.ndim > 1) else []

@@ -8,25 +8,19 @@ exception is `x.var()` and `x.std()` without arguments, which are NumPy's, like 
 import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any, Literal, Self, Unpack, overload
+from typing import Any, Literal, Unpack, cast, overload
 
 from pelton import _core
 from pelton._array import manipulation, reductions, searching
 from pelton._array.arguments import Axes, Ints, Spellings, axis_index, axis_indices, integers, respelled, spread
 from pelton._array.searching import ValuesAndIndices
 from pelton._core import DType, Tensor
+from pelton._jit.numbers import TracedInt
 from pelton.errors import DTypeError, InvalidValueError
 
 
-class Size(int):
-    """The number of elements, as in NumPy. Called, it gives the shape or one of its sizes, as in PyTorch."""
-
+class _GivesShape:
     _shape: tuple[int, ...]
-
-    def __new__(cls, shape: tuple[int, ...]) -> Self:
-        size = super().__new__(cls, math.prod(shape))
-        size._shape = shape
-        return size
 
     @overload
     def __call__(self) -> tuple[int, ...]: ...
@@ -35,8 +29,16 @@ class Size(int):
     def __call__(self, dim: int | None = None) -> int | tuple[int, ...]:
         return self._shape if dim is None else self._shape[axis_index("size", dim, len(self._shape))]
 
+
+class Size(_GivesShape, int):
+    """The number of elements, as in NumPy. Called, it gives the shape or one of its sizes, as in PyTorch."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
+
+
+class _OpenSize(_GivesShape, TracedInt):
+    pass
 
 
 def _ambiguous(call: str, remedy: str) -> DTypeError:
@@ -100,7 +102,11 @@ class SharedNames:
     @property
     def size(self: Tensor) -> Size:
         """The number of elements. `x.size()` is the shape, and `x.size(0)` its first entry."""
-        return Size(self.shape)
+        shape = self.shape
+        count: Any = math.prod(shape)
+        size = _OpenSize(count._expression) if isinstance(count, TracedInt) else Size(count)
+        size._shape = shape
+        return cast(Size, size)
 
     def max(
         self: Tensor, *unnamed: Axes, axis: Axes = None, keepdims: bool = False, **others: Unpack[Spellings]
@@ -148,7 +154,9 @@ class SharedNames:
             if sum(sizes) == length and all(size >= 0 for size in sizes):
                 return tuple(manipulation.split(self, list(accumulate(sizes[:-1])), dim))
         elif sizes[0] > 0 or sizes[0] == length:
-            return tuple(manipulation.split(self, range(sizes[0], length, sizes[0] or 1), dim))
+            count = -(-length // sizes[0]) if sizes[0] else 1
+            manipulation.check_part_count("split", count)
+            return tuple(manipulation.split(self, [part * sizes[0] for part in range(1, count)], dim))
         raise InvalidValueError(f"split: cannot cut axis {dim} of shape {self.shape} into parts of size {split_size}")
 
     def sort(

@@ -11,6 +11,7 @@ from pelton._array import creation, dtypes, elementwise, manipulation, products,
 from pelton._array.arguments import Axes, DeviceLike, Ints, Number, Operand, along, axis_index, check_device, spread
 from pelton._array.dtypes import as_dtype, cast, widened
 from pelton._core import Device, DType, Tensor
+from pelton._jit.numbers import is_open, surely_equal
 from pelton._tensor_methods.numpy_style import reduction_method
 from pelton.errors import DTypeError, InvalidValueError
 
@@ -157,7 +158,7 @@ class TorchMethods:
         """A view broadcast to a shape, in which -1 keeps an axis's size."""
         shape = list(spread("expand", sizes))
         for axis in range(-min(self.ndim, len(shape)), 0):
-            shape[axis] = self.shape[axis] if shape[axis] == -1 else shape[axis]
+            shape[axis] = self.shape[axis] if surely_equal(shape[axis], -1) else shape[axis]
         return _core.broadcast_to(self, shape)
 
     def expand_as(self: Tensor, other: Tensor) -> Tensor:
@@ -177,6 +178,8 @@ class TorchMethods:
         if chunks < 1:
             raise InvalidValueError(f"chunk: cannot make {chunks} parts")
         length = self.shape[axis_index("chunk", dim, self.ndim)]
+        if not length:
+            manipulation.check_part_count("chunk", chunks)
         return self.split(-(-length // chunks) if length else [0] * chunks, dim)
 
     def unbind(self: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
@@ -301,9 +304,9 @@ class TorchMethods:
 
 
 def scaled(value: Operand, factor: Number) -> Operand:
-    if factor == 1:
+    if not is_open(factor) and factor == 1:
         return value
-    return value * factor if isinstance(value, int | float) else _core.binary("multiply", value, factor)
+    return value * factor if isinstance(value, dtypes.PYTHON_NUMBERS) else _core.binary("multiply", value, factor)
 
 
 class Conversions:

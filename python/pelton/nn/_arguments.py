@@ -1,11 +1,12 @@
 """Checks and conversions of the arguments that many layers share."""
 
-import operator
 from collections.abc import Collection, Sequence
 from typing import TypeAlias
 
 from pelton import _core
+from pelton._array.arguments import integers
 from pelton._core import Tensor
+from pelton._jit.numbers import known
 from pelton.errors import DTypeError, InvalidValueError
 
 # One number for every spatial axis, or one for each.
@@ -18,7 +19,7 @@ def per_axis(operation: str, name: str, value: Sizes, axes: int) -> tuple[int, .
     if type(value) is tuple and len(value) == axes:
         return value
     try:
-        values = tuple(map(operator.index, value if isinstance(value, Sequence) else (value,)))
+        values = integers(operation, list(value) if isinstance(value, Sequence) else [value])
     except TypeError:
         raise DTypeError(f"{operation}: {name} must be an integer or {axes} of them, not {value!r}") from None
     if len(values) not in (1, axes):
@@ -43,7 +44,7 @@ def check_positive(operation: str, **values: float) -> None:
 
 
 def check_shape(operation: str, name: str, x: Tensor, *shapes: tuple[int, ...]) -> None:
-    if x.shape not in shapes:
+    if known(lambda: x.shape not in shapes):
         raise InvalidValueError(f"{operation}: {name} must have shape {' or '.join(map(str, shapes))}, not {x.shape}")
 
 

@@ -5,6 +5,7 @@ import math
 import pelton as pt
 from pelton import _core
 from pelton._core import Device, DType, Tensor, where
+from pelton._jit.numbers import larger
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.nn import init
 from pelton.nn._arguments import check_positive, check_probability, check_shape, in_dtype_of, widened
@@ -71,7 +72,7 @@ def _attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, scale: f
         raise InvalidValueError(
             f"{_SDPA}: the query {query.shape} and the key {key.shape} must be (..., length, width) of one width"
         )
-    products = (query * (max(query.shape[-1], 1) ** -0.5 if scale is None else scale)) @ key.swapaxes(-1, -2)
+    products = (query * (larger(query.shape[-1], 1) ** -0.5 if scale is None else scale)) @ key.swapaxes(-1, -2)
     scores = widened(products)
     if causal:
         scores = where(_future(*scores.shape[-2:]), -math.inf, scores)

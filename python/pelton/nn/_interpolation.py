@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from pelton import _core
 from pelton._core import DType, Tensor, where
+from pelton._jit.numbers import is_open, surely_equal
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.nn._arguments import FLOAT32, INT64, Sizes, check_choice, in_dtype_of, per_axis, widened
 from pelton.nn._module import Module
@@ -70,14 +71,20 @@ def _geometry(
         factors = list(scale_factor) if isinstance(scale_factor, Sequence) else [scale_factor] * len(space)
         if len(factors) != len(space) or not all(map(math.isfinite, factors)):
             raise InvalidValueError(f"interpolate: the scale_factor {scale_factor} does not suit shape {x.shape}")
-        sizes = tuple(math.floor(old * factor) for old, factor in zip(space, factors, strict=True))
+        sizes = tuple(_scaled(old, factor) for old, factor in zip(space, factors, strict=True))
     else:
         raise InvalidValueError("interpolate: give either size, or scale_factor with or without recompute_scale_factor")
-    if min(*sizes, *space) <= 0:
+    if any(size <= 0 for size in (*sizes, *space)):
         raise InvalidValueError(f"interpolate: spatial sizes must be positive, but {space} would become {sizes}")
     if factors is None or recompute:
         return sizes, [old / new for old, new in zip(space, sizes, strict=True)]
     return sizes, [1 / factor for factor in factors]
+
+
+def _scaled(size: int, factor: float) -> int:
+    """Where the product is exact, as by 2 or 0.75, integers give it too, and keep a size open."""
+    numerator, denominator = float(factor).as_integer_ratio()
+    return size * numerator // denominator if max(numerator, denominator) <= 1 << 16 else math.floor(size * factor)
 
 
 def _ramp(count: int, dtype: DType) -> Tensor:
@@ -86,9 +93,10 @@ def _ramp(count: int, dtype: DType) -> Tensor:
 
 def _nearest(x: Tensor, axis: int, count: int, step: float, exact: bool) -> Tensor:
     size = x.shape[axis]
-    if count % size == 0 and step == size / count:
+    copies = 0 if is_open(step) else round(1 / step)
+    if copies and step == 1 / copies and surely_equal(count, size * copies):
         before, after = x.shape[:axis], x.shape[axis + 1 :]
-        repeated = _core.broadcast_to(x.reshape(*before, size, 1, *after), (*before, size, count // size, *after))
+        repeated = _core.broadcast_to(x.reshape(*before, size, 1, *after), (*before, size, copies, *after))
         return _core.snapshot(repeated.reshape(*before, count, *after))  # No view, so that it can be changed.
     # PyTorch rounds the positions to float32, which decides the pixel at a boundary.
     positions = (_ramp(count, FLOAT32) + (0.5 if exact else 0.0)) * step

@@ -5,6 +5,7 @@ import warnings
 from pelton import _core
 from pelton._array.creation import as_tensor
 from pelton._core import Tensor, where
+from pelton._jit.numbers import known, larger
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.nn._activations import logsigmoid, relu
 from pelton.nn._arguments import (
@@ -52,7 +53,7 @@ def _class_axis(operation: str, input: Tensor, weight: Tensor | None) -> int:
 
 def _labels(operation: str, input: Tensor, target: Tensor, axis: int) -> Tensor:
     expected = input.shape[:axis] + input.shape[axis + 1 :]
-    if target.shape != expected:
+    if known(lambda: target.shape != expected):
         check_shape(operation, f"for an input of shape {input.shape}, the target", target, expected)
     if target.dtype is INT64:
         return target
@@ -113,7 +114,7 @@ def cross_entropy(
     check_probability("cross_entropy", "label_smoothing", label_smoothing)
     log_probabilities = _core.softmax(_precise(input), axis, True)
     weighted = log_probabilities if weight is None else log_probabilities * along_channels(weight, input)
-    spread = label_smoothing / max(input.shape[axis], 1)
+    spread = label_smoothing / larger(input.shape[axis], 1)
     if soft:
         return _reduce(
             "cross_entropy", -_sum(weighted * (_precise(target) * (1 - label_smoothing) + spread), axis), reduction
@@ -195,7 +196,7 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
 
 def _error(operation: str, input: Tensor, target: Tensor) -> Tensor:
     error = _precise(input) - _precise(target)
-    if input.shape != target.shape:
+    if known(lambda: input.shape != target.shape):
         warnings.warn(
             f"{operation}: the input {input.shape} and the target {target.shape} were broadcast to {error.shape}, "
             "which is seldom meant; give them the same shape",

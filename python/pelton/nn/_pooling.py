@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from pelton import _core
 from pelton._core import Tensor, where
+from pelton._jit.numbers import is_open, larger, surely_equal
 from pelton.errors import InvalidValueError
 from pelton.nn._arguments import Sizes, batched_like, in_dtype_of, per_axis, widened, with_batch
 
@@ -65,15 +66,15 @@ def _output_sizes(name: str, x: Tensor, output_size: OutputSize) -> tuple[int, .
     if isinstance(wanted, Sequence) and len(wanted) == len(space):
         wanted = [old if new is None else new for old, new in zip(space, wanted, strict=True)]
     sizes = per_axis(name, "output_size", wanted, len(space))
-    if 0 in space or min(sizes) < 0:
+    if 0 in space or any(size < 0 for size in sizes):
         raise InvalidValueError(f"{name}: an input of shape {x.shape} cannot be pooled to {sizes}")
     return sizes
 
 
 def _adaptive_windows(size: int, count: int) -> tuple[Tensor, Tensor]:
     """The positions in each of `count` windows over an axis, and each one's end, which the positions may pass."""
-    window, parts = _core.arange(count)[:, None], max(count, 1)
-    longest = size // parts + (2 if size % parts else 0)
+    window, parts = _core.arange(count)[:, None], larger(count, 1)
+    longest = size // parts + (0 if surely_equal(size % parts, 0) else 2)
     return window * size // parts + _core.arange(longest), ((window + 1) * size + parts - 1) // parts
 
 
@@ -81,9 +82,10 @@ def _adaptive_avg_pool(axes: int, x: Tensor, output_size: OutputSize) -> Tensor:
     name = f"adaptive_avg_pool{axes}d"
     y = with_batch(name, x, axes)
     sizes = _output_sizes(name, y, output_size)
-    if sizes == (1,) * axes:
+    if all(surely_equal(size, 1) for size in sizes):
         return batched_like(_core.reduce("mean", y, tuple(range(2, y.ndim)), True), x)
-    if all(new and old % new == 0 for old, new in zip(y.shape[2:], sizes, strict=True)):
+    is_known = not any(map(is_open, y.shape[2:] + sizes))
+    if is_known and all(new and old % new == 0 for old, new in zip(y.shape[2:], sizes, strict=True)):
         return _avg_pool(
             axes, x, [old // new for old, new in zip(y.shape[2:], sizes, strict=True)], None, 0, False, True, None
         )

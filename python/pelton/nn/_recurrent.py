@@ -1,12 +1,14 @@
 """Recurrent layers and their cells."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import pelton as pt
 from pelton import _core
 from pelton._core import Device, DType, Tensor
+from pelton._jit.numbers import is_open
+from pelton._jit.scan import scan
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.nn import init
 from pelton.nn._activations import relu, sigmoid, tanh
@@ -241,14 +243,22 @@ class _Layers(_Recurrent):
 
     def _scan(self, x: Tensor, state: _State, suffix: str) -> tuple[Tensor, _State]:
         """One layer in one direction, over (length, batch, width)."""
-        step, (weight, bias) = _MODES[self.mode][1], self._affine(f"hh{suffix}")
-        projection = getattr(self, f"weight_hr{suffix}", None)
+        gates, weights = _MODES[self.mode][1], (*self._affine(f"hh{suffix}"), getattr(self, f"weight_hr{suffix}", None))
+
+        def step(fresh: Tensor, state: _State, weights: Sequence[Any]) -> _State:
+            weight, bias, projection = weights
+            state = gates(fresh, _core.linear(state[0], weight, bias), state)
+            return state if projection is None else (_core.linear(state[0], projection, None), *state[1:])
+
         order = slice(None, None, -1 if suffix.endswith("reverse") else 1)
+        inputs = _core.linear(x, *self._affine(f"ih{suffix}"))
+        if is_open(x.shape[0]):
+            # The first step settles the dtypes of the state, which a loop must keep.
+            states = scan(step, step(inputs[order][0], state, weights), inputs[order][1:], weights)
+            return _core.snapshot(states[0][: x.shape[0]][order]), tuple(part[-1] for part in states)
         outputs = []
-        for fresh in pt.unstack(_core.linear(x, *self._affine(f"ih{suffix}")))[order]:
-            state = step(fresh, _core.linear(state[0], weight, bias), state)
-            if projection is not None:
-                state = (_core.linear(state[0], projection, None), *state[1:])
+        for fresh in pt.unstack(inputs)[order]:
+            state = step(fresh, state, weights)
             outputs.append(state[0])
         return pt.stack(outputs[order]), state
 

@@ -25,13 +25,13 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     widths = [(0, 0)] * (input.ndim - len(pad) // 2) + list(zip(pad[::2], pad[1::2], strict=True))[::-1]
     for size, sides in zip(input.shape, widths, strict=True):
         too_wide = (mode == "reflect" and max(sides) >= max(size, 1)) or (mode == "circular" and max(sides) > size)
-        if too_wide or size + sum(min(side, 0) for side in sides) < 0:
+        if too_wide or size + sum(side for side in sides if side < 0) < 0:
             raise InvalidValueError(
                 f"pad: {sides} in mode {mode!r} is too much for the axis of size {size} in shape {input.shape}"
             )
+    if not any(side < 0 for side in pad):
+        return _core.pad(input, widths, _PAD_MODES[mode], value or 0)
     growth = [(max(before, 0), max(after, 0)) for before, after in widths]
-    if growth == widths:
-        return _core.pad(input, growth, _PAD_MODES[mode], value or 0)
     kept = tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in widths)
     if mode == "circular":  # PyTorch wraps what is left after cropping, but reflects the whole input.
         return _core.pad(input[kept], growth, "wrap", 0)

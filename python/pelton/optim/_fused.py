@@ -59,7 +59,7 @@ class FusedOptimizer(Optimizer):
 
     def _settings_tensor(self, group: Group) -> Tensor:
         settings = [*self._settings(group)]
-        return session.computed(lambda: as_settings(map(numbers.present, settings)))
+        return session.computed(lambda: map(numbers.present, settings), as_settings)
 
     def _create_state(self, group: Group, updates: Updates) -> None:
         """Adds what these parameters lack."""

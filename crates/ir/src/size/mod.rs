@@ -72,10 +72,7 @@ impl Size {
 
     /// The symbol, if the size is nothing more.
     pub fn as_symbol(&self) -> Option<&Symbol> {
-        match &self.0 {
-            Form::Symbolic(polynomial) => polynomial.as_symbol(),
-            _ => None,
-        }
+        if let Some(Atom::Symbol(symbol)) = polynomial::as_atom(self) { Some(symbol) } else { None }
     }
 
     /// Visits a symbol as often as it occurs.
@@ -148,6 +145,8 @@ impl Size {
             (Form::Constant(_), Form::Constant(_)) => None,
             (Form::Constant(_), _) => Some(self.clone()),
             (_, Form::Constant(_)) => Some(other.clone()),
+            _ if polynomial::absorbs(self, other) => Some(self.clone()),
+            _ if polynomial::absorbs(other, self) => Some(other.clone()),
             _ => Some(Function::Broadcast.of_unordered(self, other)),
         }
     }

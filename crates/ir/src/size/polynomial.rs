@@ -113,6 +113,23 @@ fn divide_term((atoms, coefficient): &Term, divisor: &Term) -> Option<Term> {
     (coefficient.checked_rem(divisor.1)? == 0).then(|| (atoms, coefficient / divisor.1))
 }
 
+/// Whether `a` surely stays as it is when it is broadcast with `b`. The slice `[:1]` of an `n` is `min(1, n)` long.
+pub(super) fn absorbs(a: &Size, b: &Size) -> bool {
+    match (as_atom(a), as_atom(b)) {
+        _ if a == b => true,
+        (_, Some(Atom::Call(Function::Broadcast, x, y))) => absorbs(a, x) && absorbs(a, y),
+        (Some(Atom::Call(Function::Broadcast, x, y)), _) => absorbs(x, b) || absorbs(y, b),
+        (_, Some(Atom::Call(Function::Min, one, whole))) => *one == Size::ONE && whole == a,
+        _ => false,
+    }
+}
+
+pub(super) fn as_atom(size: &Size) -> Option<&Atom> {
+    let Form::Symbolic(polynomial) = &size.0 else { return None };
+    let [(atoms, 1)] = polynomial.terms.as_slice() else { return None };
+    if let [atom] = atoms.as_slice() { Some(atom) } else { None }
+}
+
 impl Function {
     pub(super) const ALL: [Self; 4] = [Self::FloorDiv, Self::Min, Self::Max, Self::Broadcast];
 
@@ -175,11 +192,6 @@ impl Atom {
 }
 
 impl Polynomial {
-    pub(super) fn as_symbol(&self) -> Option<&Symbol> {
-        let [(atoms, 1)] = self.terms.as_slice() else { return None };
-        if let [Atom::Symbol(symbol)] = atoms.as_slice() { Some(symbol) } else { None }
-    }
-
     pub(super) fn for_each_symbol(&self, visit: &mut dyn FnMut(&Symbol)) {
         for atom in self.terms.iter().flat_map(|(atoms, _)| atoms) {
             match atom {

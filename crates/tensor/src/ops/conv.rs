@@ -108,7 +108,8 @@ impl Tensor {
                 let slack = &end + Size::from(axis.pad_after) - reach;
                 let last_start = slack.ceil_div(axis.stride as i64) * Size::from(axis.stride);
                 if trace::is_negative(&(&last_start - end)) && !trace::is_negative(&last_start) {
-                    axis.pad_after += trace::specialize(&(last_start - slack))? as usize;
+                    // Up to a stride less one, more padding adds no window.
+                    axis.pad_after += (last_start - slack).known().unwrap_or(axis.stride - 1);
                 }
             }
         }

@@ -1,6 +1,6 @@
 use pelton_ir::{BinaryOp, Combine, Op, Result, Scalar, Shape, Size, Span, TensorType, Window, ensure};
 
-use crate::Tensor;
+use crate::{Tensor, trace};
 
 /// NumPy's modes.
 #[derive(Debug, Clone)]
@@ -12,41 +12,44 @@ pub enum PadMode {
     Wrap,
 }
 
+const UNCHANGED: (Size, Size) = (Size::ZERO, Size::ZERO);
+
 impl Tensor {
     /// Adds elements before and after each axis. A negative width removes them.
-    pub fn pad(&self, widths: &[(i64, i64)], mode: &PadMode) -> Result<Self> {
+    pub fn pad(&self, widths: &[(Size, Size)], mode: &PadMode) -> Result<Self> {
         let shape = self.shape();
         ensure!(widths.len() == self.rank(), Value, "pad: {} pairs of widths do not suit shape {shape}", widths.len());
-        let padded = shape.iter().zip(widths).map(|(len, &(before, after))| len + before + after);
+        let padded = shape.iter().zip(widths).map(|(len, (before, after))| len + before + after);
         let ty = TensorType::new(self.dtype(), padded.collect::<Shape>());
         ty.check().map_err(|error| error.within("pad"))?;
         if let PadMode::Constant(value) = mode {
             return self.pad_constant(ty, widths, value);
         }
-        let mut changed = widths.iter().enumerate().filter(|(_, widths)| **widths != (0, 0));
-        changed.try_fold(self.clone(), |x, (axis, &(before, _))| {
+        let mut changed = widths.iter().enumerate().filter(|(_, widths)| **widths != UNCHANGED);
+        changed.try_fold(self.clone(), |x, (axis, (before, _))| {
             let (len, new_len) = (&shape[axis], &ty.shape[axis]);
             ensure!(
                 *len != Size::ZERO,
                 Value,
                 "pad: axis {axis} of shape {shape} is empty, so it has nothing to repeat"
             );
-            x.take(&sources(&Self::arange(new_len.clone())?.sub(before)?, len, mode)?, axis)
+            x.take(&sources(&Self::arange(new_len.clone())?.sub(before.clone())?, len, mode)?, axis)
         })
     }
 
     pub(crate) fn pad_axis(&self, axis: usize, before: i64, after: i64, value: Scalar) -> Result<Self> {
-        let mut widths = vec![(0, 0); self.rank()];
-        widths[axis] = (before, after);
+        let mut widths = vec![UNCHANGED; self.rank()];
+        widths[axis] = (before.into(), after.into());
         self.pad(&widths, &PadMode::Constant(value))
     }
 
-    fn pad_constant(&self, ty: TensorType, widths: &[(i64, i64)], value: &Scalar) -> Result<Self> {
+    fn pad_constant(&self, ty: TensorType, widths: &[(Size, Size)], value: &Scalar) -> Result<Self> {
         let (mut kept, mut window) = (Window::whole(self.shape()), Window::whole(&ty.shape));
-        for (axis, &(before, after)) in widths.iter().enumerate() {
-            let len = (&self.shape()[axis] + before.min(0) + after.min(0)).maximum(&Size::ZERO);
-            kept[axis] = Span::new(before.min(0).saturating_neg(), &len);
-            window[axis] = Span::new(before.max(0), len);
+        let removed = |width: &Size| if trace::is_negative(width) { -width } else { Size::ZERO };
+        for (axis, (before, after)) in widths.iter().enumerate() {
+            let len = (&self.shape()[axis] - removed(before) - removed(after)).maximum(&Size::ZERO);
+            kept[axis] = Span::new(removed(before), &len);
+            window[axis] = Span::new(before + removed(before), len);
         }
         let kept = self.slice(kept)?;
         if *kept.shape() == ty.shape {
