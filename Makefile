@@ -20,6 +20,7 @@ test-interop: build-interop
 
 bench: build-bench
 	.venv-bench/bin/python benchmarks/compare.py $(SUITES)
+	.venv-bench/bin/python benchmarks/compiling.py
 
 lint: build-test
 	cargo fmt --all --check

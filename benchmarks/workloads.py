@@ -10,26 +10,34 @@ import models
 import numpy as np
 
 SEEDS = range(4)
+MODELS = ("mlp", "cnn", "gpt", "rnn")
 
 Job = Callable[[int], list[float]]
 
 
-def training(name: str, fw: ModuleType) -> Job:
+def training_step(name: str, fw: ModuleType) -> Callable[[Any, Any], Any]:
     """Forward, backward and AdamW, with PyTorch in its fastest usual form."""
     model = models.build(name, fw)
     if name == "cnn" and fw.__name__ == "torch":
         model = model.to(memory_format=fw.channels_last)
     optimizer = fw.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
-    batches = [[fw.asarray(array) for array in models.batch(name, seed)] for seed in SEEDS]
 
-    def step(seed: int) -> list[float]:
+    def step(x: Any, y: Any) -> Any:
         optimizer.zero_grad()
-        loss = model(*batches[seed])
+        loss = model(x, y)
         loss.backward()
         optimizer.step()
-        return [loss.item()]
+        return loss
 
     return step
+
+
+def training(name: str, compiled: bool, fw: ModuleType) -> Job:
+    """PyTorch stays eager, so that no C++ compiler is needed."""
+    step = training_step(name, fw)
+    step = fw.jit(step) if compiled and fw.__name__ == "pelton" else step
+    batches = [[fw.asarray(array) for array in models.batch(name, seed)] for seed in SEEDS]
+    return lambda seed: [step(*batches[seed]).item()]
 
 
 def overhead(differentiate: bool, fw: ModuleType) -> Job:
@@ -102,7 +110,8 @@ KERNELS: dict[str, tuple[Callable[..., Any], list[tuple[int, ...]]]] = {
 
 SUITES: dict[str, dict[str, Callable[[ModuleType], Job]]] = {
     "overhead": {"ops": partial(overhead, False), "tape": partial(overhead, True)},
-    "eager": {name: partial(training, name) for name in ("mlp", "cnn", "gpt", "rnn")},
+    "eager": {name: partial(training, name, False) for name in MODELS},
+    "jit": {f"jit_{name}": partial(training, name, True) for name in MODELS},
     "kernels": {name: partial(kernel, *definition) for name, definition in KERNELS.items()},
     "memory": {"deep": partial(deep_network, False), "checkpointed": partial(deep_network, True)},
 }

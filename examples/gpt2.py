@@ -1,4 +1,4 @@
-"""GPT-2 with a key-value cache. It loads published weights from the Hugging Face hub, and continues a prompt.
+"""Compiled GPT-2 with a key-value cache. It loads published weights from the Hugging Face hub, and continues a prompt.
 
 pip install huggingface_hub tokenizers
 python examples/gpt2.py "The history of the water wheel"
@@ -31,18 +31,18 @@ class Config:
     eos_token_id: int
 
 
+@dataclass
 class Cache:
     """One layer's keys and values of the tokens so far, so that a new token need not compute them again."""
 
-    def __init__(self, config: Config, capacity: int) -> None:
-        shape = (1, config.n_head, capacity, config.n_embd // config.n_head)
-        self.keys, self.values, self.length = pt.zeros(shape), pt.zeros(shape), 0
+    keys: Tensor
+    values: Tensor
 
-    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        start, self.length = self.length, self.length + keys.shape[2]
-        self.keys[:, :, start : self.length] = keys
-        self.values[:, :, start : self.length] = values
-        return self.keys[:, :, : self.length], self.values[:, :, : self.length]
+    def extend(self, start: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        end = start + keys.shape[2]
+        self.keys[:, :, start:end] = keys
+        self.values[:, :, start:end] = values
+        return self.keys[:, :, :end], self.values[:, :, :end]
 
 
 class Attention(nn.Module):
@@ -52,9 +52,9 @@ class Attention(nn.Module):
         self.c_attn = nn.Linear(config.n_embd, 3 * config.n_embd)
         self.c_proj = nn.Linear(config.n_embd, config.n_embd)
 
-    def forward(self, x: Tensor, visible: Tensor, cache: Cache) -> Tensor:
+    def forward(self, x: Tensor, start: int, visible: Tensor, cache: Cache) -> Tensor:
         queries, keys, values = self.c_attn(x).reshape(*x.shape[:2], 3, self.heads, -1).permute(2, 0, 3, 1, 4)
-        attended = F.scaled_dot_product_attention(queries, *cache.extend(keys, values), attn_mask=visible)
+        attended = F.scaled_dot_product_attention(queries, *cache.extend(start, keys, values), attn_mask=visible)
         return self.c_proj(attended.swapaxes(1, 2).reshape(x.shape))
 
 
@@ -76,8 +76,8 @@ class Block(nn.Module):
         self.ln_2 = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
         self.mlp = MLP(config)
 
-    def forward(self, x: Tensor, visible: Tensor, cache: Cache) -> Tensor:
-        x = x + self.attn(self.ln_1(x), visible, cache)
+    def forward(self, x: Tensor, start: int, visible: Tensor, cache: Cache) -> Tensor:
+        x = x + self.attn(self.ln_1(x), start, visible, cache)
         return x + self.mlp(self.ln_2(x))
 
 
@@ -90,14 +90,19 @@ class GPT2(nn.Module):
         self.h = nn.ModuleList(Block(config) for _ in range(config.n_layer))
         self.ln_f = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
 
-    def forward(self, tokens: Tensor, caches: list[Cache]) -> Tensor:
-        """The logits of what comes after `tokens` (1, length), which follow those in the caches."""
-        positions = pt.arange(caches[0].length + tokens.shape[1])
-        new_positions = positions[caches[0].length :]
-        visible = positions <= new_positions[:, None]
+    def new_caches(self, capacity: int) -> list[Cache]:
+        shape = (1, self.config.n_head, capacity, self.config.n_embd // self.config.n_head)
+        return [Cache(pt.zeros(shape), pt.zeros(shape)) for _ in self.h]
+
+    # With these sizes left open, one trace serves every prompt and every token after it.
+    @pt.jit(dynamic={"tokens": {1: "length"}, "start": "start", "caches": {2: "capacity"}})
+    def forward(self, tokens: Tensor, start: int, caches: list[Cache]) -> Tensor:
+        """The logits of what comes after `tokens` (1, length), which follow the first `start` in the caches."""
+        new_positions = pt.arange(start, start + tokens.shape[1])
+        visible = pt.arange(start + tokens.shape[1]) <= new_positions[:, None]
         x = self.wte(tokens) + self.wpe(new_positions)
         for block, cache in zip(self.h, caches, strict=True):
-            x = block(x, visible, cache)
+            x = block(x, start, visible, cache)
         return F.linear(self.ln_f(x[:, -1]), self.wte.weight)
 
     @pt.no_grad()
@@ -106,9 +111,9 @@ class GPT2(nn.Module):
         end = self.config.eos_token_id
         tokens = prompt[-self.config.n_positions :] or [end]
         capacity = min(len(tokens) + count - 1, self.config.n_positions)
-        caches = [Cache(self.config, max(capacity, 0)) for _ in self.h]
-        for _ in range(len(tokens), capacity + 1):
-            tokens = self(pt.asarray([tokens]), caches).argmax(axis=-1).tolist()
+        caches = self.new_caches(max(capacity, 0))
+        for length in range(len(tokens), capacity + 1):
+            tokens = self(pt.asarray([tokens]), length - len(tokens), caches).argmax(axis=-1).tolist()
             yield tokens[0]
             if tokens == [end]:
                 return

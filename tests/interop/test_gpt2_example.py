@@ -31,11 +31,21 @@ def test_greedy_tokens_are_the_same(models, prompt):
     assert tokens + list(model.generate(tokens, 24)) == expected[0].tolist()
 
 
-def test_logits_are_the_same_when_the_cache_is_filled_in_parts(example, models):
+def test_200_tokens_take_at_most_two_traces(models):
+    model, tokenizer, reference = models
+    tokens = tokenizer.encode("The buckets of the wheel split the jet in two, so that").ids
+    expected = reference.generate(torch.tensor([tokens]), max_new_tokens=200, do_sample=False)[0].tolist()
+    assert len(expected) == len(tokens) + 200
+    assert tokens + list(model.generate(tokens, 200)) == expected
+    assert model.forward.traces <= 2, model.forward.explain()
+
+
+def test_logits_are_the_same_when_the_cache_is_filled_in_parts(models):
     model, tokenizer, reference = models
     tokens = tokenizer.encode("A jet of water strikes the buckets on the rim of the wheel").ids
-    caches = [example["Cache"](model.config, len(tokens)) for _ in model.h]
+    caches = model.new_caches(len(tokens))
     with pt.no_grad(), torch.no_grad():
         expected = reference(torch.tensor([tokens])).logits
         for start, end in [(0, 5), (5, 6), (6, len(tokens))]:
-            assert_allclose(model(pt.asarray([tokens[start:end]]), caches).numpy(), expected[:, end - 1], rtol=1e-5)
+            logits = model(pt.asarray([tokens[start:end]]), start, caches)
+            assert_allclose(logits.numpy(), expected[:, end - 1], rtol=1e-5)

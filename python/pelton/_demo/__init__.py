@@ -54,19 +54,23 @@ def loss_at(model: GPT, tokens: Tensor, starts: Tensor) -> Tensor:
 def train(model: GPT, tokens: Tensor, seconds: float) -> None:
     """The schedule follows the clock, so that a slow machine also ends with a settled model."""
     optimizer = pt.optim.AdamW(model.parameters(), betas=(0.8, 0.99), weight_decay=0.2)
+
+    @pt.jit
+    def step() -> Tensor:
+        loss = loss_at(model, tokens, pt.randint(0, len(tokens) - CONTEXT, (BATCH,)))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
     max_steps = MAX_PASSES * len(tokens) / (BATCH * CONTEXT)
     start, steps, done, elapsed = time.monotonic(), 0, 0.0, 0.0
     recent_loss = None
     with Progress() as progress:
         while done < 1:
             optimizer.param_groups[0]["lr"] = PEAK_RATE * min((steps + 1) / WARMUP_STEPS, 1 - done)
-            loss = loss_at(model, tokens, pt.randint(0, len(tokens) - CONTEXT, (BATCH,)))
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-
-            # This waits for the forward pass alone: the rest runs while Python queues the next step.
-            recent_loss = loss.item() if recent_loss is None else 0.9 * recent_loss + 0.1 * loss.item()
+            loss = step().item()
+            recent_loss = loss if recent_loss is None else 0.9 * recent_loss + 0.1 * loss
             steps, elapsed = steps + 1, time.monotonic() - start
             done = min(max(elapsed / seconds, steps / max_steps), 1)
             speed = steps * BATCH * CONTEXT / max(elapsed, 1e-3)
@@ -84,9 +88,12 @@ def mean_loss(model: GPT, tokens: Tensor) -> float:
 
 @pt.no_grad()
 def sample(model: GPT, prompt: Tensor) -> list[int]:
+    @pt.jit(dynamic={"context": {0: "length"}})
+    def draw(context: Tensor) -> Tensor:
+        return pt.multinomial(F.softmax(model(context[None])[0, -1] / TEMPERATURE, dim=-1), 1)
+
     tokens = prompt.astype(pt.int64)
     for _ in range(SAMPLE_LENGTH):
-        logits = model(tokens[None, -CONTEXT:])[0, -1]
-        tokens = pt.concat([tokens, pt.multinomial(F.softmax(logits / TEMPERATURE, dim=-1), 1)])
+        tokens = pt.concat([tokens, draw(tokens[-CONTEXT:])])
     written: list[int] = tokens[len(prompt) :].tolist()
     return written
