@@ -9,7 +9,10 @@ use crate::{Rewriter, Uses};
 
 /// Whether a fused operation that begins with this is a product with an epilogue.
 pub fn is_product(op: &Op) -> bool {
-    matches!(op, Op::MatMul | Op::Conv(_) | Op::ConvTranspose { .. } | Op::Composite(Composite::Linear))
+    matches!(
+        op,
+        Op::MatMul | Op::IntegerMatMul | Op::Conv(_) | Op::ConvTranspose { .. } | Op::Composite(Composite::Linear)
+    )
 }
 
 pub fn fuse_epilogues(graph: &Graph) -> Result<Graph> {
@@ -21,6 +24,7 @@ pub fn fuse_epilogues(graph: &Graph) -> Result<Graph> {
             && is_product(op)
             && Fused::admits(op)
             && let Some(&reader) = uses.readers(node.outputs[0]).first()
+            && (*op == Op::IntegerMatMul || graph.type_of(node.outputs[0]).tensor()?.dtype == DType::F32)
             && is_epilogue(graph, &nodes[reader], node.outputs[0])
         {
             products[reader] = Some(position);
@@ -42,7 +46,7 @@ pub fn fuse_epilogues(graph: &Graph) -> Result<Graph> {
     Ok(rewriter.finish())
 }
 
-/// Whether the node is elementwise, and all its results have the shape of `sums`, which are float32.
+/// Whether the node is elementwise, and all its results have the shape of `sums`.
 fn is_epilogue(graph: &Graph, node: &Node, sums: ValueId) -> bool {
     let is_elementwise = match &node.kind {
         NodeKind::Op(Op::Fused(fused)) => {
@@ -53,7 +57,7 @@ fn is_epilogue(graph: &Graph, node: &Node, sums: ValueId) -> bool {
     };
     let Ok(sums) = graph.type_of(sums).tensor() else { return false };
     let fits = |&result: &ValueId| graph.type_of(result).tensor().is_ok_and(|ty| ty.shape == sums.shape);
-    is_elementwise && sums.dtype == DType::F32 && node.outputs.iter().all(fits)
+    is_elementwise && node.outputs.iter().all(fits)
 }
 
 /// The product's operands come first. If `keeps_sums`, the product itself is the last result.

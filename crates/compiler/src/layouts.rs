@@ -47,7 +47,9 @@ pub fn choose_layouts(graph: &Graph) -> Result<Graph> {
         let result = node.outputs[0];
         layouts[result.index()] = match op {
             Op::Conv(_) | Op::ConvTranspose { .. } | Op::MaxPool(_) => Some(Layout::ChannelsLast),
-            Op::MatMul | Op::Composite(Composite::Linear | Composite::Norm { norm: Norm::Layer | Norm::Rms, .. }) => {
+            Op::MatMul
+            | Op::IntegerMatMul
+            | Op::Composite(Composite::Linear | Composite::Norm { norm: Norm::Layer | Norm::Rms, .. }) => {
                 Some(Layout::Rows)
             }
             _ if keeps_layout(node) => {

@@ -36,7 +36,7 @@ impl Kernel {
     pub fn unary<A: Pod, O: Pod>(f: impl Fn(A) -> O + Sync + 'static) -> Self {
         Self::slices(move |x: &[A], out: &mut [O]| {
             widest(
-                size_of::<A>().min(size_of::<O>()),
+                if size_of::<O>() == 4 { 4 } else { size_of::<A>() },
                 #[inline(always)]
                 || out.iter_mut().zip(x).for_each(|(out, &x)| *out = f(x)),
             );

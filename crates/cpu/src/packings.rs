@@ -75,7 +75,7 @@ impl Packings {
     /// weight that changes after each use, as in training, is packed by the kernel, block by block and in cache.
     pub fn get<T: Pod + Send + Sync>(
         &self,
-        bytes: usize,
+        [part_bytes, bytes]: [usize; 2],
         layout: &Layout,
         role: Role,
         pack: impl FnOnce() -> Result<Scratch<T>, OutOfMemory>,
@@ -102,7 +102,7 @@ impl Packings {
             return packed.elements.clone().downcast().ok();
         }
         // Padding is not known beforehand, so only the last form can exceed the bound.
-        if kept(&forms) + layout.len() * size_of::<T>() > MOST_COPIES * bytes {
+        if kept(&forms) + part_bytes > MOST_COPIES * bytes {
             return None;
         }
         // Packing runs on the pool, which must not be entered with a lock. Without memory for it, the kernel goes on alone.

@@ -126,6 +126,12 @@ impl View {
         Self { storage: self.storage.clone(), dtype: self.dtype, layout }
     }
 
+    /// The same bits as elements of another dtype of the same width.
+    pub fn retyped(self, dtype: DType) -> Self {
+        assert_eq!(dtype.bytes(), self.dtype.bytes());
+        Self { dtype, ..self }
+    }
+
     /// Each repeated element once: axes of stride 0 shrink to size 1.
     pub fn distinct(&self) -> Self {
         let dims = self.axes().map(|(len, stride)| if stride == 0 { len.min(1) } else { len }).collect();
@@ -177,18 +183,21 @@ impl View {
 
     /// What `pack` makes of these elements, if that is kept with them. It never is for memory that others may write.
     /// `pack` is given what [`View::data`] would give.
-    pub fn packed<T: Pod + Send + Sync>(
+    pub fn packed<T: Pod, P: Pod + Send + Sync>(
         &self,
         role: Role,
-        pack: impl FnOnce(&[T]) -> Result<Scratch<T>, OutOfMemory>,
-    ) -> Option<Arc<Scratch<T>>> {
+        pack: impl FnOnce(&[T]) -> Result<Scratch<P>, OutOfMemory>,
+    ) -> Option<Arc<Scratch<P>>> {
+        let bytes = self.len() * size_of::<T>();
         match &*self.storage {
-            Storage::Owned(block, packings) => packings.get(block.bytes(), &self.layout, role, || pack(self.data())),
+            Storage::Owned(block, packings) => {
+                packings.get([bytes, block.bytes()], &self.layout, role, || pack(self.data()))
+            }
             Storage::Mapped(mapped) => {
                 let (extent, packings) = &**mapped;
                 let part = self.offset * size_of::<T>()..(self.offset + self.span()) * size_of::<T>();
                 let pack = || extent.read_once(part, |bytes| unplanned(|| pack(bytemuck::cast_slice(bytes))))?;
-                packings.get(extent.bytes(), &self.layout, role, pack)
+                packings.get([bytes, extent.bytes()], &self.layout, role, pack)
             }
             Storage::Shared { .. } => None,
         }

@@ -15,8 +15,18 @@ pub(super) fn kernel(from: DType, to: DType) -> Kernel {
         (DType::F32, DType::F16) => Kernel::slices(|x, out: &mut [f16]| out.convert_from_f32_slice(x)),
         (DType::BF16, DType::F32) => Kernel::unary(|bits: u16| u32::from(bits) << 16),
         (DType::F32, DType::BF16) => Kernel::unary(bf16::from_f32),
+        (DType::F32, DType::U8) => Kernel::unary(|x| saturated(x, u8::MIN, u8::MAX) as u8),
+        (DType::F32, DType::I8) => Kernel::unary(|x| saturated(x, i8::MIN, i8::MAX) as i8),
         _ => with_any!(from, A => with_any!(to, O => Kernel::unary(<A as AsPrimitive<O>>::as_))),
     }
+}
+
+/// What `as` gives, but in a form that the compiler vectorizes.
+#[inline(always)]
+fn saturated<T: Into<f32>>(x: f32, least: T, most: T) -> i32 {
+    let within = if x.is_nan() { 0.0 } else { x.clamp(least.into(), most.into()) };
+    // SAFETY: it is finite, and within the range of a type that float32 holds exactly.
+    unsafe { within.to_int_unchecked() }
 }
 
 /// The view in another dtype. What it repeats is converted once, and stays repeated.

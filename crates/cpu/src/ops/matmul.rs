@@ -1,7 +1,8 @@
 //! Matrix products and linear layers.
 
 use bytemuck::Pod;
-use pelton_ir::{Result, TensorType};
+use pelton_ir::{DType, Result, TensorType};
+use pelton_kernels::gemm::integer::{self, Factor};
 use pelton_kernels::gemm::{self, BatchAxis, Epilogue, Extras, Float, Matrix};
 use smallvec::SmallVec;
 
@@ -9,6 +10,7 @@ use crate::layout::dims_of;
 use crate::packings::Role;
 use crate::view::{Operand, Output, View, out_of_memory};
 
+/// Also the product of 8-bit integers, whose result is wider.
 pub(super) fn matmul(a: &View, b: &View, result: &TensorType, epilogue: Option<Epilogue>) -> Result<View> {
     let mut out = Output::row_major(result.dtype, dims_of(&result.shape))?;
     let mut batch: SmallVec<[_; 3]> = (2..out.rank())
@@ -33,6 +35,9 @@ pub(super) fn matmul(a: &View, b: &View, result: &TensorType, epilogue: Option<E
             let a = Matrix { rows, row_stride, ..matrix::<T>(a) };
             multiply(a, (b, false), &batch, Extras { epilogue, ..Extras::default() }, &mut out)?;
         });
+    } else if result.dtype != a.dtype {
+        let left = Factor { bytes: Matrix { rows, row_stride, ..matrix(a) }, is_signed: a.dtype == DType::I8 };
+        multiply_bytes(left, b, &batch, epilogue, &mut out)?;
     } else {
         // Wrapping arithmetic gives the same bits with or without a sign.
         with_bits!(result.dtype, T => {
@@ -73,6 +78,22 @@ fn multiply<T: Float>(
     let b = if packed.is_some() { outline } else { Matrix { data: factor.data(), ..outline } };
     let extras = Extras { packed: packed.as_ref().map(|packed| &packed[..]), ..extras };
     gemm::multiply(a, b, batch, extras, out.data_mut()).map_err(out_of_memory)
+}
+
+fn multiply_bytes(
+    a: Factor,
+    b: &View,
+    batch: &[BatchAxis],
+    epilogue: Option<Epilogue>,
+    out: &mut Output,
+) -> Result<()> {
+    let is_signed = b.dtype == DType::I8;
+    let pack = |data: &[u8]| integer::pack(Factor { bytes: Matrix { data, ..outline(b) }, is_signed });
+    let gains = out.len() > 0 && b.len() > 0 && batch.iter().all(|axis| axis.b_stride == 0);
+    let packed = if gains { b.packed(Role::Factor { is_transposed: false }, pack) } else { None };
+    let b = Factor { bytes: if packed.is_some() { outline(b) } else { matrix(b) }, is_signed };
+    let packed = packed.as_ref().map(|packed| &packed[..]);
+    integer::multiply([a, b], batch, packed, epilogue, out.data_mut()).map_err(out_of_memory)
 }
 
 fn matrix<T: Pod>(view: &View) -> Matrix<'_, T> {

@@ -69,11 +69,7 @@ pub(crate) fn run(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType]) -> R
         Op::Scatter { axis, combine } => index::scatter(inputs[0], &inputs[1], &inputs[2], *axis, *combine),
         Op::MaxPool(pooling) => return max_pool::max_pool(&inputs[0], pooling, result),
 
-        Op::MatMul => matmul::matmul(&inputs[0], &inputs[1], result, None),
-        Op::IntegerMatMul => {
-            let (a, b) = (cast::converted(&inputs[0], DType::I32)?, cast::converted(&inputs[1], DType::I32)?);
-            matmul::matmul(&a, &b, result, None)
-        }
+        Op::MatMul | Op::IntegerMatMul => matmul::matmul(&inputs[0], &inputs[1], result, None),
         Op::Conv(conv) => conv::convolve(conv, false, inputs, result, None),
         Op::ConvTranspose { conv, .. } => conv::convolve(conv, true, inputs, result, None),
         Op::ConvWeightGrad { conv, .. } => conv::weight_grad(conv, &inputs[0], &inputs[1], result),

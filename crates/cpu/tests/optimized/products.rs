@@ -71,6 +71,20 @@ fn a_linear_layer_takes_its_activation_and_residual() {
 }
 
 #[test]
+fn an_integer_product_takes_its_dequantization() {
+    for (left, right) in [(DType::U8, DType::I8), (DType::I8, DType::U8)] {
+        let layer = of_floats(&[&[2, N, 52], &[52, 90], &[90]], |b, v| {
+            let factors = [apply(b, Op::Cast(left), &v[..1]), apply(b, Op::Cast(right), &v[1..2])];
+            let (sums, offsets) = (apply(b, Op::IntegerMatMul, &factors), apply(b, Op::Cast(DType::I32), &v[2..]));
+            let centred = apply(b, Op::Binary(BinaryOp::Sub), &[sums, offsets]);
+            let real = apply(b, Op::Cast(DType::F32), &[centred]);
+            vec![apply(b, Op::Binary(BinaryOp::Mul), &[real, v[2]]), centred]
+        });
+        assert!(check(layer).contains("t0 = integer_matmul"));
+    }
+}
+
+#[test]
 fn sums_that_others_need_are_a_second_result() {
     let layer = of_floats(&[&[100, 40], &[40, 150], &[150, 100]], |b, v| {
         let sums = apply(b, Op::MatMul, &v[..2]);

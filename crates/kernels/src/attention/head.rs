@@ -5,7 +5,7 @@ use std::ops::Range;
 use pelton_runtime::memory::{OutOfMemory, Scratch};
 
 use super::Sizes;
-use crate::gemm::{Float, Matrix, spans};
+use crate::gemm::{Matrix, Term, spans};
 use crate::rows::row_mut;
 use crate::simd::{MOST_LANES, Vector, for_lanes};
 

@@ -5,10 +5,12 @@
 
 mod extras;
 mod hint;
+pub mod integer;
 mod matrix;
 mod pack;
 mod panels;
 mod parts;
+mod quads;
 mod routines;
 mod serial;
 mod threaded;
@@ -22,8 +24,8 @@ pub use extras::{Epilogue, Extras, Patch};
 pub(crate) use hint::{Upcoming, prefetch};
 pub use matrix::{BatchAxis, Matrix, Start};
 pub use panels::{gains_from_packing, pack, suits_packing};
-pub use routines::Float;
 use routines::STRIP_ROWS;
+pub use routines::{Float, Term};
 pub use serial::multiply_serial;
 pub(crate) use threaded::{TASK_WORK, finish_rows};
 pub use threaded::{multiply, multiply_with};

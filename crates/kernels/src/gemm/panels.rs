@@ -6,33 +6,46 @@ use pelton_runtime::memory::{OutOfMemory, Scratch};
 use pelton_runtime::pool;
 
 use super::serial::Method;
-use super::{Float, Matrix, spans};
+use super::{Matrix, Term, spans};
 
 /// With more rows than this, packing takes about a fortieth of a product's time or less.
 const MOST_ROWS: usize = 512;
 const PACKED_PER_TASK: usize = 1 << 15;
 
 /// Whether the product would spend a fair share of its time on what [`pack`] does.
-pub fn gains_from_packing<T: Float>(a: Matrix<T>, b: Matrix<T>) -> bool {
+pub fn gains_from_packing<T: Term>(a: Matrix<T>, b: Matrix<T>) -> bool {
     a.rows <= MOST_ROWS && suits_packing(a, b) && Method::choose(a, b).packs()
 }
 
 /// Whether the product is at least as fast with a packed `b`.
-pub fn suits_packing<T: Float>(a: Matrix<T>, b: Matrix<T>) -> bool {
+pub fn suits_packing<T: Term>(a: Matrix<T>, b: Matrix<T>) -> bool {
     a.rows > 0 && b.rows > 0 && b.cols > 1 && !matches!(Method::choose(a, b), Method::Dots)
 }
 
 /// Cuts `b` into panels of the widest tile's columns, and lays them out one after the other, each row by row.
-pub fn pack<T: Float>(b: Matrix<T>) -> Result<Scratch<T>, OutOfMemory> {
+pub fn pack<T: Term>(b: Matrix<T>) -> Result<Scratch<T>, OutOfMemory> {
     let routines = T::routines();
     let mut packed = Scratch::new(routines.padded(b.cols).saturating_mul(b.rows))?;
-    let panel_len = routines.panel_cols() * b.rows.max(1);
-    pool::for_each_chunk(&mut packed, PACKED_PER_TASK.next_multiple_of(panel_len), |at, panels| {
-        for (panel, cols) in panels.chunks_mut(panel_len).zip(spans(at / b.rows..b.cols, routines.panel_cols())) {
-            routines.pack(b.block(0..b.rows, cols.clone()), panel, routines.padded(cols.len()));
-        }
+    for_each_panel(&mut packed, [b.rows, b.cols], |cols, panel| {
+        routines.pack(b.block(0..b.rows, cols.clone()), panel, routines.padded(cols.len()));
     });
     Ok(packed)
+}
+
+/// Gives `fill` the columns and the room of each panel of a packed factor, on the pool.
+pub(super) fn for_each_panel<T: Term>(
+    packed: &mut [T],
+    [rows, cols]: [usize; 2],
+    fill: impl Fn(Range<usize>, &mut [T]) + Sync,
+) {
+    let panel_cols = T::routines().panel_cols();
+    let panel_len = panel_cols * rows.max(1);
+    pool::for_each_chunk(packed, PACKED_PER_TASK.next_multiple_of(panel_len), |at, panels| {
+        panels
+            .chunks_mut(panel_len)
+            .zip(spans(at / rows..cols, panel_cols))
+            .for_each(|(panel, cols)| fill(cols, panel));
+    });
 }
 
 /// What [`pack`] made, from some row and some panel on.
@@ -43,7 +56,7 @@ pub(super) struct Panels<'a, T> {
     first_row: usize,
 }
 
-impl<'a, T: Float> Panels<'a, T> {
+impl<'a, T: Term> Panels<'a, T> {
     pub fn new(data: &'a [T], b: Matrix<T>) -> Self {
         assert_eq!(data.len(), T::routines().padded(b.cols).saturating_mul(b.rows), "packed from another shape");
         Self { data, rows: b.rows, first_row: 0 }

@@ -5,7 +5,7 @@ use pelton_runtime::pool;
 
 use super::panels::Panels;
 use super::serial::{Method, Product};
-use super::{Float, Matrix, Start, spans};
+use super::{Matrix, Start, Term, spans};
 
 /// A result up to this size has too few tiles to share, so a long sum is split instead.
 const SMALL_RESULT: usize = 128 * 256;
@@ -25,7 +25,7 @@ pub(super) fn count([m, k, n]: [usize; 3], items: usize, affordable_tasks: usize
     (parts >= 2 && m * n <= SMALL_RESULT && (items == 1 || k >= VERY_LONG)).then_some(parts)
 }
 
-pub(super) fn multiply<T: Float>(
+pub(super) fn multiply<T: Term>(
     a: Matrix<T>,
     b: Matrix<T>,
     panels: Option<Panels<T>>,
@@ -66,10 +66,10 @@ pub(super) fn multiply<T: Float>(
     Ok(())
 }
 
-fn add<T: Float>(totals: &mut [f64], terms: &[T]) {
+fn add<T: Term>(totals: &mut [f64], terms: &[T]) {
     totals.iter_mut().zip(terms).for_each(|(total, &term)| *total += term.into());
 }
 
-fn round<T: Float>(totals: &[f64], out: &mut [T]) {
+fn round<T: Term>(totals: &[f64], out: &mut [T]) {
     out.iter_mut().zip(totals).for_each(|(out, &total)| *out = T::rounded(total));
 }

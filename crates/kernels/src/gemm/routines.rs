@@ -1,4 +1,4 @@
-//! The inner loops, compiled once for each float type and instruction set.
+//! The inner loops, compiled once for each type of term and instruction set.
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::{__m256, __m256d, __m512, __m512d};
@@ -6,17 +6,16 @@ use std::ops::{Add, Mul};
 
 use bytemuck::Pod;
 
-use super::tile::{self, Form, Strip};
-use super::vector::Vector;
-use super::{Matrix, Upcoming, pack};
+use super::tile::{Form, Strip};
+use super::{Matrix, Upcoming};
 use crate::isa::Isa;
 
 /// A multiple of every vector's lanes and every tallest tile's height.
 pub(super) const STRIP_ROWS: usize = 48;
 pub(super) const DOT_ROWS: usize = 4;
 
-/// `f32` or `f64`.
-pub trait Float: Pod + Default + Send + Sync + Add<Output = Self> + Mul<Output = Self> + Into<f64> {
+/// What the factors of a product consist of.
+pub trait Term: Pod + Default + Send + Sync + Add<Output = Self> + Mul<Output = Self> + Into<f64> {
     #[doc(hidden)]
     fn rounded(value: f64) -> Self;
 
@@ -24,21 +23,24 @@ pub trait Float: Pod + Default + Send + Sync + Add<Output = Self> + Mul<Output =
     fn routines() -> &'static Routines<Self>;
 }
 
+/// `f32` or `f64`, whose products commute.
+pub trait Float: Term {}
+
 /// Tiles of one width, with their heights, from the tallest down to a single row.
-type Tiles<T> = &'static [(usize, unsafe fn(&Strip<T>, usize, (*const u8, usize)))];
+pub(super) type Tiles<T> = &'static [(usize, unsafe fn(&Strip<T>, usize, (*const u8, usize)))];
 
 /// Only those of [`Isa::current`] are handed out, so the processor can run them.
 pub struct Routines<T: 'static> {
     pub(crate) lanes: usize,
     /// For each width in vectors: the tiles of each [`Form`].
-    tiles: &'static [[Tiles<T>; 3]],
-    pack: unsafe fn(Matrix<T>, *mut T, usize),
+    pub(super) tiles: &'static [[Tiles<T>; 3]],
+    pub(super) pack: unsafe fn(Matrix<T>, *mut T, usize),
     pub(crate) columnwise: unsafe fn(&Strip<T>),
     pub(super) dot: unsafe fn(&[T], *const T, usize) -> [T; 1],
     pub(super) dots: unsafe fn(&[T], *const T, usize) -> [T; DOT_ROWS],
 }
 
-impl<T: Float> Routines<T> {
+impl<T: Term> Routines<T> {
     /// The columns of the widest tile.
     pub(crate) fn panel_cols(&self) -> usize {
         self.tiles.len() * self.lanes
@@ -88,10 +90,13 @@ impl<T: Float> Routines<T> {
     }
 }
 
-/// `tiles` lists, for each width in vectors, the heights for any rows and the heights for adjacent rows. The
-/// second list may be empty, and the first then serves.
+/// `tiles` lists, for each width in vectors, the heights for each [`Form`]. Where there are none for adjacent rows, the
+/// general ones serve.
 macro_rules! routines {
-    ($(#[$features:meta])? $vector:ty, tiles: $($vectors:literal => [$($any:literal),*] [$($adjacent:literal),*]),*) => {{
+    ($(#[$features:meta])? $vector:ty, tiles: $($vectors:literal => [$($any:literal),*] [$($adjacent:literal),*] [$($narrow:literal),*]),*) => {{
+        use $crate::gemm::routines::{DOT_ROWS, Routines};
+        use $crate::gemm::vector::Vector;
+        use $crate::gemm::{Form, Matrix, Strip, tile};
         type T = <$vector as Vector>::Element;
         $(#[$features])?
         unsafe fn product<const ROWS: usize, const VECTORS: usize, const FORM: usize>(
@@ -105,7 +110,7 @@ macro_rules! routines {
         $(#[$features])?
         unsafe fn pack(from: Matrix<T>, to: *mut T, stride: usize) {
             // SAFETY: the contract is the callee's.
-            unsafe { pack::pack::<$vector>(from, to, stride) }
+            unsafe { $crate::gemm::pack::pack::<$vector>(from, to, stride) }
         }
         $(#[$features])?
         unsafe fn columnwise(strip: &Strip<T>) {
@@ -122,7 +127,7 @@ macro_rules! routines {
             tiles: &[$([
                 &[$(($any, product::<$any, $vectors, { Form::General as usize }>)),*],
                 &[$(($adjacent, product::<$adjacent, $vectors, { Form::Adjacent as usize }>)),*],
-                &[$(($any, product::<$any, $vectors, { Form::Narrow as usize }>)),*],
+                &[$(($narrow, product::<$narrow, $vectors, { Form::Narrow as usize }>)),*],
             ]),*],
             pack,
             columnwise,
@@ -132,10 +137,13 @@ macro_rules! routines {
         &ROUTINES
     }};
 }
+pub(super) use routines;
 
 macro_rules! float {
     ($float:ty, $portable:ty, $avx2:ty, $avx512:ty) => {
-        impl Float for $float {
+        impl Float for $float {}
+
+        impl Term for $float {
             fn rounded(value: f64) -> Self {
                 value as Self
             }
@@ -144,15 +152,15 @@ macro_rules! float {
                 match Isa::current() {
                     #[cfg(target_arch = "x86_64")]
                     Isa::Avx512 => routines!(#[target_feature(enable = "avx512f")] $avx512, tiles:
-                        1 => [8, 4, 2, 1] [12, 8, 4, 2, 1],
-                        2 => [8, 4, 2, 1] [12, 8, 4, 2, 1],
-                        3 => [8, 4, 2, 1] [8, 4, 2, 1],
-                        4 => [6, 4, 2, 1] [6, 4, 2, 1]),
+                        1 => [8, 4, 2, 1] [12, 8, 4, 2, 1] [8, 4, 2, 1],
+                        2 => [8, 4, 2, 1] [12, 8, 4, 2, 1] [8, 4, 2, 1],
+                        3 => [8, 4, 2, 1] [8, 4, 2, 1] [8, 4, 2, 1],
+                        4 => [6, 4, 2, 1] [6, 4, 2, 1] [6, 4, 2, 1]),
                     #[cfg(target_arch = "x86_64")]
                     Isa::Avx2 => routines!(#[target_feature(enable = "avx2,fma")] $avx2, tiles:
-                        1 => [8, 4, 2, 1] [12, 4, 2, 1],
-                        2 => [6, 4, 2, 1] [6, 4, 2, 1]),
-                    _ => routines!($portable, tiles: 1 => [4, 1] [], 2 => [4, 1] []),
+                        1 => [8, 4, 2, 1] [12, 4, 2, 1] [8, 4, 2, 1],
+                        2 => [6, 4, 2, 1] [6, 4, 2, 1] [6, 4, 2, 1]),
+                    _ => routines!($portable, tiles: 1 => [4, 1] [] [4, 1], 2 => [4, 1] [] [4, 1]),
                 }
             }
         }

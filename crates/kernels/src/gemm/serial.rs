@@ -6,7 +6,7 @@ use pelton_runtime::memory::ALIGNMENT;
 
 use super::panels::Panels;
 use super::routines::DOT_ROWS;
-use super::{Float, Form, Matrix, STRIP_ROWS, Start, Strip, Upcoming, WORKSPACE_BYTES, spans, with_workspace};
+use super::{Form, Matrix, STRIP_ROWS, Start, Strip, Term, Upcoming, WORKSPACE_BYTES, spans, with_workspace};
 
 /// The most terms that a tile sums before it goes back to memory.
 const DEPTH: usize = 512;
@@ -25,7 +25,7 @@ const L1_BYTES: usize = 32 << 10;
 ///
 /// # Panics
 /// If the shapes disagree or reach beyond their slices.
-pub fn multiply_serial<T: Float>(a: Matrix<T>, b: Matrix<T>, start: Start<T>, out: &mut [T], out_stride: usize) {
+pub fn multiply_serial<T: Term>(a: Matrix<T>, b: Matrix<T>, start: Start<T>, out: &mut [T], out_stride: usize) {
     Matrix::row_major(out, a.rows, b.cols, out_stride).assert_in_bounds();
     let product = Product { a, b, panels: None, start, c: out.as_mut_ptr(), c_stride: out_stride, completed: None };
     // SAFETY: the output was just checked, and is borrowed exclusively.
@@ -44,7 +44,7 @@ pub(super) enum Method {
 }
 
 impl Method {
-    pub fn choose<T: Float>(a: Matrix<T>, b: Matrix<T>) -> Self {
+    pub fn choose<T: Term>(a: Matrix<T>, b: Matrix<T>) -> Self {
         let (thinnest, k) = (a.rows.min(b.cols), a.cols);
         if a.col_stride == 1 && b.row_stride == 1 && thinnest <= 4 && k >= 8 * thinnest {
             return Self::Dots;
@@ -76,7 +76,7 @@ impl Method {
 
     /// # Safety
     /// `c` points to `a.rows` rows of `b.cols` elements, `c_stride` apart, which nothing else uses meanwhile.
-    pub unsafe fn run<T: Float>(self, product: Product<T>) {
+    pub unsafe fn run<T: Term>(self, product: Product<T>) {
         let Product { a, b, start, .. } = product;
         assert_eq!(a.cols, b.rows, "the inner sizes of a product differ");
         assert!(!matches!(start, Start::Bias(bias) if bias.len() < b.cols), "the bias is too short");
@@ -110,7 +110,7 @@ pub(super) struct Product<'a, T> {
     pub completed: Option<Completed<'a>>,
 }
 
-impl<T: Float> Product<'_, T> {
+impl<T: Term> Product<'_, T> {
     fn complete(&self, rows: Range<usize>, cols: Range<usize>) {
         if let Some(completed) = self.completed {
             completed(rows, cols);
@@ -274,7 +274,7 @@ fn is_far<T>(stride: usize) -> bool {
 }
 
 /// Reports the dot product of each row of `few` with each row of `many`, which is read from memory once.
-fn dot_all_rows<T: Float>(few: Matrix<T>, many: Matrix<T>, report: impl Fn(usize, usize, T)) {
+fn dot_all_rows<T: Term>(few: Matrix<T>, many: Matrix<T>, report: impl Fn(usize, usize, T)) {
     let routines = T::routines();
     for group in spans(0..many.rows, DOT_ROWS) {
         for row in 0..few.rows {

@@ -8,7 +8,7 @@ use pelton_runtime::{DisjointSlice, pool};
 use super::matrix::batch_item;
 use super::panels::Panels;
 use super::serial::{Method, Product};
-use super::{BatchAxis, Extras, Float, Matrix, Patch, Start, parts};
+use super::{BatchAxis, Extras, Matrix, Patch, Start, Term, parts};
 
 /// Multiply-adds that repay handing a task to another thread: about five microseconds' worth.
 pub(crate) const TASK_WORK: usize = 1 << 18;
@@ -22,7 +22,7 @@ const AMPLE_SIDE: usize = 384;
 ///
 /// # Panics
 /// If the shapes disagree or reach beyond their slices.
-pub fn multiply<T: Float>(
+pub fn multiply<T: Term>(
     a: Matrix<T>,
     b: Matrix<T>,
     batch: &[BatchAxis],
@@ -36,7 +36,7 @@ pub fn multiply<T: Float>(
     if out.is_empty() {
         return Ok(());
     }
-    if n == 1 && m > 1 && a.row_stride == 1 && a.col_stride != 1 && bias.is_none() {
+    if n == 1 && m > 1 && a.row_stride == 1 && a.col_stride != 1 && bias.is_none() && packed.is_none() {
         // As a row, the result fills whole vectors.
         let swap = |axis: &BatchAxis| BatchAxis { a_stride: axis.b_stride, b_stride: axis.a_stride, ..*axis };
         let batch: Vec<_> = batch.iter().map(swap).collect();
@@ -85,7 +85,7 @@ pub fn multiply<T: Float>(
 }
 
 /// Runs the epilogue over an output that is already complete.
-pub(crate) fn finish_rows<T: Float>(extras: Extras<T>, out: &mut [T], cols: usize) {
+pub(crate) fn finish_rows<T: Term>(extras: Extras<T>, out: &mut [T], cols: usize) {
     if let Some(epilogue) = extras.epilogue {
         pool::for_each_chunk(out, (TASK_WORK / ELEMENT_WORK).next_multiple_of(cols), |at, chunk| {
             epilogue(Patch {
@@ -99,7 +99,7 @@ pub(crate) fn finish_rows<T: Float>(extras: Extras<T>, out: &mut [T], cols: usiz
 
 /// Cuts each result into blocks that are near square, since each block reads its own rows of `A` and columns of `B`.
 /// The cut may follow the thread count, because it does not change the order of any sum.
-fn block_shape<T: Float>(m: usize, n: usize, items: usize, affordable_tasks: usize) -> [usize; 2] {
+fn block_shape<T: Term>(m: usize, n: usize, items: usize, affordable_tasks: usize) -> [usize; 2] {
     let threads = pool::threads();
     if affordable_tasks < 2 || threads == 1 || items >= 4 * threads {
         return [m, n];

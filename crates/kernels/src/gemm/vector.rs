@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Mul};
 
-/// A SIMD register of floats, made of 128-bit pieces.
+/// A SIMD register of terms, made of 128-bit pieces.
 ///
 /// # Safety
 /// Every method needs the processor to have the type's instruction set, and its pointers to be valid for the lanes
@@ -108,28 +108,32 @@ impl<T: Copy + Default + Add<Output = T> + Mul<Output = T>, const N: usize> Vect
     }
 }
 
+/// Implements [`Vector`] with methods that consist of intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! vector {
+    ($vector:ty, $element:ty, $(fn $name:ident($($parameters:tt)*) $(-> $result:ty)? $body:block)*) => {
+        #[allow(unused_unsafe)]
+        impl Vector for $vector {
+            type Element = $element;
+            $(
+                #[inline(always)]
+                unsafe fn $name($($parameters)*) $(-> $result)? {
+                    // SAFETY: the caller vouches for the instruction set and the pointers.
+                    unsafe { $body }
+                }
+            )*
+        }
+    };
+}
+#[cfg(target_arch = "x86_64")]
+pub(super) use vector;
+
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::*;
     use std::mem::transmute;
 
     use super::Vector;
-
-    macro_rules! vector {
-        ($vector:ty, $element:ty, $(fn $name:ident($($parameters:tt)*) $(-> $result:ty)? $body:block)*) => {
-            #[allow(unused_unsafe)]
-            impl Vector for $vector {
-                type Element = $element;
-                $(
-                    #[inline(always)]
-                    unsafe fn $name($($parameters)*) $(-> $result)? {
-                        // SAFETY: the caller vouches for the instruction set and the pointers.
-                        unsafe { $body }
-                    }
-                )*
-            }
-        };
-    }
 
     /// An AVX2 mask of the first `words` 32-bit words.
     #[inline(always)]

@@ -17,7 +17,7 @@ macro_rules! elements {
     ($($element:ty => $wide:ty),+) => {$(
         impl Element for $element {
             type Wide = $wide;
-            const IS_TUNED: bool = size_of::<$wide>() > size_of::<Self>();
+            const IS_TUNED: bool = size_of::<Self>() == 4;
 
             #[inline(always)]
             fn widen(self) -> $wide {
@@ -35,7 +35,7 @@ macro_rules! elements {
 elements!(f32 => f64, f64 => f64, i8 => i8, i16 => i16, i32 => i32, i64 => i64);
 elements!(u8 => u8, u16 => u16, u32 => u32, u64 => u64);
 
-/// [`vectorized`] for float32. Other types get one portable build, to keep the code small.
+/// [`vectorized`] for 32-bit types. Other types get one portable build, to keep the code small.
 #[inline(always)]
 pub(crate) fn tuned<T: Element, R>(work: impl FnOnce() -> R) -> R {
     if T::IS_TUNED { vectorized(work) } else { work() }

@@ -14,9 +14,11 @@ use crate::view::{Operand, Output, View, out_of_memory};
 
 type Lanes<T> = SmallVec<[T; 8]>;
 
-/// What [`pelton_compiler::fuse_epilogues`] makes: a float32 product, and a loop whose results all have its shape.
+/// What [`pelton_compiler::fuse_epilogues`] makes: a product with float32 or int32 sums, and a loop whose results all have its shape.
 pub(super) struct Product<'a> {
     op: &'a Op,
+    /// That of the sums.
+    dtype: DType,
     factors: &'a [Operand<'a>],
     /// The operands of the loop, but for the sums, which are its last.
     others: &'a [Operand<'a>],
@@ -31,7 +33,8 @@ impl<'a> Product<'a> {
         let (first, steps) = fused.steps().split_first().filter(|(first, _)| pelton_compiler::is_product(&first.op))?;
         let (factors, others) = operands.split_at(first.inputs.len());
         let in_loop = |value: &usize| value.checked_sub(factors.len());
-        let mut lowering = Lowering::new(others.iter().map(|other| other.dtype).chain([DType::F32]));
+        let dtype = if first.op == Op::IntegerMatMul { DType::I32 } else { DType::F32 };
+        let mut lowering = Lowering::new(others.iter().map(|other| other.dtype).chain([dtype]));
         for Step { op, inputs } in steps {
             lowering.push(&Step { op: op.clone(), inputs: inputs.iter().map(in_loop).collect::<Option<_>>()? })?;
         }
@@ -39,11 +42,11 @@ impl<'a> Product<'a> {
         let keeps_sums = results.last() == Some(&others.len());
         results.truncate(results.len() - usize::from(keeps_sums));
         let formula = lowering.finish(&results).filter(|_| others.len() + results.len() < MOST_LANES)?;
-        Some(Self { op: &first.op, factors, others, formula, keeps_sums })
+        Some(Self { op: &first.op, dtype, factors, others, formula, keeps_sums })
     }
 
     pub fn run(&self, results: &[&TensorType]) -> Result<Outputs<View>> {
-        let (ty, dims) = (TensorType::new(DType::F32, results[0].shape.clone()), dims_of(&results[0].shape));
+        let (ty, dims) = (TensorType::new(self.dtype, results[0].shape.clone()), dims_of(&results[0].shape));
         let order: Dims = match self.op {
             Op::Conv(_) | Op::ConvTranspose { .. } => Layout::channels_last(dims.len()).collect(),
             _ => (0..dims.len()).collect(),
@@ -63,7 +66,8 @@ impl<'a> Product<'a> {
             sums
         };
         let kept = self.keeps_sums.then_some(None);
-        Ok(stores.into_iter().chain(kept).map(|store| store.unwrap_or_else(|| sums.clone())).collect())
+        let view = |(store, ty): (Option<View>, &&TensorType)| store.unwrap_or_else(|| sums.clone().retyped(ty.dtype));
+        Ok(stores.into_iter().chain(kept).zip(results).map(view).collect())
     }
 
     /// Where each result goes: over state that the program updates, or else over the sums (none), or else to new memory.
@@ -76,7 +80,7 @@ impl<'a> Product<'a> {
                 state.remove(at);
                 return Ok(Some(output.finish()));
             }
-            if dtype == DType::F32 && !std::mem::replace(&mut are_sums_taken, true) {
+            if dtype.bytes() == self.dtype.bytes() && !std::mem::replace(&mut are_sums_taken, true) {
                 return Ok(None);
             }
             Ok(Some(Output::dense(dtype, dims.clone(), order.iter().copied())?.finish()))
@@ -110,7 +114,7 @@ impl<'a> Product<'a> {
             let offset = patch.rows.start as isize * strides[0] + patch.cols.start as isize * strides[1];
             Strided { start: whole.start.wrapping_offset(offset * whole.element_bytes as isize), ..whole }
         };
-        let sums = Strided { start: patch.start, element_bytes: size_of::<f32>(), strides: &dense };
+        let sums = Strided { start: patch.start, element_bytes: self.dtype.bytes(), strides: &dense };
         let others = self.others.iter().zip(strides).map(|(other, strides)| lane(other, strides));
         let inputs: Lanes<_> = others.chain([sums]).collect();
         let target = |store: &Option<View>| Target::Store(store.as_ref().map_or(sums, |store| lane(store, &dense)));

@@ -1,0 +1,171 @@
+//! Products of 8-bit integers, with int32 sums that wrap.
+//!
+//! Tiles multiply unsigned bytes by signed ones. A factor of the other kind is shifted by 128, and what that adds to the
+//! sums is taken off again before the epilogue sees them.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use pelton_runtime::memory::{OutOfMemory, Scratch};
+use pelton_runtime::{DisjointSlice, pool};
+
+use super::matrix::batch_item;
+use super::panels::for_each_panel;
+use super::quads::Quad;
+use super::{BatchAxis, Epilogue, Extras, Matrix, Patch, Term};
+use crate::simd::vectorized;
+
+const SHIFT: u8 = 128;
+const QUADS_PER_TASK: usize = 1 << 13;
+
+/// A matrix of `u8`, or of the bits of `i8`.
+#[derive(Clone, Copy)]
+pub struct Factor<'a> {
+    pub bytes: Matrix<'a, u8>,
+    pub is_signed: bool,
+}
+
+/// A right factor as panels of quads, followed by the sum of each of its columns.
+pub fn pack(Factor { bytes: b, is_signed }: Factor) -> Result<Scratch<i32>, OutOfMemory> {
+    b.assert_in_bounds();
+    let (routines, depth) = (Quad::routines(), b.rows.div_ceil(4));
+    let len = routines.padded(b.cols).saturating_mul(depth);
+    let mut packed = Scratch::<i32>::new(len.saturating_add(b.cols))?;
+    let (panels, sums) = packed.split_at_mut(len);
+    let (flip, shift) = if is_signed { (0, 0) } else { (SHIFT, i32::from(SHIFT)) };
+    sums.fill(shift.wrapping_mul(b.rows as i32));
+    let sums = DisjointSlice::new(sums);
+    for_each_panel::<Quad>(cast_slice_mut(panels), [depth, b.cols], |cols, panel| {
+        // SAFETY: each panel has its own columns.
+        let (sums, b) = (unsafe { sums.slice(cols.clone()) }, b.block(0..b.rows, cols));
+        vectorized(
+            #[inline(always)]
+            || pack_panel(b, flip, panel, sums),
+        );
+    });
+    Ok(packed)
+}
+
+#[inline(always)]
+fn pack_panel(b: Matrix<u8>, flip: u8, panel: &mut [Quad], sums: &mut [i32]) {
+    let width = Quad::routines().padded(b.cols);
+    panel.fill(Quad(0));
+    for row in 0..b.rows {
+        let (quads, bytes) = (&mut panel[row / 4 * width..][..b.cols], &b.data[row * b.row_stride..]);
+        let put = |((quad, sum), byte): ((&mut Quad, &mut i32), u8)| {
+            quad.0 |= i32::from(byte ^ flip) << (row % 4 * 8);
+            *sum = sum.wrapping_add(((byte ^ flip) as i8).into());
+        };
+        let places = quads.iter_mut().zip(&mut *sums);
+        match b.col_stride {
+            1 => places.zip(bytes.iter().copied()).for_each(put),
+            stride => places.zip((0..b.cols).map(|col| bytes[col * stride])).for_each(put),
+        }
+    }
+}
+
+/// Writes `a b` for each item of the batch, in row-major order. A `packed` right factor comes from [`pack`] and serves
+/// every item; the elements of `b` may then be absent.
+///
+/// # Panics
+/// If the shapes disagree or reach beyond their slices.
+pub fn multiply(
+    [a, b]: [Factor; 2],
+    batch: &[BatchAxis],
+    packed: Option<&[i32]>,
+    epilogue: Option<Epilogue>,
+    out: &mut [i32],
+) -> Result<(), OutOfMemory> {
+    assert_eq!(a.bytes.cols, b.bytes.rows, "the inner sizes of a product differ");
+    let (m, n) = (a.bytes.rows, b.bytes.cols);
+    let mut latest: Option<(*const u8, Scratch<i32>)> = None;
+    for (item, out) in out.chunks_mut((m * n).max(1)).enumerate() {
+        let (left, right) = batch_item(a.bytes, b.bytes, batch, item);
+        let address = right.data.as_ptr();
+        let packed = match (packed, &latest) {
+            (Some(packed), _) => packed,
+            (None, Some((known, packed))) if *known == address => packed,
+            (None, _) => &latest.insert((address, pack(Factor { bytes: right, ..b })?)).1,
+        };
+        let report = |patch: Patch| {
+            if let Some(epilogue) = epilogue {
+                epilogue(Patch { rows: item * m + patch.rows.start..item * m + patch.rows.end, ..patch });
+            }
+        };
+        multiply_packed(Factor { bytes: left, ..a }, b, packed, &report, out)?;
+    }
+    Ok(())
+}
+
+fn multiply_packed(
+    a: Factor,
+    b: Factor,
+    packed: &[i32],
+    epilogue: Epilogue,
+    out: &mut [i32],
+) -> Result<(), OutOfMemory> {
+    let (m, depth, n) = (a.bytes.rows, a.bytes.cols.div_ceil(4), b.bytes.cols);
+    let (panels, col_sums) = packed.split_at(packed.len() - n);
+    let copy;
+    let quads = match in_place(a) {
+        Some(quads) => quads,
+        None => {
+            copy = copied(a)?;
+            Matrix::row_major(&copy, m, depth, depth)
+        }
+    };
+    let row_sums = (!b.is_signed).then(|| row_sums(quads)).transpose()?;
+    let finish = |patch: Patch| {
+        for row in patch.rows.clone().filter(|_| a.is_signed || !b.is_signed) {
+            let start = patch.start.cast::<i32>().wrapping_add((row - patch.rows.start) * n);
+            // SAFETY: the patch is lent to us.
+            let sums = unsafe { std::slice::from_raw_parts_mut(start, patch.cols.len()) };
+            let of_row = row_sums.as_ref().map_or(0, |sums| sums[row]);
+            for (sum, &of_col) in sums.iter_mut().zip(&col_sums[patch.cols.clone()]) {
+                let missing = if a.is_signed { of_row.wrapping_sub(of_col) } else { of_row };
+                *sum = sum.wrapping_add(missing.wrapping_mul(SHIFT.into()));
+            }
+        }
+        epilogue(patch);
+    };
+    let extras = Extras { bias: None, packed: Some(cast_slice(panels)), epilogue: Some(&finish) };
+    super::multiply(quads, Matrix::row_major(&[], depth, n, n), &[], extras, cast_slice_mut(out))
+}
+
+/// A left factor's own memory, if that consists of unsigned quads.
+fn in_place(Factor { bytes: a, is_signed }: Factor<'_>) -> Option<Matrix<'_, Quad>> {
+    let is_whole = a.col_stride == 1 && a.cols.is_multiple_of(4) && (a.rows == 1 || a.row_stride.is_multiple_of(4));
+    let data = bytemuck::try_cast_slice(&a.data[..a.data.len() / 4 * 4]).ok()?;
+    (is_whole && !is_signed).then(|| Matrix::row_major(data, a.rows, a.cols / 4, a.row_stride / 4))
+}
+
+fn copied(Factor { bytes: a, is_signed }: Factor) -> Result<Scratch<Quad>, OutOfMemory> {
+    let (depth, flip) = (a.cols.div_ceil(4), if is_signed { SHIFT } else { 0 });
+    let mut quads = Scratch::<Quad>::new(a.rows.saturating_mul(depth))?;
+    pool::for_each_chunk(&mut quads, QUADS_PER_TASK.next_multiple_of(depth.max(1)), |at, rows| {
+        for (quads, row) in rows.chunks_mut(depth).zip(at / depth..) {
+            let ((to, padding), from) =
+                (cast_slice_mut::<_, u8>(quads).split_at_mut(a.cols), &a.data[row * a.row_stride..]);
+            match a.col_stride {
+                1 => to.iter_mut().zip(from).for_each(|(to, from)| *to = from ^ flip),
+                stride => to.iter_mut().enumerate().for_each(|(col, to)| *to = from[col * stride] ^ flip),
+            }
+            padding.fill(0);
+        }
+    });
+    Ok(quads)
+}
+
+fn row_sums(a: Matrix<Quad>) -> Result<Scratch<i32>, OutOfMemory> {
+    let mut sums = Scratch::new(a.rows)?;
+    pool::for_each_chunk(&mut sums, QUADS_PER_TASK / a.cols.max(1), |first, sums| {
+        vectorized(
+            #[inline(always)]
+            || {
+                for (sum, row) in sums.iter_mut().zip(first..) {
+                    let bytes: &[u8] = cast_slice(&a.shifted(row * a.row_stride).data[..a.cols]);
+                    *sum = bytes.iter().fold(0i32, |sum, &byte| sum.wrapping_add(byte.into()));
+                }
+            },
+        );
+    });
+    Ok(sums)
+}

@@ -1,0 +1,67 @@
+//! Products of 8-bit integers against plain loops.
+
+use std::sync::Mutex;
+
+use pelton_kernels::gemm::integer::{self, Factor};
+use pelton_kernels::gemm::{BatchAxis, Matrix, Patch};
+
+fn bytes(len: usize, seed: usize) -> Vec<u8> {
+    (seed..seed + len).map(|at| (at.wrapping_mul(2_654_435_761) >> 13) as u8).collect()
+}
+
+fn element(Factor { bytes, is_signed }: Factor, offset: usize, row: usize, col: usize) -> i32 {
+    let byte = bytes.data[offset + row * bytes.row_stride + col * bytes.col_stride];
+    if is_signed { (byte as i8).into() } else { byte.into() }
+}
+
+/// Checks a batch of two, by what the epilogue is shown.
+fn check([a, b]: [Factor; 2], axis: BatchAxis) {
+    let (m, k, n) = (a.bytes.rows, a.bytes.cols, b.bytes.cols);
+    let sum = |at: usize| {
+        let (item, row, col) = (at / n / m, at / n % m, at % n);
+        let term = |i| element(a, item * axis.a_stride, row, i) * element(b, item * axis.b_stride, i, col);
+        (0..k).map(term).fold(0, i32::wrapping_add)
+    };
+    let expected: Vec<_> = (0..2 * m * n).map(sum).collect();
+    let packed = (axis.b_stride == 0).then(|| integer::pack(b).unwrap());
+    for packed in [None, packed.as_deref()] {
+        let (mut out, shown) = (vec![7; 2 * m * n], Mutex::new(vec![7; 2 * m * n]));
+        let epilogue = |patch: Patch| {
+            let (first, mut shown) = (patch.rows.start * n + patch.cols.start, shown.lock().unwrap());
+            for at in patch.rows.flat_map(|row| patch.cols.clone().map(move |col| row * n + col)) {
+                // SAFETY: the element lies within the patch.
+                shown[at] = unsafe { *patch.start.cast::<i32>().add(at - first) };
+            }
+        };
+        integer::multiply([a, b], &[axis], packed, Some(&epilogue), &mut out).unwrap();
+        assert!(out == expected && *shown.lock().unwrap() == expected, "{m}x{k}x{n}, {} {}", a.is_signed, b.is_signed);
+    }
+}
+
+#[test]
+fn any_size_sign_and_layout() {
+    for [m, k, n] in [[0, 3, 2], [3, 0, 2], [2, 3, 0], [1, 1, 1], [9, 4, 1], [7, 13, 17], [1, 64, 200], [61, 260, 150]]
+    {
+        let (a, b) = (bytes(2 * m * k + 1, 1), bytes(2 * k * n, 2));
+        for choices in 0..64 {
+            let is = |bit: usize| choices >> bit & 1 == 1;
+            let matrix = |data, rows, cols, is_turned| match is_turned {
+                true => Matrix::row_major(data, cols, rows, rows).transposed(),
+                false => Matrix::row_major(data, rows, cols, cols),
+            };
+            let a = Factor { bytes: matrix(&a[usize::from(is(0))..], m, k, is(1)), is_signed: is(2) };
+            let b = Factor { bytes: matrix(&b, k, n, is(3)), is_signed: is(4) };
+            check([a, b], BatchAxis { size: 2, a_stride: m * k, b_stride: if is(5) { k * n } else { 0 } });
+        }
+    }
+}
+
+#[test]
+fn very_long_sums_wrap() {
+    let (k, extremes) = (300_000, [255, 128].map(|byte| vec![byte; 900_000]));
+    for is_signed in [false, true] {
+        let a = Factor { bytes: Matrix::row_major(&extremes[0], 3, k, k), is_signed: false };
+        let b = Factor { bytes: Matrix::row_major(&extremes[1], k, 3, 3), is_signed };
+        check([a, b], BatchAxis { size: 2, a_stride: 0, b_stride: 0 });
+    }
+}
