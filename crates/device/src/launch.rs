@@ -6,7 +6,7 @@ use pelton_ir::{CallSite, Op, Outputs, Result, TensorType};
 use smallvec::SmallVec;
 
 use crate::array::Outcome;
-use crate::schedule::{call_site, guarded, is_blocking, runs_inline, submit};
+use crate::schedule::{INLINE_OPERATION_NANOSECONDS, call_site, guarded, is_blocking, runs_inline, submit};
 use crate::{Array, Buffer, DeviceHandle, Event, Load, Ticket};
 
 /// From here on, running out of memory is likely enough to be worth a call site.
@@ -27,7 +27,7 @@ impl Launch<'_> {
     #[inline]
     pub fn start(self) -> Result<Outputs<Arc<Array>>> {
         let (load, site) = (self.load(), self.site());
-        if !runs_inline(load, &self.operands)? {
+        if !runs_inline(load.nanoseconds <= INLINE_OPERATION_NANOSECONDS, &self.operands)? {
             let ticket = self.device.stream().ticket()?;
             return self.start_with(ticket, load, site, 0, |_| {});
         }
@@ -54,7 +54,7 @@ impl Launch<'_> {
         kept: usize,
         install: impl FnOnce(&[Arc<Array>]),
     ) -> Result<Outputs<Arc<Array>>> {
-        let inline = runs_inline(load, &self.operands)?;
+        let inline = runs_inline(load.nanoseconds <= INLINE_OPERATION_NANOSECONDS, &self.operands)?;
         let Self { device, op, operands, results } = self;
         // Held here until the work is done, so that the owner of shared memory is released on this thread.
         let shared: Operands = operands.iter().filter(|operand| operand.is_shared()).cloned().collect();

@@ -6,7 +6,7 @@ use pelton_ir::{Result, TensorType};
 
 use crate::array::{Failure, Outcome};
 use crate::callback::Marked;
-use crate::schedule::{call_site, guarded, is_blocking, runs_inline, submit};
+use crate::schedule::{INLINE_PROGRAM_NANOSECONDS, call_site, guarded, is_blocking, runs_inline, submit};
 use crate::{Array, BoundProgram, DeviceHandle, Event, Host, Load, Ticket, Value};
 
 pub struct Run<'a> {
@@ -47,7 +47,7 @@ impl Run<'_> {
         let bytes = bytes.fold(0usize, |sum, ty| sum.saturating_add(ty.known_bytes()));
         // A program of unknown length must not fill the queue by itself: its caller may be what it waits for.
         let (nanoseconds, site) = (program.nanoseconds(), call_site());
-        let inline = runs_inline(Load { nanoseconds, bytes }, &operands)?;
+        let inline = runs_inline(nanoseconds <= INLINE_PROGRAM_NANOSECONDS, &operands)?;
         let load = Load { nanoseconds: if nanoseconds == usize::MAX { 0 } else { nanoseconds }, bytes };
         let shared: Vec<_> = operands.iter().filter(|operand| operand.is_shared()).cloned().collect();
         let pending = |ty: &TensorType| Array::new(ty.clone(), device.clone(), Event::pending());

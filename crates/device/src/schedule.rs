@@ -12,7 +12,9 @@ use pelton_runtime::sync::lock;
 use crate::{Array, Load, Ticket, callback};
 
 /// Waking the stream's thread and being woken by it costs tens of microseconds, so shorter work is done inline.
-const LONGEST_INLINE_NANOSECONDS: usize = 250_000;
+pub(crate) const INLINE_OPERATION_NANOSECONDS: usize = 250_000;
+/// A program is most often waited for at once, so that its caller has nothing to gain from going on.
+pub(crate) const INLINE_PROGRAM_NANOSECONDS: usize = 3_000_000;
 
 static BLOCKING: AtomicBool = AtomicBool::new(false);
 static CALL_SITE_HOOK: OnceLock<fn() -> Option<CallSite>> = OnceLock::new();
@@ -37,9 +39,9 @@ pub fn call_site() -> Option<CallSite> {
 }
 
 #[inline]
-pub(crate) fn runs_inline(load: Load, operands: &[Arc<Array>]) -> Result<bool> {
+pub(crate) fn runs_inline(is_short: bool, operands: &[Arc<Array>]) -> Result<bool> {
     match operands.iter().all(|operand| operand.is_ready()) {
-        true => Ok(load.nanoseconds <= LONGEST_INLINE_NANOSECONDS || callback::is_running()),
+        true => Ok(is_short || callback::is_running()),
         false => callback::check_may_wait().map(|()| false),
     }
 }
