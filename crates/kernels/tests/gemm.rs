@@ -128,7 +128,7 @@ fn bits_do_not_depend_on_the_thread_count() {
 }
 
 #[test]
-fn packing_changes_no_bit_and_the_epilogue_sees_each_final_sum_once() {
+fn gainful_packing_changes_no_bit_and_the_epilogue_sees_each_final_sum_once() {
     let small = [[1, 9, 70], [3, 0, 5], [7, 33, 1], [16, 64, 256], [5, 20, 17], [40, 600, 1]];
     let large = [[150, 600, 200], [20, 9000, 30], [14, 1100, 900], [64, 784, 256], [600, 70, 1100], [6, 70_000, 9]];
     for [m, k, n] in small.into_iter().chain(large) {
@@ -153,7 +153,13 @@ fn packing_changes_no_bit_and_the_epilogue_sees_each_final_sum_once() {
                 out
             };
             let (sums, packed) = (product(plain), gemm::pack(b).unwrap());
-            assert!(product(Extras { packed: Some(&packed), ..plain }) == sums, "{m}x{k}x{n}, case {case}");
+            let mut from_packed = vec![f32::NAN; sums.len()];
+            let extras = Extras { packed: Some(&packed), ..plain };
+            gemm::multiply(a, Matrix { data: &[], ..b }, &batch, extras, &mut from_packed).unwrap();
+            // Elsewhere the sums are taken in another order.
+            let slack = if gemm::gains_from_packing(a, b) { 0.0 } else { 8.0 * f32::EPSILON * k as f32 };
+            let agrees = from_packed.iter().zip(&sums).all(|(found, sum)| (found - sum).abs() <= slack);
+            assert!(agrees, "{m}x{k}x{n}, case {case}");
             let numbered: Vec<_> = sums.iter().enumerate().map(|(at, sum)| -sum + at as f32 / 1024.0).collect();
             assert!(product(Extras { epilogue: Some(&number), ..plain }) == numbered, "{m}x{k}x{n}, case {case}");
         }

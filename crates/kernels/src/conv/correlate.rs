@@ -128,7 +128,7 @@ impl<T: Float> Job<'_, T> {
         let (mut a_rows, mut c_rows, mut runs) = (Vec::new(), Vec::new(), Vec::new());
         let mut listed = None;
         let region = self.regions.get(index);
-        let mut upcoming = Upcoming([self.regions.source_of(index + 1, self.source), &[]]);
+        let mut upcoming = Upcoming::new([self.regions.source_of(index + 1, self.source), &[]]);
         let form = self.filters.form;
         let step_terms = if form == Form::Narrow { routines.piece_lanes() } else { 1 };
         for sources in spans(0..sweep.group_sources, sweep.source_block()) {
@@ -151,6 +151,9 @@ impl<T: Float> Job<'_, T> {
                 let [depth, row, col] = phase.residues;
                 let corner = offset(region.first, position_strides) + offset([0, depth, row, col], target_strides);
                 for (cols, panel, width) in self.filters.panels(group, targets.clone(), &sources, &phase.taps) {
+                    if sweep.phases.len() == 1 {
+                        upcoming.expect_panel(self.filters.after(group, &targets, &cols, &sources), a_rows.len());
+                    }
                     let strip = Strip {
                         a: window.data.as_ptr(),
                         a_rows: &a_rows,

@@ -79,6 +79,23 @@ impl<'a, T: Float> Filters<'a, T> {
         at(sources.start)..at(sources.end)
     }
 
+    /// What is read after the panel of `cols` and `sources`: the next of `targets`, or else their first for the next
+    /// sources, or else what follows them.
+    pub fn after(&self, group: usize, targets: &Range<usize>, cols: &Range<usize>, sources: &Range<usize>) -> &'a [T] {
+        let Sweep { group_sources, group_targets, .. } = *self.sweep;
+        let [col, source] = match (cols.end < targets.end, sources.end < group_sources) {
+            (true, _) => [cols.end, sources.start],
+            (false, true) => [targets.start, sources.end],
+            (false, false) => [cols.end, 0],
+        };
+        if self.sweep.is_depthwise() || col == group_targets {
+            return &[];
+        }
+        let cols = col..group_targets.min(col + T::routines().panel_cols());
+        let sources = source..group_sources.min(source + self.sweep.source_block());
+        &self.packed[Self::place(self.sweep, group, &cols, &sources)]
+    }
+
     /// The panels that take a block of `sources` to `targets` through `taps`: their channels, their data, and the
     /// room that each term has in it.
     pub fn panels(

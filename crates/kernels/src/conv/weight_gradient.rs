@@ -130,7 +130,7 @@ impl<T: Float> Job<'_, T> {
         let (region, strides) = (self.regions.get(index), self.sweep.target_strides());
         let len = product(region.sizes) * strides[3];
         let later = &self.output_gradient[offset(region.first, strides) + len..];
-        (region, Upcoming([self.regions.source_of(index + 1, self.input), &later[..len.min(later.len())]]))
+        (region, Upcoming::new([self.regions.source_of(index + 1, self.input), &later[..len.min(later.len())]]))
     }
 
     /// Sums a block of the gradient over `regions`.

@@ -35,20 +35,36 @@ pub(super) fn opaque<T>(pointer: *const T) -> *const T {
 
 /// Memory that the next piece of work will read. Tiles fetch it into L2 a little at each step, so that the wait for
 /// it hides behind their arithmetic.
-pub(crate) struct Upcoming<'a, T>(pub [&'a [T]; 2]);
+pub(crate) struct Upcoming<'a, T> {
+    pub parts: [&'a [T]; 2],
+    bytes_per_step: usize,
+}
 
-impl<T> Upcoming<'_, T> {
-    /// About as much as one core can draw from beyond L2 during a step.
-    const BYTES_PER_STEP: usize = 24;
+impl<'a, T> Upcoming<'a, T> {
+    /// A pace that never holds up the arithmetic, and the fastest, which is a cache line.
+    const BYTES_PER_STEP: [usize; 2] = [24, 64];
     /// More would push the present work out of L2.
     const MOST_BYTES: usize = 256 << 10;
+
+    pub fn new(parts: [&'a [T]; 2]) -> Self {
+        Self { parts, bytes_per_step: Self::BYTES_PER_STEP[0] }
+    }
+
+    /// Makes the second part a packed panel, at a pace that fetches it while `rows` rows pass over the present one.
+    pub fn expect_panel(&mut self, panel: &'a [T], rows: usize) {
+        /// The widest tile's bytes of a panel at each step, times its rows.
+        const TILE_BYTES: usize = 256 * 6;
+        let [least, most] = Self::BYTES_PER_STEP;
+        (self.parts[1], self.bytes_per_step) =
+            (panel, (TILE_BYTES / rows.max(1)).next_multiple_of(8).clamp(least, most));
+    }
 
     /// Where a tile of `steps` steps starts to fetch, and how many bytes it advances at each.
     #[inline]
     pub(super) fn take(&mut self, steps: usize) -> Option<(*const u8, usize)> {
-        let rest = self.0.iter_mut().find(|rest| (1..=Self::MOST_BYTES / size_of::<T>()).contains(&rest.len()))?;
+        let rest = self.parts.iter_mut().find(|rest| (1..=Self::MOST_BYTES / size_of::<T>()).contains(&rest.len()))?;
         let start = rest.as_ptr().cast();
-        *rest = rest.get(steps * Self::BYTES_PER_STEP / size_of::<T>()..).unwrap_or_default();
-        Some((start, Self::BYTES_PER_STEP))
+        *rest = rest.get(steps * self.bytes_per_step / size_of::<T>()..).unwrap_or_default();
+        Some((start, self.bytes_per_step))
     }
 }

@@ -176,7 +176,7 @@ mod tests {
                     start: Start::Zero,
                 };
                 // SAFETY: the arrays have room for the widest panel.
-                unsafe { routines.multiply(&strip, Form::General, &mut Upcoming([&[]; 2])) };
+                unsafe { routines.multiply(&strip, Form::General, &mut Upcoming::new([&[]; 2])) };
                 assert_eq!(c, std::array::from_fn(|at| Quad(if at < 15 * cols { expected } else { 0 })));
             }
         }

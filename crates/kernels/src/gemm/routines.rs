@@ -34,7 +34,7 @@ pub struct Routines<T: 'static> {
     pub(crate) lanes: usize,
     /// For each width in vectors: the tiles of each [`Form`].
     pub(super) tiles: &'static [[Tiles<T>; 3]],
-    pub(super) pack: unsafe fn(Matrix<T>, *mut T, usize),
+    pub(crate) pack: unsafe fn(Matrix<T>, *mut T, usize),
     pub(crate) columnwise: unsafe fn(&Strip<T>),
     pub(super) dot: unsafe fn(&[T], *const T, usize) -> [T; 1],
     pub(super) dots: unsafe fn(&[T], *const T, usize) -> [T; DOT_ROWS],

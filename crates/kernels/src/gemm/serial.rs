@@ -188,7 +188,7 @@ impl<T: Term> Product<'_, T> {
         let c_rows: [_; STRIP_ROWS] = std::array::from_fn(|row| row.wrapping_mul(c_stride));
         for block in spans(0..b.cols, block_cols) {
             let next_b = b.block(0..b.rows, block.end..b.cols.min(block.end + block_cols));
-            let mut upcoming = Upcoming([&[], if panels.is_some() { &[] } else { next_b.dense_data() }]);
+            let mut upcoming = Upcoming::new([&[], if panels.is_some() { &[] } else { next_b.dense_data() }]);
             for terms in spans(0..a.cols, depth) {
                 // An unpacked `B` still has its last panel packed, if that ends within a vector.
                 let packed_at = |cols: &Range<usize>| match pack_b {
@@ -197,7 +197,7 @@ impl<T: Term> Product<'_, T> {
                 };
                 for cols in spans(block.clone(), panel_cols) {
                     if let Some(panels) = panels {
-                        upcoming.0[1] = panels.after(&terms, &cols);
+                        upcoming.expect_panel(panels.after(&terms, &cols), a.rows);
                     } else if let Some(at) = packed_at(&cols) {
                         let width = routines.padded(cols.len());
                         routines.pack(b.block(terms.clone(), cols), &mut b_room[at..], width);
@@ -205,7 +205,8 @@ impl<T: Term> Product<'_, T> {
                 }
                 for rows in spans(0..a.rows, STRIP_ROWS) {
                     if block.start == 0 && terms.start == 0 {
-                        upcoming.0[0] = a.block(rows.end..a.rows.min(rows.end + STRIP_ROWS), 0..a.cols).dense_data();
+                        upcoming.parts[0] =
+                            a.block(rows.end..a.rows.min(rows.end + STRIP_ROWS), 0..a.cols).dense_data();
                     }
                     let mut a = a.block(rows.clone(), terms.clone());
                     if pack_a {
