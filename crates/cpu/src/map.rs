@@ -75,10 +75,11 @@ pub(crate) fn signed(strides: &[usize]) -> Strides {
 
 /// `source` broadcasts, and does not overlap the place.
 pub(crate) fn copy(source: &View, place: &Place<'_>) {
-    let bytes = source.dtype.bytes();
-    assert_eq!(bytes, place.dtype.bytes());
-    // SAFETY: runs hold `len` elements, and do not overlap.
-    place.fill(false, &[source], &|out, [x, ..], len| unsafe { out.copy_from_nonoverlapping(x, len * bytes) });
+    let strides = signed(&source.broadcast_to(&place.dims).strides);
+    let output = Strided { start: place.start, element_bytes: place.dtype.bytes(), strides: &place.strides };
+    let input = Strided { start: source.start(), element_bytes: source.dtype.bytes(), strides: &strides };
+    // SAFETY: the shape rule has checked that the source broadcasts, and the place is ours alone.
+    unsafe { strided::copy(&place.dims, output, input) }
 }
 
 /// One elementwise operation, waiting for its loop. A loop's element types must have the widths of the dtypes.

@@ -41,15 +41,36 @@ pub unsafe fn map(dims: &[usize], output: Strided<'_>, inputs: &[Strided<'_>], r
         return;
     }
     let lanes: SmallVec<[_; LANES]> = std::iter::once(output).chain(inputs.iter().copied()).collect();
-    let mut order: SmallVec<[_; 6]> = (0..dims.len()).collect();
-    order.sort_unstable_by_key(|&axis| std::cmp::Reverse(output.strides[axis].abs()));
-    let tiling = Tiling::<LANES>::new(dims, &order, &lanes, LIMITS);
+    let tiling = Tiling::<LANES>::new(dims, &memory_order(output), &lanes, LIMITS);
     let is_direct = |lane: usize| tiling.is_contiguous(lane) && (lane == 0 || lanes[lane].start != output.start);
     let direct: SmallVec<[_; LANES]> = (0..lanes.len()).map(is_direct).collect();
     // SAFETY: as the caller promises; the tiles partition the output.
     pool::for_each_range(tiling.tiles(), GRAIN / tiling.tile_len(), |tiles| unsafe {
         run_tiles(&tiling, &direct, tiles, run)
     });
+}
+
+/// Copies elements of one size, without staging them.
+///
+/// # Safety
+/// As for [`map`], but the two must not overlap.
+pub unsafe fn copy(dims: &[usize], output: Strided<'_>, input: Strided<'_>) {
+    assert_eq!(output.element_bytes, input.element_bytes);
+    if dims.contains(&0) {
+        return;
+    }
+    let tiling =
+        Tiling::<LANES>::new(dims, &memory_order(output), &[output, input], Limits { short_row: TILE, ..LIMITS });
+    pool::for_each_range(tiling.tiles(), GRAIN / tiling.tile_len(), |tiles| {
+        // SAFETY: as the caller promises; the tiles partition the output.
+        tiling.for_each(tiles, |tile| unsafe { tile.copy(1, 0) });
+    });
+}
+
+fn memory_order(operand: Strided<'_>) -> SmallVec<[usize; 6]> {
+    let mut order: SmallVec<[_; 6]> = (0..operand.strides.len()).collect();
+    order.sort_unstable_by_key(|&axis| std::cmp::Reverse(operand.strides[axis].abs()));
+    order
 }
 
 /// `direct` tells for each lane whether `run` can use the operand's own memory.
@@ -95,6 +116,17 @@ mod tests {
         (len, start, strides)
     }
 
+    fn place(mut flat: usize, dims: &[usize], mut at: usize, strides: &[isize]) -> usize {
+        for (len, stride) in dims.iter().zip(strides) {
+            (flat, at) = (flat / len, at.wrapping_add_signed((flat % len) as isize * stride));
+        }
+        at
+    }
+
+    fn strided<'a, T>(data: &mut [T], start: usize, strides: &'a [isize]) -> Strided<'a> {
+        Strided { start: data.as_mut_ptr().wrapping_add(start).cast(), element_bytes: size_of::<T>(), strides }
+    }
+
     fn cases() -> impl Strategy<Value = (Vec<usize>, [Vec<usize>; 2], Vec<isize>, Vec<isize>)> {
         let dims = prop::collection::vec(prop::sample::select(vec![1, 2, 5, 32, 33, 1025]), 0..4);
         dims.prop_filter("too large", |dims| dims.iter().product::<usize>() < 200_000).prop_flat_map(|dims| {
@@ -114,22 +146,32 @@ mod tests {
             let mut data: Vec<u64> = (0..len as u64).collect();
             let mut other: Vec<u32> = (0..other_len as u32).map(|at| at * 3 + 1).collect();
             let mut expected = data.clone();
-            for mut flat in 0..dims.iter().product() {
-                let (mut to, mut from) = (start as isize, other_start as isize);
-                for axis in 0..dims.len() {
-                    let index = (flat % dims[axis]) as isize;
-                    (flat, to, from) = (flat / dims[axis], to + index * strides[axis], from + index * other_strides[axis]);
-                }
-                expected[to as usize] += u64::from(other[from as usize]);
+            for flat in 0..dims.iter().product() {
+                let term = other[place(flat, &dims, other_start, &other_strides)];
+                expected[place(flat, &dims, start, &strides)] += u64::from(term);
             }
-            let output = Strided { start: data.as_mut_ptr().wrapping_add(start).cast(), element_bytes: 8, strides: &strides };
-            let input = Strided { start: other.as_mut_ptr().wrapping_add(other_start).cast(), element_bytes: 4, strides: &other_strides };
+            let (output, input) = (strided(&mut data, start, &strides), strided(&mut other, other_start, &other_strides));
             // SAFETY: the layouts lie within their buffers, and `run` gets runs of these types.
             unsafe {
                 map(&dims, output, &[output, input], &|out, [a, b, _], len| {
                     (0..len).for_each(|at| *out.cast::<u64>().add(at) = *a.cast::<u64>().add(at) + u64::from(*b.cast::<u32>().add(at)));
                 });
             }
+            prop_assert!(data == expected);
+        }
+
+        #[test]
+        fn copies_like_an_index_loop((dims, orders, output_steps, input_steps) in cases()) {
+            let (len, start, strides) = layout(&dims, &orders[0], &output_steps);
+            let (other_len, other_start, other_strides) = layout(&dims, &orders[1], &input_steps);
+            // These are signalling NaNs, whose bits must survive.
+            let mut other: Vec<u32> = (0..other_len as u32).map(|at| 0x7f80_0001 + at).collect();
+            let (mut data, mut expected) = (vec![0u32; len], vec![0; len]);
+            for flat in 0..dims.iter().product() {
+                expected[place(flat, &dims, start, &strides)] = other[place(flat, &dims, other_start, &other_strides)];
+            }
+            // SAFETY: the layouts lie within their buffers.
+            unsafe { copy(&dims, strided(&mut data, start, &strides), strided(&mut other, other_start, &other_strides)) };
             prop_assert!(data == expected);
         }
     }

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
+use crate::gemm::{Matrix, Term};
 use crate::simd::vectorized;
 use crate::strided::Strided;
 
@@ -184,6 +185,16 @@ impl<const LANES: usize> Tile<'_, LANES> {
         unsafe { copy_tile(self.tiling.element_bytes[lane], self.shape, self.run_at(lane, stage), self.home(lane)) };
     }
 
+    /// Copies the tile from one lane to another of the same element size.
+    ///
+    /// # Safety
+    /// The first lane must be readable, and the second writable and apart from it.
+    #[inline(always)]
+    pub unsafe fn copy(&self, from: usize, to: usize) {
+        // SAFETY: as the caller promises.
+        unsafe { copy_tile(self.tiling.element_bytes[to], self.shape, self.home(from), self.home(to)) };
+    }
+
     #[inline(always)]
     fn run_at(&self, lane: usize, start: *mut u8) -> Patch {
         (start, [self.shape[1], 1].map(|elements| (elements * self.tiling.element_bytes[lane]) as isize))
@@ -208,19 +219,41 @@ unsafe fn copy_tile(element_bytes: usize, shape: [usize; 2], from: Patch, to: Pa
         match element_bytes {
             1 => copy_tile_of::<u8>(shape, from, to),
             2 => copy_tile_of::<u16>(shape, from, to),
-            4 => vectorized(
-                #[inline(always)]
-                || copy_tile_of::<u32>(shape, from, to),
-            ),
+            4 => {
+                let done = transpose_vectors(shape, from, to);
+                let rest = |(corner, strides): Patch| (corner.wrapping_offset(done as isize * strides[1]), strides);
+                vectorized(
+                    #[inline(always)]
+                    || copy_tile_of::<u32>([shape[0], shape[1] - done], rest(from), rest(to)),
+                );
+            }
             _ => copy_tile_of::<u64>(shape, from, to),
         }
     }
 }
 
+/// If a tile of 4-byte elements is read across its rows, copies the columns that fill whole vectors, and counts them.
+#[inline(always)]
+unsafe fn transpose_vectors([rows, columns]: [usize; 2], (from, reads): Patch, (to, writes): Patch) -> usize {
+    if rows < 4 || reads[0] != 4 || reads[1] <= 4 || writes[0] <= 0 || writes[1] != 4 {
+        return 0;
+    }
+    let routines = f32::routines();
+    let (cols, col_stride) = (columns - columns % routines.lanes, reads[1] as usize / 4);
+    if cols > 0 {
+        // SAFETY: as for `copy_tile`. Packing only moves bits, and whole vectors get no padding.
+        unsafe {
+            let data = std::slice::from_raw_parts(from.cast(), rows + (cols - 1) * col_stride);
+            (routines.pack)(Matrix { data, rows, cols, row_stride: 1, col_stride }, to.cast(), writes[0] as usize / 4);
+        }
+    }
+    cols
+}
+
 #[inline(always)]
 unsafe fn copy_tile_of<T: Copy>([rows, columns]: [usize; 2], (from, reads): Patch, (to, writes): Patch) {
     let adjacent = size_of::<T>() as isize;
-    for row in 0..rows as isize {
+    for row in (0..rows as isize).take_while(|_| columns > 0) {
         // SAFETY: as for `copy_tile`.
         unsafe {
             let (from, to) = (from.offset(row * reads[0]).cast::<T>(), to.offset(row * writes[0]).cast::<T>());
