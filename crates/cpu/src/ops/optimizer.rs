@@ -8,14 +8,14 @@ use crate::view::{Operand, Output, View};
 pub(super) fn adam(decoupled_decay: bool, inputs: &[Operand<'_>]) -> Result<Outputs<View>> {
     let (states, [step, grad, settings]) = inputs.split_last_chunk().expect("the shape rule has counted the operands");
     let [lr, beta1, beta2, eps, weight_decay] = numbers(settings);
+    let mut new_step = step.reuse().map_or_else(|| Output::row_major(DType::F32, Dims::new()), Ok)?;
     let step = step.data::<f32>()[0] + 1.0;
-    let mut new_step = Output::row_major(DType::F32, Dims::new())?;
-    new_step.data_mut()[0] = step;
     let adam = Adam { lr, beta1, beta2, eps, weight_decay, decoupled_decay, step: step.into() };
     let mut outputs = update(states, grad, |states, grad| {
         let mut next = || states.next().expect("the shape rule has counted the operands");
         adam.update(next(), next(), next(), states.next(), grad);
     })?;
+    new_step.data_mut()[0] = step;
     outputs.push(new_step.finish());
     Ok(outputs)
 }
