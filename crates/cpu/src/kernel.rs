@@ -33,6 +33,14 @@ impl Kernel {
     }
 
     #[inline]
+    pub fn two_slices<T: Pod>(f: impl Fn(&[T], &[T], &mut [T]) + Sync + 'static) -> Self {
+        Self::new(const { &[size_of::<T>(); 3] }, move |out, [a, b, _], len| {
+            // SAFETY: users check the widths, and runs do not overlap the output.
+            unsafe { f(input(a, len), input(b, len), output(out, len)) }
+        })
+    }
+
+    #[inline]
     pub fn unary<A: Pod, O: Pod>(f: impl Fn(A) -> O + Sync + 'static) -> Self {
         Self::slices(move |x: &[A], out: &mut [O]| {
             widest(

@@ -4,6 +4,7 @@ pub mod activation;
 pub mod attention;
 pub mod conv;
 pub mod cross_entropy;
+pub mod float16;
 pub mod fused;
 pub mod gemm;
 pub mod isa;

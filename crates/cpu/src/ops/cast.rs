@@ -1,7 +1,7 @@
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
+use half::bf16;
 use num_traits::{AsPrimitive, Zero};
 use pelton_ir::{DType, Result};
+use pelton_kernels::float16;
 
 use super::type_of;
 use crate::kernel::Kernel;
@@ -11,8 +11,8 @@ use crate::view::{Operand, View};
 pub(super) fn kernel(from: DType, to: DType) -> Kernel {
     match (from, to) {
         (_, DType::Bool) => with_any!(from, T => Kernel::unary(|x: T| u8::from(!x.is_zero()))),
-        (DType::F16, DType::F32) => Kernel::slices(|x: &[f16], out| x.convert_to_f32_slice(out)),
-        (DType::F32, DType::F16) => Kernel::slices(|x, out: &mut [f16]| out.convert_from_f32_slice(x)),
+        (DType::F16, DType::F32) => Kernel::slices(float16::widen),
+        (DType::F32, DType::F16) => Kernel::slices(float16::narrow),
         (DType::BF16, DType::F32) => Kernel::unary(|bits: u16| u32::from(bits) << 16),
         (DType::F32, DType::BF16) => Kernel::unary(bf16::from_f32),
         (DType::F32, DType::U8) => Kernel::unary(|x| saturated(x, u8::MIN, u8::MAX) as u8),

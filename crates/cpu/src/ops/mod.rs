@@ -121,6 +121,9 @@ fn handles_half(op: &Op) -> bool {
 
 /// Half-precision arithmetic is done in float32, and rounded once.
 fn widened(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType]) -> Result<Outputs<View>> {
+    if let Some(outputs) = fused::widened_by_tiles(op, inputs, results[0]) {
+        return outputs;
+    }
     let inputs = inputs.iter().map(|input| cast::converted(input, input.dtype.widened()));
     let inputs = inputs.collect::<Result<SmallVec<[_; 4]>>>()?;
     let wide: Outputs<_> = results.iter().map(|ty| TensorType::new(ty.dtype.widened(), ty.shape.clone())).collect();

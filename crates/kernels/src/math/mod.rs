@@ -4,6 +4,7 @@
 //! NaN, infinities, signed zeros and subnormals behave as in C.
 
 pub(crate) mod lanes;
+pub mod wide;
 
 /// Defines public functions over runs, each from a function of vectors.
 macro_rules! over_runs {

@@ -4,14 +4,17 @@ mod launch;
 pub(crate) mod lower;
 mod product;
 
+use std::ops::Range;
+
 use pelton_compiler::LoopRules;
-use pelton_ir::{Fused, Outputs, Result, Step, TensorType};
+use pelton_ir::{DType, Fused, Op, Outputs, Result, Step, TensorType};
 use pelton_kernels::fused::MOST_LANES;
 use smallvec::SmallVec;
 
 use self::launch::Launch;
 use self::product::Product;
-use super::type_of;
+use super::{cast, type_of};
+use crate::map::SMALL;
 use crate::view::{Operand, View};
 
 pub(crate) const LOOP_RULES: LoopRules = LoopRules {
@@ -29,6 +32,25 @@ pub(super) fn run(fused: &Fused, operands: &[Operand<'_>], results: &[&TensorTyp
         Some(launch) => launch.run(results),
         None => step_by_step(fused, operands),
     }
+}
+
+/// Runs a large elementwise operation or a reduction on half precision without widening all of it at once, if it can.
+pub(super) fn widened_by_tiles(
+    op: &Op,
+    operands: &[Operand<'_>],
+    result: &TensorType,
+) -> Option<Result<Outputs<View>>> {
+    let step = |op: &Op, inputs: Range<usize>| Step { op: op.clone(), inputs: inputs.collect() };
+    let (steps, dtype) = match op {
+        _ if operands.iter().all(|operand| operand.len() <= SMALL) => return None,
+        Op::Reduce { .. } => (vec![step(&Op::Cast(DType::F32), 0..1), step(op, 1..2)], DType::F32),
+        _ if op.is_elementwise() => (vec![step(op, 0..operands.len())], result.dtype),
+        _ => return None,
+    };
+    let last = operands.len() + steps.len() - 1;
+    let fused = Fused::new(operands.len(), steps, vec![last]).ok()?;
+    let outputs = Launch::new(&fused, operands)?.run(&[&TensorType::new(dtype, result.shape.clone())]);
+    Some(outputs.and_then(|outputs| outputs.iter().map(|output| cast::converted(output, result.dtype)).collect()))
 }
 
 /// What a fused operation means, and how it runs where there is no kernel for the whole of it.
