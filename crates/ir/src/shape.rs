@@ -61,6 +61,18 @@ impl Shape {
         shape
     }
 
+    /// A copy with other sizes in place of a run of axes.
+    #[must_use]
+    pub fn spliced(&self, axes: std::ops::Range<usize>, sizes: &[Size]) -> Self {
+        self[..axes.start].iter().chain(sizes).chain(&self[axes.end..]).collect()
+    }
+
+    /// A copy with one axis in place of a run of them.
+    #[must_use]
+    pub fn merged(&self, axes: std::ops::Range<usize>) -> Self {
+        self.spliced(axes.clone(), &[Self::product(&self[axes])])
+    }
+
     /// What a reduction over `axes` leaves.
     #[must_use]
     pub fn reduced(&self, axes: Axes, keep_dims: bool) -> Self {

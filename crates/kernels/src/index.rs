@@ -68,7 +68,7 @@ impl<T: Element> Scatter<'_, T> {
     /// Replaces elements of `target` by `combine(element, update)`. Each gets its updates in order along the axis.
     ///
     /// # Safety
-    /// No two positions of `across` and `indexed` together may share an element of the target.
+    /// No two pairs of a position in `across` and one that the indices name may share an element of the target.
     pub unsafe fn apply(mut self, target: &mut [T], combine: impl Fn(T, T) -> T + Sync) {
         if self.across.positions() == 0 || self.along.len == 0 {
             return;

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use pelton_device::{Host, Value};
-use pelton_ir::{Op, Outputs, Result, TensorType, bail, ensure};
+use pelton_ir::{Op, Outputs, Result, Shape, TensorType, bail, ensure};
 use pelton_runtime::memory::unplanned;
 use smallvec::SmallVec;
 
@@ -142,8 +142,9 @@ impl<'a> Run<'a> {
                 Work::SymbolicOp(op) => self.operation(&binding.symbolic_ops[*op], step, binding, frame)?,
                 Work::Constant(view) => frame.put(results[0], Item::Tensor(view.clone())),
                 Work::CheckIndices { name, indexed, axis } => {
-                    let len = types[*indexed as usize].shape[*axis].known()?;
-                    ops::index::check(frame.tensor(operands[0]), len, true).map_err(|error| error.within(name))?;
+                    let (shape, indices) = (&types[*indexed as usize].shape, frame.tensor(operands[0]));
+                    let len = Shape::product(&shape[Op::indexed_axes(*axis, shape.len(), indices.rank())]).known()?;
+                    ops::index::check(indices, len, true).map_err(|error| error.within(name))?;
                 }
                 Work::Commit => self.has_committed = true,
                 Work::Cond(regions) => self.cond(&binding.regions[*regions], step, frame)?,

@@ -115,7 +115,8 @@ impl Op {
             (Self::Scatter { axis, .. }, [x, indices, updates]) => {
                 same_dtype(&[x, updates])?;
                 gathered(x, indices, *axis)?;
-                let targets = x.shape.with(*axis, indices.shape[*axis].clone());
+                let indexed = Self::indexed_axes(*axis, x.rank(), indices.rank());
+                let targets = x.shape.spliced(indexed, &indices.shape[*axis..=*axis]);
                 indices.shape.check_broadcasts_to(&targets)?;
                 updates.shape.check_broadcasts_to(&targets)?;
                 (*x).clone()
@@ -214,13 +215,14 @@ fn concat(axis: usize, parts: &[&TensorType]) -> Result<TensorType> {
 }
 
 fn gathered(x: &TensorType, indices: &TensorType, axis: usize) -> Result<Shape> {
-    has_axis(x, axis)?;
+    has_axis(indices, axis)?;
     has_dtype("the indices", indices, DType::I64)?;
     let mismatch = || error!(Value, "indices {} must match shape {} on all axes but {axis}", indices.shape, x.shape);
-    if x.rank() != indices.rank() {
+    if indices.rank() > x.rank() + 1 {
         return Err(mismatch());
     }
-    x.shape.with(axis, Size::ONE).broadcast(&indices.shape).map_err(|_| mismatch())
+    let indexed = Op::indexed_axes(axis, x.rank(), indices.rank());
+    x.shape.spliced(indexed, &[Size::ONE]).broadcast(&indices.shape).map_err(|_| mismatch())
 }
 
 fn matmul(a: &Shape, b: &Shape) -> Result<Shape> {

@@ -144,8 +144,8 @@ pub enum Op {
         len: Size,
         from_end_if_negative: bool,
     },
-    /// `(x, indices: int64)`: NumPy's `take_along_axis`. Both have one rank, and broadcast along the other axes.
-    /// A negative index counts from the end; one out of range fails.
+    /// `(x, indices: int64)`: NumPy's `take_along_axis`. They broadcast along the other axes. A negative index counts
+    /// from the end; one out of range fails. If the ranks differ, the [`Op::indexed_axes`] of `x` count as one.
     Gather {
         axis: usize,
     },
@@ -225,6 +225,12 @@ impl Op {
             Self::Composite(composite) => composite.name(),
             Self::Fused(_) => "fused",
         }
+    }
+
+    /// The axes of its operand in which a gather or scatter finds row-major positions: as many as make the ranks equal.
+    #[inline]
+    pub fn indexed_axes(axis: usize, rank: usize, rank_of_indices: usize) -> std::ops::Range<usize> {
+        axis..axis + rank + 1 - rank_of_indices
     }
 
     /// Whether the values of the operands, and not only their types, can make it fail.
