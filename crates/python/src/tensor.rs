@@ -138,7 +138,7 @@ impl PyTensor {
         Ok(self.0.set_grad(grad.map(|grad| grad.0))?)
     }
 
-    /// The same tensor off the tape. Changes to it are changes to this tensor.
+    /// The same tensor off the tape. Changes in place reach both, until another value is assigned to `data`.
     #[getter]
     fn get_data(&self) -> Self {
         Self(self.0.data())

@@ -7,15 +7,17 @@ use pelton_ir::{BinaryOp, Combine, Op, Result, Window, ensure};
 use smallvec::SmallVec;
 
 use crate::autograd::Edge;
-use crate::ops::{Index, Operand, assignment, binary, promoted_in_place};
-use crate::slot::Slot;
+use crate::ops::{Assignment, Index, Operand, assignment, binary, promoted_in_place};
+use crate::slot::{Branch, Slot};
 use crate::tensor::Data;
 use crate::{Tensor, dispatch, mode, trace, watch};
 
 /// Clones point to one slot, and see each other's changes.
 #[derive(Clone)]
 pub struct Handle {
-    pub(crate) slot: Arc<Slot>,
+    slot: Arc<Slot>,
+    /// Only for [`Handle::data`].
+    branch: Option<Arc<Branch>>,
     /// Reads and writes bypass the tape, as through PyTorch's `.data`.
     pub(crate) untracked: bool,
 }
@@ -23,7 +25,7 @@ pub struct Handle {
 impl From<Arc<Slot>> for Handle {
     #[inline]
     fn from(slot: Arc<Slot>) -> Self {
-        Self { slot, untracked: false }
+        Self { slot, branch: None, untracked: false }
     }
 }
 
@@ -35,14 +37,19 @@ impl Handle {
 
     /// A handle to a slice or other view of this one's value. It refuses changes, which this one would not see.
     pub fn view(&self, value: Tensor) -> Self {
-        let oldest = self.slot.bases.iter().rfind(|base| base.strong_count() > 0).cloned();
-        Slot::new(value, [Arc::downgrade(&self.slot), oldest.unwrap_or_default()], watch::now()).into()
+        Slot::new(value, self.target().as_base(), watch::now()).into()
+    }
+
+    /// The slot that it points to now.
+    #[inline]
+    pub(crate) fn target(&self) -> &Arc<Slot> {
+        self.branch.as_ref().and_then(|branch| branch.get()).unwrap_or(&self.slot)
     }
 
     /// Its slot or, during a trace that is younger than that, the slot's stand-in.
     #[inline]
     pub(crate) fn slot(&self) -> Cow<'_, Arc<Slot>> {
-        if trace::is_active() { Cow::Owned(trace::stand_in(&self.slot)) } else { Cow::Borrowed(&self.slot) }
+        if trace::is_active() { Cow::Owned(trace::stand_in(self.target())) } else { Cow::Borrowed(self.target()) }
     }
 
     #[inline]
@@ -64,21 +71,26 @@ impl Handle {
 
     /// The same for handles that point to one slot, while it lives.
     pub fn id(&self) -> usize {
-        Arc::as_ptr(&self.slot).addr()
+        Arc::as_ptr(self.target()).addr()
     }
 
+    /// PyTorch's `.data`: it sees and makes changes in place, but stays with the old value after a [`Handle::set_data`].
     #[must_use]
     pub fn data(&self) -> Self {
-        Self { slot: self.slot.clone(), untracked: true }
+        if self.untracked { self.clone() } else { Self { branch: Some(self.slot().branch()), ..self.off_tape() } }
+    }
+
+    pub(crate) fn off_tape(&self) -> Self {
+        Self { untracked: true, ..self.clone() }
     }
 
     /// From now on, an update that fails leaves the old value.
     pub fn mark_state(&self) {
-        self.slot.contents().is_state = true;
+        self.target().contents().is_state = true;
     }
 
     pub fn is_view(&self) -> bool {
-        self.slot.bases.iter().any(|base| base.strong_count() > 0)
+        self.target().is_view()
     }
 }
 
@@ -149,25 +161,40 @@ impl Handle {
 impl Handle {
     /// `self op= other`. The result must have this tensor's shape and kind.
     pub fn update_binary(&self, op: BinaryOp, other: Operand<'_>) -> Result<()> {
-        let value = self.get();
-        match promoted_in_place(op, &value, other.clone())? {
-            Some(other) => {
+        loop {
+            let value = self.get();
+            if let Some(other) = promoted_in_place(op, &value, other.clone())? {
                 drop(value);
-                self.update(&Op::Binary(op), &[&other])
+                return self.update(&Op::Binary(op), &[&other]);
             }
-            None => self.assign(&binary(op, value.into(), other)?),
+            let result = binary(op, (&value).into(), other.clone())?.astype(value.dtype())?;
+            if self.still_holds(value)? {
+                return self.assign(&result);
+            }
         }
     }
 
     /// `self[key] = source`
     pub fn set_item(&self, key: &[Index], source: Operand<'_>) -> Result<()> {
-        let (op, others) = assignment(&self.get(), key, source)?;
-        self.update(&op, &others.iter().collect::<SmallVec<[_; 2]>>())
+        loop {
+            let value = self.get();
+            let Assignment { op, operands, carries_old_values } = assignment(&value, key, source.clone())?;
+            if carries_old_values.then_some(value).map_or(Ok(true), |value| self.still_holds(value))? {
+                return self.update(&op, &operands.iter().collect::<SmallVec<[_; 2]>>());
+            }
+        }
+    }
+
+    /// Whether what was computed from `value` can be stored without undoing another thread's change. It waits for room
+    /// in the stream first, so that the store does not, which would let other threads run.
+    fn still_holds(&self, value: Tensor) -> Result<bool> {
+        value.device().stream().ticket()?;
+        Ok(self.get().data.is(&value.data))
     }
 
     /// Takes the values of `source`, converted and broadcast.
     pub fn assign(&self, source: &Tensor) -> Result<()> {
-        let (value, is_state) = (self.get(), self.slot.contents().is_state);
+        let (value, is_state) = (self.get(), self.target().contents().is_state);
         let source = source.astype(value.dtype())?;
         let may_fail = !matches!(&source.data, Data::Array(array) if array.buffer().is_some());
         if (is_state && may_fail && !trace::is_active())
@@ -190,11 +217,24 @@ impl Handle {
 
     /// Takes another value off the tape, which may differ in dtype and shape.
     pub fn set_data(&self, source: &Tensor) -> Result<()> {
+        let old = self.tracked().detach();
+        let is_left = !self.untracked && !old.data.is(&source.data) && self.slot().contents().branch.strong_count() > 0;
+        let left = is_left.then_some(old);
+        self.replace_data(source)?;
+        if let Some(old) = left
+            && let Some(branch) = std::mem::take(&mut self.slot().contents().branch).upgrade()
+        {
+            branch.get_or_init(|| Self::new(old).slot);
+        }
+        Ok(())
+    }
+
+    fn replace_data(&self, source: &Tensor) -> Result<()> {
         let value = self.tracked();
         if value.ty() == source.ty() {
-            return self.data().assign(source);
+            return self.off_tape().assign(source);
         }
-        self.data().check_writable()?;
+        self.off_tape().check_writable()?;
         ensure!(
             source.dtype().is_float() || !value.requires_grad(),
             DType,
@@ -206,7 +246,7 @@ impl Handle {
     }
 
     fn update(&self, op: &Op, others: &[&Tensor]) -> Result<()> {
-        let is_state = self.slot.contents().is_state;
+        let is_state = self.target().contents().is_state;
         Self::update_all(&[self], is_state, op, others, |_| {})
     }
 
@@ -240,7 +280,7 @@ impl Handle {
         drop(values);
         launch.start_update(ticket, if is_state { handles.len() } else { 0 }, |results| {
             for (handle, result) in handles.iter().zip(results) {
-                handle.slot.contents().value.data = Data::Array(result.clone());
+                handle.target().contents().value.data = Data::Array(result.clone());
             }
         })
     }

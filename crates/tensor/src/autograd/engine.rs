@@ -188,7 +188,10 @@ impl Pass<'_> {
             Role::Either { interior } if self.has_business_in(interior) => return Ok(smallvec![None, passed_on()]),
             _ => return Ok(smallvec![passed_on()]),
         };
-        let rule = if self.options.retain_graph { lock(rule).clone() } else { lock(rule).take() };
+        let rule = {
+            let mut kept = lock(rule);
+            kept.take_if(|rule| !self.options.retain_graph && rule.keeps_memory()).or_else(|| kept.clone())
+        };
         let freed =
             || error!(Runtime, "backward: an earlier pass has freed this graph; give that one retain_graph=True");
         rule.ok_or_else(freed)?.pull(pull)

@@ -43,6 +43,11 @@ pub(super) enum Role {
 
 pub(super) trait Rule: Send + Sync {
     fn pull(&self, pull: &Pull<'_>) -> Result<Cotangents>;
+
+    /// If not, a backward pass leaves it for the next one.
+    fn keeps_memory(&self) -> bool {
+        true
+    }
 }
 
 /// One for each input of a node.
@@ -80,6 +85,12 @@ pub(crate) type HookFunction = dyn Fn(&Tensor) -> Result<Option<Tensor>> + Send 
 pub(super) enum Listener {
     Hook(Arc<HookFunction>),
     Grad(Weak<Slot>),
+}
+
+impl Listener {
+    fn delivers_to(&self, slot: &Arc<Slot>) -> bool {
+        matches!(self, Self::Grad(to) if to.as_ptr() == Arc::as_ptr(slot))
+    }
 }
 
 static NEXT_ORDER: AtomicU64 = AtomicU64::new(0);
@@ -171,9 +182,15 @@ impl Edge {
     /// Makes `backward` add this result's gradient to the slot's.
     pub fn deliver_to(&self, slot: &Arc<Slot>) {
         let mut listeners = lock(&self.node.listeners);
-        if !listeners.iter().any(|(_, known)| matches!(known, Listener::Grad(to) if to.as_ptr() == Arc::as_ptr(slot))) {
+        if !listeners.iter().any(|(_, known)| known.delivers_to(slot)) {
             listeners.push((self.output, Listener::Grad(Arc::downgrade(slot))));
         }
+    }
+
+    /// Tells whether it did deliver there.
+    pub fn stop_delivering_to(&self, slot: &Arc<Slot>) -> bool {
+        let mut listeners = lock(&self.node.listeners);
+        listeners.iter().position(|(_, known)| known.delivers_to(slot)).map(|at| listeners.remove(at)).is_some()
     }
 }
 

@@ -62,7 +62,7 @@ impl Tracking {
     pub(crate) fn leaf_of(handle: &Handle, value: &Tensor) -> Option<Edge> {
         match &value.edge {
             Some(edge) => edge.is_leaf().then(|| edge.clone()),
-            None => handle.slot.contents().leaf.clone().filter(|_| !handle.untracked),
+            None => handle.target().contents().leaf.clone().filter(|_| !handle.untracked),
         }
     }
 }

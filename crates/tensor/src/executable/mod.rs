@@ -188,12 +188,12 @@ impl Executable {
         let mut uses = Vec::with_capacity(3 * ports.len());
         for ((port, handle), grad) in ports.iter().zip(handles).zip(grads) {
             if port.is_written {
-                handle.data().check_writable()?;
+                handle.off_tape().check_writable()?;
             }
-            let (slot, changes_grad) = (Arc::as_ptr(&handle.slot), port.grad_change != GradChange::None);
+            let (slot, changes_grad) = (Arc::as_ptr(handle.target()), port.grad_change != GradChange::None);
             uses.push(((slot, false), port.is_written));
             uses.extend((changes_grad || port.has_grad.is_some()).then_some(((slot, true), changes_grad)));
-            uses.extend(grad.as_ref().map(|grad| ((Arc::as_ptr(&grad.slot), false), changes_grad)));
+            uses.extend(grad.as_ref().map(|grad| ((Arc::as_ptr(grad.target()), false), changes_grad)));
         }
         uses.sort_unstable();
         ensure!(
@@ -208,12 +208,12 @@ impl Executable {
     /// Gives the gradients that were replaced and are no inputs, to be dropped once no lock is held.
     fn install(&self, handles: &[Handle], grads: &[Option<Handle>], outputs: &[Option<Arc<Array>>]) -> Vec<Handle> {
         let point = |handle: &Handle, data: Data| match watch::is_replaying() {
-            true => handle.store(Tensor { data, ..handle.slot.read(u64::MAX) }),
-            false => handle.slot.contents().value.data = data,
+            true => handle.store(Tensor { data, ..handle.target().read(u64::MAX) }),
+            false => handle.target().contents().value.data = data,
         };
         let mut replaced = Vec::new();
         let mut set_grad =
-            |at: usize, grad| replaced.extend(std::mem::replace(&mut handles[at].slot.contents().grad, grad));
+            |at: usize, grad| replaced.extend(std::mem::replace(&mut handles[at].target().contents().grad, grad));
         for ((write, _), output) in self.writes.iter().zip(outputs[self.fallbacks.len()..].iter().flatten()) {
             let data = Data::Array(output.clone());
             match *write {
@@ -244,7 +244,7 @@ impl Executable {
         let mut tracked: Vec<_> = backward.outputs.iter().map(|&at| outputs[at].clone()).collect();
         let types: Vec<_> = tracked.iter().map(|output| output.ty().clone()).collect();
         let inputs: Vec<_> = values.iter().filter(|value| value.requires_grad()).cloned().collect();
-        let readings: Vec<_> = call.handles.iter().map(|handle| Arc::downgrade(&handle.slot)).zip(values).collect();
+        let readings: Vec<_> = call.handles.iter().map(|handle| Arc::downgrade(handle.target())).zip(values).collect();
         let rerun = call.rerun.filter(|_| backward.outputs.iter().all(|&at| at < results));
         let (step, autocast, host) = (backward.clone(), mode::autocast(), call.host);
 

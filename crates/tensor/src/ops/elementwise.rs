@@ -8,6 +8,10 @@ use crate::dispatch::apply_one;
 
 pub fn binary(op: BinaryOp, a: Operand<'_>, b: Operand<'_>) -> Result<Tensor> {
     let dtype = binary_dtype(op, &a, &b)?;
+    if would_round(op, dtype, &a) || would_round(op, dtype, &b) {
+        let [a, b] = [a, b].map(|operand| operand.into_dtype(DType::F32));
+        return apply_one(&Op::Binary(op), &[&*a?, &*b?])?.astype(dtype);
+    }
     let a = a.into_dtype(dtype).map_err(|error| error.within(op.name()))?;
     if let (BinaryOp::Pow, Operand::Number(exponent)) = (op, &b)
         && let Some(power) = simple_power(&a, exponent)
@@ -22,6 +26,25 @@ pub fn binary(op: BinaryOp, a: Operand<'_>, b: Operand<'_>) -> Result<Tensor> {
 fn binary_dtype(op: BinaryOp, a: &Operand<'_>, b: &Operand<'_>) -> Result<DType> {
     let dtype = a.common_dtype(b).map_err(|error| error.within(op.name()))?;
     Ok(if dtype.is_float() || op.accepts(Kind::Integer) { dtype } else { DType::F32 })
+}
+
+/// Whether arithmetic in half precision might spoil this number, as float16 does 1e-5 and 70000. It is then done in float32.
+#[inline]
+fn would_round(op: BinaryOp, dtype: DType, operand: &Operand<'_>) -> bool {
+    use BinaryOp::*;
+    /// With bfloat16's 8 bits, and in float16's normal range.
+    fn fits_both_halves(number: f64) -> bool {
+        number.to_bits() << 19 == 0 && (number == 0.0 || (1.0 / 16384.0..65536.0).contains(&number.abs()))
+    }
+
+    dtype.is_half()
+        && matches!(op, Add | Sub | Mul | Div | FloorDiv | Rem | Pow)
+        && match *operand {
+            Operand::Tensor(_) | Operand::Number(Scalar::Bool(_)) => false,
+            Operand::Number(Scalar::Int(number)) => !fits_both_halves(number as f64),
+            Operand::Number(Scalar::Float(number)) => !fits_both_halves(number),
+            Operand::Number(Scalar::Size(_)) => true,
+        }
 }
 
 /// The usual exponents, many times faster than the general function.
@@ -56,7 +79,7 @@ pub(crate) fn promoted_in_place(op: BinaryOp, x: &Tensor, other: Operand<'_>) ->
     if let Operand::Tensor(other) = &other {
         other.shape().check_broadcasts_to(x.shape()).map_err(|error| error.within(op.name()))?;
     }
-    let is_direct = dtype == x.dtype() && op != BinaryOp::Pow;
+    let is_direct = dtype == x.dtype() && op != BinaryOp::Pow && !would_round(op, dtype, &other);
     is_direct.then(|| Ok(other.into_dtype(dtype)?.into_owned())).transpose()
 }
 

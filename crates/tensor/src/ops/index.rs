@@ -1,4 +1,6 @@
-//! NumPy's indexing: a slice, and then at most one gather along the merged axes that tensors index.
+//! NumPy's indexing: a slice, and then at most one gather over the axes that tensors index.
+
+use std::ops::Range;
 
 use pelton_ir::{BinaryOp, Combine, DType, Op, Result, Shape, Size, Span, Window, bail, ensure};
 use smallvec::{SmallVec, smallvec};
@@ -37,8 +39,10 @@ struct Selection<'a> {
     window: Window,
     /// The window's shape without the axes of integers, and with the new ones.
     shape: Shape,
+    /// For each axis of `shape`, the source's axis that it is, unless it is new.
+    origins: SmallVec<[Option<usize>; 4]>,
     /// Each tensor of the key, with the axes of `shape` that it indexes.
-    picks: SmallVec<[(&'a Tensor, std::ops::Range<usize>); 1]>,
+    picks: SmallVec<[(&'a Tensor, Range<usize>); 1]>,
     /// Where the axes of those tensors go among the remaining ones.
     position: usize,
 }
@@ -50,7 +54,7 @@ impl<'a> Selection<'a> {
         let ellipses = key.iter().filter(|item| matches!(item, Index::Ellipsis)).count();
         ensure!(ellipses <= 1, Index, "an index can have only one ellipsis");
         let (mut window, mut shape, mut picks) = (Window::whole(source), Shape::default(), SmallVec::new());
-        let (mut axis, mut first_pick) = (0, None);
+        let (mut axis, mut first_pick, mut origins) = (0, None, SmallVec::new());
         for item in key {
             let count = if matches!(item, Index::Ellipsis) { source.len() - used } else { item.axes_used() };
             let sizes = &source[axis..axis + count];
@@ -82,13 +86,19 @@ impl<'a> Selection<'a> {
                     shape.extend(sizes.iter().cloned());
                 }
             }
+            match item {
+                Index::At(_) => {}
+                Index::NewAxis => origins.push(None),
+                _ => origins.extend((axis..axis + count).map(Some)),
+            }
             axis += count;
         }
         shape.extend(source[axis..].iter().cloned());
+        origins.extend((axis..source.len()).map(Some));
         // Beside a tensor, an integer counts as one. If anything stands between them, their axes go first.
         let picking = key.iter().map(|item| matches!(item, Index::At(_) | Index::Tensor(_)));
         let are_apart = picking.skip_while(|is_pick| !is_pick).skip_while(|is_pick| *is_pick).any(|is_pick| is_pick);
-        Ok(Self { window, shape, picks, position: first_pick.filter(|_| !are_apart).unwrap_or(0) })
+        Ok(Self { window, shape, origins, picks, position: first_pick.filter(|_| !are_apart).unwrap_or(0) })
     }
 
     fn sliced(&self, x: &Tensor) -> Result<Tensor> {
@@ -103,28 +113,76 @@ impl<'a> Selection<'a> {
         (order, picked.len())
     }
 
-    /// Positions along the picked axes, once they are merged into one.
-    fn positions(&self) -> Result<Tensor> {
-        let mut merged: Option<Tensor> = None;
+    /// The sum of the picks' positions, each times the `stride` of its axes. Unless it is to be added to, a single
+    /// pick is left for the gather or scatter to check.
+    fn positions(&self, is_summand: bool, stride: impl Fn(&Range<usize>) -> Size) -> Result<Tensor> {
+        let mut sum: Option<Tensor> = None;
         for (pick, axes) in &self.picks {
-            let len = Shape::product(&self.shape[axes.clone()]);
             let positions = match pick.dtype() {
                 DType::Bool => pick.flat_nonzero()?,
                 dtype if !dtype.is_integer() => bail!(Index, "indices must be integers or bool, not {dtype}"),
-                _ if self.picks.len() == 1 => pick.as_indices()?,
-                _ => pick.check_indices(len.clone(), true)?,
+                _ if self.picks.len() == 1 && !is_summand => pick.as_indices()?,
+                _ => pick.check_indices(self.shape[axes.start].clone(), true)?,
             };
-            merged = Some(match merged {
+            let positions = times(positions, stride(axes))?;
+            sum = Some(match sum {
                 Some(outer) => {
                     let (a, b) = (outer.shape(), positions.shape());
                     ensure!(a.broadcast(b).is_ok(), Index, "indices of shapes {a} and {b} do not broadcast");
-                    outer.mul(len)?.add(positions)?
+                    outer.add(positions)?
                 }
                 None => positions,
             });
         }
-        Ok(merged.expect("called only with picks"))
+        Ok(sum.expect("called only with picks"))
     }
+
+    /// One scatter on the target itself, so that nothing else of it is copied. It spans the shortest run of axes outside
+    /// which the key takes everything, and the slices and integers in that run become positions too.
+    fn scatter(&self, target: &Shape, fitted: impl FnOnce(Shape) -> Result<Tensor>) -> Result<Assignment> {
+        let picked = self.picks.iter().flat_map(|(_, axes)| self.origins[axes.clone()].iter().flatten().copied());
+        let picked: SmallVec<[_; 4]> = picked.collect();
+        let is_whole = |axis: &usize| {
+            self.origins.contains(&Some(*axis))
+                && !picked.contains(axis)
+                && self.window[*axis] == Span::new(Size::ZERO, &target[*axis])
+        };
+        let end = target.len() - (0..target.len()).rev().take_while(is_whole).count();
+        let run = (0..end).take_while(is_whole).count()..end;
+        let stride = |axis: usize| Shape::product(&target[axis + 1..run.end]);
+        let last_of = |axes: &Range<usize>| self.origins[axes.clone()].last().copied().flatten();
+        let picks = self.positions(picked.len() < run.len(), |axes| last_of(axes).map_or(Size::ONE, stride))?;
+
+        let (at, (order, count)) = (self.position, self.grouping());
+        let grouped: Shape = order.iter().map(|&axis| &self.shape[axis]).collect();
+        let updates = fitted(grouped.spliced(at..at + count, picks.shape()))?.merge_axes(at..at + picks.rank())?;
+        // The updates' axes go before, into or after the run. The picks' axis and the new ones go into it.
+        let mut origins: Vec<_> = order.iter().map(|&axis| self.origins[axis]).collect();
+        origins.splice(at..at + count, [None]);
+        let mut order: Vec<_> = (0..origins.len()).collect();
+        order.sort_by_key(|&axis| {
+            origins[axis].map_or(1, |from| u8::from(from >= run.start) + u8::from(from >= run.end))
+        });
+        let inside = run.start..order.len() - (target.len() - run.end);
+        let lined_up = |positions: Tensor, axis: Option<usize>| {
+            positions.along(order.iter().position(|&other| Some(other) == axis).unwrap_or(0), order.len())
+        };
+
+        let mut positions = lined_up(picks, Some(at))?;
+        for axis in run.clone().filter(|axis| !picked.contains(axis)) {
+            let Span { start, step, len } = self.window[axis].clone();
+            let steps = times(Tensor::arange(len)?, step.into())?.add(start)?;
+            let offsets = times(steps.check_indices(target[axis].clone(), false)?, stride(axis))?;
+            positions = positions.add(lined_up(offsets, origins.iter().position(|&origin| origin == Some(axis)))?)?;
+        }
+        let operands = smallvec![positions.merge_axes(inside.clone())?, updates.permute(&order)?.merge_axes(inside)?];
+        let op = Op::Scatter { axis: run.start, combine: Combine::Replace };
+        Ok(Assignment { op, operands, carries_old_values: false })
+    }
+}
+
+fn times(positions: Tensor, factor: Size) -> Result<Tensor> {
+    if factor == Size::ONE { Ok(positions) } else { positions.mul(factor) }
 }
 
 fn from_end_if_negative(at: &Size, len: &Size) -> Size {
@@ -151,7 +209,14 @@ fn range(start: Option<&Size>, stop: Option<&Size>, step: i64, len: &Size) -> Re
 }
 
 /// `x[key] = source`, as one primitive on `x` and the operands that follow it.
-pub(crate) fn assignment(x: &Tensor, key: &[Index], source: Operand<'_>) -> Result<(Op, SmallVec<[Tensor; 2]>)> {
+pub(crate) struct Assignment {
+    pub op: Op,
+    pub operands: SmallVec<[Tensor; 2]>,
+    /// Whether the operands hold elements of `x`, which are written back.
+    pub carries_old_values: bool,
+}
+
+pub(crate) fn assignment(x: &Tensor, key: &[Index], source: Operand<'_>) -> Result<Assignment> {
     let selection = Selection::new(x.shape(), key)?;
     let source = source.into_dtype(x.dtype())?;
     let fitted = |shape: Shape| {
@@ -159,32 +224,22 @@ pub(crate) fn assignment(x: &Tensor, key: &[Index], source: Operand<'_>) -> Resu
         let source = source.reshape(&source.shape()[spare.take_while(|size| **size == Size::ONE).count()..])?;
         source.broadcast_to(shape).map_err(|error| error.within("assign"))
     };
-    let into_window = |part: Tensor| {
+    let into_window = |part: Tensor, carries_old_values| {
         let window = selection.window.clone();
         let part = part.reshape(window.shape())?;
-        Ok((Op::SliceUpdate { window, combine: Combine::Replace }, smallvec![part]))
+        let op = Op::SliceUpdate { window, combine: Combine::Replace };
+        Ok(Assignment { op, operands: smallvec![part], carries_old_values })
     };
     match selection.picks.as_slice() {
-        [] => return into_window(fitted(selection.shape.clone())?),
+        [] => into_window(fitted(selection.shape.clone())?, false),
         // A number under a mask needs no positions, and so no wait for their count.
         [(mask, axes)] if mask.dtype() == DType::Bool && source.rank() == 0 => {
             let ones = std::iter::repeat_n(&Size::ONE, selection.shape.len() - axes.end);
             let mask = mask.reshape(mask.shape().iter().chain(ones).collect::<Shape>())?;
-            return into_window(selection.sliced(x)?.unless(&mask, &*source)?);
+            into_window(selection.sliced(x)?.unless(&mask, &*source)?, true)
         }
-        _ => {}
+        _ => selection.scatter(x.shape(), fitted),
     }
-    let (axis, (order, count), positions) = (selection.position, selection.grouping(), selection.positions()?);
-    let grouped: Shape = order.iter().map(|&axis| &selection.shape[axis]).collect();
-    let selected = grouped[..axis].iter().chain(positions.shape().iter()).chain(&grouped[axis + count..]).collect();
-    let updates = fitted(selected)?.merge_axes(axis..axis + positions.rank())?;
-    let operands = smallvec![positions.along(axis, updates.rank())?, updates];
-    let scatter = Op::Scatter { axis, combine: Combine::Replace };
-    if count == 1 && order.is_sorted() && selection.shape == *x.shape() && selection.window.covers(x.shape()) {
-        return Ok((scatter, operands));
-    }
-    let merged = selection.sliced(x)?.permute(&order)?.merge_axes(axis..axis + count)?;
-    into_window(merged.absorb(&scatter, &[&operands[0], &operands[1]])?.reshape(grouped)?.unpermute(&order)?)
 }
 
 impl Tensor {
@@ -196,21 +251,44 @@ impl Tensor {
             return Ok(sliced);
         }
         let (axis, (order, count)) = (selection.position, selection.grouping());
-        sliced.permute(&order)?.merge_axes(axis..axis + count)?.take(&selection.positions()?, axis)
+        let stride = |axes: &Range<usize>| {
+            let later = selection.picks.iter().filter(|(_, other)| other.start >= axes.end);
+            later.fold(Size::ONE, |stride, (_, other)| stride * Shape::product(&selection.shape[other.clone()]))
+        };
+        sliced.permute(&order)?.take_across(&selection.positions(false, stride)?, axis..axis + count)
     }
 
     /// The axes of `indices` take the place of `axis`.
     pub fn take(&self, indices: &Self, axis: usize) -> Result<Self> {
-        let (taken, shape) = (self.take_along_axis(&indices.along(axis, self.rank())?, axis)?, self.shape());
-        taken.reshape(shape[..axis].iter().chain(indices.shape().iter()).chain(&shape[axis + 1..]).collect::<Shape>())
+        ensure!(axis < self.rank(), Axis, "axis {axis} is out of range for {} dimensions", self.rank());
+        self.take_across(indices, axis..axis + 1)
+    }
+
+    /// The same for row-major positions in a run of axes.
+    fn take_across(&self, indices: &Self, axes: Range<usize>) -> Result<Self> {
+        let lined_up = indices.as_indices()?.along(axes.start, self.rank() + 1 - axes.len())?;
+        apply_one(&Op::Gather { axis: axes.start }, &[self, &lined_up])?
+            .reshape(self.shape().spliced(axes, indices.shape()))
     }
 
     pub fn take_along_axis(&self, indices: &Self, axis: usize) -> Result<Self> {
-        apply_one(&Op::Gather { axis }, &[self, &indices.as_indices()?])
+        apply_one(&Op::Gather { axis }, &[self, &self.indices_along_axis(indices, "take")?])
     }
 
     pub fn put_along_axis(&self, indices: &Self, values: Operand<'_>, axis: usize, combine: Combine) -> Result<Self> {
-        apply_one(&Op::Scatter { axis, combine }, &[self, &indices.as_indices()?, &*values.into_dtype(self.dtype())?])
+        let indices = self.indices_along_axis(indices, "scatter")?;
+        apply_one(&Op::Scatter { axis, combine }, &[self, &indices, &*values.into_dtype(self.dtype())?])
+    }
+
+    /// With another rank, the primitives would index several axes.
+    fn indices_along_axis(&self, indices: &Self, operation: &str) -> Result<Self> {
+        let (given, shape) = (indices.shape(), self.shape());
+        ensure!(
+            given.len() == shape.len(),
+            Value,
+            "{operation}: indices {given} must have as many axes as shape {shape}"
+        );
+        indices.as_indices()
     }
 
     /// These integers in `0..len`. The result fails if one is out of range.
@@ -226,7 +304,6 @@ impl Tensor {
 
     /// All elements along one axis of `rank`.
     fn along(&self, axis: usize, rank: usize) -> Result<Self> {
-        ensure!(axis < rank, Axis, "axis {axis} is out of range for {rank} dimensions");
         let ones: Shape = std::iter::repeat_n(Size::ONE, rank).collect();
         self.reshape(ones.with(axis, self.shape().element_count()))
     }

@@ -19,7 +19,7 @@ pub use self::einsum::einsum;
 pub(crate) use self::elementwise::promoted_in_place;
 pub use self::elementwise::{binary, compare};
 pub use self::index::Index;
-pub(crate) use self::index::assignment;
+pub(crate) use self::index::{Assignment, assignment};
 pub use self::nn::attention;
 pub(crate) use self::nn::attention_with_log_sum_exp;
 pub use self::optim::update_state;

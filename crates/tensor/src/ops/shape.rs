@@ -39,9 +39,7 @@ impl Tensor {
 
     /// Makes one axis of a run of axes, or a new axis of size 1 of an empty run.
     pub fn merge_axes(&self, axes: Range<usize>) -> Result<Self> {
-        let shape = self.shape();
-        let merged = Shape::product(&shape[axes.clone()]);
-        self.reshape(shape[..axes.start].iter().chain([&merged]).chain(&shape[axes.end..]).collect::<Shape>())
+        self.reshape(self.shape().merged(axes))
     }
 
     /// A matrix whose rows lie along the last axis.

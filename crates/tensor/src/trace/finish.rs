@@ -78,7 +78,7 @@ fn port(stand_in: &StandIn, outputs: &mut Vec<Tensor>) -> Result<Port> {
         let keeps_edge = value.edge.as_ref().zip(input.edge.as_ref()).is_some_and(|(new, old)| new.is(old));
         outputs.push(if keeps_edge { value.detach() } else { value });
     }
-    let new_grad = grad.as_ref().map(|grad| grad.slot.contents().value.clone());
+    let new_grad = grad.as_ref().map(|grad| grad.target().contents().value.clone());
     port.grad_change = match (&stand_in.grad, grad.as_ref().zip(new_grad.as_ref())) {
         (GradUse::Untouched, _) | (GradUse::Read(None), None) => GradChange::None,
         (_, None) => GradChange::Cleared,

@@ -53,7 +53,7 @@ impl Session {
         let StandIn { outer, input, grad: grad @ GradUse::Untouched, .. } = &mut self.stand_ins[position] else {
             return;
         };
-        let has_grad = !outer.untracked && outer.slot.contents().grad.is_some();
+        let has_grad = !outer.untracked && outer.target().contents().grad.is_some();
         let first = (is_read && has_grad).then(|| {
             let value = self.recorders[0].input(input.ty().clone(), input.device());
             self.sources.push(Some(Source::Grad(position)));
@@ -95,7 +95,7 @@ pub(crate) fn stand_in(slot: &Arc<Slot>) -> Arc<Slot> {
 pub fn argument(example: &Handle, names: &[Option<String>]) -> Result<(Handle, usize)> {
     check_active("an argument")?;
     with_session(|session| {
-        let value = example.slot.read(session.began);
+        let value = example.target().read(session.began);
         let value = if example.untracked { value.detach() } else { value };
         let ty = session.dynamic_type(&value, names)?;
         let position = session.add_stand_in(example.clone(), &value, ty);
@@ -107,12 +107,12 @@ pub fn argument(example: &Handle, names: &[Option<String>]) -> Result<(Handle, u
 pub fn declare(handle: &Handle, names: &[Option<String>]) -> Result<()> {
     check_active("a declaration")?;
     with_session(|session| {
-        if handle.slot.born < session.began && !session.positions.contains_key(&Arc::as_ptr(&handle.slot)) {
-            let value = handle.slot.read(session.began);
+        if handle.target().born < session.began && !session.positions.contains_key(&Arc::as_ptr(handle.target())) {
+            let value = handle.target().read(session.began);
             ensure!(names.len() == value.rank(), Value, "{} names do not suit {}", names.len(), value.ty());
             let ty = session.dynamic_type(&value, names)?;
-            let position = session.add_stand_in(handle.slot.clone().into(), &value, ty);
-            session.positions.insert(Arc::as_ptr(&handle.slot), position);
+            let position = session.add_stand_in(handle.target().clone().into(), &value, ty);
+            session.positions.insert(Arc::as_ptr(handle.target()), position);
         }
         Ok(())
     })
@@ -120,7 +120,7 @@ pub fn declare(handle: &Handle, names: &[Option<String>]) -> Result<()> {
 
 /// Where the trace has this handle among its inputs, if it has used it.
 pub fn position(handle: &Handle) -> Option<usize> {
-    is_active().then(|| with_session(|session| session.positions.get(&Arc::as_ptr(&handle.slot)).copied()))?
+    is_active().then(|| with_session(|session| session.positions.get(&Arc::as_ptr(handle.target())).copied()))?
 }
 
 /// Called before a slot's gradient is read or set. A stand-in gets its gradient only if the first use reads it.

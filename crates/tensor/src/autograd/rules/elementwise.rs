@@ -52,7 +52,8 @@ pub(super) fn binary_reads(op: BinaryOp) -> Reads {
     use BinaryOp::*;
     match op {
         Mul => Reads::OtherFactor,
-        Div | Rem | Max | Min | Atan2 => Reads::Inputs,
+        Div => Reads::Divisor,
+        Rem | Max | Min | Atan2 => Reads::Inputs,
         Pow | Hypot | CopySign => Reads::Everything,
         Add | Sub | FloorDiv | NextAfter | And | Or | Xor | Shl | Shr => Reads::Nothing,
     }

@@ -26,6 +26,8 @@ enum Reads {
     InputsAndStatistics,
     /// A product's: each of the first two inputs, if the other one needs a gradient.
     OtherFactor,
+    /// The divisor, and the dividend if the divisor needs a gradient.
+    Divisor,
     Indices,
 }
 
@@ -47,17 +49,20 @@ pub(crate) fn record(op: &Op, inputs: &[&Tensor], outputs: &mut [Tensor]) -> Res
         Op::Composite(composite) => composite::reads(*composite).unwrap_or(Reads::Nothing),
         _ => structural::reads(op),
     };
-    let mut step = Step { op: op.clone(), inputs: SmallVec::new(), results: SmallVec::new() };
+    let mut step = Step { op: op.clone(), inputs: SmallVec::new(), results: SmallVec::new(), keeps_memory: false };
     for (position, input) in inputs.iter().enumerate() {
         let is_read = match reads {
             Reads::Nothing | Reads::Results => false,
             Reads::Inputs | Reads::InputsAndStatistics | Reads::Everything => true,
             Reads::OtherFactor => position < 2 && inputs[1 - position].requires_grad(),
+            Reads::Divisor => position == 1 || inputs[1].requires_grad(),
             Reads::Indices => !input.dtype().is_float(),
         };
+        step.keeps_memory |= is_read && (input.rank() > 0 || input.requires_grad());
         step.inputs.push((input.ty().clone(), if is_read { Some(input.unshared()?.data) } else { None }));
     }
     if matches!(reads, Reads::Results | Reads::InputsAndStatistics | Reads::Everything) {
+        step.keeps_memory = true;
         step.results.extend(outputs.iter().map(|output| Some(output.data.clone())));
         step.results[0].take_if(|_| reads == Reads::InputsAndStatistics);
     }
@@ -70,6 +75,8 @@ struct Step {
     op: Op,
     inputs: SmallVec<[(TensorType, Option<Data>); 3]>,
     results: SmallVec<[Option<Data>; 1]>,
+    /// Whether it keeps more than plain numbers, such as the count of a mean.
+    keeps_memory: bool,
 }
 
 impl Rule for Step {
@@ -82,6 +89,10 @@ impl Rule for Step {
             Op::Composite(composite) => composite::pull(*composite, &step),
             op => structural::pull(op, &step),
         }
+    }
+
+    fn keeps_memory(&self) -> bool {
+        self.keeps_memory
     }
 }
 

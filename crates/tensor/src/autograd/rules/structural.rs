@@ -51,7 +51,8 @@ pub(super) fn pull(op: &Op, step: &Backward<'_>) -> Result<Cotangents> {
         Op::Scan { reduction: Reduction::Prod, axis } => step.each(|_| running_product(*axis, step)),
         Op::Gather { axis } => {
             let (scatter, indices) = (Op::Scatter { axis: *axis, combine: Combine::Add }, step.input(1));
-            let spread = grad.shape().with(*axis, shape(0)[*axis].clone());
+            let indexed = &shape(0)[Op::indexed_axes(*axis, shape(0).len(), indices.rank())];
+            let spread = grad.shape().spliced(*axis..axis + 1, indexed);
             if spread == *shape(0) {
                 return sparse(scatter, smallvec![indices, grad.clone()]);
             }
@@ -61,7 +62,7 @@ pub(super) fn pull(op: &Op, step: &Backward<'_>) -> Result<Cotangents> {
         Op::Scatter { axis, combine } => step.each(|input| match (input, combine) {
             (0, Combine::Add) => Ok(grad.clone()),
             (0, Combine::Replace) => apply_one(op, &[grad, &step.input(1), &grad.number(0)?]),
-            _ => grad.take_along_axis(&step.input(1), *axis)?.sum_to(shape(2)),
+            _ => apply_one(&Op::Gather { axis: *axis }, &[grad, &step.input(1)])?.sum_to(shape(2)),
         }),
         Op::MatMul => step.each(|input| match input {
             0 => grad.matmul(&step.input(1).transposed()?)?.sum_to(shape(0)),
