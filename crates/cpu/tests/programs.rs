@@ -61,7 +61,7 @@ fn sizes_that_do_not_suit_a_branch_matter_only_if_it_runs() {
 }
 
 #[test]
-fn nodes_after_a_measure_are_bound_on_each_run() {
+fn nodes_after_a_measure_follow_each_runs_count() {
     let bound = bind(graph(&[vector(4usize).into()], |b, x| {
         let mask = with_constant(b, Op::Compare(CompareOp::Gt), x[0], 0);
         let ones = op(b, Op::Cast(DType::I64), &[mask]);
@@ -70,7 +70,9 @@ fn nodes_after_a_measure_are_bound_on_each_run() {
         let positions = op(b, Op::Nonzero { count: n() }, &[mask]);
         vec![op(b, Op::Gather { axis: 0 }, &[x[0], positions])]
     }));
-    for (x, positive) in [([3, -1, 4, 0], &[3, 4][..]), ([0; 4], &[]), ([1, 2, 3, 4], &[1, 2, 3, 4])] {
+    for (x, positive) in
+        [([3, -1, 4, 0], &[3, 4][..]), ([0, 5, 0, 6], &[5, 6]), ([0; 4], &[]), ([1, 2, 3, 4], &[1, 2, 3, 4])]
+    {
         assert_eq!(download(&bound.run(&mut [upload(&x)], &()).unwrap()[0]), positive);
     }
 }

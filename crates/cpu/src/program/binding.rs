@@ -1,11 +1,14 @@
 //! A stage of a schedule with values for its symbols, and the check that they suit it.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use pelton_ir::{Bindings, Op, Result, Size, Symbol, TensorType, ensure};
 
 use super::schedule::{Definition, Schedule, Stage, Step, Work};
 use crate::view::Viewing;
+
+/// So many stages at most remember the next, since dropping them recurses.
+const MOST_LINKED_STAGES: usize = 128;
 
 /// The tables are the stage's, bound.
 pub(super) struct Binding {
@@ -19,6 +22,8 @@ pub(super) struct Binding {
     /// Layouts are known only once it runs. These are from the first time.
     pub viewings: Vec<OnceLock<Option<Viewing>>>,
     pub nanoseconds: usize,
+    /// The last count that was measured, and the next stage for it.
+    latest_next: Mutex<Option<(i64, Arc<Self>)>>,
 }
 
 impl Binding {
@@ -28,12 +33,23 @@ impl Binding {
     }
 
     /// Of the next stage, once this one has measured `symbol`.
-    pub fn next(&self, symbol: &Symbol, count: i64) -> Result<Self> {
+    pub fn next(&self, symbol: &Symbol, count: i64) -> Result<Arc<Self>> {
+        // After a fork, the lock may be held for ever.
+        let mut latest = self.latest_next.try_lock().ok().filter(|_| self.stage < MOST_LINKED_STAGES);
+        if let Some(Some((known, next))) = latest.as_deref()
+            && *known == count
+        {
+            return Ok(next.clone());
+        }
         ensure!(count >= 0, Value, "measure: the size {symbol} cannot be {count}");
         let mut symbols = self.symbols.clone();
         let before = symbols.insert(symbol.clone(), count).unwrap_or(count);
         ensure!(before == count, Value, "measure: the size {symbol} is {before}, so it cannot be {count}");
-        Self::of_stage(&self.schedule, self.stage + 1, symbols)
+        let next = Arc::new(Self::of_stage(&self.schedule, self.stage + 1, symbols)?);
+        if let Some(latest) = &mut latest {
+            **latest = Some((count, next.clone()));
+        }
+        Ok(next)
     }
 
     #[inline]
@@ -52,6 +68,7 @@ impl Binding {
             regions: stage.regions.iter().map(bind_regions).collect(),
             viewings: (0..stage.view_count).map(|_| OnceLock::new()).collect(),
             nanoseconds: stage.nanoseconds,
+            latest_next: Mutex::default(),
             symbols,
         };
         if position == 0 {

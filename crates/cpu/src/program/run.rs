@@ -134,7 +134,7 @@ impl<'a> Run<'a> {
     }
 
     /// Gives the next stage, if there is one.
-    fn stage(&mut self, binding: &Binding, frame: &mut Frame) -> Result<Option<Box<Binding>>> {
+    fn stage(&mut self, binding: &Binding, frame: &mut Frame) -> Result<Option<Arc<Binding>>> {
         let types = &binding.types[..];
         for step @ Step { work, operands, results, .. } in &binding.stage().steps {
             match work {
@@ -157,7 +157,7 @@ impl<'a> Run<'a> {
                 Work::Callback(function) => self.callback(*function, step, types, frame)?,
                 Work::Measure(symbol) => {
                     let count = frame.take(operands[0]).into_tensor()?.data()[0];
-                    return Ok(Some(Box::new(binding.next(symbol, count)?)));
+                    return Ok(Some(binding.next(symbol, count)?));
                 }
             }
         }
