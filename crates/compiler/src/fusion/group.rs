@@ -6,7 +6,7 @@ use pelton_ir::{Axes, Fused, Graph, Node, NodeKind, Op, Result, Shape, Step, Ten
 use smallvec::{SmallVec, smallvec};
 
 use super::LoopRules;
-use crate::{Rewriter, Uses};
+use crate::{Rewriter, Uses, is_product};
 
 type Values = SmallVec<[ValueId; 16]>;
 
@@ -101,6 +101,9 @@ impl<'a> Source<'a> {
         let mut members: SmallVec<_> = a.members.iter().chain(&b.members).copied().collect();
         members.sort_unstable();
         let group = Group { members, shape: a.shape, reduced: a.reduced.or(b.reduced), opened: a.opened.min(b.opened) };
+        if group.reduced.is_some() && self.is_epilogue(&group) {
+            return None;
+        }
         let mut read = group.members.iter().flat_map(|&member| &self.node(member).inputs);
         let reads_an_ending = read.any(|&input| self.maker(&group, input).is_some_and(is_ending));
         let written =
@@ -134,6 +137,17 @@ impl<'a> Source<'a> {
         let fused = Fused::new(operands.len(), steps, results.iter().map(|result| number(&values, result)).collect())?;
         let outputs = rewriter.push(NodeKind::Op(Op::Fused(Arc::new(fused))), &rewriter.values(&operands))?;
         rewriter.replace(&results, &outputs)
+    }
+
+    /// Whether it is the only reader of a product of its own shape. It then runs best inside that product, which a
+    /// reduction would prevent.
+    fn is_epilogue(&self, group: &Group<'_>) -> bool {
+        self.operands(group).into_iter().any(|operand| {
+            let maker = self.uses.producer(operand).map(|at| &self.node(at).kind);
+            matches!(maker, Some(NodeKind::Op(op)) if is_product(op))
+                && self.tensor(operand).is_some_and(|ty| ty.shape == *group.shape)
+                && self.uses.readers(operand).iter().all(|&reader| group.has(reader))
+        })
     }
 
     /// In the order in which they are first read, so that the first sets the memory order as it did before.

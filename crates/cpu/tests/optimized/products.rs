@@ -85,6 +85,16 @@ fn an_integer_product_takes_its_dequantization() {
 }
 
 #[test]
+fn a_reduction_does_not_keep_a_loop_from_its_product() {
+    let layer = of_floats(&[&[80, 9], &[9, 70]], |b, v| {
+        let sums = apply(b, Op::MatMul, v);
+        let y = apply(b, RELU, &[sums]);
+        vec![y, apply(b, Op::Reduce { reduction: Reduction::Max, axes: Axes::all(2), keep_dims: false }, &[y])]
+    });
+    assert_eq!(joined(&check(layer)), 1);
+}
+
+#[test]
 fn sums_that_others_need_are_a_second_result() {
     let layer = of_floats(&[&[100, 40], &[40, 150], &[150, 100]], |b, v| {
         let sums = apply(b, Op::MatMul, &v[..2]);

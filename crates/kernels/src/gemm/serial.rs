@@ -253,6 +253,9 @@ impl<T: Term> Product<'_, T> {
             (widest, true)
         } else if !pack_b && a.rows <= FEW_ROWS {
             (self.b.cols, false)
+        } else if self.completed.is_some() && a.rows > MODEST_ROWS {
+            // An epilogue works on long rows in place, but must copy short ones.
+            (widest, false)
         } else if a.rows.saturating_mul(a.cols) <= WORKSPACE_BYTES / size_of::<T>() && depth >= 32 {
             // Passing over an `A` that stays in L2 is free, and a lone panel stays nearer the core.
             (panel_cols, false)

@@ -3,7 +3,6 @@
 use std::marker::PhantomData;
 
 use super::fold::{Fold, fold_rows, fold_run, merge};
-use super::fold_runs;
 use crate::simd::vectorized;
 
 /// A fold chosen at run time.
@@ -18,8 +17,8 @@ pub struct TileFold {
 type Absorb = fn(&mut [f64], &[f32], [usize; 2], [usize; 2]);
 
 impl TileFold {
-    pub fn of<F: Fold<f64, Total = f64>>() -> Self {
-        Self { identity: F::IDENTITY, absorb: absorb::<Wide<F>>, merge: merge::<f64, F> }
+    pub fn of<F: Fold<f64, Total = f64> + Fold<f32, Total: Into<f64>>>() -> Self {
+        Self { identity: Wide::<F>::IDENTITY, absorb: absorb::<F>, merge: merge::<f64, F> }
     }
 }
 
@@ -47,16 +46,22 @@ impl<F: Fold<f64, Total = f64>> Fold<f32> for Wide<F> {
 }
 
 /// The totals are dense in the loop's order, so the innermost stride that is not 0 is 1.
-fn absorb<F: Fold<f32, Total = f64>>(totals: &mut [f64], x: &[f32], [rows, columns]: [usize; 2], strides: [usize; 2]) {
+fn absorb<F>(totals: &mut [f64], x: &[f32], [rows, columns]: [usize; 2], strides: [usize; 2])
+where
+    F: Fold<f64, Total = f64> + Fold<f32, Total: Into<f64>>,
+{
     vectorized(
         #[inline(always)]
         || match strides {
-            [0, 0] => totals[0] = F::combine(totals[0], fold_run::<f32, F>(x, x.len(), 1)),
-            [_, 0] => fold_runs::<f32, F>(&mut totals[..rows], x, columns, [1, columns]),
-            [0, _] => fold_rows::<f32, F>(&mut totals[..columns], x, rows, [columns, 1]),
+            [down, 0] => {
+                for (total, run) in totals.iter_mut().zip(x.chunks_exact(if down == 0 { x.len() } else { columns })) {
+                    *total = Wide::<F>::combine(*total, fold_run::<f32, F>(run, run.len(), 1).into());
+                }
+            }
+            [0, _] => fold_rows::<f32, Wide<F>>(&mut totals[..columns], x, rows, [columns, 1]),
             [down, _] => {
                 for (row, x) in x.chunks_exact(columns).enumerate() {
-                    fold_rows::<f32, F>(&mut totals[row * down..][..columns], x, 1, [columns, 1]);
+                    fold_rows::<f32, Wide<F>>(&mut totals[row * down..][..columns], x, 1, [columns, 1]);
                 }
             }
         },
