@@ -3,7 +3,7 @@
 use pelton_runtime::pool;
 
 use crate::math::lanes::{EXP_UNDERFLOW, exp, exp_above};
-use crate::rows::{greatest, rows_per_task, sum_lanes, sum_of_powers};
+use crate::rows::{greatest, rows_per_task, sum_lanes};
 use crate::simd::{Vector, dispatch, for_lanes};
 
 pub fn forward(x: &[f32], width: usize, log: bool, y: &mut [f32]) {
@@ -40,9 +40,15 @@ fn softmax<V: Vector>(x: &[f32], y: &mut [f32]) {
 
 #[inline(always)]
 fn log_softmax<V: Vector>(x: &[f32], y: &mut [f32]) {
-    let top = greatest::<V>(x);
-    let log_total = V::splat(sum_of_powers::<V>(x, top).ln());
-    for_lanes!(V, 0..x.len(), |at| at.store(y, at.load(x) - V::splat(top) - log_total));
+    let (top, one) = (V::splat(greatest::<V>(x)), V::splat(1.0));
+    // The greatest elements are counted apart, or their ones would swallow the small powers of a confident row.
+    let [rest, ties] = sum_lanes!(V, x.len(), |at| {
+        let shifted = at.load(x) - top;
+        let tie = V::select(shifted.eq(V::zero()), one, V::zero());
+        [exp_above(shifted, EXP_UNDERFLOW) - tie, tie]
+    });
+    let log_total = V::splat((rest + (ties - 1.0)).ln_1p() as f32);
+    for_lanes!(V, 0..x.len(), |at| at.store(y, at.load(x) - top - log_total));
 }
 
 #[inline(always)]

@@ -30,8 +30,14 @@ impl Composite {
             (Self::Softmax { log }, &[x]) => {
                 let shifted = x - x.max(x.last_axis());
                 let powers = shifted.exp();
-                let total = powers.sum(x.last_axis());
-                vec![if log { shifted - total.unary(UnaryOp::Log) } else { powers / total }]
+                if log {
+                    // The greatest elements' ones would swallow the small powers of a confident row.
+                    let ties = shifted.is(Eq, 0.0).cast(x.ty().dtype);
+                    let excess = (powers - ties).sum(x.last_axis()) + (ties.sum(x.last_axis()) - 1.0);
+                    vec![shifted - excess.unary(UnaryOp::Log1p)]
+                } else {
+                    vec![powers / powers.sum(x.last_axis())]
+                }
             }
             (Self::SoftmaxGrad { log: false }, &[grad, y]) => vec![softmax_grad(grad, y)],
             (Self::SoftmaxGrad { log: true }, &[grad, y]) => vec![grad - y.exp() * grad.sum(y.last_axis())],
