@@ -38,4 +38,12 @@ impl Host for Marked<'_> {
         let _restore = Restore(IS_RUNNING.replace(true));
         self.0.call(function, arguments, results)
     }
+
+    fn may_go_on(&self) -> Result<()> {
+        self.0.may_go_on()
+    }
+
+    fn most_threads(&self) -> usize {
+        self.0.most_threads()
+    }
 }

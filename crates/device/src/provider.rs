@@ -79,6 +79,16 @@ pub trait BoundProgram: Send + Sync {
 /// Answers a graph's callbacks, with results of the declared types.
 pub trait Host: Sync {
     fn call(&self, function: usize, arguments: Vec<Value>, results: &[TensorType]) -> Result<Vec<Value>>;
+
+    /// Asked between the steps of a run. An error ends it, even where it has overwritten gifts.
+    fn may_go_on(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// How many of the host's threads the run may use.
+    fn most_threads(&self) -> usize {
+        usize::MAX
+    }
 }
 
 /// The host of a graph that has no callbacks.

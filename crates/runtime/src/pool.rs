@@ -26,7 +26,10 @@ const SPIN_BEFORE_PARKING: Duration = Duration::from_micros(400);
 static THREADS: AtomicUsize = AtomicUsize::new(0);
 static POOL: ProcessLocal<Pool> = ProcessLocal::new();
 
-thread_local!(static SEAT: Cell<usize> = const { Cell::new(0) });
+thread_local! {
+    static SEAT: Cell<usize> = const { Cell::new(0) };
+    static LIMIT: Cell<usize> = const { Cell::new(MOST_THREADS) };
+}
 
 /// The threads that work on one job, the caller included: by default the least of affinity and the cgroup's quota.
 pub fn threads() -> usize {
@@ -34,7 +37,21 @@ pub fn threads() -> usize {
         let available = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
         let _ = THREADS.compare_exchange(0, available, Relaxed, Relaxed);
     }
-    THREADS.load(Relaxed)
+    THREADS.load(Relaxed).min(LIMIT.get())
+}
+
+/// Runs `work`, whose jobs get at most so many threads.
+pub fn limited<R>(most: usize, work: impl FnOnce() -> R) -> R {
+    struct Restore(usize);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            LIMIT.set(self.0);
+        }
+    }
+
+    let _restore = Restore(LIMIT.replace(most.clamp(1, LIMIT.get())));
+    work()
 }
 
 pub fn set_threads(count: usize) {

@@ -1,8 +1,9 @@
 //! Waiting, done in one place so that the host language can release its lock and deliver signals.
 
 use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// Why the host ended a wait early: its own exception, to be handed back unchanged.
 pub type Interrupt = Arc<dyn std::error::Error + Send + Sync>;
@@ -46,6 +47,18 @@ pub fn wait_until<T: Send>(
             Ok(())
         }
     }
+}
+
+/// For a long computation that never waits: now and then, lets the host run its other threads and deliver signals.
+pub fn poll() -> Result<(), Interrupt> {
+    thread_local!(static LAST: Cell<Instant> = Cell::new(Instant::now()));
+    let Some(hook) = WAIT_HOOK.get().filter(|_| !IS_WORKER.get() && LAST.get().elapsed() >= POLL_INTERVAL) else {
+        return Ok(());
+    };
+    let has_paused = AtomicBool::new(false);
+    let outcome = hook(&|| has_paused.swap(true, Relaxed));
+    LAST.set(Instant::now());
+    outcome
 }
 
 /// Locks without regard to poisoning: a panic becomes an error for one call, and must not wedge the process.

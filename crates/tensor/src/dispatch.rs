@@ -39,7 +39,7 @@ pub(crate) fn is_recorded(inputs: &[&Tensor]) -> bool {
 #[inline]
 fn evaluate(op: &Op, inputs: &[&Tensor]) -> Result<Outputs<Tensor>> {
     let device = common_device(op, inputs)?;
-    if trace::is_active() {
+    if trace::is_active() && !trace::folds(op, inputs) {
         return trace::push(NodeKind::Op(op.clone()), inputs, device);
     }
     Ok(prepare(device, op, inputs)?.start()?.into_iter().map(Tensor::from).collect())

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use pelton_ir::{DType, Result, ensure};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Mode {
+pub struct Mode {
     pub grad: bool,
     pub autocast: Option<DType>,
 }

@@ -19,8 +19,7 @@ fn pair(key: u64, offset: u64) -> Result<Tensor> {
 /// The handle that holds the state.
 pub fn stream() -> Result<&'static Handle> {
     static STREAM: OnceLock<Result<Handle>> = OnceLock::new();
-    let unseeded = || Ok(Slot::new(pair(RandomState::new().hash_one(()), 0)?, Default::default(), 0).into());
-    STREAM.get_or_init(unseeded).as_ref().map_err(Clone::clone)
+    STREAM.get_or_init(|| own_stream(RandomState::new().hash_one(()))).as_ref().map_err(Clone::clone)
 }
 
 pub fn seed(seed: u64) -> Result<()> {
@@ -41,10 +40,19 @@ pub fn set_state(state: &Tensor) -> Result<()> {
     stream()?.assign(state)
 }
 
+/// A stream apart from the process's.
+pub fn own_stream(seed: u64) -> Result<Handle> {
+    Ok(Slot::new(pair(seed, 0)?, Default::default(), 0).into())
+}
+
 pub fn draw(distribution: Distribution, ty: TensorType) -> Result<Tensor> {
+    draw_from(stream()?, distribution, ty)
+}
+
+pub fn draw_from(stream: &Handle, distribution: Distribution, ty: TensorType) -> Result<Tensor> {
     let (op, step, mut state) = (Op::Random { distribution, ty }, pair(0, 1)?, None);
     op.infer(&[step.ty()])?;
-    Handle::update_all(&[stream()?], true, &Op::Binary(BinaryOp::Add), &[&step], |old| state = old.first().cloned())?;
+    Handle::update_all(&[stream], true, &Op::Binary(BinaryOp::Add), &[&step], |old| state = old.first().cloned())?;
     state.expect("an update shows the old value").then(&op)
 }
 

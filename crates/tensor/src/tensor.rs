@@ -67,6 +67,12 @@ impl Tensor {
         self.edge.is_some()
     }
 
+    /// Whether it only stands for a value, in a trace.
+    #[inline]
+    pub fn is_traced(&self) -> bool {
+        matches!(self.data, Data::Traced(_))
+    }
+
     /// Whether reading it would return at once.
     pub fn is_ready(&self) -> bool {
         matches!(&self.data, Data::Array(array) if array.is_ready())

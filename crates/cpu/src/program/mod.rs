@@ -12,6 +12,7 @@ use std::sync::Arc;
 use pelton_device::{BoundProgram, Buffer, Host, Program, Value};
 use pelton_ir::{Bindings, Graph, Outputs, Result};
 use pelton_runtime::memory::{Outcome, Planner};
+use pelton_runtime::pool;
 
 use self::binding::Binding;
 use self::order::Task;
@@ -55,8 +56,8 @@ impl BoundProgram for Bound {
         let gifts = inputs.iter_mut().filter_map(|input| View::of(Arc::get_mut(input)?).sole_memory()).collect();
         let inputs = inputs.iter().map(|input| View::of(&**input));
         inputs.clone().for_each(View::expect_reuse);
-        let Outcome { result, has_strays } =
-            self.planner.run(|| Run::new(host, gifts).program(&self.binding, inputs.clone()));
+        let run = || self.planner.run(|| Run::new(host, gifts).program(&self.binding, inputs.clone()));
+        let Outcome { result, has_strays } = pool::limited(host.most_threads(), run);
         if has_strays {
             // A packed weight has taken the place of one that was not kept.
             inputs.for_each(View::forget_planned);

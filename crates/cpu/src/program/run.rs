@@ -137,6 +137,7 @@ impl<'a> Run<'a> {
     fn stage(&mut self, binding: &Binding, frame: &mut Frame) -> Result<Option<Arc<Binding>>> {
         let types = &binding.types[..];
         for step @ Step { work, operands, results, .. } in &binding.stage().steps {
+            self.host.may_go_on()?;
             match work {
                 Work::Op(op) => self.operation(op, step, binding, frame)?,
                 Work::SymbolicOp(op) => self.operation(&binding.symbolic_ops[*op], step, binding, frame)?,

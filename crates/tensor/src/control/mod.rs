@@ -4,13 +4,15 @@
 
 mod branch;
 mod repetition;
+mod scan;
 
 use std::sync::Arc;
 
 use pelton_ir::{DType, Result, Shape, Size, ensure};
 
 pub use self::branch::cond;
-pub use self::repetition::while_loop;
+pub use self::repetition::{collecting_loop, while_loop};
+pub use self::scan::scan;
 use crate::Tensor;
 use crate::slot::Slot;
 use crate::watch::{self, Readings};

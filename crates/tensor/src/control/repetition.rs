@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use pelton_ir::{CompareOp, DType, ListOp, NodeKind, Result, TensorType, bail, ensure};
+use pelton_ir::{CompareOp, DType, ListOp, NodeKind, Result, Size, TensorType, bail, ensure};
 
 use super::{Writes, as_flag, is_true, isolated, written};
 use crate::Tensor;
@@ -17,18 +17,31 @@ pub fn while_loop(
     body: Step<'_>,
     mut state: Vec<Tensor>,
 ) -> Result<Vec<Tensor>> {
-    let goes_on = |state: &[Tensor]| as_flag(&condition(state)?, "while_loop");
-    if !trace::is_active() {
-        while is_true(&goes_on(&state)?)? {
-            state = body(&state)?;
-        }
-        return Ok(state);
+    if trace::is_active() {
+        return collecting_loop(condition, &|state| checked(state, body(state)?), state, &|| None);
     }
+    while is_true(&as_flag(&condition(&state)?, "while_loop")?)? {
+        state = body(&state)?;
+    }
+    Ok(state)
+}
+
+/// A loop in a trace. What `body` gives beyond the next state is stacked over the steps, and follows the last state.
+/// `step_count` is asked once the body has been traced; without an answer, the count is a size that depends on data.
+pub fn collecting_loop(
+    condition: &dyn Fn(&[Tensor]) -> Result<Tensor>,
+    body: Step<'_>,
+    state: Vec<Tensor>,
+    step_count: &dyn Fn() -> Option<Size>,
+) -> Result<Vec<Tensor>> {
+    trace::check_active("a collecting loop")?;
+    let goes_on = |state: &[Tensor]| as_flag(&condition(state)?, "while_loop");
     // The condition is worked out at the end of the body, so that it, too, may change handles.
     let (count, flag) = (state.len(), goes_on(&state)?);
     let step = |state: &[Tensor]| {
-        let next = checked(state, body(state)?)?;
-        Ok((goes_on(&next)?, next))
+        let results = body(state)?;
+        let next = checked(state, results.iter().take(count).cloned().collect())?;
+        Ok((goes_on(&next)?, results))
     };
     // Slots that the body writes must be carried, and only a trace of it tells which they are.
     let mut slots = Vec::new();
@@ -47,13 +60,27 @@ pub fn while_loop(
 
     let zero = integer(0)?;
     let (_, steps) = (body.region.argument(&flag), body.region.argument(&zero));
-    let nexts = [body.nexts.clone(), vec![next_flag, body.region.enter(|| steps.add(1))?]].concat();
-    let starts = [body.starts.clone(), vec![flag, zero]].concat();
-    let mut outputs = emit(&mut body.region, &starts, &nexts, |state| Ok(state[state.len() - 2].clone()))?;
-    let steps = outputs.split_off(body.starts.len()).swap_remove(1);
+    let mut nexts = [body.nexts.clone(), vec![next_flag, body.region.enter(|| steps.add(1))?]].concat();
+    let mut starts = [body.starts.clone(), vec![flag, zero]].concat();
+    for item in &body.collected {
+        let empty = list(ListOp::Empty(item.ty().clone()), &[], item)?;
+        let items = body.region.argument(&empty);
+        nexts.push(body.region.enter(|| list(ListOp::Push, &[&items, item], item))?);
+        starts.push(empty);
+    }
+    let carried = body.starts.len();
+    let mut outputs = emit(&mut body.region, &starts, &nexts, |state| Ok(state[carried].clone()))?;
+    let lists = outputs.split_off(carried + 2);
+    let steps = outputs.split_off(carried).swap_remove(1);
+    if !lists.is_empty() {
+        let len = step_count().map_or_else(|| steps.to_size(), Ok)?;
+        for items in &lists {
+            outputs.push(list(ListOp::Stack(len.clone()), &[items], items)?);
+        }
+    }
     let leaves: Vec<_> = body.starts[count..].iter().map(leaf_of).collect();
     body.record(steps, &mut outputs);
-    for ((slot, leaf), output) in slots.iter().zip(leaves).zip(outputs.split_off(count)) {
+    for ((slot, leaf), output) in slots.iter().zip(leaves).zip(outputs.drain(count..carried)) {
         slot.write(Tensor { edge: leaf.or(output.edge), data: output.data });
     }
     Ok(outputs)
@@ -89,6 +116,8 @@ struct Body {
     /// The edge of each argument that a gradient could be carried through.
     variables: Vec<Option<Edge>>,
     nexts: Vec<Tensor>,
+    /// What each step gives besides.
+    collected: Vec<Tensor>,
 }
 
 impl Body {
@@ -110,9 +139,10 @@ impl Body {
         let held = arguments.split_off(state.len());
         let readings = slots.iter().map(Arc::downgrade).zip(held.iter().cloned()).collect();
         let ((flag, mut nexts), writes) = region.enter(|| isolated(readings, || step(&arguments)))?;
+        let collected = nexts.split_off(state.len());
         let last = slots.iter().map(|slot| written(&writes, slot).cloned().unwrap_or_else(|| slot.read(u64::MAX)));
         nexts.extend(checked(&held, last.collect())?);
-        Ok((Self { region, starts, variables, nexts }, flag, writes))
+        Ok((Self { region, starts, variables, nexts, collected }, flag, writes))
     }
 
     /// Puts the loop on the tape as one step, from the starts and then from the outer values that the body uses.
@@ -124,19 +154,21 @@ impl Body {
         };
         let carrier =
             |entry: &Edge| self.variables.iter().position(|own| own.as_ref().is_some_and(|own| own.is(entry)));
+        let results = [self.nexts.as_slice(), &self.collected].concat();
         let sources: Vec<Vec<_>> =
-            self.nexts.chunks(1).map(|next| entries_of(next).iter().map(carrier).collect()).collect();
+            results.chunks(1).map(|next| entries_of(next).iter().map(carrier).collect()).collect();
         let mut is_tracked = vec![false; outputs.len()];
         while let Some(at) = (0..outputs.len()).find(|&at| {
             let is_fed = sources[at].iter().any(|source| source.is_none_or(|carrier| is_tracked[carrier]));
-            !is_tracked[at] && self.variables[at].is_some() && (self.starts[at].requires_grad() || is_fed)
+            let is_seeded = self.starts.get(at).is_some_and(Tensor::requires_grad);
+            !is_tracked[at] && self.variables.get(at).is_none_or(Option::is_some) && (is_seeded || is_fed)
         }) {
             is_tracked[at] = true;
         }
         if !is_tracked.contains(&true) {
             return;
         }
-        let outer: Vec<_> = entries_of(&self.nexts).into_iter().filter(|entry| carrier(entry).is_none()).collect();
+        let outer: Vec<_> = entries_of(&results).into_iter().filter(|entry| carrier(entry).is_none()).collect();
         self.variables
             .iter_mut()
             .zip(&is_tracked)
@@ -175,7 +207,10 @@ impl Body {
             let position = steps.sub(step)?.sub(1)?;
             let carried = histories.iter().map(|history| list(ListOp::Get, &[history, &position], history));
             self.region.repeat(&carried.collect::<Result<Vec<_>>>()?)?;
+            let item_seed = |at| pull.grad(count + at).map(|grad| grad.detach().take(&position, 0)).transpose();
+            let item_seeds = (0..self.collected.len()).map(item_seed).collect::<Result<Vec<_>>>()?;
             let outputs = tracked.iter().zip(seeds).map(|(&at, seed)| (&self.nexts[at], Some(seed)));
+            let outputs = outputs.chain(self.collected.iter().zip(item_seeds.iter().map(Option::as_ref)));
             let wanted = outer.iter().zip(&pull.needs[count..]).map(|(entry, needed)| needed.then_some(entry));
             let grads =
                 self.region.tape().pull(outputs, self.variables.iter().map(Option::as_ref).chain(wanted), false)?;

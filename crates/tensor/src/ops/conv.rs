@@ -42,7 +42,7 @@ impl Tensor {
             );
             space.push(len);
             // An output this much longer would convolve to more positions than the input has.
-            input = input.pad_axis(axis, 0, (extra / stride) as i64, 0.into())?;
+            input = input.pad_axis(axis, Size::ZERO, extra / stride, 0.into())?;
         }
         apply_to_factors(&Op::ConvTranspose { conv, space }, [&input, weight])?.plus_channel_bias(bias)
     }
@@ -102,16 +102,10 @@ impl Tensor {
             "pool: a kernel {:?} does not suit the input {shape}, which must be (batch, channels, space...)",
             pooling.kernel
         );
-        for ((axis, &kernel), len) in covering.axes.iter_mut().zip(&pooling.kernel).zip(&shape[2..]) {
-            if ceil_mode && axis.stride > 0 && kernel > 0 {
-                let (reach, end) = (axis.reach(&kernel.into()), len + Size::from(axis.pad_before));
-                let slack = &end + Size::from(axis.pad_after) - reach;
-                let last_start = slack.ceil_div(axis.stride as i64) * Size::from(axis.stride);
-                if trace::is_negative(&(&last_start - end)) && !trace::is_negative(&last_start) {
-                    // Up to a stride less one, more padding adds no window.
-                    axis.pad_after += (last_start - slack).known().unwrap_or(axis.stride - 1);
-                }
-            }
+        for (axis, &kernel) in covering.axes.iter_mut().zip(&pooling.kernel).filter(|_| ceil_mode) {
+            let past_first_tap = kernel.saturating_sub(1).saturating_mul(axis.dilation);
+            let rounded_up = axis.pad_after.saturating_add(axis.stride.saturating_sub(1));
+            axis.pad_after = rounded_up.min(past_first_tap).max(axis.pad_after);
         }
         Ok(covering)
     }

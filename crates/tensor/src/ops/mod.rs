@@ -99,7 +99,7 @@ impl Tensor {
     }
 
     /// A number of this tensor's dtype.
-    pub(crate) fn number(&self, value: impl Into<Scalar>) -> Result<Self> {
+    pub fn number(&self, value: impl Into<Scalar>) -> Result<Self> {
         Self::full(TensorType::scalar(self.dtype()), value)
     }
 

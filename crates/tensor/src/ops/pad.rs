@@ -37,7 +37,13 @@ impl Tensor {
         })
     }
 
-    pub(crate) fn pad_axis(&self, axis: usize, before: i64, after: i64, value: Scalar) -> Result<Self> {
+    pub fn pad_axis(
+        &self,
+        axis: usize,
+        before: impl Into<Size>,
+        after: impl Into<Size>,
+        value: Scalar,
+    ) -> Result<Self> {
         let mut widths = vec![UNCHANGED; self.rank()];
         widths[axis] = (before.into(), after.into());
         self.pad(&widths, &PadMode::Constant(value))
@@ -47,9 +53,11 @@ impl Tensor {
         let (mut kept, mut window) = (Window::whole(self.shape()), Window::whole(&ty.shape));
         let removed = |width: &Size| if trace::is_negative(width) { -width } else { Size::ZERO };
         for (axis, (before, after)) in widths.iter().enumerate() {
-            let len = (&self.shape()[axis] - removed(before) - removed(after)).maximum(&Size::ZERO);
-            kept[axis] = Span::new(removed(before), &len);
-            window[axis] = Span::new(before + removed(before), len);
+            let (whole, start) = (&self.shape()[axis], removed(before));
+            let len = whole - &start - removed(after);
+            let len = if len == *whole { len } else { len.maximum(&Size::ZERO) };
+            window[axis] = Span::new(before + &start, &len);
+            kept[axis] = Span::new(start, len);
         }
         let kept = self.slice(kept)?;
         if *kept.shape() == ty.shape {

@@ -48,7 +48,7 @@ impl Tensor {
     }
 
     /// With axes of size 1 in front, up to `rank`.
-    pub(crate) fn with_rank(&self, rank: usize) -> Result<Self> {
+    pub fn with_rank(&self, rank: usize) -> Result<Self> {
         let ones = std::iter::repeat_n(&Size::ONE, rank.saturating_sub(self.rank()));
         self.reshape(ones.chain(self.shape().iter()).collect::<Shape>())
     }
@@ -84,11 +84,11 @@ impl Tensor {
         if is_whole { Ok(self.clone()) } else { self.then(&Op::Slice(window)) }
     }
 
-    pub(crate) fn narrow(&self, axis: usize, span: Span) -> Result<Self> {
+    pub fn narrow(&self, axis: usize, span: Span) -> Result<Self> {
         self.slice(Window::along(self.shape(), axis, span))
     }
 
-    pub(crate) fn flip(&self, axis: usize) -> Result<Self> {
+    pub fn flip(&self, axis: usize) -> Result<Self> {
         let len = &self.shape()[axis];
         self.narrow(axis, Span { step: -1, ..Span::new(len - 1, len) })
     }

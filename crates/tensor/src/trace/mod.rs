@@ -5,6 +5,7 @@
 
 pub(crate) mod copy;
 mod finish;
+mod folding;
 mod recorder;
 mod region;
 mod sizes;
@@ -15,10 +16,12 @@ use std::collections::HashMap;
 
 use pelton_ir::{Bindings, Result, ensure};
 
+pub use self::folding::folding;
+pub(crate) use self::folding::folds;
 pub use self::recorder::callback;
 pub(crate) use self::recorder::{Traced, push, with_origins};
 pub(crate) use self::region::Region;
-pub use self::sizes::{Guard, Relation, holds, integer, specialize};
+pub use self::sizes::{Guard, Relation, decide, holds, integer, specialize};
 pub(crate) use self::sizes::{is_negative, is_one, smaller};
 pub use self::stand_in::{argument, declare, position};
 pub(crate) use self::stand_in::{stand_in, touch_grad};
@@ -40,6 +43,7 @@ struct Session {
     hints: Bindings,
     guards: Vec<Guard>,
     measured: usize,
+    folding: folding::Folding,
 }
 
 thread_local! {
@@ -99,6 +103,7 @@ pub fn trace(function: impl FnOnce() -> Result<Vec<Output>>) -> Result<(Executab
         hints: Bindings::new(),
         guards: Vec::new(),
         measured: 0,
+        folding: Default::default(),
     };
     let _end = End(SESSION.replace(Some(session)), watch::set_timeless(false));
     ACTIVE.set(true);

@@ -8,7 +8,7 @@ use pelton_device::{Array, DeviceHandle, call_site};
 use pelton_ir::{Error, GraphBuilder, Literal, NodeKind, Op, Outputs, Result, TensorType, Type, ValueId, error};
 
 use super::copy::Renaming;
-use super::{Session, check_active, is_active, with_session};
+use super::{Session, check_active, folding, is_active, with_session};
 use crate::autograd::TapePart;
 use crate::recognize::Origins;
 use crate::slot::Slot;
@@ -150,6 +150,9 @@ pub(super) fn value_of(tensor: &Tensor) -> Result<ValueId> {
         Data::Traced(traced) => return with_session(|session| session.capture(traced)),
         Data::Array(array) => array,
     };
+    if let Some(input) = folding::as_input(array) {
+        return value_of(&input);
+    }
     let address = Arc::as_ptr(array).addr();
     if let Some(value) = with_session(|session| Some(session.innermost().constants.get(&address)?.0)) {
         return Ok(value);

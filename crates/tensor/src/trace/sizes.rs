@@ -79,10 +79,15 @@ fn depends_on_data(size: &Size) -> pelton_ir::Error {
         .called_at(call_site())
 }
 
+/// None if the answer depends on data.
+pub fn decide(size: &Size, relation: Relation) -> Option<bool> {
+    Guard { size: size.clone(), relation }.decide()
+}
+
 /// For a branch in the user's code.
 pub fn holds(size: &Size, relation: Relation) -> Result<bool> {
     check_active("a symbolic size")?;
-    Guard { size: size.clone(), relation }.decide().ok_or_else(|| depends_on_data(size))
+    decide(size, relation).ok_or_else(|| depends_on_data(size))
 }
 
 /// The example's value. The graph is then good for that value only.
@@ -135,11 +140,12 @@ impl Session {
 }
 
 impl Tensor {
-    /// One int64 as a size. Eagerly this waits; in a trace it is a new symbol.
+    /// One int64 as a size. This waits for a value; without one it is a new symbol.
     pub fn to_size(&self) -> Result<Size> {
-        if !is_active() {
+        if !self.is_traced() {
             return Ok(self.item::<i64>()?.into());
         }
+        check_active("a traced count")?;
         let symbol = with_session(|session| {
             session.measured += 1;
             Symbol::new(&format!("#{}", session.measured))

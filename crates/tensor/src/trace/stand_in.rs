@@ -30,7 +30,7 @@ pub(super) enum GradUse {
 }
 
 impl Session {
-    fn add_stand_in(&mut self, outer: Handle, value: &Tensor, ty: TensorType) -> usize {
+    pub(super) fn add_stand_in(&mut self, outer: Handle, value: &Tensor, ty: TensorType) -> usize {
         let position = self.stand_ins.len();
         let mut input = self.recorders[0].input(ty, value.device());
         self.sources.push(Some(Source::Value(position)));

@@ -1,0 +1,60 @@
+use pelton_ir::{CompareOp, DType, Result, Size, Span, TensorType, ensure};
+
+use super::repetition::collecting_loop;
+use crate::ops::concat;
+use crate::{Tensor, trace};
+
+/// A trace writes out a loop of up to so many steps, which lets passes work across them.
+const MOST_UNROLLED: i64 = 32;
+
+type Step<'a> = &'a dyn Fn(&[Tensor], &[Tensor]) -> Result<Vec<Tensor>>;
+
+/// Walks along the first axis of `sequences`. From the state and an item of each, `step` makes the next state and then
+/// any further values. Gives the last state, and then those values stacked.
+pub fn scan(sequences: &[Tensor], mut state: Vec<Tensor>, step: Step<'_>) -> Result<Vec<Tensor>> {
+    let len = sequences.first().and_then(|first| first.shape().first()).cloned().unwrap_or(Size::ZERO);
+    let fits = |sequence: &Tensor| sequence.shape().first().is_some_and(|own| own.may_equal(&len));
+    ensure!(
+        !sequences.is_empty() && sequences.iter().all(fits),
+        Value,
+        "scan: needs sequences of one length, not {sequences:?}"
+    );
+    let carried = state.len();
+    let advance = |state: &[Tensor], item: &dyn Fn(&Tensor) -> Result<Tensor>| {
+        let mut results = step(state, &sequences.iter().map(item).collect::<Result<Vec<_>>>()?)?;
+        ensure!(results.len() >= carried, Value, "scan: the step turns {carried} values into {}", results.len());
+        // Broadcasting can give a symbolic size another form.
+        for (next, old) in results.iter_mut().zip(state).filter(|(next, old)| next.shape().may_equal(old.shape())) {
+            *next = next.reshape(old.shape().clone())?;
+        }
+        Ok(results)
+    };
+    let Some(steps) = len.constant().filter(|&steps| steps <= MOST_UNROLLED || !trace::is_active()) else {
+        state.insert(0, Tensor::full(TensorType::scalar(DType::I64), 0)?);
+        let body = |state: &[Tensor]| {
+            Ok([vec![state[0].add(1)?], advance(&state[1..], &|sequence| sequence.take(&state[0], 0))?].concat())
+        };
+        let goes_on = |state: &[Tensor]| state[0].compare(CompareOp::Lt, len.clone());
+        return Ok(collecting_loop(&goes_on, &body, state, &|| Some(len.clone()))?.split_off(1));
+    };
+
+    let mut stacks: Vec<Vec<Tensor>> = Vec::new();
+    let mut collect = |values: Vec<Tensor>, kept: usize| -> Result<()> {
+        stacks.resize(values.len(), Vec::new());
+        for (stack, value) in stacks.iter_mut().zip(values) {
+            stack.push(value.merge_axes(0..0)?.narrow(0, Span::new(Size::ZERO, kept))?);
+        }
+        Ok(())
+    };
+    for at in 0..steps {
+        state =
+            advance(&state, &|sequence| sequence.narrow(0, Span::new(at, Size::ONE))?.reshape(&sequence.shape()[1..]))?;
+        collect(state.split_off(carried), 1)?;
+    }
+    if steps == 0 {
+        // Only a step can tell the types of what it would give.
+        let zeros = |sequence: &Tensor| Tensor::full(TensorType::new(sequence.dtype(), &sequence.shape()[1..]), 0);
+        collect(advance(&state, &zeros)?.split_off(carried), 0)?;
+    }
+    state.into_iter().map(Ok).chain(stacks.iter().map(|stack| concat(stack, 0))).collect()
+}
