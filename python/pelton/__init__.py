@@ -1,5 +1,8 @@
 """Pelton: a small, fast deep-learning runtime for ordinary machines."""
 
+import importlib as _importlib
+import typing as _typing
+
 from pelton import _core, _in_place, _tensor_methods, autograd, errors, linalg, nn, optim
 from pelton._array.creation import *
 from pelton._array.dtypes import *
@@ -37,6 +40,17 @@ _in_place.install()
 _tensor_methods.install()
 
 __version__ = _core.VERSION
+
+if _typing.TYPE_CHECKING:
+    from pelton import onnx as onnx
+else:
+
+    def __getattr__(name: str) -> object:
+        """`pelton.onnx` is imported by its first use."""
+        if name != "onnx":
+            raise AttributeError(f"module 'pelton' has no attribute {name!r}")
+        return _importlib.import_module("pelton.onnx")
+
 
 __all__ = [
     "DType",

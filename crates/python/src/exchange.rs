@@ -14,7 +14,7 @@ use crate::error::{Result, raise};
 use crate::tensor::{PyTensor, wrap};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_functions!(module: from_numpy, to_bytes);
+    crate::add_functions!(module: from_numpy, to_bytes, read_into);
     Ok(())
 }
 
@@ -62,12 +62,23 @@ fn to_bytes<'py>(py: Python<'py>, x: TensorArg) -> Result<Object<'py>> {
     x.wait()?;
     static EMPTY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let array = EMPTY.import(py, "numpy", "empty")?.call1((x.ty().known_bytes(), "uint8"))?;
-    let buffer = PyUntypedBuffer::get(&array)?;
+    read_into(x, &array).map(|()| array)
+}
+
+/// Writes those bytes into a buffer of the same length.
+#[pyfunction]
+fn read_into(x: TensorArg, target: &Object<'_>) -> Result<()> {
+    // Shared memory could be the target's own.
+    let (x, buffer) = (trace::outside(|| x.unshared())?, PyUntypedBuffer::get(target)?);
+    x.wait()?;
+    if buffer.readonly() || !buffer.is_c_contiguous() {
+        raise!(Value, "a tensor can be read only into a writable, C-contiguous buffer");
+    }
     if buffer.len_bytes() > 0 {
-        // SAFETY: the array is new, contiguous and writable, and nobody else has it yet.
+        // SAFETY: the buffer is contiguous and writable, is held while we write it, and is not the tensor's memory.
         x.read_into(unsafe { std::slice::from_raw_parts_mut(buffer.buf_ptr().cast(), buffer.len_bytes()) })?;
     }
-    Ok(array)
+    Ok(())
 }
 
 pub fn to_numpy<'py>(py: Python<'py>, x: &Tensor) -> Result<Object<'py>> {

@@ -10,6 +10,7 @@ mod error;
 mod exchange;
 mod executable;
 mod nn;
+mod onnx;
 mod process;
 mod symbolic;
 mod tensor;
@@ -31,6 +32,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     symbolic::register(module)?;
     trace::register(module)?;
     executable::register(module)?;
+    onnx::register(module)?;
     autograd::register(module)?;
     // PyO3 lists every name there, and the stub would have to repeat the list.
     module.delattr("__all__")

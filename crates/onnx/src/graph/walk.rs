@@ -1,0 +1,126 @@
+//! Applies a graph's nodes one by one. That computes it or, in a trace, records it.
+
+use std::cell::{Cell, RefCell};
+
+use pelton_ir::{Result, ensure, error};
+use pelton_tensor::{Tensor, trace};
+
+use super::{Body, Id, Model, Node, ValueType};
+use crate::ops::{Call, Context};
+use crate::value::Value;
+
+/// The bytes that constant folding may write, beside a multiple of the weights, which may have to be unpacked.
+const FOLDING_BYTES: usize = 256 << 20;
+const FOLDING_PER_WEIGHT_BYTE: usize = 64;
+/// Loops that a trace writes out stop at so many nodes.
+const MOST_TRACED_NODES: usize = 1 << 20;
+
+/// Whoever a graph is walked for.
+pub(crate) trait Driver {
+    /// None leaves it to the nodes.
+    fn training(&self) -> Option<bool>;
+
+    /// Called after each node.
+    fn check(&self, results: &[Value]) -> Result<()>;
+
+    /// Keeps a running statistic's new value, in training.
+    fn update(&self, _constant: Id, _value: &Tensor) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// `constants` go with those of the model, and `feed` with its inputs.
+pub(crate) fn walk(
+    model: &Model,
+    constants: Vec<Value>,
+    feed: Vec<Option<Value>>,
+    driver: &dyn Driver,
+) -> Result<Vec<Value>> {
+    let mut values = vec![None; model.value_count];
+    let bytes =
+        |value: &Value| if let Value::Tensor(x) | Value::Codes(x, _) = value { x.ty().known_bytes() } else { 0 };
+    let budget = constants.iter().map(bytes).sum::<usize>().saturating_mul(FOLDING_PER_WEIGHT_BYTE);
+    model.constants.iter().zip(constants).for_each(|(constant, value)| values[constant.id] = Some(value));
+    let inputs = model.inputs.iter().zip(&model.body.inputs).zip(feed).map(|((port, &id), given)| {
+        let is_optional = matches!(port.ty, ValueType::Optional(_)) || port.has_default;
+        given.or_else(|| values[id].clone()).or(is_optional.then_some(Value::Absent))
+    });
+    let inputs = inputs.flatten().collect();
+    let walk = Walk { values: RefCell::new(values), driver, traced_nodes: Cell::new(0) };
+    trace::folding(budget.saturating_add(FOLDING_BYTES), || {
+        walk.body(&model.body, inputs)?.iter().map(|output| output.map_tensors(&mut Ok)).collect()
+    })
+}
+
+struct Walk<'a> {
+    values: RefCell<Vec<Option<Value>>>,
+    driver: &'a dyn Driver,
+    traced_nodes: Cell<usize>,
+}
+
+impl Walk<'_> {
+    fn get(&self, id: Id) -> Value {
+        self.values.borrow()[id].clone().expect("nodes are in order, and a value lives until its last use")
+    }
+
+    fn body(&self, body: &Body, inputs: Vec<Value>) -> Result<Vec<Value>> {
+        ensure!(
+            inputs.len() == body.inputs.len(),
+            Value,
+            "the graph takes {} inputs, not {}",
+            body.inputs.len(),
+            inputs.len()
+        );
+        self.driver.check(&[])?;
+        body.inputs.iter().zip(inputs).for_each(|(&id, value)| self.values.borrow_mut()[id] = Some(value));
+        body.nodes.iter().try_for_each(|node| self.node(node).map_err(|error| error.within(&node.label)))?;
+        Ok(body.outputs.iter().map(|&id| self.get(id)).collect())
+    }
+
+    fn node(&self, node: &Node) -> Result<()> {
+        if trace::is_active() {
+            let count = self.traced_nodes.replace(self.traced_nodes.get() + 1);
+            ensure!(count < MOST_TRACED_NODES, Unsupported, "a trace would take over {MOST_TRACED_NODES} nodes");
+        }
+        let lowering = node.lowering.as_ref().ok_or_else(|| error!(Unsupported, "it cannot run"))?;
+        let inputs = node.inputs.iter().map(|input| input.map(|id| self.get(id))).collect();
+        let results = lowering(&Call::new(inputs, &AtNode { walk: self, node }))?;
+        let wanted = node.outputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
+        ensure!(results.len() >= wanted, Value, "it has {} results, not {wanted}", results.len());
+        self.driver.check(&results)?;
+        if trace::is_active() {
+            // A folded value that has failed would otherwise be reported at some later sync.
+            results.iter().try_for_each(Value::wait)?;
+        }
+        let mut values = self.values.borrow_mut();
+        node.releases.iter().for_each(|&id| values[id] = None);
+        node.outputs
+            .iter()
+            .zip(results)
+            .for_each(|(id, result)| id.iter().for_each(|&id| values[id] = Some(result.clone())));
+        Ok(())
+    }
+}
+
+struct AtNode<'a> {
+    walk: &'a Walk<'a>,
+    node: &'a Node,
+}
+
+impl Context for AtNode<'_> {
+    fn wants(&self, output: usize) -> bool {
+        self.node.outputs.get(output).is_some_and(Option::is_some)
+    }
+
+    fn training(&self) -> Option<bool> {
+        self.walk.driver.training()
+    }
+
+    fn run(&self, body: usize, inputs: Vec<Value>) -> Result<Vec<Value>> {
+        self.walk.body(&self.node.bodies[body], inputs)
+    }
+
+    fn update(&self, input: usize, value: &Tensor) -> Result<()> {
+        self.node.inputs[input].map_or(Ok(()), |id| self.walk.driver.update(id, value))
+    }
+}

@@ -1,0 +1,24 @@
+//! ONNX models. Each operator is lowered to tensor operations, so one walk over a graph serves for running it eagerly,
+//! for compiling it and for training it.
+//!
+//! A [`File`] is what was stored, and a [`Model`] is its checked graph. A [`Session`] runs a model whose weights are
+//! fixed, and a [`Trainable`] holds them in handles.
+
+#![forbid(unsafe_code)]
+
+mod file;
+mod graph;
+mod ops;
+mod session;
+mod train;
+mod value;
+
+pub use file::{File, Metadata, Saved};
+pub use graph::{Dimension, Model, Port, Problem, ValueType};
+pub use ops::{NEWEST_OPSET, operator_names};
+pub use session::{Options, Session, Stop};
+pub use train::{Current, Role, Trainable, Weight};
+pub use value::{Element, Narrow, Table, Value};
+
+#[cfg(target_endian = "big")]
+compile_error!("ONNX stores numbers little-endian, and they are used as they are");

@@ -1,0 +1,125 @@
+//! Activation functions.
+
+use pelton_ir::{Activation, Extreme};
+
+use super::prelude::*;
+
+pub const OPERATORS: &[Operator] = &[
+    op("Celu", 1..=1, |a| {
+        with(a.float_or("alpha", 1.0), |x, alpha| x.gt(0)?.choose(x, x.minimum(0)?.div(alpha)?.expm1()?.mul(alpha)?))
+    }),
+    op("Elu", 1..=1, |a| with(a.float_or("alpha", 1.0), elu)),
+    op("GeGLU", 2..=2, |a| gated(gelu_form(a), |x, form| x.activation(form))),
+    op("Gelu", 1..=1, |a| exactly(gelu_form(a))),
+    op("HardSigmoid", 1..=1, |a| with((a.float_or("alpha", 0.2), a.float_or("beta", 0.5)), hard_sigmoid)),
+    op("HardSwish", 1..=1, |_| with((1.0 / 6.0, 0.5), |x, line| x.mul(hard_sigmoid(x, line)?))),
+    op("Hardmax", 1..=1, |a| along_axis(a, hardmax)),
+    op("LeakyRelu", 1..=1, |a| with(a.float_or("alpha", 0.01), leaky_relu)),
+    op("LogSoftmax", 1..=1, |a| along_axis(a, |x, axis| x.softmax(axis as i64, true))),
+    op("Mish", 1..=1, |_| with((), |x, ()| x.mul(softplus(x)?.tanh()?))),
+    op("PRelu", 2..=2, parametric_relu),
+    op("Relu", 1..=1, |_| exactly(Activation::Relu)),
+    op("Selu", 1..=1, |a| {
+        with((a.float_or("alpha", 1.673_263_2), a.float_or("gamma", 1.050_701)), |x, (alpha, gamma)| {
+            elu(x, alpha)?.mul(gamma)
+        })
+    }),
+    op("Shrink", 1..=1, |a| with((a.float_or("lambd", 0.5), a.float_or("bias", 0.0)), shrink)),
+    op("Sigmoid", 1..=1, |_| exactly(Activation::Sigmoid)),
+    op("Softmax", 1..=1, |a| along_axis(a, softmax)),
+    op("Softplus", 1..=1, |_| with((), |x, ()| softplus(x))),
+    op("Softsign", 1..=1, |_| with((), |x, ()| softsign(x))),
+    op("SwiGLU", 2..=2, |a| gated(a.float_or("alpha", 1.0), swish)),
+    op("Swish", 1..=1, |a| with(a.float_or("alpha", 1.0), swish)),
+    op("ThresholdedRelu", 1..=1, |a| with(a.float_or("alpha", 1.0), thresholded_relu)),
+];
+
+fn exactly(activation: Activation) -> Lowering {
+    one(move |c| c.tensor(0)?.activation(activation))
+}
+
+fn with<P: Copy + Send + Sync + 'static>(parameters: P, formula: fn(&Tensor, P) -> Result<Tensor>) -> Lowering {
+    one(move |c| c.tensor(0).and_then(|x| formula(&x.widened()?, parameters)?.astype(x.dtype())))
+}
+
+fn gated<P: Copy + Send + Sync + 'static>(parameters: P, formula: fn(&Tensor, P) -> Result<Tensor>) -> Lowering {
+    one(move |c| {
+        let (gate, x) = (c.tensor(0)?, c.tensor(1)?);
+        ensure!(gate.shape().may_equal(x.shape()), Value, "the shapes {} and {} differ", gate.shape(), x.shape());
+        formula(&gate.widened()?, parameters)?.mul(x)?.astype(gate.dtype())
+    })
+}
+
+fn gelu_form(a: &Attributes<'_>) -> Activation {
+    a.choice("approximate", &[("none", Activation::Gelu), ("tanh", Activation::GeluTanh)])
+}
+
+pub fn elu(x: &Tensor, alpha: f64) -> Result<Tensor> {
+    let is_positive = x.gt(0)?;
+    is_positive.choose(x, x.unless(&is_positive, 0)?.expm1()?.mul(alpha)?)
+}
+
+pub fn hard_sigmoid(x: &Tensor, (alpha, beta): (f64, f64)) -> Result<Tensor> {
+    x.mul(alpha)?.add(beta)?.clamp(0, 1)
+}
+
+pub fn leaky_relu(x: &Tensor, alpha: f64) -> Result<Tensor> {
+    x.gt(0)?.choose(x, x.mul(alpha)?)
+}
+
+pub fn thresholded_relu(x: &Tensor, alpha: f64) -> Result<Tensor> {
+    x.gt(alpha)?.choose(x, 0)
+}
+
+pub fn softplus(x: &Tensor) -> Result<Tensor> {
+    x.maximum(0)?.add(x.abs()?.neg()?.exp()?.log1p()?)
+}
+
+pub fn softsign(x: &Tensor) -> Result<Tensor> {
+    x.div(x.abs()?.add(1)?)
+}
+
+pub fn swish(x: &Tensor, alpha: f64) -> Result<Tensor> {
+    if alpha == 1.0 { x.activation(Activation::Silu) } else { x.mul(x.mul(alpha)?.activation(Activation::Sigmoid)?) }
+}
+
+fn shrink(x: &Tensor, (limit, bias): (f64, f64)) -> Result<Tensor> {
+    let x = if x.dtype().is_float() { x.clone() } else { x.astype(DType::F64)? };
+    x.lt(-limit)?.choose(x.add(bias)?, x.gt(limit)?.choose(x.sub(bias)?, 0)?)
+}
+
+fn parametric_relu(a: &Attributes<'_>) -> Lowering {
+    a.support(a.opset >= 7, "PRelu before opset 7");
+    one(|c| c.tensor(0).and_then(|x| x.gt(0)?.choose(&x, x.mul(c.tensor(1)?)?)))
+}
+
+/// Before opset 13, all axes from the given one count as one.
+fn along_axis(a: &Attributes<'_>, function: fn(&Tensor, usize) -> Result<Tensor>) -> Lowering {
+    let flattens = a.opset < 13;
+    let axis = a.int_or("axis", if flattens { 1 } else { -1 });
+    one(move |c| {
+        let x = c.tensor(0)?;
+        let axis = x.axis(axis)?;
+        function(&if flattens { x.merge_axes(axis..x.rank())? } else { x.clone() }, axis)?.reshape(x.shape().clone())
+    })
+}
+
+/// In float16 each step rounds, as in the specification's function body, but for a sum that float16 cannot hold.
+fn softmax(x: &Tensor, axis: usize) -> Result<Tensor> {
+    if x.dtype() != DType::F16 || x.shape()[axis] == Size::ZERO {
+        return x.softmax(axis as i64, false);
+    }
+    let powers = x.sub(x.detach().reduce(Reduction::Max, Axes::one(axis), true)?)?.exp()?.widened()?;
+    let exact = powers.reduce(Reduction::Sum, Axes::one(axis), true)?;
+    let rounded = exact.astype(DType::F16)?;
+    powers.div(rounded.eq(f64::INFINITY)?.choose(exact, &rounded)?)?.astype(DType::F16)
+}
+
+fn hardmax(x: &Tensor, axis: usize) -> Result<Tensor> {
+    let positions = arange(&x.shape()[axis])?.along_axis(axis, x.rank())?;
+    if x.shape()[axis] == Size::ZERO {
+        Ok(x.clone())
+    } else {
+        x.arg_reduce(Extreme::Max, axis, true)?.eq(positions)?.astype(x.dtype())
+    }
+}

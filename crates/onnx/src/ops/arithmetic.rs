@@ -1,0 +1,177 @@
+//! Elementwise arithmetic, logic and comparison.
+
+use pelton_ir::{BinaryOp, CompareOp, UnaryOp};
+
+use super::moving::moving;
+use super::prelude::*;
+use super::sizes::{self, on_sizes};
+
+pub const OPERATORS: &[Operator] = &[
+    op("Abs", 1..=1, |_| sized(UnaryOp::Abs, |x| Some(x[0].maximum(&-&x[0])))),
+    op("Acos", 1..=1, |_| unary(UnaryOp::Acos)),
+    op("Acosh", 1..=1, |_| unary(UnaryOp::Acosh)),
+    op("Add", 2..=2, |_| binary(BinaryOp::Add)),
+    op("And", 2..=2, |_| binary(BinaryOp::And)),
+    op("Asin", 1..=1, |_| unary(UnaryOp::Asin)),
+    op("Asinh", 1..=1, |_| unary(UnaryOp::Asinh)),
+    op("Atan", 1..=1, |_| unary(UnaryOp::Atan)),
+    op("Atanh", 1..=1, |_| unary(UnaryOp::Atanh)),
+    op("BitShift", 2..=2, bit_shift),
+    op("BitwiseAnd", 2..=2, |_| one(|c| c.tensor(0)?.and(c.tensor(1)?))),
+    op("BitwiseNot", 1..=1, |_| unary(UnaryOp::Not)),
+    op("BitwiseOr", 2..=2, |_| one(|c| c.tensor(0)?.or(c.tensor(1)?))),
+    op("BitwiseXor", 2..=2, |_| binary(BinaryOp::Xor)),
+    op("Ceil", 1..=1, |_| unary(UnaryOp::Ceil)),
+    op("Clip", 1..=3, clip),
+    op("Cos", 1..=1, |_| unary(UnaryOp::Cos)),
+    op("Cosh", 1..=1, |_| unary(UnaryOp::Cosh)),
+    op("Div", 2..=2, |_| binary(BinaryOp::Div)),
+    op("Equal", 2..=2, equal),
+    op("Erf", 1..=1, |_| unary(UnaryOp::Erf)),
+    op("Exp", 1..=1, |_| unary(UnaryOp::Exp)),
+    op("Expm1", 1..=1, |_| unary(UnaryOp::Expm1)),
+    op("Floor", 1..=1, |_| unary(UnaryOp::Floor)),
+    op("Greater", 2..=2, |_| compare(CompareOp::Gt)),
+    op("GreaterOrEqual", 2..=2, |_| compare(CompareOp::Ge)),
+    op("IsInf", 1..=1, is_infinite),
+    op("IsNaN", 1..=1, |_| one(|c| c.value(0)?.numbers().and_then(|x| x.ne(&x)))),
+    op("Less", 2..=2, |_| compare(CompareOp::Lt)),
+    op("LessOrEqual", 2..=2, |_| compare(CompareOp::Le)),
+    op("Log", 1..=1, |_| unary(UnaryOp::Log)),
+    op("Log1p", 1..=1, |_| unary(UnaryOp::Log1p)),
+    op("Max", 1..=ANY, |_| binary(BinaryOp::Max)),
+    op("Mean", 1..=ANY, |_| one(|c| combined(BinaryOp::Add, c)?.div(c.inputs.len() as i64))),
+    op("Min", 1..=ANY, |_| binary(BinaryOp::Min)),
+    op("Mod", 2..=2, modulo),
+    op("Mul", 2..=2, |_| binary(BinaryOp::Mul)),
+    op("Neg", 1..=1, |_| sized(UnaryOp::Neg, |x| Some(-&x[0]))),
+    op("Not", 1..=1, |_| sized(UnaryOp::Not, |x| Some(Size::ONE - &x[0]))),
+    op("Or", 2..=2, |_| binary(BinaryOp::Or)),
+    op("Pow", 2..=2, |_| one(power)),
+    op("Reciprocal", 1..=1, |_| one(|c| c.tensor(0)?.reciprocal())),
+    op("Round", 1..=1, |_| unary(UnaryOp::Round)),
+    op("Sign", 1..=1, |_| unary(UnaryOp::Sign)),
+    op("Sin", 1..=1, |_| unary(UnaryOp::Sin)),
+    op("Sinh", 1..=1, |_| unary(UnaryOp::Sinh)),
+    op("Sqrt", 1..=1, |_| unary(UnaryOp::Sqrt)),
+    op("Sub", 2..=2, |_| binary(BinaryOp::Sub)),
+    op("Sum", 1..=ANY, |_| binary(BinaryOp::Add)),
+    op("Tan", 1..=1, |_| unary(UnaryOp::Tan)),
+    op("Tanh", 1..=1, |_| unary(UnaryOp::Tanh)),
+    op("Where", 3..=3, select),
+    op("Xor", 2..=2, |_| binary(BinaryOp::Xor)),
+];
+
+fn unary(op: UnaryOp) -> Lowering {
+    sized(op, |_| None)
+}
+
+fn sized(op: UnaryOp, rule: sizes::Rule) -> Lowering {
+    or_on_sizes(None, rule, one(move |c| c.tensor(0).and_then(|x| x.unary(op)?.astype(x.dtype()))))
+}
+
+fn or_on_sizes(
+    dtype: Option<DType>,
+    rule: impl Fn(&[Size]) -> Option<Size> + Send + Sync + 'static,
+    general: Lowering,
+) -> Lowering {
+    values(move |c| on_sizes(c, dtype, &rule)?.map_or_else(|| general(c), |sizes| Ok(vec![sizes])))
+}
+
+fn binary(op: BinaryOp) -> Lowering {
+    or_on_sizes(None, move |sizes| sizes::binary(op, sizes), one(move |c| combined(op, c)))
+}
+
+fn combined(op: BinaryOp, c: &Call<'_>) -> Result<Tensor> {
+    (1..c.inputs.len()).try_fold(c.tensor(0)?, |a, input| match c.tensor(input)? {
+        b if op == BinaryOp::Div && a.dtype().is_integer() => truncated_quotient(&a, &b),
+        b => a.binary(op, b),
+    })
+}
+
+pub fn truncated_quotient(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    let floor = a.floor_div(b)?;
+    floor.add(floor.lt(0)?.and(a.rem(b)?.ne(0)?)?.astype(floor.dtype())?)
+}
+
+fn modulo(a: &Attributes<'_>) -> Lowering {
+    if !a.flag("fmod") {
+        return binary(BinaryOp::Rem);
+    }
+    one(|c| match (c.tensor(0)?, c.tensor(1)?) {
+        (a, b) if a.dtype().is_float() => a.abs()?.rem(b.abs()?)?.binary(BinaryOp::CopySign, a),
+        (a, b) => a.sub(truncated_quotient(&a, &b)?.mul(b)?),
+    })
+}
+
+fn power(c: &Call<'_>) -> Result<Tensor> {
+    let (base, exponent) = (c.tensor(0)?, c.value(1)?);
+    let result = match (exponent.known_number(), exponent.tensor()?) {
+        (Some(number), given) if base.dtype().is_float() && given.rank() <= base.rank() => base.pow(number)?,
+        (_, exponent) if base.dtype().is_float() || exponent.dtype().is_float() => {
+            let is_narrow = |x: &Tensor| x.dtype().widened() == DType::F32;
+            let dtype = if is_narrow(&base) && is_narrow(&exponent) { DType::F32 } else { DType::F64 };
+            base.astype(dtype)?.pow(exponent.astype(dtype)?)?
+        }
+        (_, exponent) => {
+            // A negative power is a fraction, which is cut to zero, but for a base of 1 or -1.
+            let (base, exponent) = (base.astype(DType::I64)?, exponent.astype(DType::I64)?);
+            base.pow(exponent.abs()?)?.unless(&exponent.lt(0)?.and(base.abs()?.ne(1)?)?, 0)?
+        }
+    };
+    result.astype(base.dtype())
+}
+
+fn bit_shift(a: &Attributes<'_>) -> Lowering {
+    a.require(a.has("direction"), "the attribute \"direction\" is missing");
+    binary(a.choice("direction", &[("LEFT", BinaryOp::Shl), ("RIGHT", BinaryOp::Shr)]))
+}
+
+fn compare(op: CompareOp) -> Lowering {
+    let general = one(move |c| c.tensor(0)?.compare(op, c.tensor(1)?));
+    or_on_sizes(Some(DType::Bool), move |sizes| sizes::compare(op, sizes), general)
+}
+
+fn equal(_: &Attributes<'_>) -> Lowering {
+    let numbers = compare(CompareOp::Eq);
+    values(move |c| match (c.value(0)?, c.value(1)?) {
+        (Value::Strings(a), Value::Strings(b)) => {
+            let (shape, flags) = super::text::pairwise(a, b, |a, b| u8::from(a == b))?;
+            Ok(vec![Tensor::from_slice(&flags, shape)?.astype(DType::Bool)?.into()])
+        }
+        _ => numbers(c),
+    })
+}
+
+fn select(_: &Attributes<'_>) -> Lowering {
+    let general = one(|c| c.tensor(0)?.choose(c.tensor(1)?, c.tensor(2)?));
+    or_on_sizes(None, sizes::SELECT, moving(|input| input > 0, general))
+}
+
+fn is_infinite(a: &Attributes<'_>) -> Lowering {
+    let (negative, positive) = (a.flag_or("detect_negative", true), a.flag_or("detect_positive", true));
+    one(move |c| {
+        let x = c.value(0)?.numbers()?;
+        x.eq(f64::INFINITY)?.and(positive)?.or(x.eq(f64::NEG_INFINITY)?.and(negative)?)
+    })
+}
+
+fn clip(a: &Attributes<'_>) -> Lowering {
+    let fixed = (a.opset < 11).then(|| [a.float_or("min", f32::MIN), a.float_or("max", f32::MAX)]);
+    // Unlike a maximum, a choice passes the whole gradient at a bound, as PyTorch's clamp does.
+    let bound = |x: Tensor, op, limit: Tensor| match x.requires_grad() || limit.requires_grad() {
+        true => x.unless(&x.compare(if op == BinaryOp::Max { CompareOp::Lt } else { CompareOp::Gt }, &limit)?, limit),
+        false => x.binary(op, limit),
+    };
+    one(move |c| {
+        let mut x = c.tensor(0)?;
+        for (side, op) in [BinaryOp::Max, BinaryOp::Min].into_iter().enumerate() {
+            let limit = match fixed {
+                Some(fixed) => Some(x.number(fixed[side])?),
+                None => c.optional(1 + side)?,
+            };
+            x = limit.map_or(Ok(x.clone()), |limit| bound(x, op, limit))?;
+        }
+        Ok(x)
+    })
+}

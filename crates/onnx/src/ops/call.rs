@@ -1,0 +1,113 @@
+//! One application of an operator.
+
+use pelton_ir::{Result, Size, ensure, error};
+use pelton_tensor::{Tensor, trace};
+
+use crate::value::Value;
+
+pub type Lowering = Box<dyn Fn(&Call<'_>) -> Result<Vec<Value>> + Send + Sync>;
+
+pub fn values(lower: impl Fn(&Call<'_>) -> Result<Vec<Value>> + Send + Sync + 'static) -> Lowering {
+    Box::new(lower)
+}
+
+pub fn several(lower: impl Fn(&Call<'_>) -> Result<Vec<Tensor>> + Send + Sync + 'static) -> Lowering {
+    Box::new(move |call| Ok(lower(call)?.into_iter().map(Value::Tensor).collect()))
+}
+
+pub fn one<T: Into<Value>>(lower: impl Fn(&Call<'_>) -> Result<T> + Send + Sync + 'static) -> Lowering {
+    Box::new(move |call| Ok(vec![lower(call)?.into()]))
+}
+
+/// What an operator can ask of the graph around it.
+pub trait Context {
+    /// Whether anything uses this output.
+    fn wants(&self, output: usize) -> bool;
+
+    /// A module's mode. Without one, the node decides.
+    fn training(&self) -> Option<bool>;
+
+    /// Applies one of the node's subgraphs.
+    fn run(&self, body: usize, inputs: Vec<Value>) -> Result<Vec<Value>>;
+
+    /// Keeps the new value of an input that is a running statistic.
+    fn update(&self, input: usize, value: &Tensor) -> Result<()>;
+}
+
+pub struct Call<'a> {
+    /// None where one is left out.
+    pub inputs: Vec<Option<Value>>,
+    pub context: &'a dyn Context,
+}
+
+impl<'a> Call<'a> {
+    pub fn new(inputs: Vec<Option<Value>>, context: &'a dyn Context) -> Self {
+        Self { inputs, context }
+    }
+
+    pub fn get(&self, input: usize) -> Option<&Value> {
+        self.inputs.get(input)?.as_ref()
+    }
+
+    pub fn value(&self, input: usize) -> Result<&Value> {
+        self.get(input).ok_or_else(|| error!(Value, "input {input} is missing"))
+    }
+
+    pub fn values_from(&self, first: usize) -> Result<Vec<Value>> {
+        (first..self.inputs.len()).map(|input| self.value(input).cloned()).collect()
+    }
+
+    /// `read` of an input that may be left out.
+    pub fn maybe<T>(&self, input: usize, read: fn(&Self, usize) -> Result<T>) -> Result<Option<T>> {
+        self.get(input).map(|_| read(self, input)).transpose()
+    }
+
+    pub fn tensor(&self, input: usize) -> Result<Tensor> {
+        self.value(input)?.tensor()
+    }
+
+    pub fn optional(&self, input: usize) -> Result<Option<Tensor>> {
+        self.maybe(input, Self::tensor)
+    }
+
+    pub fn tensors(&self) -> Result<Vec<Tensor>> {
+        (0..self.inputs.len()).map(|input| self.tensor(input)).collect()
+    }
+
+    pub fn sizes(&self, input: usize) -> Result<Vec<Size>> {
+        self.value(input)?.sizes()
+    }
+
+    pub fn size(&self, input: usize) -> Result<Size> {
+        only(self.sizes(input)?, input)
+    }
+
+    /// For integers that shape the graph itself, such as axes.
+    pub fn ints(&self, input: usize) -> Result<Vec<i64>> {
+        match self.value(input)? {
+            Value::Sizes(table, _) => table.items().iter().map(trace::specialize).collect(),
+            _ => self.known(input)?.to_vec(),
+        }
+    }
+
+    pub fn int(&self, input: usize) -> Result<i64> {
+        only(self.ints(input)?, input)
+    }
+
+    /// An input that has a value now, even in a trace.
+    pub fn known(&self, input: usize) -> Result<Tensor> {
+        let tensor = self.tensor(input)?;
+        ensure!(!tensor.is_traced(), Unsupported, "cannot be compiled, since input {input} depends on data");
+        Ok(tensor)
+    }
+
+    /// Integers that were an attribute in older opsets, and are an input in newer ones.
+    pub fn ints_or(&self, input: usize, attribute: &Option<Vec<i64>>) -> Result<Option<Vec<i64>>> {
+        Ok(self.maybe(input, Self::ints)?.or_else(|| attribute.clone()))
+    }
+}
+
+fn only<T>(mut items: Vec<T>, input: usize) -> Result<T> {
+    ensure!(items.len() == 1, Value, "input {input} must have one element, not {}", items.len());
+    Ok(items.remove(0))
+}

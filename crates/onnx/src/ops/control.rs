@@ -1,0 +1,177 @@
+//! Branches and loops.
+
+use std::cell::Cell;
+
+use pelton_tensor::control;
+
+use super::Signature;
+use super::prelude::*;
+use super::sizes::decided;
+
+pub const OPERATORS: &[Operator] = &[
+    op("If", 1..=1, branch).giving(ANY),
+    op("Loop", 0..=ANY, repeat).giving(ANY),
+    op("Scan", 1..=ANY, scan).giving(ANY),
+];
+
+fn tensors(values: &[Value]) -> Result<Vec<Tensor>> {
+    values.iter().map(Value::tensor).collect()
+}
+
+fn as_values(tensors: &[Tensor]) -> Vec<Value> {
+    tensors.iter().cloned().map(Value::Tensor).collect()
+}
+
+fn branch(a: &Attributes<'_>) -> Lowering {
+    let branches = [a.graph("then_branch"), a.graph("else_branch")];
+    let fits = |branch: &Signature| branch.inputs == 0 && branch.outputs == a.output_count();
+    a.require(branches.iter().all(fits), "the branches of an If must take nothing, and give as many outputs as it has");
+    values(move |c| {
+        let run = |side: usize| c.context.run(branches[side].position, Vec::new());
+        match decided(c.value(0)?)? {
+            Some(holds) => run(usize::from(!holds)),
+            None => Ok(as_values(&control::cond(&c.tensor(0)?, [&|| tensors(&run(0)?), &|| tensors(&run(1)?)])?)),
+        }
+    })
+}
+
+fn flag(value: bool) -> Result<Tensor> {
+    Tensor::full(TensorType::scalar(DType::Bool), value)
+}
+
+fn repeat(a: &Attributes<'_>) -> Lowering {
+    let (body, carried) = (a.graph("body"), a.input_count().saturating_sub(2));
+    a.require(body.inputs == carried + 2 && body.outputs > carried, "the body of a Loop does not suit its inputs");
+    values(move |c| {
+        let state = c.values_from(2)?;
+        // A loop node needs tensors that keep their shapes. For anything else, the steps are written out.
+        let as_node = trace::is_active().then(|| tensors(&state).and_then(|state| loop_node(c, body, state)));
+        match as_node {
+            Some(Err(error)) if error.host().is_none() => step_by_step(c, body, state).map_err(|_| error),
+            Some(results) => Ok(as_values(&results?)),
+            None => step_by_step(c, body, state),
+        }
+    })
+}
+
+fn step_by_step(c: &Call<'_>, body: Signature, mut state: Vec<Value>) -> Result<Vec<Value>> {
+    let (limit, carried) = (c.maybe(0, Call::int)?.unwrap_or(i64::MAX), state.len());
+    let mut goes_on = c.get(1).cloned().map_or_else(|| flag(true).map(Value::Tensor), Ok)?;
+    let step = |number: i64, goes_on: Value, state: Vec<Value>| {
+        c.context.run(body.position, [vec![integer(number)?.into(), goes_on], state].concat())
+    };
+    let mut stacks = vec![Vec::new(); body.outputs - 1 - carried];
+    for number in 0..limit {
+        if !decided(&goes_on)?
+            .ok_or_else(|| error!(Unsupported, "cannot be compiled, since its end depends on data"))?
+        {
+            break;
+        }
+        state = step(number, goes_on, state)?;
+        goes_on = state.remove(0);
+        stacks.iter_mut().zip(tensors(&state.split_off(carried))?).for_each(|(stack, item)| stack.push(item));
+    }
+    let stacked: Result<Vec<_>> = match stacks.first() {
+        Some(first) if first.is_empty() => {
+            // Only a step can tell the types of what it would give, and it may well fail where it was not meant to run.
+            let items = step(0, goes_on, state.clone()).and_then(|results| tensors(&results[1 + carried..]));
+            let items = items.or_else(|_| zeros(DType::F32, Shape::default()).map(|item| vec![item; stacks.len()]))?;
+            items
+                .iter()
+                .map(|item| {
+                    zeros(item.dtype(), [&Size::ZERO].into_iter().chain(item.shape().iter()).collect::<Shape>())
+                })
+                .collect()
+        }
+        _ => stacks.iter().map(|items| stack(items, 0)).collect(),
+    };
+    Ok([state, as_values(&stacked?)].concat())
+}
+
+fn loop_node(c: &Call<'_>, body: Signature, state: Vec<Tensor>) -> Result<Vec<Tensor>> {
+    let limit = c.optional(0)?.map_or_else(|| integer(i64::MAX), |limit| limit.scalar())?;
+    let first_flag = c.optional(1)?.map_or_else(|| flag(true), Ok)?;
+    let is_true = |value: &Value| matches!(value.known_number(), Some(Scalar::Int(1)));
+    let never_stops = Cell::new(false);
+    let step = |state: &[Tensor]| {
+        // The body runs only while its condition holds.
+        let holds = Tensor::full(first_flag.ty().clone(), true)?;
+        let results = c.context.run(body.position, as_values(&[&[state[0].clone(), holds], &state[2..]].concat()))?;
+        never_stops.set(is_true(&results[0]) && c.get(1).is_none_or(is_true));
+        Ok([vec![state[0].add(1)?, results[0].tensor()?.scalar()?], tensors(&results[1..])?].concat())
+    };
+    let step_count =
+        || Some(c.get(0).filter(|_| never_stops.get())?.known_sizes().ok()??.first()?.maximum(&Size::ZERO));
+    let starts = [vec![integer(0usize)?, first_flag.scalar()?], state].concat();
+    Ok(control::collecting_loop(&|state| state[0].lt(&limit)?.and(&state[1]), &step, starts, &step_count)?.split_off(2))
+}
+
+/// Where a scanned input or output has its steps, and whether they go backwards.
+#[derive(Clone, Copy)]
+struct Course(i64, bool);
+
+fn courses(a: &Attributes<'_>, axes: &str, directions: &str, count: usize) -> Vec<Course> {
+    let list = |name| {
+        let given = a.ints(name).unwrap_or_else(|| vec![0; count]);
+        a.require(given.len() == count, format_args!("the attribute {name:?} must have {count} elements"));
+        given
+    };
+    list(axes).into_iter().zip(list(directions)).map(|(axis, direction)| Course(axis, direction != 0)).collect()
+}
+
+fn scan(a: &Attributes<'_>) -> Lowering {
+    // Opset 8 has a batch axis in front of everything, and the lengths as its first input.
+    let (body, has_batch) = (a.graph("body"), a.opset < 9);
+    let (count, first) = (a.required("num_scan_inputs", Attributes::count).min(body.inputs), usize::from(has_batch));
+    let carried = body.inputs - count;
+    a.require(
+        body.inputs + first == a.input_count() && body.outputs >= carried && count > 0,
+        "the body of a Scan does not suit its inputs",
+    );
+    let ins = courses(a, "scan_input_axes", if has_batch { "directions" } else { "scan_input_directions" }, count);
+    let outs = courses(a, "scan_output_axes", "scan_output_directions", body.outputs.saturating_sub(carried));
+    let once = move |c: &Call<'_>, mut state: Vec<Tensor>| -> Result<Vec<Tensor>> {
+        let turned = |x: Tensor, is_reversed: bool| if is_reversed { x.flip(0) } else { Ok(x) };
+        let sequences = state
+            .split_off(carried)
+            .into_iter()
+            .zip(&ins)
+            .map(|(x, course)| turned(x.move_axis(x.axis(course.0)?, 0)?, course.1));
+        let step = |state: &[Tensor], items: &[Tensor]| {
+            tensors(&c.context.run(body.position, as_values(&[state, items].concat()))?)
+        };
+        let mut results = control::scan(&sequences.collect::<Result<Vec<_>>>()?, state, &step)?;
+        for (x, course) in results[carried..].iter_mut().zip(&outs) {
+            *x = turned(x.clone(), course.1)?.move_axis(0, x.axis(course.0)?)?;
+        }
+        Ok(results)
+    };
+    several(move |c| {
+        let inputs = tensors(&c.values_from(first)?)?;
+        if !has_batch {
+            return once(c, inputs);
+        }
+        inputs[carried].check_rank_from(2, "a scanned input")?;
+        let (batch, longest) = (trace::specialize(&inputs[carried].shape()[0])? as usize, &inputs[carried].shape()[1]);
+        let (lens, mut rows) = (c.maybe(0, Call::sizes)?, vec![Vec::new(); body.outputs]);
+        for row in 0..batch {
+            let len = lens
+                .as_ref()
+                .map_or(Some(longest), |lens| lens.get(row))
+                .ok_or_else(|| error!(Value, "it has too few lengths"))?;
+            let own = |(at, x): (usize, &Tensor)| {
+                if at < carried { x.at(0, row) } else { x.at(0, row)?.part(0, Size::ZERO, len) }
+            };
+            for (at, result) in
+                once(c, inputs.iter().enumerate().map(own).collect::<Result<_>>()?)?.into_iter().enumerate()
+            {
+                rows[at].push(if at < carried {
+                    result
+                } else {
+                    result.pad_axis(0, Size::ZERO, longest - len, 0.into())?
+                });
+            }
+        }
+        rows.iter().map(|parts| stack(parts, 0)).collect()
+    })
+}

@@ -1,0 +1,163 @@
+//! Convolutions of floats.
+
+use pelton_ir::{Activation, Combine, Convolution, Sliding};
+
+use super::prelude::*;
+use super::sampling::{Padding, Taps, sample};
+use super::sliding::{Geometry, tap_coordinates};
+
+pub const OPERATORS: &[Operator] = &[
+    op("CausalConvWithState", 2..=4, causal).giving(2),
+    op("Col2Im", 3..=3, columns_to_image),
+    op("Conv", 2..=3, conv),
+    op("ConvTranspose", 2..=3, transposed),
+    op("DeformConv", 3..=5, deformed),
+];
+
+fn conv(a: &Attributes<'_>) -> Lowering {
+    let (geometry, groups) = (Geometry::read(a), a.count("group").unwrap_or(1));
+    one(move |c| {
+        let weight = c.tensor(1)?;
+        let (x, axes) = geometry.fit(&c.tensor(0)?, &geometry.kernel_of(&weight)?, Some(0.into()))?;
+        x.conv(&weight, c.optional(2)?.as_ref(), Convolution { axes: axes.into(), groups })
+    })
+}
+
+fn plus_bias(x: Tensor, bias: Option<Tensor>) -> Result<Tensor> {
+    bias.map_or(Ok(x.clone()), |bias| {
+        x.add(bias.reshape(&x.shape()[1..2])?.astype(x.dtype())?.along_axis(1, x.rank())?)
+    })
+}
+
+fn transposed(a: &Attributes<'_>) -> Lowering {
+    let (geometry, groups) = (Geometry::read(a), a.count("group").unwrap_or(1));
+    let (extras, wanted) = (a.counts("output_padding", 0).unwrap_or_default(), a.counts("output_shape", 1));
+    one(move |c| {
+        let (x, weight) = (c.tensor(0)?, c.tensor(1)?);
+        let kernel = geometry.kernel_of(&weight)?;
+        let (mut axes, rank) = (geometry.axes(kernel.len())?, kernel.len());
+        let is_fitting = x.rank() == rank + 2
+            && [0, rank].contains(&extras.len())
+            && wanted.as_ref().is_none_or(|wanted| wanted.len() >= rank);
+        ensure!(
+            is_fitting,
+            Value,
+            "the weight {}, output_padding or output_shape does not suit the input {}",
+            weight.shape(),
+            x.shape()
+        );
+        let mut beyond = Vec::new();
+        for (at, axis) in axes.iter_mut().enumerate() {
+            let (len, stride, extra) =
+                (&x.shape()[2 + at], axis.stride as i64, extras.get(at).map_or(0, |&extra| extra as i64));
+            let natural = (len - 1) * stride + axis.reach(&kernel[at].into()) + extra;
+            let target = wanted
+                .as_ref()
+                .map(|wanted| wanted[wanted.len() - rank + at].into())
+                .or_else(|| geometry.auto_pad.is_same().then(|| len * stride));
+            let (before, after) = match target {
+                Some(target) => {
+                    let total = trace::specialize(&(natural - target))?;
+                    if total < 0 { (Size::ZERO, total.into()) } else { geometry.auto_pad.share(&total.into()) }
+                }
+                None => (axis.pad_before.into(), axis.pad_after.into()),
+            };
+            // No tap reaches past the natural end, so what lies there is zero.
+            let after = trace::specialize(&after)? - extra;
+            (axis.pad_before, axis.pad_after) = (before.known()?, after.max(0) as usize);
+            beyond.push((-after).max(0));
+        }
+        let y = x.conv_transpose(&weight, None, Convolution { axes: axes.into(), groups }, &vec![0; rank])?;
+        plus_bias(
+            (2..).zip(beyond).try_fold(y, |y, (axis, len)| y.pad_axis(axis, Size::ZERO, len, 0.into()))?,
+            c.optional(2)?,
+        )
+    })
+}
+
+fn causal(a: &Attributes<'_>) -> Lowering {
+    let (dilation, has_silu) =
+        (a.count("dilation").unwrap_or(1), a.choice("activation", &[("none", false), ("silu", true), ("swish", true)]));
+    several(move |c| {
+        let (x, weight) = (c.tensor(0)?, c.tensor(1)?);
+        let ([batch, channels, len], [.., taps]) = (x.sizes("the input")?, weight.sizes::<3>("the weight")?);
+        let (axis, groups) =
+            (Sliding { stride: 1, dilation, pad_before: 0, pad_after: 0 }, trace::specialize(&channels)? as usize);
+        let kept = axis.reach(&taps) - 1;
+        let past = c.optional(3)?.map_or_else(
+            || zeros(x.dtype(), [&batch, &channels, &kept]),
+            |past| past.reshape([&batch, &channels, &kept]),
+        )?;
+        let joined = concat(&[past, x.clone()], 2)?;
+        let state = joined.part(2, &len, kept)?;
+        if len == Size::ZERO {
+            return Ok(vec![x, state]);
+        }
+        let bias = c.optional(2)?.map(|bias| bias.widened()).transpose()?;
+        let y = joined.widened()?.conv(
+            &weight.widened()?,
+            bias.as_ref(),
+            Convolution { axes: [axis].into_iter().collect(), groups },
+        )?;
+        Ok(vec![if has_silu { y.activation(Activation::Silu)? } else { y }.astype(x.dtype())?, state])
+    })
+}
+
+fn deformed(a: &Attributes<'_>) -> Lowering {
+    let geometry = Geometry::read(a);
+    let [groups, offset_groups] = ["group", "offset_group"].map(|name| Size::from(a.count(name).unwrap_or(1)));
+    one(move |c| {
+        let (weight, offsets) = (c.tensor(1)?, c.tensor(2)?);
+        let kernel = geometry.kernel_of(&weight)?;
+        let (x, axes) = geometry.fit(&c.tensor(0)?, &kernel, None)?;
+        let (batch, space, taps) = (&x.shape()[0], &x.shape()[2..], &weight.shape()[2..]);
+        let positions = Sliding::positions(&axes, space, taps)?;
+        let (rows, taps, count) = (batch * &offset_groups, Shape::product(taps), positions.element_count());
+        let offsets = offsets.reshape([&rows, &taps, &kernel.len().into(), &count])?.widened()?;
+        let along = |(at, (start, len)): (usize, (Tensor, &Size))| {
+            Taps::linear(&offsets.at(2, at)?.add(start)?.merge_axes(1..3)?, len, Padding::Zeros)
+        };
+        let points = tap_coordinates(&kernel, &axes, &positions)?
+            .into_iter()
+            .zip(space)
+            .enumerate()
+            .map(along)
+            .collect::<Result<Vec<_>>>()?;
+        let planes =
+            x.split_axis(1, &[offset_groups.clone(), x.shape()[1].floor_div(&offset_groups)])?.merge_axes(0..2)?;
+        let mut columns = sample(&planes.widened()?, &points, pelton_ir::BinaryOp::Add)?;
+        if let Some(mask) = c.optional(4)? {
+            columns = columns.mul(mask.reshape([rows, Size::ONE, &taps * &count])?)?;
+        }
+        let columns = columns.reshape([batch, &groups, &(&weight.shape()[1] * taps), &count])?;
+        let filters = weight
+            .merge_axes(1..weight.rank())?
+            .split_axis(0, &[groups.clone(), weight.shape()[0].floor_div(&groups)])?;
+        let y = filters.widened()?.matmul(&columns)?.merge_axes(1..3)?.split_axis(2, &positions)?;
+        plus_bias(y, c.optional(3)?)?.astype(x.dtype())
+    })
+}
+
+fn columns_to_image(a: &Attributes<'_>) -> Lowering {
+    let geometry = Geometry::read(a);
+    one(move |c| {
+        let (x, space, block) = (c.tensor(0)?, c.sizes(1)?, c.ints(2)?.into_iter().collect::<Shape>());
+        let ([batch, depth, _], axes) = (x.sizes("the input")?, geometry.axes(space.len())?);
+        let (positions, taps) = (Sliding::positions(&axes, &space, &block)?, block.element_count());
+        let columns = x.reshape([batch, depth.floor_div(&taps), taps * positions.element_count()])?;
+        let kernel = block.iter().map(Size::known).collect::<Result<Vec<_>>>()?;
+        let (mut places, mut is_outside) = (integer(0usize)?, integer(0usize)?.astype(DType::Bool)?);
+        for (coordinates, len) in tap_coordinates(&kernel, &axes, &positions)?.iter().zip(&space) {
+            places = places.mul(len.clone())?.add(coordinates)?;
+            is_outside = is_outside.or(coordinates.lt(0)?)?.or(coordinates.ge(len.clone())?)?;
+        }
+        // What falls on the padding goes to one more place, which is then cut off.
+        let count = Shape::product(&space);
+        let (image, places) =
+            (zeros(x.dtype(), columns.shape().with(2, &count + 1))?, places.unless(&is_outside, count.clone())?);
+        image
+            .put_along_axis(&places.along_axis(2, 3)?, columns.into(), 2, Combine::Add)?
+            .part(2, Size::ZERO, count)?
+            .split_axis(2, &space)
+    })
+}

@@ -1,0 +1,144 @@
+//! Boxes: choosing among them, and pooling what lies in them.
+
+use pelton_ir::{BinaryOp, Extreme};
+use pelton_tensor::control;
+
+use super::prelude::*;
+use super::sampling::{Padding, Taps, sample};
+
+pub const OPERATORS: &[Operator] = &[
+    op("MaxRoiPool", 2..=2, max_roi_pool),
+    op("NonMaxSuppression", 2..=5, non_max_suppression),
+    op("RoiAlign", 3..=3, roi_align),
+];
+
+fn any(flags: &Tensor) -> Result<Tensor> {
+    flags.sum_all()?.gt(0)
+}
+
+/// The largest of some counts, or zero if there are none.
+fn most(counts: &Tensor) -> Result<Size> {
+    counts.flat()?.astype(DType::I64)?.pad_axis(0, 1usize, 0usize, 0.into())?.fold(Reduction::Max, 0)?.to_size()
+}
+
+/// All classes of all images choose their next box in one step.
+fn non_max_suppression(a: &Attributes<'_>) -> Lowering {
+    let has_centers = a.flag("center_point_box");
+    one(move |c| {
+        let (boxes, scores) = (c.tensor(0)?.detach().widened()?, c.tensor(1)?.detach());
+        let [batch, classes, count] = scores.sizes("the scores")?;
+        let setting = |input, default: Tensor| c.optional(input)?.map_or(Ok(default), |given| given.detach().scalar());
+        let (limit, overlap_limit) = (setting(2, integer(0usize)?)?, setting(3, boxes.number(0)?)?);
+        let passes = c.optional(4)?.map_or_else(|| scores.eq(&scores), |least| scores.gt(least.scalar()?))?;
+
+        let kept = most(&passes.fold(Reduction::Sum, 2)?)?;
+        let order = scores.unless(&passes.not()?, f64::NEG_INFINITY)?.argsort(2, true)?.part(2, Size::ZERO, &kept)?;
+        // A box more, which is never alive, keeps the axis from being empty.
+        let with_spare = |x: Tensor| x.pad_axis(2, 0usize, 1usize, 0.into());
+        let boxes = with_spare(
+            boxes.reshape([batch, Size::ONE, count, 4usize.into()])?.take_along_axis(&order.unsqueeze(3)?, 2)?,
+        )?;
+        let (first, second) = (boxes.part(3, 0usize, 2usize)?, boxes.part(3, 2usize, 2usize)?);
+        let (first, second) =
+            if has_centers { (first.sub(second.div(2)?)?, first.add(second.div(2)?)?) } else { (first, second) };
+        let (low, high) = (first.minimum(&second)?, first.maximum(&second)?);
+        let area = |low: &Tensor, high: &Tensor| high.sub(low)?.maximum(0)?.fold(Reduction::Prod, 3);
+        let (areas, places) = (area(&low, &high)?, arange(&kept + 1)?);
+
+        let alive = with_spare(passes.take_along_axis(&order, 2)?)?;
+        let state = vec![integer(0usize)?, zeros(DType::Bool, alive.shape().clone())?, alive];
+        let state = control::while_loop(
+            &|state| state[0].lt(&limit)?.and(any(&state[2])?),
+            &|state| {
+                let best = state[2].arg_reduce(Extreme::Max, 2, true)?;
+                let (is_best, corner) = (places.eq(&best)?, |x: &Tensor| x.take_along_axis(&best.unsqueeze(3)?, 2));
+                let shared = area(&low.maximum(corner(&low)?)?, &high.minimum(corner(&high)?)?)?;
+                let overlap = shared.div(areas.add(areas.take_along_axis(&best, 2)?)?.sub(&shared)?)?;
+                let goes = is_best.or(overlap.gt(&overlap_limit)?)?;
+                Ok(vec![state[0].add(1)?, state[1].or(is_best.and(&state[2])?)?, state[2].and(goes.not()?)?])
+            },
+            state,
+        )?;
+        let chosen = state[1].flat_nonzero()?;
+        let (rows, classes) = (chosen.floor_div(kept + 1)?, classes.maximum(&Size::ONE));
+        stack(&[rows.floor_div(classes.clone())?, rows.rem(classes)?, with_spare(order)?.flat()?.take(&chosen, 0)?], 1)
+    })
+}
+
+fn roi_align(a: &Attributes<'_>) -> Lowering {
+    let shifts = [("half_pixel", 0.5), ("output_half_pixel", 0.0)];
+    let shift = if a.opset < 16 && !a.has("coordinate_transformation_mode") {
+        0.0
+    } else {
+        a.choice("coordinate_transformation_mode", &shifts)
+    };
+    let bins = ["output_height", "output_width"].map(|name| a.count(name).unwrap_or(1));
+    let (ratio, scale) = (a.int_or("sampling_ratio", 0), a.float_or("spatial_scale", 1.0));
+    let (combine, reduction) =
+        a.choice("mode", &[("avg", (BinaryOp::Add, Reduction::Sum)), ("max", (BinaryOp::Max, Reduction::Max))]);
+    one(move |c| {
+        let (x, corners) = (c.tensor(0)?, c.tensor(1)?.widened()?.mul(scale)?.sub(shift)?);
+        let ([batch, _, height, width], [regions, _]) = (x.sizes("the input")?, corners.sizes("the regions")?);
+        // The points lie along (region, row, column, sample of the row, sample of the column).
+        let (mut axes, mut is_used, mut counts) =
+            (Vec::new(), integer(1usize)?.astype(DType::Bool)?, corners.number(1)?);
+        let mut grid = Shape::from([regions, bins[0].into(), bins[1].into()]);
+        for (axis, len) in [height, width].into_iter().enumerate() {
+            let (start, end) = (corners.at(1, 1 - axis)?.along_axis(0, 5)?, corners.at(1, 3 - axis)?.along_axis(0, 5)?);
+            let bin =
+                if shift == 0.0 { end.sub(&start)?.maximum(1)? } else { end.sub(&start)? }.div(bins[axis] as i64)?;
+            let samples = if ratio > 0 { bin.number(ratio)? } else { bin.detach().ceil()? };
+            grid.push(if ratio > 0 { ratio.into() } else { most(&samples)?.maximum(&Size::ONE) });
+            let numbers = arange(&grid[3 + axis])?.along_axis(3 + axis, 5)?;
+            let within = numbers.add(0.5)?.mul(&bin)?.div(samples.maximum(1)?)?;
+            axes.push((start.add(arange(bins[axis])?.along_axis(1 + axis, 5)?.mul(&bin)?)?.add(within)?, len));
+            (is_used, counts) = (is_used.and(numbers.lt(&samples)?)?, counts.mul(samples)?);
+        }
+        let row = |x: &Tensor| x.broadcast_to(grid.clone())?.flat()?.unsqueeze(0);
+        let images = row(&c.tensor(2)?.check_indices(batch, false)?.along_axis(0, 5)?)?;
+        let mut taps = vec![Taps(vec![(images, corners.number(1)?)])];
+        for (at, len) in &axes {
+            let (at, Taps(mut pair)) = (row(at)?, Taps::linear(&row(at)?, len, Padding::Border)?);
+            let is_outside = at.lt(-1)?.or(at.gt(len.clone())?)?;
+            pair.iter_mut().try_for_each(|(_, weight)| weight.unless(&is_outside, 0).map(|kept| *weight = kept))?;
+            taps.push(Taps(pair));
+        }
+        let points = sample(&x.widened()?.swap_axes(0, 1)?.unsqueeze(0)?, &taps, combine)?
+            .at(0, 0usize)?
+            .split_axis(1, &grid)?;
+        let idle = if reduction == Reduction::Max { f64::NEG_INFINITY } else { 0.0 };
+        let totals = is_used.choose(points, idle)?.reduce(reduction, [4, 5].into_iter().collect(), true)?;
+        let pooled = if reduction == Reduction::Max {
+            totals.unless(&counts.le(0)?, 0)?
+        } else {
+            totals.div(counts.maximum(1)?)?
+        };
+        pooled.merge_axes(3..6)?.swap_axes(0, 1)?.astype(x.dtype())
+    })
+}
+
+fn max_roi_pool(a: &Attributes<'_>) -> Lowering {
+    let (bins, scale) = (a.counts("pooled_shape", 1).unwrap_or_default(), a.float_or("spatial_scale", 1.0));
+    a.require(bins.len() == 2, "the attribute \"pooled_shape\" must have 2 elements");
+    one(move |c| {
+        let (x, regions) = (c.tensor(0)?, c.tensor(1)?.detach().widened()?);
+        let [batch, ..] = x.sizes::<4>("the input")?;
+        let one_region = |_: &[Tensor], region: &[Tensor]| {
+            let mut pooled =
+                x.take(&region[0].at(0, 0usize)?.astype(DType::I64)?.check_indices(batch.clone(), false)?, 0)?;
+            let scaled = region[0].mul(scale)?;
+            let corners = scaled.abs()?.add(0.5)?.floor()?.binary(BinaryOp::CopySign, scaled)?;
+            for (axis, &count) in (1..).zip(&bins) {
+                let (start, end) = (corners.at(0, 3 - axis)?, corners.at(0, 5 - axis)?);
+                let (bin, numbers) =
+                    (end.sub(&start)?.add(1)?.maximum(1)?.div(count as i64)?, arange(count)?.along_axis(axis, 4)?);
+                let places = arange(&pooled.shape()[axis])?.along_axis(axis + 1, 4)?.sub(start)?;
+                let is_in =
+                    places.ge(numbers.mul(&bin)?.floor()?)?.and(places.lt(numbers.add(1)?.mul(&bin)?.ceil()?)?)?;
+                pooled = is_in.choose(pooled.unsqueeze(axis)?, f64::NEG_INFINITY)?.fold(Reduction::Max, axis + 1)?;
+            }
+            Ok(vec![pooled.unless(&pooled.eq(f64::NEG_INFINITY)?, 0)?])
+        };
+        Ok(control::scan(&[regions], Vec::new(), &one_region)?.remove(0))
+    })
+}

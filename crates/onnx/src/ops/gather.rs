@@ -1,0 +1,110 @@
+//! Reading by index.
+
+use pelton_tensor::ops::Index;
+
+use super::moving::{FIRST, moving};
+use super::prelude::*;
+
+pub const OPERATORS: &[Operator] = &[
+    op("Compress", 2..=2, |a| moving(FIRST, compress(a))),
+    op("Gather", 2..=2, |a| moving(FIRST, gather(a))),
+    op("GatherElements", 2..=2, |a| moving(FIRST, gather_elements(a))),
+    op("GatherND", 2..=2, |a| moving(FIRST, gather_nd(a))),
+    op("NonZero", 1..=1, |_| one(nonzero)),
+];
+
+fn gather(a: &Attributes<'_>) -> Lowering {
+    let axis = a.int_or("axis", 0);
+    one(move |c| {
+        let (x, indices) = (c.tensor(0)?, c.value(1)?);
+        let axis = x.axis(axis)?;
+        let single = match indices {
+            Value::Sizes(table, _) => table.items().first().cloned(),
+            _ => indices
+                .known_number()
+                .and_then(|number| if let Scalar::Int(at) = number { Some((at as i64).into()) } else { None }),
+        };
+        // One known position is a view.
+        match single.filter(|_| indices.shape().is_ok_and(|shape| shape.is_empty())) {
+            Some(at) => {
+                let mut key = vec![Index::Range { start: None, stop: None, step: 1 }; axis];
+                key.push(Index::At(at));
+                x.index(&key)
+            }
+            None => x.take(&indices.tensor()?, axis),
+        }
+    })
+}
+
+/// The part of `x` that indices reach, which may be smaller along the other axes.
+pub fn reached_by(x: &Tensor, indices: &Tensor, axis: usize) -> Result<Tensor> {
+    ensure!(x.rank() == indices.rank(), Value, "indices of shape {} do not suit shape {}", indices.shape(), x.shape());
+    (0..x.rank())
+        .filter(|&other| other != axis)
+        .try_fold(x.clone(), |x, other| x.part(other, Size::ZERO, &indices.shape()[other]))
+}
+
+fn gather_elements(a: &Attributes<'_>) -> Lowering {
+    let axis = a.int_or("axis", 0);
+    one(move |c| {
+        let (x, indices) = (c.tensor(0)?, c.tensor(1)?);
+        let axis = x.axis(axis)?;
+        reached_by(&x, &indices, axis)?.take_along_axis(&indices, axis)
+    })
+}
+
+/// From tuples along the last axis of `indices` to positions in the axes of `x` from `first` on, once those are merged.
+/// Also gives `x` with them merged.
+pub fn merged_positions(x: &Tensor, indices: &Tensor, first: usize) -> Result<(Tensor, Tensor)> {
+    let Some((depth, leading)) = indices.shape().split_last() else { bail!(Value, "the indices have no axes") };
+    let depth = trace::specialize(depth)? as usize;
+    ensure!(
+        first <= leading.len() && first.saturating_add(depth) <= x.rank(),
+        Value,
+        "indices of shape {} do not suit shape {}",
+        indices.shape(),
+        x.shape()
+    );
+    let mut positions = zeros(DType::I64, leading)?;
+    for (column, len) in x.shape()[first..first + depth].iter().enumerate() {
+        positions =
+            positions.mul(len.clone())?.add(indices.at(leading.len(), column)?.check_indices(len.clone(), true)?)?;
+    }
+    Ok((positions, x.merge_axes(first..first + depth)?))
+}
+
+fn gather_nd(a: &Attributes<'_>) -> Lowering {
+    let batch_axes = usize::try_from(a.int_or("batch_dims", 0)).unwrap_or(usize::MAX);
+    one(move |c| {
+        let (positions, x) = merged_positions(&c.tensor(0)?, &c.tensor(1)?, batch_axes)?;
+        let (batch, rest) = (&x.shape()[..batch_axes], &x.shape()[batch_axes + 1..]);
+        ensure!(
+            Shape::from(batch).may_equal(&positions.shape()[..batch_axes]),
+            Value,
+            "the batch axes of the data and the indices differ"
+        );
+        let rows = positions.merge_axes(batch_axes..positions.rank())?.unsqueeze(batch_axes + 1)?;
+        let taken = x.merge_axes(batch_axes + 1..x.rank())?.take_along_axis(&rows, batch_axes)?;
+        taken.reshape(positions.shape().iter().chain(rest).collect::<Shape>())
+    })
+}
+
+fn compress(a: &Attributes<'_>) -> Lowering {
+    let axis = a.int("axis");
+    one(move |c| {
+        let x = if axis.is_some() { c.tensor(0)? } else { c.tensor(0)?.flat()? };
+        x.take(&c.tensor(1)?.flat_nonzero()?, x.axis(axis.unwrap_or(0))?)
+    })
+}
+
+fn nonzero(c: &Call<'_>) -> Result<Tensor> {
+    let x = c.tensor(0)?;
+    let (positions, shape) = (x.flat_nonzero()?, x.shape());
+    let coordinate = |axis: usize| {
+        positions
+            .floor_div(Shape::product(&shape[axis + 1..]).maximum(&Size::ONE))?
+            .rem(shape[axis].maximum(&Size::ONE))
+    };
+    let rows = (0..x.rank()).map(coordinate).collect::<Result<Vec<_>>>()?;
+    if rows.is_empty() { zeros(DType::I64, [&Size::ZERO, &positions.shape()[0]]) } else { stack(&rows, 0) }
+}

@@ -1,0 +1,164 @@
+//! The operators. Each reads its attributes once, at loading, and gives a function from its inputs to its outputs.
+
+mod activation;
+mod arithmetic;
+mod attention;
+mod attributes;
+mod call;
+mod cast;
+mod control;
+mod convolution;
+mod creation;
+mod detection;
+mod gather;
+mod loss;
+mod movement;
+mod moving;
+mod normalization;
+mod packing;
+mod pooling;
+mod product;
+mod quantized;
+mod random;
+mod recurrent;
+mod reduction;
+mod resize;
+mod sampling;
+mod scatter;
+mod sequence;
+mod shape;
+mod signal;
+mod sizes;
+mod sliding;
+mod sorting;
+mod text;
+
+use std::ops::RangeInclusive;
+
+use pelton_ir::{Error, Result, ensure, error};
+
+pub(crate) use self::attributes::{Attributes, Signature};
+pub(crate) use self::call::{Call, Context, Lowering};
+pub(crate) use self::creation::constant;
+use crate::file::proto::OperatorSetId;
+
+pub const NEWEST_OPSET: i64 = 29;
+
+struct Domain {
+    name: &'static str,
+    newest: i64,
+    tables: &'static [&'static [Operator]],
+}
+
+const DOMAINS: &[Domain] = &[Domain {
+    name: "",
+    newest: NEWEST_OPSET,
+    tables: &[
+        activation::OPERATORS,
+        arithmetic::OPERATORS,
+        attention::OPERATORS,
+        cast::OPERATORS,
+        control::OPERATORS,
+        convolution::OPERATORS,
+        creation::OPERATORS,
+        detection::OPERATORS,
+        gather::OPERATORS,
+        loss::OPERATORS,
+        movement::OPERATORS,
+        normalization::OPERATORS,
+        packing::OPERATORS,
+        pooling::OPERATORS,
+        product::OPERATORS,
+        quantized::OPERATORS,
+        random::OPERATORS,
+        recurrent::OPERATORS,
+        reduction::OPERATORS,
+        resize::OPERATORS,
+        sampling::OPERATORS,
+        scatter::OPERATORS,
+        sequence::OPERATORS,
+        shape::OPERATORS,
+        signal::OPERATORS,
+        sorting::OPERATORS,
+        text::OPERATORS,
+    ],
+}];
+
+/// As the most inputs or outputs.
+pub(crate) const ANY: usize = usize::MAX;
+
+pub(crate) struct Operator {
+    pub name: &'static str,
+    inputs: RangeInclusive<usize>,
+    most_outputs: usize,
+    read: fn(&Attributes<'_>) -> Lowering,
+}
+
+pub(crate) const fn op(
+    name: &'static str,
+    inputs: RangeInclusive<usize>,
+    read: fn(&Attributes<'_>) -> Lowering,
+) -> Operator {
+    Operator { name, inputs, most_outputs: 1, read }
+}
+
+impl Operator {
+    const fn giving(self, most_outputs: usize) -> Self {
+        Self { most_outputs, ..self }
+    }
+
+    /// The errors are all that is wrong with the node.
+    pub fn build(&self, attributes: Attributes<'_>) -> Result<Lowering, Vec<Error>> {
+        let (inputs, outputs) = (attributes.input_count(), attributes.output_count());
+        attributes.require(self.inputs.contains(&inputs), format_args!("{} cannot have {inputs} inputs", self.name));
+        attributes.require(outputs <= self.most_outputs, format_args!("{} cannot have {outputs} outputs", self.name));
+        let (lowering, errors) = ((self.read)(&attributes), attributes.finish());
+        if errors.is_empty() { Ok(lowering) } else { Err(errors) }
+    }
+}
+
+pub(crate) fn canonical_domain(domain: &str) -> &str {
+    if domain == "ai.onnx" { "" } else { domain }
+}
+
+fn qualified(domain: &str, name: &str) -> String {
+    if domain.is_empty() { name.into() } else { format!("{domain}.{name}") }
+}
+
+pub(crate) fn find(domain: &str, name: &str) -> Result<&'static Operator> {
+    let tables = DOMAINS.iter().filter(|known| known.name == domain).flat_map(|known| known.tables);
+    let found = tables.copied().flatten().find(|operator| operator.name == name);
+    found.ok_or_else(|| error!(Unsupported, "the operator {} is not supported", qualified(domain, name).escape_debug()))
+}
+
+/// The version of a domain that its nodes follow.
+pub(crate) fn opset(domain: &str, imports: &[OperatorSetId]) -> Result<i64> {
+    let Some(&Domain { newest, .. }) = DOMAINS.iter().find(|known| known.name == domain) else { return Ok(0) };
+    let imported = imports.iter().filter(|import| canonical_domain(import.domain()) == domain);
+    let version = imported.map(OperatorSetId::version).max().or((!domain.is_empty()).then_some(newest));
+    let version = version.ok_or_else(|| error!(Value, "the model imports no opset of the default domain"))?;
+    ensure!((1..=newest).contains(&version), Unsupported, "opset {version} is not supported; the newest is {newest}");
+    Ok(version)
+}
+
+/// Each with its domain in front, unless that is the default one.
+pub fn operator_names() -> Vec<String> {
+    let names = |domain: &'static Domain| {
+        domain.tables.iter().copied().flatten().map(|operator| qualified(domain.name, operator.name))
+    };
+    let mut names: Vec<_> = DOMAINS.iter().flat_map(names).collect();
+    names.sort();
+    names
+}
+
+/// What nearly every file of operators uses.
+mod prelude {
+    pub use pelton_ir::{Axes, DType, Reduction, Result, Scalar, Shape, Size, TensorType, bail, ensure, error};
+    pub use pelton_tensor::ops::concat;
+    pub use pelton_tensor::{Tensor, trace};
+
+    pub(crate) use super::call::{one, several, values};
+    pub(crate) use super::{ANY, Attributes, Call, Lowering, Operator, op};
+    pub use crate::value::math::{Elementwise, Math, arange, axis_among, integer, stack, zeros};
+    pub use crate::value::{Element, Value};
+}

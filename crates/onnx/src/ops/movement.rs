@@ -1,0 +1,239 @@
+//! Cutting, joining, padding and rearranging.
+
+use pelton_tensor::ops::{Index, PadMode};
+
+use super::moving::{FIRST, FIRST_AND_THIRD, moving};
+use super::prelude::*;
+
+pub const OPERATORS: &[Operator] = &[
+    op("CenterCropPad", 2..=2, |a| moving(FIRST, center_crop_pad(a))),
+    op("Concat", 1..=ANY, |a| {
+        let axis = a.required("axis", Attributes::int);
+        moving(|_| true, one(move |c| join(c.tensors()?, axis)))
+    }),
+    op("DepthToSpace", 1..=1, |a| moving(FIRST, depth_to_space(a))),
+    op("Pad", 1..=4, |a| moving(FIRST_AND_THIRD, pad(a))),
+    op("ReverseSequence", 2..=2, |a| moving(FIRST, reverse_sequence(a))),
+    op("Slice", 1..=5, |a| moving(FIRST, slice(a))),
+    op("SpaceToDepth", 1..=1, |a| moving(FIRST, space_to_depth(a))),
+    op("Split", 1..=2, |a| moving(FIRST, split(a))).giving(ANY),
+    op("Tile", 2..=2, |_| moving(FIRST, one(tile))),
+    op("Trilu", 1..=2, |a| moving(FIRST, triangle(a))),
+];
+
+/// Exporters begin a cache with an empty tensor whose other sizes are anything.
+fn join(mut parts: Vec<Tensor>, axis: i64) -> Result<Tensor> {
+    let is_empty = |part: &Tensor| {
+        part.axis(axis).map_or(part.shape()[..] == [Size::ZERO], |axis| part.shape()[axis] == Size::ZERO)
+    };
+    if !parts.iter().all(is_empty) {
+        parts.retain(|part| !is_empty(part));
+    }
+    concat(&parts, axis)
+}
+
+/// The given axes, or the first `count`.
+fn axes_or_leading(x: &Tensor, axes: Option<Vec<i64>>, count: usize) -> Result<Vec<usize>> {
+    let axes = axes.unwrap_or_else(|| (0..count as i64).collect());
+    ensure!(axes.len() == count, Value, "it has {} axes for {count} sizes", axes.len());
+    x.axes(&axes)?;
+    axes.into_iter().map(|axis| x.axis(axis)).collect()
+}
+
+fn slice(a: &Attributes<'_>) -> Lowering {
+    let fixed = (a.opset < 10).then(|| ["starts", "ends"].map(|name| a.required(name, Attributes::ints)));
+    let fixed_axes = a.ints("axes");
+    one(move |c| {
+        let x = c.tensor(0)?;
+        let [starts, ends] = [0, 1].map(|side| match &fixed {
+            Some(fixed) => Tensor::from_slice(&fixed[side], [fixed[side].len()]).map(Value::Tensor),
+            None => c.value(1 + side).cloned(),
+        });
+        let (starts, ends) = (starts?, ends?);
+        let count = starts.shape()?.element_count().known()?;
+        ensure!(count <= x.rank(), Value, "{count} starts are too many for shape {}", x.shape());
+        let axes = axes_or_leading(&x, c.ints_or(3, &fixed_axes)?, count)?;
+        let steps = c.maybe(4, Call::ints)?.unwrap_or_else(|| vec![1; count]);
+        ensure!(
+            steps.len() == count && ends.shape()?.element_count() == count.into(),
+            Value,
+            "its starts, ends and steps differ in length"
+        );
+        let mut key = vec![Index::Range { start: None, stop: None, step: 1 }; x.rank()];
+        for (at, (&axis, &step)) in axes.iter().zip(&steps).enumerate() {
+            let len = &x.shape()[axis];
+            let (start, stop) = (bound(&starts, at, len, true)?, bound(&ends, at, len, step > 0)?);
+            // Exporters write "to the end" as a huge number, which would make symbolic sizes obscure.
+            let is_far = |size: &Size, sign: i64| size.constant().is_some_and(|at| at.saturating_mul(sign) >= 1 << 60);
+            let start = (!is_far(&start, -step.signum())).then_some(start);
+            // Backwards from before the first element, ONNX starts at the first, where NumPy gives nothing.
+            let start = start
+                .map(|start| if step < 0 && start.surely_less(&Size::ZERO) { start.maximum(&-len) } else { start });
+            key[axis] = Index::Range { start, stop: (!is_far(&stop, step.signum())).then_some(stop), step };
+        }
+        x.index(&key)
+    })
+}
+
+/// One that depends on data is counted from the front before it is measured.
+fn bound(bounds: &Value, at: usize, len: &Size, stops_at_first: bool) -> Result<Size> {
+    if let Some(known) = bounds.known_sizes()? {
+        return Ok(known[at].clone());
+    }
+    let given = bounds.tensor()?.flat()?.at(0, at)?.astype(DType::I64)?;
+    let position = given.unless(&given.lt(0)?, given.add(len.clone())?)?;
+    if stops_at_first { position.maximum(0)? } else { position }.to_size()
+}
+
+fn split(a: &Attributes<'_>) -> Lowering {
+    let (axis, fixed, count) = (a.int_or("axis", 0), a.ints("split"), a.output_count().max(1));
+    a.require(a.count("num_outputs").is_none_or(|declared| declared == count), "num_outputs differs from the outputs");
+    several(move |c| {
+        let x = c.tensor(0)?;
+        let given = c.maybe(1, Call::sizes)?.or_else(|| Some(fixed.as_ref()?.iter().map(|&len| len.into()).collect()));
+        let (axis, given) = (x.axis(axis)?, given.filter(|lens| !lens.is_empty()));
+        let lens =
+            given.unwrap_or_else(|| equal_parts(&x.shape()[axis], &x.shape()[axis].ceil_div(count as i64), count));
+        ensure!(lens.len() == count, Value, "it has {} sizes for {count} outputs", lens.len());
+        cut(&x, axis, &lens)
+    })
+}
+
+/// The last ones may be shorter.
+pub fn equal_parts(len: &Size, each: &Size, count: usize) -> Vec<Size> {
+    let is_even = each * count as i64 == *len;
+    (0..count as i64)
+        .map(|at| if is_even { each.clone() } else { (len - each * at).maximum(&Size::ZERO).minimum(each) })
+        .collect()
+}
+
+pub fn cut(x: &Tensor, axis: usize, lens: &[Size]) -> Result<Vec<Tensor>> {
+    let (total, whole) = (lens.iter().fold(Size::ZERO, |total, len| total + len), &x.shape()[axis]);
+    ensure!(total.may_equal(whole), Value, "the sizes {lens:?} do not add up to axis {axis} of shape {}", x.shape());
+    let (x, mut start) = (x.reshape(x.shape().with(axis, total))?, Size::ZERO);
+    let part = |len: &Size| {
+        let next = &start + len;
+        x.part(axis, std::mem::replace(&mut start, next), len)
+    };
+    lens.iter().map(part).collect()
+}
+
+fn pad(a: &Attributes<'_>) -> Lowering {
+    let fixed = (a.opset < 11).then(|| (a.required("pads", Attributes::ints), a.float_or("value", 0.0)));
+    let modes = [("constant", None), ("reflect", Some(0)), ("edge", Some(1)), ("wrap", Some(2))];
+    let mode = a.choice("mode", &modes).map(|at: usize| [PadMode::Reflect, PadMode::Edge, PadMode::Wrap][at].clone());
+    one(move |c| {
+        let x = c.tensor(0)?;
+        let pads =
+            fixed.as_ref().map_or_else(|| c.sizes(1), |(pads, _)| Ok(pads.iter().map(|&pad| pad.into()).collect()))?;
+        let axes = c.maybe(3, Call::ints)?;
+        let count = axes.as_ref().map_or(x.rank(), Vec::len);
+        ensure!(pads.len() == 2 * count, Value, "{} pads do not suit {count} axes", pads.len());
+        let mut widths = vec![(Size::ZERO, Size::ZERO); x.rank()];
+        for (at, axis) in axes_or_leading(&x, axes, count)?.into_iter().enumerate() {
+            widths[axis] = (pads[at].clone(), pads[count + at].clone());
+        }
+        let zeros = PadMode::Constant(0.into());
+        if let Some(mode) = &mode {
+            // What is cut off is not there to be repeated.
+            let side = |pick: fn(&Size, &Size) -> Size| {
+                widths.iter().map(|(a, b)| (pick(a, &Size::ZERO), pick(b, &Size::ZERO))).collect::<Vec<_>>()
+            };
+            return x.pad(&side(Size::minimum), &zeros)?.pad(&side(Size::maximum), mode);
+        }
+        let filler = c.get(2).filter(|value| value.shape().is_ok_and(|shape| shape.element_count() != Size::ZERO));
+        match (filler, filler.and_then(Value::known_number)) {
+            (None, _) => x.pad(&widths, &fixed.as_ref().map_or(zeros, |(_, value)| PadMode::Constant((*value).into()))),
+            (_, Some(number)) => x.pad(&widths, &PadMode::Constant(number)),
+            (Some(filler), None) => {
+                let is_inside =
+                    Tensor::full(TensorType::new(DType::Bool, x.shape().clone()), true)?.pad(&widths, &zeros)?;
+                is_inside.choose(x.pad(&widths, &zeros)?, filler.tensor()?.scalar()?)
+            }
+        }
+    })
+}
+
+fn center_crop_pad(a: &Attributes<'_>) -> Lowering {
+    let axes = a.ints("axes");
+    one(move |c| {
+        let (mut x, lens) = (c.tensor(0)?, c.sizes(1)?);
+        for (axis, len) in axes_or_leading(&x, axes.clone(), lens.len())?.into_iter().zip(lens) {
+            let (own, two) = (x.shape()[axis].clone(), Size::from(2usize));
+            let kept = own.minimum(&len);
+            let before = (&len - &kept).floor_div(&two);
+            x = x.part(axis, (own - &kept).floor_div(&two), &kept)?.pad_axis(
+                axis,
+                &before,
+                len - kept - &before,
+                0.into(),
+            )?;
+        }
+        Ok(x)
+    })
+}
+
+fn tile(c: &Call<'_>) -> Result<Tensor> {
+    let (x, repeats) = (c.tensor(0)?, c.sizes(1)?);
+    ensure!(repeats.len() == x.rank(), Value, "{} repeats do not suit shape {}", repeats.len(), x.shape());
+    repeats.into_iter().enumerate().filter(|(_, times)| *times != Size::ONE).try_fold(x, |x, (axis, times)| {
+        let spread = x.unsqueeze(axis)?;
+        spread.broadcast_to(spread.shape().with(axis, times))?.merge_axes(axis..axis + 2)
+    })
+}
+
+fn triangle(a: &Attributes<'_>) -> Lowering {
+    let is_upper = a.flag_or("upper", true);
+    one(move |c| {
+        let (x, offset) = (c.tensor(0)?, c.optional(1)?.map_or_else(|| integer(0usize), |k| k.scalar())?);
+        let [.., rows, columns] = x.shape().as_slice() else { bail!(Value, "shape {} is no matrix", x.shape()) };
+        let diagonal = arange(columns)?.sub(arange(rows)?.unsqueeze(1)?)?;
+        x.unless(&if is_upper { diagonal.lt(offset)? } else { diagonal.gt(offset)? }, false)
+    })
+}
+
+/// The size of a block, and whether channels count faster than the positions in one.
+fn blocks(a: &Attributes<'_>) -> (Size, bool) {
+    (a.required("blocksize", Attributes::count).max(1).into(), a.choice("mode", &[("DCR", true), ("CRD", false)]))
+}
+
+fn depth_to_space(a: &Attributes<'_>) -> Lowering {
+    let (block, is_dcr) = blocks(a);
+    one(move |c| {
+        let x = c.tensor(0)?;
+        let [_, channels, _, _] = x.sizes("the input")?;
+        let mut parts = [channels.floor_div(&(&block * &block)), block.clone(), block.clone()];
+        parts.rotate_left(is_dcr.into());
+        let order = if is_dcr { [0, 3, 4, 1, 5, 2] } else { [0, 1, 4, 2, 5, 3] };
+        x.split_axis(1, &parts)?.permute(&order)?.merge_axes(4..6)?.merge_axes(2..4)
+    })
+}
+
+fn space_to_depth(a: &Attributes<'_>) -> Lowering {
+    let (block, is_dcr) = blocks(a);
+    one(move |c| {
+        let x = c.tensor(0)?;
+        let [batch, channels, height, width] = x.sizes("the input")?;
+        let x = x.reshape([
+            batch,
+            channels,
+            height.floor_div(&block),
+            block.clone(),
+            width.floor_div(&block),
+            block.clone(),
+        ])?;
+        x.permute(&if is_dcr { [0, 3, 5, 1, 2, 4] } else { [0, 1, 3, 5, 2, 4] })?.merge_axes(1..4)
+    })
+}
+
+fn reverse_sequence(a: &Attributes<'_>) -> Lowering {
+    let (batch, time) = (a.int_or("batch_axis", 1), a.int_or("time_axis", 0));
+    one(move |c| {
+        let x = c.tensor(0)?;
+        x.axes(&[batch, time])?;
+        let (batch, time) = (x.axis(batch)?, x.axis(time)?);
+        let lens = c.tensor(1)?.check_indices(&x.shape()[time] + 1, false)?.along_axis(batch, x.rank())?;
+        let steps = arange(&x.shape()[time])?.along_axis(time, x.rank())?;
+        x.take_along_axis(&steps.lt(&lens)?.choose(lens.sub(&steps)?.sub(1)?, &steps)?, time)
+    })
+}

@@ -1,0 +1,231 @@
+//! Quantizing, and products of quantized integers.
+
+use pelton_ir::{Convolution, Sliding};
+
+use super::prelude::*;
+use super::sliding::{Geometry, under_taps};
+use crate::value::Rounding;
+
+pub const OPERATORS: &[Operator] = &[
+    op("ConvInteger", 2..=4, |a| {
+        let conv = IntegerConv::read(a);
+        one(move |c| conv.sums(&Quantized::read(c, 0, 2)?, &Quantized::read(c, 1, 3)?))
+    }),
+    op("DequantizeLinear", 2..=3, dequantize_linear),
+    op("DynamicQuantizeLinear", 1..=1, |_| several(|c| quantize_dynamically(&c.tensor(0)?).map(Vec::from))).giving(3),
+    op("MatMulInteger", 2..=4, |_| one(|c| product(&Quantized::read(c, 0, 2)?, &Quantized::read(c, 1, 3)?))),
+    op("QLinearConv", 8..=9, linear_conv),
+    op("QLinearMatMul", 8..=8, |_| one(linear_product)),
+    op("QuantizeLinear", 2..=3, quantize_linear),
+];
+
+/// How scales and zero points apply to a tensor: to all of it, along an axis, or to blocks along an axis.
+#[derive(Clone, Copy)]
+struct Granularity {
+    axis: i64,
+    block: i64,
+}
+
+impl Granularity {
+    fn read(a: &Attributes<'_>) -> Self {
+        Self { axis: a.int_or("axis", 1), block: a.int_or("block_size", 0) }
+    }
+
+    fn spread(self, parameter: &Tensor, x: &Tensor) -> Result<Tensor> {
+        if parameter.shape().element_count() == Size::ONE {
+            return parameter.scalar();
+        }
+        let axis = x.axis(self.axis)?;
+        let len = &x.shape()[axis];
+        if self.block <= 0 {
+            return parameter.reshape([len])?.along_axis(axis, x.rank());
+        }
+        parameter
+            .reshape(x.shape().with(axis, len.ceil_div(self.block)))?
+            .take(&arange(len)?.floor_div(self.block)?, axis)
+    }
+}
+
+/// Rounds numbers that are already scaled, shifts them and saturates.
+fn to_integers(scaled: &Tensor, zero: Option<&Tensor>, range: [i64; 2]) -> Result<Tensor> {
+    // Float32 does not hold every int32.
+    let rounded = if range[1] > 1 << 24 { scaled.astype(DType::F64)? } else { scaled.widened()? }.detach().round()?;
+    zero.map_or(Ok(rounded.clone()), |zero| rounded.add(zero.astype(rounded.dtype())?))?.clamp(range[0], range[1])
+}
+
+pub fn quantize(scaled: &Tensor, zero: Option<&Tensor>, dtype: DType) -> Result<Tensor> {
+    ensure!(dtype.is_integer() && dtype.bytes() <= 4, DType, "cannot quantize to {dtype}");
+    let range = dtype.integer_range();
+    to_integers(scaled, zero, [*range.start() as i64, *range.end() as i64])?.astype(dtype)
+}
+
+fn quantize_linear(a: &Attributes<'_>) -> Lowering {
+    let (granularity, wanted, precision) = (Granularity::read(a), a.element("output_dtype"), a.dtype("precision"));
+    let rounding = Rounding { saturates: a.flag_or("saturate", true), threshold: Rounding::UP };
+    one(move |c| {
+        let (x, scale) = (c.tensor(0)?, c.value(1)?.numbers()?);
+        let dtype = precision.or(scale.dtype().is_float().then_some(scale.dtype())).unwrap_or(DType::F32);
+        let scaled = x.astype(dtype)?.div(granularity.spread(&scale, &x)?.astype(dtype)?)?;
+        let zero = c.get(2).map(|zero| granularity.spread(&zero.numbers()?, &x)).transpose()?;
+        Ok(match c.get(2).map(Value::element).transpose()?.or(wanted).unwrap_or(Element::Plain(DType::U8)) {
+            Element::Narrow(narrow) => {
+                let numbers = match narrow.integer_range() {
+                    Some(range) => to_integers(&scaled, zero.as_ref(), [*range.start(), *range.end()])?,
+                    None => zero.map_or(Ok(scaled.clone()), |zero| scaled.add(zero))?,
+                };
+                Value::Codes(narrow.encode(&numbers, rounding)?, narrow)
+            }
+            element => quantize(&scaled, zero.as_ref(), element.dtype()?)?.into(),
+        })
+    })
+}
+
+fn dequantize_linear(a: &Attributes<'_>) -> Lowering {
+    let (granularity, wanted) = (Granularity::read(a), a.dtype("output_dtype"));
+    one(move |c| {
+        let (x, scale) = (c.value(0)?.numbers()?.astype(DType::F32)?, c.value(1)?.numbers()?);
+        let centered = c.get(2).map_or(Ok(x.clone()), |zero| x.sub(granularity.spread(&zero.numbers()?, &x)?))?;
+        centered.mul(granularity.spread(&scale, &x)?)?.astype(wanted.unwrap_or(scale.dtype()))
+    })
+}
+
+/// As uint8, with its scale and its zero point.
+pub fn quantize_dynamically(x: &Tensor) -> Result<[Tensor; 3]> {
+    let (x, all) = (x.detach(), Axes::all(x.rank()));
+    let extreme =
+        |reduction| if x.shape().contains(&Size::ZERO) { x.number(0) } else { x.reduce(reduction, all, false) };
+    let (low, high) = (extreme(Reduction::Min)?.minimum(0)?, extreme(Reduction::Max)?.maximum(0)?);
+    let scale = high.sub(&low)?.div(255)?.unless(&high.eq(&low)?, 1)?;
+    let zero = quantize(&low.neg()?.div(&scale)?, None, DType::U8)?;
+    Ok([quantize(&x.div(&scale)?, Some(&zero), DType::U8)?, scale, zero])
+}
+
+/// Integers of 8 bits.
+pub struct Quantized {
+    pub integers: Tensor,
+    /// None if it is known to be zero.
+    pub zero: Option<Tensor>,
+}
+
+impl Quantized {
+    pub fn new(integers: Tensor, zero: Option<Tensor>) -> Result<Self> {
+        let is_zero =
+            |zero: &Tensor| zero.is_ready() && zero.to_vec::<i32>().is_ok_and(|all| all.iter().all(|&zero| zero == 0));
+        Ok(Self { integers, zero: zero.filter(|zero| !is_zero(zero)).map(|zero| zero.astype(DType::I32)).transpose()? })
+    }
+
+    pub fn read(c: &Call<'_>, integers: usize, zero: usize) -> Result<Self> {
+        Self::new(c.tensor(integers)?, c.optional(zero)?)
+    }
+}
+
+/// A left factor's parameter, which as a vector has an element for each row.
+fn by_row(parameter: &Tensor) -> Result<Tensor> {
+    if parameter.rank() == 1 { parameter.unsqueeze(1) } else { Ok(parameter.clone()) }
+}
+
+/// `(a - its zero) @ (b - its zero)` as int32. The zero points come in through the sums of rows and of columns.
+pub fn product(a: &Quantized, b: &Quantized) -> Result<Tensor> {
+    let (left, right) =
+        (a.integers.with_rank(2)?, if b.integers.rank() == 1 { b.integers.unsqueeze(1)? } else { b.integers.clone() });
+    let (mut sums, depth) = (left.integer_matmul(&right)?, &left.shape()[left.rank() - 1]);
+    if let Some(zero) = &a.zero {
+        let columns = Tensor::full(TensorType::new(DType::U8, [&Size::ONE, depth]), 1)?.integer_matmul(&right)?;
+        let columns = b.zero.as_ref().map_or(Ok(columns.clone()), |zero| columns.sub(zero.mul(depth.clone())?))?;
+        sums = sums.sub(by_row(zero)?.mul(columns)?)?;
+    }
+    if let Some(zero) = &b.zero {
+        let rows = left.astype(DType::I32)?.reduce(Reduction::Sum, Axes::one(left.rank() - 1), true)?;
+        sums = sums.sub(rows.astype(DType::I32)?.mul(zero)?)?;
+    }
+    let rank = sums.rank();
+    let vectors = [(a, rank - 2), (b, rank - 1)].into_iter().filter(|(factor, _)| factor.integers.rank() == 1);
+    sums.reshape(sums.shape().reduced(vectors.map(|(_, axis)| axis).collect(), false))
+}
+
+fn linear_product(c: &Call<'_>) -> Result<Tensor> {
+    let (sums, zero) = (product(&Quantized::read(c, 0, 2)?, &Quantized::read(c, 3, 5)?)?, c.tensor(7)?);
+    let scale = |input| {
+        c.tensor(input).and_then(|x| if x.shape().element_count() == Size::ONE { x.scalar() } else { Ok(x) })?.widened()
+    };
+    let factor = by_row(&scale(1)?)?.mul(scale(4)?)?.div(by_row(&scale(6)?)?)?;
+    let zero = if zero.shape().element_count() == Size::ONE { zero.scalar()? } else { by_row(&zero)? };
+    quantize(&sums.astype(DType::F32)?.mul(factor)?, Some(&zero), zero.dtype())
+}
+
+struct IntegerConv {
+    geometry: Geometry,
+    groups: usize,
+}
+
+impl IntegerConv {
+    /// Float32 holds every sum of so many products of 9-bit numbers.
+    const EXACT_IN_FLOAT: usize = (1 << 24) / (255 * 255);
+
+    fn read(a: &Attributes<'_>) -> Self {
+        Self { geometry: Geometry::read(a), groups: a.count("group").unwrap_or(1) }
+    }
+
+    fn sums(&self, x: &Quantized, weight: &Quantized) -> Result<Tensor> {
+        let (filters, rank) = (&weight.integers, weight.integers.rank());
+        let (kernel, zero) = (self.geometry.kernel_of(filters)?, x.zero.as_ref().map(Tensor::scalar).transpose()?);
+        let (_, axes) = self.geometry.fit(&x.integers, &kernel, None)?;
+        let depth = Shape::product(&filters.shape()[1..]);
+        // A depthwise filter is too short for a matrix product to pay.
+        if self.groups > 1 && depth.surely_at_most(&Self::EXACT_IN_FLOAT.into()) {
+            let centered = |x: &Tensor, zero: Option<&Tensor>| {
+                x.astype(DType::F32)?.sub(zero.map_or_else(|| integer(0usize), |zero| zero.along_axis(0, rank))?)
+            };
+            let _exact = pelton_tensor::mode::Mode { grad: false, autocast: None }.enter();
+            let conv = Convolution { axes: axes.into(), groups: self.groups };
+            return centered(&x.integers, zero.as_ref())?
+                .conv(&centered(filters, weight.zero.as_ref())?, None, conv)?
+                .astype(DType::I32);
+        }
+        let (rows, positions) = self.patches(&x.integers, zero.as_ref(), &kernel, &axes)?;
+        let by_group = [self.groups.into(), filters.shape()[0].floor_div(&self.groups.into())];
+        let columns = filters.move_axis(1, rank - 1)?.merge_axes(1..rank)?.split_axis(0, &by_group)?.transposed()?;
+        let column_zeros = weight
+            .zero
+            .as_ref()
+            .map(|zero| zero.flat()?.broadcast_to(filters.shape()[..1].into())?.split_axis(0, &by_group)?.unsqueeze(1));
+        let sums = product(
+            &Quantized { integers: rows, zero },
+            &Quantized { integers: columns, zero: column_zeros.transpose()? },
+        )?;
+        sums.swap_axes(0, 1)?.merge_axes(1..3)?.split_axis(0, &positions)?.move_axis(rank - 1, 1)
+    }
+
+    /// As `(groups, positions, taps * channels)`, and the shape of the positions, with the batch in front.
+    fn patches(
+        &self,
+        x: &Tensor,
+        zero: Option<&Tensor>,
+        kernel: &[usize],
+        axes: &[Sliding],
+    ) -> Result<(Tensor, Shape)> {
+        // Padding must hold the zero point, which wrapping arithmetic puts there.
+        let zero = zero
+            .filter(|_| axes.iter().any(|axis| axis.pad_before + axis.pad_after > 0))
+            .map(|zero| zero.astype(x.dtype()))
+            .transpose()?;
+        let taps = under_taps(&zero.as_ref().map_or(Ok(x.clone()), |zero| x.sub(zero))?, kernel, axes, 0.into())?;
+        let (last, by_group) = (x.rank() - 1, [self.groups.into(), x.shape()[1].floor_div(&self.groups.into())]);
+        let taps =
+            taps.iter().map(|tap| tap.move_axis(1, last)?.split_axis(last, &by_group)).collect::<Result<Vec<_>>>()?;
+        let patches = concat(&taps, -1)?;
+        let rows = zero.map_or(Ok(patches.clone()), |zero| patches.add(zero))?.merge_axes(0..last)?.swap_axes(0, 1)?;
+        Ok((rows, patches.shape()[..last].into()))
+    }
+}
+
+fn linear_conv(a: &Attributes<'_>) -> Lowering {
+    let conv = IntegerConv::read(a);
+    one(move |c| {
+        let (sums, zero) = (conv.sums(&Quantized::read(c, 0, 2)?, &Quantized::read(c, 3, 5)?)?, c.tensor(7)?.scalar()?);
+        let sums = c.optional(8)?.map_or(Ok(sums.clone()), |bias| sums.add(bias.along_axis(1, sums.rank())?))?;
+        let factor =
+            c.tensor(1)?.scalar()?.mul(c.tensor(4)?.along_axis(1, sums.rank())?)?.div(c.tensor(6)?.scalar()?)?;
+        quantize(&sums.astype(DType::F32)?.mul(factor)?, Some(&zero), zero.dtype())
+    })
+}

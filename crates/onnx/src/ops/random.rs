@@ -1,0 +1,106 @@
+//! Random numbers. A node with a seed has a stream of its own; the others follow `manual_seed`.
+
+use pelton_ir::Distribution;
+use pelton_tensor::{Handle, random};
+
+use super::prelude::*;
+use super::sizes::decided;
+
+pub const OPERATORS: &[Operator] = &[
+    op("Bernoulli", 1..=1, bernoulli),
+    op("Dropout", 1..=3, dropout).giving(2),
+    op("Multinomial", 1..=1, multinomial),
+    op("RandomNormal", 0..=0, normal),
+    op("RandomNormalLike", 1..=1, normal),
+    op("RandomUniform", 0..=0, uniform),
+    op("RandomUniformLike", 1..=1, uniform),
+];
+
+struct Stream(Option<Handle>);
+
+impl Stream {
+    fn seeded(a: &Attributes<'_>, seed: Option<u64>) -> Self {
+        Self(seed.and_then(|seed| a.checked("seed", random::own_stream(seed))))
+    }
+
+    fn read(a: &Attributes<'_>) -> Self {
+        Self::seeded(a, a.float("seed").map(f64::to_bits))
+    }
+
+    fn draw(&self, distribution: Distribution, dtype: DType, shape: impl Into<Shape>) -> Result<Tensor> {
+        random::draw_from(self.0.as_ref().unwrap_or(random::stream()?), distribution, TensorType::new(dtype, shape))
+    }
+}
+
+fn normal(a: &Attributes<'_>) -> Lowering {
+    stretched(a, Distribution::Normal, a.float_or("scale", 1.0), a.float_or("mean", 0.0))
+}
+
+fn uniform(a: &Attributes<'_>) -> Lowering {
+    let low = a.float_or("low", 0.0);
+    stretched(a, Distribution::Uniform, a.float_or("high", 1.0) - low, low)
+}
+
+fn stretched(a: &Attributes<'_>, distribution: Distribution, scale: f64, shift: f64) -> Lowering {
+    let shape = (a.input_count() == 0).then(|| a.required("shape", Attributes::ints).into_iter().collect::<Shape>());
+    let (stream, dtype) = (Stream::read(a), a.dtype("dtype"));
+    one(move |c| {
+        let (shape, dtype) = match &shape {
+            Some(shape) => (shape, dtype.unwrap_or(DType::F32)),
+            None => (c.value(0)?.shape()?, dtype.map_or_else(|| c.value(0)?.element()?.dtype(), Ok)?),
+        };
+        stream.draw(distribution, dtype, shape.clone())?.mul(scale)?.add(shift)
+    })
+}
+
+fn bernoulli(a: &Attributes<'_>) -> Lowering {
+    let (stream, dtype) = (Stream::read(a), a.dtype("dtype"));
+    one(move |c| {
+        let p = c.tensor(0)?;
+        stream
+            .draw(Distribution::Uniform, p.dtype().widened(), p.shape().clone())?
+            .lt(&p)?
+            .astype(dtype.unwrap_or(p.dtype()))
+    })
+}
+
+fn multinomial(a: &Attributes<'_>) -> Lowering {
+    let (stream, dtype, samples) =
+        (Stream::read(a), a.dtype("dtype").unwrap_or(DType::I32), a.count("sample_size").unwrap_or(1));
+    one(move |c| {
+        let logits = c.tensor(0)?.detach();
+        let [batch, classes] = logits.sizes("the input")?;
+        let bounds = logits.astype(DType::F64)?.softmax(1, false)?.scan(Reduction::Sum, 1)?.unsqueeze(1)?;
+        let draws = stream.draw(Distribution::Uniform, DType::F64, [batch, samples.into(), Size::ONE])?;
+        bounds.le(draws.mul(bounds.part(2, classes - 1, Size::ONE)?)?)?.fold(Reduction::Sum, 2)?.astype(dtype)
+    })
+}
+
+fn dropout(a: &Attributes<'_>) -> Lowering {
+    a.support(a.opset >= 7, "Dropout before opset 7");
+    let (stream, fixed, has_bool_mask) =
+        (Stream::seeded(a, a.int("seed").map(|seed| seed as u64)), a.float_or("ratio", 0.5), a.opset >= 10);
+    several(move |c| {
+        let x = c.tensor(0)?;
+        let mask_dtype = if has_bool_mask { DType::Bool } else { x.dtype() };
+        let trains = c
+            .context
+            .training()
+            .map_or_else(|| c.get(2).map_or(Ok(Some(false)), decided), |trains| Ok(Some(trains)))?;
+        if trains == Some(false) {
+            let mask = c.context.wants(1).then(|| Tensor::full(TensorType::new(mask_dtype, x.shape().clone()), 1));
+            return [Ok(x)].into_iter().chain(mask).collect();
+        }
+        let wide = x.dtype().widened();
+        let ratio = c.optional(1)?.map_or_else(
+            || Tensor::full(TensorType::scalar(wide), fixed),
+            |ratio| ratio.detach().scalar()?.astype(wide),
+        )?;
+        let ratio = if trains.is_none() { c.tensor(2)?.scalar()?.choose(ratio, 0)? } else { ratio };
+        let kept = ratio
+            .require(&ratio.ge(0)?.and(ratio.lt(1)?)?, "the ratio must be at least 0 and under 1")?
+            .subtracted_from(1)?;
+        let is_kept = stream.draw(Distribution::Uniform, wide, x.shape().clone())?.lt(&kept)?;
+        Ok(vec![x.mul(is_kept.choose(kept.reciprocal()?, 0)?)?.astype(x.dtype())?, is_kept.astype(mask_dtype)?])
+    })
+}

@@ -1,0 +1,130 @@
+//! Reductions and running totals.
+
+use pelton_ir::Extreme;
+
+use super::prelude::*;
+
+pub const OPERATORS: &[Operator] = &[
+    op("ArgMax", 1..=1, |a| position_of(a, Extreme::Max)),
+    op("ArgMin", 1..=1, |a| position_of(a, Extreme::Min)),
+    op("CumProd", 2..=2, |a| running(a, Reduction::Prod)),
+    op("CumSum", 2..=2, |a| running(a, Reduction::Sum)),
+    op("LogCumSumExp", 1..=1, running_log_sum_exp),
+    op("ReduceL1", 1..=2, |a| reduce(a, None, |x, axes| sum(&x.abs()?, axes))),
+    op("ReduceL2", 1..=2, |a| reduce(a, None, |x, axes| root(&sum(&x.mul(x)?, axes)?))),
+    op("ReduceLogSum", 1..=2, |a| reduce(a, None, |x, axes| real(&sum(x, axes)?)?.log())),
+    op("ReduceLogSumExp", 1..=2, |a| reduce(a, None, log_sum_exp)),
+    op("ReduceMax", 1..=2, |a| reduce(a, Some(Size::maximum), |x, axes| extreme(x, Reduction::Max, axes))),
+    op("ReduceMean", 1..=2, |a| reduce(a, None, |x, axes| real(x)?.mean(axes, true))),
+    op("ReduceMin", 1..=2, |a| reduce(a, Some(Size::minimum), |x, axes| extreme(x, Reduction::Min, axes))),
+    op("ReduceProd", 1..=2, |a| reduce(a, Some(|a, b| a * b), |x, axes| x.reduce(Reduction::Prod, axes, true))),
+    op("ReduceSum", 1..=2, |a| reduce(a, Some(|a, b| a + b), sum)),
+    op("ReduceSumSquare", 1..=2, |a| reduce(a, None, |x, axes| sum(&x.mul(x)?, axes))),
+];
+
+/// `formula` keeps the axes. `on_sizes` does the same for a vector of symbolic sizes.
+fn reduce(
+    a: &Attributes<'_>,
+    on_sizes: Option<fn(&Size, &Size) -> Size>,
+    formula: fn(&Tensor, Axes) -> Result<Tensor>,
+) -> Lowering {
+    let (fixed, keeps, none_means_none) = (a.ints("axes"), a.flag_or("keepdims", true), a.flag("noop_with_empty_axes"));
+    one(move |c| {
+        let (x, given) = (c.value(0)?, c.ints_or(1, &fixed)?.unwrap_or_default());
+        let (rank, dtype) = (x.shape()?.len(), x.element()?.dtype()?);
+        let axes = given.iter().map(|&axis| axis_among(axis, rank)).collect::<Result<Axes>>()?;
+        let axes = if axes.is_empty() && !none_means_none { Axes::all(rank) } else { axes };
+        let shape = x.shape()?.reduced(axes, keeps);
+        if let (Value::Sizes(table, _), Some(combine), true) = (x, on_sizes, axes == Axes::all(rank)) {
+            return Value::from_sizes(
+                shape,
+                table.items().iter().cloned().reduce(|a, b| combine(&a, &b)).into_iter().collect(),
+                dtype,
+            );
+        }
+        Ok(formula(&x.tensor()?.widened()?, axes)?.reshape(shape)?.astype(dtype)?.into())
+    })
+}
+
+fn sum(x: &Tensor, axes: Axes) -> Result<Tensor> {
+    x.reduce(Reduction::Sum, axes, true)
+}
+
+fn real(x: &Tensor) -> Result<Tensor> {
+    if x.dtype().is_float() { Ok(x.clone()) } else { x.astype(DType::F64) }
+}
+
+/// The square root, whose gradient at zero is zero, as that of a norm is in PyTorch.
+pub fn root(x: &Tensor) -> Result<Tensor> {
+    if !x.requires_grad() {
+        return real(x)?.sqrt();
+    }
+    let is_zero = x.eq(0)?;
+    x.unless(&is_zero, 1)?.sqrt()?.unless(&is_zero, 0)
+}
+
+/// Of no elements, it is the other end of the dtype.
+fn extreme(x: &Tensor, reduction: Reduction, axes: Axes) -> Result<Tensor> {
+    if axes.iter().all(|axis| x.shape()[axis] != Size::ZERO) {
+        return x.reduce(reduction, axes, true);
+    }
+    let (dtype, is_max) = (x.dtype(), reduction == Reduction::Max);
+    let end = match dtype {
+        DType::Bool => (!is_max).into(),
+        _ if dtype.is_float() => if is_max { f64::NEG_INFINITY } else { f64::INFINITY }.into(),
+        _ => Scalar::Int(if is_max { *dtype.integer_range().start() } else { *dtype.integer_range().end() }),
+    };
+    Tensor::full(TensorType::new(dtype, x.shape().reduced(axes, true)), end)
+}
+
+/// What to take off before the exponential: the largest value, unless that is infinite.
+fn shift(largest: &Tensor) -> Result<Tensor> {
+    largest.detach().unless(&largest.abs()?.eq(f64::INFINITY)?, 0)
+}
+
+fn log_sum_exp(x: &Tensor, axes: Axes) -> Result<Tensor> {
+    let x = real(x)?;
+    let shift = shift(&extreme(&x, Reduction::Max, axes)?)?;
+    sum(&x.sub(&shift)?.exp()?, axes)?.log()?.add(shift)
+}
+
+fn position_of(a: &Attributes<'_>, extreme: Extreme) -> Lowering {
+    let (axis, keeps, takes_last) = (a.int_or("axis", 0), a.flag_or("keepdims", true), a.flag("select_last_index"));
+    one(move |c| {
+        let x = c.tensor(0)?;
+        let axis = x.axis(axis)?;
+        match takes_last {
+            true => x.flip(axis)?.arg_reduce(extreme, axis, keeps)?.subtracted_from(&x.shape()[axis] - 1),
+            false => x.arg_reduce(extreme, axis, keeps),
+        }
+    })
+}
+
+fn running(a: &Attributes<'_>, reduction: Reduction) -> Lowering {
+    let (is_exclusive, is_reversed) = (a.flag("exclusive"), a.flag("reverse"));
+    one(move |c| {
+        let x = c.tensor(0)?;
+        let axis = x.axis(c.int(1)?)?;
+        let turned = |x: Tensor| if is_reversed { x.flip(axis) } else { Ok(x) };
+        let mut terms = turned(x.clone())?;
+        if is_exclusive {
+            terms = terms.pad_axis(axis, 1i64, -1i64, i64::from(reduction == Reduction::Prod).into())?;
+        }
+        turned(terms.scan(reduction, axis)?)?.astype(x.dtype())
+    })
+}
+
+fn running_log_sum_exp(a: &Attributes<'_>) -> Lowering {
+    let axis = a.int_or("axis", 0);
+    one(move |c| {
+        let x = c.tensor(0)?;
+        let axis = x.axis(axis)?;
+        let terms = x.widened()?.move_axis(axis, 0)?;
+        let step = |total: &[Tensor], term: &[Tensor]| {
+            let shift = shift(&total[0].maximum(&term[0])?)?;
+            Ok(vec![total[0].sub(&shift)?.exp()?.add(term[0].sub(&shift)?.exp()?)?.log()?.add(shift)?; 2])
+        };
+        let nothing = Tensor::full(TensorType::new(terms.dtype(), &terms.shape()[1..]), f64::NEG_INFINITY)?;
+        pelton_tensor::control::scan(&[terms], vec![nothing], &step)?[1].move_axis(0, axis)?.astype(x.dtype())
+    })
+}

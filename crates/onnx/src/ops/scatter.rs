@@ -1,0 +1,138 @@
+//! Writing by index.
+
+use pelton_ir::{BinaryOp, Combine};
+
+use super::gather::{merged_positions, reached_by};
+use super::moving::{FIRST_AND_THIRD, moving};
+use super::prelude::*;
+
+pub const OPERATORS: &[Operator] = &[
+    op("Scatter", 3..=3, scatter_elements),
+    op("ScatterElements", 3..=3, scatter_elements),
+    op("ScatterND", 3..=3, scatter_nd),
+    op("TensorScatter", 2..=3, tensor_scatter),
+];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Merge {
+    Replace,
+    Add,
+    Mean,
+    By(BinaryOp),
+}
+
+fn scattering(
+    a: &Attributes<'_>,
+    lower: impl Fn(&Call<'_>, Merge) -> Result<Tensor> + Send + Sync + 'static,
+) -> Lowering {
+    use {BinaryOp::*, Merge::By};
+    let choices = [
+        ("none", Merge::Replace),
+        ("add", Merge::Add),
+        ("mean", Merge::Mean),
+        ("mul", By(Mul)),
+        ("max", By(Max)),
+        ("min", By(Min)),
+    ];
+    let merge = a.choice("reduction", &choices);
+    let lowering = one(move |c| lower(c, merge));
+    if merge == Merge::Replace { moving(FIRST_AND_THIRD, lowering) } else { lowering }
+}
+
+fn scatter(x: &Tensor, indices: &Tensor, updates: &Tensor, axis: usize, merge: Merge) -> Result<Tensor> {
+    match merge {
+        Merge::Replace => x.put_along_axis(indices, updates.into(), axis, Combine::Replace),
+        Merge::Add => x.put_along_axis(indices, updates.into(), axis, Combine::Add),
+        Merge::Mean => {
+            let wide = if x.dtype().is_float() || x.dtype() == DType::U64 { x.dtype().widened() } else { DType::I64 };
+            let counts = Tensor::full(TensorType::new(wide, x.shape().clone()), 1)?.put_along_axis(
+                indices,
+                1.into(),
+                axis,
+                Combine::Add,
+            )?;
+            let sums = scatter(&x.astype(wide)?, indices, updates, axis, Merge::Add)?;
+            if wide.is_float() { sums.div(counts)? } else { sums.floor_div(counts)? }.astype(x.dtype())
+        }
+        Merge::By(op) => {
+            // Sorted, the updates of one element form a run. Doubling gives each run's total to its last, which wins.
+            let indices = indices.check_indices(x.shape()[axis].clone(), true)?;
+            let order = indices.argsort(axis, false)?;
+            let (indices, mut totals) =
+                (indices.take_along_axis(&order, axis)?, updates.take_along_axis(&order, axis)?);
+            let (len, mut distance) = (&indices.shape()[axis], 1);
+            while len.constant().map_or_else(
+                || trace::holds(&(len - distance - 1), trace::Relation::NotNegative),
+                |len| Ok(len > distance),
+            )? {
+                let shifted = |x: &Tensor, filler: i64| x.pad_axis(axis, distance, -distance, filler.into());
+                totals =
+                    totals.unless(&shifted(&indices, -1)?.eq(&indices)?, totals.binary(op, shifted(&totals, 0)?)?)?;
+                distance *= 2;
+            }
+            scatter(x, &indices, &x.take_along_axis(&indices, axis)?.binary(op, totals)?, axis, Merge::Replace)
+        }
+    }
+}
+
+fn scatter_elements(a: &Attributes<'_>) -> Lowering {
+    let axis = a.int_or("axis", 0);
+    scattering(a, move |c, merge| {
+        let (x, indices, updates) = (c.tensor(0)?, c.tensor(1)?, c.tensor(2)?);
+        let axis = x.axis(axis)?;
+        let part = scatter(
+            &reached_by(&x, &indices, axis)?,
+            &indices,
+            &updates.reshape(indices.shape().clone())?,
+            axis,
+            merge,
+        )?;
+        (0..x.rank()).rev().filter(|&other| other != axis && part.shape()[other] != x.shape()[other]).try_fold(
+            part.clone(),
+            |done, other| {
+                // The rest along this axis, as wide as what is done along the others.
+                let rest = (0..x.rank()).try_fold(x.clone(), |rest, at| match &done.shape()[at] {
+                    len if at == other => rest.part(at, len, &x.shape()[at] - len),
+                    len => rest.part(at, Size::ZERO, len),
+                })?;
+                concat(&[done, rest], other as i64)
+            },
+        )
+    })
+}
+
+fn scatter_nd(a: &Attributes<'_>) -> Lowering {
+    scattering(a, |c, merge| {
+        let (x, updates) = (c.tensor(0)?, c.tensor(2)?);
+        let (positions, merged) = merged_positions(&x, &c.tensor(1)?, 0)?;
+        let expected: Shape = positions.shape().iter().chain(&merged.shape()[1..]).collect();
+        ensure!(
+            expected.may_equal(updates.shape()),
+            Value,
+            "the updates must have shape {expected}, not {}",
+            updates.shape()
+        );
+        let updates = updates.reshape(merged.shape().with(0, positions.shape().element_count()))?;
+        scatter(&merged, &positions.along_axis(0, merged.rank())?, &updates, 0, merge)?.reshape(x.shape().clone())
+    })
+}
+
+fn tensor_scatter(a: &Attributes<'_>) -> Lowering {
+    let (axis, wraps) = (a.int_or("axis", -2), a.choice("mode", &[("linear", false), ("circular", true)]));
+    let write = one(move |c| {
+        let (cache, update) = (c.tensor(0)?, c.tensor(1)?);
+        let (axis, rank) = (cache.axis(axis)?, cache.rank());
+        ensure!(
+            axis > 0 && update.rank() == rank,
+            Value,
+            "the update {} does not suit the cache {}",
+            update.shape(),
+            cache.shape()
+        );
+        let (steps, len) = (arange(&update.shape()[axis])?.along_axis(axis, rank)?, cache.shape()[axis].clone());
+        let positions = c.optional(2)?.map_or(Ok(steps.clone()), |starts| steps.add(starts.along_axis(0, rank)?))?;
+        let positions = if wraps { positions.rem(len)? } else { positions.check_indices(len, false)? };
+        scatter(&cache, &positions, &update, axis, Merge::Replace)
+    });
+    moving(|input| input < 2, write)
+}

@@ -1,0 +1,121 @@
+//! Sequences and optionals.
+
+use std::sync::Arc;
+
+use super::movement::{cut, equal_parts};
+use super::prelude::*;
+
+/// So that a few bytes of input cannot ask for billions of tensors.
+const MOST_PARTS: usize = 1 << 24;
+
+pub const OPERATORS: &[Operator] = &[
+    op("ConcatFromSequence", 1..=1, concatenated),
+    op("Optional", 0..=1, |a| {
+        // An empty optional or sequence needs no type here.
+        a.accept("type");
+        one(|c| Ok(c.get(0).cloned().unwrap_or(Value::Absent)))
+    }),
+    op("OptionalGetElement", 1..=1, |_| {
+        one(|c| present(c).cloned().ok_or_else(|| error!(Value, "the optional is empty")))
+    }),
+    op("OptionalHasElement", 0..=1, |_| one(|c| Tensor::full(TensorType::scalar(DType::Bool), present(c).is_some()))),
+    op("SequenceAt", 2..=2, |_| {
+        one(|c| items(c, 0).and_then(|items| Ok(items[position(c, 1, items.len(), 0)?].clone())))
+    }),
+    op("SequenceConstruct", 1..=ANY, |_| one(|c| c.values_from(0).map(sequence))),
+    op("SequenceEmpty", 0..=0, |a| {
+        a.accept("dtype");
+        one(|_| Ok(sequence(Vec::new())))
+    }),
+    op("SequenceErase", 1..=2, |_| edited(|c, items| position(c, 1, items.len(), 0).map(|at| drop(items.remove(at))))),
+    op("SequenceInsert", 2..=3, |_| {
+        edited(|c, items| {
+            items.insert(position(c, 2, items.len(), 1)?, c.value(1)?.clone());
+            Ok(())
+        })
+    }),
+    op("SequenceLength", 1..=1, |_| one(|c| integer(items(c, 0)?.len()))),
+    op("SequenceMap", 1..=ANY, map).giving(ANY),
+    op("SplitToSequence", 1..=2, split),
+];
+
+fn sequence(items: Vec<Value>) -> Value {
+    Value::Sequence(Arc::new(items))
+}
+
+fn present<'a>(c: &'a Call<'_>) -> Option<&'a Value> {
+    c.get(0).filter(|value| !matches!(value, Value::Absent))
+}
+
+fn items<'a>(c: &'a Call<'_>, input: usize) -> Result<&'a [Value]> {
+    match c.value(input)? {
+        Value::Sequence(items) => Ok(items),
+        other => bail!(DType, "needs a sequence, not {}", other.describe()),
+    }
+}
+
+/// A place among `len` items, or in the `spare` one after them. It is the last unless the input says otherwise.
+fn position(c: &Call<'_>, input: usize, len: usize, spare: i64) -> Result<usize> {
+    let (len, given) = (len as i64, c.maybe(input, Call::int)?);
+    let at = given.map_or(len + spare - 1, |at| if at < 0 { at + len } else { at });
+    ensure!((0..len + spare).contains(&at), Index, "a sequence of {len} has no position {}", given.unwrap_or(at));
+    Ok(at as usize)
+}
+
+fn edited(edit: fn(&Call<'_>, &mut Vec<Value>) -> Result<()>) -> Lowering {
+    one(move |c| {
+        let mut items = items(c, 0)?.to_vec();
+        edit(c, &mut items).map(|()| sequence(items))
+    })
+}
+
+fn concatenated(a: &Attributes<'_>) -> Lowering {
+    let (axis, adds_axis) = (a.required("axis", Attributes::int), a.flag("new_axis"));
+    let join = one(move |c| match c.tensors()? {
+        parts if adds_axis && !parts.is_empty() => stack(&parts, axis_among(axis, parts[0].rank() + 1)?),
+        parts => concat(&parts, axis),
+    });
+    let join = super::moving::moving(|_| true, join);
+    values(move |c| join(&Call::new(items(c, 0)?.iter().cloned().map(Some).collect(), c.context)))
+}
+
+fn split(a: &Attributes<'_>) -> Lowering {
+    let (axis, keeps) = (a.int_or("axis", 0), a.flag_or("keepdims", true));
+    let parts = several(move |c| {
+        let (x, given) = (c.tensor(0)?, c.maybe(1, Call::sizes)?);
+        let axis = x.axis(axis)?;
+        if let Some(lens) =
+            given.as_ref().filter(|_| c.get(1).is_some_and(|lens| lens.shape().is_ok_and(|shape| !shape.is_empty())))
+        {
+            return cut(&x, axis, lens);
+        }
+        let (len, each) = (&x.shape()[axis], given.as_ref().map_or(Ok(1), |each| trace::specialize(&each[0]))?);
+        ensure!(each > 0, Value, "cannot split into parts of {each}");
+        let count = trace::specialize(&len.ceil_div(each))? as usize;
+        ensure!(count <= MOST_PARTS, Value, "a sequence cannot have over {MOST_PARTS} tensors");
+        let parts = cut(&x, axis, &equal_parts(len, &each.into(), count))?;
+        if keeps || given.is_some() { Ok(parts) } else { parts.iter().map(|part| part.at(axis, 0usize)).collect() }
+    });
+    let parts = super::moving::moving(super::moving::FIRST, parts);
+    one(move |c| parts(c).map(sequence))
+}
+
+fn map(a: &Attributes<'_>) -> Lowering {
+    let body = a.graph("body");
+    values(move |c| {
+        let (len, inputs) = (items(c, 0)?.len(), c.values_from(0)?);
+        let mut outputs = vec![Vec::new(); body.outputs];
+        for at in 0..len {
+            let item = |input: &Value| match input {
+                Value::Sequence(items) if items.len() != len => {
+                    bail!(Value, "the sequences have {len} and {} items", items.len())
+                }
+                Value::Sequence(items) => Ok(items[at].clone()),
+                _ => Ok(input.clone()),
+            };
+            let results = c.context.run(body.position, inputs.iter().map(item).collect::<Result<_>>()?)?;
+            outputs.iter_mut().zip(results).for_each(|(output, result)| output.push(result));
+        }
+        Ok(outputs.into_iter().map(sequence).collect())
+    })
+}

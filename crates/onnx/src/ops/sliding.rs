@@ -1,0 +1,135 @@
+//! How a kernel slides over an input: the attributes that convolutions and pooling share.
+
+use pelton_ir::{Sliding, Span};
+use pelton_tensor::ops::PadMode;
+
+use super::prelude::*;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum AutoPad {
+    Given,
+    Valid,
+    /// The odd element of padding goes after the input.
+    SameUpper,
+    SameLower,
+}
+
+pub struct Geometry {
+    pub auto_pad: AutoPad,
+    pub kernel: Option<Vec<usize>>,
+    strides: Vec<usize>,
+    dilations: Vec<usize>,
+    pads: Vec<usize>,
+}
+
+impl AutoPad {
+    /// Shares out padding before and after.
+    pub fn share(self, total: &Size) -> (Size, Size) {
+        let half = total.floor_div(&2usize.into());
+        if self == Self::SameUpper { (half.clone(), total - half) } else { (total - &half, half) }
+    }
+
+    pub fn is_same(self) -> bool {
+        matches!(self, Self::SameUpper | Self::SameLower)
+    }
+}
+
+impl Geometry {
+    pub fn read(a: &Attributes<'_>) -> Self {
+        use AutoPad::*;
+        let choices =
+            [("NOTSET", Given), ("", Given), ("VALID", Valid), ("SAME_UPPER", SameUpper), ("SAME_LOWER", SameLower)];
+        let list = |name, least| a.counts(name, least).unwrap_or_default();
+        let (auto_pad, pads) = (a.choice("auto_pad", &choices), list("pads", 0));
+        a.require(auto_pad == Given || pads.iter().all(|&pad| pad == 0), "pads and auto_pad exclude each other");
+        Self {
+            auto_pad,
+            kernel: a.counts("kernel_shape", 1),
+            strides: list("strides", 1),
+            dilations: list("dilations", 1),
+            pads,
+        }
+    }
+
+    /// With the padding that the attributes spell out.
+    pub fn axes(&self, count: usize) -> Result<Vec<Sliding>> {
+        let fits = |list: &[usize], len: usize| list.is_empty() || list.len() == len;
+        ensure!(
+            fits(&self.strides, count) && fits(&self.dilations, count) && fits(&self.pads, 2 * count),
+            Value,
+            "its strides, dilations or pads do not suit {count} spatial axes"
+        );
+        let or = |list: &[usize], at: usize, default| list.get(at).copied().unwrap_or(default);
+        let axis = |at| Sliding {
+            stride: or(&self.strides, at, 1),
+            dilation: or(&self.dilations, at, 1),
+            pad_before: or(&self.pads, at, 0),
+            pad_after: or(&self.pads, count + at, 0),
+        };
+        Ok((0..count).map(axis).collect())
+    }
+
+    /// The spatial sizes of a weight, which `kernel_shape` must agree with.
+    pub fn kernel_of(&self, weight: &Tensor) -> Result<Vec<usize>> {
+        weight.check_rank_from(3, "the weight")?;
+        let kernel =
+            weight.shape()[2..].iter().map(|len| Ok(trace::specialize(len)? as usize)).collect::<Result<Vec<_>>>()?;
+        ensure!(
+            self.kernel.as_ref().is_none_or(|given| *given == kernel),
+            Value,
+            "kernel_shape differs from the weight {}",
+            weight.shape()
+        );
+        Ok(kernel)
+    }
+
+    /// The input, and how the kernel slides over it. Padding that depends on a symbolic size is put into the input as
+    /// `filler`, if there is one, so that one trace serves every size.
+    pub fn fit(&self, x: &Tensor, kernel: &[usize], filler: Option<Scalar>) -> Result<(Tensor, Vec<Sliding>)> {
+        ensure!(x.rank() == kernel.len() + 2, Value, "the kernel {kernel:?} does not suit the input {}", x.shape());
+        let (mut x, mut axes) = (x.clone(), self.axes(kernel.len())?);
+        for (axis, (sliding, &taps)) in (2..).zip(axes.iter_mut().zip(kernel)).filter(|_| self.auto_pad.is_same()) {
+            let (len, stride) = (&x.shape()[axis], sliding.stride as i64);
+            let total = ((len.ceil_div(stride) - 1) * stride + sliding.reach(&taps.into()) - len).maximum(&Size::ZERO);
+            let (before, after) = self.auto_pad.share(&total);
+            match filler.clone().filter(|_| total.constant().is_none()) {
+                Some(filler) => x = x.pad_axis(axis, before, after, filler)?,
+                None => {
+                    (sliding.pad_before, sliding.pad_after) =
+                        (trace::specialize(&before)? as usize, trace::specialize(&after)? as usize)
+                }
+            }
+        }
+        Ok((x, axes))
+    }
+}
+
+/// For each tap of the kernel, in row-major order, what it meets in `(batch, channels, space...)`.
+pub fn under_taps(x: &Tensor, kernel: &[usize], axes: &[Sliding], filler: Scalar) -> Result<Vec<Tensor>> {
+    let positions = Sliding::positions(axes, &x.shape()[2..], &kernel.iter().copied().collect::<Shape>())?;
+    let pads = axes.iter().map(|axis| (axis.pad_before.into(), axis.pad_after.into()));
+    let widths: Vec<_> = std::iter::repeat_n((Size::ZERO, Size::ZERO), 2).chain(pads).collect();
+    let mut parts = vec![x.pad(&widths, &PadMode::Constant(filler))?];
+    for (at, (sliding, len)) in axes.iter().zip(positions.iter()).enumerate() {
+        let span =
+            |tap: usize| Span { start: (tap * sliding.dilation).into(), step: sliding.stride as i64, len: len.clone() };
+        let taps = parts.iter().flat_map(|part| (0..kernel[at]).map(move |tap| part.narrow(2 + at, span(tap))));
+        parts = taps.collect::<Result<_>>()?;
+    }
+    Ok(parts)
+}
+
+/// Along each spatial axis, the coordinate that each tap meets at each position: `(taps, positions)`, both flat.
+pub fn tap_coordinates(kernel: &[usize], axes: &[Sliding], positions: &[Size]) -> Result<Vec<Tensor>> {
+    let rank = kernel.len();
+    let grid: Shape = kernel.iter().map(|&taps| Size::from(taps)).chain(positions.iter().cloned()).collect();
+    let along = |(at, sliding): (usize, &Sliding)| {
+        let taps = arange(kernel[at])?
+            .mul(sliding.dilation as i64)?
+            .sub(sliding.pad_before as i64)?
+            .along_axis(at, 2 * rank)?;
+        let starts = arange(&positions[at])?.mul(sliding.stride as i64)?.along_axis(rank + at, 2 * rank)?;
+        taps.add(starts)?.broadcast_to(grid.clone())?.merge_axes(rank..2 * rank)?.merge_axes(0..rank)
+    };
+    axes.iter().enumerate().map(along).collect()
+}

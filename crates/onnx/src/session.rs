@@ -1,0 +1,308 @@
+//! Running a model whose weights are fixed.
+//!
+//! The first run traces the graph with a symbol for each open size, and compiles that. A graph that no one program can
+//! express, such as one on strings or whose ranks depend on data, is walked node by node.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use pelton_device::Host;
+use pelton_ir::{Bindings, DType, Result, Size, TensorType, ensure, error};
+use pelton_runtime::sync::lock;
+use pelton_tensor::executable::{Call, Executable};
+use pelton_tensor::mode::Mode;
+use pelton_tensor::{Handle, Tensor, trace};
+
+use crate::graph::{Constant, Dimension, Driver, Model, walk};
+use crate::value::{Element, Value};
+
+const MOST_PLANS: usize = 16;
+
+/// Ends the runs that were given it.
+#[derive(Clone, Default)]
+pub struct Stop(Arc<AtomicBool>);
+
+impl Stop {
+    pub fn set(&self, is_set: bool) {
+        self.0.store(is_set, Relaxed);
+    }
+
+    pub fn is_set(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+}
+
+/// One run, which its caller can stop, and which stops when its caller has gone.
+struct Run {
+    stop: Stop,
+    is_abandoned: AtomicBool,
+    most_threads: usize,
+}
+
+impl Host for Run {
+    fn call(
+        &self,
+        function: usize,
+        arguments: Vec<pelton_device::Value>,
+        results: &[TensorType],
+    ) -> Result<Vec<pelton_device::Value>> {
+        ().call(function, arguments, results)
+    }
+
+    fn may_go_on(&self) -> Result<()> {
+        ensure!(!self.stop.is_set() && !self.is_abandoned.load(Relaxed), Runtime, "the run was terminated");
+        Ok(())
+    }
+
+    fn most_threads(&self) -> usize {
+        self.most_threads
+    }
+}
+
+impl Driver for Run {
+    fn training(&self) -> Option<bool> {
+        None
+    }
+
+    /// Waiting here gives an error the name of its node.
+    fn check(&self, results: &[Value]) -> Result<()> {
+        results.iter().try_for_each(Value::wait)?;
+        pelton_runtime::sync::poll()?;
+        self.may_go_on()
+    }
+}
+
+/// What a plan needs of an input, apart from its sizes.
+#[derive(Clone, PartialEq)]
+enum Form {
+    Missing,
+    Absent,
+    /// Such an input most often picks a branch, and the branches differ in their shapes.
+    Flag(bool, usize),
+    Tensor(Element, usize),
+    Other,
+}
+
+impl Form {
+    fn of(value: &Option<Value>) -> Result<Self> {
+        Ok(match value {
+            None => Self::Missing,
+            Some(Value::Absent) => Self::Absent,
+            Some(Value::Tensor(x))
+                if x.dtype() == DType::Bool && x.rank() < 2 && x.shape().element_count() == Size::ONE =>
+            {
+                Self::Flag(x.item::<u8>()? != 0, x.rank())
+            }
+            Some(value @ (Value::Tensor(x) | Value::Codes(x, _))) => Self::Tensor(value.element()?, x.rank()),
+            Some(_) => Self::Other,
+        })
+    }
+}
+
+struct Plan {
+    forms: Vec<Form>,
+    /// Or why there is none.
+    program: Result<Arc<Program>>,
+}
+
+struct Program {
+    executable: Executable,
+    /// For the ports after those of the inputs.
+    hidden: Vec<Handle>,
+    /// The outputs, with stand-ins for their tensors.
+    outputs: Vec<Value>,
+}
+
+pub struct Options {
+    pub compiles: bool,
+    /// Of a compiled run.
+    pub most_threads: usize,
+    /// Values to use in place of the initializers with these names.
+    pub initializers: HashMap<String, Value>,
+}
+
+pub struct Session {
+    model: Arc<Model>,
+    options: Options,
+    /// The latest first.
+    plans: Mutex<Vec<Arc<Plan>>>,
+    compilations: AtomicUsize,
+    last_obstacle: Mutex<Option<String>>,
+}
+
+impl Session {
+    pub fn new(model: Arc<Model>, options: Options) -> Result<Self> {
+        model.check_runnable()?;
+        for constant in model.constants.iter().filter(|constant| constant.is_initializer) {
+            let (name, own) = (&constant.name, constant.value.describe());
+            let given = options.initializers.get(name).map_or(own.clone(), Value::describe);
+            ensure!(given == own, Value, "the initializer {name:?} is {own}, and cannot be replaced by {given}");
+        }
+        let (plans, compilations, last_obstacle) = Default::default();
+        Ok(Self { model, options, plans, compilations, last_obstacle })
+    }
+
+    /// How often it has traced the model.
+    pub fn compilations(&self) -> usize {
+        self.compilations.load(Relaxed)
+    }
+
+    /// Why the latest run went node by node, if it did.
+    pub fn obstacle(&self) -> Option<String> {
+        lock(&self.last_obstacle).clone()
+    }
+
+    /// The latest program, as text.
+    pub fn text(&self, optimized: bool) -> Result<Option<String>> {
+        let plans = lock(&self.plans).clone();
+        plans.iter().find_map(|plan| plan.program.as_ref().ok()).map(|it| it.executable.text(optimized)).transpose()
+    }
+
+    /// `feed` has an entry for each of the model's inputs. It returns when the outputs are ready.
+    pub fn run(&self, feed: Vec<Option<Value>>, stop: &Stop) -> Result<Vec<Value>> {
+        ensure!(
+            !trace::is_active(),
+            Unsupported,
+            "a session cannot run inside jit; pt.onnx.load gives a module that can"
+        );
+        self.model.check_feed(&feed)?;
+        let _mode = Mode { grad: false, autocast: None }.enter();
+        let run = Arc::new(Run {
+            stop: stop.clone(),
+            is_abandoned: AtomicBool::new(false),
+            most_threads: self.options.most_threads,
+        });
+        run.may_go_on()?;
+        let mut untraceable = None;
+        let obstacle = match self.run_compiled(&feed, &run, &mut untraceable) {
+            Ok(outputs) => {
+                *lock(&self.last_obstacle) = None;
+                return Ok(outputs);
+            }
+            Err(error) if error.host().is_some() || stop.is_set() => {
+                run.is_abandoned.store(true, Relaxed);
+                return Err(error);
+            }
+            Err(error) => error,
+        };
+        // If the inputs are at fault, this fails too, and names the node.
+        *lock(&self.last_obstacle) = Some(obstacle.to_string());
+        let has_empty = feed.iter().flatten().any(|value| value.shape().is_ok_and(|shape| shape.contains(&Size::ZERO)));
+        let outputs = walk(&self.model, self.constants(), feed, &*run)?;
+        // Only ordinary inputs on which the graph works show that no trace of it can be made.
+        if let Some(forms) = untraceable.filter(|_| !has_empty) {
+            self.remember(Plan { forms, program: Err(obstacle) });
+        }
+        Ok(outputs)
+    }
+
+    fn remember(&self, plan: Plan) {
+        let mut plans = lock(&self.plans);
+        plans.insert(0, Arc::new(plan));
+        plans.truncate(MOST_PLANS);
+    }
+
+    fn constants(&self) -> Vec<Value> {
+        let given =
+            |constant: &Constant| self.options.initializers.get(&constant.name).filter(|_| constant.is_initializer);
+        self.model.constants.iter().map(|constant| given(constant).unwrap_or(&constant.value).clone()).collect()
+    }
+
+    fn run_compiled(
+        &self,
+        feed: &[Option<Value>],
+        run: &Arc<Run>,
+        untraceable: &mut Option<Vec<Form>>,
+    ) -> Result<Vec<Value>> {
+        ensure!(self.options.compiles, Unsupported, "optimizations are turned off");
+        let forms = feed.iter().map(Form::of).collect::<Result<Vec<_>>>()?;
+        ensure!(!forms.contains(&Form::Other), Unsupported, "an input is a sequence or holds strings");
+        let arguments = feed.iter().zip(&forms).filter_map(|pair| match pair {
+            (Some(Value::Tensor(x) | Value::Codes(x, _)), Form::Tensor(..)) => Some(Handle::new(x.detach())),
+            _ => None,
+        });
+        let (arguments, known): (Vec<_>, _) = (arguments.collect(), lock(&self.plans).clone());
+        let mut obstacle = None;
+        for plan in known.iter().filter(|plan| plan.forms == forms) {
+            match &plan.program {
+                Ok(program) => {
+                    if let Some(outputs) = program.run(&arguments, run)? {
+                        return Ok(outputs);
+                    }
+                }
+                Err(error) => obstacle = Some(error.clone()),
+            }
+        }
+        obstacle.map_or(Ok(()), Err)?;
+
+        self.compilations.fetch_add(1, Relaxed);
+        let program = Arc::new(self.compile(feed, &forms, run).inspect_err(|_| *untraceable = Some(forms.clone()))?);
+        self.remember(Plan { forms, program: Ok(program.clone()) });
+        program.run(&arguments, run)?.ok_or_else(|| error!(Runtime, "the program does not suit its own example"))
+    }
+
+    fn compile(&self, feed: &[Option<Value>], forms: &[Form], run: &Run) -> Result<Program> {
+        let (mut outputs, mut argument_count, mut symbols) = (Vec::new(), 0, HashMap::new());
+        let (executable, mut handles) = trace::trace(|| {
+            let mut traced_feed = Vec::new();
+            for (position, ((port, given), form)) in self.model.inputs().iter().zip(feed).zip(forms).enumerate() {
+                let mut argument = |x: Tensor| {
+                    let names = size_names(position, port.ty.dimensions(), &x, &mut symbols);
+                    argument_count += 1;
+                    Ok(trace::argument(&Handle::new(x.detach()), &names)?.0.get())
+                };
+                traced_feed.push(match (given, form) {
+                    (Some(value), Form::Tensor(..)) => Some(value.map_tensors(&mut argument)?),
+                    (Some(Value::Tensor(flag)), _) => Some(trace::outside(|| flag.unshared())?.into()),
+                    _ => given.clone(),
+                });
+            }
+            outputs = walk(&self.model, self.constants(), traced_feed, run)?;
+            let mut results = Vec::new();
+            for output in &outputs {
+                output.map_tensors(&mut |x| {
+                    results.push(x.clone().into());
+                    Ok(x)
+                })?;
+            }
+            Ok(results)
+        })?;
+        Ok(Program { executable, hidden: handles.split_off(argument_count), outputs })
+    }
+}
+
+/// Sizes of one name share a symbol where they are equal now, and the others each get their own.
+fn size_names(
+    input: usize,
+    declared: Option<&[Dimension]>,
+    x: &Tensor,
+    symbols: &mut HashMap<String, Size>,
+) -> Vec<Option<String>> {
+    let name = |(axis, size): (usize, &Size)| match declared.and_then(|declared| declared.get(axis)) {
+        Some(Dimension::Fixed(_)) => None,
+        Some(Dimension::Named(name))
+            if name.starts_with(char::is_alphabetic)
+                && name != "None"
+                && symbols.entry(name.clone()).or_insert_with(|| size.clone()) == size =>
+        {
+            Some(name.clone())
+        }
+        _ => Some(format!("_{input}_{axis}")),
+    };
+    x.shape().iter().enumerate().map(name).collect()
+}
+
+impl Program {
+    /// None if it was traced for other sizes.
+    fn run(&self, arguments: &[Handle], run: &Arc<Run>) -> Result<Option<Vec<Value>>> {
+        let handles: Vec<_> = arguments.iter().chain(&self.hidden).cloned().collect();
+        let call =
+            Call { handles: &handles, integers: Bindings::new(), host: run.clone(), follows_tape: false, rerun: None };
+        let Ok((results, token)) = self.executable.call(call)? else { return Ok(None) };
+        token.wait()?;
+        let mut results = results.into_iter();
+        let mut next = |stand_in| Ok(results.next().unwrap_or(stand_in));
+        self.outputs.iter().map(|output| output.map_tensors(&mut next)).collect::<Result<_>>().map(Some)
+    }
+}

@@ -1,0 +1,148 @@
+//! A model whose float tensors are in handles, and so can be trained.
+
+mod contents;
+mod roles;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use pelton_ir::{DType, Result, ensure};
+use pelton_tensor::{Handle, Tensor, trace};
+
+pub use self::roles::Role;
+use self::roles::{Readers, Use};
+use crate::file::Saved;
+use crate::graph::{Driver, Id, Model, walk};
+use crate::value::Value;
+
+/// One of a file's float tensors.
+pub struct Weight {
+    /// Unique in the model.
+    pub name: String,
+    pub value: Tensor,
+    pub role: Role,
+    /// The names of the nodes that use it, and of those that only hand it on.
+    pub nodes: Vec<String>,
+    /// If it is the matrix of a product or the filters of a convolution, whether its first axis is taken for the outputs'.
+    pub has_outputs_first: Option<bool>,
+    constant: usize,
+    site: usize,
+    /// Whether more than one node reads it.
+    is_shared: bool,
+}
+
+/// What a weight is now. With an adapter, it stands for `handle + left @ right`.
+pub struct Current {
+    pub handle: Handle,
+    pub adapter: Option<[Tensor; 2]>,
+    /// A value to build into a trace. Passes can then see it, as they must see the exponent of a square.
+    pub fixed: Option<Tensor>,
+}
+
+pub struct Trainable {
+    model: Arc<Model>,
+    weights: Vec<Weight>,
+}
+
+impl Trainable {
+    pub fn new(model: Arc<Model>) -> Result<Self> {
+        let (readers, mut weights, mut names) = (Readers::new(&model), Vec::new(), HashSet::new());
+        for (position, constant) in model.constants.iter().enumerate() {
+            let (Value::Tensor(value), Some(site)) = (&constant.value, constant.site) else { continue };
+            if !value.dtype().is_float() {
+                continue;
+            }
+            // Subgraphs may each have a tensor of one name.
+            let mut name = constant.name.clone();
+            while name.is_empty() || !names.insert(name.clone()) {
+                name = format!("{name}#{position}");
+            }
+            let reached = readers.reached(constant.id);
+            let factor = reached.iter().find(|end| end.how == Use::Factor && end.is_whole && value.rank() >= 2);
+            weights.push(Weight {
+                name,
+                value: value.clone(),
+                role: trace::outside(|| readers.role(constant, value))?,
+                nodes: reached.iter().map(|end| end.node.name.clone()).filter(|name| !name.is_empty()).collect(),
+                has_outputs_first: factor.map(|end| end.input == 0 || end.node.op != "MatMul" || value.rank() > 2),
+                constant: position,
+                site,
+                is_shared: reached.len() > 1,
+            });
+        }
+        Ok(Self { model, weights })
+    }
+
+    pub fn weights(&self) -> &[Weight] {
+        &self.weights
+    }
+
+    fn values(&self, current: &[Current]) -> Result<Vec<Value>> {
+        ensure!(
+            current.len() == self.weights.len(),
+            Value,
+            "needs {} weights, not {}",
+            self.weights.len(),
+            current.len()
+        );
+        let value = |(weight, Current { handle, adapter, fixed }): (&Weight, &Current)| {
+            let base = fixed.clone().unwrap_or_else(|| handle.get());
+            let (name, shape, stored) = (&weight.name, base.shape(), weight.value.shape());
+            ensure!(shape == stored, Value, "the weight {name:?} has shape {shape}, but the graph needs {stored}");
+            Ok(adapter.clone().map_or_else(
+                || base.clone().into(),
+                |[left, right]| Value::Adapted { base: base.clone(), left, right },
+            ))
+        };
+        self.weights.iter().zip(current).map(value).collect()
+    }
+
+    /// `feed` has an entry for each of the model's inputs, and `current` for each weight.
+    pub fn forward(&self, feed: Vec<Option<Value>>, current: &[Current], is_training: bool) -> Result<Vec<Value>> {
+        self.model.check_feed(&feed)?;
+        let mut constants: Vec<_> = self.model.constants.iter().map(|constant| constant.value.clone()).collect();
+        self.weights.iter().zip(self.values(current)?).for_each(|(weight, value)| constants[weight.constant] = value);
+        walk(&self.model, constants, feed, &Step { trainable: self, current, is_training })
+    }
+
+    /// The file with these weights, each in the dtype that it had. See [`Saved`] for the rest.
+    pub fn saved(&self, current: &[Current], name: &str, external: Option<bool>) -> Result<Saved> {
+        let mut changed = HashMap::new();
+        for (weight, value) in self.weights.iter().zip(self.values(current)?) {
+            let value = match value {
+                Value::Adapted { base, left, right } if base.dtype() != DType::F64 => {
+                    Value::Adapted { base: base.astype(DType::F32)?, left, right }
+                }
+                value => value,
+            };
+            changed.insert(weight.site, value.tensor()?.detach().astype(weight.value.dtype())?);
+        }
+        self.model.file.saved(&changed, name, external)
+    }
+}
+
+struct Step<'a> {
+    trainable: &'a Trainable,
+    current: &'a [Current],
+    is_training: bool,
+}
+
+impl Driver for Step<'_> {
+    fn training(&self) -> Option<bool> {
+        Some(self.is_training)
+    }
+
+    fn check(&self, _: &[Value]) -> Result<()> {
+        Ok(pelton_runtime::sync::poll()?)
+    }
+
+    fn update(&self, constant: Id, value: &Tensor) -> Result<()> {
+        let Trainable { model, weights } = self.trainable;
+        let found =
+            weights.iter().zip(self.current).find(|(weight, _)| model.constants[weight.constant].id == constant);
+        let own = found.filter(|(weight, _)| !weight.is_shared).ok_or_else(|| {
+            pelton_ir::error!(Unsupported, "its running statistics are computed or shared with other nodes, and so cannot be updated; train it in eval() mode")
+        })?;
+        own.1.handle.data().assign(value)
+    }
+}

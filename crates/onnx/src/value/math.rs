@@ -1,0 +1,171 @@
+//! Short names for the tensor operations that operators are written in.
+
+use pelton_ir::{Axes, BinaryOp, CompareOp, DType, Reduction, Result, Shape, Size, Span, TensorType, UnaryOp, ensure};
+use pelton_tensor::{Operand, Tensor, ops};
+
+macro_rules! math {
+    ($($unary:ident: $u:ident),+; $($binary:ident: $b:ident),+; $($compare:ident: $c:ident),+) => {
+        pub trait Elementwise {
+            $(fn $unary(&self) -> Result<Tensor>;)+
+            $(fn $binary<'a>(&self, other: impl Into<Operand<'a>>) -> Result<Tensor>;)+
+            $(fn $compare<'a>(&self, other: impl Into<Operand<'a>>) -> Result<Tensor>;)+
+        }
+
+        impl Elementwise for Tensor {
+            $(fn $unary(&self) -> Result<Tensor> {
+                self.unary(UnaryOp::$u)
+            })+
+            $(fn $binary<'a>(&self, other: impl Into<Operand<'a>>) -> Result<Tensor> {
+                self.binary(BinaryOp::$b, other)
+            })+
+            $(fn $compare<'a>(&self, other: impl Into<Operand<'a>>) -> Result<Tensor> {
+                self.compare(CompareOp::$c, other)
+            })+
+        }
+    };
+}
+
+math! {
+    abs: Abs, not: Not, floor: Floor, ceil: Ceil, round: Round, sqrt: Sqrt, exp: Exp, expm1: Expm1, log: Log,
+    log1p: Log1p, sin: Sin, cos: Cos, tanh: Tanh;
+    floor_div: FloorDiv, rem: Rem, pow: Pow, maximum: Max, minimum: Min, and: And, or: Or, shl: Shl, shr: Shr;
+    eq: Eq, ne: Ne, lt: Lt, le: Le, gt: Gt, ge: Ge
+}
+
+pub trait Math {
+    fn clamp<'a>(&self, low: impl Into<Operand<'a>>, high: impl Into<Operand<'a>>) -> Result<Tensor>;
+    /// With this tensor as the condition.
+    fn choose<'a>(&self, if_true: impl Into<Operand<'a>>, if_false: impl Into<Operand<'a>>) -> Result<Tensor>;
+    /// `number - self`
+    fn subtracted_from<'a>(&self, number: impl Into<Operand<'a>>) -> Result<Tensor>;
+    fn reciprocal(&self) -> Result<Tensor>;
+    /// Half precision becomes float32, so that a formula of several steps rounds once.
+    fn widened(&self) -> Result<Tensor>;
+    /// Along one axis, which goes.
+    fn fold(&self, reduction: Reduction, axis: usize) -> Result<Tensor>;
+    fn unsqueeze(&self, axis: usize) -> Result<Tensor>;
+    fn flat(&self) -> Result<Tensor>;
+    /// The only element, with no axes.
+    fn scalar(&self) -> Result<Tensor>;
+    /// One position along an axis, which goes.
+    fn at(&self, axis: usize, position: impl Into<Size>) -> Result<Tensor>;
+    fn part(&self, axis: usize, start: impl Into<Size>, len: impl Into<Size>) -> Result<Tensor>;
+    /// A vector with axes of size 1 around it, so that it lies along `axis` of `rank`.
+    fn along_axis(&self, axis: usize, rank: usize) -> Result<Tensor>;
+    fn move_axis(&self, from: usize, to: usize) -> Result<Tensor>;
+    /// Replaces one axis by several.
+    fn split_axis(&self, axis: usize, sizes: &[Size]) -> Result<Tensor>;
+    /// Each position along an axis, so many times in a row.
+    fn repeat_each(&self, axis: usize, times: impl Into<Size>) -> Result<Tensor>;
+    /// Its sizes, if there are this many.
+    fn sizes<const RANK: usize>(&self, name: &str) -> Result<[Size; RANK]>;
+    fn check_rank_from(&self, least: usize, name: &str) -> Result<()>;
+}
+
+impl Math for Tensor {
+    fn clamp<'a>(&self, low: impl Into<Operand<'a>>, high: impl Into<Operand<'a>>) -> Result<Tensor> {
+        self.maximum(low)?.minimum(high)
+    }
+
+    fn choose<'a>(&self, if_true: impl Into<Operand<'a>>, if_false: impl Into<Operand<'a>>) -> Result<Tensor> {
+        self.select(if_true.into(), if_false.into())
+    }
+
+    fn subtracted_from<'a>(&self, number: impl Into<Operand<'a>>) -> Result<Tensor> {
+        ops::binary(BinaryOp::Sub, number.into(), self.into())
+    }
+
+    fn reciprocal(&self) -> Result<Tensor> {
+        ops::binary(BinaryOp::Div, 1.into(), self.into())
+    }
+
+    fn widened(&self) -> Result<Tensor> {
+        self.astype(self.dtype().widened())
+    }
+
+    fn fold(&self, reduction: Reduction, axis: usize) -> Result<Tensor> {
+        self.reduce(reduction, Axes::one(self.axis(axis as i64)?), false)
+    }
+
+    fn unsqueeze(&self, axis: usize) -> Result<Tensor> {
+        ensure!(axis <= self.rank(), Axis, "axis {axis} is out of range for shape {}", self.shape());
+        self.merge_axes(axis..axis)
+    }
+
+    fn flat(&self) -> Result<Tensor> {
+        self.merge_axes(0..self.rank())
+    }
+
+    fn scalar(&self) -> Result<Tensor> {
+        self.reshape(Shape::default())
+    }
+
+    fn at(&self, axis: usize, position: impl Into<Size>) -> Result<Tensor> {
+        self.part(axis, position, Size::ONE)?.reshape(self.shape().reduced(Axes::one(axis), false))
+    }
+
+    fn part(&self, axis: usize, start: impl Into<Size>, len: impl Into<Size>) -> Result<Tensor> {
+        self.narrow(self.axis(axis as i64)?, Span::new(start, len))
+    }
+
+    fn along_axis(&self, axis: usize, rank: usize) -> Result<Tensor> {
+        self.reshape(
+            (0..rank).map(|at| if at == axis { self.shape().element_count() } else { Size::ONE }).collect::<Shape>(),
+        )
+    }
+
+    fn move_axis(&self, from: usize, to: usize) -> Result<Tensor> {
+        let mut order: Vec<_> = (0..self.rank()).collect();
+        order.remove(self.axis(from as i64)?);
+        order.insert(self.axis(to as i64)?, from);
+        self.permute(&order)
+    }
+
+    fn split_axis(&self, axis: usize, sizes: &[Size]) -> Result<Tensor> {
+        let (shape, axis) = (self.shape(), self.axis(axis as i64)?);
+        self.reshape(shape[..axis].iter().chain(sizes).chain(&shape[axis + 1..]).collect::<Shape>())
+    }
+
+    fn repeat_each(&self, axis: usize, times: impl Into<Size>) -> Result<Tensor> {
+        let spread = self.unsqueeze(axis + 1)?;
+        spread.broadcast_to(spread.shape().with(axis + 1, times.into()))?.merge_axes(axis..axis + 2)
+    }
+
+    fn sizes<const RANK: usize>(&self, name: &str) -> Result<[Size; RANK]> {
+        ensure!(self.rank() == RANK, Value, "{name} must have {RANK} dimensions, not shape {}", self.shape());
+        Ok(std::array::from_fn(|axis| self.shape()[axis].clone()))
+    }
+
+    fn check_rank_from(&self, least: usize, name: &str) -> Result<()> {
+        ensure!(
+            self.rank() >= least,
+            Value,
+            "{name} must have at least {least} dimensions, not shape {}",
+            self.shape()
+        );
+        Ok(())
+    }
+}
+
+pub fn integer(value: impl Into<Size>) -> Result<Tensor> {
+    Tensor::full(TensorType::scalar(DType::I64), value.into())
+}
+
+pub fn zeros(dtype: DType, shape: impl Into<Shape>) -> Result<Tensor> {
+    Tensor::full(TensorType::new(dtype, shape), 0)
+}
+
+pub fn arange(len: impl Into<Size>) -> Result<Tensor> {
+    Tensor::arange(len.into())
+}
+
+pub fn stack(parts: &[Tensor], axis: usize) -> Result<Tensor> {
+    ops::concat(&parts.iter().map(|part| part.unsqueeze(axis)).collect::<Result<Vec<_>>>()?, axis as i64)
+}
+
+/// Counts a negative axis from the end.
+pub fn axis_among(axis: i64, rank: usize) -> Result<usize> {
+    let count = rank as i64;
+    ensure!((-count..count).contains(&axis), Axis, "axis {axis} is out of range for {rank} dimensions");
+    Ok(axis.rem_euclid(count) as usize)
+}

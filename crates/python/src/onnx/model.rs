@@ -1,0 +1,93 @@
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use pelton_onnx::{Dimension, File, Model, Port, ValueType};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::error::Result;
+
+#[pyclass(frozen, module = "pelton._core")]
+pub struct OnnxModel(pub Arc<Model>);
+
+#[derive(IntoPyObject)]
+enum PyDimension {
+    Fixed(i64),
+    Named(Option<String>),
+}
+
+/// The name, the type as ONNX writes it, the declared shape, and whether there is a default.
+type Description = (String, String, Option<Vec<PyDimension>>, bool);
+
+fn describe(port: &Port) -> Description {
+    let dimension = |dimension: &Dimension| match dimension {
+        Dimension::Fixed(len) => PyDimension::Fixed(*len),
+        Dimension::Named(name) => PyDimension::Named(Some(name.clone())),
+        Dimension::Unknown => PyDimension::Named(None),
+    };
+    let shape = ValueType::dimensions(&port.ty).map(|dimensions| dimensions.iter().map(dimension).collect());
+    (port.name.clone(), port.ty.to_string(), shape, port.has_default)
+}
+
+impl OnnxModel {
+    fn of(file: pelton_ir::Result<File>, outputs: Option<Vec<String>>) -> Result<Self> {
+        Ok(Self(Arc::new(Model::new(Arc::new(file?), outputs.as_deref())?)))
+    }
+}
+
+#[pymethods]
+impl OnnxModel {
+    #[staticmethod]
+    #[pyo3(signature = (path, outputs, /))]
+    fn open(path: PathBuf, outputs: Option<Vec<String>>) -> Result<Self> {
+        Self::of(File::open(&path), outputs)
+    }
+
+    #[staticmethod]
+    #[pyo3(signature = (data, folder, outputs, /))]
+    fn from_bytes(data: &[u8], folder: Option<PathBuf>, outputs: Option<Vec<String>>) -> Result<Self> {
+        Self::of(File::from_bytes(data.into(), folder.as_deref()), outputs)
+    }
+
+    /// With its external data inside.
+    fn to_bytes(&self) -> Result<Vec<u8>> {
+        Ok(self.0.file().saved(&HashMap::new(), "", Some(false))?.model)
+    }
+
+    fn check_runnable(&self) -> Result<()> {
+        Ok(self.0.check_runnable()?)
+    }
+
+    #[getter]
+    fn inputs(&self) -> Vec<Description> {
+        self.0.inputs().iter().map(describe).collect()
+    }
+
+    #[getter]
+    fn outputs(&self) -> Vec<Description> {
+        self.0.outputs().iter().map(describe).collect()
+    }
+
+    #[getter]
+    fn inner_values(&self) -> Vec<(&str, &str, &str)> {
+        self.0.inner_values().collect()
+    }
+
+    /// Each reason with its node.
+    #[getter]
+    fn problems(&self) -> Vec<(&str, &str)> {
+        self.0.problems().iter().map(|problem| (&*problem.reason, &*problem.node)).collect()
+    }
+
+    #[getter]
+    fn metadata<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let (about, entries) = (self.0.file().metadata(), PyDict::new(py));
+        macro_rules! copy {
+            ($($field:ident),+) => { $(entries.set_item(stringify!($field), about.$field)?;)+ };
+        }
+        copy!(ir_version, opsets, producer_name, producer_version, domain, version, description);
+        copy!(graph_name, graph_description, custom);
+        Ok(entries)
+    }
+}

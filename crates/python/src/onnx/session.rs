@@ -1,0 +1,78 @@
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use pelton_onnx::{Model, Options, Session, Stop};
+use pyo3::prelude::*;
+
+use super::model::OnnxModel;
+use super::value::{all_to_python, feed, from_python};
+use crate::arguments::Object;
+use crate::error::Result;
+
+#[pyclass(frozen, module = "pelton._core")]
+#[derive(Default)]
+pub struct OnnxStop(Stop);
+
+#[pymethods]
+impl OnnxStop {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    #[getter]
+    fn is_set(&self) -> bool {
+        self.0.is_set()
+    }
+
+    #[setter]
+    fn set_is_set(&self, is_set: bool) {
+        self.0.set(is_set);
+    }
+}
+
+#[pyclass(frozen, module = "pelton._core")]
+pub struct OnnxSession(Session, Arc<Model>);
+
+#[pymethods]
+impl OnnxSession {
+    #[new]
+    #[pyo3(signature = (model, compiles, threads, initializers, /))]
+    fn new(
+        model: &OnnxModel,
+        compiles: bool,
+        threads: Option<usize>,
+        initializers: HashMap<String, Object<'_>>,
+    ) -> Result<Self> {
+        let own =
+            |(name, value): (String, Object<'_>)| Ok((name, from_python(&value)?.map_tensors(&mut |x| x.unshared())?));
+        let initializers = initializers.into_iter().map(own).collect::<Result<_>>()?;
+        let options = Options { compiles, most_threads: threads.unwrap_or(usize::MAX), initializers };
+        Ok(Self(Session::new(model.0.clone(), options)?, model.0.clone()))
+    }
+
+    #[pyo3(signature = (given, stop, /))]
+    fn run<'py>(
+        &self,
+        py: Python<'py>,
+        given: HashMap<usize, Object<'py>>,
+        stop: &OnnxStop,
+    ) -> Result<Vec<Object<'py>>> {
+        all_to_python(py, &self.0.run(feed(&self.1, given)?, &stop.0)?)
+    }
+
+    #[getter]
+    fn compilations(&self) -> usize {
+        self.0.compilations()
+    }
+
+    #[getter]
+    fn obstacle(&self) -> Option<String> {
+        self.0.obstacle()
+    }
+
+    #[pyo3(signature = (optimized, /))]
+    fn text(&self, optimized: bool) -> Result<Option<String>> {
+        Ok(self.0.text(optimized)?)
+    }
+}

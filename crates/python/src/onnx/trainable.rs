@@ -1,0 +1,111 @@
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use pelton_onnx::{Current, Model, Saved, Trainable, Value, Weight};
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use super::model::OnnxModel;
+use super::value::{all_to_python, feed};
+use crate::arguments::{Object, TensorArg};
+use crate::autograd::same;
+use crate::error::Result;
+use crate::tensor::PyTensor;
+
+#[pyclass(frozen, module = "pelton._core")]
+pub struct OnnxTrainable(Trainable, Arc<Model>);
+
+/// The tensors of the weights, and by position the factors of adapters and the values to build into a trace.
+#[derive(FromPyObject)]
+struct State<'py>(Vec<Bound<'py, PyTensor>>, HashMap<usize, (TensorArg, TensorArg)>, HashMap<usize, TensorArg>);
+
+impl State<'_> {
+    fn current(self) -> Vec<Current> {
+        let Self(tensors, mut adapters, mut fixed) = self;
+        let current = |(position, tensor): (usize, &Bound<'_, PyTensor>)| Current {
+            handle: tensor.get().0.clone(),
+            adapter: adapters.remove(&position).map(|(left, right)| [left.0, right.0]),
+            fixed: fixed.remove(&position).map(|value| value.0),
+        };
+        tensors.iter().enumerate().map(current).collect()
+    }
+}
+
+/// The name, the stored value, the role, the names of its nodes, and `Weight::has_outputs_first`.
+type Description = (String, PyTensor, &'static str, Vec<String>, Option<bool>);
+
+#[pymethods]
+impl OnnxTrainable {
+    #[new]
+    #[pyo3(signature = (model, /))]
+    fn new(model: &OnnxModel) -> Result<Self> {
+        Ok(Self(Trainable::new(model.0.clone())?, model.0.clone()))
+    }
+
+    fn weights(&self) -> Vec<Description> {
+        let describe = |Weight { name, value, role, nodes, has_outputs_first, .. }: &Weight| {
+            (name.clone(), same(value.clone()), role.name(), nodes.clone(), *has_outputs_first)
+        };
+        self.0.weights().iter().map(describe).collect()
+    }
+
+    /// Narrow types come out as their numbers.
+    #[pyo3(signature = (given, state, training, /))]
+    fn forward<'py>(
+        &self,
+        py: Python<'py>,
+        given: HashMap<usize, Object<'py>>,
+        state: State<'py>,
+        training: bool,
+    ) -> Result<Vec<Object<'py>>> {
+        let outputs = self.0.forward(feed(&self.1, given)?, &state.current(), training)?;
+        let decoded =
+            |value: Value| if let Value::Codes(..) = value { value.numbers().map(Value::Tensor) } else { Ok(value) };
+        all_to_python(py, &outputs.into_iter().map(decoded).collect::<pelton_ir::Result<Vec<_>>>()?)
+    }
+
+    #[pyo3(signature = (state, name, external, /))]
+    fn saved(&self, state: State<'_>, name: &str, external: Option<bool>) -> Result<OnnxSaved> {
+        Ok(OnnxSaved(self.0.saved(&state.current(), name, external)?))
+    }
+
+    /// The same for as long as these tensors keep their values and stay off the tape.
+    #[staticmethod]
+    #[pyo3(signature = (tensors, /))]
+    fn summary(tensors: Vec<TensorArg>) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        for tensor in &tensors {
+            bytes.extend([tensor.requires_grad().into(), tensor.dtype() as u8]);
+            let start = bytes.len();
+            bytes.resize(start + tensor.ty().known_bytes(), 0);
+            tensor.read_into(&mut bytes[start..])?;
+        }
+        Ok(bytes)
+    }
+}
+
+/// A model's bytes, ready to be written.
+#[pyclass(frozen, module = "pelton._core")]
+pub struct OnnxSaved(pub Saved);
+
+fn write_in_pieces(write: &Object<'_>, bytes: &[u8]) -> PyResult<()> {
+    bytes.chunks(1 << 24).try_for_each(|piece| write.call1((PyBytes::new(write.py(), piece),)).map(drop))
+}
+
+#[pymethods]
+impl OnnxSaved {
+    #[getter]
+    fn data_name(&self) -> Option<&str> {
+        self.0.data.as_ref().map(|(name, _)| &**name)
+    }
+
+    #[pyo3(signature = (write, /))]
+    fn write_model(&self, write: &Object<'_>) -> PyResult<()> {
+        write_in_pieces(write, &self.0.model)
+    }
+
+    #[pyo3(signature = (write, /))]
+    fn write_data(&self, write: &Object<'_>) -> PyResult<()> {
+        self.0.data.iter().flat_map(|(_, pieces)| pieces).try_for_each(|piece| write_in_pieces(write, piece))
+    }
+}

@@ -1,0 +1,32 @@
+"""ONNX models: run them through ONNX Runtime's interface, or load them as modules and train them."""
+
+from pelton.onnx import backend
+from pelton.onnx._binding import IOBinding, OrtDevice, OrtValue
+from pelton.onnx._install import install_as_onnxruntime
+from pelton.onnx._module import OnnxModule, load
+from pelton.onnx._options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
+from pelton.onnx._ports import NodeArg
+from pelton.onnx._providers import get_all_providers, get_available_providers, get_device
+from pelton.onnx._session import InferenceSession, ModelMetadata, supported_operators
+
+__all__ = [
+    "ExecutionMode",
+    "ExecutionOrder",
+    "GraphOptimizationLevel",
+    "IOBinding",
+    "InferenceSession",
+    "ModelMetadata",
+    "NodeArg",
+    "OnnxModule",
+    "OrtDevice",
+    "OrtValue",
+    "RunOptions",
+    "SessionOptions",
+    "backend",
+    "get_all_providers",
+    "get_available_providers",
+    "get_device",
+    "install_as_onnxruntime",
+    "load",
+    "supported_operators",
+]

@@ -1,0 +1,236 @@
+"""Values in the caller's own memory, and binding them to a session."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pelton._core import Tensor
+from pelton.errors import DTypeError, ExecutionError, InvalidValueError
+from pelton.onnx import _values
+from pelton.onnx._providers import check_device
+
+if TYPE_CHECKING:
+    from pelton.onnx._session import InferenceSession
+
+
+@dataclass(frozen=True)
+class OrtDevice:
+    """Where a value is."""
+
+    _type: str = "cpu"
+    _id: int = 0
+
+    @classmethod
+    def make(cls, ort_device_name: str, device_id: int, vendor_id: int = -1) -> Self:
+        check_device(ort_device_name, device_id)
+        return cls()
+
+    def device_id(self) -> int:
+        return self._id
+
+    def device_type(self) -> int:
+        return 0
+
+
+def _dtype(element_type: Any) -> np.dtype[Any]:
+    """Of a NumPy type, or of ONNX's number for one."""
+    names = {code: name for name, code in _values.CODES.items()}
+    try:
+        return _values.numpy_dtype(names[element_type]) if isinstance(element_type, int) else np.dtype(element_type)
+    except (KeyError, TypeError):
+        raise DTypeError(f"{element_type!r} is not an element type") from None
+
+
+class OrtValue:
+    """A tensor, a sequence or an empty optional. One that is made of a NumPy array is that array's own memory."""
+
+    def __init__(self, data: NDArray[Any] | list[Any] | None) -> None:
+        self._data = data
+
+    @classmethod
+    def ortvalue_from_numpy(
+        cls, numpy_obj: NDArray[Any], device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+    ) -> Self:
+        check_device(device_type, device_id)
+        return cls(_values.as_array(numpy_obj, "the value"))
+
+    @classmethod
+    def ortvalue_from_numpy_with_onnx_type(cls, data: NDArray[Any], onnx_element_type: int) -> Self:
+        """Reads the array's bits as another element type of the same width."""
+        if (dtype := _dtype(onnx_element_type)).itemsize != data.dtype.itemsize:
+            raise DTypeError(f"the bits of {data.dtype} cannot be read as {dtype}")
+        return cls(data.view(dtype))
+
+    @classmethod
+    def ortvalue_from_shape_and_type(
+        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+    ) -> Self:
+        check_device(device_type, device_id)
+        return cls(np.zeros(shape, _dtype(element_type)))
+
+    @classmethod
+    def from_dlpack(cls, data: Any) -> Self:
+        return cls(np.from_dlpack(data))
+
+    def numpy(self) -> NDArray[Any]:
+        """The value's own memory."""
+        if not isinstance(self._data, np.ndarray):
+            raise ExecutionError(f"this OrtValue is {'empty' if self._data is None else 'a sequence'}, not a tensor")
+        return self._data
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self.numpy(), dtype) if copy else np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self.numpy().__dlpack_device__()
+
+    def update_inplace(self, data: Any) -> None:
+        """Copies an array of the same shape and type into the value."""
+        own, given = self.numpy(), np.asarray(data)
+        if (given.shape, given.dtype) != (own.shape, own.dtype):
+            raise InvalidValueError(f"{given.dtype}{given.shape} cannot replace {own.dtype}{own.shape}")
+        own[...] = given
+
+    def data_ptr(self) -> int:
+        return self.numpy().ctypes.data
+
+    def device_name(self) -> str:
+        return "cpu"
+
+    def shape(self) -> list[int]:
+        return list(self.numpy().shape)
+
+    def element_type(self) -> int:
+        return _values.CODES[_values.element_name(self.numpy().dtype)]
+
+    def data_type(self) -> str:
+        if isinstance(self._data, list):
+            return f"seq({OrtValue(self._data[0]).data_type() if self._data else 'unknown'})"
+        return f"tensor({_values.ONNX_NAMES[_values.element_name(self.numpy().dtype)]})"
+
+    def tensor_size_in_bytes(self) -> int:
+        return self.numpy().nbytes
+
+    def has_value(self) -> bool:
+        return self._data is not None
+
+    def is_tensor(self) -> bool:
+        return isinstance(self._data, np.ndarray)
+
+    def is_tensor_sequence(self) -> bool:
+        return isinstance(self._data, list)
+
+    def is_sparse_tensor(self) -> bool:
+        return False
+
+
+def unwrapped(value: Any) -> Any:
+    return value._data if isinstance(value, OrtValue) else value
+
+
+def _at_address(address: int, element_type: Any, shape: Sequence[int]) -> NDArray[Any]:
+    dtype, count = _dtype(element_type), math.prod(shape)
+    if dtype.hasobject or min(shape, default=0) < 0 or (count > 0 and not address):
+        raise InvalidValueError(f"a buffer of {dtype} with shape {tuple(shape)} at address {address} cannot be bound")
+    if count == 0:
+        return np.empty(shape, dtype)
+    memory = (ctypes.c_byte * (count * dtype.itemsize)).from_address(address)
+    return np.frombuffer(memoryview(memory), dtype).reshape(shape)
+
+
+class IOBinding:
+    """Inputs that each run reads where they lie, and the places where it leaves its outputs."""
+
+    def __init__(self, session: "InferenceSession") -> None:
+        self._session = session
+        self._inputs: dict[str, Any] = {}
+        # None where each run makes a new value.
+        self._targets: dict[str, OrtValue | None] = {}
+        self._results: list[OrtValue] | None = None
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: NDArray[Any]) -> None:
+        self._session._inputs.feed({name: None}, lambda *_: None)
+        self._inputs[name] = arr_on_cpu
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        self.bind_cpu_input(name, unwrapped(ortvalue))
+
+    def bind_input(
+        self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
+    ) -> None:
+        """The caller keeps the buffer alive."""
+        check_device(device_type, device_id)
+        self.bind_cpu_input(name, _at_address(buffer_ptr, element_type, shape))
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: Any = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        """Without a buffer, each run makes a new value."""
+        check_device(device_type, device_id)
+        if buffer_ptr is None:
+            self._bind_target(name, None)
+        elif element_type is None or shape is None:
+            raise InvalidValueError(f"the buffer for the output {name!r} needs an element_type and a shape")
+        else:
+            self._bind_target(name, OrtValue(_at_address(buffer_ptr, element_type, shape)))
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        if not ortvalue.numpy().flags.writeable:
+            raise InvalidValueError(f"the value for the output {name!r} is read-only")
+        self._bind_target(name, ortvalue)
+
+    def _bind_target(self, name: str, target: OrtValue | None) -> None:
+        self._session._output_positions([name])
+        self._targets[name] = target
+
+    def _deliver(self, values: list[Any]) -> None:
+        """Writes all of the outputs, or none."""
+        bound = list(zip(self._targets, self._targets.values(), values, strict=True))
+        for name, target, value in bound:
+            if target is not None:
+                has = _values.element_name(target.numpy().dtype), target.numpy().shape
+                needs = _values.describe(value) if isinstance(value, tuple | Tensor) else ("no tensor", "")
+                if has != needs:
+                    problem = f"the output {name!r} is {needs[0]}{needs[1]}, but its buffer is {has[0]}{has[1]}"
+                    raise InvalidValueError(problem)
+        self._results = [target or OrtValue(_values.to_numpy(value)) for _, target, value in bound]
+        for _, target, value in bound:
+            if target is not None:
+                _values.read_into(value, target.numpy())
+
+    def get_outputs(self) -> list[OrtValue]:
+        """Of the latest run, in the order in which they were bound."""
+        results = self._results or [target for target in self._targets.values() if target is not None]
+        if len(results) != len(self._targets):
+            raise ExecutionError("the outputs are not there until run_with_iobinding has run")
+        return list(results)
+
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        return [output.numpy().copy() if output.is_tensor() else output._data for output in self.get_outputs()]
+
+    def clear_binding_inputs(self) -> None:
+        self._inputs.clear()
+
+    def clear_binding_outputs(self) -> None:
+        self._targets.clear()
+        self._results = None
+
+    def synchronize_inputs(self) -> None:
+        """Nothing is pending between runs."""
+
+    def synchronize_outputs(self) -> None:
+        """Nothing is pending between runs."""

@@ -1,0 +1,41 @@
+"""The part of a loaded model that never changes: its graph, and what is known of each weight."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pelton import _core
+from pelton._core import DType
+from pelton.onnx._ports import Inputs
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    role: str
+    stored_dtype: DType
+    nodes: tuple[str, ...]
+    # None unless it is the matrix of a product or the filters of a convolution.
+    has_outputs_first: bool | None
+
+
+class Graph:
+    def __init__(self, model: _core.OnnxModel, outputs: list[str] | None) -> None:
+        self._model, self._outputs = model, outputs
+        self.trainable = _core.OnnxTrainable(model)
+        self.inputs = Inputs(model.inputs)
+        self.output_names = [name for name, *_ in model.outputs]
+        self.weights = [
+            Weight(name, role, value.dtype, tuple(nodes), has_outputs_first)
+            for name, value, role, nodes, has_outputs_first in self.trainable.weights()
+        ]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self._model.to_bytes(), self._outputs)
+
+
+def _restore(data: bytes, outputs: list[str] | None) -> Graph:
+    """Pickles name this function, so it must stay where it is."""
+    return Graph(_core.OnnxModel.from_bytes(data, None, outputs), outputs)

@@ -1,0 +1,228 @@
+"""An ONNX model as a module that trains."""
+
+import math
+import os
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import pelton as pt
+from pelton import _core, _files
+from pelton._core import DType, Tensor
+from pelton._jit import session
+from pelton.errors import DTypeError, InvalidValueError
+from pelton.nn import Module, Parameter
+from pelton.onnx import _values
+from pelton.onnx._graph import Graph, Weight
+from pelton.onnx._storage import Source, open_model, write_model
+
+# Scalars and settings of up to so many elements are built into a trace.
+_MOST_FIXED_ELEMENTS = 16
+_ADAPTER = (".lora_A", ".lora_B")
+
+
+def load(path_or_bytes: Source, outputs: str | Sequence[str] | None = None) -> "OnnxModule":
+    """A model as a module in eval mode, which trains eagerly and under `jit`.
+
+    `outputs` may name any of the graph's values. The module then holds only what it takes to compute those.
+    """
+    names = None if outputs is None else [outputs] if isinstance(outputs, str) else list(outputs)
+    if names is not None and not (names and all(isinstance(name, str) for name in names)):
+        raise InvalidValueError(f"load: outputs must name at least one value, not {outputs!r}")
+    return OnnxModule(Graph(open_model(path_or_bytes, names), names))
+
+
+class OnnxModule(Module):
+    """What `load` returns. Its parameters and buffers are the file's float tensors, under the file's names.
+
+    A pattern is a glob. It matches a weight by its name, or by the name of a node that uses it.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self._graph = graph
+        # By the position of the weight, the factor on its adapter.
+        self._scales: dict[int, float] = {}
+        self._keys: tuple[str, ...] = ()
+        keys = []
+        for name, value, role, *_ in graph.trainable.weights():
+            while hasattr(self, name) or name.startswith("__") or name.endswith(("_extra_state", *_ADAPTER)):
+                name = f"onnx::{name}:"
+            self._set_member(name, *((Parameter(value), "parameter") if role == "parameter" else (value, "buffer")))
+            keys.append(name)
+        self._keys = tuple(keys)
+        self.eval()
+
+    @property
+    def input_names(self) -> list[str]:
+        """The inputs that can be given by position, in order."""
+        return self._graph.inputs.names()
+
+    @property
+    def output_names(self) -> list[str]:
+        """The outputs, in order."""
+        return list(self._graph.output_names)
+
+    def forward(self, /, *inputs: Any, **inputs_by_name: Any) -> Any:
+        """A Tensor, or a tuple where there are several outputs. A sequence is a list, and strings are NumPy's."""
+        names = self.input_names
+        if len(inputs) > len(names):
+            raise DTypeError(f"the model takes the inputs {names}, but was given {len(inputs)}")
+        given = dict(zip(names, inputs, strict=False))
+        if twice := given.keys() & inputs_by_name.keys():
+            raise DTypeError(f"the inputs {sorted(twice)} were given both by position and by name")
+        feed = self._graph.inputs.feed(given | inputs_by_name, self._as_input)
+        outputs = self._graph.trainable.forward(feed, self._state(), self.training)
+        outputs = [_values.to_numpy(output) if isinstance(output, tuple) else output for output in outputs]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _as_input(self, data: Any, element: str | None, subject: str) -> Any:
+        if not isinstance(data, Tensor) or (element is not None and element not in _core.DTYPES):
+            array = _values.as_array(data, subject)
+            array = array if element is None else _values.converted(array, element, subject)
+            if not isinstance(data := _values.from_array(array, subject, False), Tensor):
+                return data
+        dtype = data.dtype if element is None else self._precision(_core.DTYPES[element])
+        result = data.astype(dtype) if data.dtype != dtype else data
+        if dtype.is_floating_point or result is data:
+            return result
+        is_kept = (result.astype(data.dtype) == data) & (
+            (result.astype(pt.float32) < 0) == (data.astype(pt.float32) < 0)
+        )
+        return _core.require(result, is_kept, f"{subject} has a value that {dtype.name} cannot hold")
+
+    def _precision(self, stored: DType) -> DType:
+        """What `to` has made of the file's floats of this dtype."""
+        alike = (key for key, weight in self._weights() if weight.stored_dtype == stored)
+        return next((getattr(self, key).dtype for key in alike), stored)
+
+    def _weights(self) -> Iterable[tuple[str, Weight]]:
+        return zip(self._keys, self._graph.weights, strict=True)
+
+    def _state(self) -> tuple[list[Tensor], dict[int, tuple[Tensor, Tensor]], dict[int, Tensor]]:
+        tensors = [getattr(self, key) for key in self._keys]
+        adapters = {}
+        for position, scale in self._scales.items():
+            down, up = (getattr(self, self._keys[position] + suffix) for suffix in _ADAPTER)
+            has_outputs_first = self._graph.weights[position].has_outputs_first
+            adapters[position] = (up * scale, down) if has_outputs_first else (down.T, up.T * scale)
+        return tensors, adapters, self._fixed(tensors)
+
+    def _fixed(self, tensors: list[Tensor]) -> dict[int, Tensor]:
+        """In a trace, the present values of the small buffers, with a guard that they stay so."""
+        tracing = session.active()
+        if tracing is None:
+            return {}
+        unused = {
+            position: tensor
+            for position, (tensor, weight) in enumerate(zip(tensors, self._graph.weights, strict=True))
+            if weight.role in ("scalar", "setting") and _core.trace_position(tensor) is None
+        }
+
+        def present_values() -> dict[int, Tensor]:
+            return {
+                position: _core.snapshot(tensor)
+                for position, tensor in unused.items()
+                if not tensor.requires_grad and tensor.is_ready() and tensor.size <= _MOST_FIXED_ELEMENTS
+            }
+
+        fixed = _core.outside_trace(present_values)
+        keys, entries = [self._keys[position] for position in fixed], vars(self)
+
+        def summary() -> bytes:
+            return _core.OnnxTrainable.summary([entries[key] for key in keys])
+
+        tracing.guards.append((summary, _core.outside_trace(summary), "a scalar of the ONNX model"))
+        return fixed
+
+    def _member_at(self, path: str, role: Any) -> Any:
+        """The file's names may have dots."""
+        return getattr(self, path) if self._roles.get(path) == role else super()._member_at(path, role)
+
+    # Choosing what trains.
+
+    def _matching(self, pattern: str, role: str) -> list[str]:
+        if not isinstance(pattern, str):
+            raise DTypeError(f"a pattern is a string such as 'encoder.*', not {type(pattern).__name__}")
+        return [
+            own
+            for key, weight in self._weights()
+            for own in (key, *(key + suffix for suffix in _ADAPTER))
+            if self._roles.get(own) == role
+            and any(name == pattern or fnmatchcase(name, pattern) for name in (own, weight.name, *weight.nodes))
+        ]
+
+    def _refuse(self, operation: str, what: str, pattern: str) -> InvalidValueError:
+        some = [name for name, _ in self.named_parameters()][:5]
+        return InvalidValueError(
+            f"{operation}: no {what} matches {pattern!r}, by its name or that of a node that uses it; "
+            f"the first are {some}, and `pelton inspect` lists all"
+        )
+
+    def freeze(self, glob: str = "*") -> list[str]:
+        """Stops the matching parameters from training, and gives their names."""
+        if not (names := self._matching(glob, "parameter")):
+            raise self._refuse("freeze", "parameter", glob)
+        for name in names:
+            getattr(self, name).requires_grad_(False).grad = None
+        return names
+
+    def unfreeze(self, glob: str = "*") -> list[str]:
+        """Lets the matching parameters train, and gives their names.
+
+        A pattern that matches only buffers, or is the name of one, makes parameters of them.
+        """
+        names, buffers = self._matching(glob, "parameter"), self._matching(glob, "buffer")
+        promoted = [name for name in buffers if name == glob] or ([] if names else buffers)
+        if not names and not promoted:
+            raise self._refuse("unfreeze", "weight", glob)
+        for name in promoted:
+            self._set_member(name, Parameter(getattr(self, name)), "parameter")
+        for name in names:
+            getattr(self, name).requires_grad_(True)
+        return names + promoted
+
+    def add_lora(self, rank: int, alpha: float | None = None, match: str = "*") -> list[str]:
+        """Gives each matching matrix or filter bank a low-rank update, scaled by `alpha / rank`, and gives their names.
+
+        From then on only such updates train. `alpha` is `rank` by default. The results do not change until they do.
+        """
+        if isinstance(rank, bool) or not isinstance(rank, int) or rank < 1:
+            raise InvalidValueError(f"add_lora: the rank must be a whole number above 0, not {rank!r}")
+        if alpha is not None and not (isinstance(alpha, int | float) and math.isfinite(alpha)):
+            raise InvalidValueError(f"add_lora: alpha must be a finite number, not {alpha!r}")
+        matched = set(self._matching(match, "parameter"))
+        chosen = {
+            position: (key, weight)
+            for position, (key, weight) in enumerate(self._weights())
+            if key in matched and weight.has_outputs_first is not None and position not in self._scales
+        }
+        if not chosen:
+            raise self._refuse("add_lora", "matrix or filter bank that has no adapter yet", match)
+        for key in self._keys:
+            if self._roles[key] == "parameter":
+                getattr(self, key).requires_grad_(False).grad = None
+        for position, (key, weight) in chosen.items():
+            base = getattr(self, key)
+            rows, columns = base.shape[0], math.prod(base.shape[1:])
+            outputs, inputs = (rows, columns) if weight.has_outputs_first else (columns, rows)
+            down = (pt.rand(rank, inputs, dtype=base.dtype) * 2 - 1) / math.sqrt(max(inputs, 1))
+            for suffix, value in zip(_ADAPTER, (down, pt.zeros((outputs, rank), dtype=base.dtype)), strict=True):
+                self._set_member(key + suffix, Parameter(value), "parameter")
+            self._scales = self._scales | {position: 1.0 if alpha is None else alpha / rank}
+        return [key for key, _ in chosen.values()]
+
+    def save(self, path: _files.Path, external_data: bool | None = None) -> None:
+        """Writes the file's whole graph with the present weights, atomically. Adapters are merged in the file only.
+
+        Large tensors go to a second file if `external_data` says so, or by default if the model is over 2 GiB.
+        """
+        target = _files.as_path(path, "save")
+        with pt.no_grad(), pt.autocast(enabled=False):
+            saved = self._graph.trainable.saved(self._state(), os.path.basename(target), external_data)
+        write_model(saved, target)
+
+    def extra_repr(self) -> str:
+        trained = sum(parameter.size for parameter in self.parameters() if parameter.requires_grad)
+        total = sum(parameter.size for parameter in self.parameters())
+        return f"inputs={self.input_names}, outputs={self.output_names}, {trained:,} of {total:,} parameters train"

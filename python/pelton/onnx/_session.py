@@ -1,0 +1,227 @@
+"""Running a model, through ONNX Runtime's interface."""
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pelton import _core, _files
+from pelton.errors import DTypeError, InvalidValueError, UnsupportedError
+from pelton.onnx import _providers, _values
+from pelton.onnx._binding import IOBinding, OrtValue, unwrapped
+from pelton.onnx._options import GraphOptimizationLevel, RunOptions, SessionOptions
+from pelton.onnx._ports import Inputs, NodeArg
+from pelton.onnx._providers import ProviderOptions, Providers
+from pelton.onnx._storage import Source, open_model
+
+_NEVER = _core.OnnxStop()
+
+
+def supported_operators() -> list[str]:
+    """The names of the operators that run. One outside the default domain has its domain in front."""
+    return _core.onnx_operators()
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    """What a model's file says of itself."""
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+def _shared(data: Any, element: str | None, subject: str) -> Any:
+    array = _values.as_array(unwrapped(data), subject)
+    return _values.from_array(array if element is None else _values.converted(array, element, subject), subject, True)
+
+
+class InferenceSession:
+    """A model that is ready to run. Any number of threads may run it at once.
+
+    The first run compiles it, for all sizes of its inputs.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: Source,
+        sess_options: SessionOptions | None = None,
+        providers: Providers = None,
+        provider_options: ProviderOptions = None,
+        **kwargs: Any,
+    ) -> None:
+        options = self._options = sess_options or SessionOptions()
+        if not isinstance(options, SessionOptions):
+            raise DTypeError(f"sess_options must be a SessionOptions, not {type(options).__name__}")
+        if unknown := kwargs.keys() - {"disabled_optimizers", "enable_fallback", "read_config_from_model"}:
+            raise DTypeError(f"InferenceSession: unexpected keyword arguments {sorted(unknown)}")
+        if not isinstance(threads := options.intra_op_num_threads, int) or threads < 0:
+            raise InvalidValueError(f"intra_op_num_threads must be 0, for all, or a count, not {threads!r}")
+        if options.enable_profiling:
+            warnings.warn("enable_profiling has no effect in Pelton", UserWarning, stacklevel=2)
+        self._providers = _providers.choose(providers, provider_options)
+        folder = options._entries.get("session.model_external_initializers_file_folder_path")
+        model = self._model = open_model(path_or_bytes, folder=folder)
+        self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        self._inputs, self._sizes = Inputs(model.inputs), dict(options._sizes)
+        self._outputs = {name: position for position, (name, *_) in enumerate(model.outputs)}
+        initializers = {name: _shared(value, None, repr(name)) for name, value in options._initializers.items()}
+        compiles = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
+        self._session = _core.OnnxSession(model, compiles, threads or None, initializers)
+        if options.optimized_model_filepath:
+            # Pelton optimizes as it loads, so the best file for it is the model as it is.
+            with _files.replacing(os.fspath(options.optimized_model_filepath)) as file:
+                file.write(model.to_bytes())
+
+    # Running.
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
+    ) -> list[Any]:
+        """The named outputs, or all of them, as NumPy arrays. A sequence is a list, and an empty optional is None."""
+        return [_values.to_numpy(value) for value in self._run(output_names, input_feed, run_options)]
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """`run`, from and to `OrtValue`s."""
+        return [OrtValue(output) for output in self.run(output_names, input_dict_ort_values, run_options)]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Runs on another thread, which then calls `callback(outputs, user_data, error)`. A good run has no error."""
+
+        def work() -> None:
+            try:
+                outputs, problem = self.run(output_names, input_feed, run_options), ""
+            except Exception as error:
+                outputs, problem = [], str(error)
+            callback(outputs, user_data, problem)
+
+        threading.Thread(target=work).start()
+
+    def io_binding(self) -> IOBinding:
+        """A new binding, for `run_with_iobinding`."""
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        """Runs on the bound inputs, and leaves the bound outputs in their places."""
+        if not iobinding._targets:
+            raise InvalidValueError("run_with_iobinding: no output is bound; call bind_output first")
+        iobinding._deliver(self._run(list(iobinding._targets), iobinding._inputs, run_options))
+
+    def _run(self, names: Sequence[str] | None, feed: Mapping[str, Any], options: RunOptions | None) -> list[Any]:
+        if options is not None and not isinstance(options, RunOptions):
+            raise DTypeError(f"run_options must be a RunOptions, not {type(options).__name__}")
+        positions = self._output_positions(names) if names else None
+        if isinstance(feed, Mapping):
+            feed = {name: unwrapped(data) for name, data in feed.items()}
+        given = self._inputs.feed(feed, _shared)
+        if self._sizes:
+            self._check_fixed_sizes(given)
+        outputs = self._session.run(given, _NEVER if options is None else options._stop)
+        return outputs if positions is None else [outputs[position] for position in positions]
+
+    def _output_positions(self, names: Sequence[str]) -> list[int]:
+        if isinstance(names, str):
+            raise DTypeError(f"the names of the outputs must be a list, such as [{names!r}]")
+        for name in names:
+            if name not in self._outputs:
+                raise InvalidValueError(f"the model has no output {name!r}; its outputs are {list(self._outputs)}")
+        return [self._outputs[name] for name in names]
+
+    def _check_fixed_sizes(self, given: dict[int, Any]) -> None:
+        for position, value in given.items():
+            name, _, declared, _ = self._inputs.ports[position]
+            for size, length in zip(declared or [], _values.describe(value)[1] if declared else (), strict=False):
+                if self._sizes.get(size, length) != length:
+                    raise InvalidValueError(f"the input {name!r} has {length} for {size!r}, not {self._sizes[size]}")
+
+    # Describing.
+
+    def _describe(self, ports: Sequence[tuple[str, str, Any, bool]], with_default: bool) -> list[NodeArg]:
+        return [
+            NodeArg(name, declared, [self._sizes.get(size, size) for size in shape or []])
+            for name, declared, shape, has_default in ports
+            if has_default == with_default
+        ]
+
+    def get_inputs(self) -> list[NodeArg]:
+        """The inputs that no initializer stands in for."""
+        return self._describe(self._inputs.ports, False)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The initializers that a run may be given other values for. Before IR version 4, all were listed as inputs."""
+        return self._describe(self._inputs.ports, True) if self._model.metadata["ir_version"] >= 4 else []
+
+    def get_outputs(self) -> list[NodeArg]:
+        """The outputs. Their shapes are only the file's hints."""
+        return self._describe(self._model.outputs, False)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        """What the file says of itself."""
+        about = self._model.metadata
+        fields = ("producer_name", "graph_name", "domain", "description", "graph_description", "version")
+        return ModelMetadata(*(about[name] for name in fields), dict(about["custom"]))  # type: ignore[call-arg]
+
+    def get_session_options(self) -> SessionOptions:
+        """The options that the session was made with."""
+        return self._options
+
+    @property
+    def compilations(self) -> int:
+        """How often the model has been compiled."""
+        return self._session.compilations
+
+    def explain(self) -> str:
+        """Whether the latest run was compiled, and if not, why."""
+        obstacle = self._session.obstacle
+        if obstacle is not None:
+            return f"it ran node by node: {obstacle}"
+        return "it ran compiled" if self.compilations else "it has not run yet"
+
+    def text(self, optimized: bool = True) -> str:
+        """The latest compiled program, before or after the passes."""
+        return self._session.text(optimized) or ""
+
+    # Providers.
+
+    def get_providers(self) -> list[str]:
+        """The providers in use."""
+        return list(self._providers)
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """The options of each provider in use."""
+        return {name: dict(options) for name, options in self._providers.items()}
+
+    def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
+        """Chooses the providers again."""
+        self._providers = _providers.choose(providers, provider_options)
+
+    def disable_fallback(self) -> None:
+        """Accepted for compatibility: a session never changes its provider by itself."""
+
+    def enable_fallback(self) -> None:
+        """Accepted for compatibility: a session never changes its provider by itself."""
+
+    def end_profiling(self) -> str:
+        """Gives "", as ONNX Runtime does where there is no profile."""
+        return ""
+
+    def __reduce__(self) -> Any:
+        raise UnsupportedError("an InferenceSession cannot be pickled or copied; pass the model's path instead")
