@@ -117,6 +117,25 @@ fn runs_that_leave_the_plan_are_right_and_hold_no_arena() {
     assert_eq!(stats().live_bytes - idle, kept.len() * BYTES);
 }
 
+#[test]
+fn sizes_that_depend_on_data_are_planned_once_they_repeat() {
+    let _turn = turn();
+    let bound = bind(graph(&[number().into()], |b, count| {
+        b.push(NodeKind::Measure(Symbol::new("n")), count).unwrap();
+        let positions = op(b, Op::Iota { len: Symbol::new("n").into() }, &[]);
+        let (first, second) = (scan(b, positions), scan(b, positions));
+        let sums = op(b, Op::Binary(BinaryOp::Add), &[first, second]);
+        vec![scan(b, sums)]
+    }));
+    let allocations = [900i64, 700, 800, 800, 800, 800].map(|count| {
+        let mut inputs = [cpu().upload(&number(), &count.to_ne_bytes()).unwrap()];
+        let before = stats().allocations;
+        bound.run(&mut inputs, &()).unwrap();
+        stats().allocations - before
+    });
+    assert_eq!((&allocations[..4], allocations[5]), (&[allocations[0]; 4][..], 1));
+}
+
 /// Keeps its arguments, if it has been given somewhere to put them.
 #[derive(Default)]
 struct Collector(Option<Mutex<Vec<Value>>>);

@@ -37,7 +37,8 @@ impl Program for CpuProgram {
     }
 
     fn bind(&self, bindings: &Bindings) -> Result<Arc<dyn BoundProgram>> {
-        Ok(Arc::new(Bound { binding: Binding::new(&self.schedule, bindings)?, planner: Planner::default() }))
+        let planner = if self.schedule.stages.len() > 1 { Planner::wary() } else { Planner::default() };
+        Ok(Arc::new(Bound { binding: Binding::new(&self.schedule, bindings)?, planner }))
     }
 }
 

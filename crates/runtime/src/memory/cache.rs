@@ -60,6 +60,10 @@ impl Shelf {
         Some(mapping)
     }
 
+    fn sizes(&self) -> impl Iterator<Item = usize> {
+        self.free.iter().map(|mapping| mapping.bytes)
+    }
+
     fn put(&mut self, mapping: Mapping) {
         self.bytes += mapping.bytes;
         self.free.push_back(mapping);
@@ -80,7 +84,7 @@ pub(super) struct Cache {
     blocks: Shelf,
     /// All programs share these, so there are no more of them than have been in use at once.
     arenas: Shelf,
-    /// What the arenas in use have beyond their plans.
+    /// What the arenas in use have beyond their plans, and the blocks in use beyond their size classes.
     pub unused: usize,
 }
 
@@ -89,11 +93,27 @@ impl Cache {
         self.blocks.bytes + self.arenas.bytes + self.unused
     }
 
+    /// The smallest that has at most twice the size. If there is none, this frees one that the new block can stand in
+    /// for, so that sizes which vary from call to call do not each keep blocks of their own.
     pub fn take_block(&mut self, class: usize) -> Option<Mapping> {
-        self.blocks.take(|bytes| bytes == class)
+        if let Some(exact) = self.blocks.take(|bytes| bytes == class) {
+            return Some(exact);
+        }
+        let serves = |mapping: usize, class: usize| (class..=class.saturating_mul(2)).contains(&mapping);
+        if let Some(best) = self.blocks.sizes().filter(|&bytes| serves(bytes, class)).min() {
+            self.unused += best - class;
+            return self.blocks.take(|bytes| bytes == best);
+        }
+        if let Some(outgrown) = self.blocks.take(|bytes| serves(class, bytes)) {
+            // SAFETY: the shelf owned this mapping, and has forgotten it.
+            unsafe { pages::unmap(outgrown.start, outgrown.bytes) };
+        }
+        None
     }
 
-    pub fn put_block(&mut self, mapping: Mapping) {
+    /// `class` is what it was taken for.
+    pub fn put_block(&mut self, mapping: Mapping, class: usize) {
+        self.unused -= mapping.bytes - class;
         self.blocks.put(mapping);
         self.keep_bound();
     }
@@ -121,5 +141,24 @@ impl Cache {
     fn keep_bound(&mut self) {
         let footprint = PEAK.load(Relaxed).saturating_mul(FOOTPRINT_FACTOR).saturating_add(FOOTPRINT_SLACK);
         self.shrink_to(footprint.saturating_sub(LIVE.load(Relaxed)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_that_vary_share_their_blocks() {
+        let mut cache = Cache { blocks: Shelf::EMPTY, arenas: Shelf::EMPTY, unused: 0 };
+        let mut fresh_blocks = |pages: usize| {
+            let (class, mut fresh) = (pages * PAGE, 0);
+            let take = |()| cache.take_block(class).or_else(|| Mapping::new(class).inspect(|_| fresh += 1)).unwrap();
+            [(); 3].map(take).into_iter().for_each(|mapping| cache.put_block(mapping, class));
+            fresh
+        };
+        assert_eq!([20, 28, 24, 32, 20, 28, 24, 32].map(&mut fresh_blocks), [3, 3, 0, 3, 0, 0, 0, 0]);
+        assert_eq!(cache.bytes(), 3 * 32 * PAGE);
+        cache.shrink_to(0);
     }
 }

@@ -77,6 +77,8 @@ fn small_layout(bytes: usize) -> Layout {
 pub struct Block {
     allocation: NonNull<u8>,
     bytes: usize,
+    /// The size of its own mapping, or zero if it has none.
+    mapped_bytes: usize,
     arena: Option<Arc<Arena>>,
 }
 
@@ -95,20 +97,20 @@ impl Block {
     fn allocate(bytes: usize) -> Result<Self, OutOfMemory> {
         let allocation = if bytes < SMALLEST_MAPPED {
             // SAFETY: the layout is never empty.
-            NonNull::new(unsafe { std::alloc::alloc(small_layout(bytes)) })
+            NonNull::new(unsafe { std::alloc::alloc(small_layout(bytes)) }).map(|start| (start, 0))
         } else {
-            Self::map(bytes)
+            Self::map(bytes).map(|mapping| (mapping.start, mapping.bytes))
         };
-        let allocation = allocation.ok_or(OutOfMemory { bytes })?;
+        let (allocation, mapped_bytes) = allocation.ok_or(OutOfMemory { bytes })?;
         add_live(bytes);
         ALLOCATIONS.fetch_add(1, Relaxed);
-        Ok(Self { allocation, bytes, arena: None })
+        Ok(Self { allocation, bytes, mapped_bytes, arena: None })
     }
 
-    fn map(bytes: usize) -> Option<NonNull<u8>> {
+    fn map(bytes: usize) -> Option<Mapping> {
         let class = size_class(bytes)?;
         let cached = lock(&CACHE).take_block(class);
-        Some(cached.or_else(|| Mapping::new(class))?.start)
+        cached.or_else(|| Mapping::new(class))
     }
 
     /// Whether it lies in an arena, all of which it keeps alive. What must outlast a run is better copied.
@@ -139,8 +141,8 @@ impl Drop for Block {
         if self.bytes < SMALLEST_MAPPED {
             // SAFETY: `allocate` made it with this layout.
             unsafe { std::alloc::dealloc(self.allocation.as_ptr(), small_layout(self.bytes)) };
-        } else if let Some(bytes) = size_class(self.bytes) {
-            lock(&CACHE).put_block(Mapping { start: self.allocation, bytes });
+        } else if let Some(class) = size_class(self.bytes) {
+            lock(&CACHE).put_block(Mapping { start: self.allocation, bytes: self.mapped_bytes }, class);
         }
     }
 }

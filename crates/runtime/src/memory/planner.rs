@@ -32,6 +32,9 @@ struct State {
     plan: Option<Arc<Plan>>,
     misses: u32,
     runs_to_skip: usize,
+    /// Whether a record is planned only if the run before took as many bytes, which `last_bytes` then holds.
+    is_wary: bool,
+    last_bytes: Option<usize>,
 }
 
 pub struct Outcome<T, E> {
@@ -41,6 +44,12 @@ pub struct Outcome<T, E> {
 }
 
 impl Planner {
+    /// For work whose sizes depend on data. It gets a plan only once it has repeated itself, since a run that leaves
+    /// its plan holds both the arena and its blocks.
+    pub fn wary() -> Self {
+        Self(Mutex::new(State { is_wary: true, ..State::default() }))
+    }
+
     /// A run that fails teaches it nothing.
     pub fn run<T, E>(&self, work: impl FnOnce() -> Result<T, E>) -> Outcome<T, E> {
         let Some(mut run) = self.start() else { return Outcome { result: unplanned(work), has_strays: false } };
@@ -80,7 +89,10 @@ impl Planner {
             return;
         }
         let misses = (state.misses + u32::from(plan.is_some())).min(MOST_MISSES);
-        *state = State { record: Some(record), plan: None, misses, runs_to_skip: (1 << misses) / 8 };
+        let taken = |event: &Event<usize>| if let Event::Take { bytes, .. } = *event { bytes } else { 0 };
+        let (is_wary, last_bytes) = (state.is_wary, Some(record.iter().map(taken).fold(0, usize::wrapping_add)));
+        let record = (!is_wary || last_bytes == state.last_bytes).then_some(record);
+        *state = State { record, plan: None, misses, runs_to_skip: (1 << misses) / 8, is_wary, last_bytes };
     }
 }
 
@@ -144,7 +156,8 @@ impl Run {
         let block = match offset.zip(self.arena.as_ref()) {
             Some((offset, arena)) => {
                 // SAFETY: the plan's blocks lie within the arena.
-                Block { allocation: unsafe { arena.mapping.start.add(offset) }, bytes, arena: Some(arena.clone()) }
+                let allocation = unsafe { arena.mapping.start.add(offset) };
+                Block { allocation, bytes, mapped_bytes: 0, arena: Some(arena.clone()) }
             }
             None => Block::allocate(bytes)?,
         };
