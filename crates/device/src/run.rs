@@ -58,8 +58,12 @@ impl Run<'_> {
         let work = move || {
             let mut inputs: Vec<Outcome> = operands.into_iter().map(Array::into_outcome).collect();
             let outcome = execute(&*program, &*host, &mut inputs, |error| on.stream().fail(error.called_at(site)));
-            drop(host);
             let status = outcome.as_ref().map(drop).map_err(Arc::clone);
+            // A host that has stopped the run needs no later sync to tell it so.
+            if let (Err(failure), Err(_)) = (&status, host.may_go_on()) {
+                failure.report();
+            }
+            drop(host);
             let mut values = outcome.unwrap_or_default().into_iter();
             let mut sized_by_data = Vec::new();
             for (target, fallback) in targets.into_iter().zip(fallbacks) {

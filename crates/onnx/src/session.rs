@@ -194,7 +194,8 @@ impl Session {
         if let Some(forms) = untraceable.filter(|_| !has_empty) {
             self.remember(Plan { forms, program: Err(obstacle) });
         }
-        Ok(outputs)
+        // One that is a view of an input would change with the caller's array.
+        outputs.iter().map(|output| output.map_tensors(&mut |x| x.unshared())).collect()
     }
 
     fn remember(&self, plan: Plan) {

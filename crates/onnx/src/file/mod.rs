@@ -59,7 +59,9 @@ impl File {
 
     fn decode(bytes: Bytes, mut sources: Sources, mut external: ExternalData) -> Result<Self> {
         screen::screen(&bytes)?;
-        let mut proto = Box::new(ModelProto::decode(bytes).map_err(|cause| error!(Value, "it is corrupt: {cause}"))?);
+        let mut proto = Box::new(
+            ModelProto::decode(bytes).map_err(|cause| error!(Value, "it is corrupt, or not an ONNX model: {cause}"))?,
+        );
         let Some(graph) = &mut proto.graph else {
             bail!(Value, "it has no graph, so it is cut short or not an ONNX model")
         };

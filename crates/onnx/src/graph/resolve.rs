@@ -11,8 +11,8 @@ use crate::file::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto, O
 use crate::ops::{self, Attributes, Signature};
 use crate::value::Value;
 
-/// Of nodes, their inputs, outputs and attributes, once functions are inlined.
-const MOST_PARTS: usize = 5_000_000;
+/// Of the nodes, inputs, outputs and attributes that inlining functions adds.
+const MOST_PARTS: usize = 1_000_000;
 /// Of calls and subgraphs inside each other.
 const MOST_DEPTH: usize = 48;
 
@@ -119,8 +119,8 @@ impl<'a> Resolver<'a> {
         self.problems.push((Problem { reason: error.to_string(), node: node.into(), kind: error.kind() }, spoiled));
     }
 
-    fn spend(&mut self, parts: usize) -> Result<()> {
-        self.parts += parts;
+    fn spend(&mut self, place: &Place<'_>, parts: usize) -> Result<()> {
+        self.parts += if place.prefix.is_empty() { 0 } else { parts };
         ensure!(
             self.parts <= MOST_PARTS,
             Value,
@@ -142,7 +142,10 @@ impl<'a> Resolver<'a> {
     }
 
     fn graph(&mut self, graph: &'a GraphProto, scope: &mut Scope<'a, '_>) -> Result<Body> {
-        self.spend(graph.input.len() + graph.output.len() + graph.initializer.len() + graph.sparse_initializer.len())?;
+        self.spend(
+            scope.place,
+            graph.input.len() + graph.output.len() + graph.initializer.len() + graph.sparse_initializer.len(),
+        )?;
         let (mut body, file) = (Body::default(), self.file);
         let dense = graph.initializer.iter().map(|tensor| (tensor.name(), file.site(tensor)));
         let sparse = graph.sparse_initializer.iter();
@@ -185,7 +188,7 @@ impl<'a> Resolver<'a> {
     fn node(&mut self, node: &'a NodeProto, scope: &mut Scope<'a, '_>, nodes: &mut Vec<Node>) -> Result<()> {
         let (place, label) = (scope.place, format!("{}{}", node.label(), within(&scope.place.prefix)));
         let lists = node.attribute.iter().map(|a| (a.ints.len() + a.floats.len() + a.strings.len()) / 16 + 1);
-        self.spend(1 + node.input.len() + node.output.len() + lists.sum::<usize>() + label.len() / 256)?;
+        self.spend(place, 1 + node.input.len() + node.output.len() + lists.sum::<usize>() + label.len() / 256)?;
         let inputs = node.input.iter().map(|name| scope.find(name).map_err(|error| error.within(&label)));
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
         let given = node.attribute.iter().filter_map(|attribute| match attribute.ref_attr_name() {
@@ -249,6 +252,7 @@ impl<'a> Resolver<'a> {
         nodes: &mut Vec<Node>,
     ) -> Result<Vec<Option<Id>>> {
         self.spend(
+            caller,
             function.input.len() + function.output.len() + function.attribute.len() + function.attribute_proto.len(),
         )?;
         if inputs.len() > function.input.len() || node.output.len() > function.output.len() {
