@@ -337,7 +337,7 @@ def measure(count: Tensor) -> int: ...  # one integer as a size: it waits, or in
 
 # ONNX. A value is a Tensor, a list, None, (element, codes) or ("object", shape, strings). A feed goes by position.
 _Port: TypeAlias = tuple[str, str, list[int | str | None] | None, bool]
-_OnnxState: TypeAlias = tuple[list[Tensor], dict[int, tuple[Tensor, Tensor]], dict[int, Tensor]]
+_OnnxState: TypeAlias = tuple[list[Tensor], dict[int, tuple[Tensor, Tensor]], set[int]]
 ONNX_OPSET: int
 
 def onnx_operators() -> list[str]: ...

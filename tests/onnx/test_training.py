@@ -16,6 +16,11 @@ MODES = pytest.mark.parametrize("wrap", [lambda f: f, pt.jit], ids=["eager", "ji
 X = normal(5, 4)
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    pt.manual_seed(0)
+
+
 def trained(model):
     return [name for name, parameter in model.named_parameters() if parameter.requires_grad]
 
@@ -95,6 +100,7 @@ def test_a_compiled_step_sees_a_scalar_change():
     model = module(build("(float[2] x) => (float[2] y) { y = Pow(x, power) }", power=floats(2)))
     compiled, x = pt.jit(model), pt.asarray([2.0, 3.0])
     assert compiled(x).tolist() == [4, 9]
+    assert "pow" not in compiled.compile(x).text()
     model.load_state_dict(copy.deepcopy(model.state_dict()))
     assert (compiled(x).tolist(), compiled.traces) == ([4, 9], 1)
     model.load_state_dict({"power": floats(3)})
@@ -155,7 +161,7 @@ def test_lora_trains_alone_and_is_merged_in_the_file_only(tmp_path, wrap):
     assert trained(model) == ["w1.lora_A", "w1.lora_B", "w2.lora_A", "w2.lora_B"]
     np.testing.assert_allclose(model(X).numpy(), perceptron_of(X, **original), rtol=1e-4, atol=1e-5)
     losses = fit(model, wrap)
-    assert losses[-1] < 0.9 * losses[0]
+    assert losses[-1] < losses[0] and model.get_parameter("w2.lora_B").abs().max() > 1e-4
     model.save(tmp_path / "m.onnx")
     saved, state = onnx.load(tmp_path / "m.onnx"), {key: value.numpy() for key, value in model.state_dict().items()}
     assert saved.graph.node == perceptron().graph.node

@@ -94,12 +94,13 @@ class OnnxModule(Module):
     def _precision(self, stored: DType) -> DType:
         """What `to` has made of the file's floats of this dtype."""
         alike = (key for key, weight in self._weights() if weight.stored_dtype == stored)
-        return next((getattr(self, key).dtype for key in alike), stored)
+        # Within the trace, even this look would make the weight one of its inputs.
+        return _core.outside_trace(lambda: next((getattr(self, key).dtype for key in alike), stored))
 
     def _weights(self) -> Iterable[tuple[str, Weight]]:
         return zip(self._keys, self._graph.weights, strict=True)
 
-    def _state(self) -> tuple[list[Tensor], dict[int, tuple[Tensor, Tensor]], dict[int, Tensor]]:
+    def _state(self) -> tuple[list[Tensor], dict[int, tuple[Tensor, Tensor]], set[int]]:
         tensors = [getattr(self, key) for key in self._keys]
         adapters = {}
         for position, scale in self._scales.items():
@@ -108,25 +109,19 @@ class OnnxModule(Module):
             adapters[position] = (up * scale, down) if has_outputs_first else (down.T, up.T * scale)
         return tensors, adapters, self._fixed(tensors)
 
-    def _fixed(self, tensors: list[Tensor]) -> dict[int, Tensor]:
-        """In a trace, the present values of the small buffers, with a guard that they stay so."""
+    def _fixed(self, tensors: list[Tensor]) -> set[int]:
+        """In a trace, the small buffers whose present values it can rely on, with a guard that they stay so."""
         tracing = session.active()
         if tracing is None:
-            return {}
-        unused = {
-            position: tensor
+            return set()
+        unused = [
+            (position, tensor)
             for position, (tensor, weight) in enumerate(zip(tensors, self._graph.weights, strict=True))
             if weight.role in ("scalar", "setting") and _core.trace_position(tensor) is None
-        }
-
-        def present_values() -> dict[int, Tensor]:
-            return {
-                position: _core.snapshot(tensor)
-                for position, tensor in unused.items()
-                if not tensor.requires_grad and tensor.is_ready() and tensor.size <= _MOST_FIXED_ELEMENTS
-            }
-
-        fixed = _core.outside_trace(present_values)
+        ]
+        fixed = _core.outside_trace(
+            lambda: {at for at, tensor in unused if not tensor.requires_grad and tensor.size <= _MOST_FIXED_ELEMENTS}
+        )
         keys, entries = [self._keys[position] for position in fixed], vars(self)
 
         def summary() -> bytes:

@@ -35,8 +35,8 @@ pub struct Weight {
 pub struct Current {
     pub handle: Handle,
     pub adapter: Option<[Tensor; 2]>,
-    /// A value to build into a trace. Passes can then see it, as they must see the exponent of a square.
-    pub fixed: Option<Tensor>,
+    /// Whether to build its present value into a trace. Passes can then see it, as they must an exponent of 2.
+    pub is_fixed: bool,
 }
 
 pub struct Trainable {
@@ -85,8 +85,8 @@ impl Trainable {
             self.weights.len(),
             current.len()
         );
-        let value = |(weight, Current { handle, adapter, fixed }): (&Weight, &Current)| {
-            let base = fixed.clone().unwrap_or_else(|| handle.get());
+        let value = |(weight, Current { handle, adapter, is_fixed }): (&Weight, &Current)| {
+            let base = if *is_fixed { trace::outside(|| handle.get()) } else { handle.get() };
             let (name, shape, stored) = (&weight.name, base.shape(), weight.value.shape());
             ensure!(shape == stored, Value, "the weight {name:?} has shape {shape}, but the graph needs {stored}");
             Ok(adapter.clone().map_or_else(

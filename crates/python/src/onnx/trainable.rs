@@ -1,4 +1,4 @@
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use pelton_onnx::{Current, Model, Saved, Trainable, Value, Weight};
@@ -15,17 +15,17 @@ use crate::tensor::PyTensor;
 #[pyclass(frozen, module = "pelton._core")]
 pub struct OnnxTrainable(Trainable, Arc<Model>);
 
-/// The tensors of the weights, and by position the factors of adapters and the values to build into a trace.
+/// The tensors of the weights, and by position the factors of adapters and the weights to build into a trace.
 #[derive(FromPyObject)]
-struct State<'py>(Vec<Bound<'py, PyTensor>>, HashMap<usize, (TensorArg, TensorArg)>, HashMap<usize, TensorArg>);
+struct State<'py>(Vec<Bound<'py, PyTensor>>, HashMap<usize, (TensorArg, TensorArg)>, HashSet<usize>);
 
 impl State<'_> {
     fn current(self) -> Vec<Current> {
-        let Self(tensors, mut adapters, mut fixed) = self;
+        let Self(tensors, mut adapters, fixed) = self;
         let current = |(position, tensor): (usize, &Bound<'_, PyTensor>)| Current {
             handle: tensor.get().0.clone(),
             adapter: adapters.remove(&position).map(|(left, right)| [left.0, right.0]),
-            fixed: fixed.remove(&position).map(|value| value.0),
+            is_fixed: fixed.contains(&position),
         };
         tensors.iter().enumerate().map(current).collect()
     }

@@ -13,7 +13,8 @@ type Step<'a> = &'a dyn Fn(&[Tensor], &[Tensor]) -> Result<Vec<Tensor>>;
 /// any further values. Gives the last state, and then those values stacked.
 pub fn scan(sequences: &[Tensor], mut state: Vec<Tensor>, step: Step<'_>) -> Result<Vec<Tensor>> {
     let len = sequences.first().and_then(|first| first.shape().first()).cloned().unwrap_or(Size::ZERO);
-    let fits = |sequence: &Tensor| sequence.shape().first().is_some_and(|own| own.may_equal(&len));
+    let fits =
+        |sequence: &Tensor| sequence.rank() > 0 && trace::are_equal(&sequence.shape()[..1], &sequences[0].shape()[..1]);
     ensure!(
         !sequences.is_empty() && sequences.iter().all(fits),
         Value,

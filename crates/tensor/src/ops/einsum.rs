@@ -149,7 +149,11 @@ impl Term {
         };
         while let Some((a, b)) = repeat(&self) {
             let (shape, rank) = (self.tensor.shape(), self.labels.len());
-            ensure!(shape[a].may_equal(&shape[b]), Value, "a repeated subscript has unequal sizes in shape {shape}");
+            ensure!(
+                trace::are_equal(&shape[a..=a], &shape[b..=b]),
+                Value,
+                "a repeated subscript has unequal sizes in shape {shape}"
+            );
             let diagonal = Span { step: trace::specialize(&shape[a])? + 1, ..Span::new(Size::ZERO, &shape[a]) };
             let order: Vec<_> = (0..rank).filter(|axis| ![a, b].contains(axis)).chain([a, b]).collect();
             self.tensor = self.tensor.permute(&order)?.merge_axes(rank - 2..rank)?.narrow(rank - 2, diagonal)?;

@@ -75,7 +75,7 @@ impl<'a> Selection<'a> {
                 Index::NewAxis => shape.push(Size::ONE),
                 Index::Ellipsis => shape.extend(sizes.iter().cloned()),
                 Index::Tensor(pick) => {
-                    let fits = pick.dtype() != DType::Bool || pick.shape().may_equal(sizes);
+                    let fits = pick.dtype() != DType::Bool || trace::are_equal(pick.shape(), sizes);
                     ensure!(
                         fits,
                         Index,

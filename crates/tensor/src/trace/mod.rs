@@ -21,7 +21,7 @@ pub(crate) use self::folding::folds;
 pub use self::recorder::callback;
 pub(crate) use self::recorder::{Traced, push, with_origins};
 pub(crate) use self::region::Region;
-pub use self::sizes::{Guard, Relation, decide, holds, integer, specialize};
+pub use self::sizes::{Guard, Relation, are_equal, decide, holds, integer, specialize};
 pub(crate) use self::sizes::{is_negative, is_one, smaller};
 pub use self::stand_in::{argument, declare, position};
 pub(crate) use self::stand_in::{stand_in, touch_grad};

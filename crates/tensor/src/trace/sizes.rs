@@ -84,6 +84,11 @@ pub fn decide(size: &Size, relation: Relation) -> Option<bool> {
     Guard { size: size.clone(), relation }.decide()
 }
 
+/// For a check that no shape rule will make again. Sizes that depend on data are taken to be equal.
+pub fn are_equal(a: &[Size], b: &[Size]) -> bool {
+    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a == b || decide(&(a - b), Relation::Zero) != Some(false))
+}
+
 /// For a branch in the user's code.
 pub fn holds(size: &Size, relation: Relation) -> Result<bool> {
     check_active("a symbolic size")?;
