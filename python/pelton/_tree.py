@@ -1,13 +1,15 @@
-"""Pytrees: nested tuples, named tuples, lists, dicts and dataclasses, with anything else but None as a leaf."""
+"""Pytrees: nested tuples, named tuples, lists, deques, dicts and records, with anything else but None as a leaf."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from copy import copy
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 from pelton._core import Tensor
 from pelton.errors import InvalidValueError
 
-# None, `LEAF`, or (type, keys, children's structures, _Blank). Equal structures compare equal.
+# None, `LEAF`, or (type, keys or a deque's limit, children's structures, _Blank). Equal structures compare equal.
 Structure: TypeAlias = Any
 LEAF = "*"
 
@@ -28,7 +30,7 @@ class _Blank:
 
 
 def flatten(tree: Any, mutable: list[Any] | None = None) -> tuple[list[Any], Structure]:
-    """The leaves in order, and the rest. The lists and dicts on the way are added to `mutable`."""
+    """The leaves in order, and the rest. The containers on the way that can change are added to `mutable`."""
     found: list[Any] = []
     return found, _flatten(tree, found, [] if mutable is None else mutable)
 
@@ -37,10 +39,11 @@ def _flatten(tree: Any, found: list[Any], mutable: list[Any]) -> Structure:
     if tree is None:
         return None
     kind = type(tree)
-    if isinstance(tree, tuple | list):
-        if isinstance(tree, list):
+    if isinstance(tree, tuple | list | deque):
+        if not isinstance(tree, tuple):
             mutable.append(tree)
-        return kind, None, tuple([_flatten(child, found, mutable) for child in tree]), None
+        limit = tree.maxlen if isinstance(tree, deque) else None
+        return kind, limit, tuple([_flatten(child, found, mutable) for child in tree]), None
     if isinstance(tree, dict):
         entries, blank = tree, {} if kind is dict else copy(tree)
         blank.clear()
@@ -56,8 +59,9 @@ def _flatten(tree: Any, found: list[Any], mutable: list[Any]) -> Structure:
 
 
 def is_record(tree: Any) -> bool:
-    """A dataclass that is plain data, and not a layer, say."""
-    return hasattr(type(tree), "__dataclass_fields__") and hasattr(tree, "__dict__") and not callable(tree)
+    """A namespace, or a dataclass that is plain data and not a layer, say."""
+    is_dataclass = hasattr(type(tree), "__dataclass_fields__") and hasattr(tree, "__dict__")
+    return type(tree) is SimpleNamespace or (is_dataclass and not callable(tree))
 
 
 def unflatten(structure: Structure, found: Iterable[Any]) -> Any:
@@ -69,11 +73,16 @@ def _unflatten(structure: Structure, found: Iterator[Any]) -> Any:
         return None
     if structure == LEAF:
         return next(found)
-    kind, _, below, blank = structure
+    kind, limit, below, blank = structure
     children = [_unflatten(child, found) for child in below]
+    if issubclass(kind, deque):
+        return kind(children, limit)
     if blank is None:
         return kind(*children) if hasattr(kind, "_fields") else kind(children)
-    tree = object.__new__(kind) if blank.container is None else copy(blank.container)
+    if blank.container is None:
+        tree = kind() if kind is SimpleNamespace else object.__new__(kind)
+    else:
+        tree = copy(blank.container)
     entries = vars(tree) if blank.container is None else tree
     for key, child in zip(blank.keys, children, strict=True):
         entries[key] = child

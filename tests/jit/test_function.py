@@ -1,6 +1,9 @@
 """Arguments, results, Python state, and how compiled functions combine with the rest."""
 
+import collections
+import logging
 import pickle
+import types
 from collections import namedtuple
 from dataclasses import dataclass
 
@@ -233,3 +236,40 @@ def test_a_custom_function_keeps_its_backward():
 
     for function in (pt.jit(pt.grad(f)), pt.grad(pt.jit(f))):
         assert function(pt.asarray([1.0, 2.0])).tolist() == [-1, -2]
+
+
+class Holder:
+    pass
+
+
+@pytest.mark.parametrize("make", [Holder, types.SimpleNamespace])
+def test_a_cache_in_a_helper_object_carries_over(make):
+    class Model(pt.nn.Module):
+        def forward(self, x):
+            self.log.debug("a logger changes itself, and that is no error")
+            self.cache.total = self.cache.total + x * self.cache.factor
+            return self.cache.total
+
+    model = Model()
+    model.cache, model.log = make(), logging.getLogger("helper")
+    model.cache.total, model.cache.factor = pt.zeros(()), 1
+    compiled = pt.jit(model)
+    assert [compiled(pt.ones(())).item() for _ in range(3)] == [1, 2, 3] and compiled.traces == 1
+    model.cache.factor = 10
+    assert (compiled(pt.ones(())).item(), model.cache.total.item()) == (13, 13)
+
+
+def test_deques_and_sets_are_watched():
+    class Model(pt.nn.Module):
+        def forward(self, x):
+            self.recent.append(self.recent[-1] + x * len(self.chosen))
+            return sum(self.recent)
+
+    model = Model()
+    model.recent = recent = collections.deque([pt.zeros(())], maxlen=2)
+    model.chosen = {"a"}
+    compiled = pt.jit(model)
+    assert [compiled(pt.ones(())).item() for _ in range(3)] == [1, 3, 5]
+    model.chosen.add("b")
+    assert compiled(pt.ones(())).item() == 8
+    assert model.recent is recent and [item.item() for item in recent] == [3, 5]

@@ -14,6 +14,7 @@ from pelton import _core, _tree
 from pelton._core import Tensor
 from pelton._jit.places import same_value
 from pelton.errors import AxisError, DTypeError, InvalidValueError
+from pelton.nn import Module
 
 Dynamic: TypeAlias = Mapping[str, str | Mapping[int, str]]
 
@@ -33,11 +34,16 @@ class Parameters:
     """A function's parameters by name, and what `dynamic` says of them."""
 
     def __init__(self, function: Callable[..., Any], dynamic: Dynamic | None) -> None:
+        """A module's are those of its `forward`."""
         try:
-            declared = [*inspect.signature(function).parameters.values()]
+            declared = [
+                *inspect.signature(function.forward if isinstance(function, Module) else function).parameters.values()
+            ]
         except (TypeError, ValueError):
             declared = []
         self._positional = [one.name for one in declared if one.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
+        if isinstance(function, Module):
+            self._positional += function._names_of_inputs()
         self._rest = next((one.name for one in declared if one.kind is inspect.Parameter.VAR_POSITIONAL), "args")
         if dynamic is not None and not isinstance(dynamic, Mapping):
             raise DTypeError(f"jit: dynamic must be a dict by parameter name, not {type(dynamic).__name__}")

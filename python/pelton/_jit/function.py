@@ -28,7 +28,7 @@ class CompiledFunction:
             raise DTypeError(f"jit: needs a function or a Module, not {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._parameters = Parameters(function.forward if isinstance(function, Module) else function, dynamic)
+        self._parameters = Parameters(function, dynamic)
         self._cache: list[Executable] = []
         self._growth: Growth = {}
         self._reasons: deque[str] = deque(maxlen=100)

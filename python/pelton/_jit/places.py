@@ -2,6 +2,7 @@
 
 import numbers
 import operator
+from collections import deque
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from itertools import chain
@@ -34,6 +35,11 @@ def same_value(a: Any, b: Any) -> bool:
     return repr(a) == repr(b) if isinstance(a, numbers.Number) else bool(a == b)
 
 
+def as_guarded(leaf: Any) -> Any:
+    """What a trace keeps of a leaf, to tell later whether that has changed."""
+    return TENSOR if isinstance(leaf, Tensor) else frozenset(leaf) if isinstance(leaf, set) else leaf
+
+
 def is_setting(value: Any) -> bool:
     """Whether this entry of a parameter group is a hidden input: a number, or a pair of them such as `betas`."""
     if isinstance(value, tuple | list):
@@ -52,7 +58,7 @@ class Place:
     # The place holds parameter groups, whose settings do not count.
     has_settings: bool
     structure: _tree.Structure = None
-    # With `TENSOR` in place of each tensor.
+    # Each `as_guarded`.
     leaves: tuple[Any, ...] = ()
     # For each leaf, where the trace used it, if it did.
     positions: tuple[int | None, ...] = ()
@@ -89,7 +95,7 @@ class Place:
         if structure != self.structure:
             return self._change()
         for leaf, traced, position in zip(leaves, self.leaves, self.positions, strict=True):
-            if not (isinstance(leaf, Tensor) if traced is TENSOR else same_value(traced, leaf)):
+            if not same_value(traced, as_guarded(leaf)):
                 return self._change()
             if position is not None and _core.handle_id(found.setdefault(position, leaf)) != _core.handle_id(leaf):
                 return f"{self.label} no longer holds the same tensor as another attribute"
@@ -125,7 +131,7 @@ class Snapshot:
         self._keys.append(key)
         mutable: list[Any] = []
         if deep:
-            _tree.flatten(entries.get(key), mutable)
+            mutable += [leaf for leaf in _tree.flatten(entries.get(key), mutable)[0] if isinstance(leaf, set)]
         self._sized += mutable + [container.values() for container in mutable if isinstance(container, dict)]
 
     def _read(self) -> list[Any]:
@@ -161,8 +167,10 @@ def _overwrite(old: Any, new: Any) -> Any:
     """`new`, held in the lists and dicts of `old` where they correspond, so that others who hold those see it."""
     if type(old) is not type(new):
         return new
-    if isinstance(old, list):
-        old[:] = [*map(_overwrite, old, new), *new[len(old) :]]
+    if isinstance(old, list | deque):
+        items = [*map(_overwrite, old, new), *[*new][len(old) :]]
+        old.clear()
+        old.extend(items)
     elif isinstance(old, tuple) and len(old) == len(new):
         items = [*map(_overwrite, old, new)]
         return old if all(map(operator.is_, old, items)) else new

@@ -1,9 +1,11 @@
 """Sees which attributes a trace reads and assigns, and undoes the assignments afterwards.
 
-It watches modules, optimizers, and objects of the classes that the user's own arguments have.
+It watches modules, optimizers, the user's objects among the arguments, and those that any of these hold.
 Attribute access is intercepted only while a trace runs, so that eager code pays nothing for it.
 """
 
+import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import Enum
@@ -13,7 +15,7 @@ from pelton import _core, _tree
 from pelton._core import Tensor
 from pelton._jit import session
 from pelton._jit.numbers import TracedFloat
-from pelton._jit.places import MISSING, TENSOR, Place, Rebinding, is_setting, same_value
+from pelton._jit.places import MISSING, Place, Rebinding, as_guarded, is_setting, same_value
 from pelton.errors import ExecutionError
 from pelton.nn import Module, Parameter
 from pelton.optim import Optimizer
@@ -33,7 +35,7 @@ class _Seen:
         self.leaves, self.structure = _tree.flatten(self.value, mutable)
         self.contents = [(container, container.copy()) for container in mutable]
         self.guarded, place.structure = place.flatten()
-        place.leaves = tuple(TENSOR if isinstance(leaf, Tensor) else leaf for leaf in self.guarded)
+        place.leaves = tuple(map(as_guarded, self.guarded))
         place.text = place.describe()
 
     def restore(self) -> None:
@@ -43,8 +45,9 @@ class _Seen:
         else:
             entries[self.place.name] = self.value
         for container, contents in self.contents:
-            if isinstance(container, list):
-                container[:] = contents
+            if isinstance(container, list | deque):
+                container.clear()
+                container.extend(contents)
             elif [*map(id, container.values())] != [*map(id, contents.values())] or len(container) != len(contents):
                 container.clear()
                 container.update(contents)
@@ -56,19 +59,26 @@ class Watcher:
         self._seen: dict[tuple[int, str], _Seen] = {}
         self._newborn: dict[int, object] = {}
         self._names_by_size: dict[int, str] = {}
+        # For each class that is being intercepted, what undoes that.
+        self._undo: dict[type, list[Callable[[], None]]] = {}
 
     @contextmanager
     def watching(self, arguments: Iterable[object]) -> Iterator[None]:
         """One thread at a time may do this."""
-        classes = {Module, Optimizer, *(type(argument) for argument in arguments if _is_plain_object(argument))}
-        undo = [_intercept(cls, name, self._note) for cls in classes for name in _INTERCEPTED]
         try:
+            self._include([Module, Optimizer, *map(type, filter(_is_plain_object, arguments))])
             yield
         finally:
-            for action in undo:
-                action()
+            for actions in reversed(self._undo.values()):
+                for action in actions:
+                    action()
             for seen in reversed(self._seen.values()):
                 seen.restore()
+
+    def _include(self, classes: Iterable[type]) -> None:
+        for cls in classes:
+            if cls not in self._undo:
+                self._undo[cls] = [_intercept(cls, name, self._note) for name in _INTERCEPTED]
 
     def _note(self, method: str, owner: object, name: str = "", value: Any = MISSING) -> None:
         if method == "__init__":
@@ -89,6 +99,7 @@ class Watcher:
         if place.has_settings:
             _open_settings(owner, seen.value)
             seen.leaves, seen.structure = _tree.flatten(seen.value)
+        self._include([type(leaf) for leaf in seen.leaves if _is_plain_object(leaf)])
         tensors = [leaf for leaf in seen.leaves if isinstance(leaf, Tensor)]
         for tensor, axes in zip(tensors, self._growth.get((id(owner), name), ()), strict=False):
             shape = _core.outside_trace(lambda tensor=tensor: tensor.shape)  # type: ignore[misc]
@@ -151,8 +162,15 @@ _IMMUTABLE_TYPE = 1 << 8
 def _is_plain_object(value: object) -> bool:
     """One of a class written in Python, which counts as the same argument whatever its attributes become."""
     cls = type(value)
-    is_open = hasattr(value, "__dict__") and not cls.__flags__ & _IMMUTABLE_TYPE and cls.__eq__ is object.__eq__
-    return is_open and not isinstance(value, Module | Optimizer | Enum | type)
+    # Loggers, queues and Pelton's own objects change themselves as they are used, and no result depends on that.
+    package = cls.__module__.partition(".")[0]
+    if (
+        package == "pelton"
+        or package in sys.stdlib_module_names
+        or issubclass(cls, Module | Optimizer | Tensor | Enum | type)
+    ):
+        return False
+    return bool(cls.__dictoffset__) and not cls.__flags__ & _IMMUTABLE_TYPE and cls.__eq__ is object.__eq__
 
 
 def _intercept(cls: type, method: str, note: Callable[..., None]) -> Callable[[], None]:

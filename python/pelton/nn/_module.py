@@ -45,6 +45,10 @@ class Module:
             return call_with_hooks(self, args, kwargs)
         return self.forward(*args, **kwargs)
 
+    def _names_of_inputs(self) -> list[str]:
+        """What `jit` is to call the positional arguments that `forward` takes as `*args`."""
+        return []
+
     # Members.
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -119,14 +123,16 @@ class Module:
         return [(name, member) for name, member in self._slots(role).items() if member is not None]
 
     def _member_at(self, path: str, role: _Role) -> Any:
-        *parents, last = path.split(".")
-        member: Any = self
-        steps: list[tuple[str, _Role]] = [(parent, "module") for parent in parents]
-        for name, expected in [*steps, (last, role)]:
+        member, rest = self, path
+        while True:
+            # The names of an imported model's weights may have dots of their own.
+            name, dot, rest = (rest, "", "") if rest in member._roles else rest.partition(".")
+            expected = "module" if dot else role
             if member._roles.get(name) != expected or getattr(member, name) is None:
                 raise MissingMemberError(f"no {role} at {path!r}: {type(member).__name__} has no {expected} {name!r}")
             member = getattr(member, name)
-        return member
+            if not dot:
+                return member
 
     def get_submodule(self, target: str) -> "Module":
         """The module at a dotted path such as "blocks.0.attention"."""
