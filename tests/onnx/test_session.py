@@ -149,6 +149,30 @@ def test_terminate_ends_a_run_and_can_be_cleared(compiles):
     pt.sync()
 
 
+def test_a_run_does_not_wait_behind_another_threads():
+    prepared, options = session(build(ENDLESS)), RunOptions()
+    with ThreadPoolExecutor(1) as pool:
+        endless = pool.submit(prepared.run, None, {"x": [1], "steps": 2**62}, options)
+        watchdog = threading.Timer(30, setattr, (options, "terminate", True))
+        watchdog.start()
+        for _ in range(200):
+            assert prepared.run(None, {"x": [1], "steps": 0})[0].tolist() == [1]
+        watchdog.cancel()
+        was_stopped, options.terminate = options.terminate, True
+        assert "terminated" in str(endless.exception()) and not was_stopped
+
+
+def test_external_initializers_need_no_file(tmp_path):
+    onnx.save(perceptron(), tmp_path / "m.onnx", save_as_external_data=True, location="gone")
+    (tmp_path / "gone").unlink()
+    options = SessionOptions()
+    options.add_external_initializers(list(WEIGHTS), [OrtValue.ortvalue_from_numpy(w) for w in WEIGHTS.values()])
+    check(InferenceSession(tmp_path / "m.onnx", options).run(None, {"x": normal(2, 4)})[0], normal(2, 4))
+    options.add_external_initializers(["typo"], [OrtValue.ortvalue_from_numpy(normal(2))])
+    with pytest.raises(ValueError, match="typo"):
+        InferenceSession(tmp_path / "m.onnx", options)
+
+
 @pytest.mark.parametrize("compiles", [True, False])
 def test_ctrl_c_ends_a_run(compiles):
     prepared = session(build(ENDLESS), compiles)
@@ -163,6 +187,7 @@ def test_an_ortvalue_is_the_arrays_own_memory():
     x, prepared = normal(2, 4), session(perceptron())
     value = OrtValue.ortvalue_from_numpy(x)
     assert (value.data_ptr(), value.shape(), value.data_type()) == (x.ctypes.data, [2, 4], "tensor(float)")
+    assert OrtValue.ortvalue_from_numpy(x.T).numpy().flags.c_contiguous
     value.update_inplace(normal(2, 4, seed=1))
     np.testing.assert_array_equal(x, normal(2, 4, seed=1))
     check(prepared.run_with_ort_values(["y"], {"x": value})[0].numpy(), x)
@@ -183,6 +208,8 @@ def test_a_binding_reads_and_writes_the_callers_buffers():
         prepared.run_with_iobinding(binding)
     check(y, x)
     binding.bind_output("y")
+    with pytest.raises(RuntimeError, match="not there until"):
+        binding.get_outputs()
     prepared.run_with_iobinding(binding)
     check(binding.copy_outputs_to_cpu()[0], normal(5, 4))
 

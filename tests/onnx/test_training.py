@@ -3,6 +3,7 @@
 import copy
 import os
 import pickle
+import shutil
 
 import numpy as np
 import pytest
@@ -141,6 +142,37 @@ def test_batch_normalization_follows_the_mode(wrap):
     check(0.75 * weights["mean"] + 0.25 * X.mean(0), 0.75 * weights["variance"] + 0.25 * X.var(0))
 
 
+@pytest.mark.parametrize("variance", ["ones", "alias"])
+def test_statistics_that_an_exporter_merged_with_the_weights_train_apart(tmp_path, variance):
+    nodes = f"alias = Identity(ones)  y = BatchNormalization<momentum = 0.5>(x, ones, zeros, zeros, {variance})"
+    weights = {"ones": np.ones(4, np.float32), "zeros": np.zeros(4, np.float32)}
+    model = module(build(f"(float[n, 4] x) => (float[n, 4] y) {{ {nodes} }}", **weights)).train()
+    model(X)
+    assert trained(model) == ["ones", "zeros"]
+    model.save(tmp_path / "m.onnx")
+    onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
+    expected = (X - X.mean(0) / 2) / np.sqrt((1 + X.var(0)) / 2 + 1e-5)
+    np.testing.assert_allclose(pt.onnx.load(tmp_path / "m.onnx")(X).numpy(), expected, rtol=1e-4)
+
+
+def test_a_model_with_scalars_composes_with_checkpoint_dynamic_sizes_and_a_parent():
+    text = "(float[n, 4] x) => (float[n, 3] y) { p = MatMul(x, w)  y = Mul(p, half) }"
+    model = module(build(text, w=normal(4, 3), half=floats(0.5)))
+    gradient = pt.jit(pt.grad(lambda x: pt.checkpoint(model, x).sum()))(pt.asarray(X))
+    np.testing.assert_allclose(gradient.numpy(), np.tile(normal(4, 3).sum(1) / 2, (5, 1)), rtol=1e-5)
+    compiled = pt.jit(model, dynamic={"x": {0: "n"}})
+    assert [compiled(pt.ones((rows, 4))).shape for rows in (2, 7)] == [(2, 3), (7, 3)] and compiled.traces == 1
+    model.add_lora(2)
+    assert pt.nn.Sequential(model).get_parameter("0.w.lora_A").shape == (2, 4)
+
+
+def test_a_weight_that_outgrows_the_files_dtype_is_not_saved(tmp_path):
+    model = module(build("(float16[2] x) => (float16[2] y) { y = Mul(x, w) }", w=np.float16([0.3, 4e4]))).float()
+    model.get_parameter("w").data.mul_(2)
+    with pytest.raises(OverflowError, match=r'"w".*float16'):
+        model.save(tmp_path / "m.onnx")
+
+
 def test_freezing_matches_weights_and_their_nodes():
     model = module(perceptron())
     assert model.freeze("second") == ["w2", "b2"] and model.freeze("b*") == ["b1", "b2"]
@@ -229,6 +261,24 @@ def test_external_data_is_replaced_whole(tmp_path):
         np.testing.assert_array_equal(stored(onnx.load(path))["w1"], model.get_parameter("w1").numpy())
     pt.onnx.load(path).save(path)
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("keep", [os.rename, shutil.copy])
+def test_saving_again_spares_the_data_of_a_kept_model(tmp_path, keep):
+    model, path = module(perceptron()), tmp_path / "m.onnx"
+    model.save(path, external_data=True)
+    keep(path, tmp_path / "best.onnx")
+    fit(model)
+    model.save(path, external_data=True)
+    np.testing.assert_array_equal(stored(onnx.load(tmp_path / "best.onnx"))["w1"], stored(perceptron())["w1"])
+
+
+def test_saving_through_a_link_leaves_both_paths_usable(tmp_path):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "link.onnx").symlink_to("real/m.onnx")
+    module(perceptron()).save(tmp_path / "link.onnx", external_data=True)
+    for path in ("link.onnx", "real/m.onnx"):
+        np.testing.assert_array_equal(pt.onnx.load(tmp_path / path).w1.numpy(), stored(perceptron())["w1"])
 
 
 def test_a_save_that_fails_leaves_the_old_file(tmp_path, monkeypatch):

@@ -23,7 +23,11 @@ struct Entry {
 /// Makes a provider's devices known as `name:0`, `name:1` and so on, and returns them.
 pub fn register(provider: &dyn Provider) -> Vec<DeviceHandle> {
     let entry = |(index, device)| {
-        DeviceHandle(Arc::new(Entry { name: format!("{}:{index}", provider.name()), device, stream: Stream::new() }))
+        DeviceHandle(Arc::new(Entry {
+            name: format!("{}:{index}", provider.name()),
+            device,
+            stream: Stream::default(),
+        }))
     };
     let added: Vec<_> = provider.devices().into_iter().enumerate().map(entry).collect();
     lock(&DEVICES).extend(added.iter().cloned());

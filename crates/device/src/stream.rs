@@ -15,6 +15,7 @@ const MOST_LOAD: Load = Load { nanoseconds: 4_000_000_000, bytes: 1 << 30 };
 const MOST_UNREPORTED_FAILURES: usize = 16;
 
 /// Its thread starts with the first task. After a fork, the child's stream is empty.
+#[derive(Default)]
 pub struct Stream {
     queue: ProcessLocal<Arc<Queue>>,
 }
@@ -61,10 +62,6 @@ pub struct Ticket {
 }
 
 impl Stream {
-    pub(crate) fn new() -> Self {
-        Self { queue: ProcessLocal::new() }
-    }
-
     /// Waits for room in the queue, and for any fork that is being prepared.
     pub fn ticket(&self) -> Result<Ticket> {
         let queue = self.queue.get();

@@ -17,7 +17,7 @@ pub use file::{File, Metadata, Saved};
 pub use graph::{Dimension, Model, Port, Problem, ValueType};
 pub use ops::{NEWEST_OPSET, operator_names};
 pub use session::{Options, Session, Stop};
-pub use train::{Current, Role, Trainable, Weight};
+pub use train::{Current, Role, Trainable, Weight, fixed_value};
 pub use value::{Element, Narrow, Table, Value};
 
 #[cfg(target_endian = "big")]

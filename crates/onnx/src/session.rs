@@ -7,14 +7,14 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use pelton_device::Host;
+use pelton_device::{Host, Stream};
 use pelton_ir::{Bindings, DType, Result, Size, TensorType, ensure, error};
 use pelton_runtime::sync::lock;
 use pelton_tensor::executable::{Call, Executable};
 use pelton_tensor::mode::Mode;
 use pelton_tensor::{Handle, Tensor, trace};
 
-use crate::graph::{Constant, Dimension, Driver, Model, walk};
+use crate::graph::{Dimension, Driver, Model, walk};
 use crate::value::{Element, Value};
 
 const MOST_PLANS: usize = 16;
@@ -118,8 +118,6 @@ pub struct Options {
     pub compiles: bool,
     /// Of a compiled run.
     pub most_threads: usize,
-    /// Values to use in place of the initializers with these names.
-    pub initializers: HashMap<String, Value>,
 }
 
 pub struct Session {
@@ -134,11 +132,6 @@ pub struct Session {
 impl Session {
     pub fn new(model: Arc<Model>, options: Options) -> Result<Self> {
         model.check_runnable()?;
-        for constant in model.constants.iter().filter(|constant| constant.is_initializer) {
-            let (name, own) = (&constant.name, constant.value.describe());
-            let given = options.initializers.get(name).map_or(own.clone(), Value::describe);
-            ensure!(given == own, Value, "the initializer {name:?} is {own}, and cannot be replaced by {given}");
-        }
         let (plans, compilations, last_obstacle) = Default::default();
         Ok(Self { model, options, plans, compilations, last_obstacle })
     }
@@ -205,9 +198,7 @@ impl Session {
     }
 
     fn constants(&self) -> Vec<Value> {
-        let given =
-            |constant: &Constant| self.options.initializers.get(&constant.name).filter(|_| constant.is_initializer);
-        self.model.constants.iter().map(|constant| given(constant).unwrap_or(&constant.value).clone()).collect()
+        self.model.constants.iter().map(|constant| constant.value.clone()).collect()
     }
 
     fn run_compiled(
@@ -300,7 +291,11 @@ impl Program {
         let handles: Vec<_> = arguments.iter().chain(&self.hidden).cloned().collect();
         let call =
             Call { handles: &handles, integers: Bindings::new(), host: run.clone(), follows_tape: false, rerun: None };
-        let Ok((results, token)) = self.executable.call(call)? else { return Ok(None) };
+        // Each caller has a stream of its own, so that no run waits behind another thread's.
+        thread_local!(static STREAM: Stream = Stream::default());
+        let Ok((results, token)) = STREAM.with(|stream| self.executable.call_on(stream, call))? else {
+            return Ok(None);
+        };
         token.wait()?;
         let mut results = results.into_iter();
         let mut next = |stand_in| Ok(results.next().unwrap_or(stand_in));

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from pelton._array.host import row_major
 from pelton._core import Tensor
 from pelton.errors import DTypeError, ExecutionError, InvalidValueError
 from pelton.onnx import _values
@@ -47,7 +48,7 @@ def _dtype(element_type: Any) -> np.dtype[Any]:
 
 
 class OrtValue:
-    """A tensor, a sequence or an empty optional. One that is made of a NumPy array is that array's own memory."""
+    """A tensor, a sequence or an empty optional. One that is made of a contiguous array is that array's memory."""
 
     def __init__(self, data: NDArray[Any] | list[Any] | None) -> None:
         self._data = data
@@ -57,14 +58,14 @@ class OrtValue:
         cls, numpy_obj: NDArray[Any], device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> Self:
         check_device(device_type, device_id)
-        return cls(_values.as_array(numpy_obj, "the value"))
+        return cls(row_major(_values.as_array(numpy_obj, "the value")))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: NDArray[Any], onnx_element_type: int) -> Self:
         """Reads the array's bits as another element type of the same width."""
         if (dtype := _dtype(onnx_element_type)).itemsize != data.dtype.itemsize:
             raise DTypeError(f"the bits of {data.dtype} cannot be read as {dtype}")
-        return cls(data.view(dtype))
+        return cls(row_major(data).view(dtype))
 
     @classmethod
     def ortvalue_from_shape_and_type(
@@ -75,7 +76,7 @@ class OrtValue:
 
     @classmethod
     def from_dlpack(cls, data: Any) -> Self:
-        return cls(np.from_dlpack(data))
+        return cls(row_major(np.from_dlpack(data)))
 
     def numpy(self) -> NDArray[Any]:
         """The value's own memory."""
@@ -195,7 +196,7 @@ class IOBinding:
 
     def _bind_target(self, name: str, target: OrtValue | None) -> None:
         self._session._output_positions([name])
-        self._targets[name] = target
+        self._targets[name], self._results = target, None
 
     def _deliver(self, values: list[Any]) -> None:
         """Writes all of the outputs, or none."""

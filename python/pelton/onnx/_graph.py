@@ -38,4 +38,4 @@ class Graph:
 
 def _restore(data: bytes, outputs: list[str] | None) -> Graph:
     """Pickles name this function, so it must stay where it is."""
-    return Graph(_core.OnnxModel.from_bytes(data, None, outputs), outputs)
+    return Graph(_core.OnnxModel.from_bytes(data, None, outputs, {}), outputs)

@@ -16,8 +16,6 @@ from pelton.onnx import _values
 from pelton.onnx._graph import Graph, Weight
 from pelton.onnx._storage import Source, open_model, write_model
 
-# Scalars and settings of up to so many elements are built into a trace.
-_MOST_FIXED_ELEMENTS = 16
 _ADAPTER = (".lora_A", ".lora_B")
 
 
@@ -114,25 +112,21 @@ class OnnxModule(Module):
         tracing = session.active()
         if tracing is None:
             return set()
+        summarize, entries = _core.OnnxTrainable.summaries, vars(self)
         unused = [
-            (position, tensor)
+            position
             for position, (tensor, weight) in enumerate(zip(tensors, self._graph.weights, strict=True))
             if weight.role in ("scalar", "setting") and _core.trace_position(tensor) is None
         ]
-        fixed = _core.outside_trace(
-            lambda: {at for at, tensor in unused if not tensor.requires_grad and tensor.size <= _MOST_FIXED_ELEMENTS}
-        )
-        keys, entries = [self._keys[position] for position in fixed], vars(self)
+        summaries = dict(zip(unused, summarize([tensors[position] for position in unused]), strict=True))
+        fixed = {position: summary for position, summary in summaries.items() if summary is not None}
+        keys = [self._keys[position] for position in fixed]
+        guard = (lambda: summarize([entries[key] for key in keys]), [*fixed.values()], "a scalar of the ONNX model")
+        tracing.guards.append(guard)
+        return set(fixed)
 
-        def summary() -> bytes:
-            return _core.OnnxTrainable.summary([entries[key] for key in keys])
-
-        tracing.guards.append((summary, _core.outside_trace(summary), "a scalar of the ONNX model"))
-        return fixed
-
-    def _member_at(self, path: str, role: Any) -> Any:
-        """The file's names may have dots."""
-        return getattr(self, path) if self._roles.get(path) == role else super()._member_at(path, role)
+    def _names_of_inputs(self) -> list[str]:
+        return self.input_names
 
     # Choosing what trains.
 

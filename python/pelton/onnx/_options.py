@@ -58,6 +58,7 @@ class SessionOptions:
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
     _sizes: dict[str, int] = field(default_factory=dict, init=False, repr=False)
     _initializers: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
+    _required: set[str] = field(default_factory=set, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         """Only "session.model_external_initializers_file_folder_path" takes effect."""
@@ -76,10 +77,11 @@ class SessionOptions:
         self._initializers[name] = value
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
-        """`add_initializer` for several."""
+        """`add_initializer` for several, which the model must have. Their external data need not exist."""
         if len(names) != len(values):
             raise InvalidValueError(f"{len(names)} names do not suit {len(values)} values")
         self._initializers.update(zip(names, values, strict=True))
+        self._required.update(names)
 
     def register_custom_ops_library(self, path: str) -> None:
         """Always refused."""

@@ -67,13 +67,15 @@ class InferenceSession:
             warnings.warn("enable_profiling has no effect in Pelton", UserWarning, stacklevel=2)
         self._providers = _providers.choose(providers, provider_options)
         folder = options._entries.get("session.model_external_initializers_file_folder_path")
-        model = self._model = open_model(path_or_bytes, folder=folder)
+        initializers = {name: _shared(value, None, repr(name)) for name, value in options._initializers.items()}
+        model = self._model = open_model(path_or_bytes, folder=folder, initializers=initializers)
+        if unknown := options._required - set(model.initializers):
+            raise InvalidValueError(f"add_external_initializers: the model has no initializers {sorted(unknown)}")
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         self._inputs, self._sizes = Inputs(model.inputs), dict(options._sizes)
         self._outputs = {name: position for position, (name, *_) in enumerate(model.outputs)}
-        initializers = {name: _shared(value, None, repr(name)) for name, value in options._initializers.items()}
         compiles = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
-        self._session = _core.OnnxSession(model, compiles, threads or None, initializers)
+        self._session = _core.OnnxSession(model, compiles, threads or None)
         if options.optimized_model_filepath:
             # Pelton optimizes as it loads, so the best file for it is the model as it is.
             with _files.replacing(os.fspath(options.optimized_model_filepath)) as file:

@@ -1,9 +1,10 @@
 """Opening a model, and writing one."""
 
+import mmap
 import os
 import re
 from contextlib import suppress
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from pelton import _core, _files
 from pelton.errors import DTypeError, Error
@@ -12,7 +13,12 @@ Source: TypeAlias = _files.Path | bytes | bytearray | memoryview
 
 
 def open_model(
-    source: Source, outputs: list[str] | None = None, *, folder: str | None = None, must_run: bool = True
+    source: Source,
+    outputs: list[str] | None = None,
+    *,
+    folder: str | None = None,
+    initializers: dict[str, Any] | None = None,
+    must_run: bool = True,
 ) -> _core.OnnxModel:
     """`folder` is where a model that is given as bytes has its external data."""
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
@@ -21,11 +27,11 @@ def open_model(
     try:
         if isinstance(source, bytes | bytearray | memoryview):
             name = "the model's bytes"
-            model = _core.OnnxModel.from_bytes(bytes(source), folder, outputs)
+            model = _core.OnnxModel.from_bytes(bytes(source), folder, outputs, initializers or {})
         else:
             name = repr(path := os.fsdecode(source))
             os.stat(path)  # For Python's own FileNotFoundError.
-            model = _core.OnnxModel.open(path, outputs)
+            model = _core.OnnxModel.open(path, outputs, initializers or {})
         if must_run:
             model.check_runnable()
     except Error as error:
@@ -35,7 +41,7 @@ def open_model(
 
 def write_model(saved: _core.OnnxSaved, path: str) -> None:
     """The data goes first, under a name of its own, so that the one rename of the model changes all or nothing."""
-    folder, name = os.path.split(path)
+    folder, old_data = os.path.dirname(os.path.realpath(path)), _data_files(path)
     data = None if saved.data_name is None else os.path.join(folder, saved.data_name)
     new_data = None if data is None or os.path.exists(data) else data
     try:
@@ -50,6 +56,21 @@ def write_model(saved: _core.OnnxSaved, path: str) -> None:
                 os.unlink(new_data)
         raise
     with suppress(OSError):
-        for other in os.listdir(folder or "."):
-            if other != saved.data_name and re.fullmatch(rf"{re.escape(name)}\.[0-9a-f]{{16}}\.data", other):
-                os.unlink(os.path.join(folder, other))
+        # A copy of the old model, such as the best one so far, needs the same data.
+        models = [name for name in os.listdir(folder) if ".onnx" in name and not name.endswith(".data")]
+        for name in [os.path.realpath(path), *models] if old_data else ():
+            old_data -= _data_files(os.path.join(folder, name))
+        for name in old_data:
+            os.unlink(os.path.join(folder, name))
+
+
+def _data_files(path: str) -> set[str]:
+    """The files beside a model that `write_model` wrote, and that the model names."""
+    if not os.path.isfile(path) or not os.path.getsize(path):
+        return set()
+    folder = os.path.dirname(os.path.realpath(path))
+    ours = [name for name in os.listdir(folder) if re.fullmatch(r".*\.[0-9a-f]{16}\.data", name)]
+    if not ours:
+        return set()
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+        return {name for name in ours if contents.find(os.fsencode(name)) >= 0}

@@ -64,7 +64,9 @@ impl ExternalData {
         let path = self.folder.as_ref().map(|folder| folder.join(location)).ok_or_else(|| {
             error!(Value, "its external data is in {location:?}; load the model by its path, not as bytes")
         })?;
-        let real = path.canonicalize().map_err(|cause| {
+        let beside_target =
+            |missing| self.allowed.iter().find_map(|real| real.join(location).canonicalize().ok()).ok_or(missing);
+        let real = path.canonicalize().or_else(beside_target).map_err(|cause| {
             error!(Value, "its external data file {path:?} is missing ({cause}); it must be beside the model")
         })?;
         ensure!(self.allowed.iter().any(|folder| real.starts_with(folder)), Value, "{}", outside());

@@ -7,6 +7,7 @@ mod save;
 mod screen;
 mod sites;
 mod source;
+mod statistics;
 pub(crate) mod tensor;
 
 use std::collections::HashMap;
@@ -14,6 +15,7 @@ use std::path::Path;
 
 use bytes::Bytes;
 use pelton_ir::{Result, bail, error};
+use pelton_tensor::Tensor;
 use prost::Message;
 
 use self::external::ExternalData;
@@ -47,17 +49,28 @@ pub struct Metadata {
 }
 
 impl File {
-    pub fn open(path: &Path) -> Result<Self> {
+    /// `supplied` has values to take the place of the initializers with these names.
+    pub fn open(path: &Path, supplied: &HashMap<String, Tensor>) -> Result<Self> {
         let mut sources = Sources::default();
-        Self::decode(sources.read(path)?, sources, ExternalData::beside(path))
+        Self::decode(sources.read(path)?, sources, ExternalData::beside(path), supplied)
     }
 
     /// External data is looked for in `folder`.
-    pub fn from_bytes(bytes: Vec<u8>, folder: Option<&Path>) -> Result<Self> {
-        Self::decode(bytes.into(), Sources::default(), folder.map(ExternalData::in_folder).unwrap_or_default())
+    pub fn from_bytes(bytes: Vec<u8>, folder: Option<&Path>, supplied: &HashMap<String, Tensor>) -> Result<Self> {
+        Self::decode(
+            bytes.into(),
+            Sources::default(),
+            folder.map(ExternalData::in_folder).unwrap_or_default(),
+            supplied,
+        )
     }
 
-    fn decode(bytes: Bytes, mut sources: Sources, mut external: ExternalData) -> Result<Self> {
+    fn decode(
+        bytes: Bytes,
+        mut sources: Sources,
+        mut external: ExternalData,
+        supplied: &HashMap<String, Tensor>,
+    ) -> Result<Self> {
         screen::screen(&bytes)?;
         let mut proto = Box::new(
             ModelProto::decode(bytes).map_err(|cause| error!(Value, "it is corrupt, or not an ONNX model: {cause}"))?,
@@ -66,6 +79,10 @@ impl File {
             bail!(Value, "it has no graph, so it is cut short or not an ONNX model")
         };
         order::sort_graph(graph)?;
+        for stored in &mut graph.initializer {
+            supplied.get(stored.name()).map_or(Ok(()), |value| tensor::replace(value, stored))?;
+        }
+        statistics::unshare(graph);
         proto.functions.iter_mut().try_for_each(|function| order::sort_nodes(&mut function.node).map(drop))?;
 
         let (mut stored, mut sites, mut budget) = (Vec::new(), HashMap::new(), tensor::MOST_SPARSE_BYTES);
@@ -104,6 +121,10 @@ impl File {
 
     pub(crate) fn sparse_site(&self, tensor: &SparseTensorProto) -> usize {
         self.sites[&std::ptr::from_ref(tensor).addr()]
+    }
+
+    pub fn initializer_names(&self) -> impl Iterator<Item = &str> {
+        self.graph().initializer.iter().map(TensorProto::name)
     }
 
     pub fn metadata(&self) -> Metadata {

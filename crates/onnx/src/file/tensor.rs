@@ -138,6 +138,19 @@ pub fn encode(value: &Tensor, tensor: &mut TensorProto) -> Result<()> {
     Ok(())
 }
 
+/// Likewise, by a value of the same type.
+pub fn replace(value: &Tensor, tensor: &mut TensorProto) -> Result<()> {
+    let (name, (shape, _)) = (tensor.name(), shape_of(&tensor.dims)?);
+    let element = Element::from_code(tensor.data_type().into())?;
+    ensure!(
+        element == Element::Plain(value.dtype()) && shape == *value.shape(),
+        Value,
+        "the initializer {name:?} is {element}{shape}, and cannot be replaced by {}",
+        value.ty()
+    );
+    encode(value, tensor)
+}
+
 pub fn encode_sparse(value: &Tensor, sparse: &mut SparseTensorProto) -> Result<()> {
     let positions = value.compare(CompareOp::Ne, 0)?.flat_nonzero()?;
     encode(&value.merge_axes(0..value.rank())?.take(&positions, 0)?, sparse.values.get_or_insert_default())?;

@@ -14,6 +14,7 @@ use self::roles::{Readers, Use};
 use crate::file::Saved;
 use crate::graph::{Driver, Id, Model, walk};
 use crate::value::Value;
+use crate::value::math::Elementwise;
 
 /// One of a file's float tensors.
 pub struct Weight {
@@ -37,6 +38,13 @@ pub struct Current {
     pub adapter: Option<[Tensor; 2]>,
     /// Whether to build its present value into a trace. Passes can then see it, as they must an exponent of 2.
     pub is_fixed: bool,
+}
+
+/// The present value of a small tensor that does not train. Neither a trace nor a checkpoint sees this look.
+pub fn fixed_value(handle: &Handle) -> Option<Tensor> {
+    const MOST_ELEMENTS: usize = 16;
+    let value = trace::outside(|| handle.peek(Tensor::clone));
+    (!value.is_traced() && !value.requires_grad() && value.ty().known_elements() <= MOST_ELEMENTS).then_some(value)
 }
 
 pub struct Trainable {
@@ -86,7 +94,7 @@ impl Trainable {
             current.len()
         );
         let value = |(weight, Current { handle, adapter, is_fixed }): (&Weight, &Current)| {
-            let base = if *is_fixed { trace::outside(|| handle.get()) } else { handle.get() };
+            let base = is_fixed.then(|| fixed_value(handle)).flatten().unwrap_or_else(|| handle.get());
             let (name, shape, stored) = (&weight.name, base.shape(), weight.value.shape());
             ensure!(shape == stored, Value, "the weight {name:?} has shape {shape}, but the graph needs {stored}");
             Ok(adapter.clone().map_or_else(
@@ -115,7 +123,17 @@ impl Trainable {
                 }
                 value => value,
             };
-            changed.insert(weight.site, value.tensor()?.detach().astype(weight.value.dtype())?);
+            let (value, name, dtype) = (value.tensor()?.detach(), &weight.name, weight.value.dtype());
+            let stored = value.astype(dtype)?;
+            if value.dtype() != dtype {
+                let infinities = |x: &Tensor| x.abs()?.eq(f64::INFINITY)?.sum_all()?.item::<i64>();
+                ensure!(
+                    infinities(&stored)? == infinities(&value)?,
+                    Overflow,
+                    "the weight {name:?} has grown too large for the file's {dtype}"
+                );
+            }
+            changed.insert(weight.site, stored);
         }
         self.model.file.saved(&changed, name, external)
     }

@@ -6,7 +6,10 @@ use pelton_onnx::{Dimension, File, Model, Port, ValueType};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
+use super::value::from_python;
+use crate::arguments::Object;
 use crate::error::Result;
+use pelton_tensor::Tensor;
 
 #[pyclass(frozen, module = "pelton._core")]
 pub struct OnnxModel(pub Arc<Model>);
@@ -30,6 +33,13 @@ fn describe(port: &Port) -> Description {
     (port.name.clone(), port.ty.to_string(), shape, port.has_default)
 }
 
+type Given<'py> = HashMap<String, Object<'py>>;
+
+fn supplied(initializers: Given<'_>) -> Result<HashMap<String, Tensor>> {
+    let own = |(name, value): (String, Object<'_>)| Ok((name, from_python(&value)?.tensor()?.unshared()?));
+    initializers.into_iter().map(own).collect()
+}
+
 impl OnnxModel {
     fn of(file: pelton_ir::Result<File>, outputs: Option<Vec<String>>) -> Result<Self> {
         Ok(Self(Arc::new(Model::new(Arc::new(file?), outputs.as_deref())?)))
@@ -39,15 +49,20 @@ impl OnnxModel {
 #[pymethods]
 impl OnnxModel {
     #[staticmethod]
-    #[pyo3(signature = (path, outputs, /))]
-    fn open(path: PathBuf, outputs: Option<Vec<String>>) -> Result<Self> {
-        Self::of(File::open(&path), outputs)
+    #[pyo3(signature = (path, outputs, initializers, /))]
+    fn open(path: PathBuf, outputs: Option<Vec<String>>, initializers: Given<'_>) -> Result<Self> {
+        Self::of(File::open(&path, &supplied(initializers)?), outputs)
     }
 
     #[staticmethod]
-    #[pyo3(signature = (data, folder, outputs, /))]
-    fn from_bytes(data: &[u8], folder: Option<PathBuf>, outputs: Option<Vec<String>>) -> Result<Self> {
-        Self::of(File::from_bytes(data.into(), folder.as_deref()), outputs)
+    #[pyo3(signature = (data, folder, outputs, initializers, /))]
+    fn from_bytes(
+        data: &[u8],
+        folder: Option<PathBuf>,
+        outputs: Option<Vec<String>>,
+        initializers: Given<'_>,
+    ) -> Result<Self> {
+        Self::of(File::from_bytes(data.into(), folder.as_deref(), &supplied(initializers)?), outputs)
     }
 
     /// With its external data inside.
@@ -57,6 +72,11 @@ impl OnnxModel {
 
     fn check_runnable(&self) -> Result<()> {
         Ok(self.0.check_runnable()?)
+    }
+
+    #[getter]
+    fn initializers(&self) -> Vec<&str> {
+        self.0.file().initializer_names().collect()
     }
 
     #[getter]

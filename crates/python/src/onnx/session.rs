@@ -5,7 +5,7 @@ use pelton_onnx::{Model, Options, Session, Stop};
 use pyo3::prelude::*;
 
 use super::model::OnnxModel;
-use super::value::{all_to_python, feed, from_python};
+use super::value::{all_to_python, feed};
 use crate::arguments::Object;
 use crate::error::Result;
 
@@ -37,17 +37,9 @@ pub struct OnnxSession(Session, Arc<Model>);
 #[pymethods]
 impl OnnxSession {
     #[new]
-    #[pyo3(signature = (model, compiles, threads, initializers, /))]
-    fn new(
-        model: &OnnxModel,
-        compiles: bool,
-        threads: Option<usize>,
-        initializers: HashMap<String, Object<'_>>,
-    ) -> Result<Self> {
-        let own =
-            |(name, value): (String, Object<'_>)| Ok((name, from_python(&value)?.map_tensors(&mut |x| x.unshared())?));
-        let initializers = initializers.into_iter().map(own).collect::<Result<_>>()?;
-        let options = Options { compiles, most_threads: threads.unwrap_or(usize::MAX), initializers };
+    #[pyo3(signature = (model, compiles, threads, /))]
+    fn new(model: &OnnxModel, compiles: bool, threads: Option<usize>) -> Result<Self> {
+        let options = Options { compiles, most_threads: threads.unwrap_or(usize::MAX) };
         Ok(Self(Session::new(model.0.clone(), options)?, model.0.clone()))
     }
 

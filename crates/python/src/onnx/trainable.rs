@@ -1,7 +1,8 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use pelton_onnx::{Current, Model, Saved, Trainable, Value, Weight};
+use pelton_onnx::{Current, Model, Saved, Trainable, Value, Weight, fixed_value};
+use pelton_tensor::Tensor;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
@@ -69,18 +70,16 @@ impl OnnxTrainable {
         Ok(OnnxSaved(self.0.saved(&state.current(), name, external)?))
     }
 
-    /// The same for as long as these tensors keep their values and stay off the tape.
+    /// For each tensor that a trace can build in, bytes that stay the same for as long as its value does.
     #[staticmethod]
     #[pyo3(signature = (tensors, /))]
-    fn summary(tensors: Vec<TensorArg>) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        for tensor in &tensors {
-            bytes.extend([tensor.requires_grad().into(), tensor.dtype() as u8]);
-            let start = bytes.len();
-            bytes.resize(start + tensor.ty().known_bytes(), 0);
-            tensor.read_into(&mut bytes[start..])?;
-        }
-        Ok(bytes)
+    fn summaries(tensors: Vec<Bound<'_, PyTensor>>) -> Result<Vec<Option<Vec<u8>>>> {
+        let summary = |value: Tensor| {
+            let mut bytes = vec![value.dtype() as u8; 1 + value.ty().known_bytes()];
+            value.read_into(&mut bytes[1..]).map(|()| bytes)
+        };
+        let summaries = tensors.iter().map(|tensor| fixed_value(&tensor.get().0).map(summary).transpose());
+        Ok(summaries.collect::<pelton_ir::Result<_>>()?)
     }
 }
 

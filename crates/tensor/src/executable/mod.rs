@@ -8,7 +8,7 @@ mod interface;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use pelton_device::{Array, Host, Run, Token};
+use pelton_device::{Array, Host, Run, Stream, Token};
 use pelton_ir::{Bindings, ErrorKind, Graph, Result, bail, ensure};
 
 pub(crate) use self::backward::{Backward, BackwardGraph};
@@ -101,9 +101,14 @@ impl Executable {
 
     /// Starts a run and points the changed handles at its outputs, in one step that no other thread comes between.
     pub fn call(&self, call: Call<'_>) -> Result<Result<(Vec<Tensor>, Token), Mismatch>> {
+        self.call_on(default_device()?.stream(), call)
+    }
+
+    /// The same, queued on another stream than the device's own.
+    pub fn call_on(&self, stream: &Stream, call: Call<'_>) -> Result<Result<(Vec<Tensor>, Token), Mismatch>> {
         ensure!(!trace::is_active(), Unsupported, "an executable without its function cannot be called in a trace");
         let (device, copies) = (default_device()?, self.copies_of_shared(call.handles)?);
-        let ticket = device.stream().ticket()?;
+        let ticket = stream.ticket()?;
         let Inputs { values, grads, bindings, is_on_tape } = match self.inputs(&call, &copies)? {
             Ok(inputs) => inputs,
             Err(mismatch) => return Ok(Err(mismatch)),
