@@ -107,6 +107,9 @@ fn exact_division_cancels() {
     let (batch, length) = (symbol("batch"), symbol("length"));
     assert_eq!((&batch * &length * 12).floor_div(&(&batch * 4)), &length * 3);
     assert_eq!((&length * 2 + 1).floor_div(&2i64.into()), length);
+    let positions = (&batch + 1) * (&length - 2);
+    assert_eq!((&positions * &positions * &batch * 6).floor_div(&(&positions * 2)), &positions * &batch * 3);
+    assert_eq!((length.floor_div(&2i64.into()) + 1).floor_div(&3i64.into()), (&length + 2).floor_div(&6i64.into()));
     assert_eq!((&batch * &length - &length * 2 + 1).to_string(), "-2*length + batch*length + 1");
 }
 

@@ -84,11 +84,11 @@ pub(super) fn multiply(a: &Size, b: &Size) -> Size {
 /// Takes out the terms that the divisor divides, which is exact wherever the division is defined.
 pub(super) fn floor_div(dividend: &Size, divisor: &Size) -> Size {
     or_invalid(|| {
-        if dividend == divisor {
-            return Some(Size::ONE);
-        }
         let (mut quotient, mut rest) = (Vec::new(), Vec::new());
         let divisor_terms = terms_of(divisor)?;
+        if let Some(exact) = (divisor_terms.len() > 1).then(|| exact_quotient(dividend, divisor)).flatten() {
+            return Some(exact);
+        }
         for term in terms_of(dividend)? {
             match divisor_terms.as_slice() {
                 [only] => divide_term(&term, only).map_or_else(|| rest.push(term), |exact| quotient.push(exact)),
@@ -99,10 +99,31 @@ pub(super) fn floor_div(dividend: &Size, divisor: &Size) -> Size {
         let remainder = match (rest.constant(), divisor.constant()) {
             (Some(0), _) => Size::ZERO,
             (Some(_), Some(_)) => rest.floor_div(divisor),
-            _ => Atom::Call(Function::FloorDiv, rest, divisor.clone()).into(),
+            _ => one_division(&rest, divisor)
+                .unwrap_or_else(|| Atom::Call(Function::FloorDiv, rest, divisor.clone()).into()),
         };
         Some(canonical(quotient)? + remainder)
     })
+}
+
+/// Long division, if it leaves nothing. An image's `(h + 1) * (w + 1)` positions are such a divisor.
+fn exact_quotient(dividend: &Size, divisor: &Size) -> Option<Size> {
+    let leading = |size: &Size| terms_of(size)?.into_iter().max_by_key(|(atoms, _)| (atoms.len(), atoms.clone()));
+    let (first, mut rest, mut quotient) = (leading(divisor)?, dividend.clone(), Size::ZERO);
+    while rest != Size::ZERO {
+        let term = canonical([divide_term(&leading(&rest)?, &first)?])?;
+        (rest, quotient) = (rest - &term * divisor, Some(quotient + term).filter(Size::is_valid)?);
+    }
+    Some(quotient)
+}
+
+/// `(a // b + c) // d` is `(a + b * c) // (b * d)` for a positive `d`, so strided layers keep their sizes short.
+fn one_division(dividend: &Size, divisor: &Size) -> Option<Size> {
+    let offset = terms_of(dividend)?.iter().find(|(atoms, _)| atoms.is_empty()).map_or(0, |term| term.1);
+    let quotient = dividend - offset;
+    let Atom::Call(Function::FloorDiv, a, b) = as_atom(&quotient)? else { return None };
+    let is_positive = |size: &Size| size.constant().is_some_and(|value| value > 0);
+    (is_positive(b) && is_positive(divisor)).then(|| (a + b * offset).floor_div(&(b * divisor))).filter(Size::is_valid)
 }
 
 fn divide_term((atoms, coefficient): &Term, divisor: &Term) -> Option<Term> {
