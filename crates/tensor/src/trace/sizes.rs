@@ -91,7 +91,7 @@ pub fn are_equal(a: &[Size], b: &[Size]) -> bool {
 
 /// For a branch in the user's code.
 pub fn holds(size: &Size, relation: Relation) -> Result<bool> {
-    check_active("a symbolic size")?;
+    size.constant().map_or_else(|| check_active("a symbolic size"), |_| Ok(()))?;
     decide(size, relation).ok_or_else(|| depends_on_data(size))
 }
 

@@ -83,12 +83,21 @@ impl Rule for Step {
     fn pull(&self, pull: &Pull<'_>) -> Result<Cotangents> {
         let grad = pull.grads[0].as_ref().expect("a node is visited for a gradient, and only its first result has one");
         let step = Backward { step: self, pull, grad };
-        match &self.op {
+        let mut grads = match &self.op {
             Op::Unary(op) => step.each(|_| elementwise::unary(*op, &step)),
             Op::Binary(op) => step.each(|input| elementwise::binary(*op, &step, input)?.sum_to(&step.ty(input).shape)),
             Op::Composite(composite) => composite::pull(*composite, &step),
             op => structural::pull(op, &step),
+        }?;
+        // In a trace, a rule may give a size as another input has it: equal, but not provably so.
+        for (grad, (ty, _)) in grads.iter_mut().zip(&self.inputs) {
+            if let Some(Cotangent::Dense(grad)) = grad
+                && *grad.shape() != ty.shape
+            {
+                *grad = grad.reshape(ty.shape.clone())?;
+            }
         }
+        Ok(grads)
     }
 
     fn keeps_memory(&self) -> bool {
