@@ -12,7 +12,7 @@ pub const OPERATORS: &[Operator] = &[
     op("GeGLU", 2..=2, |a| gated(gelu_form(a), |x, form| x.activation(form))),
     op("Gelu", 1..=1, |a| exactly(gelu_form(a))),
     op("HardSigmoid", 1..=1, |a| with((a.float_or("alpha", 0.2), a.float_or("beta", 0.5)), hard_sigmoid)),
-    op("HardSwish", 1..=1, |_| with((1.0 / 6.0, 0.5), |x, line| x.mul(hard_sigmoid(x, line)?))),
+    op("HardSwish", 1..=1, |_| with((), |x, ()| hard_swish(x))),
     op("Hardmax", 1..=1, |a| along_axis(a, hardmax)),
     op("LeakyRelu", 1..=1, |a| with(a.float_or("alpha", 0.01), leaky_relu)),
     op("LogSoftmax", 1..=1, |a| along_axis(a, |x, axis| x.softmax(axis as i64, true))),
@@ -34,6 +34,53 @@ pub const OPERATORS: &[Operator] = &[
     op("ThresholdedRelu", 1..=1, |a| with(a.float_or("alpha", 1.0), thresholded_relu)),
 ];
 
+/// An activation that another operator names in an attribute.
+#[derive(Clone, Copy)]
+pub struct Function {
+    formula: fn(&Tensor, f64, f64) -> Result<Tensor>,
+    alpha: f64,
+    beta: f64,
+}
+
+/// Each with the defaults of the parameters that it takes.
+#[expect(clippy::type_complexity, reason = "it is a table")]
+const FUNCTIONS: [(&str, fn(&Tensor, f64, f64) -> Result<Tensor>, &[f64]); 14] = [
+    ("relu", |x, _, _| x.activation(Activation::Relu), &[]),
+    ("tanh", |x, _, _| x.tanh(), &[]),
+    ("sigmoid", |x, _, _| x.activation(Activation::Sigmoid), &[]),
+    ("affine", |x, alpha, beta| x.mul(alpha)?.add(beta), &[1.0, 0.0]),
+    ("leakyrelu", |x, alpha, _| leaky_relu(x, alpha), &[0.01]),
+    ("thresholdedrelu", |x, alpha, _| thresholded_relu(x, alpha), &[1.0]),
+    ("scaledtanh", |x, alpha, beta| x.mul(beta)?.tanh()?.mul(alpha), &[1.0, 1.0]),
+    ("hardsigmoid", |x, alpha, beta| hard_sigmoid(x, (alpha, beta)), &[0.2, 0.5]),
+    ("elu", |x, alpha, _| elu(x, alpha), &[1.0]),
+    ("softsign", |x, _, _| softsign(x), &[]),
+    ("softplus", |x, _, _| softplus(x), &[]),
+    ("selu", |x, alpha, gamma| elu(x, alpha)?.mul(gamma), &[1.673_263_2, 1.050_701]),
+    ("hardswish", |x, _, _| hard_swish(x), &[]),
+    ("clip", |x, low, high| x.clamp(low, high), &[f64::NEG_INFINITY, f64::INFINITY]),
+];
+
+impl Function {
+    /// `alpha` and `beta` are asked only if it takes such a parameter.
+    pub fn named(
+        a: &Attributes<'_>,
+        name: &str,
+        alpha: impl FnOnce() -> Option<f64>,
+        beta: impl FnOnce() -> Option<f64>,
+    ) -> Self {
+        let found = FUNCTIONS.iter().find(|(known, ..)| known.eq_ignore_ascii_case(name));
+        a.support(found.is_some(), format_args!("the activation {name:?}"));
+        let &(_, formula, defaults) = found.unwrap_or(&FUNCTIONS[0]);
+        let alpha = defaults.first().map_or(0.0, |&default| alpha().unwrap_or(default));
+        Self { formula, alpha, beta: defaults.get(1).map_or(0.0, |&default| beta().unwrap_or(default)) }
+    }
+
+    pub fn apply(self, x: &Tensor) -> Result<Tensor> {
+        (self.formula)(x, self.alpha, self.beta)
+    }
+}
+
 fn exactly(activation: Activation) -> Lowering {
     one(move |c| c.tensor(0)?.activation(activation))
 }
@@ -54,28 +101,32 @@ fn gelu_form(a: &Attributes<'_>) -> Activation {
     a.choice("approximate", &[("none", Activation::Gelu), ("tanh", Activation::GeluTanh)])
 }
 
-pub fn elu(x: &Tensor, alpha: f64) -> Result<Tensor> {
+fn elu(x: &Tensor, alpha: f64) -> Result<Tensor> {
     let is_positive = x.gt(0)?;
     is_positive.choose(x, x.unless(&is_positive, 0)?.expm1()?.mul(alpha)?)
 }
 
-pub fn hard_sigmoid(x: &Tensor, (alpha, beta): (f64, f64)) -> Result<Tensor> {
+fn hard_sigmoid(x: &Tensor, (alpha, beta): (f64, f64)) -> Result<Tensor> {
     x.mul(alpha)?.add(beta)?.clamp(0, 1)
 }
 
-pub fn leaky_relu(x: &Tensor, alpha: f64) -> Result<Tensor> {
+fn hard_swish(x: &Tensor) -> Result<Tensor> {
+    x.mul(hard_sigmoid(x, (1.0 / 6.0, 0.5))?)
+}
+
+fn leaky_relu(x: &Tensor, alpha: f64) -> Result<Tensor> {
     x.gt(0)?.choose(x, x.mul(alpha)?)
 }
 
-pub fn thresholded_relu(x: &Tensor, alpha: f64) -> Result<Tensor> {
+fn thresholded_relu(x: &Tensor, alpha: f64) -> Result<Tensor> {
     x.gt(alpha)?.choose(x, 0)
 }
 
-pub fn softplus(x: &Tensor) -> Result<Tensor> {
+fn softplus(x: &Tensor) -> Result<Tensor> {
     x.maximum(0)?.add(x.abs()?.neg()?.exp()?.log1p()?)
 }
 
-pub fn softsign(x: &Tensor) -> Result<Tensor> {
+fn softsign(x: &Tensor) -> Result<Tensor> {
     x.div(x.abs()?.add(1)?)
 }
 

@@ -15,8 +15,10 @@ pub fn split_heads(x: &Tensor, heads: Option<usize>) -> Result<Tensor> {
     if x.rank() == 4 {
         return Ok(x.clone());
     }
-    let (heads, [.., all]) =
-        (heads.ok_or_else(|| error!(Value, "it needs the number of heads"))?.into(), x.sizes::<3>("an input")?);
+    let (heads, [.., all]) = (
+        heads.filter(|&heads| heads > 0).ok_or_else(|| error!(Value, "it needs the number of heads"))?.into(),
+        x.sizes::<3>("an input")?,
+    );
     let width = all.floor_div(&heads);
     x.split_axis(2, &[heads, width])?.swap_axes(1, 2)
 }
@@ -46,6 +48,8 @@ pub struct Scoring {
     pub bias: Option<Tensor>,
     /// Whether query `i` sees only keys `0..=i`, which needs no mask in memory.
     pub is_causal: bool,
+    /// For each head, the score of one more key, whose value is zero.
+    pub sink: Option<Tensor>,
 }
 
 impl Scoring {
@@ -75,7 +79,7 @@ impl Scoring {
     pub fn attend(&self, query: &Tensor, key: &Tensor, value: &Tensor) -> Result<Tensor> {
         let heads = &query.shape()[1];
         let (key, value) = (shared_by(key, heads)?, shared_by(value, heads)?);
-        if self.softcap > 0.0 || self.bias.as_ref().is_some_and(Tensor::requires_grad) {
+        if self.softcap > 0.0 || self.sink.is_some() || self.bias.as_ref().is_some_and(Tensor::requires_grad) {
             return self.stages(query, &key)?[3].matmul(&value.widened()?)?.astype(query.dtype());
         }
         ops::attention([query, &key, &value.astype(query.dtype())?], self.bias.as_ref(), self.scale, self.is_causal)
@@ -94,7 +98,13 @@ impl Scoring {
         whole.window([query, key], &integer(0usize)?, None, self.is_causal.then_some(0))?;
         let biased = whole.bias.map_or(Ok(capped.clone()), |bias| capped.add(bias))?;
         let is_blind = biased.ne(f64::NEG_INFINITY)?.reduce(Reduction::Sum, Axes::one(3), true)?.eq(0)?;
-        let probabilities = biased.unless(&is_blind, 0)?.softmax(3, false)?.unless(&is_blind, 0)?;
+        let mut rivals = biased.unless(&is_blind, 0)?;
+        if let Some(sink) = &self.sink {
+            let column =
+                sink.astype(rivals.dtype())?.along_axis(1, 4)?.broadcast_to(rivals.shape().with(3, Size::ONE))?;
+            rivals = concat(&[rivals, column], 3)?;
+        }
+        let probabilities = rivals.softmax(3, false)?.part(3, Size::ZERO, &biased.shape()[3])?.unless(&is_blind, 0)?;
         Ok([scores, capped, biased, probabilities])
     }
 }

@@ -23,7 +23,8 @@ pub struct Attributes<'a> {
     /// Each with whether it has been read.
     given: Vec<(&'a str, &'a AttributeProto, Cell<bool>)>,
     graphs: Vec<(&'a str, Signature)>,
-    input_count: usize,
+    /// Whether each is given.
+    inputs: Vec<bool>,
     output_count: usize,
     errors: RefCell<Vec<Error>>,
 }
@@ -34,10 +35,11 @@ impl<'a> Attributes<'a> {
         opset: i64,
         given: Vec<(&'a str, &'a AttributeProto)>,
         graphs: Vec<(&'a str, Signature)>,
-        [input_count, output_count]: [usize; 2],
+        inputs: Vec<bool>,
+        output_count: usize,
     ) -> Self {
         let given = given.into_iter().map(|(name, attribute)| (name, attribute, Cell::new(false))).collect();
-        Self { opset, file, given, graphs, input_count, output_count, errors: RefCell::default() }
+        Self { opset, file, given, graphs, inputs, output_count, errors: RefCell::default() }
     }
 
     pub(crate) fn finish(self) -> Vec<Error> {
@@ -48,7 +50,11 @@ impl<'a> Attributes<'a> {
 
     /// Those that are left out but keep their place count too.
     pub fn input_count(&self) -> usize {
-        self.input_count
+        self.inputs.len()
+    }
+
+    pub fn has_input(&self, input: usize) -> bool {
+        self.inputs.get(input) == Some(&true)
     }
 
     pub fn output_count(&self) -> usize {
@@ -63,6 +69,14 @@ impl<'a> Attributes<'a> {
     /// Notes that the node needs something that Pelton lacks, unless the condition holds.
     pub fn support(&self, condition: bool, what: impl Display) {
         self.errors.borrow_mut().extend((!condition).then(|| error!(Unsupported, "{what} is not supported")));
+    }
+
+    pub fn refuse_input(&self, input: usize, name: &str) {
+        self.support(!self.has_input(input), format_args!("the input {name:?}"));
+    }
+
+    pub fn refuse_flag(&self, name: &str) {
+        self.support(!self.flag(name), format_args!("the attribute {name:?} with a value other than 0"));
     }
 
     pub fn checked<T>(&self, name: &str, result: Result<T>) -> Option<T> {

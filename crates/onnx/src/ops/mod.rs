@@ -11,7 +11,9 @@ mod convolution;
 mod creation;
 mod detection;
 mod gather;
+mod gguf;
 mod loss;
+mod microsoft;
 mod movement;
 mod moving;
 mod normalization;
@@ -50,39 +52,43 @@ struct Domain {
     tables: &'static [&'static [Operator]],
 }
 
-const DOMAINS: &[Domain] = &[Domain {
-    name: "",
-    newest: NEWEST_OPSET,
-    tables: &[
-        activation::OPERATORS,
-        arithmetic::OPERATORS,
-        attention::OPERATORS,
-        cast::OPERATORS,
-        control::OPERATORS,
-        convolution::OPERATORS,
-        creation::OPERATORS,
-        detection::OPERATORS,
-        gather::OPERATORS,
-        loss::OPERATORS,
-        movement::OPERATORS,
-        normalization::OPERATORS,
-        packing::OPERATORS,
-        pooling::OPERATORS,
-        product::OPERATORS,
-        quantized::OPERATORS,
-        random::OPERATORS,
-        recurrent::OPERATORS,
-        reduction::OPERATORS,
-        resize::OPERATORS,
-        sampling::OPERATORS,
-        scatter::OPERATORS,
-        sequence::OPERATORS,
-        shape::OPERATORS,
-        signal::OPERATORS,
-        sorting::OPERATORS,
-        text::OPERATORS,
-    ],
-}];
+const DOMAINS: &[Domain] = &[
+    Domain {
+        name: "",
+        newest: NEWEST_OPSET,
+        tables: &[
+            activation::OPERATORS,
+            arithmetic::OPERATORS,
+            attention::OPERATORS,
+            cast::OPERATORS,
+            control::OPERATORS,
+            convolution::OPERATORS,
+            creation::OPERATORS,
+            detection::OPERATORS,
+            gather::OPERATORS,
+            gguf::OPERATORS,
+            loss::OPERATORS,
+            movement::OPERATORS,
+            normalization::OPERATORS,
+            packing::OPERATORS,
+            pooling::OPERATORS,
+            product::OPERATORS,
+            quantized::OPERATORS,
+            random::OPERATORS,
+            recurrent::OPERATORS,
+            reduction::OPERATORS,
+            resize::OPERATORS,
+            sampling::OPERATORS,
+            scatter::OPERATORS,
+            sequence::OPERATORS,
+            shape::OPERATORS,
+            signal::OPERATORS,
+            sorting::OPERATORS,
+            text::OPERATORS,
+        ],
+    },
+    Domain { name: "com.microsoft", newest: 1, tables: microsoft::TABLES },
+];
 
 /// As the most inputs or outputs.
 pub(crate) const ANY: usize = usize::MAX;

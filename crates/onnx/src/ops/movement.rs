@@ -50,7 +50,7 @@ fn slice(a: &Attributes<'_>) -> Lowering {
             None => c.value(1 + side).cloned(),
         });
         let (starts, ends) = (starts?, ends?);
-        let count = starts.shape()?.element_count().known()?;
+        let count = trace::specialize(&starts.shape()?.element_count())? as usize;
         ensure!(count <= x.rank(), Value, "{count} starts are too many for shape {}", x.shape());
         let axes = axes_or_leading(&x, c.ints_or(3, &fixed_axes)?, count)?;
         let steps = c.maybe(4, Call::ints)?.unwrap_or_else(|| vec![1; count]);

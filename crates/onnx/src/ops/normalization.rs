@@ -13,6 +13,8 @@ pub const OPERATORS: &[Operator] = &[
     op("LpNormalization", 1..=1, unit_length),
     op("MeanVarianceNormalization", 1..=1, mean_variance),
     op("RMSNormalization", 2..=2, |a| layer(a, Norm::Rms)),
+    // It is ONNX Runtime's, but files have it in the default domain.
+    op("SimplifiedLayerNormalization", 2..=2, |a| layer(a, Norm::Rms)).giving(2),
 ];
 
 pub fn epsilon(a: &Attributes<'_>) -> f64 {
@@ -90,7 +92,8 @@ fn layer(a: &Attributes<'_>, norm: Norm) -> Lowering {
         let y = normalized(&inner, norm, x.rank() - axis, &weight, c.optional(2)?.as_ref(), epsilon)?;
         let mut results = vec![y.astype(if norm == Norm::Rms { weight.dtype() } else { x.dtype() })?];
         if c.context.wants(1) || c.context.wants(2) {
-            for statistic in statistics(&inner, norm, (axis..x.rank()).collect(), epsilon)? {
+            let statistics = statistics(&inner, norm, (axis..x.rank()).collect(), epsilon)?;
+            for statistic in &statistics[usize::from(norm == Norm::Rms)..] {
                 results.push(statistic.astype(stash)?);
             }
         }

@@ -29,6 +29,16 @@ impl Layout {
     }
 }
 
+/// Cuts the bytes along the last axis into fields of 1, 2, 4 or 8 bits. Each `run` of bytes gives all its lowest fields
+/// first, then the next, and so on.
+pub fn bit_fields(bytes: &Tensor, bits: i64, run: usize) -> Result<Tensor> {
+    ensure!(bytes.dtype() == DType::U8, DType, "packed codes must be uint8, not {}", bytes.dtype());
+    let last = bytes.axis(-1)?;
+    let runs = bytes.split_axis(last, &[bytes.shape()[last].floor_div(&run.into()), Size::ONE, run.into()])?;
+    let shifts = arange(8 / bits)?.mul(bits)?.astype(DType::U8)?.unsqueeze(1)?;
+    runs.shr(shifts)?.and((1 << bits) - 1)?.merge_axes(last..last + 3)
+}
+
 fn powers(radix: i64, count: i64) -> Result<Tensor> {
     integer(radix)?.pow(arange(count)?)
 }

@@ -59,7 +59,7 @@ pub fn quantize(scaled: &Tensor, zero: Option<&Tensor>, dtype: DType) -> Result<
     to_integers(scaled, zero, [*range.start() as i64, *range.end() as i64])?.astype(dtype)
 }
 
-fn quantize_linear(a: &Attributes<'_>) -> Lowering {
+pub fn quantize_linear(a: &Attributes<'_>) -> Lowering {
     let (granularity, wanted, precision) = (Granularity::read(a), a.element("output_dtype"), a.dtype("precision"));
     let rounding = Rounding { saturates: a.flag_or("saturate", true), threshold: Rounding::UP };
     one(move |c| {
@@ -80,7 +80,7 @@ fn quantize_linear(a: &Attributes<'_>) -> Lowering {
     })
 }
 
-fn dequantize_linear(a: &Attributes<'_>) -> Lowering {
+pub fn dequantize_linear(a: &Attributes<'_>) -> Lowering {
     let (granularity, wanted) = (Granularity::read(a), a.dtype("output_dtype"));
     one(move |c| {
         let (x, scale) = (c.value(0)?.numbers()?.astype(DType::F32)?, c.value(1)?.numbers()?);
@@ -120,7 +120,7 @@ impl Quantized {
 }
 
 /// A left factor's parameter, which as a vector has an element for each row.
-fn by_row(parameter: &Tensor) -> Result<Tensor> {
+pub fn by_row(parameter: &Tensor) -> Result<Tensor> {
     if parameter.rank() == 1 { parameter.unsqueeze(1) } else { Ok(parameter.clone()) }
 }
 

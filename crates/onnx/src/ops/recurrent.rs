@@ -1,9 +1,8 @@
 //! Recurrent layers.
 
-use pelton_ir::Activation;
 use pelton_tensor::control;
 
-use super::activation;
+use super::activation::Function;
 use super::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
@@ -18,29 +17,6 @@ pub enum Cell {
     Gru { resets_product: bool },
     Lstm { couples_gates: bool },
 }
-
-#[derive(Clone, Copy)]
-struct Function {
-    formula: fn(&Tensor, f64, f64) -> Result<Tensor>,
-    alpha: f64,
-    beta: f64,
-}
-
-/// Each with the defaults of the parameters that it takes.
-#[expect(clippy::type_complexity, reason = "it is a table")]
-const FUNCTIONS: [(&str, fn(&Tensor, f64, f64) -> Result<Tensor>, &[f64]); 11] = [
-    ("relu", |x, _, _| x.activation(Activation::Relu), &[]),
-    ("tanh", |x, _, _| x.tanh(), &[]),
-    ("sigmoid", |x, _, _| x.activation(Activation::Sigmoid), &[]),
-    ("affine", |x, alpha, beta| x.mul(alpha)?.add(beta), &[1.0, 0.0]),
-    ("leakyrelu", |x, alpha, _| activation::leaky_relu(x, alpha), &[0.01]),
-    ("thresholdedrelu", |x, alpha, _| activation::thresholded_relu(x, alpha), &[1.0]),
-    ("scaledtanh", |x, alpha, beta| x.mul(beta)?.tanh()?.mul(alpha), &[1.0, 1.0]),
-    ("hardsigmoid", |x, alpha, beta| activation::hard_sigmoid(x, (alpha, beta)), &[0.2, 0.5]),
-    ("elu", |x, alpha, _| activation::elu(x, alpha), &[1.0]),
-    ("softsign", |x, _, _| activation::softsign(x), &[]),
-    ("softplus", |x, _, _| activation::softplus(x), &[]),
-];
 
 /// `x @ weight.T` for one direction, and a range of the weight's rows.
 pub type Product<'a> = &'a dyn Fn(&Tensor, usize, [Size; 2]) -> Result<Tensor>;
@@ -96,18 +72,7 @@ impl Layer {
         a.require(names.len() >= defaults.len() * directions.len(), "it has too few activations");
         let [mut alphas, mut betas] =
             ["activation_alpha", "activation_beta"].map(|name| a.floats(name).unwrap_or_default().into_iter());
-        let function = |name: &String| {
-            let found = FUNCTIONS.iter().find(|(known, ..)| known.eq_ignore_ascii_case(name));
-            a.support(found.is_some(), format_args!("the activation {name:?}"));
-            let &(_, formula, defaults) = found?;
-            let alpha = defaults.first().map_or(0.0, |&default| alphas.next().unwrap_or(default));
-            Some(Function {
-                formula,
-                alpha,
-                beta: defaults.get(1).map_or(0.0, |&default| betas.next().unwrap_or(default)),
-            })
-        };
-        let functions = names.iter().filter_map(function).collect();
+        let functions = names.iter().map(|name| Function::named(a, name, || alphas.next(), || betas.next())).collect();
         Self {
             cell,
             directions,
@@ -178,6 +143,11 @@ impl Layer {
             })?;
             results.rotate_right(1);
             results[0] = turned(results[0].clone())?;
+            // A row of no steps ends in zeros, as in ONNX Runtime. The specification leaves it open.
+            if let Some(lens) = c.optional(4)? {
+                let is_idle = lens.along_axis(0, 2)?.eq(0)?;
+                results[1..].iter_mut().try_for_each(|last| last.unless(&is_idle, 0).map(|zeroed| *last = zeroed))?;
+            }
             by_direction.push(results);
         }
         let joined = |output: usize| {
@@ -214,8 +184,7 @@ impl Step<'_> {
     }
 
     fn apply(&self, number: usize, of: usize, x: &Tensor) -> Result<Tensor> {
-        let Function { formula, alpha, beta } = self.layer.functions[self.direction * of + number];
-        formula(x, alpha, beta)
+        self.layer.functions[self.direction * of + number].apply(x)
     }
 
     fn activate(&self, number: usize, of: usize, x: Tensor) -> Result<Tensor> {

@@ -182,6 +182,8 @@ impl Resize {
         let at = self.sources(stretch, &old, &over, &under)?;
         let take = |places: &Tensor| x.take(&places.clamp(0, &old - 1)?.astype(DType::I64)?, axis);
         let y = if self.mode == Mode::Nearest {
+            // A scale such as 1.3 is a little off in float32, which must not decide a tie.
+            let at = if stretch.scale.is_some() { at.astype(DType::F32)? } else { at.clone() };
             take(&match self.rounding {
                 Rounding::HalfDown => at.sub(0.5)?.ceil()?,
                 Rounding::HalfUp => at.add(0.5)?.floor()?,

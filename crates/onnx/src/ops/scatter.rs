@@ -61,10 +61,7 @@ fn scatter(x: &Tensor, indices: &Tensor, updates: &Tensor, axis: usize, merge: M
             let (indices, mut totals) =
                 (indices.take_along_axis(&order, axis)?, updates.take_along_axis(&order, axis)?);
             let (len, mut distance) = (&indices.shape()[axis], 1);
-            while len.constant().map_or_else(
-                || trace::holds(&(len - distance - 1), trace::Relation::NotNegative),
-                |len| Ok(len > distance),
-            )? {
+            while trace::holds(&(len - distance - 1), trace::Relation::NotNegative)? {
                 let shifted = |x: &Tensor, filler: i64| x.pad_axis(axis, distance, -distance, filler.into());
                 totals =
                     totals.unless(&shifted(&indices, -1)?.eq(&indices)?, totals.binary(op, shifted(&totals, 0)?)?)?;

@@ -65,7 +65,7 @@ fn reshape(a: &Attributes<'_>) -> Lowering {
 
 /// The program works out what 0 and -1 stand for, and then measures each size.
 fn reshape_by_data(x: &Tensor, wanted: &Tensor, copies_zeros: bool) -> Result<Tensor> {
-    let rank = wanted.shape().element_count().known()?;
+    let rank = trace::specialize(&wanted.shape().element_count())? as usize;
     ensure!(rank <= pelton_ir::MOST_DIMENSIONS, Value, "a shape cannot have {rank} dimensions");
     let own = (0..rank).map(|axis| x.shape().get(axis).filter(|_| copies_zeros).cloned().unwrap_or(Size::ZERO));
     let (own, wanted) = (Value::from_sizes([rank].into(), own.collect(), DType::I64)?.tensor()?, wanted.flat()?);
@@ -83,9 +83,7 @@ fn squeeze(a: &Attributes<'_>) -> Lowering {
         let axes = match c.ints_or(1, &fixed)?.filter(|axes| !axes.is_empty()) {
             Some(axes) => axes.iter().map(|&axis| x.axis(axis)).collect::<Result<Axes>>()?,
             None => {
-                let ones = shape.iter().map(|size| {
-                    size.constant().map_or_else(|| trace::holds(&(size - 1), Relation::Zero), |len| Ok(len == 1))
-                });
+                let ones = shape.iter().map(|size| trace::holds(&(size - 1), Relation::Zero));
                 ones.collect::<Result<Vec<_>>>()?
                     .iter()
                     .enumerate()

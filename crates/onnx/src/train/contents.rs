@@ -46,7 +46,8 @@ pub(super) fn role(x: &Tensor, usage: Usage) -> Result<Role> {
         () if is_fresh => Role::Parameter,
         () if is_uniform || (!usage.is_factor && all(|value| value == 0.0 || value == 1.0)) => Role::Mask,
         () if is_sinusoidal(&values, width)
-            || (!usage.is_factor && values.len() >= 8 && rows_progress(&values, width)) =>
+            || (!usage.is_factor && values.len() >= 8 && rows_progress(&values, width))
+            || (!usage.is_factor && are_slopes(&values)) =>
         {
             Role::Table
         }
@@ -54,11 +55,23 @@ pub(super) fn role(x: &Tensor, usage: Usage) -> Result<Role> {
     })
 }
 
+/// Whether it is all zeros or all ones.
+pub(super) fn is_neutral(x: &Tensor) -> Result<bool> {
+    let (values, _) = leading_rows(x)?;
+    Ok([0.0, 1.0].iter().any(|neutral| values.iter().all(|value| value == neutral)))
+}
+
+/// ALiBi's slopes are negative powers of two, with exponents in sixteenths for up to 128 heads.
+fn are_slopes(values: &[f64]) -> bool {
+    let mut exponents = values.iter().map(|value| value.abs().log2() * 16.0);
+    values.len() >= 4 && exponents.all(|exponent| exponent < -0.5 && (exponent - exponent.round()).abs() < 1e-3)
+}
+
 fn is_close(a: f64, b: f64, tolerance: f64) -> bool {
     (a - b).abs() <= tolerance * a.abs().max(b.abs())
 }
 
-/// Whether each row goes in equal steps, as positions and ALiBi's slopes do. The steps may change their sign.
+/// Whether each row goes in equal steps, as positions and ALiBi's biases do. The steps may change their sign.
 fn rows_progress(values: &[f64], width: usize) -> bool {
     let progresses = |row: &[f64]| {
         row.windows(3).all(|three| is_close((three[1] - three[0]).abs(), (three[2] - three[1]).abs(), 1e-3))

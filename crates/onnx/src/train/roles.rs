@@ -50,13 +50,17 @@ pub(super) enum Use {
     Arithmetic,
 }
 
+/// Whether an attention operator adds this input to its scores.
+fn is_score_bias(op: &str, input: usize) -> bool {
+    matches!((op, input), ("Attention", 3 | 5) | ("MultiHeadAttention", 5) | ("GroupQueryAttention", 10))
+}
+
 fn use_of(op: &str, input: usize) -> Use {
     match (op, input) {
-        ("MatMul" | "Gemm" | "FusedMatMul" | "Einsum", 0 | 1) | ("Conv" | "ConvTranspose" | "DeformConv", 1) => {
-            Use::Factor
-        }
+        ("MatMul" | "Gemm" | "FusedMatMul" | "FusedGemm" | "Einsum", 0 | 1)
+        | ("Conv" | "ConvTranspose" | "DeformConv" | "FusedConv" | "Attention", 1) => Use::Factor,
         ("BatchNormalization", 3 | 4) => Use::Statistic,
-        ("Gemm" | "Conv" | "ConvTranspose" | "PRelu" | "CausalConvWithState", 1 | 2)
+        ("Gemm" | "FusedGemm" | "Conv" | "FusedConv" | "ConvTranspose" | "PRelu" | "CausalConvWithState", 1 | 2)
         | ("DeformConv" | "GroupedMatMul", 1 | 3)
         | ("LSTM" | "GRU" | "RNN", 1..=3 | 7)
         | ("EmbedLayerNormalization", 2..=6)
@@ -64,7 +68,13 @@ fn use_of(op: &str, input: usize) -> Use {
         | ("MatMulNBits", 5)
         | ("DynamicQuantizeMatMul", 4)
         | ("MatMulIntegerToFloat", 6)
-        | ("Attention" | "BiasGelu" | "FastGelu", 1 | 2) => Use::Weight,
+        | ("GroupQueryAttention", 11)
+        | ("Attention" | "QAttention", 2)
+        | ("BiasGelu" | "FastGelu", 1) => Use::Weight,
+        ("SkipLayerNormalization" | "SkipSimplifiedLayerNormalization", 1)
+        | ("MultiHeadAttention" | "GroupQueryAttention", 1 | 2)
+        | ("FusedConv", 3) => Use::Arithmetic,
+        _ if is_score_bias(op, input) => Use::Arithmetic,
         (_, 1..) if op.ends_with("Normalization") => Use::Weight,
         ("Sin" | "Cos", _) => Use::Angle,
         ("Concat" | "Identity" | "SequenceConstruct", _) | ("Where", 1 | 2) => Use::Passes,
@@ -182,14 +192,18 @@ impl<'a> Readers<'a> {
         let gives_angles =
             |end: &Reached<'_>| end.how == Use::Angle || self.feeds_only(end.node, |next| next.how == Use::Angle);
         let all = |holds: &dyn Fn(&Reached<'_>) -> bool| !ends.is_empty() && ends.iter().all(|end| holds(end));
-        let is_softmax = |reached: &Reached<'_>| reached.node.op == "Softmax";
+        let is_softmax =
+            |reached: &Reached<'_>| reached.node.op == "Softmax" || is_score_bias(&reached.node.op, reached.input);
         let usage = Usage {
             is_initializer: constant.is_initializer,
             is_factor: has(Use::Factor),
             shifts_scores: ends.iter().any(|end| is_softmax(end) || self.feeds_only(end.node, is_softmax)),
         };
+        let is_filler = reached.iter().any(|step| matches!(&*step.node.op, "Expand" | "Tile" | "Where"));
         Ok(match () {
             () if has(Use::Statistic) => Role::Statistic,
+            () if count <= 1 && is_filler => Role::Scalar,
+            () if all(&|end| self.normalizes_groups(end)) && contents::is_neutral(x)? => Role::Setting,
             () if has(Use::Weight) || (count == 1 && is_bias) => Role::Parameter,
             () if count <= 1 && !has(Use::Factor) => Role::Scalar,
             () if all(&|end| end.how == Use::Setting) => Role::Setting,
@@ -202,6 +216,15 @@ impl<'a> Readers<'a> {
     fn adds_to_product(&self, end: &Reached<'_>) -> bool {
         let is_product = |&id: &Id| self.products.contains(&id);
         end.node.op == "Add" && end.node.inputs.iter().flatten().any(is_product)
+    }
+
+    /// Exporters write a group normalization as that of instances, without weights, between two reshapes.
+    fn normalizes_groups(&self, end: &Reached<'_>) -> bool {
+        let mut readers =
+            end.node.outputs.iter().flatten().filter_map(|output| self.of.get(output)).flatten().peekable();
+        end.node.op == "InstanceNormalization"
+            && readers.peek().is_some()
+            && readers.all(|(node, _)| node.op == "Reshape")
     }
 
     /// As by the mean and the deviation of its colours, before any layer.

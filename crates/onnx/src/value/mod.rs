@@ -7,7 +7,7 @@ mod narrow;
 use std::sync::Arc;
 
 use pelton_ir::{DType, Result, Scalar, Shape, Size, TensorType, bail, ensure};
-use pelton_tensor::{Tensor, ops};
+use pelton_tensor::{Tensor, ops, trace};
 
 pub use self::element::{Element, Narrow};
 use self::math::Math;
@@ -144,7 +144,7 @@ impl Value {
 
     /// Its elements as sizes. Those that depend on data are measured, and so must not be negative.
     pub(crate) fn sizes(&self) -> Result<Vec<Size>> {
-        let count = self.shape()?.element_count().known()?;
+        let count = trace::specialize(&self.shape()?.element_count())?;
         ensure!(count <= 1 << 20, Value, "{count} elements are too many for sizes or axes");
         self.known_sizes()?.map(Ok).unwrap_or_else(|| {
             let flat = self.tensor()?.astype(DType::I64)?.flat()?;

@@ -1,0 +1,147 @@
+//! A decoder's attention, whose queries share keys in a cache, and its rotary positions.
+
+use pelton_ir::Combine;
+
+use super::attention::scale;
+use crate::ops::attention::{Scoring, join_heads, rotate, split_heads};
+use crate::ops::movement::cut;
+use crate::ops::prelude::*;
+
+pub const OPERATORS: &[Operator] =
+    &[op("GroupQueryAttention", 7..=17, grouped).giving(4), op("RotaryEmbedding", 4..=4, rotary_embedding)];
+
+/// The rows of a table of cosines or sines, for positions of `(batch, length)`.
+fn rows_at(table: &Tensor, positions: &Tensor) -> Result<Tensor> {
+    let [count, _] = table.sizes("a cache of cosines or sines")?;
+    table.take(&positions.check_indices(count, false)?, 0)
+}
+
+fn rotary_embedding(a: &Attributes<'_>) -> Lowering {
+    let [heads, turned] = ["num_heads", "rotary_embedding_dim"].map(|name| a.int(name).filter(|&count| count > 0));
+    let is_interleaved = a.flag("interleaved");
+    a.require(turned.is_none() || heads.is_some(), "rotary_embedding_dim needs num_heads");
+    a.support(a.float_or("scale", 1.0) == 1.0, "a scale other than 1");
+    // It only allows a sequence that is longer than the caches, which is always allowed here.
+    a.accept("is_packed_batching");
+    one(move |c| {
+        let (given, positions) = (c.tensor(0)?, c.tensor(1)?);
+        given.check_rank_from(3, "the input")?;
+        let [_, all_pairs] = c.tensor(2)?.sizes("cos_cache")?;
+        let pairs = turned.map_or(all_pairs, |turned| (turned / 2).into());
+        let heads = match heads {
+            None if given.rank() == 3 => Some(trace::specialize(&given.shape()[2].floor_div(&(&pairs * 2)))?),
+            heads => heads,
+        };
+        let x = split_heads(&given, heads.map(|heads| heads as usize))?;
+        let positions = if positions.rank() < 2 {
+            arange(&x.shape()[2])?.add(positions.scalar()?)?.unsqueeze(0)?
+        } else {
+            positions
+        };
+        let table = |input| rows_at(&c.tensor(input)?, &positions)?.part(2, Size::ZERO, &pairs);
+        let y = rotate(&x, &table(2)?, &table(3)?, is_interleaved)?;
+        if given.rank() == 3 { join_heads(&y) } else { Ok(y) }
+    })
+}
+
+struct Grouped {
+    query_heads: usize,
+    key_heads: usize,
+    scale: Option<f64>,
+    softcap: f64,
+    is_causal: bool,
+    /// How many keys a query sees, with its own.
+    window: Option<i64>,
+    is_smooth: bool,
+    /// If it turns queries and keys, whether their pairs are interleaved.
+    rotation: Option<bool>,
+}
+
+fn grouped(a: &Attributes<'_>) -> Lowering {
+    let [query_heads, key_heads] = ["num_heads", "kv_num_heads"].map(|name| a.required(name, Attributes::count).max(1));
+    let grouped = Grouped {
+        query_heads,
+        key_heads,
+        scale: scale(a),
+        softcap: a.float_or("softcap", 0.0),
+        is_causal: a.flag_or("causal", true),
+        window: a.int("local_window_size").filter(|&len| len > 0),
+        is_smooth: a.int("smooth_softmax") == Some(1),
+        rotation: a.flag("do_rotary").then_some(a.flag("rotary_interleaved")),
+    };
+    a.require(grouped.is_causal || grouped.window.is_none(), "a local window must be causal");
+    a.require(a.has_input(1) == a.has_input(2), "key and value go together");
+    a.require(a.has_input(3) == a.has_input(4), "past_key and past_value go together");
+    ["sliding_window_cache", "qk_output", "kv_cache_bit_width"].into_iter().for_each(|name| a.refuse_flag(name));
+    ["k_quant_type", "v_quant_type"].into_iter().for_each(|name| a.choice(name, &[("NONE", ())]));
+    (12..)
+        .zip(["k_scale", "v_scale", "q_norm_weight", "k_norm_weight"])
+        .for_each(|(at, name)| a.refuse_input(at, name));
+    // They have a meaning only with the weights of the norms.
+    ["qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"].into_iter().for_each(|name| a.accept(name));
+    several(move |c| grouped.run(c))
+}
+
+impl Grouped {
+    /// Each as `(batch, heads, length, width)`.
+    fn operands(&self, c: &Call<'_>) -> Result<[Tensor; 3]> {
+        let (query, counts) = (c.tensor(0)?, [self.query_heads, self.key_heads, self.key_heads]);
+        let parts = match c.get(1) {
+            Some(_) => {
+                let split = |(input, heads)| split_heads(&c.tensor(input)?, Some(heads));
+                counts.into_iter().enumerate().map(split).collect::<Result<_>>()?
+            }
+            None => cut(&split_heads(&query, Some(counts.iter().sum()))?, 1, &counts.map(Size::from))?,
+        };
+        Ok(std::array::from_fn(|at| parts[at].clone()))
+    }
+
+    fn run(&self, c: &Call<'_>) -> Result<Vec<Tensor>> {
+        let [mut query, mut key, value] = self.operands(c)?;
+        let ([batch, _, len, _], total, dtype) = (query.sizes("the query")?, c.size(6)?, query.dtype());
+        // For each row, where its new tokens end and begin. A prompt may be padded on the right.
+        let ends = c.tensor(5)?.reshape([&batch, &Size::ONE])?.check_indices(total.clone(), false)?.add(1)?;
+        let counts = c.optional(16)?.map_or_else(|| ends.minimum(len.clone()), |counts| counts.along_axis(0, 2))?;
+        let starts = ends.sub(counts)?;
+        let places = starts.add(arange(&len)?)?;
+
+        if let Some(is_interleaved) = self.rotation {
+            // Of a prompt's positions, only the very first counts.
+            let given =
+                |ids: Tensor| integer(&total - &len)?.eq(0)?.choose(places.add(ids.flat()?.at(0, 0usize)?)?, ids);
+            let positions = c.optional(9)?.map_or(Ok(places.clone()), given)?;
+            let (cos, sin) = (rows_at(&c.tensor(7)?, &positions)?, rows_at(&c.tensor(8)?, &positions)?);
+            let turned = |x: &Tensor| {
+                let own = |table: &Tensor| table.part(1, Size::ZERO, &x.shape()[2]);
+                rotate(x, &own(&cos)?, &own(&sin)?, is_interleaved)
+            };
+            (query, key) = (turned(&query)?, turned(&key)?);
+        }
+        // A cache either grows to the total, or is a buffer with room to spare.
+        let cached = |new: &Tensor, input: usize| {
+            let past = c.optional(input)?.map_or_else(|| new.part(2, Size::ZERO, Size::ZERO), Ok)?;
+            let [_, _, held, _] = past.sizes("the past")?;
+            let room = held.maximum(&total);
+            let places = places.part(1, Size::ZERO, &new.shape()[2])?.check_indices(room.clone(), false)?;
+            // What a buffer holds past a row's end may be anything, and no mask hides a NaN.
+            let is_unused = arange(&room)?.ge(&ends)?.unsqueeze(1)?.unsqueeze(3)?;
+            let cache = past.pad_axis(2, Size::ZERO, room - held, 0.into())?;
+            cache
+                .put_along_axis(&places.unsqueeze(1)?.unsqueeze(3)?, new.into(), 2, Combine::Replace)?
+                .unless(&is_unused, 0)
+        };
+        let (keys, values) = (cached(&key, 3)?, cached(&value, 4)?);
+        let used = |cache: &Tensor| cache.part(2, Size::ZERO, &total)?.widened();
+        let (query, key) = (query.widened()?, used(&keys)?);
+
+        let sink = c.optional(11)?.or(self.is_smooth.then(|| query.number(0)).transpose()?);
+        let mut scoring = Scoring { scale: self.scale, softcap: self.softcap, sink, ..Scoring::default() };
+        let before = self.window.map(|len| len - 1);
+        scoring.window([&query, &key], &starts.along_axis(0, 4)?, before, self.is_causal.then_some(0))?;
+        scoring.mask(&arange(&total)?.lt(ends.along_axis(0, 4)?)?, query.dtype())?;
+        if let Some(bias) = c.optional(10)? {
+            scoring.mask(&bias.part(3, Size::ZERO, &total)?, query.dtype())?;
+        }
+        Ok(vec![join_heads(&scoring.attend(&query, &key, &used(&values)?)?)?.astype(dtype)?, keys, values])
+    }
+}

@@ -1,0 +1,62 @@
+//! Products of 8-bit integers that give floats.
+
+use super::plus_bias;
+use crate::ops::prelude::*;
+use crate::ops::quantized::{Quantized, by_row, product, quantize, quantize_dynamically};
+use crate::ops::recurrent::{Cell, Layer};
+
+pub const OPERATORS: &[Operator] = &[
+    op("DynamicQuantizeLSTM", 12..=12, lstm).giving(3),
+    op("DynamicQuantizeMatMul", 3..=5, |_| {
+        one(|c| plus_bias(dynamic_product(&c.tensor(0)?, &Quantized::read(c, 1, 3)?, c.tensor(2)?)?, c, 4))
+    }),
+    op("MatMulIntegerToFloat", 4..=7, |_| {
+        one(|c| {
+            let factors = [&Quantized::read(c, 0, 4)?, &Quantized::read(c, 1, 5)?];
+            plus_bias(real_product(factors, [c.tensor(2)?, c.tensor(3)?])?, c, 6)
+        })
+    }),
+    op("QGemm", 6..=9, gemm),
+];
+
+/// In the dtype of the scales.
+pub fn real_product([a, b]: [&Quantized; 2], [a_scale, b_scale]: [Tensor; 2]) -> Result<Tensor> {
+    let sums = product(a, b)?;
+    let factor = by_row(&a_scale.widened()?)?.mul(b_scale)?;
+    sums.astype(DType::F32)?.mul(factor)?.reshape(sums.shape().clone())?.astype(a_scale.dtype())
+}
+
+fn dynamic_product(x: &Tensor, weight: &Quantized, weight_scale: Tensor) -> Result<Tensor> {
+    let [integers, scale, zero] = quantize_dynamically(x)?;
+    real_product([&Quantized::new(integers, Some(zero))?, weight], [scale, weight_scale])
+}
+
+fn lstm(a: &Attributes<'_>) -> Lowering {
+    let layer = Layer::read(a, Cell::Lstm { couples_gates: a.flag("input_forget") });
+    several(move |c| {
+        let [_, width, _] = c.tensor(2)?.sizes("R")?;
+        // An LSTM takes all its gates in one product.
+        let times = |x: &Tensor, direction: usize, [weight, scale, zero]: [usize; 3]| {
+            let own = |input| c.tensor(input)?.at(0, direction);
+            dynamic_product(x, &Quantized::new(own(weight)?, Some(own(zero)?))?, own(scale)?)
+        };
+        layer.run(c, &width, [&|x, at, _| times(x, at, [1, 8, 9]), &|x, at, _| times(x, at, [2, 10, 11])])
+    })
+}
+
+fn gemm(a: &Attributes<'_>) -> Lowering {
+    let (alpha, turns_a, turns_b) = (a.float_or("alpha", 1.0), a.flag("transA"), a.flag("transB"));
+    a.require(a.has_input(7) == a.has_input(8), "y_scale and y_zero_point go together");
+    one(move |c| {
+        let factor = |input: usize, turns: bool| {
+            let x = c.tensor(input)?;
+            x.sizes::<2>("a factor")?;
+            Quantized::new(if turns { x.transposed()? } else { x }, c.optional(input + 2)?)
+        };
+        let sums = product(&factor(0, turns_a)?, &factor(3, turns_b)?)?;
+        let sums = c.optional(6)?.map_or(Ok(sums.clone()), |bias| sums.add(bias))?.astype(DType::F32)?;
+        let scale = c.tensor(1)?.scalar()?.mul(alpha)?.mul(c.tensor(4)?)?;
+        let Some(zero) = c.optional(8)? else { return sums.mul(scale) };
+        quantize(&sums.mul(scale.div(c.tensor(7)?.scalar()?)?)?, Some(&zero.scalar()?), zero.dtype())
+    })
+}

@@ -1,0 +1,57 @@
+//! Normalizations of a sum.
+
+use pelton_ir::Norm;
+
+use super::plus_bias;
+use crate::ops::normalization::{normalized, statistics};
+use crate::ops::prelude::*;
+
+pub const OPERATORS: &[Operator] = &[
+    op("EmbedLayerNormalization", 7..=9, embed).giving(3),
+    op("SkipLayerNormalization", 3..=5, |a| skip(a, Norm::Layer)).giving(4),
+    op("SkipSimplifiedLayerNormalization", 3..=4, |a| skip(a, Norm::Rms)).giving(4),
+];
+
+fn epsilon(a: &Attributes<'_>) -> f64 {
+    a.float_or("epsilon", 1e-12)
+}
+
+fn skip(a: &Attributes<'_>, norm: Norm) -> Lowering {
+    let (epsilon, has_shift) = (epsilon(a), norm == Norm::Layer);
+    several(move |c| {
+        let (x, skipped) = (c.tensor(0)?, c.tensor(1)?);
+        skipped.shape().check_broadcasts_to(x.shape())?;
+        let sum = plus_bias(x.widened()?, c, 3 + usize::from(has_shift))?.add(skipped)?;
+        let (last, shift) = (sum.axis(-1)?, c.optional(3)?.filter(|_| has_shift));
+        let y = normalized(&sum, norm, 1, &c.tensor(2)?, shift.as_ref(), epsilon)?.astype(x.dtype())?;
+        let [mean, sharpness] = match c.context.wants(1) || c.context.wants(2) {
+            true => statistics(&sum, norm, Axes::one(last), epsilon)?,
+            false => [y.clone(), y.clone()],
+        };
+        Ok(vec![y, mean, sharpness, sum.astype(x.dtype())?])
+    })
+}
+
+fn embed(a: &Attributes<'_>) -> Lowering {
+    let epsilon = epsilon(a);
+    a.require(a.has_input(1) == a.has_input(4), "segment_ids and segment_embedding go together");
+    // It is a hint for shape inference.
+    a.accept("mask_index_type");
+    several(move |c| {
+        let (ids, dtype) = (c.tensor(0)?, c.value(2)?.element()?.dtype()?);
+        let [batch, len] = ids.sizes("input_ids")?;
+        let rows = |table: usize, ids: &Tensor| {
+            let table = c.tensor(table)?;
+            let [count, _] = table.sizes("an embedding")?;
+            table.take(&ids.check_indices(count, false)?, 0)?.widened()
+        };
+        let words = rows(2, &ids)?.add(rows(3, &c.optional(8)?.map_or_else(|| arange(&len), Ok)?)?)?;
+        let sum = c.optional(1)?.map_or(Ok(words.clone()), |segments| words.add(rows(4, &segments)?))?;
+        let y = normalized(&sum, Norm::Layer, 1, &c.tensor(5)?, Some(&c.tensor(6)?), epsilon)?;
+        let lens = match c.optional(7)? {
+            Some(mask) => mask.reshape([&batch, &len])?.eq(1)?.fold(Reduction::Sum, 1)?.astype(DType::I32)?,
+            None => zeros(DType::I32, [batch])?,
+        };
+        Ok(vec![y.astype(dtype)?, lens, sum.astype(dtype)?])
+    })
+}
