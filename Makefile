@@ -16,7 +16,7 @@ test: lint
 	done
 
 test-interop: build-interop
-	HF_HUB_DISABLE_TELEMETRY=1 .venv-interop/bin/pytest -q tests/interop
+	HF_HUB_DISABLE_TELEMETRY=1 ORT_DISABLE_TELEMETRY=1 .venv-interop/bin/pytest -q tests/interop
 
 bench: build-bench
 	.venv-bench/bin/python benchmarks/compare.py $(SUITES)

@@ -338,10 +338,21 @@ def measure(count: Tensor) -> int: ...  # one integer as a size: it waits, or in
 # ONNX. A value is a Tensor, a list, None, (element, codes) or ("object", shape, strings). A feed goes by position.
 _Port: TypeAlias = tuple[str, str, list[int | str | None] | None, bool]
 _OnnxState: TypeAlias = tuple[list[Tensor], dict[int, tuple[Tensor, Tensor]], set[int]]
+_Found: TypeAlias = tuple[str, list[int | str | None]]
 ONNX_OPSET: int
 
 def onnx_operators() -> list[str]: ...
 def onnx_elements() -> list[tuple[int, str, str]]: ...
+def keep_attention_as_written() -> None: ...
+def onnx_export(
+    program: Executable,
+    ports: list[tuple[str, Tensor | None]],
+    inputs: list[tuple[str, int | str]],  # each with its position, or the symbol of a dynamic int
+    outputs: list[str],
+    file_name: str,
+    external: bool | None,
+    /,
+) -> tuple[OnnxSaved, bool]: ...  # and whether it draws random numbers
 
 @final
 class OnnxModel:
@@ -361,6 +372,9 @@ class OnnxModel:
     def outputs(self) -> list[_Port]: ...
     @property
     def inner_values(self) -> list[tuple[str, str, str]]: ...
+    def survey(self, examples: list[list[tuple[int, str | None]] | None], /) -> list[_Found | None]: ...
+    @property
+    def stored(self) -> list[tuple[str, _Found]]: ...
     @property
     def problems(self) -> list[tuple[str, str]]: ...
     @property

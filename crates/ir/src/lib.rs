@@ -21,4 +21,4 @@ pub use literal::Literal;
 pub use op::*;
 pub use scalar::Scalar;
 pub use shape::{Axes, MOST_DIMENSIONS, Shape, TensorType};
-pub use size::{Bindings, Size, Symbol};
+pub use size::{Bindings, Formula, Size, Symbol};

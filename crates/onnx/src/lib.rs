@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod export;
 mod file;
 mod graph;
 mod ops;
@@ -13,8 +14,9 @@ mod session;
 mod train;
 mod value;
 
+pub use export::{Export, Input};
 pub use file::{File, Metadata, Saved};
-pub use graph::{Dimension, Model, Port, Problem, ValueType};
+pub use graph::{Dimension, Example, Model, Port, Problem, ValueType};
 pub use ops::{NEWEST_OPSET, operator_names};
 pub use session::{Options, Session, Stop};
 pub use train::{Current, Role, Trainable, Weight, fixed_value};

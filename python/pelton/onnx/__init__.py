@@ -2,6 +2,7 @@
 
 from pelton.onnx import backend
 from pelton.onnx._binding import IOBinding, OrtDevice, OrtValue
+from pelton.onnx._export import export
 from pelton.onnx._install import install_as_onnxruntime
 from pelton.onnx._module import OnnxModule, load
 from pelton.onnx._options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
@@ -23,6 +24,7 @@ __all__ = [
     "RunOptions",
     "SessionOptions",
     "backend",
+    "export",
     "get_all_providers",
     "get_available_providers",
     "get_device",

@@ -43,6 +43,18 @@ enum Form {
     Invalid,
 }
 
+/// The last step in working out a size.
+pub enum Formula {
+    Number(i64),
+    Symbol(Symbol),
+    Sum(Size, Size),
+    Product(Size, Size),
+    FloorDiv(Size, Size),
+    Min(Size, Size),
+    Max(Size, Size),
+    Broadcast(Size, Size),
+}
+
 impl Size {
     pub const ZERO: Self = Self(Form::Constant(0));
     pub const ONE: Self = Self(Form::Constant(1));
@@ -73,6 +85,15 @@ impl Size {
     /// The symbol, if the size is nothing more.
     pub fn as_symbol(&self) -> Option<&Symbol> {
         if let Some(Atom::Symbol(symbol)) = polynomial::as_atom(self) { Some(symbol) } else { None }
+    }
+
+    /// None for an invalid size.
+    pub fn formula(&self) -> Option<Formula> {
+        match &self.0 {
+            Form::Constant(value) => Some(Formula::Number(*value)),
+            Form::Symbolic(polynomial) => polynomial.formula(),
+            Form::Invalid => None,
+        }
     }
 
     /// Visits a symbol as often as it occurs.

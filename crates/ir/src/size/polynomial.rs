@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Bindings, Form, Size, Symbol};
+use super::{Bindings, Form, Formula, Size, Symbol};
 
 /// Terms and atoms in one expression, nested ones included. It bounds the time and the recursion of all that is here.
 const LONGEST: usize = 256;
@@ -213,6 +213,24 @@ impl Atom {
 }
 
 impl Polynomial {
+    pub(super) fn formula(&self) -> Option<Formula> {
+        let ((atoms, coefficient), other_terms) = self.terms.split_last()?;
+        let (last, other_atoms) = atoms.split_last()?;
+        Some(match last.clone() {
+            _ if !other_terms.is_empty() => {
+                Formula::Sum(canonical([(atoms.clone(), *coefficient)])?, canonical(other_terms.to_vec())?)
+            }
+            last if !other_atoms.is_empty() || *coefficient != 1 => {
+                Formula::Product(last.into(), canonical([(other_atoms.to_vec(), *coefficient)])?)
+            }
+            Atom::Symbol(symbol) => Formula::Symbol(symbol),
+            Atom::Call(Function::FloorDiv, a, b) => Formula::FloorDiv(a, b),
+            Atom::Call(Function::Min, a, b) => Formula::Min(a, b),
+            Atom::Call(Function::Max, a, b) => Formula::Max(a, b),
+            Atom::Call(Function::Broadcast, a, b) => Formula::Broadcast(a, b),
+        })
+    }
+
     pub(super) fn for_each_symbol(&self, visit: &mut dyn FnMut(&Symbol)) {
         for atom in self.terms.iter().flat_map(|(atoms, _)| atoms) {
             match atom {

@@ -3,6 +3,7 @@
 mod liveness;
 mod port;
 mod resolve;
+mod survey;
 mod walk;
 
 use std::collections::BTreeMap;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use pelton_ir::{Error, ErrorKind, Result, ensure, error};
 
 pub use self::port::{Dimension, Port, ValueType};
+pub use self::survey::Example;
 pub(crate) use self::walk::{Driver, walk};
 use crate::file::File;
 use crate::ops::Lowering;

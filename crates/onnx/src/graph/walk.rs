@@ -36,20 +36,43 @@ pub(crate) fn walk(
     feed: Vec<Option<Value>>,
     driver: &dyn Driver,
 ) -> Result<Vec<Value>> {
+    with_walk(model, constants, feed, driver, |walk| {
+        walk.rest_of(&model.body)?.iter().map(|output| output.map_tensors(&mut Ok)).collect()
+    })
+}
+
+/// As [`walk`], but it goes on past a node that fails. An output that needs such a node, or a missing input, is None.
+pub(super) fn walk_where_possible(
+    model: &Model,
+    constants: Vec<Value>,
+    feed: Vec<Option<Value>>,
+    driver: &dyn Driver,
+) -> Result<Vec<Option<Value>>> {
+    with_walk(model, constants, feed, driver, |walk| {
+        let interruption = |node| walk.node(node).err().filter(|error| error.host().is_some());
+        model.body.nodes.iter().find_map(interruption).map_or(Ok(()), Err)?;
+        Ok(model.body.outputs.iter().map(|&id| walk.get(id).ok()).collect())
+    })
+}
+
+fn with_walk<R>(
+    model: &Model,
+    constants: Vec<Value>,
+    feed: Vec<Option<Value>>,
+    driver: &dyn Driver,
+    work: impl FnOnce(&Walk<'_>) -> R,
+) -> R {
     let mut values = vec![None; model.value_count];
     let bytes =
         |value: &Value| if let Value::Tensor(x) | Value::Codes(x, _) = value { x.ty().known_bytes() } else { 0 };
     let budget = constants.iter().map(bytes).sum::<usize>().saturating_mul(FOLDING_PER_WEIGHT_BYTE);
     model.constants.iter().zip(constants).for_each(|(constant, value)| values[constant.id] = Some(value));
-    let inputs = model.inputs.iter().zip(&model.body.inputs).zip(feed).map(|((port, &id), given)| {
+    for ((port, &id), given) in model.inputs.iter().zip(&model.body.inputs).zip(feed) {
         let is_optional = matches!(port.ty, ValueType::Optional(_)) || port.has_default;
-        given.or_else(|| values[id].clone()).or(is_optional.then_some(Value::Absent))
-    });
-    let inputs = inputs.flatten().collect();
+        values[id] = given.or(values[id].take()).or(is_optional.then_some(Value::Absent));
+    }
     let walk = Walk { values: RefCell::new(values), driver, traced_nodes: Cell::new(0) };
-    trace::folding(budget.saturating_add(FOLDING_BYTES), || {
-        walk.body(&model.body, inputs)?.iter().map(|output| output.map_tensors(&mut Ok)).collect()
-    })
+    trace::folding(budget.saturating_add(FOLDING_BYTES), || work(&walk))
 }
 
 struct Walk<'a> {
@@ -59,8 +82,8 @@ struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    fn get(&self, id: Id) -> Value {
-        self.values.borrow()[id].clone().expect("nodes are in order, and a value lives until its last use")
+    fn get(&self, id: Id) -> Result<Value> {
+        self.values.borrow()[id].clone().ok_or_else(|| error!(Value, "it needs a value that could not be computed"))
     }
 
     fn body(&self, body: &Body, inputs: Vec<Value>) -> Result<Vec<Value>> {
@@ -71,10 +94,15 @@ impl Walk<'_> {
             body.inputs.len(),
             inputs.len()
         );
-        self.driver.check(&[])?;
         body.inputs.iter().zip(inputs).for_each(|(&id, value)| self.values.borrow_mut()[id] = Some(value));
+        self.rest_of(body)
+    }
+
+    /// Its inputs have their values.
+    fn rest_of(&self, body: &Body) -> Result<Vec<Value>> {
+        self.driver.check(&[])?;
         body.nodes.iter().try_for_each(|node| self.node(node).map_err(|error| error.within(&node.label)))?;
-        Ok(body.outputs.iter().map(|&id| self.get(id)).collect())
+        body.outputs.iter().map(|&id| self.get(id)).collect()
     }
 
     fn node(&self, node: &Node) -> Result<()> {
@@ -83,7 +111,7 @@ impl Walk<'_> {
             ensure!(count < MOST_TRACED_NODES, Unsupported, "a trace would take over {MOST_TRACED_NODES} nodes");
         }
         let lowering = node.lowering.as_ref().ok_or_else(|| error!(Unsupported, "it cannot run"))?;
-        let inputs = node.inputs.iter().map(|input| input.map(|id| self.get(id))).collect();
+        let inputs = node.inputs.iter().map(|input| input.map(|id| self.get(id)).transpose()).collect::<Result<_>>()?;
         let results = lowering(&Call::new(inputs, &AtNode { walk: self, node }))?;
         let wanted = node.outputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
         ensure!(results.len() >= wanted, Value, "it has {} results, not {wanted}", results.len());

@@ -1,5 +1,6 @@
 //! ONNX models, sessions and trainable graphs.
 
+mod export;
 mod model;
 mod session;
 mod trainable;
@@ -16,7 +17,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<trainable::OnnxSaved>()?;
     module.add("ONNX_OPSET", pelton_onnx::NEWEST_OPSET)?;
     crate::add_functions!(module: onnx_operators, onnx_elements);
-    Ok(())
+    export::register(module)
 }
 
 #[pyfunction]

@@ -2,7 +2,8 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use pelton_onnx::{Dimension, File, Model, Port, ValueType};
+use pelton_ir::Size;
+use pelton_onnx::{Dimension, Example, File, Model, Port, Value, ValueType};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -38,6 +39,17 @@ type Given<'py> = HashMap<String, Object<'py>>;
 fn supplied(initializers: Given<'_>) -> Result<HashMap<String, Tensor>> {
     let own = |(name, value): (String, Object<'_>)| Ok((name, from_python(&value)?.tensor()?.unshared()?));
     initializers.into_iter().map(own).collect()
+}
+
+/// The element type as NumPy names it, and the shape, in which a size that depends on data is None.
+type Found = (String, Vec<PyDimension>);
+
+fn found(value: &Value) -> Option<Found> {
+    let dimension = |size: &Size| match size.constant() {
+        Some(len) => PyDimension::Fixed(len),
+        None => PyDimension::Named(Some(size.to_string()).filter(|text| !text.contains('#'))),
+    };
+    Some((value.element().ok()?.to_string(), value.shape().ok()?.iter().map(dimension).collect()))
 }
 
 impl OnnxModel {
@@ -92,6 +104,18 @@ impl OnnxModel {
     #[getter]
     fn inner_values(&self) -> Vec<(&str, &str, &str)> {
         self.0.inner_values().collect()
+    }
+
+    /// For each output, its element type and shape, where a trace can tell. `examples` has the inputs' shapes.
+    #[pyo3(signature = (examples, /))]
+    fn survey(&self, examples: Vec<Option<Example>>) -> Result<Vec<Option<Found>>> {
+        Ok(self.0.survey(&examples)?.iter().map(|value| found(value.as_ref()?)).collect())
+    }
+
+    /// The initializers and constants that the graph uses.
+    #[getter]
+    fn stored(&self) -> Vec<(&str, Found)> {
+        self.0.stored().filter_map(|(name, value)| Some((name, found(value)?))).collect()
     }
 
     /// Each reason with its node.

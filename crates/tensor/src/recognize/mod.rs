@@ -41,7 +41,7 @@ impl Match {
 
 fn find(op: &Op, root: Term<'_>) -> Option<Match> {
     match op {
-        Op::MatMul => attention::find(root),
+        Op::MatMul if trace::recognizes_attention() => attention::find(root),
         Op::Binary(Add | Sub | Mul | Div) => {
             softmax::find(root).or_else(|| norm::find(root)).or_else(|| activation::find(root))
         }

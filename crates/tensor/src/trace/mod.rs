@@ -44,6 +44,7 @@ struct Session {
     guards: Vec<Guard>,
     measured: usize,
     folding: folding::Folding,
+    recognizes_attention: bool,
 }
 
 thread_local! {
@@ -65,6 +66,15 @@ fn with_session<R>(work: impl FnOnce(&mut Session) -> R) -> R {
 pub fn check_active(what: &str) -> Result<()> {
     ensure!(is_active(), Runtime, "{what} has no use outside its trace; return it from the compiled function instead");
     Ok(())
+}
+
+/// For a graph that will go where attention has no kernel, and the written form is the faster one.
+pub fn keep_attention_as_written() -> Result<()> {
+    check_active("keeping attention as written").map(|()| with_session(|session| session.recognizes_attention = false))
+}
+
+pub(crate) fn recognizes_attention() -> bool {
+    with_session(|session| session.recognizes_attention)
 }
 
 /// One result of a traced function.
@@ -104,6 +114,7 @@ pub fn trace(function: impl FnOnce() -> Result<Vec<Output>>) -> Result<(Executab
         guards: Vec::new(),
         measured: 0,
         folding: Default::default(),
+        recognizes_attention: true,
     };
     let _end = End(SESSION.replace(Some(session)), watch::set_timeless(false));
     ACTIVE.set(true);

@@ -1,0 +1,85 @@
+//! Composites in the forms that other exporters write, which runtimes know how to fuse.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
+
+use pelton_ir::{Activation, Axes, Composite, DType, Norm, Reduction, Shape, Size, TensorType};
+
+use super::builder::Attribute;
+use super::wire::Wire;
+
+/// The first result, if there is a better form of it than the decomposition.
+pub(super) fn natural<'a>(composite: Composite, operands: &[Wire<'a>]) -> Option<Wire<'a>> {
+    let x = operands[0];
+    let result = match (composite, &operands[1..]) {
+        (Composite::Activation(activation), _) => activate(activation, x.computable()),
+        (Composite::Softmax { log }, _) => x.computable().then(if log { "LogSoftmax" } else { "Softmax" }),
+        (Composite::Linear, [weight, bias @ ..]) => linear(x, *weight, bias),
+        // LayerNormalization keeps its statistics in float32.
+        (Composite::Norm { norm: Norm::Layer, eps }, parameters) if x.dtype() != DType::F64 => {
+            let parameters: Vec<_> = parameters.iter().map(|parameter| parameter.widened()).collect();
+            x.widened().apply("LayerNormalization", &parameters, vec![("epsilon", Attribute::Float(eps))], x.shape())
+        }
+        (Composite::Norm { norm: Norm::Rms, eps }, [weight]) => {
+            let (x, last) = (x.widened(), Axes::one(x.rank() - 1));
+            x / (x.pair("Pow", 2).reduce_by("ReduceMean", last, true) + eps).then("Sqrt") * weight.widened()
+        }
+        (Composite::Attention { scale, causal }, [key, value, mask @ ..]) => {
+            let operands = [x, *key, *value].map(Wire::computable);
+            attention(operands, mask.first().map(|mask| mask.computable()), scale, causal)
+        }
+        _ => return None,
+    };
+    Some(result.cast(x.dtype()))
+}
+
+fn activate(activation: Activation, x: Wire<'_>) -> Wire<'_> {
+    match activation {
+        Activation::Relu => x.then("Relu"),
+        Activation::Sigmoid => x.then("Sigmoid"),
+        Activation::Silu => x * x.then("Sigmoid"),
+        Activation::Gelu => x * ((x / SQRT_2).then("Erf") + 1) * 0.5,
+        Activation::GeluTanh => {
+            let inner = (x + x.pair("Pow", 3) * 0.044715) * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2);
+            x * 0.5 * (inner.then("Tanh") + 1)
+        }
+    }
+}
+
+pub(super) fn matmul<'a>(a: Wire<'a>, b: Wire<'a>, shape: Shape) -> Wire<'a> {
+    a.computable().apply("MatMul", &[b.computable()], Vec::new(), shape).cast(a.dtype())
+}
+
+pub(super) fn integer_matmul<'a>(a: Wire<'a>, b: Wire<'a>, shape: Shape) -> Wire<'a> {
+    a.builder.node("MatMulInteger", &[a, b], Vec::new(), TensorType::new(DType::I32, shape))
+}
+
+fn linear<'a>(x: Wire<'a>, weight: Wire<'a>, bias: &[Wire<'a>]) -> Wire<'a> {
+    let (x, shape) = (x.computable(), x.shape().with(x.rank() - 1, weight.shape()[0].clone()));
+    let parameters: Vec<_> = [&weight].into_iter().chain(bias).map(|parameter| parameter.computable()).collect();
+    if x.rank() == 2 {
+        return x.apply("Gemm", &parameters, vec![("transB", Attribute::Int(1))], shape);
+    }
+    parameters[1..].iter().fold(matmul(x, parameters[0].swap_axes(0, 1), shape), |sum, &bias| sum + bias)
+}
+
+fn attention<'a>([query, key, value]: [Wire<'a>; 3], mask: Option<Wire<'a>>, scale: f64, causal: bool) -> Wire<'a> {
+    let (builder, shape, keys) = (query.builder, query.shape(), key.shape()[2].clone());
+    // Scaling first keeps half-precision scores in range.
+    let mut scores = matmul(query * scale, key.swap_axes(2, 3), shape.with(3, keys.clone()));
+    let hide_future = |mask: Wire<'a>| {
+        let is_future = builder.iota(&shape[2]).along(0, 2).lt(builder.iota(&keys));
+        if causal { mask.unless(is_future, f64::NEG_INFINITY) } else { mask }
+    };
+    let mut is_blind = None;
+    match mask.map(hide_future) {
+        Some(mask) => {
+            let mask = if mask.rank() == 0 { mask.reshape([Size::ONE]) } else { mask };
+            let blind = mask.eq(f64::NEG_INFINITY).reduce(Reduction::Prod, Axes::one(mask.rank() - 1), true);
+            (scores, is_blind) = (scores + mask.unless(blind, 0), Some(blind));
+        }
+        None if causal => scores = scores + hide_future(query.number(0)),
+        None => {}
+    }
+    let result = matmul(scores.then("Softmax"), value, shape.with(3, value.shape()[3].clone()));
+    is_blind.map_or(result, |blind| result.unless(blind, 0))
+}

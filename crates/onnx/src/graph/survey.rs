@@ -1,0 +1,63 @@
+//! Learning the types of a model's values without running it, even if it cannot run.
+
+use pelton_ir::{DType, Result, Shape, TensorType};
+use pelton_tensor::mode::Mode;
+use pelton_tensor::{Handle, Tensor, trace};
+
+use super::walk::walk_where_possible;
+use super::{Driver, Model, Port, ValueType};
+use crate::value::{Element, Value};
+
+/// For each axis its length, and a name if that may differ.
+pub type Example = Vec<(usize, Option<String>)>;
+
+struct Survey;
+
+impl Driver for Survey {
+    fn training(&self) -> Option<bool> {
+        None
+    }
+
+    fn check(&self, _: &[Value]) -> Result<()> {
+        Ok(pelton_runtime::sync::poll()?)
+    }
+}
+
+impl Model {
+    /// The outputs as a trace on inputs of these shapes finds them. Only their types can be used.
+    pub fn survey(&self, examples: &[Option<Example>]) -> Result<Vec<Option<Value>>> {
+        let (_mode, mut outputs) = (Mode { grad: false, autocast: None }.enter(), Vec::new());
+        trace::trace(|| {
+            let feed = self.inputs.iter().zip(examples).map(|(port, example)| stand_in(port, example.as_ref()?));
+            let constants = self.constants.iter().map(|constant| constant.value.clone()).collect();
+            outputs = walk_where_possible(self, constants, feed.collect(), &Survey)?;
+            Ok(Vec::new())
+        })?;
+        Ok(outputs)
+    }
+
+    /// The initializers and constants that the outputs need, by name.
+    pub fn stored(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.constants.iter().map(|constant| (&*constant.name, &constant.value))
+    }
+}
+
+/// None for what is no tensor of numbers, or too large to be one.
+fn stand_in(port: &Port, example: &Example) -> Option<Value> {
+    let mut declared = &port.ty;
+    while let ValueType::Optional(inner) = declared {
+        declared = inner;
+    }
+    let ValueType::Tensor { element, .. } = *declared else { return None };
+    let (lens, names): (Vec<_>, Vec<_>) = example.iter().cloned().unzip();
+    let argument = |dtype| {
+        let spread =
+            || Tensor::full(TensorType::scalar(dtype), 0)?.broadcast_to(lens.iter().copied().collect::<Shape>());
+        trace::outside(|| spread().map(Handle::new)).and_then(|x| Ok(trace::argument(&x, &names)?.0.get())).ok()
+    };
+    match element {
+        Element::Plain(dtype) => argument(dtype).map(Value::Tensor),
+        Element::Narrow(narrow) => argument(DType::U8).map(|codes| Value::Codes(codes, narrow)),
+        Element::String => None,
+    }
+}
