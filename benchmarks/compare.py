@@ -1,29 +1,34 @@
-"""Times Pelton beside PyTorch, in turns and a process each, checks that their answers agree, and prints a table."""
+"""Times Pelton beside its peers, in turns and a process each, checks that their answers agree, and prints tables.
+
+A peer that is not installed is left out. OpenVINO is one: `pip install --no-deps openvino` gets it without telemetry.
+"""
 
 import argparse
-import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from workloads import SEEDS, SUITES
+from workloads import SEEDS, SUITES, Suite
 
-ENGINES = ("torch", "pelton")
-WORKLOADS = {name: workload for suite in SUITES.values() for name, workload in suite.items()}
-# The relative error allowed. Training amplifies rounding from step to step, most of all through batch norm.
-TOLERANCE = 5e-4
+WORKLOADS = {name: workload for suite in SUITES.values() for name, workload in suite.workloads.items()}
+PACKAGES = {"torch.compile": ("torch",), "jax": ("jax", "optax")}
 
 
-def measure(name: str, engine: str, seconds: float = 2.0) -> dict[str, Any]:
-    fw = import_module(engine)
-    fw.set_num_threads(len(os.sched_getaffinity(0)))
-    job = WORKLOADS[name](fw)
+def is_installed(engine: str) -> bool:
+    has_compiler = engine != "torch.compile" or shutil.which(os.environ.get("CXX", "g++")) is not None
+    return has_compiler and all(map(find_spec, PACKAGES.get(engine, (engine,))))
+
+
+def measure(name: str, engine: str, seconds: float) -> dict[str, Any]:
+    job = WORKLOADS[name].prepare(engine)
     answers = [job(seed) for seed in SEEDS]
     times: list[float] = []
     deadline = time.perf_counter() + seconds
@@ -34,40 +39,66 @@ def measure(name: str, engine: str, seconds: float = 2.0) -> dict[str, Any]:
         times.append((time.perf_counter() - began) / len(SEEDS))
     # Not ru_maxrss, which a child inherits from its parent.
     peak_kb = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-    return {"answers": answers, "ms": 1e3 * statistics.median(times), "mb": peak_kb / 1024}
+    flat = np.concatenate([np.ravel(part) for answer in answers for part in answer])
+    return {"answers": flat, "ms": 1e3 * statistics.median(times), "mb": peak_kb / 1024}
 
 
-def measure_apart(name: str, engine: str) -> dict[str, Any]:
-    command = [sys.executable, __file__, "--measure", name, engine]
-    return dict(json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout))
+def measure_apart(name: str, engine: str, seconds: float) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "result.npz")
+        command = [sys.executable, __file__, "--seconds", str(seconds), "--measure", name, engine, result]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"{done.stderr[-2000:]}\n{engine} failed on {name}")
+        with np.load(result) as figures:
+            return dict(figures)
 
 
-def row(name: str, rounds: int) -> str:
+def row(name: str, peers: list[str], rounds: int, seconds: float) -> list[str]:
     """Each engine's best figures over the rounds, since noise only ever adds time."""
-    turns = [[measure_apart(name, engine) for engine in ENGINES] for _ in range(rounds)]
-    for theirs, ours in turns:
-        error = np.linalg.norm(np.subtract(ours["answers"], theirs["answers"])) / np.linalg.norm(theirs["answers"])
-        if not error <= TOLERANCE:
-            sys.exit(f"{name}: the answers differ by {error:.1e}")
-    ms, mb = ([min(turn[engine][key] for turn in turns) for engine in (0, 1)] for key in ("ms", "mb"))
-    return f"| {name} | {ms[0]:.3g} | {ms[1]:.3g} | {ms[0] / ms[1]:.2f} | {mb[0]:.0f} | {mb[1]:.0f} |"
+    WORKLOADS[name].fetch()
+    engines = [*peers, "pelton"]
+    turns = [{engine: measure_apart(name, engine, seconds) for engine in engines} for _ in range(rounds)]
+    for turn in turns:
+        expected = turn[peers[0]]["answers"]
+        for engine, answers in ((engine, turn[engine]["answers"]) for engine in engines):
+            error = np.linalg.norm(answers - expected) if answers.shape == expected.shape else np.inf
+            if not error <= WORKLOADS[name].tolerance * np.linalg.norm(expected):
+                sys.exit(f"{name}: {engine} differs from {peers[0]} by {error / np.linalg.norm(expected):.1e}")
+    ms, mb = ([min(float(turn[engine][key]) for turn in turns) for engine in engines] for key in ("ms", "mb"))
+    times = [np.format_float_positional(time, 3, fractional=False, trim="-") for time in ms]
+    return [name, *times, f"{min(ms[:-1]) / ms[-1]:.2f}", f"{mb[0]:.0f}", f"{mb[-1]:.0f}"]
+
+
+def print_table(title: str, suite: Suite, names: list[str], rounds: int, seconds: float) -> None:
+    peers = [peer for peer in suite.peers if is_installed(peer)]
+    if not peers:
+        sys.exit(f"{title}: install one of {', '.join(suite.peers)} to compare with")
+    times = [f"{engine}, ms" for engine in (*peers, "pelton")]
+    header = [title, *times, "speed-up over the fastest", f"{peers[0]}, MB", "pelton, MB"]
+    print(f"| {' | '.join(header)} |\n|---|{'--:|' * (len(header) - 1)}", flush=True)
+    for name in names:
+        print(f"| {' | '.join(row(name, peers, rounds, seconds))} |", flush=True)
+    print()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"suites ({', '.join(SUITES)}) or single workloads; by default all")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--seconds", type=float, default=2.0, help="for which each engine is timed in a round")
+    parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
+    os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", JAX_PLATFORMS="cpu")
     if args.measure:
-        print(json.dumps(measure(*args.measure)))
+        np.savez(args.measure[2], **measure(*args.measure[:2], args.seconds))
         return
-    names = [name for chosen in args.names or SUITES for name in SUITES.get(chosen, [chosen])]
-    if unknown := [name for name in names if name not in WORKLOADS]:
+    if unknown := [name for name in args.names if name not in SUITES and name not in WORKLOADS]:
         parser.error(f"there is no suite or workload {unknown[0]!r}")
-    print("| workload | PyTorch, ms | Pelton, ms | speed-up | PyTorch, MB | Pelton, MB |\n|---|--:|--:|--:|--:|--:|")
-    for name in names:
-        print(row(name, args.rounds), flush=True)
+    chosen = set(args.names or SUITES)
+    for title, suite in SUITES.items():
+        if names := [name for name in suite.workloads if {title, name} & chosen]:
+            print_table(title, suite, names, args.rounds, args.seconds)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,10 @@ def milliseconds(work: Callable[[], object]) -> float:
 
 def first_step(name: str) -> float:
     """To trace, compile and run."""
-    step, batch = pt.jit(training_step(name, pt)), [pt.asarray(array) for array in models.batch(name, 0)]
+    step, batch = (
+        pt.jit(training_step(models.build(name, pt), pt)),
+        [pt.asarray(array) for array in models.batch(name, 0)],
+    )
     pt.sync()
     return milliseconds(lambda: step(*batch).item())
 
@@ -35,7 +38,7 @@ def first_step_apart(name: str) -> float:
 
 def binding(name: str) -> float:
     """`compile` for a new batch size finds the trace, binds the size, and runs nothing."""
-    step = pt.jit(training_step(name, pt), dynamic={"x": {0: "batch"}, "y": {0: "batch"}})
+    step = pt.jit(training_step(models.build(name, pt), pt), dynamic={"x": {0: "batch"}, "y": {0: "batch"}})
     x, y = (pt.asarray(array) for array in models.batch(name, 0))
     step(x, y).item()
     times = [milliseconds(partial(step.compile, x[:rows], y[:rows])) for rows in range(2, 12)]

@@ -1,6 +1,8 @@
-"""What is timed. A workload takes the module torch or pelton, and gives a job that takes a seed and gives numbers."""
+"""What is timed. A workload is prepared for an engine, and gives a job that takes a seed and gives numbers."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -8,23 +10,49 @@ from typing import Any
 
 import models
 import numpy as np
+import onnx_files
 
 SEEDS = range(4)
 MODELS = ("mlp", "cnn", "gpt", "rnn")
+THREADS = len(os.sched_getaffinity(0))
 
-Job = Callable[[int], list[float]]
+Job = Callable[[int], Sequence[Any]]
 
 
-def training_step(name: str, fw: ModuleType) -> Callable[[Any, Any], Any]:
-    """Forward, backward and AdamW, with PyTorch in its fastest usual form."""
-    model = models.build(name, fw)
-    if name == "cnn" and fw.__name__ == "torch":
-        model = model.to(memory_format=fw.channels_last)
+@dataclass
+class Workload:
+    prepare: Callable[[str], Job]
+    # The relative error allowed. Training amplifies rounding from step to step, most of all through batch norm.
+    tolerance: float = 5e-4
+    # Gets the files that it needs, before any engine's memory is measured.
+    fetch: Callable[[], object] = lambda: None
+
+
+@dataclass
+class Suite:
+    # The first that is installed gives the expected answers.
+    peers: tuple[str, ...]
+    workloads: dict[str, Workload]
+
+
+def framework(engine: str) -> ModuleType:
+    """The module torch or pelton."""
+    fw = import_module(engine.removesuffix(".compile"))
+    fw.set_num_threads(THREADS)
+    return fw
+
+
+def eager(make: Callable[..., Job], *arguments: Any) -> Workload:
+    return Workload(lambda engine: make(*arguments, framework(engine)))
+
+
+def training_step(model: Any, fw: ModuleType, forward: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """Forward, backward and AdamW, with PyTorch's fastest usual optimizer."""
     optimizer = fw.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
 
-    def step(x: Any, y: Any) -> Any:
+    def step(*batch: Any) -> Any:
         optimizer.zero_grad()
-        loss = model(x, y)
+        loss = (forward or model)(*batch)
         loss.backward()
         optimizer.step()
         return loss
@@ -32,12 +60,61 @@ def training_step(name: str, fw: ModuleType) -> Callable[[Any, Any], Any]:
     return step
 
 
-def training(name: str, compiled: bool, fw: ModuleType) -> Job:
-    """PyTorch stays eager, so that no C++ compiler is needed."""
-    step = training_step(name, fw)
-    step = fw.jit(step) if compiled and fw.__name__ == "pelton" else step
-    batches = [[fw.asarray(array) for array in models.batch(name, seed)] for seed in SEEDS]
-    return lambda seed: [step(*batches[seed]).item()]
+def steps(model: Any, batches: list[Any], engine: str, compiled: bool) -> Job:
+    fw = framework(engine)
+    step = training_step(model, fw, fw.compile(model) if engine == "torch.compile" else None)
+    step = fw.jit(step) if compiled and engine == "pelton" else step
+    tensors = [[fw.asarray(array) for array in batch] for batch in batches]
+    return lambda seed: [step(*tensors[seed]).item()]
+
+
+def training(name: str, compiled: bool, engine: str) -> Job:
+    batches = [models.batch(name, seed) for seed in SEEDS]
+    if engine == "jax":
+        return import_module("models_jax").make_step(name, batches)
+    model = models.build(name, fw := framework(engine))
+    if name == "cnn" and engine != "pelton":
+        model = model.to(memory_format=fw.channels_last)
+    return steps(model, batches, engine, compiled)
+
+
+def finetuning(engine: str) -> Job:
+    """All of MiniLM and a new head, on 8 x 64 tokens. Pelton starts from the ONNX file, PyTorch from the original."""
+    fw = framework(engine)
+    if engine == "pelton":
+        body = fw.onnx.load(onnx_files.path("minilm"))
+    else:
+        original = "sentence-transformers/all-MiniLM-L6-v2"
+        body = import_module("transformers").AutoModel.from_pretrained(original, add_pooling_layer=False).eval()
+
+    class Classifier(fw.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.body, self.head = body, fw.nn.Linear(384, 4, bias=False)
+            self.head.load_state_dict(models.initial_weights(self.head, fw))
+
+        def forward(self, ids: Any, mask: Any, kinds: Any, y: Any) -> Any:
+            hidden = self.body(input_ids=ids, attention_mask=mask, token_type_ids=kinds)
+            hidden = hidden if engine == "pelton" else hidden.last_hidden_state
+            return fw.nn.functional.cross_entropy(self.head(hidden.mean(axis=1)), y)
+
+    generators = map(np.random.default_rng, SEEDS)
+    batches = [(*onnx_files.sentences(rng, 8, 64).values(), rng.integers(0, 4, 8)) for rng in generators]
+    return steps(Classifier(), batches, engine, True)
+
+
+def inference(name: str, engine: str) -> Job:
+    model, make_task = onnx_files.TASKS[name]
+    file, tasks = str(onnx_files.path(model)), [make_task(np.random.default_rng(seed)) for seed in SEEDS]
+    if engine == "openvino":
+        settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": THREADS}
+        request = import_module("openvino").Core().compile_model(file, "CPU", settings).create_infer_request()
+        return lambda seed: tasks[seed](lambda feed: list(request.infer(feed).values()))
+    api = import_module("pelton.onnx" if engine == "pelton" else engine)
+    options = api.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    session = api.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    return lambda seed: tasks[seed](partial(session.run, None))
 
 
 def overhead(differentiate: bool, fw: ModuleType) -> Job:
@@ -108,10 +185,25 @@ KERNELS: dict[str, tuple[Callable[..., Any], list[tuple[int, ...]]]] = {
     "gelu": (lambda fw, x: fw.nn.functional.gelu(x), [(2048, 1024)]),
 }
 
-SUITES: dict[str, dict[str, Callable[[ModuleType], Job]]] = {
-    "overhead": {"ops": partial(overhead, False), "tape": partial(overhead, True)},
-    "eager": {name: partial(training, name, False) for name in MODELS},
-    "jit": {f"jit_{name}": partial(training, name, True) for name in MODELS},
-    "kernels": {name: partial(kernel, *definition) for name, definition in KERNELS.items()},
-    "memory": {"deep": partial(deep_network, False), "checkpointed": partial(deep_network, True)},
+# Rounding to 8 bits amplifies any difference: on int8, ONNX Runtime is 0.14 from its own unoptimized run.
+ONNX_TOLERANCES = {"int8": 0.25, "speech": 2e-3}
+
+SUITES = {
+    "overhead": Suite(("torch",), {"ops": eager(overhead, False), "tape": eager(overhead, True)}),
+    "eager": Suite(("torch",), {name: Workload(partial(training, name, False)) for name in MODELS}),
+    "jit": Suite(
+        ("torch", "torch.compile", "jax"), {f"jit_{name}": Workload(partial(training, name, True)) for name in MODELS}
+    ),
+    "kernels": Suite(("torch",), {name: eager(kernel, *definition) for name, definition in KERNELS.items()}),
+    "memory": Suite(("torch",), {"deep": eager(deep_network, False), "checkpointed": eager(deep_network, True)}),
+    "onnx": Suite(
+        ("onnxruntime", "openvino"),
+        {
+            name: Workload(partial(inference, name), ONNX_TOLERANCES.get(name, 1e-4), partial(onnx_files.path, model))
+            for name, (model, _) in onnx_files.TASKS.items()
+        },
+    ),
+    "finetune": Suite(
+        ("torch", "torch.compile"), {"minilm": Workload(finetuning, 2e-3, partial(onnx_files.path, "minilm"))}
+    ),
 }
