@@ -114,6 +114,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=3, choices=range(1, 101), metavar="N")
     parser.add_argument("--output", type=Path, default="classifier.onnx", help="the labels go beside it, as JSON")
     options = parser.parse_args()
+    sys.stdout.reconfigure(errors="backslashreplace")
     if not options.output.parent.is_dir():
         parser.error(f"there is no folder {options.output.parent}")
     try:

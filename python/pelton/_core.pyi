@@ -352,7 +352,7 @@ def onnx_export(
     file_name: str,
     external: bool | None,
     /,
-) -> tuple[OnnxSaved, bool]: ...  # and whether it draws random numbers
+) -> tuple[OnnxSaved, bool, list[str]]: ...  # also whether it draws random numbers, and its restrictions on sizes
 
 @final
 class OnnxModel:

@@ -114,6 +114,8 @@ def test_what_the_trace_relied_on_is_checked_when_the_model_runs(path):
     assert pt.onnx.load(path)(pt.ones(4)).tolist() == [2] * 4
     with pytest.raises(IndexError, match="the model needs n - 4 >= 0"):
         pt.onnx.InferenceSession(path).run(None, {"x": np.ones(3, np.float32)})
+    with pytest.warns(UserWarning, match="only where n - 1 != 0"):
+        pt.onnx.export(lambda x: x if x.shape[0] == 1 else x * 2, floats(5), path, {"x": {0: "n"}})
     pt.onnx.export(nn.Embedding(5, 2), integers(5, 1), path)
     with pytest.raises(IndexError, match=r"indices in range\(5\)"):
         pt.onnx.InferenceSession(path).run(None, {"input": np.array([-1])})

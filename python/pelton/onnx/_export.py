@@ -51,13 +51,18 @@ def export(
     inputs, outputs = _inputs(trace, input_names), _output_names(fn_or_module, trace, output_names)
     ports = _ports(fn_or_module, trace, inputs)
     try:
-        saved, is_random = _core.onnx_export(
+        saved, is_random, restrictions = _core.onnx_export(
             trace.program, ports, inputs, outputs, os.path.basename(target), external_data
         )
     except Error as error:
         raise type(error)(f"export: {error}") from None
     if is_random and any(place.name == "training" and place.value() for place in trace.steady):
         message = "export: a module is in training mode, so the model will draw random numbers; call eval() first"
+        warnings.warn(message, UserWarning, stacklevel=2)
+    if restrictions:
+        message = (
+            f"export: the function chose by its sizes, so the model will run only where {' and '.join(restrictions)}"
+        )
         warnings.warn(message, UserWarning, stacklevel=2)
     write_model(saved, target)
 

@@ -32,6 +32,21 @@ pub(super) fn refuse_if_pinned(guard: &Guard) -> Result<()> {
     )
 }
 
+/// Whether it rules out sizes among those that it allows, where most guards only set a least or a greatest one.
+pub(super) fn leaves_gaps(guard: &Guard) -> bool {
+    const MOST_TRIED: i64 = 4096;
+    let is_zero_at = |value: i64| {
+        let mut bindings = Bindings::new();
+        guard.size.for_each_symbol(&mut |symbol| _ = bindings.insert(symbol.clone(), value));
+        guard.size.bind(&bindings) == Size::ZERO
+    };
+    match guard.relation {
+        Relation::Zero => true,
+        Relation::NotZero => (1..=MOST_TRIED).any(|value| is_zero_at(value) && !is_zero_at(value - 1)),
+        Relation::NotNegative => false,
+    }
+}
+
 /// The size where each symbol is greater by one.
 fn shifted(size: &Size) -> Option<Size> {
     Some(match size.formula()? {

@@ -71,6 +71,12 @@ impl Export<'_> {
         draws(self.executable.graph())
     }
 
+    /// The conditions on the sizes that a user would not expect the model to have.
+    pub fn restrictions(&self) -> Vec<String> {
+        let guards = self.executable.interface().guards.iter();
+        guards.filter(|guard| guards::leaves_gaps(guard)).map(ToString::to_string).collect()
+    }
+
     fn check(&self) -> Result<()> {
         let interface = self.executable.interface();
         let fits = self.ports.len() == interface.ports.len() && self.outputs.len() <= interface.fallbacks.len();

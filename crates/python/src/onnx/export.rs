@@ -24,7 +24,7 @@ enum PyInput {
     Integer(String),
 }
 
-/// Also tells whether the model draws random numbers.
+/// Also tells whether the model draws random numbers, and gives its restrictions on sizes.
 #[pyfunction]
 #[pyo3(signature = (program, ports, inputs, outputs, file_name, external, /))]
 fn onnx_export(
@@ -34,7 +34,7 @@ fn onnx_export(
     outputs: Vec<String>,
     file_name: &str,
     external: Option<bool>,
-) -> Result<(OnnxSaved, bool)> {
+) -> Result<(OnnxSaved, bool, Vec<String>)> {
     let input = |(name, input)| match input {
         PyInput::Tensor(port) => (name, Input::Tensor(port)),
         PyInput::Integer(symbol) => (name, Input::Integer(Symbol::new(&symbol))),
@@ -45,5 +45,5 @@ fn onnx_export(
         inputs: inputs.into_iter().map(input).collect(),
         outputs,
     };
-    Ok((OnnxSaved(export.saved(file_name, external)?), export.is_random()))
+    Ok((OnnxSaved(export.saved(file_name, external)?), export.is_random(), export.restrictions()))
 }
