@@ -113,6 +113,11 @@ SUBJECTS = {
         lambda a, b: [floats(a, b, 4), pt.arange(a) * 2],
         ROWS | {"lengths": {0: "batch"}},
     ),
+    "resizing": Subject(
+        lambda: lambda x: F.interpolate(x, (9, 16), mode="bilinear"),
+        lambda a, b: [floats(a, 2, b, b)],
+        {"x": {0: "batch", 2: "height", 3: "width"}},
+    ),
     "cond": Subject(lambda: branching, lambda a, b: [floats(a, b) + (b % 2 - 0.5) * 4], ROWS),
     "while_loop": Subject(lambda: halving, lambda a, b: [floats(a, b) * (a - 1)], ROWS),
     "sizes from data": Subject(lambda: selecting, lambda a, b: [floats(a, b) * (a - 1)], ROWS),

@@ -112,7 +112,9 @@ def _cubic(distance: Tensor, a: float) -> Tensor:
 
 def _blend(x: Tensor, axis: int, count: int, step: float, cubic: bool, align_corners: bool, antialias: bool) -> Tensor:
     size = x.shape[axis]
-    if count == size and (step == 1 or not (cubic or antialias)):
+    # An open step is 1 where the sizes are equal, and blending then changes nothing, so it needs no guard.
+    is_same = surely_equal(count, size) if is_open(step) else count == size
+    if is_same and (step == 1 or not (cubic or antialias)):
         return x
     if align_corners:
         step = (size - 1) / (count - 1) if count > 1 else 0.0
