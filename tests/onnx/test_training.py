@@ -97,6 +97,30 @@ def test_weights_are_told_from_the_rest():
     assert model.get_parameter("root").grad.item() != 0
 
 
+GRID = np.stack(np.meshgrid(np.arange(8), np.arange(8))).reshape(2, 64) + 0.5
+
+
+@pytest.mark.parametrize(
+    ("nodes", "name", "value", "trains"),
+    [
+        ("s = Add(x, {c})  y = Softmax(s)", "windows", -100.0 * (normal(2, 64) > 0), False),
+        ("s = Add(x, {c})  y = Softmax(s)", "relative_bias", np.zeros((2, 64)), True),
+        ("s = Add(x, {c})  y = Softmax(s)", "val_7", np.zeros((2, 64)), False),
+        ("y = Add(x, {c})", "anchors", GRID, False),
+        ("y = Mul(x, {c})", "window", np.hanning(65)[:-1], False),
+        ("y = Mul(x, {c})", "gain", np.linspace(-1, 1, 16).reshape(8, 2), True),
+        ("y = MatMul(x, {c})", "mel", np.maximum(1 - abs(np.arange(64)[:, None] - 2 * np.arange(32)) / 3, 0), False),
+        ("y = MatMul(x, {c})", "w", np.arange(128).reshape(64, 2), True),
+        ("y = RNN<hidden_size = 2>(x, x, x, , , {c})", "val_3", np.zeros((1, 1, 2)), False),
+        ("y = RNN<hidden_size = 2>(x, x, x, , , {c})", "h0", normal(1, 1, 2), True),
+        ("q, s, z = DynamicQuantizeLinear(x)  y = Mul(s, {c})", "w_scale", abs(normal(64)), False),
+    ],
+)
+def test_what_looks_like_a_weight(nodes, name, value, trains):
+    text = f"(float[?, ?] x) => (float[?, ?] y) {{ {nodes.format(c=name)} }}"
+    assert trained(module(build(text, **{name: floats(value)}))) == [name] * trains
+
+
 def test_a_compiled_step_sees_a_scalar_change():
     model = module(build("(float[2] x) => (float[2] y) { y = Pow(x, power) }", power=floats(2)))
     compiled, x = pt.jit(model), pt.asarray([2.0, 3.0])

@@ -92,7 +92,13 @@ fn with<P: Copy + Send + Sync + 'static>(parameters: P, formula: fn(&Tensor, P) 
 fn gated<P: Copy + Send + Sync + 'static>(parameters: P, formula: fn(&Tensor, P) -> Result<Tensor>) -> Lowering {
     one(move |c| {
         let (gate, x) = (c.tensor(0)?, c.tensor(1)?);
-        ensure!(gate.shape().may_equal(x.shape()), Value, "the shapes {} and {} differ", gate.shape(), x.shape());
+        ensure!(
+            trace::are_equal(gate.shape(), x.shape()),
+            Value,
+            "the shapes {} and {} differ",
+            gate.shape(),
+            x.shape()
+        );
         formula(&gate.widened()?, parameters)?.mul(x)?.astype(gate.dtype())
     })
 }

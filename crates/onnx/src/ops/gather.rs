@@ -79,7 +79,7 @@ fn gather_nd(a: &Attributes<'_>) -> Lowering {
         let (positions, x) = merged_positions(&c.tensor(0)?, &c.tensor(1)?, batch_axes)?;
         let (batch, rest) = (&x.shape()[..batch_axes], &x.shape()[batch_axes + 1..]);
         ensure!(
-            Shape::from(batch).may_equal(&positions.shape()[..batch_axes]),
+            trace::are_equal(batch, &positions.shape()[..batch_axes]),
             Value,
             "the batch axes of the data and the indices differ"
         );

@@ -81,7 +81,12 @@ fn grouped(a: &Attributes<'_>) -> Lowering {
 fn determinant(c: &Call<'_>) -> Result<Tensor> {
     let x = c.tensor(0)?;
     let [batch @ .., rows, columns] = x.shape().as_slice() else { bail!(Value, "shape {} is no matrix", x.shape()) };
-    ensure!(rows.may_equal(columns), Value, "the matrices of shape {} are not square", x.shape());
+    ensure!(
+        trace::are_equal(std::slice::from_ref(rows), std::slice::from_ref(columns)),
+        Value,
+        "the matrices of shape {} are not square",
+        x.shape()
+    );
     let mut rest = x.widened()?.merge_axes(0..batch.len())?;
     let mut product = Tensor::full(TensorType::new(rest.dtype(), &rest.shape()[..1]), 1)?;
     for len in (1..=trace::specialize(rows)?).rev() {

@@ -39,7 +39,7 @@ fn layer(a: &Attributes<'_>, cell: Cell) -> Lowering {
         let times = |weights: &Tensor, x: &Tensor, direction, [start, len]: [Size; 2]| {
             let expected = [layer.directions.len().into(), &width * layer.gates(), weights.sizes::<3>("W")?[2].clone()];
             ensure!(
-                weights.shape().may_equal(&expected),
+                trace::are_equal(weights.shape(), &expected),
                 Value,
                 "a weight has shape {}, not {}",
                 weights.shape(),
@@ -94,7 +94,7 @@ impl Layer {
     /// `products` are with the input's weight and the state's. The other inputs are where the standard layers have them.
     pub fn run(&self, c: &Call<'_>, width: &Size, products: [Product<'_>; 2]) -> Result<Vec<Tensor>> {
         ensure!(
-            self.width.is_none_or(|given| width.may_equal(&given.into())),
+            self.width.is_none_or(|given| trace::are_equal(std::slice::from_ref(width), &[given.into()])),
             Value,
             "hidden_size differs from the weights' {width}"
         );

@@ -42,13 +42,9 @@ impl Geometry {
         let list = |name, least| a.counts(name, least).unwrap_or_default();
         let (auto_pad, pads) = (a.choice("auto_pad", &choices), list("pads", 0));
         a.require(auto_pad == Given || pads.iter().all(|&pad| pad == 0), "pads and auto_pad exclude each other");
-        Self {
-            auto_pad,
-            kernel: a.counts("kernel_shape", 1),
-            strides: list("strides", 1),
-            dilations: list("dilations", 1),
-            pads,
-        }
+        let kernel = a.counts("kernel_shape", 1);
+        a.support(kernel.as_ref().is_none_or(|kernel| kernel.len() <= 3), "a kernel of more than 3 axes");
+        Self { auto_pad, kernel, strides: list("strides", 1), dilations: list("dilations", 1), pads }
     }
 
     /// With the padding that the attributes spell out.

@@ -9,13 +9,15 @@ use crate::value::math::Math;
 /// Only the first elements are looked at, so that a large table's pages stay on disk.
 const MOST_READ: usize = 1 << 18;
 /// A softmax gives no weight to a score that has been lowered by this.
-const HIDING: f64 = -1e3;
+const HIDING: f64 = -50.0;
+/// Fewer numbers than these can be regular or round by chance, or because somebody typed them in.
+const LEAST_TABLE: usize = 64;
+const LEAST_TABLE_OF_FACTORS: usize = 1024;
 
 pub(super) struct Usage {
-    pub is_initializer: bool,
+    /// Whether the model's author named it, and not as a mask.
+    pub has_weights_name: bool,
     pub is_factor: bool,
-    /// Whether it is added to what goes into a softmax.
-    pub shifts_scores: bool,
 }
 
 /// Its first rows, and the length of one.
@@ -36,7 +38,13 @@ pub(super) fn role(x: &Tensor, usage: Usage) -> Result<Role> {
     let all = |holds: fn(f64) -> bool| values.iter().all(|&value| holds(value));
     let is_uniform = values.iter().all(|&value| value == values[0]);
     // What is uniform has most often been initialized, and not yet trained.
-    let is_fresh = is_uniform && (axes <= 1 || (usage.is_initializer && !usage.shifts_scores));
+    let is_fresh = is_uniform && (axes <= 1 || usage.has_weights_name);
+    let is_large = values.len() >= if usage.is_factor { LEAST_TABLE_OF_FACTORS } else { LEAST_TABLE };
+    let is_formula = || match usage.is_factor {
+        true => is_large && (is_sinusoidal(&values, width) || is_filter_bank(&values)),
+        false if is_large && (all(|value| (value * 4.0).fract() == 0.0) || is_symmetric(&values)) => true,
+        false => is_sinusoidal(&values, width) || are_slopes(&values) || (is_large && rows_progress(&values, width)),
+    };
     Ok(match () {
         () if values.iter().any(|&value| value.is_infinite())
             || (!is_uniform && all(|value| value == 0.0 || value <= HIDING)) =>
@@ -45,14 +53,19 @@ pub(super) fn role(x: &Tensor, usage: Usage) -> Result<Role> {
         }
         () if is_fresh => Role::Parameter,
         () if is_uniform || (!usage.is_factor && all(|value| value == 0.0 || value == 1.0)) => Role::Mask,
-        () if is_sinusoidal(&values, width)
-            || (!usage.is_factor && values.len() >= 8 && rows_progress(&values, width))
-            || (!usage.is_factor && are_slopes(&values)) =>
-        {
-            Role::Table
-        }
+        () if is_formula() => Role::Table,
         () => Role::Parameter,
     })
+}
+
+/// As a window function is, with or without its first element.
+fn is_symmetric(values: &[f64]) -> bool {
+    [values, &values[1..]].iter().any(|run| run.iter().zip(run.iter().rev()).all(|(a, b)| (a - b).abs() < 1e-6))
+}
+
+/// Mel filters are nowhere negative, and nearly everywhere zero.
+fn is_filter_bank(values: &[f64]) -> bool {
+    values.iter().all(|&value| value >= 0.0) && values.iter().filter(|&&value| value > 0.0).count() < values.len() / 8
 }
 
 /// Whether it is all zeros or all ones.
@@ -97,5 +110,6 @@ fn is_sinusoidal(values: &[f64], width: usize) -> bool {
         wave.windows(3).all(|three| (three[0] + three[2] - factor * three[1]).abs() < 4e-3)
     };
     let largest = values.iter().fold(0.0, |largest: f64, value| largest.max(value.abs()));
-    values.len() / width >= SKIPPED + 5 && (0.5..=1.001).contains(&largest) && (0..width).all(is_wave)
+    let is_ramp = values.is_sorted() || values.iter().rev().is_sorted();
+    values.len() / width >= SKIPPED + 5 && (0.5..=1.001).contains(&largest) && !is_ramp && (0..width).all(is_wave)
 }

@@ -126,6 +126,8 @@ pub(super) struct Readers<'a> {
     /// The values that a learned weight may have had a part in.
     follow_weights: HashSet<Id>,
     products: HashSet<Id>,
+    /// Sums of quantized integers, and the scales that go with them.
+    quantized: HashSet<Id>,
 }
 
 /// A node that a constant reaches, with nothing but movement between.
@@ -141,6 +143,7 @@ pub(super) struct Reached<'a> {
 impl<'a> Readers<'a> {
     pub fn new(model: &'a Model) -> Self {
         let (mut of, mut follow_weights, mut products) = (HashMap::<_, Vec<_>>::new(), HashSet::new(), HashSet::new());
+        let mut quantized = HashSet::new();
         let large: HashSet<_> =
             model.constants.iter().filter(|constant| !is_tiny(constant)).map(|constant| constant.id).collect();
         model.body.for_each_node(&mut |node| {
@@ -153,8 +156,12 @@ impl<'a> Readers<'a> {
                 follow_weights.extend(node.outputs.iter().flatten());
             }
             products.extend(node.outputs.iter().flatten().filter(|_| use_of(&node.op, 1) == Use::Factor));
+            let converts_sums = node.op == "Cast" && inputs().any(|(_, id)| quantized.contains(&id));
+            if converts_sums || matches!(&*node.op, "DynamicQuantizeLinear" | "MatMulInteger" | "ConvInteger") {
+                quantized.extend(node.outputs.iter().flatten());
+            }
         });
-        Self { of, follow_weights, products }
+        Self { of, follow_weights, products, quantized }
     }
 
     pub fn reached(&self, start: Id) -> Vec<Reached<'a>> {
@@ -192,21 +199,21 @@ impl<'a> Readers<'a> {
         let gives_angles =
             |end: &Reached<'_>| end.how == Use::Angle || self.feeds_only(end.node, |next| next.how == Use::Angle);
         let all = |holds: &dyn Fn(&Reached<'_>) -> bool| !ends.is_empty() && ends.iter().all(|end| holds(end));
-        let is_softmax =
-            |reached: &Reached<'_>| reached.node.op == "Softmax" || is_score_bias(&reached.node.op, reached.input);
-        let usage = Usage {
-            is_initializer: constant.is_initializer,
-            is_factor: has(Use::Factor),
-            shifts_scores: ends.iter().any(|end| is_softmax(end) || self.feeds_only(end.node, is_softmax)),
+        let usage = Usage { has_weights_name: has_weights_name(constant), is_factor: has(Use::Factor) };
+        let is_stand_in = |end: &Reached<'_>| match (&*end.node.op, end.input) {
+            ("LSTM" | "GRU" | "RNN", 5 | 6) | ("Loop" | "Scan" | "InstanceNormalization", _) => !usage.has_weights_name,
+            _ => false,
         };
         let is_filler = reached.iter().any(|step| matches!(&*step.node.op, "Expand" | "Tile" | "Where"));
         Ok(match () {
             () if has(Use::Statistic) => Role::Statistic,
             () if count <= 1 && is_filler => Role::Scalar,
-            () if all(&|end| self.normalizes_groups(end)) && contents::is_neutral(x)? => Role::Setting,
+            () if all(&|end| is_stand_in(end) || self.normalizes_groups(end)) && contents::is_neutral(x)? => {
+                Role::Setting
+            }
             () if has(Use::Weight) || (count == 1 && is_bias) => Role::Parameter,
             () if count <= 1 && !has(Use::Factor) => Role::Scalar,
-            () if all(&|end| end.how == Use::Setting) => Role::Setting,
+            () if all(&|end| end.how == Use::Setting || self.dequantizes(end)) => Role::Setting,
             () if all(&gives_angles) && contents::is_progression(x)? => Role::Table,
             () if is_tiny(constant) && all(&|end| self.normalizes_input(end)) => Role::Setting,
             () => contents::role(x, usage)?,
@@ -216,6 +223,10 @@ impl<'a> Readers<'a> {
     fn adds_to_product(&self, end: &Reached<'_>) -> bool {
         let is_product = |&id: &Id| self.products.contains(&id);
         end.node.op == "Add" && end.node.inputs.iter().flatten().any(is_product)
+    }
+
+    fn dequantizes(&self, end: &Reached<'_>) -> bool {
+        end.node.op == "Mul" && end.node.inputs.iter().flatten().any(|id| self.quantized.contains(id))
     }
 
     /// Exporters write a group normalization as that of instances, without weights, between two reshapes.
@@ -232,6 +243,16 @@ impl<'a> Readers<'a> {
         let is_raw = !end.node.outputs.iter().flatten().any(|output| self.follow_weights.contains(output));
         is_raw && matches!(&*end.node.op, "Sub" | "Div") && end.input == 1
     }
+}
+
+/// Exporters name what they have worked out themselves by a number or a node, such as `val_12` or `onnx::Add_7`.
+fn has_weights_name(Constant { name, is_initializer, .. }: &Constant) -> bool {
+    let name = name.to_lowercase();
+    let is_made_up = name.starts_with(|c: char| c.is_ascii_digit()) && !name.contains('.')
+        || ["val_", "onnx::", "const", "zeros", "ones", "new_zeros", "full", "expand", "_v_", "/"]
+            .iter()
+            .any(|start| name.starts_with(start));
+    *is_initializer && !is_made_up && !name.contains("mask")
 }
 
 /// As many elements as an image has channels.
