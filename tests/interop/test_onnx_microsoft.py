@@ -154,6 +154,17 @@ def test_embed_normalization(has_segments, has_rest):
     check(make, [2, 3, 5, 6] + [4] * has_segments)
 
 
+def test_quantized_embed_normalization():
+    weights = [stored(codes(np.uint8, *shape)) for shape in [(11, 8), (9, 8), (2, 8), (8,), (8,)]]
+    scaling = [scale() for _ in weights] + [zero_point(np.uint8) for _ in weights]
+
+    def make(b, n):
+        ids, segments = (integers(0, high, b, n, dtype=np.int32) for high in (11, 2))
+        return ms("QEmbedLayerNormalization", ids, segments, *weights, np.ones_like(ids), *scaling, outputs=2)
+
+    check(make)
+
+
 def mask(form, batch, queries, keys):
     masks = {
         None: None,

@@ -27,15 +27,20 @@ pub fn join_heads(x: &Tensor) -> Result<Tensor> {
     x.swap_axes(1, 2)?.merge_axes(2..4)
 }
 
-/// Repeats the heads of keys or values for the queries that share each.
-pub fn shared_by(x: &Tensor, heads: &Size) -> Result<Tensor> {
-    let (own, each) = (&x.shape()[1], heads.floor_div(&x.shape()[1]));
+/// How many heads of queries share one of keys.
+fn sharers(heads: &Size, own: &Size) -> Result<Size> {
+    let each = heads.floor_div(own);
     ensure!(
         each.is_valid() && (&each * own).may_equal(heads),
         Value,
         "{heads} heads of queries cannot share {own} heads of keys"
     );
-    x.repeat_each(1, each)
+    Ok(each)
+}
+
+/// Repeats the heads of keys or values for the queries that share each.
+fn shared_by(x: &Tensor, heads: &Size) -> Result<Tensor> {
+    x.repeat_each(1, sharers(heads, &x.shape()[1])?)
 }
 
 /// Attention on `(batch, heads, length, width)`, with all that the operators add to it.
@@ -77,12 +82,25 @@ impl Scoring {
     }
 
     pub fn attend(&self, query: &Tensor, key: &Tensor, value: &Tensor) -> Result<Tensor> {
-        let heads = &query.shape()[1];
-        let (key, value) = (shared_by(key, heads)?, shared_by(value, heads)?);
+        let (heads, value) = (&query.shape()[1], value.astype(query.dtype())?);
         if self.softcap > 0.0 || self.sink.is_some() || self.bias.as_ref().is_some_and(Tensor::requires_grad) {
-            return self.stages(query, &key)?[3].matmul(&value.widened()?)?.astype(query.dtype());
+            return self.stages(query, key)?[3].matmul(&shared_by(&value, heads)?.widened()?)?.astype(query.dtype());
         }
-        ops::attention([query, &key, &value.astype(query.dtype())?], self.bias.as_ref(), self.scale, self.is_causal)
+        let (groups, bias) = (&key.shape()[1], self.bias.as_ref().map(|bias| bias.with_rank(4)).transpose()?);
+        let differs_by_head = bias.as_ref().is_some_and(|bias| bias.shape()[1] != Size::ONE);
+        if groups == heads || *groups != value.shape()[1] || self.is_causal || differs_by_head {
+            let operands = [query, &shared_by(key, heads)?, &shared_by(&value, heads)?];
+            return ops::attention(operands, bias.as_ref(), self.scale, self.is_causal);
+        }
+        // The heads that share keys take turns as one long run of queries, so that a cache is read once, in place.
+        let run = [sharers(heads, groups)?, query.shape()[2].clone()];
+        let repeated = |bias: Tensor| {
+            let bias = bias.unsqueeze(2)?;
+            bias.broadcast_to(bias.shape().spliced(2..4, &run))?.merge_axes(2..4)
+        };
+        let queries = query.split_axis(1, &[groups.clone(), run[0].clone()])?.merge_axes(2..4)?;
+        let y = ops::attention([&queries, key, &value], bias.map(repeated).transpose()?.as_ref(), self.scale, false)?;
+        y.split_axis(2, &run)?.merge_axes(1..3)
     }
 
     /// The scores, the capped ones, those with the bias, and the probabilities.

@@ -209,10 +209,11 @@ impl IntegerConv {
             .filter(|_| axes.iter().any(|axis| axis.pad_before + axis.pad_after > 0))
             .map(|zero| zero.astype(x.dtype()))
             .transpose()?;
-        let taps = under_taps(&zero.as_ref().map_or(Ok(x.clone()), |zero| x.sub(zero))?, kernel, axes, 0.into())?;
         let (last, by_group) = (x.rank() - 1, [self.groups.into(), x.shape()[1].floor_div(&self.groups.into())]);
-        let taps =
-            taps.iter().map(|tap| tap.move_axis(1, last)?.split_axis(last, &by_group)).collect::<Result<Vec<_>>>()?;
+        // With the channels last, each tap is copied in whole runs.
+        let x = x.move_axis(1, last)?;
+        let taps = under_taps(&zero.as_ref().map_or(Ok(x.clone()), |zero| x.sub(zero))?, kernel, axes, 0.into())?;
+        let taps = taps.iter().map(|tap| tap.split_axis(last, &by_group)).collect::<Result<Vec<_>>>()?;
         let patches = concat(&taps, -1)?;
         let rows = zero.map_or(Ok(patches.clone()), |zero| patches.add(zero))?.merge_axes(0..last)?.swap_axes(0, 1)?;
         Ok((rows, patches.shape()[..last].into()))

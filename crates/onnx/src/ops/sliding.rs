@@ -100,16 +100,16 @@ impl Geometry {
     }
 }
 
-/// For each tap of the kernel, in row-major order, what it meets in `(batch, channels, space...)`.
+/// For each tap of the kernel, in row-major order, what it meets in `(batch, space..., channels)`.
 pub fn under_taps(x: &Tensor, kernel: &[usize], axes: &[Sliding], filler: Scalar) -> Result<Vec<Tensor>> {
-    let positions = Sliding::positions(axes, &x.shape()[2..], &kernel.iter().copied().collect::<Shape>())?;
+    let positions = Sliding::positions(axes, &x.shape()[1..x.rank() - 1], &kernel.iter().copied().collect::<Shape>())?;
     let pads = axes.iter().map(|axis| (axis.pad_before.into(), axis.pad_after.into()));
-    let widths: Vec<_> = std::iter::repeat_n((Size::ZERO, Size::ZERO), 2).chain(pads).collect();
+    let widths: Vec<_> = [(Size::ZERO, Size::ZERO)].into_iter().chain(pads).chain([(Size::ZERO, Size::ZERO)]).collect();
     let mut parts = vec![x.pad(&widths, &PadMode::Constant(filler))?];
     for (at, (sliding, len)) in axes.iter().zip(positions.iter()).enumerate() {
         let span =
             |tap: usize| Span { start: (tap * sliding.dilation).into(), step: sliding.stride as i64, len: len.clone() };
-        let taps = parts.iter().flat_map(|part| (0..kernel[at]).map(move |tap| part.narrow(2 + at, span(tap))));
+        let taps = parts.iter().flat_map(|part| (0..kernel[at]).map(move |tap| part.narrow(1 + at, span(tap))));
         parts = taps.collect::<Result<_>>()?;
     }
     Ok(parts)

@@ -3,18 +3,13 @@
 use pelton_ir::Combine;
 
 use super::attention::scale;
+use super::rows_at;
 use crate::ops::attention::{Scoring, join_heads, rotate, split_heads};
 use crate::ops::movement::cut;
 use crate::ops::prelude::*;
 
 pub const OPERATORS: &[Operator] =
     &[op("GroupQueryAttention", 7..=17, grouped).giving(4), op("RotaryEmbedding", 4..=4, rotary_embedding)];
-
-/// The rows of a table of cosines or sines, for positions of `(batch, length)`.
-fn rows_at(table: &Tensor, positions: &Tensor) -> Result<Tensor> {
-    let [count, _] = table.sizes("a cache of cosines or sines")?;
-    table.take(&positions.check_indices(count, false)?, 0)
-}
 
 fn rotary_embedding(a: &Attributes<'_>) -> Lowering {
     let [heads, turned] = ["num_heads", "rotary_embedding_dim"].map(|name| a.int(name).filter(|&count| count > 0));

@@ -29,6 +29,12 @@ fn standard(
     move |c, inputs| lowering(&Call::new(inputs, c.context))?[0].tensor()
 }
 
+/// Unlike Gather, it takes no position from the end.
+fn rows_at(table: &Tensor, positions: &Tensor) -> Result<Tensor> {
+    let [count, _] = table.sizes("a table")?;
+    table.take(&positions.check_indices(count, false)?, 0)
+}
+
 /// Adds an input that may be left out, and has an element for each position along the last axis.
 fn plus_bias(x: Tensor, c: &Call<'_>, input: usize) -> Result<Tensor> {
     let Some(bias) = c.optional(input)? else { return Ok(x) };

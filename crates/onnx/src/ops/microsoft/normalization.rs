@@ -2,12 +2,13 @@
 
 use pelton_ir::Norm;
 
-use super::plus_bias;
+use super::{plus_bias, rows_at};
 use crate::ops::normalization::{normalized, statistics};
 use crate::ops::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
-    op("EmbedLayerNormalization", 7..=9, embed).giving(3),
+    op("EmbedLayerNormalization", 7..=9, |a| embed(a, false)).giving(3),
+    op("QEmbedLayerNormalization", 18..=18, |a| embed(a, true)).giving(2),
     op("SkipLayerNormalization", 3..=5, |a| skip(a, Norm::Layer)).giving(4),
     op("SkipSimplifiedLayerNormalization", 3..=4, |a| skip(a, Norm::Rms)).giving(4),
 ];
@@ -32,22 +33,24 @@ fn skip(a: &Attributes<'_>, norm: Norm) -> Lowering {
     })
 }
 
-fn embed(a: &Attributes<'_>) -> Lowering {
+/// The quantized form has its five weights' scales after the mask, and then their zero points.
+fn embed(a: &Attributes<'_>, is_quantized: bool) -> Lowering {
     let epsilon = epsilon(a);
     a.require(a.has_input(1) == a.has_input(4), "segment_ids and segment_embedding go together");
     // It is a hint for shape inference.
     a.accept("mask_index_type");
     several(move |c| {
-        let (ids, dtype) = (c.tensor(0)?, c.value(2)?.element()?.dtype()?);
+        let (ids, dtype) = (c.tensor(0)?, c.value(if is_quantized { 8 } else { 2 })?.element()?.dtype()?);
         let [batch, len] = ids.sizes("input_ids")?;
-        let rows = |table: usize, ids: &Tensor| {
-            let table = c.tensor(table)?;
-            let [count, _] = table.sizes("an embedding")?;
-            table.take(&ids.check_indices(count, false)?, 0)?.widened()
+        let real = |x: Tensor, weight: usize| match is_quantized {
+            true => x.astype(DType::F32)?.sub(c.tensor(weight + 11)?.scalar()?)?.mul(c.tensor(weight + 6)?.scalar()?),
+            false => x.widened(),
         };
-        let words = rows(2, &ids)?.add(rows(3, &c.optional(8)?.map_or_else(|| arange(&len), Ok)?)?)?;
+        let rows = |weight: usize, ids: &Tensor| real(rows_at(&c.tensor(weight)?, ids)?, weight);
+        let positions = c.optional(8)?.filter(|_| !is_quantized).map_or_else(|| arange(&len), Ok)?;
+        let words = rows(2, &ids)?.add(rows(3, &positions)?)?;
         let sum = c.optional(1)?.map_or(Ok(words.clone()), |segments| words.add(rows(4, &segments)?))?;
-        let y = normalized(&sum, Norm::Layer, 1, &c.tensor(5)?, Some(&c.tensor(6)?), epsilon)?;
+        let y = normalized(&sum, Norm::Layer, 1, &real(c.tensor(5)?, 5)?, Some(&real(c.tensor(6)?, 6)?), epsilon)?;
         let lens = match c.optional(7)? {
             Some(mask) => mask.reshape([&batch, &len])?.eq(1)?.fold(Reduction::Sum, 1)?.astype(DType::I32)?,
             None => zeros(DType::I32, [batch])?,
