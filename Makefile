@@ -1,7 +1,7 @@
 # Each target makes the virtual environment that it needs. Only Rust and Python 3.11 or later must be installed.
 PYTHON ?= python3
 
-.PHONY: demo test test-interop bench lint format
+.PHONY: demo test test-interop bench lint format wheel
 .PRECIOUS: .venv-%/ready
 
 demo: build-demo
@@ -12,7 +12,7 @@ test: lint
 	for isa in $$(.venv-test/bin/python -c "from pelton import _core; print(*_core.instruction_sets())"); do \
 		echo "== $$isa" && export PELTON_ISA=$$isa && \
 		cargo test --workspace --exclude pelton-python --quiet && \
-		.venv-test/bin/pytest -q --ignore tests/interop || exit 1; \
+		.venv-test/bin/pytest -q -n 2 --ignore tests/interop || exit 1; \
 	done
 
 test-interop: build-interop
@@ -34,11 +34,16 @@ format: .venv-test/ready
 	cargo fmt --all
 	.venv-test/bin/ruff format
 
-build-%: .venv-%/ready
-	VIRTUAL_ENV=$(CURDIR)/.venv-$* .venv-$*/bin/maturin develop --release --quiet
+# One wheel serves every environment. Building in each would compile the extension again for each interpreter.
+wheel: .venv-demo/ready
+	rm -rf target/wheels
+	.venv-demo/bin/maturin build --release --quiet --interpreter .venv-demo/bin/python
+
+build-%: .venv-%/ready wheel
+	.venv-$*/bin/python -m pip install --quiet --force-reinstall --no-deps target/wheels/*.whl
 
 .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/python -m pip install --quiet "pip>=25.1"
-	.venv-$*/bin/python -m pip install --quiet --group $*
+	.venv-$*/bin/python -m pip install --quiet --no-compile --group $*
 	touch $@
