@@ -85,8 +85,7 @@ class _Parameters(Parameters):
             dynamic = {name: spec for name, spec in dynamic.items() if name not in (*input_names, *self._own_names)}
         else:
             self._by_name = {}
-        super().__init__(function.forward if isinstance(function, Module) else function, dynamic)
-        self._positional = self._own_names or self._positional
+        super().__init__(function, dynamic)
 
     def describe(self, structure: _tree.Structure) -> list[tuple[str, Any]]:
         described, names, known = [], iter(self._input_names), {self._rest, *self._input_names}
