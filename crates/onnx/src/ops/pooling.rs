@@ -26,7 +26,10 @@ struct Windows {
 
 impl Windows {
     fn read(a: &Attributes<'_>) -> Self {
-        let geometry = Geometry::read(a);
+        Self::new(a, Geometry::read(a))
+    }
+
+    fn new(a: &Attributes<'_>, geometry: Geometry) -> Self {
         a.require(geometry.kernel.is_some(), "the attribute \"kernel_shape\" is missing");
         let rounds_up = a.flag("ceil_mode") && geometry.auto_pad == AutoPad::Given;
         Self { kernel: geometry.kernel.clone().unwrap_or_default(), geometry, rounds_up }
@@ -92,7 +95,7 @@ fn maximum(a: &Attributes<'_>) -> Lowering {
 }
 
 fn unpool(a: &Attributes<'_>) -> Lowering {
-    let windows = Windows::read(a);
+    let windows = Windows::new(a, Geometry::read_any_rank(a));
     one(move |c| {
         let x = c.tensor(0)?;
         let (_, Pooling { axes, kernel }) = windows.fit(&x, None)?;

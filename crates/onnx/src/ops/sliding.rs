@@ -35,7 +35,14 @@ impl AutoPad {
 }
 
 impl Geometry {
+    /// For an operator that ends in a convolution or a pooling, whose kernels have at most three axes.
     pub fn read(a: &Attributes<'_>) -> Self {
+        let geometry = Self::read_any_rank(a);
+        a.support(geometry.kernel.as_ref().is_none_or(|kernel| kernel.len() <= 3), "a kernel of more than 3 axes");
+        geometry
+    }
+
+    pub fn read_any_rank(a: &Attributes<'_>) -> Self {
         use AutoPad::*;
         let choices =
             [("NOTSET", Given), ("", Given), ("VALID", Valid), ("SAME_UPPER", SameUpper), ("SAME_LOWER", SameLower)];
@@ -43,7 +50,6 @@ impl Geometry {
         let (auto_pad, pads) = (a.choice("auto_pad", &choices), list("pads", 0));
         a.require(auto_pad == Given || pads.iter().all(|&pad| pad == 0), "pads and auto_pad exclude each other");
         let kernel = a.counts("kernel_shape", 1);
-        a.support(kernel.as_ref().is_none_or(|kernel| kernel.len() <= 3), "a kernel of more than 3 axes");
         Self { auto_pad, kernel, strides: list("strides", 1), dilations: list("dilations", 1), pads }
     }
 
