@@ -38,7 +38,7 @@ def first_step_apart(name: str) -> float:
 
 def binding(name: str) -> float:
     """`compile` for a new batch size finds the trace, binds the size, and runs nothing."""
-    step = pt.jit(training_step(models.build(name, pt), pt), dynamic={"x": {0: "batch"}, "y": {0: "batch"}})
+    step = pt.jit(training_step(models.build(name, pt), pt), dynamic={"inputs": {0: "batch"}})
     x, y = (pt.asarray(array) for array in models.batch(name, 0))
     step(x, y).item()
     times = [milliseconds(partial(step.compile, x[:rows], y[:rows])) for rows in range(2, 12)]

@@ -50,9 +50,9 @@ def training_step(model: Any, fw: ModuleType, forward: Callable[..., Any] | None
     """Forward, backward and AdamW, with PyTorch's fastest usual optimizer."""
     optimizer = fw.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
 
-    def step(*batch: Any) -> Any:
+    def step(*inputs: Any) -> Any:
         optimizer.zero_grad()
-        loss = (forward or model)(*batch)
+        loss = (forward or model)(*inputs)
         loss.backward()
         optimizer.step()
         return loss
