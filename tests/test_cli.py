@@ -88,7 +88,7 @@ def test_on_a_terminal_the_bar_is_redrawn_within_one_line(monkeypatch):
         (codecs.BOM_UTF8 + b" \r\n" * 1000, "is empty"),
         (b"Too short.", "has only 10 characters"),
         (random.Random(0).randbytes(5000), "not plain text"),
-        (gzip.compress(PROSE.encode()), "not plain text"),
+        (gzip.compress(PROSE.encode(), mtime=0), "not plain text"),
         (bytes(5000), "not plain text"),
     ],
     ids=["missing", "empty", "blank", "tiny", "random", "gzip", "zeros"],

@@ -24,7 +24,7 @@ LOADERS = [pt.onnx.InferenceSession, pt.onnx.load]
         (b"\n<!DOCTYPE html><html></html>", "HTML page"),
         ((2).to_bytes(8, "little") + b"{}", "safetensors"),
         (b"PK\x03\x04" + bytes(30), "zip archive"),
-        (gzip.compress(b"x"), "gzip"),
+        (gzip.compress(b"x", mtime=0), "gzip"),
         (b"Entry not found", "not an ONNX model.*Entry not found"),
         (perceptron().SerializeToString()[:3000], "cut short"),
         (onnx.numpy_helper.from_array(np.zeros(3)).SerializeToString(), "not an ONNX model"),
