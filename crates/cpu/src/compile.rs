@@ -6,7 +6,7 @@ use pelton_compiler::{
     choose_layouts, concatenate_updates, everywhere, fold_constants, form_linear_layers, fuse_epilogues, fuse_loops,
     merge_accumulations, merge_common_nodes, merge_projections, remove_dead_code, simplify,
 };
-use pelton_device::{Buffer, Device};
+use pelton_device::{Buffer, Device, Input};
 use pelton_ir::{Graph, Literal, Op, Outputs, Result, TensorType};
 
 use crate::device::Cpu;
@@ -36,7 +36,7 @@ pub(crate) fn optimize(graph: &Graph) -> Result<Graph> {
 
 fn evaluate(op: &Op, operands: &[&Literal], types: &[&TensorType]) -> Result<Outputs<Literal>> {
     let operands = operands.iter().map(|operand| Cpu.upload(operand.ty(), operand.bytes()));
-    let results = Cpu.execute(op, &mut operands.collect::<Result<Vec<_>>>()?, types)?;
+    let results = Cpu.execute(op, &Input::offered(&mut operands.collect::<Result<Vec<_>>>()?), types)?;
     let download = |(result, &ty): (Arc<dyn Buffer>, &&TensorType)| {
         let mut bytes = vec![0; ty.known_bytes()];
         Cpu.download(&*result, &mut bytes)?;

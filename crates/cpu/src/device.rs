@@ -1,9 +1,8 @@
 use std::sync::Arc;
 
-use pelton_device::{Buffer, Device, Program, Provider};
-use pelton_ir::{Error, ErrorKind, Graph, Op, Outputs, Result, TensorType};
+use pelton_device::{Buffer, Device, Input, Program, Provider};
+use pelton_ir::{Error, ErrorKind, Graph, Op, Outputs, Result, TensorType, few};
 use pelton_kernels::isa::Isa;
-use smallvec::SmallVec;
 
 use crate::ops;
 use crate::program::CpuProgram;
@@ -58,16 +57,11 @@ impl Device for Cpu {
         Ok(Arc::new(CpuProgram::new(crate::compile::optimize(&graph)?)?))
     }
 
-    fn execute(
-        &self,
-        op: &Op,
-        operands: &mut [Arc<dyn Buffer>],
-        results: &[&TensorType],
-    ) -> Result<Outputs<Arc<dyn Buffer>>> {
+    fn execute(&self, op: &Op, operands: &[Input<'_>], results: &[&TensorType]) -> Result<Outputs<Arc<dyn Buffer>>> {
         if matches!(op, Op::After) {
-            return Ok(Outputs::from_buf([operands[0].clone()]));
+            return Ok(Outputs::from_buf([operands[0].buffer().clone()]));
         }
-        let operands: SmallVec<[_; 4]> = operands.iter_mut().map(Operand::new).collect();
-        Ok(ops::run(op, &operands, results)?.into_iter().map(|view| Arc::new(view) as _).collect())
+        few!(let inputs = operands.iter().map(Operand::new));
+        ops::run_into(op, &inputs, results, |view| Arc::new(view) as _)
     }
 }

@@ -1,18 +1,23 @@
 //! Where each element of a buffer lies.
 
-use pelton_ir::Shape;
+use pelton_ir::{Shape, Size};
 use smallvec::{SmallVec, smallvec};
 
 pub(crate) type Dims = SmallVec<[usize; 5]>;
 
 /// Providers run only what has been bound.
 #[inline]
+pub(crate) fn bound(size: &Size) -> usize {
+    size.constant().expect("a bound size") as usize
+}
+
+#[inline]
 pub(crate) fn dims_of(shape: &Shape) -> Dims {
-    shape.iter().map(|size| size.constant().expect("a bound size") as usize).collect()
+    shape.iter().map(bound).collect()
 }
 
 /// All in elements. A stride of 0 repeats an element; the stride of an axis of size 1 means nothing.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Default, PartialEq)]
 pub(crate) struct Layout {
     pub dims: Dims,
     pub strides: Dims,
@@ -43,6 +48,14 @@ impl Layout {
             stride *= dims[axis].max(1);
         }
         Self { dims, strides, offset: 0 }
+    }
+
+    /// Adds an innermost axis to a row-major layout.
+    #[inline]
+    pub fn push_axis(&mut self, len: usize) {
+        self.strides.iter_mut().for_each(|stride| *stride *= len.max(1));
+        self.dims.push(len);
+        self.strides.push(1);
     }
 
     /// The order (batch, space..., channels) of a tensor whose axes are (batch, channels, space...).

@@ -107,11 +107,10 @@ impl Map<'_> {
     fn run(self, widths: &[usize], run: Run<'_>) -> Result<View> {
         let Self { inputs, result } = self;
         let dtypes = std::iter::once(result.dtype).chain(inputs.iter().map(|input| input.dtype));
-        assert!(dtypes.map(DType::bytes).eq(widths.iter().copied()));
-        let dims = dims_of(&result.shape);
-        let len = dims.iter().product();
+        assert!(widths.len() == 1 + inputs.len() && dtypes.zip(widths).all(|(dtype, &width)| dtype.bytes() == width));
+        let len = result.known_elements();
         if len <= SMALL && inputs.iter().all(|input| input.len() == len && input.is_row_major()) {
-            let output = Output::row_major(result.dtype, dims)?.finish();
+            let output = Output::of(result)?.finish();
             if len > 0 {
                 run(
                     output.start(),
@@ -121,6 +120,7 @@ impl Map<'_> {
             }
             return Ok(output);
         }
+        let dims = dims_of(&result.shape);
         let order = leading_order(inputs, &dims);
         let reused = inputs.iter().find_map(|input| input.reuse_as(result.dtype, &dims, &order));
         let mut output = reused.map_or_else(|| Output::dense(result.dtype, dims.clone(), order.iter().copied()), Ok)?;

@@ -5,12 +5,12 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use pelton_device::Buffer;
+use pelton_device::{Buffer, Input};
 use pelton_ir::{DType, Error, ErrorKind, Result, TensorType, ensure};
 use pelton_runtime::file::{Extent, MappedFile};
 use pelton_runtime::memory::{Block, OutOfMemory, Scratch, unplanned};
 
-use crate::layout::{Dims, Layout, dims_of};
+use crate::layout::{Dims, Layout, bound, dims_of};
 use crate::map;
 use crate::packings::{Packings, Role};
 
@@ -27,6 +27,13 @@ enum Storage {
         start: *mut u8,
         _owner: Box<dyn Any + Send + Sync>,
     },
+}
+
+impl Storage {
+    #[inline]
+    fn owned(bytes: usize) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self::Owned(Block::new(bytes).map_err(out_of_memory)?, Packings::default())))
+    }
 }
 
 // SAFETY: shared memory is only read, and its owner may go to any thread.
@@ -283,10 +290,9 @@ pub(crate) struct Operand<'a> {
 
 impl<'a> Operand<'a> {
     #[inline]
-    pub fn new(buffer: &'a mut Arc<dyn Buffer>) -> Self {
-        let is_sole = Arc::strong_count(buffer) == 1 && Arc::get_mut(buffer).is_some();
-        let view = View::of(&**buffer);
-        Self { view, is_gift: is_sole && view.viewers() == 1 && view.is_reusable() }
+    pub fn new(input: &Input<'a>) -> Self {
+        let view = View::of(&**input.buffer());
+        Self { view, is_gift: input.is_gift() && view.viewers() == 1 && view.is_reusable() }
     }
 
     /// A view that is not read again. Each memory in `abandoned`, which is sorted, has one more view of that kind.
@@ -351,6 +357,14 @@ impl Deref for Operand<'_> {
 pub(crate) struct Output(View);
 
 impl Output {
+    /// Row-major. The layout is written where it stays, since small operations would feel each move of it.
+    #[inline(always)]
+    pub fn of(ty: &TensorType) -> Result<Self> {
+        let mut view = View { storage: Storage::owned(ty.known_bytes())?, dtype: ty.dtype, layout: Layout::default() };
+        ty.shape.iter().for_each(|size| view.layout.push_axis(bound(size)));
+        Ok(Self(view))
+    }
+
     #[inline]
     pub fn row_major(dtype: DType, dims: Dims) -> Result<Self> {
         Self::new(dtype, Layout::row_major(dims))
@@ -364,8 +378,7 @@ impl Output {
 
     #[inline]
     fn new(dtype: DType, layout: Layout) -> Result<Self> {
-        let block = Block::new(layout.len() * dtype.bytes()).map_err(out_of_memory)?;
-        Ok(Self(View { storage: Arc::new(Storage::Owned(block, Packings::default())), dtype, layout }))
+        Ok(Self(View { storage: Storage::owned(layout.len() * dtype.bytes())?, dtype, layout }))
     }
 
     /// All elements, in memory order.

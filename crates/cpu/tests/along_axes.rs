@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::sync::Arc;
 
 use pelton_cpu::CpuProvider;
-use pelton_device::{Device, Provider, Value};
+use pelton_device::{Device, Input, Provider, Value};
 use pelton_ir::{
     Axes, Combine, DType, Distribution, ErrorKind, Extreme, Op, Pooling, Reduction, Result, Shape, Sliding, Span,
     TensorType, Window,
@@ -28,7 +28,7 @@ fn dims(x: &Value) -> Vec<usize> {
 fn try_run(op: &Op, operands: &[&Value]) -> Result<Vec<Value>> {
     let types = op.infer(&operands.iter().map(|operand| &operand.ty).collect::<Vec<_>>())?;
     let mut buffers: Vec<_> = operands.iter().map(|operand| operand.buffer.clone()).collect();
-    let results = cpu().execute(op, &mut buffers, &types.iter().collect::<Vec<_>>())?;
+    let results = cpu().execute(op, &Input::offered(&mut buffers), &types.iter().collect::<Vec<_>>())?;
     Ok(types.into_iter().zip(results).map(|(ty, buffer)| Value { ty, buffer }).collect())
 }
 
@@ -261,7 +261,10 @@ fn a_bad_index_fails_before_anything_is_written() {
     let (x, updates) = (tensor(DType::F32, &[10], &[0.0; 10]), tensor(DType::F32, &[2], &[1.0; 2]));
     let (indices, ty) = (tensor(DType::I64, &[2], &[-1.0, 20.0]), x.ty);
     let mut gifts = [x.buffer, indices.buffer.clone(), updates.buffer];
-    let error = cpu().execute(&Op::Scatter { axis: 0, combine: Combine::Add }, &mut gifts, &[&ty]).err().unwrap();
+    let error = cpu()
+        .execute(&Op::Scatter { axis: 0, combine: Combine::Add }, &Input::offered(&mut gifts), &[&ty])
+        .err()
+        .unwrap();
     assert_eq!((error.kind(), &*error.to_string()), (ErrorKind::Index, "index 20 is out of range for size 10"));
     assert_eq!(numbers(&Value { ty, buffer: gifts[0].clone() }), [0.0; 10]);
     check(&Op::CheckIndex { len: 21usize.into(), from_end_if_negative: true }, &[&indices], &[20.0, 20.0]);

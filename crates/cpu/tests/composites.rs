@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pelton_cpu::CpuProvider;
-use pelton_device::{Device, Provider, Value};
+use pelton_device::{Device, Input, Provider, Value};
 use pelton_ir::{Composite, DType, ErrorKind, Norm, Op, Result, Shape, TensorType};
 
 fn cpu() -> Arc<dyn Device> {
@@ -23,7 +23,7 @@ fn try_run(op: impl Into<Op>, operands: Vec<Value>) -> Result<Vec<Value>> {
     let op = op.into();
     let types = op.infer(&operands.iter().map(|operand| &operand.ty).collect::<Vec<_>>())?;
     let mut buffers: Vec<_> = operands.into_iter().map(|operand| operand.buffer).collect();
-    let results = cpu().execute(&op, &mut buffers, &types.iter().collect::<Vec<_>>())?;
+    let results = cpu().execute(&op, &Input::offered(&mut buffers), &types.iter().collect::<Vec<_>>())?;
     Ok(types.into_iter().zip(results).map(|(ty, buffer)| Value { ty, buffer }).collect())
 }
 

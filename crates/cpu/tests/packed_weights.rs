@@ -5,7 +5,7 @@ mod graphs;
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use pelton_device::{BoundProgram, Buffer};
+use pelton_device::{BoundProgram, Buffer, Input};
 use pelton_ir::{BinaryOp, Composite, Convolution, DType, Literal, Op, Shape, Sliding, TensorType, UnaryOp};
 use pelton_runtime::memory::{reset_peak, stats};
 use pelton_runtime::sync::lock;
@@ -38,7 +38,8 @@ fn layer(rows: usize) -> Arc<dyn BoundProgram> {
 }
 
 fn negate(weight: &mut [Arc<dyn Buffer>; 1]) {
-    weight[0] = cpu().execute(&Op::Unary(UnaryOp::Neg), weight, &[&float(&WEIGHT)]).unwrap().remove(0);
+    let negated = cpu().execute(&Op::Unary(UnaryOp::Neg), &Input::offered(weight), &[&float(&WEIGHT)]);
+    weight[0] = negated.unwrap().remove(0);
 }
 
 fn first_number(program: &dyn BoundProgram, inputs: &mut [Arc<dyn Buffer>]) -> f32 {
@@ -54,7 +55,9 @@ fn a_weight_is_held_twice_only_while_that_pays() {
     let (weight_bytes, mut weight) = (float(&WEIGHT).known_bytes(), [ones(&WEIGHT)]);
     let weights_held = || stats().live_bytes / weight_bytes;
     for _ in 0..3 {
-        cpu().execute(&LINEAR, &mut [ones(&[16, 256]), weight[0].clone()], &[&float(&[16, 512])]).unwrap();
+        cpu()
+            .execute(&LINEAR, &Input::offered(&mut [ones(&[16, 256]), weight[0].clone()]), &[&float(&[16, 512])])
+            .unwrap();
     }
     assert_eq!(weights_held(), 1, "eager code packs no large weight");
     for rows in [1, 1, 1, 2000, 2000, 2000] {

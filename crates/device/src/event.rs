@@ -12,35 +12,53 @@ static COMPLETION: ProcessLocal<(Mutex<()>, Condvar)> = ProcessLocal::new();
 
 /// A value that some thread will provide, once.
 pub struct Event<T = ()> {
-    value: OnceLock<T>,
+    value: Value<T>,
     awaited: AtomicBool,
     generation: u32,
+}
+
+/// Filling a `OnceLock` takes two atomic operations, even one that no other thread has seen.
+enum Value<T> {
+    Given(T),
+    Promised(OnceLock<T>),
 }
 
 impl<T: Send + Sync> Event<T> {
     #[inline]
     pub fn pending() -> Self {
-        Self { value: OnceLock::new(), awaited: AtomicBool::new(false), generation: generation() }
+        Self::new(Value::Promised(OnceLock::new()))
     }
 
     #[inline]
     pub fn ready(value: T) -> Self {
-        Self { value: value.into(), ..Self::pending() }
+        Self::new(Value::Given(value))
+    }
+
+    #[inline]
+    fn new(value: Value<T>) -> Self {
+        Self { value, awaited: AtomicBool::new(false), generation: generation() }
     }
 
     #[inline]
     pub fn get(&self) -> Option<&T> {
-        self.value.get()
+        match &self.value {
+            Value::Given(value) => Some(value),
+            Value::Promised(cell) => cell.get(),
+        }
     }
 
     #[inline]
     pub fn into_inner(self) -> Option<T> {
-        self.value.into_inner()
+        match self.value {
+            Value::Given(value) => Some(value),
+            Value::Promised(cell) => cell.into_inner(),
+        }
     }
 
     /// The first value stays.
     pub fn complete(&self, value: T) {
-        let _ = self.value.set(value);
+        let Value::Promised(cell) = &self.value else { return };
+        let _ = cell.set(value);
         // With the fence in `wait`: either we see the waiter, or it sees the value.
         fence(SeqCst);
         if self.awaited.load(SeqCst) {

@@ -2,39 +2,68 @@
 
 use std::sync::Arc;
 
-use pelton_ir::{CallSite, Op, Outputs, Result, TensorType};
-use smallvec::SmallVec;
+use pelton_ir::{CallSite, Few, Op, Outputs, Result, TensorType, few, map_outputs};
 
-use crate::array::Outcome;
+use crate::array::{Failure, Outcome};
 use crate::schedule::{INLINE_OPERATION_NANOSECONDS, call_site, guarded, is_blocking, runs_inline, submit};
-use crate::{Array, Buffer, DeviceHandle, Event, Load, Ticket};
+use crate::{Array, Buffer, DeviceHandle, Event, Input, Load, Ticket};
 
 /// From here on, running out of memory is likely enough to be worth a call site.
 const LARGE_RESULT_BYTES: usize = 64 << 20;
 
-pub type Operands = SmallVec<[Arc<Array>; 4]>;
+type Operands = Few<Arc<Array>>;
 
-/// An operation that has passed its shape rule.
-pub struct Launch<'a> {
-    pub device: &'a DeviceHandle,
-    pub op: &'a Op,
-    pub operands: Operands,
-    pub results: Outputs<TensorType>,
+/// Runs an operation at once, if it is short, has one result, and its operands are ready. It only borrows them, whereas
+/// counting references to them, as a [`Launch`] must, would cost more than such work.
+#[inline]
+pub fn run_short(device: &DeviceHandle, op: &Op, operands: &[&Arc<Array>]) -> Result<Option<Arc<Array>>> {
+    few!(let lent = operands.iter().map_while(|operand| operand.buffer().map(Input::lent)));
+    few!(let types = operands.iter().map(|operand| operand.ty()));
+    if lent.len() < operands.len() {
+        return Ok(None);
+    }
+    let mut results = Outputs::new();
+    op.infer_into(&types, &mut results)?;
+    if results.len() != 1 || !is_short(load(op, operands.first().copied(), &types, &results)) {
+        return Ok(None);
+    }
+    let outcome = match compute(device, op, &lent, &[&results[0]], site(op, &results)) {
+        Ok(ref mut buffers) => Ok(buffers.pop().expect("a device gives a buffer for each result")),
+        Err(failure) => Err(failure),
+    };
+    let array = Array::new(results.pop().expect("there is one result"), device.clone(), Event::ready(outcome));
+    settle(&array, None)?;
+    Ok(Some(array))
 }
 
-impl Launch<'_> {
-    /// A failure while it runs goes into the results, wherever it runs, so that programs behave alike at any size.
+/// An operation that has passed its shape rule, and holds its operands. A result may get the memory of one that nobody
+/// else holds by the time it runs.
+pub struct Launch<'a> {
+    device: &'a DeviceHandle,
+    op: &'a Op,
+    operands: Operands,
+    results: Outputs<TensorType>,
+}
+
+impl<'a> Launch<'a> {
     #[inline]
+    pub fn new(device: &'a DeviceHandle, op: &'a Op, operands: &[&Arc<Array>]) -> Result<Self> {
+        few!(let types = operands.iter().map(|operand| operand.ty()));
+        Ok(Self { device, op, results: op.infer(&types)?, operands: operands.iter().copied().cloned().collect() })
+    }
+
+    /// A failure while it runs goes into the results, wherever it runs, so that programs behave alike at any size.
     pub fn start(self) -> Result<Outputs<Arc<Array>>> {
-        let (load, site) = (self.load(), self.site());
-        if !runs_inline(load.nanoseconds <= INLINE_OPERATION_NANOSECONDS, &self.operands)? {
+        let (load, site) = (self.load(), site(self.op, &self.results));
+        if !runs_inline(is_short(load), &self.operands)? {
             let ticket = self.device.stream().ticket()?;
             return self.start_with(ticket, load, site, 0, |_| {});
         }
         let Self { device, op, operands, results } = self;
         let outcomes = execute(device, op, operands, &results.iter().collect::<Outputs<_>>(), site, 0);
         let array = |(ty, outcome)| Array::new(ty, device.clone(), Event::ready(outcome));
-        settle(results.into_iter().zip(outcomes).map(array).collect(), None)
+        let outputs: Outputs<_> = results.into_iter().zip(outcomes).map(array).collect();
+        settle(&outputs[0], None).map(|()| outputs)
     }
 
     /// Starts an operation whose results take the place of its leading operands.
@@ -42,7 +71,7 @@ impl Launch<'_> {
     /// `install` puts them there before it runs, so that the old buffers are free to be reused. If it fails, the first
     /// `kept` results are the old operands instead of poison, and the next sync raises the failure.
     pub fn start_update(self, ticket: Ticket, kept: usize, install: impl FnOnce(&[Arc<Array>])) -> Result<()> {
-        let (load, site) = (self.load(), self.site());
+        let (load, site) = (self.load(), site(self.op, &self.results));
         self.start_with(ticket, load, site, kept, install).map(drop)
     }
 
@@ -54,7 +83,7 @@ impl Launch<'_> {
         kept: usize,
         install: impl FnOnce(&[Arc<Array>]),
     ) -> Result<Outputs<Arc<Array>>> {
-        let inline = runs_inline(load.nanoseconds <= INLINE_OPERATION_NANOSECONDS, &self.operands)?;
+        let inline = runs_inline(is_short(load), &self.operands)?;
         let Self { device, op, operands, results } = self;
         // Held here until the work is done, so that the owner of shared memory is released on this thread.
         let shared: Operands = operands.iter().filter(|operand| operand.is_shared()).cloned().collect();
@@ -70,37 +99,57 @@ impl Launch<'_> {
         if !shared.is_empty() {
             outputs[0].outcome.wait()?;
         }
-        settle(outputs, (kept > 0).then_some(stream_of))
+        settle(&outputs[0], (kept > 0).then_some(stream_of)).map(|()| outputs)
     }
 
-    #[inline]
     fn load(&self) -> Load {
-        if matches!(self.op, Op::Reshape(_)) && self.operands[0].buffer().is_some_and(|buffer| !buffer.is_row_major()) {
-            return Load::of_moving(self.results[0].known_bytes());
-        }
-        let types: SmallVec<[_; 4]> = self.operands.iter().map(|operand| operand.ty()).collect();
-        Load::of(self.op, &types, &self.results)
+        few!(let types = self.operands.iter().map(|operand| operand.ty()));
+        load(self.op, self.operands.first(), &types, &self.results)
     }
+}
 
-    #[inline]
-    fn site(&self) -> Option<CallSite> {
-        let result = &self.results[0];
-        let can_fail = self.op.can_fail_on_values(result.dtype) || result.known_bytes() >= LARGE_RESULT_BYTES;
-        if can_fail { call_site() } else { None }
+#[inline]
+fn load(op: &Op, first: Option<&Arc<Array>>, operands: &[&TensorType], results: &[TensorType]) -> Load {
+    if matches!(op, Op::Reshape(_)) && first.and_then(|first| first.buffer()).is_some_and(|first| !first.is_row_major())
+    {
+        return Load::of_moving(results[0].known_bytes());
     }
+    Load::of(op, operands, results)
+}
+
+#[inline]
+fn is_short(load: Load) -> bool {
+    load.nanoseconds <= INLINE_OPERATION_NANOSECONDS
+}
+
+#[inline]
+fn site(op: &Op, results: &[TensorType]) -> Option<CallSite> {
+    let can_fail = op.can_fail_on_values(results[0].dtype) || results[0].known_bytes() >= LARGE_RESULT_BYTES;
+    if can_fail { call_site() } else { None }
 }
 
 /// In blocking mode, waits and raises. An update that keeps its state leaves its failure with the device's stream.
 #[inline]
-fn settle(outputs: Outputs<Arc<Array>>, kept_on: Option<&DeviceHandle>) -> Result<Outputs<Arc<Array>>> {
+fn settle(output: &Array, kept_on: Option<&DeviceHandle>) -> Result<()> {
     if is_blocking() {
-        outputs[0].wait()?;
+        output.wait()?;
         kept_on.map_or(Ok(()), |device| device.stream().sync())?;
     }
-    Ok(outputs)
+    Ok(())
 }
 
-#[inline]
+#[inline(always)]
+fn compute(
+    device: &DeviceHandle,
+    op: &Op,
+    inputs: &[Input<'_>],
+    results: &[&TensorType],
+    site: Option<CallSite>,
+) -> Result<Outputs<Arc<dyn Buffer>>, Arc<Failure>> {
+    guarded(|| device.execute(op, inputs, results))
+        .map_err(|error| device.stream().fail(error.within(op.name()).called_at(site)))
+}
+
 fn execute(
     device: &DeviceHandle,
     op: &Op,
@@ -109,7 +158,7 @@ fn execute(
     site: Option<CallSite>,
     kept: usize,
 ) -> Outputs<Outcome> {
-    let mut buffers = SmallVec::<[Arc<dyn Buffer>; 4]>::new();
+    let mut buffers = Few::new();
     let mut poison = None;
     for operand in operands {
         match operand.into_outcome() {
@@ -120,11 +169,10 @@ fn execute(
     }
     let outcome = match poison {
         Some(inherited) => Err(inherited),
-        None => guarded(|| device.execute(op, &mut buffers, results))
-            .map_err(|error| device.stream().fail(error.within(op.name()).called_at(site))),
+        None => compute(device, op, &Input::offered(&mut buffers), results, site),
     };
     let failure = match outcome {
-        Ok(outputs) => return outputs.into_iter().map(Ok).collect(),
+        Ok(outputs) => return map_outputs(outputs, Ok),
         Err(failure) => failure,
     };
     let mut old = buffers.into_iter().take(kept);

@@ -15,9 +15,9 @@ mod stream;
 
 pub use array::Array;
 pub use event::Event;
-pub use launch::{Launch, Operands};
+pub use launch::{Launch, run_short};
 pub use load::Load;
-pub use provider::{BoundProgram, Buffer, Device, Host, Program, Provider, Value};
+pub use provider::{BoundProgram, Buffer, Device, Host, Input, Program, Provider, Value};
 pub use registry::{DeviceHandle, devices, register};
 pub use run::{Run, Token};
 pub use schedule::{call_site, is_blocking, set_blocking, set_call_site_hook};

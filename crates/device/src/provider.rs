@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use pelton_ir::{Bindings, Graph, Op, Outputs, Result, TensorType, bail};
+use pelton_ir::{Bindings, Few, Graph, Op, Outputs, Result, TensorType, bail};
 
 pub trait Provider: Send + Sync {
     /// The part of a device's name before the colon.
@@ -27,14 +27,41 @@ pub trait Device: Send + Sync {
 
     /// Runs one operation, which has passed its shape rule with `results`: a one-node graph, without the graph.
     ///
-    /// An operand that nobody else holds is a gift, and its memory may be reused for a result. If the call fails,
-    /// every operand must be as it was.
-    fn execute(
-        &self,
-        op: &Op,
-        operands: &mut [Arc<dyn Buffer>],
-        results: &[&TensorType],
-    ) -> Result<Outputs<Arc<dyn Buffer>>>;
+    /// The memory of a gift may be reused for a result. If the call fails, every operand must be as it was.
+    fn execute(&self, op: &Op, operands: &[Input<'_>], results: &[&TensorType]) -> Result<Outputs<Arc<dyn Buffer>>>;
+}
+
+/// An operand of [`Device::execute`].
+pub struct Input<'a> {
+    buffer: &'a Arc<dyn Buffer>,
+    is_gift: bool,
+}
+
+impl<'a> Input<'a> {
+    #[inline]
+    pub fn lent(buffer: &'a Arc<dyn Buffer>) -> Self {
+        Self { buffer, is_gift: false }
+    }
+
+    /// Each buffer that nobody else holds becomes a gift.
+    #[inline]
+    pub fn offered(buffers: &'a mut [Arc<dyn Buffer>]) -> Few<Self> {
+        let offer = |buffer: &'a mut Arc<dyn Buffer>| {
+            let is_gift = Arc::strong_count(buffer) == 1 && Arc::get_mut(buffer).is_some();
+            Self { buffer, is_gift }
+        };
+        buffers.iter_mut().map(offer).collect()
+    }
+
+    #[inline]
+    pub fn buffer(&self) -> &'a Arc<dyn Buffer> {
+        self.buffer
+    }
+
+    #[inline]
+    pub fn is_gift(&self) -> bool {
+        self.is_gift
+    }
 }
 
 /// Immutable elements on a device, in whatever layout it likes.

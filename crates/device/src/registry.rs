@@ -11,8 +11,9 @@ use crate::{Device, Provider, Stream};
 
 static DEVICES: Mutex<Vec<DeviceHandle>> = Mutex::new(Vec::new());
 
+/// A device stays for the life of the process, so that each array can name its own without counting references.
 #[derive(Clone)]
-pub struct DeviceHandle(Arc<Entry>);
+pub struct DeviceHandle(&'static Entry);
 
 struct Entry {
     name: String,
@@ -23,11 +24,8 @@ struct Entry {
 /// Makes a provider's devices known as `name:0`, `name:1` and so on, and returns them.
 pub fn register(provider: &dyn Provider) -> Vec<DeviceHandle> {
     let entry = |(index, device)| {
-        DeviceHandle(Arc::new(Entry {
-            name: format!("{}:{index}", provider.name()),
-            device,
-            stream: Stream::default(),
-        }))
+        let name = format!("{}:{index}", provider.name());
+        DeviceHandle(Box::leak(Box::new(Entry { name, device, stream: Stream::default() })))
     };
     let added: Vec<_> = provider.devices().into_iter().enumerate().map(entry).collect();
     lock(&DEVICES).extend(added.iter().cloned());
@@ -60,7 +58,7 @@ impl Deref for DeviceHandle {
 impl PartialEq for DeviceHandle {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        std::ptr::eq(self.0, other.0)
     }
 }
 

@@ -7,6 +7,7 @@ pub mod encoding;
 mod decompose;
 mod dtype;
 mod error;
+mod few;
 mod graph;
 mod literal;
 mod op;
@@ -16,6 +17,7 @@ mod size;
 
 pub use dtype::{DType, Kind};
 pub use error::{CallSite, Error, ErrorKind, Result};
+pub use few::{Few, Outputs, map_outputs};
 pub use graph::{Graph, GraphBuilder, ListOp, Node, NodeKind, Type, ValueId};
 pub use literal::Literal;
 pub use op::*;

@@ -3,12 +3,20 @@ use std::ops::{Deref, DerefMut};
 
 use smallvec::SmallVec;
 
-use crate::{Bindings, DType, Result, Size, ensure, error};
+use crate::{Bindings, DType, Result, Size, ensure, error, few};
 
 pub const MOST_DIMENSIONS: usize = 64;
 
-#[derive(Clone, Default, PartialEq, Eq, Hash)]
+#[derive(Default, PartialEq, Eq, Hash)]
 pub struct Shape(SmallVec<[Size; 4]>);
+
+impl Clone for Shape {
+    #[inline(always)]
+    fn clone(&self) -> Self {
+        few!(let sizes = self.iter().cloned());
+        Self(sizes)
+    }
+}
 
 impl Shape {
     #[inline]
@@ -26,7 +34,7 @@ impl Shape {
     }
 
     /// The shape to which both broadcast, by NumPy's rule.
-    #[inline]
+    #[inline(always)]
     pub fn broadcast(&self, other: &Self) -> Result<Self> {
         let (long, short) = if self.len() >= other.len() { (self, other) } else { (other, self) };
         let mut result = long.clone();

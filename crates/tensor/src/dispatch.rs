@@ -1,7 +1,9 @@
 //! The one path of every operation: check it, run it or trace it, and record it on the tape.
 
-use pelton_device::{DeviceHandle, Launch, Operands};
-use pelton_ir::{Graph, NodeKind, Op, Outputs, Result, TensorType, bail};
+use std::sync::Arc;
+
+use pelton_device::{Array, DeviceHandle, Launch};
+use pelton_ir::{Few, Graph, NodeKind, Op, Outputs, Result, TensorType, bail, map_outputs};
 use smallvec::SmallVec;
 
 use crate::{Tensor, autograd, default_device, mode, recognize, trace};
@@ -28,7 +30,14 @@ pub(crate) fn apply(op: &Op, inputs: &[&Tensor]) -> Result<Outputs<Tensor>> {
 /// The first result of [`apply`].
 #[inline]
 pub(crate) fn apply_one(op: &Op, inputs: &[&Tensor]) -> Result<Tensor> {
-    Ok(apply(op, inputs)?.swap_remove(0))
+    if is_recorded(inputs) || trace::is_active() {
+        return Ok(apply(op, inputs)?.swap_remove(0));
+    }
+    let device = common_device(op, inputs)?;
+    match run_short(device, op, inputs)? {
+        Some(array) => Ok(array.into()),
+        None => Ok(prepare(device, op, inputs)?.start()?.swap_remove(0).into()),
+    }
 }
 
 #[inline]
@@ -42,17 +51,23 @@ fn evaluate(op: &Op, inputs: &[&Tensor]) -> Result<Outputs<Tensor>> {
     if trace::is_active() && !trace::folds(op, inputs) {
         return trace::push(NodeKind::Op(op.clone()), inputs, device);
     }
-    Ok(prepare(device, op, inputs)?.start()?.into_iter().map(Tensor::from).collect())
+    Ok(match run_short(device, op, inputs)? {
+        Some(array) => Outputs::from_buf([array.into()]),
+        None => map_outputs(prepare(device, op, inputs)?.start()?, Tensor::from),
+    })
+}
+
+fn run_short(device: &DeviceHandle, op: &Op, inputs: &[&Tensor]) -> Result<Option<Arc<Array>>> {
+    let mut arrays = Few::new();
+    for input in inputs {
+        arrays.push(input.array()?);
+    }
+    pelton_device::run_short(device, op, &arrays)
 }
 
 #[inline]
 pub(crate) fn prepare<'a>(device: &'a DeviceHandle, op: &'a Op, inputs: &[&Tensor]) -> Result<Launch<'a>> {
-    let results = op.infer(&types_of(inputs))?;
-    let mut operands = Operands::new();
-    for input in inputs {
-        operands.push(input.array()?.clone());
-    }
-    Ok(Launch { device, op, operands, results })
+    Launch::new(device, op, &inputs.iter().map(|input| input.array()).collect::<Result<Few<_>>>()?)
 }
 
 #[inline]

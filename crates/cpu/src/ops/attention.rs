@@ -12,8 +12,7 @@ pub(super) fn forward(
     results: &[&TensorType],
 ) -> Result<Outputs<View>> {
     let operands = Operands::new(&inputs[..3], inputs.get(3))?;
-    let (mut result, mut log_sum_exp) =
-        (by_position(results[0])?, Output::row_major(DType::F32, dims_of(&results[1].shape))?);
+    let (mut result, mut log_sum_exp) = (by_position(results[0])?, Output::of(results[1])?);
     operands.kernel(scale, causal).forward(result.data_mut(), log_sum_exp.data_mut()).map_err(out_of_memory)?;
     Ok(smallvec![result.finish(), log_sum_exp.finish()])
 }

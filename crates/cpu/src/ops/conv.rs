@@ -34,7 +34,7 @@ pub(super) fn convolve(
 
 pub(super) fn weight_grad(conv: &Convolution, x: &View, y: &View, result: &TensorType) -> Result<View> {
     let (x, y) = (channels_last(x)?, channels_last(y)?);
-    let mut weight = Output::row_major(result.dtype, dims_of(&result.shape))?;
+    let mut weight = Output::of(result)?;
     let geometry = geometry(conv, &x, &weight, &y);
     with_real!(result.dtype, T => conv::weight_gradient::<T>(&geometry, x.data(), y.data(), weight.data_mut()))
         .map_err(out_of_memory)?;

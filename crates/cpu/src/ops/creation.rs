@@ -2,14 +2,13 @@ use num_traits::AsPrimitive;
 use pelton_ir::{DType, Result, Scalar, TensorType};
 use pelton_runtime::pool;
 
-use crate::layout::dims_of;
 use crate::view::{Output, View};
 
 /// Elements in one pool task.
 const GRAIN: usize = 1 << 15;
 
 pub(super) fn full(value: &Scalar, ty: &TensorType) -> Result<View> {
-    let mut output = Output::row_major(ty.dtype, dims_of(&ty.shape))?;
+    let mut output = Output::of(ty)?;
     let element = element(value, ty.dtype)?;
     with_bits!(ty.dtype, T => {
         let element: T = bytemuck::pod_read_unaligned(&element[..size_of::<T>()]);
@@ -37,13 +36,13 @@ pub(super) fn element(value: &Scalar, dtype: DType) -> Result<[u8; 8]> {
 }
 
 pub(crate) fn from_bytes(ty: &TensorType, bytes: &[u8]) -> Result<View> {
-    let mut output = Output::row_major(ty.dtype, dims_of(&ty.shape))?;
+    let mut output = Output::of(ty)?;
     with_bits!(ty.dtype, T => bytemuck::cast_slice_mut::<T, u8>(output.data_mut()).copy_from_slice(bytes));
     Ok(output.finish())
 }
 
 pub(super) fn iota(ty: &TensorType) -> Result<View> {
-    let mut output = Output::row_major(DType::I64, dims_of(&ty.shape))?;
+    let mut output = Output::of(ty)?;
     pool::for_each_chunk(output.data_mut::<i64>(), GRAIN, |first, chunk| {
         chunk.iter_mut().zip(first as i64..).for_each(|(element, position)| *element = position);
     });

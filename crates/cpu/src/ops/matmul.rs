@@ -6,13 +6,12 @@ use pelton_kernels::gemm::integer::{self, Factor};
 use pelton_kernels::gemm::{self, BatchAxis, Epilogue, Extras, Float, Matrix};
 use smallvec::SmallVec;
 
-use crate::layout::dims_of;
 use crate::packings::Role;
 use crate::view::{Operand, Output, View, out_of_memory};
 
 /// Also the product of 8-bit integers, whose result is wider.
 pub(super) fn matmul(a: &View, b: &View, result: &TensorType, epilogue: Option<Epilogue>) -> Result<View> {
-    let mut out = Output::row_major(result.dtype, dims_of(&result.shape))?;
+    let mut out = Output::of(result)?;
     let mut batch: SmallVec<[_; 3]> = (2..out.rank())
         .rev()
         .map(|back| BatchAxis {
@@ -53,7 +52,7 @@ pub(super) fn linear(inputs: &[Operand<'_>], result: &TensorType, epilogue: Opti
     let (leading, features) = inputs[0].dims.split_at(inputs[0].rank() - 1);
     let x = inputs[0].reshape(&[leading.iter().product(), features[0]])?;
     let bias = inputs.get(2).map(|bias| bias.row_major()).transpose()?;
-    let mut out = Output::row_major(result.dtype, dims_of(&result.shape))?;
+    let mut out = Output::of(result)?;
     let extras = Extras { bias: bias.as_ref().map(View::data), packed: None, epilogue };
     multiply::<f32>(matrix(&x), (&inputs[1], true), &[], extras, &mut out)?;
     Ok(out.finish())

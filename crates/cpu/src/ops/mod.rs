@@ -21,7 +21,7 @@ mod reduce;
 mod softmax;
 mod sort;
 
-use pelton_ir::{BinaryOp, Combine, Composite, DType, Op, Outputs, Result, Shape, TensorType, bail};
+use pelton_ir::{BinaryOp, Combine, Composite, DType, Op, Outputs, Result, Shape, TensorType, bail, map_outputs};
 use smallvec::SmallVec;
 
 use crate::layout::dims_of;
@@ -29,10 +29,21 @@ use crate::map::Map;
 use crate::program;
 use crate::view::{Operand, View};
 
-#[inline]
 pub(crate) fn run(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType]) -> Result<Outputs<View>> {
+    run_into(op, inputs, results, |view| view)
+}
+
+/// Gives what `keep` makes of each result.
+#[inline]
+pub(crate) fn run_into<T>(
+    op: &Op,
+    inputs: &[Operand<'_>],
+    results: &[&TensorType],
+    keep: impl Fn(View) -> T,
+) -> Result<Outputs<T>> {
+    let keep_all = |views: Result<Outputs<View>>| Ok(map_outputs(views?, &keep));
     if inputs.iter().any(|input| input.dtype.is_half()) && !handles_half(op) {
-        return widened(op, inputs, results);
+        return keep_all(widened(op, inputs, results));
     }
     let result = results[0];
     let map = Map { inputs, result };
@@ -53,8 +64,8 @@ pub(crate) fn run(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType]) -> R
         Op::Slice(window) => movement::slice(&inputs[0], window),
         Op::SliceUpdate { window, combine } => movement::slice_update(inputs[0], &inputs[1], window, *combine),
         Op::Concat { axis } => movement::concat(inputs, *axis, result),
-        Op::Composite(composite) => return run_composite(*composite, inputs, results),
-        Op::Fused(fused) => return fused::run(fused, inputs, results),
+        Op::Composite(composite) => return keep_all(run_composite(*composite, inputs, results)),
+        Op::Fused(fused) => return keep_all(fused::run(fused, inputs, results)),
 
         Op::Random { distribution, .. } => random::random(*distribution, &inputs[0], result),
 
@@ -67,14 +78,14 @@ pub(crate) fn run(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType]) -> R
         Op::CheckIndex { len, from_end_if_negative } => index::check_index(map, len.known()?, *from_end_if_negative),
         Op::Gather { axis } => index::gather(&inputs[0], &inputs[1], *axis, result),
         Op::Scatter { axis, combine } => index::scatter(inputs[0], &inputs[1], &inputs[2], *axis, *combine),
-        Op::MaxPool(pooling) => return max_pool::max_pool(&inputs[0], pooling, result),
+        Op::MaxPool(pooling) => return keep_all(max_pool::max_pool(&inputs[0], pooling, result)),
 
         Op::MatMul | Op::IntegerMatMul => matmul::matmul(&inputs[0], &inputs[1], result, None),
         Op::Conv(conv) => conv::convolve(conv, false, inputs, result, None),
         Op::ConvTranspose { conv, .. } => conv::convolve(conv, true, inputs, result, None),
         Op::ConvWeightGrad { conv, .. } => conv::weight_grad(conv, &inputs[0], &inputs[1], result),
     };
-    Ok(Outputs::from_buf([view?]))
+    view.map(|view| Outputs::from_buf([keep(view)]))
 }
 
 /// Composites have kernels for float32. All else runs as its decomposition.

@@ -3,7 +3,6 @@ use num_traits::AsPrimitive;
 use pelton_ir::{Distribution, Result, TensorType};
 use pelton_kernels::random::{Sample, Stream};
 
-use crate::layout::dims_of;
 use crate::view::{Output, View};
 
 macro_rules! with_float {
@@ -14,7 +13,7 @@ macro_rules! with_float {
 
 pub(super) fn random(distribution: Distribution, state: &View, result: &TensorType) -> Result<View> {
     let stream = Stream { key: state.data()[0], offset: state.data()[state.strides[0]] };
-    let mut output = Output::row_major(result.dtype, dims_of(&result.shape))?;
+    let mut output = Output::of(result)?;
     match distribution {
         Distribution::Uniform => with_float!(result.dtype, T => T::uniform(stream, output.data_mut())),
         Distribution::Normal => with_float!(result.dtype, T => T::normal(stream, output.data_mut())),

@@ -4,7 +4,6 @@ use pelton_ir::{DType, Result, TensorType, ensure};
 use pelton_kernels::{index, sort as kernels};
 
 use super::reduce::lines_along;
-use crate::layout::dims_of;
 use crate::map::Map;
 use crate::view::{Operand, Output, View, out_of_memory};
 
@@ -30,7 +29,7 @@ pub(super) fn search_sorted(
 }
 
 pub(super) fn nonzero(mask: &View, result: &TensorType) -> Result<View> {
-    let (mask, mut output) = (mask.row_major()?, Output::row_major(DType::I64, dims_of(&result.shape))?);
+    let (mask, mut output) = (mask.row_major()?, Output::of(result)?);
     let (found, count) = (index::nonzero(mask.data(), output.data_mut()), output.len());
     ensure!(found == count, Value, "the mask has {found} true elements, not {count}");
     Ok(output.finish())

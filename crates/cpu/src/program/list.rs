@@ -6,7 +6,6 @@ use pelton_ir::{ListOp, Result, Size, Span, TensorType, Window, bail, ensure, er
 
 use super::run::{Frame, Item};
 use super::schedule::Use;
-use crate::layout::dims_of;
 use crate::map;
 use crate::ops::creation;
 use crate::view::{Output, View};
@@ -48,7 +47,7 @@ fn get(items: &[View], position: i64, ty: &TensorType) -> Result<View> {
 fn stack(items: &[View], ty: &TensorType) -> Result<View> {
     let (len, item_type) = (&ty.shape[0], TensorType::new(ty.dtype, &ty.shape[1..]));
     ensure!(*len == Size::from(items.len()), Value, "the list has {} items, not {len}", items.len());
-    let mut output = Output::row_major(ty.dtype, dims_of(&ty.shape))?;
+    let mut output = Output::of(ty)?;
     let mut row = Window::whole(&ty.shape);
     for (position, item) in items.iter().enumerate() {
         item.check_type(&item_type)?;

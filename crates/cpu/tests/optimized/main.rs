@@ -8,7 +8,7 @@ mod random;
 use std::sync::Arc;
 
 use pelton_cpu::CpuProvider;
-use pelton_device::{Buffer, Device, Provider, Value};
+use pelton_device::{Buffer, Device, Input, Provider, Value};
 use pelton_ir::{Bindings, DType, Graph, GraphBuilder, NodeKind, Op, TensorType, ValueId};
 
 /// SplitMix64.
@@ -47,7 +47,7 @@ fn apply(builder: &mut GraphBuilder, op: impl Into<Op>, inputs: &[ValueId]) -> V
 fn execute(op: &Op, operands: &[&Value]) -> Vec<Value> {
     let types = op.infer(&operands.iter().map(|operand| &operand.ty).collect::<Vec<_>>()).unwrap();
     let mut buffers: Vec<_> = operands.iter().map(|operand| operand.buffer.clone()).collect();
-    let results = cpu().execute(op, &mut buffers, &types.iter().collect::<Vec<_>>()).unwrap();
+    let results = cpu().execute(op, &Input::offered(&mut buffers), &types.iter().collect::<Vec<_>>()).unwrap();
     types.into_iter().zip(results).map(|(ty, buffer)| Value { ty, buffer }).collect()
 }
 

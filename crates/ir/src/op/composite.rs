@@ -5,9 +5,8 @@
 
 use smallvec::smallvec;
 
-use super::Outputs;
 use super::infer::{has_dtype, same_float};
-use crate::{DType, Result, Shape, Size, TensorType, bail, ensure};
+use crate::{DType, Outputs, Result, Shape, Size, TensorType, bail, ensure};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Activation {

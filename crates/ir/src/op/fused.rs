@@ -4,8 +4,8 @@ use std::fmt;
 
 use smallvec::SmallVec;
 
-use super::{Op, Outputs};
-use crate::{Result, Scalar, TensorType, ensure};
+use super::Op;
+use crate::{Outputs, Result, Scalar, TensorType, ensure};
 
 /// One operation of a [`Fused`]. It has one result.
 #[derive(Debug, Clone, PartialEq)]

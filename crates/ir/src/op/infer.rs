@@ -1,27 +1,33 @@
 //! The primitives' shape and dtype rules.
 
-use smallvec::smallvec;
-
-use super::{Convolution, Distribution, Op, Outputs, Reduction};
-use crate::{Axes, DType, Result, Shape, Size, TensorType, bail, ensure, error};
+use super::{Convolution, Distribution, Op, Reduction};
+use crate::{Axes, DType, Error, Outputs, Result, Shape, Size, TensorType, bail, ensure, error};
 
 impl Op {
     /// The types of the results, or why the operands do not suit. A provider runs only what has passed this.
     #[inline]
     pub fn infer(&self, inputs: &[&TensorType]) -> Result<Outputs<TensorType>> {
-        let outputs = match (self, inputs) {
-            (Self::Composite(composite), _) => composite.infer(inputs),
-            (Self::Fused(fused), _) => return fused.infer(inputs),
-            (Self::MaxPool(pooling), [x]) => pooling
-                .output(&x.shape)
-                .map(|shape| smallvec![TensorType::new(x.dtype, shape.clone()), TensorType::new(DType::I64, shape)]),
-            _ => self.infer_single(inputs).map(|output| Outputs::from_buf([output])),
-        };
-        match &outputs {
-            Ok(types) => types.iter().try_for_each(TensorType::check).and(outputs),
-            Err(_) => outputs,
+        let mut outputs = Outputs::new();
+        self.infer_into(inputs, &mut outputs).map(|()| outputs)
+    }
+
+    /// [`Op::infer`] into an empty list, which saves moving it.
+    #[inline]
+    pub fn infer_into(&self, inputs: &[&TensorType], outputs: &mut Outputs<TensorType>) -> Result<()> {
+        let within = |error: Error| error.within(self.name());
+        match (self, inputs) {
+            (Self::Composite(composite), _) => *outputs = composite.infer(inputs).map_err(within)?,
+            (Self::Fused(fused), _) => return fused.infer(inputs).map(|types| *outputs = types),
+            (Self::MaxPool(pooling), [x]) => {
+                let shape = pooling.output(&x.shape).map_err(within)?;
+                outputs.extend([x.dtype, DType::I64].map(|dtype| TensorType::new(dtype, shape.clone())));
+            }
+            _ => match self.infer_single(inputs) {
+                Ok(output) => outputs.push(output),
+                Err(error) => return Err(within(error)),
+            },
         }
-        .map_err(|error| error.within(self.name()))
+        outputs.iter().try_for_each(TensorType::check).map_err(within)
     }
 
     #[inline]

@@ -18,9 +18,6 @@ pub use self::fused::{Fused, Step};
 pub use self::window::{Convolution, Pooling, Sliding, Span, Window};
 use crate::{Axes, Bindings, DType, Literal, Scalar, Shape, Size, TensorType};
 
-/// The results of an operation, which is most often one.
-pub type Outputs<T> = SmallVec<[T; 1]>;
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Reduction {
     Sum,

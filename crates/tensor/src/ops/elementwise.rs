@@ -8,6 +8,11 @@ use crate::dispatch::apply_one;
 
 pub fn binary(op: BinaryOp, a: Operand<'_>, b: Operand<'_>) -> Result<Tensor> {
     let dtype = binary_dtype(op, &a, &b)?;
+    if let (Operand::Tensor(a), Operand::Tensor(b)) = (&a, &b)
+        && [a.dtype(), b.dtype()] == [dtype; 2]
+    {
+        return apply_one(&Op::Binary(op), &[a, b]);
+    }
     if would_round(op, dtype, &a) || would_round(op, dtype, &b) {
         let [a, b] = [a, b].map(|operand| operand.into_dtype(DType::F32));
         return apply_one(&Op::Binary(op), &[&*a?, &*b?])?.astype(dtype);

@@ -1,0 +1,31 @@
+//! Short lists on the path of every operation.
+//!
+//! `collect` builds a `SmallVec` elsewhere and then moves it. A wide move of what narrow stores have just written stalls
+//! the processor, and a dozen such moves cost more than a small operation's work.
+
+use smallvec::SmallVec;
+
+/// The results of an operation, which is most often one.
+pub type Outputs<T> = SmallVec<[T; 1]>;
+
+/// A list for an operation's operands.
+pub type Few<T> = SmallVec<[T; 4]>;
+
+/// `few!(let list = items)` collects into a [`Few`] that is built where it stays.
+#[macro_export]
+macro_rules! few {
+    (let $list:ident = $items:expr) => {
+        let mut $list = $crate::Few::new();
+        for item in $items {
+            $list.push(item);
+        }
+    };
+}
+
+#[inline(always)]
+pub fn map_outputs<T, U>(outputs: Outputs<T>, mut f: impl FnMut(T) -> U) -> Outputs<U> {
+    match outputs.into_inner() {
+        Ok([only]) => Outputs::from_buf([f(only)]),
+        Err(several) => several.into_iter().map(f).collect(),
+    }
+}
