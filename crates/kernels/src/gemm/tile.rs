@@ -4,6 +4,8 @@ use super::Start;
 use super::hint::{opaque, prefetch};
 use super::vector::Vector;
 
+const CACHE_LINE: usize = 64;
+
 /// Some rows of `C = start + A B`, where `B` is a panel of a few vectors' width.
 ///
 /// `A` is addressed through tables, so that it can be a strided matrix or the windows of a convolution. The summed
@@ -48,7 +50,6 @@ pub(super) unsafe fn product<V: Vector, const ROWS: usize, const VECTORS: usize,
     first: usize,
     (mut upcoming, upcoming_step): (*const u8, usize),
 ) {
-    const STEPS_AHEAD: usize = 12;
     let (adjacent, narrow) = (FORM == Form::Adjacent as usize, FORM == Form::Narrow as usize);
     // SAFETY: as the caller promises.
     unsafe {
@@ -61,31 +62,25 @@ pub(super) unsafe fn product<V: Vector, const ROWS: usize, const VECTORS: usize,
         }
         let mut sums = [[V::zero(); VECTORS]; ROWS];
         let mut b = strip.b;
+        // A step of 256-bit vectors is short, so counting it and prefetching take slots from the arithmetic. Unrolled, it
+        // prefetches at every other step, which must not skip a cache line.
+        let is_unrolled = size_of::<V>() == 32 && ROWS * VECTORS >= 12 && 2 * upcoming_step <= CACHE_LINE;
         for (index, &run) in strip.runs.iter().enumerate() {
             let mut a = strip.a.add(if adjacent { run + a_rows[0] } else { run });
             b = strip.b_runs.get(index).map_or(b, |&run| strip.b.add(run));
-            for _ in 0..strip.run_len {
-                let mut b_row = [V::zero(); VECTORS];
-                for (vector, value) in b_row.iter_mut().enumerate() {
-                    *value = V::load(b.add(vector * V::LANES));
+            let (rounds, rest) = if is_unrolled { (strip.run_len / 4, strip.run_len % 4) } else { (0, strip.run_len) };
+            for _ in 0..rounds {
+                for _ in 0..2 {
+                    step::<V, ROWS, VECTORS, FORM>(strip, &a_rows, &mut a, &mut b, &mut sums);
+                    step::<V, ROWS, VECTORS, FORM>(strip, &a_rows, &mut a, &mut b, &mut sums);
+                    prefetch::<2>(upcoming);
+                    upcoming = upcoming.wrapping_add(2 * upcoming_step);
                 }
-                for (row, sums) in sums.iter_mut().enumerate() {
-                    let a = a.add(if adjacent { row } else { a_rows[row] });
-                    let a = if narrow { V::splat_piece(a) } else { V::splat(*a) };
-                    for (sum, b) in sums.iter_mut().zip(b_row) {
-                        *sum = a.mul_add(b, *sum);
-                    }
-                }
-                if adjacent && VECTORS >= 2 && ROWS * VECTORS >= 16 {
-                    // Each step is in another cache line, too far from the last for the hardware to foresee.
-                    // Smaller tiles have no loads to spare.
-                    prefetch::<1>(a.wrapping_add(STEPS_AHEAD.wrapping_mul(strip.a_step)).wrapping_add(ROWS - 1));
-                    prefetch::<2>(a.wrapping_add(2 * V::LANES));
-                }
+            }
+            for _ in 0..rest {
+                step::<V, ROWS, VECTORS, FORM>(strip, &a_rows, &mut a, &mut b, &mut sums);
                 prefetch::<2>(upcoming);
                 upcoming = upcoming.wrapping_add(upcoming_step);
-                a = opaque(a.wrapping_add(strip.a_step));
-                b = b.wrapping_add(strip.b_step);
             }
         }
         if narrow {
@@ -100,6 +95,41 @@ pub(super) unsafe fn product<V: Vector, const ROWS: usize, const VECTORS: usize,
             finish(sums, strip.c, c_rows, strip.cols % V::LANES, strip.start);
         }
     }
+}
+
+/// Adds the next term to each sum, and moves `a` and `b` past it.
+#[inline(always)]
+unsafe fn step<V: Vector, const ROWS: usize, const VECTORS: usize, const FORM: usize>(
+    strip: &Strip<V::Element>,
+    a_rows: &[usize; ROWS],
+    a: &mut *const V::Element,
+    b: &mut *const V::Element,
+    sums: &mut [[V; VECTORS]; ROWS],
+) {
+    const STEPS_AHEAD: usize = 12;
+    let (adjacent, narrow) = (FORM == Form::Adjacent as usize, FORM == Form::Narrow as usize);
+    // SAFETY: as in `product`.
+    unsafe {
+        let mut b_row = [V::zero(); VECTORS];
+        for (vector, value) in b_row.iter_mut().enumerate() {
+            *value = V::load(b.add(vector * V::LANES));
+        }
+        for (row, sums) in sums.iter_mut().enumerate() {
+            let a = a.add(if adjacent { row } else { a_rows[row] });
+            let a = if narrow { V::splat_piece(a) } else { V::splat(*a) };
+            for (sum, b) in sums.iter_mut().zip(b_row) {
+                *sum = a.mul_add(b, *sum);
+            }
+        }
+    }
+    if adjacent && VECTORS >= 2 && ROWS * VECTORS >= 16 {
+        // Each step is in another cache line, too far from the last for the hardware to foresee.
+        // Smaller tiles have no loads to spare.
+        prefetch::<1>(a.wrapping_add(STEPS_AHEAD.wrapping_mul(strip.a_step)).wrapping_add(ROWS - 1));
+        prefetch::<2>(a.wrapping_add(2 * V::LANES));
+    }
+    *a = opaque(a.wrapping_add(strip.a_step));
+    *b = opaque(b.wrapping_add(strip.b_step));
 }
 
 /// The sum of each piece of each vector, in order.
