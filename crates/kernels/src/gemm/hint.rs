@@ -3,6 +3,8 @@
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
 
+pub(super) const CACHE_LINE: usize = 64;
+
 /// Asks for a cache line in L1 or L2. Any address is allowed.
 #[inline(always)]
 pub(crate) fn prefetch<const LEVEL: u8>(address: *const impl Sized) {
@@ -41,8 +43,8 @@ pub(crate) struct Upcoming<'a, T> {
 }
 
 impl<'a, T> Upcoming<'a, T> {
-    /// A pace that never holds up the arithmetic, and the fastest, which is a cache line.
-    const BYTES_PER_STEP: [usize; 2] = [24, 64];
+    /// A pace that never holds up the arithmetic, and the fastest.
+    const BYTES_PER_STEP: [usize; 2] = [24, CACHE_LINE];
     /// More would push the present work out of L2.
     const MOST_BYTES: usize = 256 << 10;
 

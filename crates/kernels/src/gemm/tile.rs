@@ -1,10 +1,8 @@
 //! The innermost loops, which hold a tile of the result in registers.
 
 use super::Start;
-use super::hint::{opaque, prefetch};
+use super::hint::{CACHE_LINE, opaque, prefetch};
 use super::vector::Vector;
-
-const CACHE_LINE: usize = 64;
 
 /// Some rows of `C = start + A B`, where `B` is a panel of a few vectors' width.
 ///
