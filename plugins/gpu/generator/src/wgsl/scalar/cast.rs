@@ -1,0 +1,42 @@
+//! Conversions between all dtypes.
+
+use pelton_ir::{DType, Kind};
+
+use super::{float, integer, type_name};
+
+pub(super) fn cast(x: &str, from: DType, to: DType) -> String {
+    match (from.kind(), to.kind()) {
+        _ if from == to => x.to_owned(),
+        (Kind::Float, Kind::Bool) => format!("u32({} != 0)", float::call("size", &[x], from)),
+        (_, Kind::Bool) => format!("u32({x} != 0)"),
+        (Kind::Float, Kind::Integer) => saturated(x, from, to),
+        (_, Kind::Integer) => integer::wrapped(&resized(x, from, to), to),
+        (Kind::Float, Kind::Float) => between_floats(x, from, to),
+        _ if to != DType::F64 => float::rounded(format!("f32({x})"), to),
+        _ if from.is_unsigned() => format!("s_unsigned_to_f64({})", resized(x, from, DType::U64)),
+        _ => format!("s_signed_to_f64({})", resized(x, from, DType::I64)),
+    }
+}
+
+/// From one integer storage word to another. The width changes first, so that a sign is extended.
+fn resized(x: &str, from: DType, to: DType) -> String {
+    let (from, to) = (type_name(from), type_name(to));
+    let (signedness, width) = (&from[..1], &to[1..]);
+    format!("bitcast<{to}>({signedness}{width}({x}))")
+}
+
+fn saturated(x: &str, from: DType, to: DType) -> String {
+    let range = to.integer_range();
+    let [below, above] = [range.start(), range.end()].map(|end| format!("{}lu", end.unsigned_abs()));
+    resized(&float::call("to_integer", &[x, &below, &above], from), DType::U64, to)
+}
+
+fn between_floats(x: &str, from: DType, to: DType) -> String {
+    match (from, to) {
+        (_, DType::F64) => format!("s_widened({x})"),
+        (DType::F64, DType::F32) => format!("s_narrowed({x}, 32u)"),
+        // Float32 holds 16 bits exactly, and they are enough to decide the one rounding that follows.
+        (DType::F64, _) => float::rounded(format!("s_narrowed({x}, 16u)"), to),
+        _ => float::rounded(x.to_owned(), to),
+    }
+}

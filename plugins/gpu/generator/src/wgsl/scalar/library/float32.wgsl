@@ -1,0 +1,63 @@
+// The basic arithmetic of float32. A device may be a few units off in a quotient or a root, so that 6 / 3 need not be
+// 2. Here its answer is only an estimate, which the exact residual corrects.
+
+const s_INFINITY = 0x7f800000u;
+
+const s_ONE = 0x3f800000u;
+
+fn s_leading_zeros_u32(bits: u32) -> u32 {
+    return countLeadingZeros(bits);
+}
+
+// `x` itself, since the limit only changes one NaN into another. But a compiler cannot regroup a sum across it, as it
+// otherwise does even with explicit calls of `fma`.
+fn s_settled(x: f32) -> f32 {
+    return bitcast<f32>(min(bitcast<u32>(x), 0xfffffffeu));
+}
+
+fn s_add_f32(a: f32, b: f32) -> f32 {
+    return a + b;
+}
+
+fn s_subtract_f32(a: f32, b: f32) -> f32 {
+    return a - b;
+}
+
+fn s_multiply_f32(a: f32, b: f32) -> f32 {
+    return a * b;
+}
+
+// The quotient of two significands, with a sticky bit. The products wrap, but their small differences are right.
+fn s_quotient_f32(a: u32, b: u32) -> s_Parts_f32 {
+    let dividend = i32(a) << 26u;
+    let divisor = i32(b);
+    let reciprocal = 1.0 / f32(divisor);
+    let estimate = i32(f32(i32(a)) * 0x1p26f * reciprocal);
+    let nearest = estimate + i32(round(f32(dividend - estimate * divisor) * reciprocal));
+    return s_Parts_f32(u32(2 * nearest + sign(dividend - nearest * divisor)), -27);
+}
+
+// The root of a significand or of its double, with a sticky bit.
+fn s_root_f32(significand: u32) -> s_Parts_f32 {
+    let square = i32(significand) << 26u;
+    let estimate = i32(sqrt(f32(i32(significand))) * 0x1p13f);
+    let nearest = estimate + i32(round(f32(square - estimate * estimate) / f32(max(2 * estimate, 1))));
+    return s_Parts_f32(u32(2 * nearest + sign(square - nearest * nearest)), -14);
+}
+
+// `2^n`, for `n` from -126 to 127.
+fn s_two_to(n: i32) -> f32 {
+    return bitcast<f32>((n + 127) << 23u);
+}
+
+// It works on the significands, whose squares neither overflow nor vanish.
+fn s_hypot(a: f32, b: f32) -> f32 {
+    let longer = max(s_size_f32(a), s_size_f32(b));
+    let shorter = min(s_size_f32(a), s_size_f32(b));
+    let major = s_parts_f32(s_from_bits_f32(longer));
+    let minor = s_parts_f32(s_from_bits_f32(shorter));
+    let x = f32(major.significand);
+    let y = f32(minor.significand) * s_two_to(max(minor.exponent - major.exponent, -60));
+    let size = s_packed_f32(u32(s_sqrt_f32(x * x + y * y) * 64.0), major.exponent - 6);
+    return s_from_bits_f32(select(select(size, longer, longer >= s_INFINITY), s_INFINITY, shorter == s_INFINITY));
+}

@@ -1,0 +1,133 @@
+//! Arithmetic on single elements, with the results that the CPU gives.
+//!
+//! WGSL promises little about floats: its functions are loose, and a compiler may assume that there is no NaN or
+//! infinity, flush subnormals, and regroup a sum. So only the sums, differences and products of float32 are left to
+//! the device. The rest is spelled out in [`library`], mostly on the bits, and this module picks what to call.
+
+mod cast;
+mod float;
+mod integer;
+mod library;
+mod random;
+
+use std::collections::BTreeSet;
+
+use half::{bf16, f16};
+use pelton_ir::{BinaryOp, CompareOp, DType, Distribution, Op, Scalar, UnaryOp};
+
+pub use self::random::random_parameters;
+
+/// The type of the storage word that holds one element. A narrow dtype is held by value, and float64 by its bits.
+pub fn type_name(dtype: DType) -> &'static str {
+    match dtype {
+        DType::Bool | DType::U8 | DType::U16 | DType::U32 => "u32",
+        DType::I8 | DType::I16 | DType::I32 => "i32",
+        DType::F16 | DType::BF16 | DType::F32 => "f32",
+        DType::I64 => "i64",
+        DType::U64 | DType::F64 => "u64",
+    }
+}
+
+/// The bits of the storage word for a number that fits the dtype. A size must have been bound.
+pub fn word(value: &Scalar, dtype: DType) -> u64 {
+    let (whole, real): (i128, f64) = match *value {
+        Scalar::Bool(value) => (value.into(), value.into()),
+        Scalar::Int(value) => (value, value as f64),
+        Scalar::Float(value) => (value as i128, value),
+        Scalar::Size(ref size) => return word(&size.constant().expect("sizes are bound").into(), dtype),
+    };
+    match dtype {
+        DType::Bool => (real != 0.0).into(),
+        DType::F16 => f16::from_f64(real).to_f32().to_bits().into(),
+        DType::BF16 => bf16::from_f64(real).to_f32().to_bits().into(),
+        DType::F32 => (real as f32).to_bits().into(),
+        DType::F64 => real.to_bits(),
+        DType::I64 | DType::U64 => whole as u64,
+        _ => (whole as u32).into(),
+    }
+}
+
+/// Whether [`Functions`] can compute an elementwise or random operation. Float64 lacks the transcendental functions.
+pub fn supports(op: &Op, operands: &[DType]) -> bool {
+    use BinaryOp::{Atan2, Hypot, Pow};
+    use UnaryOp::{Abs, Ceil, Floor, Neg, Round, Sign, Sqrt, Trunc};
+    match op {
+        Op::Random { distribution, ty } => (*distribution, ty.dtype) != (Distribution::Normal, DType::F64),
+        _ if !operands.contains(&DType::F64) => op.is_elementwise(),
+        Op::Unary(op) => matches!(op, Neg | Abs | Sign | Floor | Ceil | Round | Trunc | Sqrt),
+        Op::Binary(op) => !matches!(op, Pow | Atan2 | Hypot),
+        _ => matches!(op, Op::Compare(_) | Op::Select | Op::Cast(_)),
+    }
+}
+
+/// Writes the expressions of one shader, and remembers the functions that they call. Their names begin with `s_`.
+#[derive(Default)]
+pub struct Functions {
+    called: BTreeSet<&'static str>,
+}
+
+impl Functions {
+    /// An elementwise operation that [`supports`] accepts, on variables. The caller rules out integer division by
+    /// zero and negative integer exponents, which give any value.
+    pub fn apply(&mut self, op: &Op, operands: &[(&str, DType)]) -> String {
+        self.noted(match (op, operands) {
+            (&Op::Unary(op), &[(x, dtype)]) if dtype.is_float() => float::unary(op, x, dtype),
+            (&Op::Unary(op), &[(x, dtype)]) => integer::unary(op, x, dtype),
+            (&Op::Binary(op), &[(a, dtype), (b, _)]) if dtype.is_float() => float::binary(op, a, b, dtype),
+            (&Op::Binary(op), &[(a, dtype), (b, _)]) => integer::binary(op, a, b, dtype),
+            (&Op::Compare(op), &[(a, dtype), (b, _)]) => format!("u32({})", comparison(op, a, b, dtype)),
+            (Op::Select, [(condition, _), (yes, _), (no, _)]) => format!("select({no}, {yes}, {condition} != 0u)"),
+            (&Op::Cast(to), &[(x, from)]) => cast::cast(x, from, to),
+            (&Op::Composite(composite), _) => float::activation(composite, operands),
+            _ => unreachable!("{} is not an elementwise operation on {operands:?}", op.name()),
+        })
+    }
+
+    /// The element at a row-major `u32` position of the stream with this `u64` key and offset. The parameters are
+    /// `u64` expressions with the values of [`random_parameters`].
+    pub fn random(
+        &mut self,
+        distribution: Distribution,
+        dtype: DType,
+        key: &str,
+        offset: &str,
+        position: &str,
+        parameters: [&str; 2],
+    ) -> String {
+        self.noted(random::sample(distribution, dtype, &format!("s_Stream({key}, {offset}), {position}"), parameters))
+    }
+
+    /// A WGSL `bool`.
+    pub fn is_nan(&mut self, value: &str, dtype: DType) -> String {
+        self.noted(if dtype.is_float() { float::call("is_nan", &[value], dtype) } else { "false".to_owned() })
+    }
+
+    /// The declarations that the expressions written so far need.
+    pub fn source(&self) -> String {
+        library::declarations(&self.called)
+    }
+
+    fn noted(&mut self, expression: String) -> String {
+        self.called.extend(library::names_in(&expression));
+        expression
+    }
+}
+
+/// A WGSL `bool`.
+fn comparison(op: CompareOp, a: &str, b: &str, dtype: DType) -> String {
+    let operator = match op {
+        CompareOp::Eq => "==",
+        CompareOp::Ne => "!=",
+        CompareOp::Lt => "<",
+        CompareOp::Le => "<=",
+        CompareOp::Gt => ">",
+        CompareOp::Ge => ">=",
+    };
+    if !dtype.is_float() {
+        return format!("{a} {operator} {b}");
+    }
+    let [a_rank, b_rank] = [a, b].map(|x| float::call("rank", &[x], dtype));
+    let unordered = float::call("either_is_nan", &[a, b], dtype);
+    let nan_rule = if op == CompareOp::Ne { "| " } else { "& !" };
+    format!("({a_rank} {operator} {b_rank}) {nan_rule}{unordered}")
+}
