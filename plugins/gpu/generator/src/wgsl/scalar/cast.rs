@@ -18,11 +18,16 @@ pub(super) fn cast(x: &str, from: DType, to: DType) -> String {
     }
 }
 
-/// From one integer storage word to another. The width changes first, so that a sign is extended.
+/// From one integer storage word to another.
 fn resized(x: &str, from: DType, to: DType) -> String {
-    let (from, to) = (type_name(from), type_name(to));
-    let (signedness, width) = (&from[..1], &to[1..]);
-    format!("bitcast<{to}>({signedness}{width}({x}))")
+    match (type_name(from), type_name(to)) {
+        // Mesa 22 loses the sign of a plain `i64(x)` when that is compared with a constant.
+        ("i32", to @ ("i64" | "u64")) => format!("bitcast<{to}>((i64({x}) << 32u) >> 32u)"),
+        (from, to) => {
+            let (signedness, width) = (&from[..1], &to[1..]);
+            format!("bitcast<{to}>({signedness}{width}({x}))")
+        }
+    }
 }
 
 fn saturated(x: &str, from: DType, to: DType) -> String {
