@@ -16,11 +16,12 @@ fn s_settled(x: f32) -> f32 {
 }
 
 fn s_add_f32(a: f32, b: f32) -> f32 {
-    return a + b;
+    return s_settled(a + b);
 }
 
 fn s_subtract_f32(a: f32, b: f32) -> f32 {
-    return a - b;
+    // A compiler would take `x - x` to be 0, also where `x` is infinite.
+    return s_settled(a - s_settled(b));
 }
 
 fn s_multiply_f32(a: f32, b: f32) -> f32 {
