@@ -1,0 +1,76 @@
+//! Finds the GPUs that can run Pelton's kernels, and numbers them.
+
+use std::sync::Arc;
+
+use pelton_gpu_generator::wgsl::MOST_THREADS;
+use pelton_ir::{Result, bail, ensure};
+use wgpu::{Backend, Backends, DeviceType, Features, InstanceDescriptor, InstanceFlags};
+
+use crate::counters::Counters;
+
+/// Indices are int64.
+pub const FEATURES: Features = Features::SHADER_INT64;
+
+#[derive(Clone)]
+pub struct Adapter {
+    pub handle: wgpu::Adapter,
+    pub info: wgpu::AdapterInfo,
+    pub counters: Arc<Counters>,
+}
+
+impl Adapter {
+    pub fn kind(&self) -> &'static str {
+        match self.info.device_type {
+            DeviceType::DiscreteGpu => "discrete",
+            DeviceType::IntegratedGpu => "integrated",
+            DeviceType::VirtualGpu => "virtual",
+            DeviceType::Other => "other",
+            DeviceType::Cpu => "software",
+        }
+    }
+
+    fn is_capable(&self) -> bool {
+        let limits = self.handle.limits();
+        let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
+        self.handle.features().contains(FEATURES) && threads >= MOST_THREADS
+    }
+
+    /// Two cards of one model are alike too, but one backend lists them both.
+    fn is_another_way_to(&self, other: &Self) -> bool {
+        let (this, other) = (&self.info, &other.info);
+        this.backend != other.backend && (this.vendor, this.device) == (other.vendor, other.device)
+    }
+
+    fn rank(&self) -> (u8, bool) {
+        let kind = match self.info.device_type {
+            DeviceType::DiscreteGpu => 0,
+            DeviceType::IntegratedGpu => 1,
+            DeviceType::VirtualGpu | DeviceType::Other => 2,
+            DeviceType::Cpu => 3,
+        };
+        // Vulkan is the backend on which the tests run.
+        (kind, self.info.backend != Backend::Vulkan)
+    }
+}
+
+/// One for each physical device, the most promising first.
+pub fn discover() -> Result<Vec<Adapter>> {
+    let descriptor =
+        InstanceDescriptor { flags: InstanceFlags::empty(), ..InstanceDescriptor::new_without_display_handle() };
+    let handles = pollster::block_on(wgpu::Instance::new(descriptor).enumerate_adapters(Backends::PRIMARY));
+    ensure!(!handles.is_empty(), Runtime, "found no GPU; install a driver for Vulkan, Metal or DirectX 12");
+    let all = handles.into_iter().map(|handle| Adapter { info: handle.get_info(), handle, counters: Arc::default() });
+    let (mut capable, others): (Vec<_>, Vec<_>) = all.partition(Adapter::is_capable);
+    if capable.is_empty() {
+        let names = others.iter().map(|adapter| &*adapter.info.name).collect::<Vec<_>>().join(", ");
+        bail!(Runtime, "found no GPU with 64-bit integers and workgroups of {MOST_THREADS} threads, only: {names}");
+    }
+    capable.sort_by_key(Adapter::rank);
+    let mut distinct = Vec::new();
+    for adapter in capable {
+        if !distinct.iter().any(|earlier| adapter.is_another_way_to(earlier)) {
+            distinct.push(adapter);
+        }
+    }
+    Ok(distinct)
+}
