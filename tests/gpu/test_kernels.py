@@ -137,6 +137,16 @@ def test_a_fused_loop_with_stores_and_several_totals(rng):
         check(compiled, lambda x, scale: statistics(np, x, scale), floats(rng, 7, width), floats(rng, 7, 1))
 
 
+@pytest.mark.parametrize("shape", [(3, 1), (130, 4), (67, 5), (3, 513), (2, 4096), (2, 4097)])
+def test_softmax_and_norms_along_rows(rng, shape):
+    x, weight = floats(rng, *shape), floats(rng, shape[1])
+    check(lambda x: F.softmax(x.T, -1), lambda x: references.softmax(x.T, -1), x.T.copy(), accuracy=POINTWISE)
+    check(lambda x: F.log_softmax(x, -1), lambda x: references.log_softmax(x, -1), x)
+    check(lambda x, w: F.layer_norm(x, shape[1:], w, w), lambda x, w: references.standardized(x, -1) * w + w, x, weight)
+    check(lambda x, w: F.rms_norm(x, shape[1:], w, 1e-5), references.rms_norm, x, weight)
+    check_gradients(lambda x, w: F.softmax(x, -1) * w, x, weight)
+
+
 @pytest.mark.parametrize("length", [1, 16, 17, 256, 257, 70_000])
 def test_scans(rng, length):
     for axis, x in [(0, rng.integers(-9, 9, (length, 3))), (1, rng.random((2, length), np.float32))]:

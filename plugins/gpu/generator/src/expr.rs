@@ -22,6 +22,8 @@ pub enum Term {
     /// `(start, len, value, after_equals)`: the uint32 place of the value among `len` ascending elements from the
     /// position `start`, which are spaced as the view's last axis. NaN is the largest.
     Place(View),
+    /// `()`: the total with this number of the point's row, in a [`Rows`](crate::kernel::Rows) kernel.
+    RowTotal(usize),
 }
 
 pub struct Node {

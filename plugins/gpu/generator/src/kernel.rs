@@ -1,4 +1,4 @@
-//! The five kinds of launch from which every operation is built, in no particular language.
+//! The six kinds of launch from which every operation is built, in no particular language.
 //!
 //! None has an empty grid, and each bounds the steps of one thread: drivers cut long loops short, or reset the GPU.
 
@@ -15,6 +15,7 @@ pub const RUN: usize = 16;
 pub enum Kernel {
     Map(Map),
     Reduce(Reduce),
+    Rows(Rows),
     Scan(Scan),
     Scatter(Scatter),
     Product(Product),
@@ -39,6 +40,10 @@ impl Store {
         let position = Expr::position(target.layout.clone());
         Self { target: target.clone(), position, value: value.cast(target.dtype) }
     }
+
+    pub fn roots(&self) -> [&Expr; 2] {
+        [&self.value, &self.position]
+    }
 }
 
 /// A map that also folds values along some of its axes, in chunks of `lanes * RUN` points.
@@ -59,6 +64,17 @@ pub struct Total {
     /// Folded in its own dtype.
     pub value: Expr,
     pub target: View,
+}
+
+/// A map whose values depend on totals along the last axis of its grid.
+pub struct Rows {
+    pub map: Map,
+    /// Each may use those before it.
+    pub totals: Vec<(Reduction, Expr)>,
+    /// Made once for each row.
+    pub row_stores: Vec<Store>,
+    /// The threads that share a row: a power of two.
+    pub lanes: usize,
 }
 
 /// The running reduction along the last axis, with a thread for each `RUN` elements.
@@ -114,6 +130,10 @@ impl Kernel {
         match self {
             Self::Map(map) => sources(map.roots()),
             Self::Reduce(reduce) => sources(reduce.roots()),
+            Self::Rows(Rows { map, totals, row_stores, .. }) => {
+                let totals = totals.iter().map(|(_, value)| value);
+                sources(totals.chain(map.roots()).chain(row_stores.iter().flat_map(Store::roots)))
+            }
             Self::Scan(scan) => [&scan.source].into_iter().chain(&scan.carries).collect(),
             Self::Scatter(scatter) => vec![&scatter.indices, &scatter.places, &scatter.updates, &scatter.target],
             Self::Product(product) => product.operands.iter().collect(),
@@ -126,6 +146,9 @@ impl Kernel {
             Self::Reduce(Reduce { map, totals, .. }) => {
                 map.targets().chain(totals.iter().map(|total| &total.target)).collect()
             }
+            Self::Rows(Rows { map, row_stores, .. }) => {
+                map.targets().chain(row_stores.iter().map(|store| &store.target)).collect()
+            }
             Self::Scan(Scan { target, .. })
             | Self::Scatter(Scatter { target, .. })
             | Self::Product(Product { target, .. }) => vec![target],
@@ -135,7 +158,7 @@ impl Kernel {
 
 impl Map {
     pub fn roots(&self) -> impl Iterator<Item = &Expr> {
-        self.stores.iter().flat_map(|store| [&store.value, &store.position])
+        self.stores.iter().flat_map(Store::roots)
     }
 
     fn targets(&self) -> impl Iterator<Item = &View> {

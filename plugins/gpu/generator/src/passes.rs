@@ -1,5 +1,7 @@
 //! The passes that a graph goes through before it is planned.
 
+use std::collections::HashMap;
+
 use pelton_compiler::{LoopRules, Rewriter, fuse_loops, merge_common_nodes, remove_dead_code, simplify};
 use pelton_ir::{Graph, NodeKind, Op, Outputs, Result, ValueId};
 
@@ -34,13 +36,12 @@ fn decompose(graph: &Graph) -> Result<Graph> {
 
 fn push_decomposed(rewriter: &mut Rewriter<'_>, kind: &NodeKind, operands: &[ValueId]) -> Result<Outputs<ValueId>> {
     let formula = match kind {
-        NodeKind::Op(Op::Composite(composite)) if !has_kernels(*composite) => {
+        NodeKind::Op(Op::Composite(composite)) if !has_kernels(*composite, rewriter.tensor(operands[0])) => {
             composite.decompose(&operands.iter().map(|&operand| rewriter.tensor(operand)).collect::<Vec<_>>())?
         }
         _ => return rewriter.push(kind.clone(), operands),
     };
-    let mut values: std::collections::HashMap<_, _> =
-        formula.inputs().iter().copied().zip(operands.iter().copied()).collect();
+    let mut values: HashMap<_, _> = formula.inputs().iter().copied().zip(operands.iter().copied()).collect();
     for node in formula.nodes() {
         let operands: Vec<_> = node.inputs.iter().map(|input| values[input]).collect();
         values.extend(node.outputs.iter().copied().zip(push_decomposed(rewriter, &node.kind, &operands)?));

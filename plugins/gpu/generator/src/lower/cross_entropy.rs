@@ -1,4 +1,4 @@
-//! Cross-entropy. Unlike its decomposition, this keeps no tensor of the logits' size, and names the row of a bad target.
+//! Cross-entropy. Unlike its decomposition, this keeps no tensor of the logits' size, and names a bad target's row.
 
 use pelton_ir::CompareOp::{Eq, Ge, Lt, Ne};
 use pelton_ir::{Axes, Reduction, Result, UnaryOp, error};

@@ -1,8 +1,8 @@
 //! Elementwise operations, alone or fused.
 
-use pelton_ir::{Axes, DType, Distribution, Fused, Op, Result, Shape, TensorType};
+use pelton_ir::{Axes, DType, Distribution, Fused, Op, Result};
 
-use super::{Planner, dims_of};
+use super::{Planner, dims_of, type_of};
 use crate::expr::{Expr, Term};
 use crate::kernel::{Map, Store, Total};
 use crate::{Layout, View};
@@ -27,7 +27,6 @@ impl Planner {
 
     /// Elementwise steps of one shape, and then reductions or concatenations of their results.
     pub(super) fn fused(&mut self, fused: &Fused, operands: &[View]) -> Result<Vec<View>> {
-        let type_of = |view: &View| TensorType::new(view.dtype, view.dims().iter().copied().collect::<Shape>());
         let types: Vec<_> = operands.iter().map(type_of).collect();
         let types = fused.value_types(&types.iter().collect::<Vec<_>>())?;
         let mut values: Vec<_> = operands.iter().map(Expr::load).collect();

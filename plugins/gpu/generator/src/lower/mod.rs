@@ -10,17 +10,19 @@ mod movement;
 mod optimizer;
 mod product;
 mod reduce;
+mod rows;
 mod sort;
 
-use pelton_ir::{Composite, DType, Graph, Node, NodeKind, Op, Result, Size, TensorType, ValueId, bail};
+use pelton_ir::{Composite, DType, Graph, Node, NodeKind, Op, Result, Shape, Size, TensorType, ValueId, bail};
 
 use crate::expr::Expr;
 use crate::kernel::{Kernel, Map, Store};
 use crate::{Check, Layout, Plan, Step, StorageId, View, storage_bytes};
 
 /// Whether the composite is planned as it is, and not as its decomposition.
-pub(crate) fn has_kernels(composite: Composite) -> bool {
+pub(crate) fn has_kernels(composite: Composite, first_operand: &TensorType) -> bool {
     Op::from(composite).is_elementwise()
+        || rows::suits(composite, first_operand)
         || matches!(composite, Composite::CrossEntropy { .. } | Composite::Adam { .. } | Composite::Sgd { .. })
 }
 
@@ -97,6 +99,7 @@ impl Planner {
             (&Op::Composite(Composite::Sgd { nesterov }), [state @ .., grad, settings]) => {
                 return self.sgd(state, [grad, settings], nesterov);
             }
+            (&Op::Composite(composite), _) if !op.is_elementwise() => return self.along_rows(composite, operands),
 
             (Op::Full { value, .. }, []) => self.full(value, dtype, &dims)?,
             (Op::Iota { .. }, []) => self.compute(&dims, &Expr::position(Layout::row_major(&dims)).cast(dtype))?,
@@ -186,6 +189,10 @@ impl Planner {
 
 fn dims_of(shape: &[Size]) -> Result<Vec<usize>> {
     shape.iter().map(Size::known).collect()
+}
+
+fn type_of(view: &View) -> TensorType {
+    TensorType::new(view.dtype, view.dims().iter().copied().collect::<Shape>())
 }
 
 /// `dims` with another length for one axis.

@@ -62,6 +62,7 @@ impl<'a> Formula<'a> {
                     let [key, offset, position] = [0, 1, 2].map(|operand| &*operands[operand]);
                     writer.scalars.random(distribution, value.dtype, key, offset, position, [&names[0], &names[1]])
                 }
+                Term::RowTotal(number) => format!("total{number}"),
                 Term::Place(sorted) => format!("{}({})", bisection(writer, sorted), operands.join(", ")),
             };
             text += &format!("let {name}: {} = {expression};\n", type_name(value.dtype));

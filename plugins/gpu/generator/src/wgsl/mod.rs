@@ -7,9 +7,11 @@ mod formula;
 mod map;
 mod product;
 mod reduce;
+mod rows;
 mod scan;
 mod scatter;
 mod support;
+mod tree;
 mod writer;
 
 use std::ops::Range;
@@ -70,6 +72,7 @@ impl Shader {
         let main = match kernel {
             Kernel::Map(map) => map::main(&mut writer, map),
             Kernel::Reduce(reduce) => reduce::main(&mut writer, reduce),
+            Kernel::Rows(rows) => rows::main(&mut writer, rows),
             Kernel::Scan(scan) => scan::main(&mut writer, scan),
             Kernel::Scatter(scatter) => scatter::main(&mut writer, scatter),
             Kernel::Product(product) => product::main(&mut writer, product),

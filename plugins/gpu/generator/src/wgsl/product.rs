@@ -58,13 +58,14 @@ pub fn main(writer: &mut Writer, product: &Product) -> Main {
             {accumulate}
             workgroupBarrier();
         }}
+        let origin = corner + vec2(down, across);
         var column_steps = vec4<u32>();
         for (var column = 0u; column < {PATCH}u; column++) {{
-            column_steps[column] = {walk_columns}(corner.y + across + column * {side}u)[1];
+            column_steps[column] = {walk_columns}(origin.y + column * {side}u)[1];
         }}
-        for (var row = 0u; row < {PATCH}u && corner.x + down + row * {side}u < {row_count}; row++) {{
-            let row_start = {offset} + part * {part_stride} + starts[2] + {walk_rows}(corner.x + down + row * {side}u)[1];
-            for (var column = 0u; column < {PATCH}u && corner.y + across + column * {side}u < {column_count}; column++) {{
+        for (var row = 0u; row < {PATCH}u && origin.x + row * {side}u < {row_count}; row++) {{
+            let row_start = {offset} + part * {part_stride} + starts[2] + {walk_rows}(origin.x + row * {side}u)[1];
+            for (var column = 0u; column < {PATCH}u && origin.y + column * {side}u < {column_count}; column++) {{
                 let total = totals[row][column];
                 {store}
             }}

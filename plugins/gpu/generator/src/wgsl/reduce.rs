@@ -1,11 +1,9 @@
 //! Each thread folds a short run, and the lanes of a chunk then combine theirs in a tree.
 
-use pelton_ir::Op;
-
 use super::formula::Formula;
-use super::scalar::type_name;
+use super::tree::{Fold, combine};
 use super::writer::{Main, Writer};
-use crate::kernel::{RUN, Reduce, THREADS, Total, fold_of, identity_of};
+use crate::kernel::{RUN, Reduce, THREADS, Total};
 
 pub fn main(writer: &mut Writer, reduce: &Reduce) -> Main {
     let Reduce { map, kept, folded, lanes, lanes_are_adjacent, totals } = reduce;
@@ -16,22 +14,16 @@ pub fn main(writer: &mut Writer, reduce: &Reduce) -> Main {
     let walk_targets = writer.walk(&targets, &(1..=kept.len()).collect::<Vec<_>>());
     let statements = formula.statements(writer, &map.stores, |layout| format!("outer[{layout}] + inner[{layout}]"));
 
-    let [mut start, mut fold, mut share, mut combine, mut finish] = [const { String::new() }; 5];
+    let (mut folds, mut finish) = (Vec::new(), String::new());
     for (number, Total { reduction, value, target }) in totals.iter().enumerate() {
-        let (dtype, total) = (value.dtype, format!("total{number}"));
-        let array = format!("array<{}, {THREADS}>", type_name(dtype));
-        let shared = writer.declare("totals", |name| format!("var<workgroup> {name}: {array};"));
-        let mut with =
-            |other: &str| writer.scalars.apply(&Op::Binary(fold_of(*reduction)), &[(&total, dtype), (other, dtype)]);
-        fold += &format!("{total} = {};\n", with(&formula.name(value)));
-        share += &format!("{shared}[thread] = {total};\n");
-        let other = format!("other{number}");
-        combine += &format!("let {other} = {shared}[thread + gap * lane_step];\n{total} = {};\n", with(&other));
-        start += &format!("var {total} = {};\n", writer.constant(&identity_of(*reduction, dtype), dtype));
+        let fold = Fold::new(writer, number, *reduction, &formula.name(value), value.dtype);
         let (offset, stride) = (writer.number(target.layout.offset), writer.number(target.layout.strides[0]));
-        let rounded = writer.cast(&total, dtype, target.dtype);
+        let rounded = writer.cast(&fold.total, value.dtype, target.dtype);
         finish += &writer.store(target, &format!("{offset} + chunk * {stride} + steps[{number}]"), &rounded);
+        folds.push(fold);
     }
+    let (start, step): (String, String) = folds.iter().map(|fold| (&*fold.start, &*fold.step)).unzip();
+    let tree = combine(&folds);
 
     let count = |axes: &[usize]| axes.iter().map(|&axis| map.dims[axis]).product::<usize>();
     let (results, len, slots) = (count(kept), count(folded), THREADS / lanes);
@@ -54,18 +46,10 @@ pub fn main(writer: &mut Writer, reduce: &Reduce) -> Main {
             for (var index = chunk * lanes * {RUN}u + lane; index < end; index += lanes) {{
                 let inner = {walk_folded}(index);
                 {statements}
-                {fold}
+                {step}
             }}
         }}
-        for (var gap = lanes >> 1u; gap > 0u; gap >>= 1u) {{
-            if lane >= gap && lane < 2u * gap {{
-                {share}
-            }}
-            workgroupBarrier();
-            if lane < gap {{
-                {combine}
-            }}
-        }}
+        {tree}
         if task < {tasks} && lane == 0u {{
             let steps = {walk_targets}(result);
             {finish}

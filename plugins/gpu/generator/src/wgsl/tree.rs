@@ -1,0 +1,54 @@
+//! Folds that the lanes of a workgroup share: each folds its own values, and then they combine theirs in a tree.
+
+use pelton_ir::{DType, Op, Reduction};
+
+use super::scalar::type_name;
+use super::writer::Writer;
+use crate::kernel::{THREADS, fold_of, identity_of};
+
+/// The text for one variable `total<number>`.
+pub struct Fold {
+    pub total: String,
+    /// The array in which each thread has a place.
+    pub shared: String,
+    /// Declares the variable.
+    pub start: String,
+    /// Takes in one value.
+    pub step: String,
+    /// Takes in another lane's total.
+    merge: String,
+}
+
+impl Fold {
+    /// `value` names the variable that `step` takes in.
+    pub fn new(writer: &mut Writer, number: usize, reduction: Reduction, value: &str, dtype: DType) -> Self {
+        let (total, other) = (format!("total{number}"), format!("other{number}"));
+        let array = format!("array<{}, {THREADS}>", type_name(dtype));
+        let shared = writer.declare("totals", |name| format!("var<workgroup> {name}: {array};"));
+        let [step, merge] = [value, &other].map(|operand| {
+            let next = writer.scalars.apply(&Op::Binary(fold_of(reduction)), &[(&total, dtype), (operand, dtype)]);
+            format!("{total} = {next};\n")
+        });
+        let merge = format!("let {other} = {shared}[thread + gap * lane_step];\n{merge}");
+        let start = format!("var {total} = {};\n", writer.constant(&identity_of(reduction, dtype), dtype));
+        Self { total, shared, start, step, merge }
+    }
+}
+
+/// Leaves the totals of all lanes with lane 0. It needs `lane`, `lanes`, and the `lane_step` between their threads.
+/// No place is written twice, so one barrier for each level is enough.
+pub fn combine(folds: &[Fold]) -> String {
+    let share: String = folds.iter().map(|fold| format!("{}[thread] = {};\n", fold.shared, fold.total)).collect();
+    let merge: String = folds.iter().map(|fold| &*fold.merge).collect();
+    format!(
+        "for (var gap = lanes >> 1u; gap > 0u; gap >>= 1u) {{
+            if lane >= gap && lane < 2u * gap {{
+                {share}
+            }}
+            workgroupBarrier();
+            if lane < gap {{
+                {merge}
+            }}
+        }}"
+    )
+}
