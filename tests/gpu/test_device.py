@@ -93,11 +93,10 @@ def test_a_grid_beyond_the_limit_takes_several_dispatches():
 
 
 def test_a_tensor_that_cannot_be_bound_is_refused_but_its_parts_are_not():
-    array = floats(1 << 22)
+    array = floats(10_000)
     x = pt.asarray(array, device=limited(max_binding_bytes=256))
-    if call("adapter_info", 0)["max_bindings"] * 256 < array.nbytes:
-        with pytest.raises(MemoryError, match="bindings"):
-            (-x).numpy()
+    with pytest.raises(MemoryError, match="bindings"):
+        (-x).numpy()
     np.testing.assert_array_equal((-x[-100:]).numpy(), -array[-100:])
 
 

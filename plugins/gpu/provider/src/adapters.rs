@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pelton_gpu_generator::wgsl::MOST_THREADS;
+use pelton_gpu_generator::wgsl::{Limits, MOST_THREADS};
 use pelton_ir::{Result, bail, ensure};
 use wgpu::{Backend, Backends, DeviceType, Features, InstanceDescriptor, InstanceFlags};
 
@@ -10,6 +10,10 @@ use crate::counters::Counters;
 
 /// Indices are int64.
 pub const FEATURES: Features = Features::SHADER_INT64;
+/// Of bindings: the largest that an adapter may ask for, so that one layout suits them all.
+pub const ALIGNMENT: usize = 256;
+/// Some adapters allow a million, but a shader must choose among a tensor's windows one by one.
+const MOST_BINDINGS: u32 = 64;
 
 #[derive(Clone)]
 pub struct Adapter {
@@ -26,6 +30,19 @@ impl Adapter {
             DeviceType::VirtualGpu => "virtual",
             DeviceType::Other => "other",
             DeviceType::Cpu => "software",
+        }
+    }
+
+    pub fn limits(&self) -> Limits {
+        let limits = self.handle.limits();
+        // Metal has one table for all buffers, in which the parameters need a place too.
+        let buffers = limits.max_buffers_and_acceleration_structures_per_shader_stage.saturating_sub(1);
+        Limits {
+            // Shaders count a binding's bytes in 32 bits on some backends.
+            binding_bytes: limits.max_storage_buffer_binding_size.min(1 << 31) as usize,
+            binding_alignment: ALIGNMENT,
+            bindings: limits.max_storage_buffers_per_shader_stage.min(buffers).min(MOST_BINDINGS) as usize,
+            workgroups: limits.max_compute_workgroups_per_dimension as usize,
         }
     }
 

@@ -36,7 +36,7 @@ impl Context {
     pub fn open(adapter: &Adapter) -> Result<Self> {
         let gpu = Gpu::open(adapter)?;
         let (batches, pipelines, pool) = (Batches::new(&gpu), Cache::new(MOST_PIPELINES), Pool::new(&gpu));
-        Ok(Self { limits: gpu.limits(), gpu, batches, pipelines, pool })
+        Ok(Self { limits: adapter.limits(), gpu, batches, pipelines, pool })
     }
 
     pub fn allocate(&self, bytes: usize) -> Result<Arc<Block>> {

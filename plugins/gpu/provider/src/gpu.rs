@@ -2,15 +2,11 @@
 
 use std::sync::{Arc, OnceLock};
 
-use pelton_gpu_generator::wgsl::Limits;
 use pelton_ir::{Error, Result, bail, error};
 use wgpu::{BufferDescriptor, BufferUsages, DeviceDescriptor, ErrorFilter};
 
 use crate::adapters::{Adapter, FEATURES};
 use crate::counters::Counters;
-
-/// The largest that an adapter may ask for. Using it everywhere keeps the layout of bindings the same on all.
-pub const ALIGNMENT: usize = 256;
 
 #[derive(Clone)]
 pub struct Gpu {
@@ -37,20 +33,6 @@ impl Gpu {
         device.set_device_lost_callback(move |_, why| _ = lost.set(format!("it was lost ({why})")));
         device.on_uncaptured_error(Arc::new(move |cause: wgpu::Error| _ = uncaptured.set(cause.to_string())));
         Ok(Self { device, queue, counters: Arc::clone(&adapter.counters), fault })
-    }
-
-    pub fn limits(&self) -> Limits {
-        let limits = self.device.limits();
-        // Shaders count a binding's bytes in 32 bits on some backends.
-        let binding_bytes = limits.max_storage_buffer_binding_size.min(1 << 31) as usize;
-        // Metal has one table for all buffers, in which the parameters need a place too.
-        let buffers = limits.max_buffers_and_acceleration_structures_per_shader_stage.saturating_sub(1);
-        Limits {
-            binding_bytes,
-            binding_alignment: ALIGNMENT,
-            bindings: limits.max_storage_buffers_per_shader_stage.min(buffers) as usize,
-            workgroups: limits.max_compute_workgroups_per_dimension as usize,
-        }
     }
 
     pub fn check_health(&self) -> Result<()> {

@@ -3,7 +3,7 @@
 use pelton_gpu_generator::wgsl::Limits;
 use pelton_ir::{Result, bail};
 
-use crate::gpu::ALIGNMENT;
+use crate::adapters::ALIGNMENT;
 
 /// They can only lower a device's limits.
 pub struct Options {

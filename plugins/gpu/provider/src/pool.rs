@@ -9,7 +9,8 @@ use std::sync::{Arc, Mutex};
 use pelton_ir::{Result, ensure};
 use wgpu::BufferUsages;
 
-use crate::gpu::{ALIGNMENT, Gpu};
+use crate::adapters::ALIGNMENT;
+use crate::gpu::Gpu;
 use crate::lock;
 
 const MOST_IDLE_BYTES: u64 = 1 << 30;

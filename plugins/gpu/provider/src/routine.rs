@@ -8,9 +8,9 @@ use pelton_gpu_generator::{Check, Plan, Step, StorageId, View};
 use pelton_ir::Result;
 use wgpu::{BindGroupDescriptor, BindGroupEntry, BindingResource, BufferBinding, BufferSize, BufferUsages};
 
+use crate::adapters::ALIGNMENT;
 use crate::batches::Command;
 use crate::context::{Context, Tensor};
-use crate::gpu::ALIGNMENT;
 use crate::pipelines::Pipeline;
 use crate::pool::Block;
 

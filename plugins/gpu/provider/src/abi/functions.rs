@@ -22,16 +22,16 @@ enum Item {
 
 unsafe extern "C" fn adapter_info(_: *mut PeltonInstance, call: *const PeltonCall, why: *mut c_char) -> PeltonStatus {
     let describe = |adapter: &Adapter| {
-        let (info, limits) = (&adapter.info, adapter.handle.limits());
+        let (info, limits) = (&adapter.info, adapter.limits());
         vec![
             (c"name", Item::Words(info.name.clone())),
             (c"kind", Item::Words(adapter.kind().into())),
             (c"backend", Item::Words(info.backend.to_string())),
             (c"driver", Item::Words(format!("{} {}", info.driver, info.driver_info).trim().into())),
-            (c"max_buffer_bytes", Item::Number(limits.max_buffer_size)),
-            (c"max_binding_bytes", Item::Number(limits.max_storage_buffer_binding_size)),
-            (c"max_bindings", Item::Number(limits.max_storage_buffers_per_shader_stage.into())),
-            (c"max_workgroups", Item::Number(limits.max_compute_workgroups_per_dimension.into())),
+            (c"max_buffer_bytes", Item::Number(adapter.handle.limits().max_buffer_size)),
+            (c"max_binding_bytes", Item::Number(limits.binding_bytes as u64)),
+            (c"max_bindings", Item::Number(limits.bindings as u64)),
+            (c"max_workgroups", Item::Number(limits.workgroups as u64)),
         ]
     };
     // SAFETY: both are valid during the call.
