@@ -194,8 +194,11 @@ FAILURES = {
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("name", FAILURES)
 def test_failures_are_the_cpus(name, compiled):
+    def negated(x, n):
+        return -FAILURES[name](x, n)
+
     def failure(device):
-        function = pt.jit(FAILURES[name]) if compiled else FAILURES[name]
+        function = pt.jit(negated) if compiled else negated
         with pytest.raises(pt.Error) as caught:
             function(pt.asarray(floats(4, 3), device=device), pt.asarray([0, 5, -1, 9], device=device)).numpy()
         return type(caught.value), str(caught.value).partition(" (called at")[0]

@@ -20,7 +20,9 @@ impl Planner {
         if x.is_empty() {
             return Ok(());
         }
-        let (x, row) = (self.reshape(x, &[x.layout.count()])?, self.record_row(Check::new(describe)));
+        let culprit = self.culprit;
+        let check = Check::new(move |at, element| culprit.into_iter().fold(describe(at, element), Error::within));
+        let (x, row) = (self.reshape(x, &[x.layout.count()])?, self.record_row(check));
         let (first, element) = (row.item(0), row.item(1));
         let position = Expr::position(Layout::row_major(x.dims())).cast(DType::I64);
         let faults = Expr::number(Check::PASSED, DType::I64).unless(&is_fault(&Expr::load(&x)), position);

@@ -27,7 +27,7 @@ pub(crate) fn has_kernels(composite: Composite, first_operand: &TensorType) -> b
 }
 
 pub(crate) fn lower(graph: &Graph, inputs: &[Layout]) -> Result<Plan> {
-    let mut planner = Planner { storage_bytes: vec![0; inputs.len()], steps: Vec::new(), unverified: None };
+    let mut planner = Planner { storage_bytes: vec![0; inputs.len()], ..Planner::default() };
     let mut values = Values { views: vec![None; graph.value_count()], last_uses: graph.last_uses() };
     for (storage, (&input, layout)) in graph.inputs().iter().zip(inputs).enumerate() {
         let dtype = graph.type_of(input).tensor()?.dtype;
@@ -43,6 +43,7 @@ pub(crate) fn lower(graph: &Graph, inputs: &[Layout]) -> Result<Plan> {
                 {
                     operands[0] = planner.copy(&operands[0])?;
                 }
+                planner.culprit = (graph.nodes().len() > 1).then(|| op.name());
                 planner.operation(op, &operands, &types)?
             }
             NodeKind::Callback { function, .. } => planner.callback(*function, &operands, &types)?,
@@ -76,11 +77,14 @@ impl Values {
     }
 }
 
+#[derive(Default)]
 struct Planner {
     storage_bytes: Vec<usize>,
     steps: Vec<Step>,
     /// The checks since the last `Verify`, and the storage of their record.
     unverified: Option<(StorageId, Vec<Check>)>,
+    /// The operation being planned, if a failure should name it. The only one of a graph needs no naming.
+    culprit: Option<&'static str>,
 }
 
 impl Planner {
