@@ -147,6 +147,6 @@ def test_freed_memory_is_cached_until_it_is_given_back():
 
 
 def test_an_unknown_device_is_never_the_cpu():
-    assert pt.devices() == [pt.Device("cpu")] == [pt.ones(1).device]
-    with pytest.raises(RuntimeError, match='no device "gpu:0"; the devices are: cpu:0'):
-        pt.ones(1, device="gpu:0")
+    assert pt.devices()[0] == pt.Device("cpu") == pt.ones(1).device
+    with pytest.raises(RuntimeError, match="no device 'tpu:0': there is no provider 'tpu'"):
+        pt.ones(1, device="tpu:0")

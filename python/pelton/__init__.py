@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from pelton import _core, _in_place, _tensor_methods, autograd, errors, linalg, nn, optim
+from pelton import _core, _in_place, _tensor_methods, autograd, errors, linalg, nn, optim, providers
 from pelton._array.creation import *
 from pelton._array.dtypes import *
 from pelton._array.elementwise import *
@@ -15,6 +15,7 @@ from pelton._array.reductions import *
 from pelton._array.searching import *
 from pelton._array.sets import *
 from pelton._core import Device, DType, Tensor, Token
+from pelton._devices import default_device, get_default_device
 from pelton._jit.callbacks import Spec, host_callback
 from pelton._jit.control import cond, while_loop
 from pelton._jit.executable import Executable, live_executables, load_executable
@@ -22,7 +23,6 @@ from pelton._jit.function import jit
 from pelton._modes import autocast, enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from pelton._process import (
     build_info,
-    devices,
     empty_cache,
     get_num_threads,
     memory_stats,
@@ -34,6 +34,7 @@ from pelton._process import (
 from pelton._serialization import load, save
 from pelton._transforms import checkpoint, grad, value_and_grad, vjp
 from pelton.errors import Error
+from pelton.providers._registry import devices
 
 _in_place.install()
 
@@ -65,10 +66,12 @@ __all__ = [
     "build_info",
     "checkpoint",
     "cond",
+    "default_device",
     "devices",
     "empty_cache",
     "enable_grad",
     "errors",
+    "get_default_device",
     "get_num_threads",
     "grad",
     "host_callback",
@@ -83,6 +86,7 @@ __all__ = [
     "nn",
     "no_grad",
     "optim",
+    "providers",
     "reset_peak_memory",
     "save",
     "set_blocking",

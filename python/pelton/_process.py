@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from pelton import _core
+from pelton import _core, providers
 from pelton._core import Device
 
 
@@ -15,11 +15,6 @@ def sync(device: Device | str | None = None) -> None:
 def set_blocking(blocking: bool) -> None:
     """In blocking mode every operation finishes, or raises, before its call returns."""
     _core.set_blocking(bool(blocking))
-
-
-def devices() -> list[Device]:
-    """The devices that tensors can be on."""
-    return _core.devices()
 
 
 def set_num_threads(count: int) -> None:
@@ -57,7 +52,7 @@ def build_info() -> dict[str, Any]:
         "commit": _core.COMMIT,
         "isa": _core.instruction_set(),
         "threads": get_num_threads(),
-        "providers": sorted({str(device).partition(":")[0] for device in devices()}),
+        "providers": providers.available(),
     }
 
 

@@ -101,7 +101,7 @@ class Reader:
         _check_layout(self.entries, end - self._start)
 
     def tensor(self, name: str) -> Tensor:
-        return _core.from_numpy(self._words(name), self.entries[name].dtype, False)
+        return Tensor(_core.from_numpy(self._words(name), self.entries[name].dtype, False))
 
     def array(self, name: str) -> NDArray[Any]:
         dtype = self.entries[name].dtype.name

@@ -59,7 +59,9 @@ class _Linearization:
         outputs, seeds = [output for output, _ in roots], [seed for _, seed in roots]
         grads = _core.gradients(outputs, seeds, self.variables, again or create_graph, create_graph)
         filled = (
-            _core.after(_core.full(variable.shape, 0, variable.dtype), self.outputs) if grad is None else grad
+            _core.after(_core.full(variable.shape, 0, variable.dtype, variable.device), self.outputs)
+            if grad is None
+            else grad
             for variable, grad in zip(self.variables, grads, strict=True)
         )
         return _tree.replace_leaves(Tensor, self.primals, filled)

@@ -66,7 +66,7 @@ def grad(
     grads = _core.gradients(*_roots(outputs, grad_outputs), inputs, retain_graph, create_graph)
     for position, (x, found) in enumerate(zip(inputs, grads, strict=True)):
         if found is None and materialize_grads:
-            grads[position] = _core.full(x.shape, 0, x.dtype)
+            grads[position] = _core.full(x.shape, 0, x.dtype, x.device)
         elif found is None and not allow_unused:
             raise ExecutionError(f"grad: the outputs do not depend on input {position}; pass allow_unused=True")
     return tuple(grads)

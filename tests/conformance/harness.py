@@ -18,6 +18,9 @@ INTEGERS = (*SIGNED, pt.uint8, pt.uint16, pt.uint32, pt.uint64)
 FLOATS = (pt.float16, pt.bfloat16, pt.float32, pt.float64)
 BITS, NUMBERS, ALL = BOOL + INTEGERS, INTEGERS + FLOATS, BOOL + INTEGERS + FLOATS
 
+# By provider, the dtypes that it need not compute in.
+UNSUPPORTED = {"gpu": (pt.float64,)}
+
 # The relative error allowed in a value. For the 16-bit floats it is one unit in the last place.
 TOLERANCE = {pt.float16: 2.0**-10, pt.bfloat16: 2.0**-7, pt.float32: 1e-6, pt.float64: 1e-14}
 # A gradient is a formula of several steps, each of which rounds.
@@ -27,6 +30,10 @@ DIFFERENCES = {1: (1e-6, 1e-8), 2: (1e-4, 1e-5)}
 
 # What an error is measured against: nothing, the element itself, or the largest element (where terms may cancel).
 EXACT, POINTWISE, SUMMED = "exact", "pointwise", "summed"
+
+
+def is_supported(dtype):
+    return dtype not in UNSUPPORTED.get(pt.get_default_device().type, ())
 
 
 @dataclass(frozen=True)
@@ -227,7 +234,9 @@ class Trial:
         for place, gradient in zip(self.variables, gradients, strict=True):
             assert (gradient.dtype, gradient.shape) == (self.dtype, self.arrays[place].shape)
         if self.dtype.itemsize == 2 or self.layout == "broadcast":
-            for gradient, wide in zip(gradients, self._gradients(weights, pt.float64, "contiguous"), strict=True):
+            with pt.default_device("cpu"):
+                wide_gradients = self._gradients(weights, pt.float64, "contiguous")
+            for gradient, wide in zip(gradients, wide_gradients, strict=True):
                 assert_close(gradient, wide.numpy(), tolerance, SUMMED)
             return
         for place, gradient in zip(self.variables, gradients, strict=True):

@@ -3,7 +3,7 @@
 import pytest
 
 import pelton as pt
-from conformance.harness import Trial
+from conformance.harness import Trial, is_supported
 from conformance.table import CASES
 from twins import assert_same
 
@@ -25,7 +25,7 @@ def test_one_trace_serves_every_size(case):
         for name, data in zip("abcd", case.operands, strict=False)
     }
     compiled = pt.jit(values_and_gradients, dynamic=dynamic)
-    dtype = pt.float64 if pt.float64 in case.dtypes else case.dtypes[-1]
+    dtype = [*filter(is_supported, case.dtypes)][-1]
     for n in (n for n in (17, 8, 33, 20, 65) if n in case.sizes):
         tensors = Trial(None, case, dtype, n).tensors(dtype, "contiguous")
         tensors = [pt.Tensor(x, case.differentiable and x.dtype.is_floating_point) for x in tensors]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pelton as pt
-from conformance.harness import Case, Data, Trial
+from conformance.harness import Case, Data, Trial, is_supported
 from conformance.table import CASES
 from pelton import _core
 
@@ -24,7 +24,7 @@ def main_dtype(case):
 
 @every_case
 def test_dtypes(run, case):
-    for dtype in case.dtypes:
+    for dtype in filter(is_supported, case.dtypes):
         Trial(run, case, dtype, USUAL_SIZE).check()
 
 
@@ -44,8 +44,9 @@ def test_layouts(run, case):
 @pytest.mark.parametrize(
     "case", [case for case in CASES if case.differentiable and pt.float64 in case.dtypes], ids=lambda case: case.name
 )
-def test_second_derivatives(run, case):
-    Trial(run, case, pt.float64, max(7, case.sizes.start)).check(order=2)
+@pytest.mark.parametrize("dtype", [pt.float64], ids=["float64"])
+def test_second_derivatives(run, case, dtype):
+    Trial(run, case, dtype, max(7, case.sizes.start)).check(order=2)
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,22 @@ use pelton_ir::{Graph, NodeKind, Result};
 use crate::Rewriter;
 
 pub fn remove_dead_code(graph: &Graph) -> Result<Graph> {
+    let live = live_nodes(graph);
+    if live.len() == graph.nodes().len() {
+        return Ok(graph.clone());
+    }
+    let mut rewriter = Rewriter::new(graph);
+    live.into_iter().try_for_each(|position| rewriter.copy(&graph.nodes()[position]))?;
+    Ok(rewriter.finish())
+}
+
+/// Their positions, in order.
+pub(crate) fn live_nodes(graph: &Graph) -> Vec<usize> {
     let mut is_read = vec![false; graph.value_count()];
     graph.outputs().iter().for_each(|output| is_read[output.index()] = true);
     let measures = graph.nodes().iter().any(|node| matches!(node.kind, NodeKind::Measure(_)));
     let (mut live, mut symbols) = (Vec::with_capacity(graph.nodes().len()), BTreeSet::new());
-    for node in graph.nodes().iter().rev() {
+    for (position, node) in graph.nodes().iter().enumerate().rev() {
         let is_live = match &node.kind {
             NodeKind::Measure(symbol) => symbols.contains(symbol),
             kind => node.outputs.iter().any(|output| is_read[output.index()]) || kind.has_effects(),
@@ -26,12 +37,8 @@ pub fn remove_dead_code(graph: &Graph) -> Result<Graph> {
             });
             symbols.extend(node.kind.regions().flat_map(|region| region.free_symbols()));
         }
-        live.push(node);
+        live.push(position);
     }
-    if live.len() == graph.nodes().len() {
-        return Ok(graph.clone());
-    }
-    let mut rewriter = Rewriter::new(graph);
-    live.into_iter().rev().try_for_each(|node| rewriter.copy(node))?;
-    Ok(rewriter.finish())
+    live.reverse();
+    live
 }

@@ -1,6 +1,6 @@
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use pelton_device::{Buffer, Device, Input, Program, Provider};
+use pelton_device::{Buffer, Device, DeviceHandle, Input, Program, Provider, register};
 use pelton_ir::{Error, ErrorKind, Graph, Op, Outputs, Result, TensorType, few};
 use pelton_kernels::isa::Isa;
 
@@ -16,6 +16,19 @@ pub fn instruction_set() -> Result<&'static str> {
 /// The names of those that this processor runs.
 pub fn instruction_sets() -> Vec<&'static str> {
     Isa::available().map(Isa::name).collect()
+}
+
+/// `cpu:0`
+pub fn host() -> Result<&'static DeviceHandle> {
+    static HOST: OnceLock<Result<DeviceHandle>> = OnceLock::new();
+    HOST.get_or_init(|| Ok(register(&CpuProvider::new()?).remove(0))).as_ref().map_err(Clone::clone)
+}
+
+/// Where the values from outside arrive. See [`DeviceHandle::as_anywhere`].
+#[inline]
+pub fn anywhere() -> Result<&'static DeviceHandle> {
+    static ANYWHERE: OnceLock<Result<DeviceHandle>> = OnceLock::new();
+    ANYWHERE.get_or_init(|| Ok(host()?.as_anywhere())).as_ref().map_err(Clone::clone)
 }
 
 pub struct CpuProvider(());
@@ -39,6 +52,10 @@ impl Provider for CpuProvider {
 pub(crate) struct Cpu;
 
 impl Device for Cpu {
+    fn is_host(&self) -> bool {
+        true
+    }
+
     fn upload(&self, ty: &TensorType, bytes: &[u8]) -> Result<Arc<dyn Buffer>> {
         Ok(Arc::new(ops::creation::from_bytes(ty, bytes)?))
     }
@@ -49,8 +66,8 @@ impl Device for Cpu {
         Ok(())
     }
 
-    fn supports(&self, _: &Op, _: &[&TensorType]) -> bool {
-        true
+    fn supports(&self, _: &Graph) -> Result<bool> {
+        Ok(true)
     }
 
     fn compile(&self, graph: Arc<Graph>) -> Result<Arc<dyn Program>> {

@@ -13,5 +13,5 @@ mod packings;
 mod program;
 mod view;
 
-pub use device::{CpuProvider, instruction_set, instruction_sets};
+pub use device::{CpuProvider, anywhere, host, instruction_set, instruction_sets};
 pub use view::{map_file, share};

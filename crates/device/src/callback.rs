@@ -8,8 +8,9 @@ use crate::{Host, Value};
 
 thread_local!(static IS_RUNNING: Cell<bool> = const { Cell::new(false) });
 
+/// Whether this thread is inside a host callback.
 #[inline]
-pub(crate) fn is_running() -> bool {
+pub fn is_running() -> bool {
     IS_RUNNING.get()
 }
 

@@ -6,7 +6,7 @@ use pelton_ir::{CallSite, Few, Op, Outputs, Result, TensorType, few, map_outputs
 
 use crate::array::{Failure, Outcome};
 use crate::schedule::{INLINE_OPERATION_NANOSECONDS, call_site, guarded, is_blocking, runs_inline, submit};
-use crate::{Array, Buffer, DeviceHandle, Event, Input, Load, Ticket};
+use crate::{Array, BoundProgram, Buffer, DeviceHandle, Event, Input, Load, Ticket};
 
 /// From here on, running out of memory is likely enough to be worth a call site.
 const LARGE_RESULT_BYTES: usize = 64 << 20;
@@ -19,7 +19,7 @@ type Operands = Few<Arc<Array>>;
 pub fn run_short(device: &DeviceHandle, op: &Op, operands: &[&Arc<Array>]) -> Result<Option<Arc<Array>>> {
     few!(let lent = operands.iter().map_while(|operand| operand.buffer().map(Input::lent)));
     few!(let types = operands.iter().map(|operand| operand.ty()));
-    if lent.len() < operands.len() {
+    if lent.len() < operands.len() || !device.is_host() {
         return Ok(None);
     }
     let mut results = Outputs::new();
@@ -27,7 +27,7 @@ pub fn run_short(device: &DeviceHandle, op: &Op, operands: &[&Arc<Array>]) -> Re
     if results.len() != 1 || !is_short(load(op, operands.first().copied(), &types, &results)) {
         return Ok(None);
     }
-    let outcome = match compute(device, op, &lent, &[&results[0]], site(op, &results)) {
+    let outcome = match compute(device, op, site(op, &results), || device.execute(op, &lent, &[&results[0]])) {
         Ok(ref mut buffers) => Ok(buffers.pop().expect("a device gives a buffer for each result")),
         Err(failure) => Err(failure),
     };
@@ -43,24 +43,32 @@ pub struct Launch<'a> {
     op: &'a Op,
     operands: Operands,
     results: Outputs<TensorType>,
+    program: Option<Arc<dyn BoundProgram>>,
 }
 
 impl<'a> Launch<'a> {
     #[inline]
     pub fn new(device: &'a DeviceHandle, op: &'a Op, operands: &[&Arc<Array>]) -> Result<Self> {
         few!(let types = operands.iter().map(|operand| operand.ty()));
-        Ok(Self { device, op, results: op.infer(&types)?, operands: operands.iter().copied().cloned().collect() })
+        let (results, operands) = (op.infer(&types)?, operands.iter().copied().cloned().collect());
+        Ok(Self { device, op, results, operands, program: None })
+    }
+
+    /// Runs it as this program, which is how any device but the host gets an operation.
+    #[must_use]
+    pub fn through(self, program: Arc<dyn BoundProgram>) -> Self {
+        Self { program: Some(program), ..self }
     }
 
     /// A failure while it runs goes into the results, wherever it runs, so that programs behave alike at any size.
     pub fn start(self) -> Result<Outputs<Arc<Array>>> {
         let (load, site) = (self.load(), site(self.op, &self.results));
-        if !runs_inline(is_short(load), &self.operands)? {
+        if !self.runs_inline(load)? {
             let ticket = self.device.stream().ticket()?;
             return self.start_with(ticket, load, site, 0, |_| {});
         }
-        let Self { device, op, operands, results } = self;
-        let outcomes = execute(device, op, operands, &results.iter().collect::<Outputs<_>>(), site, 0);
+        let Self { device, op, operands, results, program } = self;
+        let outcomes = execute(device, op, program, operands, &results.iter().collect::<Outputs<_>>(), site, 0);
         let array = |(ty, outcome)| Array::new(ty, device.clone(), Event::ready(outcome));
         let outputs: Outputs<_> = results.into_iter().zip(outcomes).map(array).collect();
         settle(&outputs[0], None).map(|()| outputs)
@@ -83,8 +91,8 @@ impl<'a> Launch<'a> {
         kept: usize,
         install: impl FnOnce(&[Arc<Array>]),
     ) -> Result<Outputs<Arc<Array>>> {
-        let inline = runs_inline(is_short(load), &self.operands)?;
-        let Self { device, op, operands, results } = self;
+        let inline = self.runs_inline(load)?;
+        let Self { device, op, operands, results, program } = self;
         // Held here until the work is done, so that the owner of shared memory is released on this thread.
         let shared: Operands = operands.iter().filter(|operand| operand.is_shared()).cloned().collect();
         let outputs: Outputs<_> =
@@ -92,7 +100,7 @@ impl<'a> Launch<'a> {
         let (stream_of, device, op, targets) = (device, device.clone(), op.clone(), outputs.clone());
         let work = move || {
             let types: Outputs<_> = targets.iter().map(|target| target.ty()).collect();
-            let outcomes = execute(&device, &op, operands, &types, site, kept);
+            let outcomes = execute(&device, &op, program, operands, &types, site, kept);
             targets.iter().zip(outcomes).for_each(|(target, outcome)| target.outcome.complete(outcome));
         };
         submit(ticket, inline, load, || install(&outputs), work)?;
@@ -100,6 +108,10 @@ impl<'a> Launch<'a> {
             outputs[0].outcome.wait()?;
         }
         settle(&outputs[0], (kept > 0).then_some(stream_of)).map(|()| outputs)
+    }
+
+    fn runs_inline(&self, load: Load) -> Result<bool> {
+        runs_inline(is_short(load) && self.program.is_none(), &self.operands)
     }
 
     fn load(&self) -> Load {
@@ -142,17 +154,24 @@ fn settle(output: &Array, kept_on: Option<&DeviceHandle>) -> Result<()> {
 fn compute(
     device: &DeviceHandle,
     op: &Op,
-    inputs: &[Input<'_>],
-    results: &[&TensorType],
     site: Option<CallSite>,
+    work: impl FnOnce() -> Result<Outputs<Arc<dyn Buffer>>>,
 ) -> Result<Outputs<Arc<dyn Buffer>>, Arc<Failure>> {
-    guarded(|| device.execute(op, inputs, results))
-        .map_err(|error| device.stream().fail(error.within(op.name()).called_at(site)))
+    guarded(work).map_err(|error| device.stream().fail(error.once_within(op.name()).called_at(site)))
+}
+
+fn run_as(program: &dyn BoundProgram, inputs: &mut [Arc<dyn Buffer>]) -> Result<Outputs<Arc<dyn Buffer>>> {
+    let outputs = program.run(inputs, &())?;
+    if is_blocking() {
+        program.finish()?;
+    }
+    Ok(outputs.into_iter().map(|output| output.buffer).collect())
 }
 
 fn execute(
     device: &DeviceHandle,
     op: &Op,
+    program: Option<Arc<dyn BoundProgram>>,
     operands: Operands,
     results: &[&TensorType],
     site: Option<CallSite>,
@@ -169,7 +188,10 @@ fn execute(
     }
     let outcome = match poison {
         Some(inherited) => Err(inherited),
-        None => compute(device, op, &Input::offered(&mut buffers), results, site),
+        None => compute(device, op, site, || match program {
+            Some(program) => run_as(&*program, &mut buffers),
+            None => device.execute(op, &Input::offered(&mut buffers), results),
+        }),
     };
     let failure = match outcome {
         Ok(outputs) => return map_outputs(outputs, Ok),

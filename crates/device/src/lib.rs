@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+pub mod transfer;
+
 mod array;
 mod callback;
 mod event;
@@ -14,6 +16,7 @@ mod schedule;
 mod stream;
 
 pub use array::Array;
+pub use callback::is_running as is_in_callback;
 pub use event::Event;
 pub use launch::{Launch, run_short};
 pub use load::Load;

@@ -3,7 +3,9 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use pelton_ir::{Bindings, Few, Graph, Op, Outputs, Result, TensorType, bail};
+use pelton_ir::{Bindings, Few, Graph, Op, Outputs, Result, TensorType, bail, ensure};
+
+use crate::Stream;
 
 pub trait Provider: Send + Sync {
     /// The part of a device's name before the colon.
@@ -12,23 +14,52 @@ pub trait Provider: Send + Sync {
     fn devices(&self) -> Vec<Arc<dyn Device>>;
 }
 
-/// Its methods block until they are done: a [`Stream`](crate::Stream) makes them asynchronous.
+/// Its methods may block: a [`Stream`] makes them asynchronous.
 pub trait Device: Send + Sync {
+    /// Whether it is the processor that Pelton runs on. Such devices read each other's buffers, last as long as the
+    /// process, and do short work on the caller's thread.
+    fn is_host(&self) -> bool {
+        false
+    }
+
+    /// Devices of several providers that are one piece of hardware share their stream, and their buffers.
+    fn stream(&self) -> Arc<Stream> {
+        Arc::default()
+    }
+
+    /// Says why the device cannot be used any more, if so.
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// `bytes` holds the elements in row-major order.
     fn upload(&self, ty: &TensorType, bytes: &[u8]) -> Result<Arc<dyn Buffer>>;
 
     /// The inverse of `upload`.
     fn download(&self, buffer: &dyn Buffer, bytes: &mut [u8]) -> Result<()>;
 
-    /// Whether this device can run the operation, by a kernel or by its decomposition.
-    fn supports(&self, op: &Op, inputs: &[&TensorType]) -> bool;
+    /// Whether it can compile the only node of this graph.
+    fn supports(&self, node: &Graph) -> Result<bool>;
 
+    /// The graph holds only supported nodes.
     fn compile(&self, graph: Arc<Graph>) -> Result<Arc<dyn Program>>;
 
-    /// Runs one operation, which has passed its shape rule with `results`: a one-node graph, without the graph.
+    /// Runs one operation, which has passed its shape rule with `results`: a one-node graph, without the graph. Any
+    /// device but the host is asked only for [`Op::After`], whose later operands may be on other devices.
     ///
     /// The memory of a gift may be reused for a result. If the call fails, every operand must be as it was.
-    fn execute(&self, op: &Op, operands: &[Input<'_>], results: &[&TensorType]) -> Result<Outputs<Arc<dyn Buffer>>>;
+    fn execute(&self, op: &Op, operands: &[Input<'_>], _results: &[&TensorType]) -> Result<Outputs<Arc<dyn Buffer>>> {
+        ensure!(matches!(op, Op::After), Unsupported, "this device runs only programs");
+        Ok(Outputs::from_buf([operands[0].buffer().clone()]))
+    }
+
+    /// Waits for the work that went on after its run had returned.
+    fn finish(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Gives back the memory that the device keeps for reuse.
+    fn empty_cache(&self) {}
 }
 
 /// An operand of [`Device::execute`].
@@ -71,6 +102,11 @@ pub trait Buffer: Any + Send + Sync {
         false
     }
 
+    /// Whether the device has written all of it. Later work on the device need not ask.
+    fn is_complete(&self) -> bool {
+        true
+    }
+
     /// Whether reshaping it surely moves no element.
     fn is_row_major(&self) -> bool {
         true
@@ -98,12 +134,22 @@ pub trait BoundProgram: Send + Sync {
     /// A rough duration, or `usize::MAX` if it has loops or callbacks.
     fn nanoseconds(&self) -> usize;
 
+    /// Does the slow part of compiling now, which the first run would otherwise do.
+    fn prepare(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Waits as [`Device::finish`] does, for the devices that it runs on.
+    fn finish(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// The inputs have the graph's types. As for [`Device::execute`], one that nobody else holds is a gift, but no gift
     /// is overwritten until the last node that can fail on values, or call the host, has run.
     fn run(&self, inputs: &mut [Arc<dyn Buffer>], host: &dyn Host) -> Result<Vec<Value>>;
 }
 
-/// Answers a graph's callbacks, with results of the declared types.
+/// Answers a graph's callbacks, with results of the declared types. All these values are in the host's memory.
 pub trait Host: Sync {
     fn call(&self, function: usize, arguments: Vec<Value>, results: &[TensorType]) -> Result<Vec<Value>>;
 

@@ -17,6 +17,8 @@ pub struct Run<'a> {
     pub operands: Vec<Arc<Array>>,
     /// None for a result whose size depends on data. The call waits for such a one.
     pub results: &'a [Option<TensorType>],
+    /// For each result, the device that the program leaves it on.
+    pub places: &'a [DeviceHandle],
     /// For each result, the operand of the same type that stands in for it if the run fails.
     pub fallbacks: Vec<Option<usize>>,
 }
@@ -42,7 +44,7 @@ impl Run<'_> {
         ticket: Ticket,
         install: impl FnOnce(&[Option<Arc<Array>>]),
     ) -> Result<(Vec<Arc<Array>>, Token)> {
-        let Self { device, program, host, operands, results, fallbacks } = self;
+        let Self { device, program, host, operands, results, places, fallbacks } = self;
         let bytes = operands.iter().map(|operand| operand.ty()).chain(results.iter().flatten());
         let bytes = bytes.fold(0usize, |sum, ty| sum.saturating_add(ty.known_bytes()));
         // A program of unknown length must not fill the queue by itself: its caller may be what it waits for.
@@ -50,8 +52,10 @@ impl Run<'_> {
         let inline = runs_inline(nanoseconds <= INLINE_PROGRAM_NANOSECONDS, &operands)?;
         let load = Load { nanoseconds: if nanoseconds == usize::MAX { 0 } else { nanoseconds }, bytes };
         let shared: Vec<_> = operands.iter().filter(|operand| operand.is_shared()).cloned().collect();
-        let pending = |ty: &TensorType| Array::new(ty.clone(), device.clone(), Event::pending());
-        let outputs: Vec<_> = results.iter().map(|ty| ty.as_ref().map(pending)).collect();
+        let pending = |(ty, place): (&Option<TensorType>, &DeviceHandle)| {
+            Some(Array::new(ty.clone()?, place.clone(), Event::pending()))
+        };
+        let outputs: Vec<_> = results.iter().zip(places).map(pending).collect();
         let (token, measured) = (Token(Arc::new(Event::pending())), Arc::new(Event::pending()));
 
         let (on, targets, end, late) = (device.clone(), outputs.clone(), token.clone(), measured.clone());
@@ -77,6 +81,10 @@ impl Run<'_> {
             }
             drop(inputs);
             late.complete(sized_by_data);
+            let finished = || guarded(|| program.finish()).map_err(|error| on.stream().fail(error));
+            let status = status.and_then(|()| finished());
+            // Whoever has waited for the token may count on the run holding nothing.
+            drop((program, on, late));
             end.0.complete(status);
         };
         submit(ticket, inline, load, || install(&outputs), work)?;
@@ -87,8 +95,10 @@ impl Run<'_> {
             token.0.wait()?;
         }
         let mut late = measured.get().into_iter().flatten().cloned();
-        let mut next_late = || late.next().map(|Value { ty, buffer }| Array::ready(ty, device.clone(), buffer));
-        Ok((outputs.into_iter().filter_map(|output| output.or_else(&mut next_late)).collect(), token))
+        let or_late = |(output, place): (Option<_>, &DeviceHandle)| {
+            output.or_else(|| late.next().map(|Value { ty, buffer }| Array::ready(ty, place.clone(), buffer)))
+        };
+        Ok((outputs.into_iter().zip(places).filter_map(or_late).collect(), token))
     }
 }
 

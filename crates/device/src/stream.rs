@@ -8,6 +8,7 @@ use pelton_runtime::fork::{Pass, ProcessLocal};
 use pelton_runtime::sync::{become_worker, lock, wait_until};
 
 use crate::array::Failure;
+use crate::schedule::guarded;
 use crate::{Event, Load, callback};
 
 const MOST_TASKS: usize = 4096;
@@ -75,14 +76,22 @@ impl Stream {
     /// Waits for the work queued so far, and gives the first failure that nobody has seen.
     pub fn sync(&self) -> Result<()> {
         let state = &self.queue.get().state;
-        if lock(state).unfinished > 0 && !callback::is_running() {
-            let reached = Arc::new(Event::pending());
-            let signal = reached.clone();
-            self.ticket()?.started()?.submit(Load::default(), move || signal.complete(()));
-            reached.wait()?;
+        if lock(state).unfinished > 0 {
+            self.run(|| Ok(()))?;
         }
         let failures = std::mem::take(&mut lock(state).failures);
         failures.iter().find(|failure| !failure.is_reported()).map_or(Ok(()), |failure| Err(failure.report()))
+    }
+
+    /// Does slow work on the stream's thread after what is queued, so that its caller's wait can be interrupted.
+    pub fn run(&self, work: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
+        if callback::is_running() {
+            return work();
+        }
+        let outcome = Arc::new(Event::pending());
+        let signal = outcome.clone();
+        self.ticket()?.started()?.submit(Load::default(), move || signal.complete(guarded(work)));
+        outcome.wait()?.clone()
     }
 
     /// Makes a failure that the next sync raises, unless the user has seen it by then.

@@ -59,6 +59,13 @@ impl Error {
         self
     }
 
+    /// The same, unless the name is there already.
+    #[must_use]
+    pub fn once_within(self, operation: &str) -> Self {
+        let is_named = self.0.message.strip_prefix(operation).is_some_and(|rest| rest.starts_with(": "));
+        if is_named { self } else { self.within(operation) }
+    }
+
     #[must_use]
     pub fn called_at(mut self, site: Option<CallSite>) -> Self {
         self.0.site = self.0.site.take().or(site);

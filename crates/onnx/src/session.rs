@@ -7,12 +7,13 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use pelton_device::{Host, Stream};
-use pelton_ir::{Bindings, DType, Result, Size, TensorType, ensure, error};
+use pelton_device::{DeviceHandle, Host, Stream};
+use pelton_ir::{DType, Result, Size, TensorType, ensure, error};
 use pelton_runtime::sync::lock;
 use pelton_tensor::executable::{Call, Executable};
 use pelton_tensor::mode::Mode;
-use pelton_tensor::{Handle, Tensor, trace};
+use pelton_tensor::placement::{Fallback, Report};
+use pelton_tensor::{Handle, Tensor, host, trace};
 
 use crate::graph::{Dimension, Driver, Model, walk};
 use crate::value::{Element, Value};
@@ -118,6 +119,8 @@ pub struct Options {
     pub compiles: bool,
     /// Of a compiled run.
     pub most_threads: usize,
+    /// In order of priority. Inputs and outputs are on the host, whatever these are.
+    pub devices: Vec<DeviceHandle>,
 }
 
 pub struct Session {
@@ -127,13 +130,31 @@ pub struct Session {
     plans: Mutex<Vec<Arc<Plan>>>,
     compilations: AtomicUsize,
     last_obstacle: Mutex<Option<String>>,
+    last_fallback: Mutex<Option<Arc<Fallback>>>,
 }
 
 impl Session {
     pub fn new(model: Arc<Model>, options: Options) -> Result<Self> {
         model.check_runnable()?;
-        let (plans, compilations, last_obstacle) = Default::default();
-        Ok(Self { model, options, plans, compilations, last_obstacle })
+        let (plans, compilations, last_obstacle, last_fallback) = Default::default();
+        Ok(Self { model, options, plans, compilations, last_obstacle, last_fallback })
+    }
+
+    /// The first choice, unless that is the host, which needs no other.
+    fn device(&self) -> Option<&DeviceHandle> {
+        self.options.devices.first().filter(|first| !first.is_host())
+    }
+
+    fn latest_program(&self) -> Option<Arc<Program>> {
+        lock(&self.plans).iter().find_map(|plan| plan.program.clone().ok())
+    }
+
+    /// Where the operations of the latest run went.
+    pub fn placement(&self) -> Result<Report> {
+        if let Some(fallback) = &*lock(&self.last_fallback) {
+            return Ok(fallback.report());
+        }
+        self.latest_program().map_or_else(|| Ok(Report::new()), |program| program.executable.placement())
     }
 
     /// How often it has traced the model.
@@ -148,8 +169,7 @@ impl Session {
 
     /// The latest program, as text.
     pub fn text(&self, optimized: bool) -> Result<Option<String>> {
-        let plans = lock(&self.plans).clone();
-        plans.iter().find_map(|plan| plan.program.as_ref().ok()).map(|it| it.executable.text(optimized)).transpose()
+        self.latest_program().map(|program| program.executable.text(optimized)).transpose()
     }
 
     /// `feed` has an entry for each of the model's inputs. It returns when the outputs are ready.
@@ -161,6 +181,10 @@ impl Session {
         );
         self.model.check_feed(&feed)?;
         let _mode = Mode { grad: false, autocast: None }.enter();
+        let _fallback = self.device().map(|_| {
+            let fallback = Fallback::new(self.options.devices[1..].to_vec());
+            lock(&self.last_fallback).insert(fallback).clone().enter()
+        });
         let run = Arc::new(Run {
             stop: stop.clone(),
             is_abandoned: AtomicBool::new(false),
@@ -182,13 +206,18 @@ impl Session {
         // If the inputs are at fault, this fails too, and names the node.
         *lock(&self.last_obstacle) = Some(obstacle.to_string());
         let has_empty = feed.iter().flatten().any(|value| value.shape().is_ok_and(|shape| shape.contains(&Size::ZERO)));
+        let moved = |value: Value| match self.device() {
+            Some(device) => value.map_tensors(&mut |x| x.to_device(device)),
+            None => Ok(value),
+        };
+        let feed = feed.into_iter().map(|value| value.map(moved).transpose()).collect::<Result<_>>()?;
         let outputs = walk(&self.model, self.constants(), feed, &*run)?;
         // Only ordinary inputs on which the graph works show that no trace of it can be made.
         if let Some(forms) = untraceable.filter(|_| !has_empty) {
             self.remember(Plan { forms, program: Err(obstacle) });
         }
         // One that is a view of an input would change with the caller's array.
-        outputs.iter().map(|output| output.map_tensors(&mut |x| x.unshared())).collect()
+        outputs.iter().map(|output| output.map_tensors(&mut |x| x.on_host()?.unshared())).collect()
     }
 
     fn remember(&self, plan: Plan) {
@@ -219,7 +248,7 @@ impl Session {
         for plan in known.iter().filter(|plan| plan.forms == forms) {
             match &plan.program {
                 Ok(program) => {
-                    if let Some(outputs) = program.run(&arguments, run)? {
+                    if let Some(outputs) = program.run(&arguments, self.device(), run)? {
                         return Ok(outputs);
                     }
                 }
@@ -231,7 +260,9 @@ impl Session {
         self.compilations.fetch_add(1, Relaxed);
         let program = Arc::new(self.compile(feed, &forms, run).inspect_err(|_| *untraceable = Some(forms.clone()))?);
         self.remember(Plan { forms, program: Ok(program.clone()) });
-        program.run(&arguments, run)?.ok_or_else(|| error!(Runtime, "the program does not suit its own example"))
+        program
+            .run(&arguments, self.device(), run)?
+            .ok_or_else(|| error!(Runtime, "the program does not suit its own example"))
     }
 
     fn compile(&self, feed: &[Option<Value>], forms: &[Form], run: &Run) -> Result<Program> {
@@ -287,13 +318,12 @@ fn size_names(
 
 impl Program {
     /// None if it was traced for other sizes.
-    fn run(&self, arguments: &[Handle], run: &Arc<Run>) -> Result<Option<Vec<Value>>> {
+    fn run(&self, arguments: &[Handle], device: Option<&DeviceHandle>, run: &Arc<Run>) -> Result<Option<Vec<Value>>> {
         let handles: Vec<_> = arguments.iter().chain(&self.hidden).cloned().collect();
-        let call =
-            Call { handles: &handles, integers: Bindings::new(), host: run.clone(), follows_tape: false, rerun: None };
+        let call = Call { host: run.clone(), device, deliver_to: Some(host()?), ..Call::new(&handles) };
         // Each caller has a stream of its own, so that no run waits behind another thread's.
         thread_local!(static STREAM: Stream = Stream::default());
-        let Ok((results, token)) = STREAM.with(|stream| self.executable.call_on(stream, call))? else {
+        let Ok((results, token)) = STREAM.with(|stream| self.executable.call_on(Some(stream), call))? else {
             return Ok(None);
         };
         token.wait()?;

@@ -32,7 +32,7 @@ fn as_array(object: &Object<'_>, dtype: Option<DType>) -> Result<Tensor> {
     static AS_ARRAY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let py = object.py();
     let dtype = dtype.map(|dtype| PyDType::of(py, dtype)).transpose()?;
-    Ok(AS_ARRAY.import(py, "pelton", "asarray")?.call1((object, dtype))?.extract::<TensorArg>()?.0)
+    Ok(AS_ARRAY.import(py, "pelton._array.creation", "as_operand")?.call1((object, dtype))?.extract::<TensorArg>()?.0)
 }
 
 /// A Python or NumPy number.

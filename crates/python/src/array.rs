@@ -1,6 +1,6 @@
 //! The operations behind the array namespace.
 
-use pelton_ir::{Axes, BinaryOp, Combine, CompareOp, DType, Distribution, Extreme, Reduction, UnaryOp};
+use pelton_ir::{Axes, BinaryOp, Combine, CompareOp, DType, Distribution, Extreme, Op, Reduction, UnaryOp};
 use pelton_tensor::ops::{self, PadMode};
 use pelton_tensor::{Tensor, random};
 use pyo3::prelude::*;
@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use crate::arguments::{
     DTypeArg, Flag, Int, Ints, NumberArg, Object, ShapeArg, SizeArg, TensorArg, operand, operands, tensors,
 };
+use crate::device::PyDevice;
 use crate::dtype::PyDType;
 use crate::error::{Result, raise};
 use crate::tensor::{PyTensor, wrap};
@@ -30,8 +31,9 @@ fn named<T: Copy>(all: &[T], name_of: impl Fn(T) -> &'static str, name: &str) ->
 }
 
 #[pyfunction]
-fn full(shape: ShapeArg, value: NumberArg, dtype: DTypeArg) -> Result<PyTensor> {
-    wrap(Tensor::full(shape.with_dtype(*dtype), value.0))
+#[pyo3(signature = (shape, value, dtype, device = None))]
+fn full(shape: ShapeArg, value: NumberArg, dtype: DTypeArg, device: Option<&PyDevice>) -> Result<PyTensor> {
+    wrap(Tensor::made_on(PyDevice::or_anywhere(device)?, &Op::Full { value: value.0, ty: shape.with_dtype(*dtype) }))
 }
 
 #[pyfunction]
@@ -40,18 +42,20 @@ fn arange(count: SizeArg) -> Result<PyTensor> {
 }
 
 #[pyfunction]
-fn uniform(shape: ShapeArg, dtype: DTypeArg) -> Result<PyTensor> {
-    wrap(random::draw(Distribution::Uniform, shape.with_dtype(*dtype)))
+#[pyo3(signature = (shape, dtype, device = None))]
+fn uniform(shape: ShapeArg, dtype: DTypeArg, device: Option<&PyDevice>) -> Result<PyTensor> {
+    wrap(random::draw(Distribution::Uniform, shape.with_dtype(*dtype), PyDevice::or_anywhere(device)?))
 }
 
 #[pyfunction]
-fn normal(shape: ShapeArg, dtype: DTypeArg) -> Result<PyTensor> {
-    wrap(random::draw(Distribution::Normal, shape.with_dtype(*dtype)))
+#[pyo3(signature = (shape, dtype, device = None))]
+fn normal(shape: ShapeArg, dtype: DTypeArg, device: Option<&PyDevice>) -> Result<PyTensor> {
+    wrap(random::draw(Distribution::Normal, shape.with_dtype(*dtype), PyDevice::or_anywhere(device)?))
 }
 
 #[pyfunction]
-fn integers(shape: ShapeArg, low: Int, high: Int) -> Result<PyTensor> {
-    wrap(random::draw(Distribution::Integer { low: *low, high: *high }, shape.with_dtype(DType::I64)))
+fn integers(shape: ShapeArg, low: Int, high: Int, device: &PyDevice) -> Result<PyTensor> {
+    wrap(random::draw(Distribution::Integer { low: *low, high: *high }, shape.with_dtype(DType::I64), &device.0))
 }
 
 #[pyfunction]

@@ -4,7 +4,7 @@
 
 use pelton_device::Array;
 use pelton_ir::{DType, Shape, Size, TensorType};
-use pelton_tensor::{Tensor, default_device, trace};
+use pelton_tensor::{Tensor, anywhere, trace};
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -53,7 +53,7 @@ fn from_numpy(array: &Object<'_>, dtype: DTypeArg, share: bool) -> Result<PyTens
     };
     // SAFETY: the strides are the buffer's own and aligned, and holding the buffer keeps its memory in place.
     let shared = unsafe { pelton_cpu::share(start, &ty, &strides, Box::new(buffer)) };
-    wrap(Ok(Array::ready(ty, default_device()?.clone(), shared).into()))
+    wrap(Ok(Array::ready(ty, anywhere()?.clone(), shared).into()))
 }
 
 /// The elements' own bytes, in row-major order.
@@ -69,7 +69,7 @@ fn to_bytes<'py>(py: Python<'py>, x: TensorArg) -> Result<Object<'py>> {
 #[pyfunction]
 fn read_into(x: TensorArg, target: &Object<'_>) -> Result<()> {
     // Shared memory could be the target's own.
-    let (x, buffer) = (trace::outside(|| x.unshared())?, PyUntypedBuffer::get(target)?);
+    let (x, buffer) = (trace::outside(|| x.on_host()?.unshared())?, PyUntypedBuffer::get(target)?);
     x.wait()?;
     if buffer.readonly() || !buffer.is_c_contiguous() {
         raise!(Value, "a tensor can be read only into a writable, C-contiguous buffer");
@@ -83,7 +83,7 @@ fn read_into(x: TensorArg, target: &Object<'_>) -> Result<()> {
 
 pub fn to_numpy<'py>(py: Python<'py>, x: &Tensor) -> Result<Object<'py>> {
     x.wait()?;
-    let x = trace::outside(|| x.detach().astype(if x.dtype() == DType::BF16 { DType::F32 } else { x.dtype() }))?;
+    let x = trace::outside(|| x.on_host()?.astype(if x.dtype() == DType::BF16 { DType::F32 } else { x.dtype() }))?;
     let (dtype, shape) = (x.dtype(), x.shape().iter().map(Size::known).collect::<pelton_ir::Result<Vec<_>>>()?);
     Ok(to_bytes(py, TensorArg(x))?.call_method1("view", (dtype.name(),))?.call_method1("reshape", (shape,))?)
 }

@@ -7,12 +7,14 @@ use pelton_device::{Array, Host, Token, Value};
 use pelton_ir::{Error, Symbol, TensorType, ensure};
 use pelton_runtime::fork;
 use pelton_tensor::executable::{Call, Executable, Mismatch};
-use pelton_tensor::{Handle, default_device};
+use pelton_tensor::placement::Report;
+use pelton_tensor::{Handle, anywhere};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::arguments::tensors;
 use crate::autograd::same;
+use crate::device::PyDevice;
 use crate::dtype::PyDType;
 use crate::error::{Raised, Result, call_back};
 use crate::tensor::PyTensor;
@@ -76,7 +78,7 @@ struct PyHost(Py<PyAny>);
 impl Host for PyHost {
     fn call(&self, function: usize, arguments: Vec<Value>, results: &[TensorType]) -> pelton_ir::Result<Vec<Value>> {
         ensure!(!IS_EXITING.load(SeqCst), Runtime, "a host callback cannot run while Python is exiting");
-        let device = default_device()?;
+        let device = anywhere()?;
         let tensor = |Value { ty, buffer }| same(Array::ready(ty, device.clone(), buffer).into());
         let answers = call_back(|py| {
             let describe = |ty: &TensorType| {
@@ -110,7 +112,7 @@ fn handles(tensors: &[Bound<'_, PyTensor>]) -> Vec<Handle> {
 
 fn plain_call(handles: &[Handle], integers: Integers, follows_tape: bool) -> Call<'_> {
     let integers = integers.into_iter().map(|(name, value)| (Symbol::new(&name), value)).collect();
-    Call { handles, integers, host: Arc::new(()), follows_tape, rerun: None }
+    Call { integers, follows_tape, ..Call::new(handles) }
 }
 
 #[pymethods]
@@ -120,7 +122,7 @@ impl PyExecutable {
         Ok(self.0.check(&plain_call(&handles(&tensors), integers, true))?.err().map(PyMismatch))
     }
 
-    #[pyo3(signature = (tensors, integers, follows_tape, host, rerun, /))]
+    #[pyo3(signature = (tensors, integers, follows_tape, host, rerun, device, /))]
     fn call(
         &self,
         tensors: Vec<Bound<'_, PyTensor>>,
@@ -128,9 +130,11 @@ impl PyExecutable {
         follows_tape: bool,
         host: Option<Py<PyAny>>,
         rerun: Option<Py<PyAny>>,
+        device: Option<&PyDevice>,
     ) -> Result<Outcome> {
         let handles = handles(&tensors);
         let mut call = plain_call(&handles, integers, follows_tape);
+        call.device = device.map(|device| &device.0);
         if let Some(host) = host {
             call.host = Arc::new(PyHost(host));
         }
@@ -146,6 +150,16 @@ impl PyExecutable {
     #[pyo3(signature = (optimized, /))]
     fn text(&self, optimized: bool) -> Result<String> {
         Ok(self.0.text(optimized)?)
+    }
+
+    #[getter]
+    fn device(&self) -> Result<PyDevice> {
+        PyDevice::of(self.0.device())
+    }
+
+    #[getter]
+    fn placement(&self) -> Result<Report> {
+        Ok(self.0.placement()?)
     }
 
     #[getter]

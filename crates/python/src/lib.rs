@@ -5,12 +5,14 @@
 mod arguments;
 mod array;
 mod autograd;
+mod device;
 mod dtype;
 mod error;
 mod exchange;
 mod executable;
 mod nn;
 mod onnx;
+mod plugin;
 mod process;
 mod symbolic;
 mod tensor;
@@ -26,6 +28,8 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<tensor::PyTensor>()?;
     process::register(module)?;
     dtype::register(module)?;
+    device::register(module)?;
+    plugin::register(module)?;
     exchange::register(module)?;
     array::register(module)?;
     nn::register(module)?;

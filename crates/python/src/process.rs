@@ -13,15 +13,15 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyString;
 
 use crate::arguments::Int;
-use crate::dtype::PyDevice;
+use crate::device::PyDevice;
 use crate::error::{Raised, Result, raise};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     pelton_runtime::sync::set_wait_hook(wait_without_gil);
     pelton_device::set_call_site_hook(|| Python::attach(|py| call_site(py).ok()));
-    pelton_tensor::default_device().map_err(Raised)?;
+    pelton_tensor::anywhere().map_err(Raised)?;
     crate::add_functions!(module:
-        devices, sync, set_blocking, set_num_threads, get_num_threads, instruction_set, instruction_sets,
+        sync, set_blocking, set_num_threads, get_num_threads, instruction_set, instruction_sets,
         memory_stats, reset_peak_memory, empty_cache, before_fork, after_fork_in_parent, after_fork_in_child,
     );
     Ok(())
@@ -57,14 +57,9 @@ fn call_site(py: Python<'_>) -> PyResult<CallSite> {
 }
 
 #[pyfunction]
-fn devices() -> Vec<PyDevice> {
-    pelton_device::devices().into_iter().map(PyDevice).collect()
-}
-
-#[pyfunction]
 fn sync(device: Option<&PyDevice>) -> Result<()> {
     let devices = device.map_or_else(pelton_device::devices, |device| vec![device.0.clone()]);
-    Ok(devices.iter().try_for_each(|device| device.stream().sync())?)
+    Ok(devices.iter().try_for_each(|device| device.sync())?)
 }
 
 #[pyfunction]
@@ -116,6 +111,7 @@ fn reset_peak_memory() {
 #[pyfunction]
 fn empty_cache() {
     memory::empty_cache();
+    pelton_device::devices().iter().for_each(|device| device.empty_cache());
 }
 
 #[pyfunction]

@@ -11,7 +11,8 @@ use smallvec::SmallVec;
 
 use crate::arguments::{self, Flag, Int, Object, TensorArg, key, operand, try_operand};
 use crate::autograd::PyHook;
-use crate::dtype::{PyDType, PyDevice};
+use crate::device::PyDevice;
+use crate::dtype::PyDType;
 use crate::error::{Result, raise};
 use crate::{exchange, symbolic};
 
@@ -80,8 +81,14 @@ impl PyTensor {
 
     #[new]
     #[pyo3(signature = (data, requires_grad = false))]
-    fn new(data: TensorArg, requires_grad: bool) -> Result<Self> {
-        let handle = Handle::new(data.detach());
+    fn new(py: Python<'_>, data: TensorArg, requires_grad: bool) -> Result<Self> {
+        static DEFAULT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let mut value = data.detach();
+        if value.device().is_anywhere() {
+            let default = DEFAULT.import(py, "pelton", "get_default_device")?.call0()?;
+            value = value.to_device(&default.cast::<PyDevice>().map_err(PyErr::from)?.get().0)?;
+        }
+        let handle = Handle::new(value);
         handle.set_requires_grad(requires_grad)?;
         Ok(Self(handle))
     }
@@ -107,8 +114,8 @@ impl PyTensor {
     }
 
     #[getter]
-    fn device(&self) -> PyDevice {
-        PyDevice(self.0.peek(|value| value.device().clone()))
+    fn device(&self) -> Result<PyDevice> {
+        self.0.peek(|value| PyDevice::of(value.device()))
     }
 
     /// Whether it is no result of a recorded operation.

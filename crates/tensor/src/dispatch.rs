@@ -6,7 +6,8 @@ use pelton_device::{Array, DeviceHandle, Launch};
 use pelton_ir::{Few, Graph, NodeKind, Op, Outputs, Result, TensorType, bail, map_outputs};
 use smallvec::SmallVec;
 
-use crate::{Tensor, autograd, default_device, mode, recognize, trace};
+use crate::placement::{device_of, program_for};
+use crate::{Tensor, autograd, mode, recognize, trace};
 
 /// Applies a primitive to operands that suit it exactly.
 pub(crate) fn apply(op: &Op, inputs: &[&Tensor]) -> Result<Outputs<Tensor>> {
@@ -17,7 +18,7 @@ pub(crate) fn apply(op: &Op, inputs: &[&Tensor]) -> Result<Outputs<Tensor>> {
     {
         return replay(&composite.decompose(&types_of(inputs))?, inputs);
     }
-    let mut outputs = evaluate(op, inputs)?;
+    let mut outputs = evaluate(device_for(op, inputs)?, op, inputs)?;
     if is_recorded {
         autograd::record(op, inputs, &mut outputs)?;
     }
@@ -33,11 +34,17 @@ pub(crate) fn apply_one(op: &Op, inputs: &[&Tensor]) -> Result<Tensor> {
     if is_recorded(inputs) || trace::is_active() {
         return Ok(apply(op, inputs)?.swap_remove(0));
     }
-    let device = common_device(op, inputs)?;
+    let device = device_for(op, inputs)?;
     match run_short(device, op, inputs)? {
         Some(array) => Ok(array.into()),
         None => Ok(prepare(device, op, inputs)?.start()?.swap_remove(0).into()),
     }
+}
+
+/// What only waits for its later operands does not mind where they are.
+#[inline]
+fn device_for<'a>(op: &Op, inputs: &[&'a Tensor]) -> Result<&'a DeviceHandle> {
+    device_of(|| op.name(), if matches!(op, Op::After) { &inputs[..inputs.len().min(1)] } else { inputs })
 }
 
 #[inline]
@@ -46,8 +53,7 @@ pub(crate) fn is_recorded(inputs: &[&Tensor]) -> bool {
 }
 
 #[inline]
-fn evaluate(op: &Op, inputs: &[&Tensor]) -> Result<Outputs<Tensor>> {
-    let device = common_device(op, inputs)?;
+fn evaluate(device: &DeviceHandle, op: &Op, inputs: &[&Tensor]) -> Result<Outputs<Tensor>> {
     if trace::is_active() && !trace::folds(op, inputs) {
         return trace::push(NodeKind::Op(op.clone()), inputs, device);
     }
@@ -67,16 +73,23 @@ fn run_short(device: &DeviceHandle, op: &Op, inputs: &[&Tensor]) -> Result<Optio
 
 #[inline]
 pub(crate) fn prepare<'a>(device: &'a DeviceHandle, op: &'a Op, inputs: &[&Tensor]) -> Result<Launch<'a>> {
-    Launch::new(device, op, &inputs.iter().map(|input| input.array()).collect::<Result<Few<_>>>()?)
+    if device.is_host() || matches!(op, Op::After) {
+        launch(device, op, inputs)
+    } else {
+        prepare_elsewhere(device, op, inputs)
+    }
+}
+
+#[inline(never)]
+fn prepare_elsewhere<'a>(device: &'a DeviceHandle, op: &'a Op, inputs: &[&Tensor]) -> Result<Launch<'a>> {
+    let program = program_for(device, op, inputs)?;
+    let inputs = inputs.iter().map(|input| input.detach().settled_on(device)).collect::<Result<Vec<_>>>()?;
+    Ok(launch(device, op, &inputs.iter().collect::<Vec<_>>())?.through(program))
 }
 
 #[inline]
-pub(crate) fn common_device<'a>(op: &Op, inputs: &[&'a Tensor]) -> Result<&'a DeviceHandle> {
-    let Some(device) = inputs.first().map(|input| input.device()) else { return default_device() };
-    match inputs.iter().find(|input| input.device() != device) {
-        Some(other) => bail!(Runtime, "{}: got tensors on both {device} and {}", op.name(), other.device()),
-        None => Ok(device),
-    }
+fn launch<'a>(device: &'a DeviceHandle, op: &'a Op, inputs: &[&Tensor]) -> Result<Launch<'a>> {
+    Launch::new(device, op, &inputs.iter().map(|input| input.array()).collect::<Result<Few<_>>>()?)
 }
 
 #[inline]
@@ -97,6 +110,15 @@ fn replay(graph: &Graph, inputs: &[&Tensor]) -> Result<Outputs<Tensor>> {
 }
 
 impl Tensor {
+    /// The result of an operation without operands.
+    pub fn made_on(device: &DeviceHandle, op: &Op) -> Result<Self> {
+        let mut made = evaluate(device, op, &[])?.swap_remove(0);
+        if trace::is_active() {
+            recognize::observe(op, &[], &mut made);
+        }
+        Ok(made)
+    }
+
     #[inline]
     pub(crate) fn then(&self, op: &Op) -> Result<Self> {
         apply_one(op, &[self])
@@ -108,7 +130,7 @@ impl Tensor {
         if is_recorded(&inputs) || trace::is_active() {
             return apply_one(op, &inputs);
         }
-        let device = common_device(op, &inputs)?.clone();
+        let device = device_for(op, &inputs)?.clone();
         let launch = prepare(&device, op, &inputs)?;
         drop(inputs);
         drop(self);

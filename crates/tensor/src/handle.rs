@@ -8,9 +8,10 @@ use smallvec::SmallVec;
 
 use crate::autograd::Edge;
 use crate::ops::{Assignment, Index, Operand, assignment, binary, promoted_in_place};
+use crate::placement::mixed;
 use crate::slot::{Branch, Slot};
 use crate::tensor::Data;
-use crate::{Tensor, dispatch, mode, trace, watch};
+use crate::{Tensor, dispatch, host, mode, placement, trace, watch};
 
 /// Clones point to one slot, and see each other's changes.
 #[derive(Clone)]
@@ -110,7 +111,8 @@ impl Handle {
         ensure!(value.dtype().is_float(), DType, "only floats can require a gradient, not {}", value.dtype());
         let slot = self.slot();
         let leaf = || slot.contents().leaf.get_or_insert_with(|| Edge::leaf(&slot)).clone();
-        self.store(Tensor { edge: requires_grad.then(leaf), ..value });
+        // Its gradient will need a device.
+        self.store(Tensor { edge: requires_grad.then(leaf), ..value.detach().settled_on(host()?)? });
         Ok(())
     }
 
@@ -129,8 +131,16 @@ impl Handle {
 
     pub fn set_grad(&self, grad: Option<Tensor>) -> Result<()> {
         ensure!(!self.untracked, Runtime, "`.data` has no gradient; set that of the tensor itself");
+        let device = self.peek(|value| value.device().clone());
+        let grad = grad.map(|grad| grad.settled_on(&device)).transpose()?;
         if let Some(grad) = &grad {
             let ty = self.peek(|value| value.ty().clone());
+            ensure!(
+                *grad.device() == device,
+                Runtime,
+                "a tensor on {device} cannot have a gradient on {}",
+                grad.device()
+            );
             ensure!(grad.dtype() == ty.dtype, DType, "a tensor of {ty} cannot have a gradient of {}", grad.ty());
             ensure!(*grad.ty() == ty, Value, "a tensor of {ty} cannot have a gradient of {}", grad.ty());
         }
@@ -192,10 +202,10 @@ impl Handle {
         Ok(self.get().data.is(&value.data))
     }
 
-    /// Takes the values of `source`, converted and broadcast.
+    /// Takes the values of `source`, converted, moved and broadcast.
     pub fn assign(&self, source: &Tensor) -> Result<()> {
         let (value, is_state) = (self.get(), self.target().contents().is_state);
-        let source = source.astype(value.dtype())?;
+        let source = source.astype(value.dtype())?.to_device(value.device())?;
         let may_fail = !matches!(&source.data, Data::Array(array) if array.buffer().is_some());
         if (is_state && may_fail && !trace::is_active())
             || (!self.untracked && dispatch::is_recorded(&[&value, &source]))
@@ -215,7 +225,7 @@ impl Handle {
         Ok(())
     }
 
-    /// Takes another value off the tape, which may differ in dtype and shape.
+    /// Takes another value off the tape, which may differ in dtype, shape and device.
     pub fn set_data(&self, source: &Tensor) -> Result<()> {
         let old = self.tracked().detach();
         let is_left = !self.untracked && !old.data.is(&source.data) && self.slot().contents().branch.strong_count() > 0;
@@ -231,7 +241,8 @@ impl Handle {
 
     fn replace_data(&self, source: &Tensor) -> Result<()> {
         let value = self.tracked();
-        if value.ty() == source.ty() {
+        let source = &source.settled_on(value.device())?;
+        if value.ty() == source.ty() && value.device() == source.device() {
             return self.off_tape().assign(source);
         }
         self.off_tape().check_writable()?;
@@ -240,7 +251,7 @@ impl Handle {
             DType,
             "a tensor that requires a gradient must stay a float"
         );
-        ensure!(self.is_leaf(), Runtime, "only a leaf can change its dtype or shape");
+        ensure!(self.is_leaf(), Runtime, "only a leaf can change its dtype, shape or device");
         self.store(Tensor { edge: value.edge, ..source.detach().unshared()? });
         Ok(())
     }
@@ -262,10 +273,17 @@ impl Handle {
         handles.iter().try_for_each(|handle| handle.check_writable())?;
         // Waiting lets other threads run, so it must be over before the values are read.
         let device = handles[0].peek(|value| value.device().clone());
+        let brought = others.iter().filter(|_| !device.is_host()).map(|other| other.settled_on(&device));
+        let brought = brought.collect::<Result<Vec<_>>>()?;
         let ticket = device.stream().ticket()?;
         let values: SmallVec<[_; 4]> = handles.iter().map(|handle| handle.get()).collect();
         see(&values);
-        let inputs: SmallVec<[_; 6]> = values.iter().chain(others.iter().copied()).collect();
+        let inputs: SmallVec<[_; 6]> =
+            values.iter().chain(&brought).chain(others[brought.len()..].iter().copied()).collect();
+        let common = placement::device_of(|| op.name(), &inputs)?;
+        if *common != device {
+            return Err(mixed(&device, common).within(op.name()));
+        }
         let is_recorded = !handles[0].untracked && dispatch::is_recorded(&inputs);
         if is_recorded || trace::is_active() || watch::is_replaying() {
             drop(ticket);
@@ -274,7 +292,6 @@ impl Handle {
             }
             return Ok(());
         }
-        dispatch::common_device(op, &inputs)?;
         let launch = dispatch::prepare(&device, op, &inputs)?;
         drop(inputs);
         drop(values);

@@ -1,20 +1,13 @@
 //! Moving values between the host's memory and tensors.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use bytemuck::Pod;
-use pelton_cpu::CpuProvider;
-use pelton_device::{Array, DeviceHandle, Value, register};
+use pelton_device::{Array, Value};
 use pelton_ir::{DType, Result, Shape, TensorType, ensure};
 use pelton_runtime::file::MappedFile;
 
-use crate::{Tensor, trace};
-
-/// The device on which new tensors are made.
-pub fn default_device() -> Result<&'static DeviceHandle> {
-    static CPU: OnceLock<Result<DeviceHandle>> = OnceLock::new();
-    CPU.get_or_init(|| Ok(register(&CpuProvider::new()?).remove(0))).as_ref().map_err(Clone::clone)
-}
+use crate::{Tensor, anywhere, host, trace};
 
 /// A Rust number that is the element of a dtype.
 pub trait Element: Pod {
@@ -35,7 +28,7 @@ impl Tensor {
     /// Copies row-major elements in the machine's byte order. A bool is a byte that holds 0 or 1.
     pub fn from_bytes(ty: TensorType, bytes: &[u8]) -> Result<Self> {
         ty.check_bytes(bytes)?;
-        let device = default_device()?;
+        let device = anywhere()?;
         let buffer = device.upload(&ty, bytes)?;
         Ok(Array::ready(ty, device.clone(), buffer).into())
     }
@@ -44,7 +37,7 @@ impl Tensor {
     /// are held in memory once.
     pub fn from_mapped(ty: TensorType, file: &Arc<MappedFile>, offset: usize) -> Result<Self> {
         let buffer = pelton_cpu::map_file(file, offset, &ty)?;
-        Ok(Array::ready(ty, default_device()?.clone(), buffer).into())
+        Ok(Array::ready(ty, anywhere()?.clone(), buffer).into())
     }
 
     pub fn from_slice<T: Element>(values: &[T], shape: impl Into<Shape>) -> Result<Self> {
@@ -56,21 +49,26 @@ impl Tensor {
         self.array()?.wait().map(drop)
     }
 
-    /// The buffer on the device. It waits.
+    /// The value in the host's memory, off the tape. A trace does not see the copy.
+    pub fn on_host(&self) -> Result<Self> {
+        if self.array()?.device().is_host() { Ok(self.detach()) } else { self.detach().to_device(host()?) }
+    }
+
+    /// The buffer in the host's memory. It waits.
     pub fn to_value(&self) -> Result<Value> {
-        Ok(Value { ty: self.ty().clone(), buffer: self.array()?.wait()?.clone() })
+        Ok(Value { ty: self.ty().clone(), buffer: self.on_host()?.array()?.wait()?.clone() })
     }
 
     /// The inverse of [`Tensor::from_bytes`]. It waits.
     pub fn read_into(&self, bytes: &mut [u8]) -> Result<()> {
         self.ty().check_bytes(bytes)?;
-        self.device().download(&**self.array()?.wait()?, bytes)
+        host()?.download(&**self.on_host()?.array()?.wait()?, bytes)
     }
 
     /// The elements in row-major order, converted to `T`. It waits.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         self.wait()?;
-        let converted = trace::outside(|| self.detach().astype(T::DTYPE))?;
+        let converted = trace::outside(|| self.on_host()?.astype(T::DTYPE))?;
         converted.wait()?;
         let mut values = vec![T::zeroed(); self.ty().known_elements()];
         converted.read_into(bytemuck::cast_slice_mut(&mut values))?;

@@ -18,6 +18,7 @@ pub mod control;
 pub mod executable;
 pub mod mode;
 pub mod ops;
+pub mod placement;
 pub mod random;
 pub mod trace;
 
@@ -30,7 +31,8 @@ mod tensor;
 mod watch;
 
 pub use handle::Handle;
-pub use host::{Element, default_device};
+pub use host::Element;
 pub use ops::Operand;
+pub use pelton_cpu::{anywhere, host};
 pub use pelton_runtime::file::MappedFile;
 pub use tensor::Tensor;

@@ -4,6 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use pelton_device::DeviceHandle;
 use pelton_ir::{BinaryOp, DType, Distribution, Op, Result, TensorType, ensure};
 
 use crate::slot::Slot;
@@ -45,15 +46,16 @@ pub fn own_stream(seed: u64) -> Result<Handle> {
     Ok(Slot::new(pair(seed, 0)?, Default::default(), 0).into())
 }
 
-pub fn draw(distribution: Distribution, ty: TensorType) -> Result<Tensor> {
-    draw_from(stream()?, distribution, ty)
+pub fn draw(distribution: Distribution, ty: TensorType, device: &DeviceHandle) -> Result<Tensor> {
+    draw_from(stream()?, distribution, ty, device)
 }
 
-pub fn draw_from(stream: &Handle, distribution: Distribution, ty: TensorType) -> Result<Tensor> {
+/// The state stays on the host, so that all devices draw from one stream.
+pub fn draw_from(stream: &Handle, distribution: Distribution, ty: TensorType, device: &DeviceHandle) -> Result<Tensor> {
     let (op, step, mut state) = (Op::Random { distribution, ty }, pair(0, 1)?, None);
     op.infer(&[step.ty()])?;
     Handle::update_all(&[stream], true, &Op::Binary(BinaryOp::Add), &[&step], |old| state = old.first().cloned())?;
-    state.expect("an update shows the old value").then(&op)
+    state.expect("an update shows the old value").to_device(device)?.then(&op)
 }
 
 /// Call it before each fork.

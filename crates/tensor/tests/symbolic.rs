@@ -1,7 +1,5 @@
 //! One graph with symbolic sizes must give, at every size, what eager operations give.
 
-use std::sync::Arc;
-
 use pelton_ir::{Activation, Axes, CompareOp, DType, ErrorKind, Norm, Result, Shape, Size, TensorType};
 use pelton_tensor::autograd::{Options, gradients};
 use pelton_tensor::executable::{Call, Executable};
@@ -22,8 +20,7 @@ fn traced(examples: &[(Tensor, &[&str])], function: impl FnOnce(&[Tensor]) -> Re
 
 fn run(executable: &Executable, inputs: &[Tensor]) -> Result<Vec<Tensor>, String> {
     let handles: Vec<_> = inputs.iter().cloned().map(Handle::new).collect();
-    let call =
-        Call { handles: &handles, integers: Default::default(), host: Arc::new(()), follows_tape: false, rerun: None };
+    let call = Call::new(&handles);
     let (results, token) =
         executable.call(call).map_err(|error| error.to_string())?.map_err(|refusal| refusal.reason)?;
     token.wait().map(|()| results).map_err(|error| error.to_string())

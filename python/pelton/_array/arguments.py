@@ -7,7 +7,7 @@ from typing import Any, SupportsIndex, TypeAlias, TypedDict, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from pelton._core import Device, Tensor
+from pelton._core import Tensor
 from pelton._jit.numbers import TracedInt
 from pelton.errors import AxisError, DTypeError, InvalidValueError
 
@@ -15,7 +15,6 @@ Number: TypeAlias = bool | int | float
 Operand: TypeAlias = Tensor | Number | NDArray[Any] | np.generic | list[Any] | tuple[Any, ...]
 Ints: TypeAlias = int | Sequence[int]
 Axes: TypeAlias = Ints | None
-DeviceLike: TypeAlias = Device | str | None
 
 _Value = TypeVar("_Value")
 
@@ -80,12 +79,6 @@ def axis_indices(operation: str, axes: Axes, ndim: int) -> tuple[int, ...]:
     if len(set(indices)) < len(indices):
         raise InvalidValueError(f"{operation}: {axes} names an axis twice")
     return indices
-
-
-def check_device(device: DeviceLike) -> None:
-    """Every tensor is on the CPU, and `Device` refuses any other."""
-    if device is not None:
-        Device(device)
 
 
 def may_be_empty(x: Tensor) -> bool:

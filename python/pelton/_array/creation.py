@@ -7,9 +7,10 @@ import numpy as np
 
 from pelton import _core
 from pelton._array import host
-from pelton._array.arguments import DeviceLike, Ints, Operand, check_device, integer, require_matrices
+from pelton._array.arguments import Ints, Operand, integer, require_matrices
 from pelton._array.dtypes import INTEGERS, as_dtype, cast, float32, float64, iinfo, int64, result_type
-from pelton._core import DType, Tensor
+from pelton._core import Device, DType, Tensor
+from pelton._devices import DeviceLike, device_or_default, moved, settled
 from pelton._jit.numbers import TracedInt, is_number, is_open, larger
 from pelton.errors import DTypeError, IntegerOverflowError, InvalidValueError
 
@@ -27,13 +28,18 @@ def as_tensor(x: Operand) -> Tensor:
     return x if isinstance(x, Tensor) else host.from_object(x, None, False)
 
 
+def as_operand(data: Any, dtype: DType | None = None) -> Tensor:
+    """As `asarray`, but what is no tensor gets no device of its own, and goes where the other operands are."""
+    return cast(data, dtype or data.dtype) if isinstance(data, Tensor) else host.from_object(data, dtype, False)
+
+
 def dtype_or(dtype: DType | None, default: DType) -> DType:
     return default if dtype is None else as_dtype(dtype)
 
 
 def created(x: Tensor, device: DeviceLike, requires_grad: bool) -> Tensor:
     """Applies the options that every creation function takes."""
-    check_device(device)
+    x = settled(x, device)
     return Tensor(x, True) if requires_grad and not x.requires_grad else x
 
 
@@ -50,12 +56,17 @@ def asarray(
     which shares its memory or raises `ValueError`. A tensor that needs no change is returned as it is.
     """
     share = copy is not None and not copy
+    if share and isinstance(data, Tensor) and device is not None and device_or_default(device) != data.device:
+        raise host.cannot_share(f"the data is on {data.device}")
+    if share and not isinstance(data, Tensor) and device_or_default(device).type != "cpu":
+        raise host.cannot_share(f"the tensor is to be on {device_or_default(device)}")
     if not isinstance(data, Tensor):
         return created(host.from_object(data, None if dtype is None else as_dtype(dtype), share), device, requires_grad)
     x = cast(data, dtype_or(dtype, data.dtype))
     if share and x is not data:
         raise host.cannot_share(f"the data is {data.dtype.name}")
-    return created(_core.copy(x) if copy and x is data else x, device, requires_grad)
+    x = moved(_core.copy(x) if copy and x is data else x, device)
+    return Tensor(x, True) if requires_grad and not x.requires_grad else x
 
 
 def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
@@ -65,7 +76,9 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
     if not hasattr(x, "__dlpack__"):
         raise _NotAnArrayError(f"from_dlpack: a {type(x).__name__} has no __dlpack__ method; use asarray")
     array = np.from_dlpack(x)
-    return asarray(array, device=device, copy=not host.can_share(array) if copy is None else copy)
+    device = Device(device or "cpu")
+    can_share = host.can_share(array) and device.type == "cpu"
+    return asarray(array, device=device, copy=not can_share if copy is None else copy)
 
 
 def full(
@@ -78,20 +91,20 @@ def full(
 ) -> Tensor:
     """One value everywhere. The dtype is the value's, unless one is given."""
     if type(fill_value) in (bool, int, float) and isinstance(fill_value, int | float):
-        x = _core.full(shape, fill_value, result_type(fill_value) if dtype is None else as_dtype(dtype))
+        x = _core.full(shape, fill_value, dtype_or(dtype, result_type(fill_value)), device_or_default(device))
     else:
-        x = _core.copy(_core.broadcast_to(asarray(fill_value, dtype), shape))
+        x = _core.copy(_core.broadcast_to(asarray(fill_value, dtype, device), shape))
     return created(x, device, requires_grad)
 
 
 def zeros(shape: Ints, dtype: DType | None = None, *, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
     """Zeros, float32 unless a dtype is given."""
-    return created(_core.full(shape, 0, dtype_or(dtype, float32)), device, requires_grad)
+    return created(_core.full(shape, 0, dtype_or(dtype, float32), device_or_default(device)), None, requires_grad)
 
 
 def ones(shape: Ints, dtype: DType | None = None, *, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
     """Ones, float32 unless a dtype is given."""
-    return created(_core.full(shape, 1, dtype_or(dtype, float32)), device, requires_grad)
+    return created(_core.full(shape, 1, dtype_or(dtype, float32), device_or_default(device)), None, requires_grad)
 
 
 def empty(shape: Ints, dtype: DType | None = None, *, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
@@ -108,9 +121,9 @@ def full_like(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """One value everywhere, with the shape and dtype of `x`."""
-    x = as_tensor(x)
-    return full(x.shape, fill_value, dtype_or(dtype, x.dtype), device=device, requires_grad=requires_grad)
+    """One value everywhere, with the shape, dtype and device of `x`."""
+    x = asarray(x)
+    return full(x.shape, fill_value, dtype_or(dtype, x.dtype), device=device or x.device, requires_grad=requires_grad)
 
 
 def zeros_like(

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pelton import _core
-from pelton._array.arguments import DeviceLike, Number, check_device
+from pelton._array.arguments import Number
 from pelton._core import DTYPES, DType, Tensor
+from pelton._devices import CPU, DeviceLike, moved
 from pelton._jit.numbers import TracedFloat, TracedInt
 from pelton.errors import DTypeError, InvalidValueError
 
@@ -114,8 +115,12 @@ def widened(x: Tensor) -> tuple[Tensor, DType]:
 
 def astype(x: Tensor, dtype: DType, /, *, copy: builtins.bool = True, device: DeviceLike = None) -> Tensor:
     """Converts to a dtype. Integers wrap; a float becomes an integer by truncation, and saturates."""
-    check_device(device)
-    converted = cast(x, as_dtype(dtype))
+    # The CPU has every dtype.
+    converted = (
+        moved(cast(x, as_dtype(dtype)), device)
+        if device and x.device == CPU
+        else cast(moved(x, device), as_dtype(dtype))
+    )
     return _core.copy(x) if copy and converted is x else converted
 
 

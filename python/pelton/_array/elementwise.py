@@ -8,7 +8,7 @@ from typing import TypeAlias
 from pelton import _core
 from pelton._array import dtypes
 from pelton._array.arguments import Operand, integer
-from pelton._array.creation import as_tensor, asarray, zeros_like
+from pelton._array.creation import as_operand, as_tensor, zeros_like
 from pelton._array.dtypes import INTEGERS, cast, float64, iinfo, result_type, widened
 from pelton._core import Tensor
 from pelton.errors import DTypeError
@@ -101,7 +101,7 @@ def promoted(x1: Operand, x2: Operand) -> tuple[Tensor, Tensor]:
     """Both as tensors of the dtype that an operation between them has."""
     first, second = (x if isinstance(x, dtypes.PYTHON_NUMBERS) else as_tensor(x) for x in (x1, x2))
     dtype = result_type(first, second)
-    return asarray(first, dtype), asarray(second, dtype)
+    return as_operand(first, dtype), as_operand(second, dtype)
 
 
 def truth(x: Operand) -> Tensor:

@@ -4,9 +4,10 @@ from math import e, inf, nan, pi
 from typing import Any
 
 from pelton import _core
-from pelton._array.arguments import DeviceLike, check_device
 from pelton._array.dtypes import bfloat16, float16, float32, int64, isdtype
 from pelton._core import Device, DType
+from pelton._devices import DeviceLike, device_or_default, get_default_device
+from pelton.providers._registry import devices
 
 __all__ = ["__array_api_version__", "__array_namespace_info__", "e", "inf", "nan", "newaxis", "pi"]
 
@@ -22,20 +23,20 @@ class NamespaceInfo:
 
     def default_device(self) -> Device:
         """Where a tensor is made when no device is named."""
-        return Device("cpu")
+        return get_default_device()
 
     def devices(self) -> tuple[Device, ...]:
         """The devices that tensors can be on."""
-        return tuple(_core.devices())
+        return tuple(devices())
 
     def default_dtypes(self, *, device: DeviceLike = None) -> dict[str, DType]:
         """The dtype of each kind that is used when none is named."""
-        check_device(device)
+        device_or_default(device)
         return {"real floating": float32, "integral": int64, "indexing": int64}
 
     def dtypes(self, *, device: DeviceLike = None, kind: str | tuple[str, ...] | None = None) -> dict[str, DType]:
         """The standard's dtypes by name. It does not know float16 and bfloat16, and so they are left out."""
-        check_device(device)
+        device_or_default(device)
         return {
             name: dtype
             for name, dtype in _core.DTYPES.items()

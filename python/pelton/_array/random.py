@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from pelton import _core
-from pelton._array.arguments import DeviceLike, Ints, Operand, integer, spread
+from pelton._array.arguments import Ints, Operand, integer, spread
 from pelton._array.creation import as_tensor, created, dtype_or
 from pelton._array.dtypes import INTEGERS, cast, finfo, float32, float64, iinfo, int64
 from pelton._array.elementwise import isfinite, log
 from pelton._array.searching import topk
 from pelton._core import DType, Tensor
+from pelton._devices import DeviceLike, device_or_default
 from pelton._jit.numbers import is_open
 from pelton.errors import DTypeError, IntegerOverflowError, InvalidValueError
 
@@ -42,26 +43,28 @@ def _float_dtype(operation: str, dtype: DType | None) -> DType:
 
 def rand(*size: Ints, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
     """Floats drawn evenly from [0, 1)."""
-    return created(_core.uniform(spread("rand", size), _float_dtype("rand", dtype)), device, requires_grad)
+    x = _core.uniform(spread("rand", size), _float_dtype("rand", dtype), device_or_default(device))
+    return created(x, None, requires_grad)
 
 
 def randn(*size: Ints, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
     """Floats drawn from the normal distribution with mean 0 and variance 1."""
-    return created(_core.normal(spread("randn", size), _float_dtype("randn", dtype)), device, requires_grad)
+    x = _core.normal(spread("randn", size), _float_dtype("randn", dtype), device_or_default(device))
+    return created(x, None, requires_grad)
 
 
 def rand_like(
     x: Tensor, /, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
     """`rand` with the shape and dtype of `x`."""
-    return rand(x.shape, dtype=dtype or x.dtype, device=device, requires_grad=requires_grad)
+    return rand(x.shape, dtype=dtype or x.dtype, device=device or x.device, requires_grad=requires_grad)
 
 
 def randn_like(
     x: Tensor, /, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
     """`randn` with the shape and dtype of `x`."""
-    return randn(x.shape, dtype=dtype or x.dtype, device=device, requires_grad=requires_grad)
+    return randn(x.shape, dtype=dtype or x.dtype, device=device or x.device, requires_grad=requires_grad)
 
 
 def _holding(operation: str, dtype: DType | None, low: int, high: int) -> DType:
@@ -96,7 +99,7 @@ def randint(
     if not -(1 << 63) <= low < high < 1 << 63:
         raise InvalidValueError(f"randint: needs low < high, both within int64, not {low} and {high}")
     dtype = _holding("randint", dtype, low, high)
-    return created(cast(_core.integers(size, low, high), dtype), device, requires_grad)
+    return created(cast(_core.integers(size, low, high, device_or_default(device)), dtype), None, requires_grad)
 
 
 def randperm(n: int, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:

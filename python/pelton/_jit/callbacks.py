@@ -9,6 +9,7 @@ import numpy as np
 
 from pelton import _core, _tree
 from pelton._core import DType, Tensor
+from pelton._devices import settled
 from pelton._jit import numbers, session
 from pelton.errors import DTypeError, InvalidValueError
 
@@ -31,7 +32,8 @@ def host_callback(fn: Callable[..., Any], result: Spec | Sequence[Spec] | None, 
     """Calls `fn` with NumPy arrays in place of the tensors in `args`; in a compiled function, at each run.
 
     `result` says what `fn` returns: one array, a tuple of them, or nothing. Callbacks keep their order, run even if
-    their results are unused, and pass no gradient. An exception in one fails the run.
+    their results are unused, and pass no gradient. An exception in one fails the run. The results are on the device of
+    the first tensor argument.
     """
     specs, result_structure = _tree.flatten(result)
     if not all(isinstance(spec, Spec) for spec in specs):
@@ -59,10 +61,12 @@ def host_callback(fn: Callable[..., Any], result: Spec | Sequence[Spec] | None, 
 
     types = [(spec.shape, spec.dtype) for spec in specs]
     if (tracing := session.active()) is None:
-        return _tree.unflatten(result_structure, call(tensors, types))
+        given = [tensor.device for tensor in tensors if _core.has_device(tensor)]
+        return _tree.unflatten(result_structure, [settled(part, *given[:1]) for part in call(tensors, types)])
     _finish_callbacks_at_exit()
     tracing.callbacks.append(call)
-    return _tree.unflatten(result_structure, _core.trace_callback(len(tracing.callbacks) - 1, tensors, types))
+    parts = _core.trace_callback(len(tracing.callbacks) - 1, tensors, types)
+    return _tree.unflatten(result_structure, [settled(part) for part in parts])
 
 
 @cache
@@ -78,7 +82,7 @@ def _checked(fn: object, value: Any, shape: tuple[int, ...], dtype: DType) -> Te
         raise DTypeError(f"host_callback: {name} returned {type(value).__name__}, but its Spec says {dtype}{shape}")
     if array.shape != tuple(shape):
         raise InvalidValueError(f"host_callback: {name} returned shape {array.shape}, but its Spec says {shape}")
-    tensor = _core.astype(Tensor(array), dtype)
+    tensor = _core.astype(array, dtype)
     if not dtype.is_floating_point and (array.dtype.kind == "f" or not np.array_equal(tensor.numpy(), array)):
         raise DTypeError(f"host_callback: {name} returned {array.dtype}, which the {dtype} of its Spec cannot hold")
     return tensor

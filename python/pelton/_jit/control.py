@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from pelton import _core, _tree
-from pelton._array.creation import asarray
+from pelton._array.creation import as_operand
 from pelton._core import DType, Tensor
 from pelton._jit import numbers, session
 from pelton.errors import DTypeError, InvalidValueError
@@ -71,7 +71,7 @@ def _as_tensor(operation: str, value: Any, beside: DType | None = None) -> Tenso
         return value
     if not numbers.is_number(value) and not hasattr(value, "__array__"):
         raise DTypeError(f"{operation}: takes tensors and numbers, not {type(value).__name__}")
-    return asarray(value, dtype=beside if beside is not None and beside.is_floating_point else None)
+    return as_operand(value, dtype=beside if beside is not None and beside.is_floating_point else None)
 
 
 def _in_shape_of(x: Tensor, model: Tensor) -> Tensor:

@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from pelton import _core, _files, _tree
+from pelton import _core, _files, _tree, providers
+from pelton._array.creation import asarray
 from pelton._core import Device, Tensor, Token
+from pelton._devices import DeviceLike, default_device, device_or_default
 from pelton._jit import storage
 from pelton._jit.arguments import flatten_call
 from pelton._jit.trace import Started, Trace
@@ -26,9 +28,10 @@ def live_executables() -> list["Executable"]:
     return [executable for reference in _LIVE.keyrefs() if (executable := reference()) is not None]
 
 
-def load_executable(path: _files.Path) -> "Executable":
-    """Reads what `Executable.save` wrote. It has state of its own, and passes no gradient."""
-    with _files.reading(_files.as_path(path, "load_executable(path)"), "load_executable") as file:
+def load_executable(path: _files.Path, device: DeviceLike = None) -> "Executable":
+    """Reads what `Executable.save` wrote, for any device. It has state of its own there, and passes no gradient."""
+    path = _files.as_path(path, "load_executable(path)")
+    with default_device(device_or_default(device)), _files.reading(path, "load_executable") as file:
         return Executable(storage.load(file))
 
 
@@ -67,14 +70,18 @@ class Executable:
         return trace.results.assemble(self._start(leaves).results)
 
     def execute(self, args: Sequence[Any], device: Device | str | None = None) -> list[Tensor]:
-        """Takes a flat list of the tensor arguments and dynamic ints, and returns a flat list of tensors."""
+        """Takes a flat list of the tensor arguments and dynamic ints, and returns a flat list of tensors.
+
+        It runs where its tensors are, or on `device`, which may be any of `devices`. The arguments are then copied
+        there, and so are the results, while state stays where it is.
+        """
         return self.execute_with_token(args, device)[0]
 
     def execute_with_token(self, args: Sequence[Any], device: Device | str | None = None) -> tuple[list[Tensor], Token]:
         """As `execute`, with a token that waits for the run and raises its error, even if it has no outputs."""
         signature = self._alive.signature
-        if device is not None and Device(device) not in self.devices:
-            raise ExecutionError(f"executable: it runs on {self.devices[0]}, not on {device}")
+        if device is not None and (device := Device(device)).type != self._home.type:
+            raise ExecutionError(f"executable: it runs on {' or '.join(map(str, self.devices))}, not on {device}")
         if not isinstance(args, list | tuple):
             raise DTypeError(f"execute: takes a list of tensors, not {type(args).__name__}; write execute([x])")
         integers = dict(signature.integers)
@@ -88,17 +95,21 @@ class Executable:
         for at, value in zip(places, args, strict=True):
             is_count = at in integers and hasattr(value, "__index__")
             leaves[at] = (
-                operator.index(value) if is_count else Tensor(value) if isinstance(value, np.ndarray) else value
+                operator.index(value)
+                if is_count
+                else asarray(value, device=self._home)
+                if isinstance(value, np.ndarray)
+                else value
             )
         if difference := signature.difference(leaves, signature.structure):
             raise _ArgumentError(f"execute: {difference}")
-        results, token = self._start(leaves)
+        results, token = self._start(leaves, device)
         return results, token
 
-    def _start(self, leaves: list[Any]) -> Started:
+    def _start(self, leaves: list[Any], device: Device | None = None) -> Started:
         if _core.is_tracing():
             raise UnsupportedError("executable: it cannot become part of a trace; call it outside jit")
-        started = self._alive.start(leaves, False, self._kept)
+        started = self._alive.start(leaves, False, self._kept, device)
         if isinstance(started, Exception):
             raise type(started)(f"executable: {started}")
         return started
@@ -122,8 +133,18 @@ class Executable:
 
     @property
     def devices(self) -> list[Device]:
-        """Where it can run."""
-        return _core.devices()
+        """Where it can run: the devices of the provider that it was compiled or loaded for."""
+        return providers.get(self._home.type).devices
+
+    @property
+    def _home(self) -> Device:
+        trace = self._alive
+        return trace.default_device if trace.function is None else trace.program.device
+
+    @property
+    def placement(self) -> dict[str, dict[str, int]]:
+        """By device, how many operations of each name its latest call had there."""
+        return self._alive.program.placement
 
     @property
     def traceback(self) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from pelton import _core
+from pelton._array.creation import as_operand, zeros_like
 from pelton._core import Tensor
 from pelton._jit.control import while_loop
 from pelton._modes import autocast
@@ -28,7 +29,7 @@ class _Scan(Function):
     @staticmethod
     def forward(ctx: Any, step: Step, parts: int, inputs: Tensor, *others: Any) -> State:
         start, weights, length = others[:parts], others[parts:], inputs.shape[0]
-        stacks = tuple(_core.full((length + 1, *part.shape), 0, part.dtype) for part in start)
+        stacks = tuple(_core.full((length + 1, *part.shape), 0, part.dtype, part.device) for part in start)
         _store(stacks, 0, start)
 
         def advance(at: Tensor, state: State) -> tuple[Tensor, State]:
@@ -36,7 +37,7 @@ class _Scan(Function):
             _store(stacks, at + 1, state)
             return at + 1, state
 
-        while_loop(lambda loop: loop[0] < length, lambda loop: advance(*loop), (Tensor(0), start))
+        while_loop(lambda loop: loop[0] < length, lambda loop: advance(*loop), (as_operand(0), start))
         ctx.step, ctx.parts, ctx.autocast = step, parts, _core.get_autocast()
         ctx.save_for_backward(inputs, *stacks, *weights)
         return stacks
@@ -46,8 +47,8 @@ class _Scan(Function):
         inputs, *others = ctx.saved_tensors
         stacks, weights = others[: ctx.parts], others[ctx.parts :]
         step = autocast(ctx.autocast, enabled=ctx.autocast is not None)(ctx.step)
-        input_grads = _core.full(inputs.shape, 0, inputs.dtype)
-        weight_grads = [None if weight is None else _core.full(weight.shape, 0, weight.dtype) for weight in weights]
+        input_grads = _core.full(inputs.shape, 0, inputs.dtype, inputs.device)
+        weight_grads = [None if weight is None else zeros_like(weight) for weight in weights]
 
         def retreat(after: Tensor, carried: State) -> tuple[Tensor, State]:
             at = after - 1
@@ -58,7 +59,7 @@ class _Scan(Function):
                     total.add_(term)
             return at, tuple(grad + seed[at] for grad, seed in zip(state_grads, seeds, strict=True))
 
-        last = Tensor(inputs.shape[0]), tuple(seed[-1] for seed in seeds)
+        last = as_operand(inputs.shape[0]), tuple(seed[-1] for seed in seeds)
         _, start_grads = while_loop(lambda loop: loop[0] > 0, lambda loop: retreat(*loop), last)
         return None, None, input_grads, *start_grads, *weight_grads
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pelton import _core, _tree
-from pelton._core import Tensor
+from pelton._core import Device, Tensor
+from pelton._devices import get_default_device
 from pelton._jit.arguments import Signature, unflatten_call
 from pelton._jit.places import Place, Rebinding, Snapshot
 from pelton.errors import ExecutionError, InvalidValueError
@@ -59,6 +60,7 @@ class Trace:
     # None if it was loaded from a file.
     function: Callable[..., Any] | None = None
     modes: tuple[bool, _core.DType | None] = (False, None)
+    default_device: Device = field(default_factory=get_default_device)
     computed: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
     guards: list[tuple[Callable[[], Any], Any, str]] = field(default_factory=list)
     callbacks: list[Callable[..., list[Tensor]]] = field(default_factory=list)
@@ -75,6 +77,8 @@ class Trace:
             found.append(f"grad mode was turned {'off, by no_grad' if self.modes[0] else 'on'}")
         if self.modes[1] is not _core.get_autocast():
             found.append(f"the autocast mode changed from {self.modes[1] or 'off'} to {_core.get_autocast() or 'off'}")
+        if self.default_device != get_default_device():
+            found.append(f"the default device changed from {self.default_device} to {get_default_device()}")
         return found
 
     def state(self, strict: bool) -> list[Any] | str:
@@ -120,12 +124,14 @@ class Trace:
         mismatch = self.program.check(tensors, self.signature.sizes(leaves))
         return None if mismatch is None else self._error(mismatch)
 
-    def start(self, leaves: list[Any], strict: bool, kept: list[Any]) -> Started | Exception:
+    def start(
+        self, leaves: list[Any], strict: bool, kept: list[Any], device: Device | None = None
+    ) -> Started | Exception:
         """Starts a run on leaves that suit the signature, or gives the reason not to. `kept` lives until it ends."""
         if not self.rebindings:
-            return self._start(leaves, strict, kept)
+            return self._start(leaves, strict, kept, device)
         with Locks.state:
-            started = self._start(leaves, strict, kept)
+            started = self._start(leaves, strict, kept, device)
             if isinstance(started, Exception):
                 return started
             fresh = iter(started.results[self.results.count :])
@@ -133,14 +139,14 @@ class Trace:
                 rebinding.apply(fresh)
             return Started(started.results[: self.results.count], started.token)
 
-    def _start(self, leaves: list[Any], strict: bool, kept: list[Any]) -> Started | Exception:
+    def _start(self, leaves: list[Any], strict: bool, kept: list[Any], device: Device | None) -> Started | Exception:
         tensors = self._operands(leaves, strict)
         if isinstance(tensors, Exception):
             return tensors
         host = _Host(self.callbacks, kept) if self.callbacks or kept else None
         can_rerun = self.program.has_backward and not self.rebindings
         rerun = (lambda: self._rerun(leaves)) if can_rerun else None
-        outcome = self.program.call(tensors, self.signature.sizes(leaves), strict, host, rerun)
+        outcome = self.program.call(tensors, self.signature.sizes(leaves), strict, host, rerun, device)
         return Started(*outcome) if isinstance(outcome, tuple) else self._error(outcome)
 
     def _rerun(self, leaves: list[Any]) -> list[Tensor]:

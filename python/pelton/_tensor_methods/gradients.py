@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pelton import autograd
 from pelton._array.arguments import Operand
-from pelton._array.creation import asarray
+from pelton._array.creation import as_operand
 from pelton._core import Tensor
 
 
@@ -26,7 +26,7 @@ class GradientMethods:
         inputs: Tensor | Sequence[Tensor] | None = None,
     ) -> None:
         """Adds the gradient of this tensor to the `grad` of every leaf that it depends on, or only of `inputs`."""
-        seed = None if gradient is None else asarray(gradient, self.dtype)
+        seed = None if gradient is None else as_operand(gradient, self.dtype)
         autograd.backward(self, seed, retain_graph, create_graph, inputs=inputs)
 
     @property

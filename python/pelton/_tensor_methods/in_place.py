@@ -150,4 +150,4 @@ class InPlaceMethods:
         """Fills with ones, each with probability `p`, and zeros."""
         if not 0 <= p <= 1:
             raise InvalidValueError(f"bernoulli_: the probability {p} must be from 0 to 1")
-        return self.copy_(random.rand(self.shape) < p)
+        return self.copy_(random.rand(self.shape, device=self.device) < p)

@@ -7,9 +7,10 @@ from typing import Any, cast
 
 from pelton import _core
 from pelton._array import dtypes, elementwise, products, reductions, searching
-from pelton._array.arguments import Axes, DeviceLike, Operand, Spellings, axis_or_dim, check_device, respelled
+from pelton._array.arguments import Axes, Operand, Spellings, axis_or_dim, respelled
 from pelton._array.creation import as_tensor
 from pelton._core import DType, Tensor
+from pelton._devices import DeviceLike, moved
 from pelton.errors import InvalidValueError
 
 
@@ -63,11 +64,10 @@ class NumPyMethods:
         return dtypes.astype(self, dtype, copy=copy)
 
     def to_device(self: Tensor, device: DeviceLike, /, *, stream: None = None) -> Tensor:
-        """The tensor on a device: itself, if it is there already."""
+        """The tensor on a device: itself, if it is there already. A gradient finds its way back."""
         if stream is not None:
             raise InvalidValueError(f"to_device: a device orders its own work, so stream must be None, not {stream!r}")
-        check_device(device)
-        return self
+        return moved(self, device)
 
     def tolist(self: Tensor) -> Any:
         """The values as nested lists of Python numbers. It waits for them."""

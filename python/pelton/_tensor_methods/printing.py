@@ -9,6 +9,7 @@ from pelton import _core
 from pelton._array.arguments import along
 from pelton._array.dtypes import PYTHON_DTYPES, float32
 from pelton._core import Tensor
+from pelton._devices import CPU
 from pelton.errors import Error
 
 _PREFIX = "Tensor("
@@ -22,10 +23,12 @@ def describe(x: Tensor) -> str:
     facts = [f"shape={x.shape}"] if is_large or (x.size == 0 and x.ndim > 1) else []
     if x.dtype not in PYTHON_DTYPES.values() or (x.size == 0 and x.dtype is not float32):
         facts.append(f"dtype={x.dtype.name}")
+    if x.device != CPU:
+        facts.append(f"device='{x.device}'")
     if x.requires_grad:
         facts.append("requires_grad=True")
     try:
-        shown = _corners(x.detach(), options["edgeitems"]) if is_large else x.numpy()
+        shown = _corners(x.detach().cpu(), options["edgeitems"]) if is_large else x.numpy()
     except Error as error:
         return f"{_PREFIX}shape={x.shape}, dtype={x.dtype.name}, failed with {type(error).__name__}: {error})"
     values = np.array2string(shown, separator=", ", prefix=_PREFIX, threshold=0 if is_large else None)

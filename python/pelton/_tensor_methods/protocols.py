@@ -28,9 +28,9 @@ def _only_element(x: Tensor, target: str) -> Any:
     return x.item()
 
 
-def _rebuild(cls: type[Tensor], bits: NDArray[Any], dtype: DType, requires_grad: bool) -> Tensor:
+def _rebuild(cls: type[Tensor], bits: NDArray[Any], dtype: DType, requires_grad: bool, device: str = "cpu") -> Tensor:
     """Pickles name this function, so it must stay where it is."""
-    return Tensor.__new__(cls, _core.from_numpy(host.row_major(bits), dtype, False), requires_grad)
+    return Tensor.__new__(cls, _core.from_numpy(host.row_major(bits), dtype, False).to_device(device), requires_grad)
 
 
 class Protocols:
@@ -74,7 +74,8 @@ class Protocols:
 
     def __reduce_ex__(self: Tensor, protocol: SupportsIndex) -> tuple[Any, ...]:
         bits = _core.to_bytes(self).view(f"u{self.dtype.itemsize}").reshape(self.shape)
-        return _rebuild, (type(self), bits, self.dtype, self.requires_grad), getattr(self, "__dict__", None) or None
+        arguments = type(self), bits, self.dtype, self.requires_grad, str(self.device)
+        return _rebuild, arguments, getattr(self, "__dict__", None) or None
 
     def __copy__(self: Tensor) -> Tensor:
         twin = Tensor.__new__(type(self), _core.copy(self.detach()), self.requires_grad)

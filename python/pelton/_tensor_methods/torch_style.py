@@ -8,9 +8,10 @@ from typing import Any
 
 from pelton import _core, linalg
 from pelton._array import creation, dtypes, elementwise, manipulation, products, random, reductions, searching
-from pelton._array.arguments import Axes, DeviceLike, Ints, Number, Operand, along, axis_index, check_device, spread
+from pelton._array.arguments import Axes, Ints, Number, Operand, along, axis_index, spread
 from pelton._array.dtypes import as_dtype, cast, widened
 from pelton._core import Device, DType, Tensor
+from pelton._devices import DeviceLike
 from pelton._jit.numbers import is_open, surely_equal
 from pelton._tensor_methods.numpy_style import reduction_method
 from pelton.errors import DTypeError, InvalidValueError
@@ -18,7 +19,7 @@ from pelton.errors import DTypeError, InvalidValueError
 
 def _in_dtype_of(x: Tensor, value: Operand) -> Operand:
     """A value to put into `x`. Where nothing is converted, a number stays one."""
-    return value if type(value) in (int, float) and x.dtype.is_floating_point else creation.asarray(value, x.dtype)
+    return value if type(value) in (int, float) and x.dtype.is_floating_point else creation.as_operand(value, x.dtype)
 
 
 def _covered(operation: str, x: Tensor, index: Tensor, free_axis: int | None) -> tuple[slice, ...]:
@@ -52,11 +53,11 @@ def _product(operation: str, ndim: int, a: Tensor, b: Tensor) -> Tensor:
 
 def _creator(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def method(x: Tensor, /, *size: Ints, dtype: DType | None = None, **options: Any) -> Tensor:
-        return function(spread(function.__name__, size), dtype or x.dtype, **options)
+        return function(spread(function.__name__, size), dtype or x.dtype, **{"device": x.device} | options)
 
     method.__name__, method.__doc__ = (
         f"new_{function.__name__}",
-        f"`pelton.{function.__name__}` in this tensor's dtype.",
+        f"`pelton.{function.__name__}` in this tensor's dtype, and on its device.",
     )
     return method
 
@@ -91,8 +92,8 @@ class TorchMethods:
     new_zeros, new_ones, new_empty = _creator(creation.zeros), _creator(creation.ones), _creator(creation.empty)
 
     def new_full(self: Tensor, size: Ints, fill_value: Number, *, dtype: DType | None = None, **options: Any) -> Tensor:
-        """`pelton.full` in this tensor's dtype."""
-        return creation.full(size, fill_value, dtype or self.dtype, **options)
+        """`pelton.full` in this tensor's dtype, and on its device."""
+        return creation.full(size, fill_value, dtype or self.dtype, **{"device": self.device} | options)
 
     def numel(self: Tensor) -> int:
         """The number of elements."""
@@ -285,7 +286,7 @@ class TorchMethods:
         gap = end - start
         if type(weight) is float:
             return cast(start + gap * weight if weight < 0.5 else end - gap * (1 - weight), dtype)
-        weight = creation.asarray(weight, start.dtype)
+        weight = creation.as_operand(weight, start.dtype)
         return cast(_core.where(weight < 0.5, start + gap * weight, end - gap * (1 - weight)), dtype)
 
     def relu(self: Tensor) -> Tensor:
@@ -324,8 +325,9 @@ class Conversions:
         """The tensor in a dtype, on a device, or like another tensor: itself, if nothing changes."""
         for target in targets:
             if isinstance(target, Device | str):
-                check_device(target)
+                device = target
             elif dtype is None:
+                device = target.device if isinstance(target, Tensor) else device
                 dtype = target.dtype if isinstance(target, Tensor) else as_dtype(target)
             else:
                 raise DTypeError("to: give one dtype")

@@ -21,7 +21,7 @@ def _drop_channels(operation: str, axes: int, x: Tensor, p: float, training: boo
     with_batch(operation, x, axes)
     if not training or not p:
         return x
-    return deliver(x, x * _core.dropout(_core.full(x.shape[:-axes] + (1,) * axes, 1, x.dtype), p), inplace)
+    return deliver(x, x * _core.dropout(_core.full(x.shape[:-axes] + (1,) * axes, 1, x.dtype, x.device), p), inplace)
 
 
 def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:

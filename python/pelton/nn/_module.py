@@ -251,7 +251,7 @@ class Module:
         """Drops the gradients of all parameters, or sets them to zero."""
         for parameter in self.parameters():
             dropped = set_to_none or parameter.grad is None
-            parameter.grad = None if dropped else _core.full(parameter.shape, 0, parameter.dtype)
+            parameter.grad = None if dropped else _core.full(parameter.shape, 0, parameter.dtype, parameter.device)
 
     # Conversion.
 

@@ -95,7 +95,7 @@ class _Recurrent(Module):
         name, paired = type(self).__name__, self.mode == "LSTM"
         shapes = [(*leading, width) for width in ((outputs, self.hidden_size) if paired else (outputs,))]
         if hx is None:
-            return tuple(_core.full(shape, 0, like.dtype) for shape in shapes)
+            return tuple(_core.full(shape, 0, like.dtype, like.device) for shape in shapes)
         state = tuple(hx) if paired and isinstance(hx, tuple | list) else (hx,)
         if len(state) != len(shapes) or not all(isinstance(part, Tensor) for part in state):
             raise DTypeError(f"{name}: hx must be {'a pair of tensors (h, c)' if paired else 'one tensor'}")

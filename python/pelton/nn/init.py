@@ -175,7 +175,7 @@ def orthogonal_(tensor: Tensor, gain: float = 1) -> Tensor:
     rows, columns = tensor.shape[0], math.prod(tensor.shape[1:])
     q, r = np.linalg.qr(_core.normal((max(rows, columns), min(rows, columns)), _FLOAT64).numpy())
     q *= np.copysign(1.0, np.diagonal(r))  # Without this, QR's choice of signs would skew the distribution.
-    return _fill(tensor, Tensor(q.T if rows < columns else q).reshape(tensor.shape) * gain)
+    return _fill(tensor, Tensor(q.T if rows < columns else q).cpu().reshape(tensor.shape) * gain)
 
 
 def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01) -> Tensor:

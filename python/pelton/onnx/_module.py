@@ -46,7 +46,9 @@ class OnnxModule(Module):
         for name, value, role, *_ in graph.trainable.weights():
             while hasattr(self, name) or name.startswith("__") or name.endswith(("_extra_state", *_ADAPTER)):
                 name = f"onnx::{name}:"
-            self._set_member(name, *((Parameter(value), "parameter") if role == "parameter" else (value, "buffer")))
+            self._set_member(
+                name, *((Parameter(value), "parameter") if role == "parameter" else (Tensor(value), "buffer"))
+            )
             keys.append(name)
         self._keys = tuple(keys)
         self.eval()
@@ -195,8 +197,10 @@ class OnnxModule(Module):
             base = getattr(self, key)
             rows, columns = base.shape[0], math.prod(base.shape[1:])
             outputs, inputs = (rows, columns) if weight.has_outputs_first else (columns, rows)
-            down = (pt.rand(rank, inputs, dtype=base.dtype) * 2 - 1) / math.sqrt(max(inputs, 1))
-            for suffix, value in zip(_ADAPTER, (down, pt.zeros((outputs, rank), dtype=base.dtype)), strict=True):
+            down = (pt.rand(rank, inputs, dtype=base.dtype, device=base.device) * 2 - 1) / math.sqrt(max(inputs, 1))
+            for suffix, value in zip(
+                _ADAPTER, (down, pt.zeros((outputs, rank), dtype=base.dtype, device=base.device)), strict=True
+            ):
                 self._set_member(key + suffix, Parameter(value), "parameter")
             self._scales = self._scales | {position: 1.0 if alpha is None else alpha / rank}
         return [key for key, _ in chosen.values()]

@@ -2,18 +2,29 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+from pelton import providers as registry
+from pelton._core import Device
+from pelton._devices import CPU as CPU_DEVICE
 from pelton.errors import DTypeError, ExecutionError, InvalidValueError
+from pelton.providers._provider import as_texts
+from pelton.providers._registry import find_device
 
 CPU = "CPUExecutionProvider"
 Providers: TypeAlias = Sequence[str | tuple[str, dict[str, Any]]] | None
 ProviderOptions: TypeAlias = Sequence[dict[str, Any]] | None
 
 
+class Chosen(NamedTuple):
+    name: str
+    options: dict[str, str]
+    device: Device
+
+
 def get_available_providers() -> list[str]:
-    """The execution providers that a session can be given, best first."""
-    return [CPU]
+    """The execution providers that a session can be given, best first. A plugin goes by its own name."""
+    return [CPU if name == "cpu" else name for name in registry.available()]
 
 
 def get_all_providers() -> list[str]:
@@ -22,30 +33,39 @@ def get_all_providers() -> list[str]:
 
 
 def get_device() -> str:
-    """The kind of device that sessions use."""
+    """The kind of device that sessions use unless they are given providers."""
     return "CPU"
 
 
-def choose(providers: Providers, options: ProviderOptions) -> dict[str, dict[str, str]]:
-    """Those that can be had, with their options. The CPU stands in for the others only if it is listed too."""
+def choose(providers: Providers, options: ProviderOptions) -> list[Chosen]:
+    """Those that can be had, in order. The CPU stands in for the others only if it is listed too."""
     providers = [providers] if isinstance(providers, str) else list(providers or [CPU])
     if options is not None and len(options) not in (0, len(providers)):
         raise InvalidValueError(f"{len(options)} provider_options do not suit {len(providers)} providers")
-    chosen, missing = {}, []
+    chosen, missing = [], {}
     for provider, own in zip(providers, options or [{}] * len(providers), strict=True):
         name, own = provider if isinstance(provider, tuple) and len(provider) == 2 else (provider, own)
-        if not isinstance(name, str):
-            raise DTypeError(f"a provider is a name or a pair of a name and options, not {provider!r}")
-        if name in (CPU, "cpu"):
-            chosen[CPU] = {key: str(value) for key, value in own.items()}
-        else:
-            missing.append(name)
-    problem = f"the providers {missing} are not available; those that are: {get_available_providers()}"
-    if not chosen:
-        raise ExecutionError(problem)
+        if not isinstance(name, str) or not isinstance(own, dict):
+            raise DTypeError(f"a provider is a name or a pair of a name and a dict of options, not {provider!r}")
+        try:
+            chosen.append(_chosen(name, own))
+        except ExecutionError as error:
+            missing[name] = str(error)
     if missing:
+        problem = f"the providers {[*missing]} are not available: {'; '.join(missing.values())}"
+        if not chosen:
+            raise ExecutionError(problem)
         warnings.warn(problem, UserWarning, stacklevel=3)
     return chosen
+
+
+def _chosen(name: str, options: dict[str, Any]) -> Chosen:
+    if name in (CPU, "cpu", "cpu:0"):
+        return Chosen(CPU, {key: str(value) for key, value in options.items()}, CPU_DEVICE)
+    # It picks a device, and so it does not tell instances apart.
+    own = {key: value for key, value in options.items() if key != "device_id"}
+    device = find_device(name if ":" in name else f"{name}:{options.get('device_id', 0)}", own)
+    return Chosen(name, as_texts(registry.get(device.type, **own).options | options), device)
 
 
 def check_device(device_type: str, device_id: int) -> None:

@@ -74,12 +74,16 @@ class InferenceSession:
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         self._inputs, self._sizes = Inputs(model.inputs), dict(options._sizes)
         self._outputs = {name: position for position, (name, *_) in enumerate(model.outputs)}
-        compiles = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
-        self._session = _core.OnnxSession(model, compiles, threads or None)
+        self._open()
         if options.optimized_model_filepath:
             # Pelton optimizes as it loads, so the best file for it is the model as it is.
             with _files.replacing(os.fspath(options.optimized_model_filepath)) as file:
                 file.write(model.to_bytes())
+
+    def _open(self) -> None:
+        compiles = self._options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
+        threads, devices = self._options.intra_op_num_threads or None, [chosen.device for chosen in self._providers]
+        self._session = _core.OnnxSession(self._model, compiles, threads, devices)
 
     # Running.
 
@@ -205,15 +209,21 @@ class InferenceSession:
 
     def get_providers(self) -> list[str]:
         """The providers in use."""
-        return list(self._providers)
+        return [chosen.name for chosen in self._providers]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         """The options of each provider in use."""
-        return {name: dict(options) for name, options in self._providers.items()}
+        return {chosen.name: dict(chosen.options) for chosen in self._providers}
 
     def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
         """Chooses the providers again."""
         self._providers = _providers.choose(providers, provider_options)
+        self._open()
+
+    @property
+    def placement(self) -> dict[str, dict[str, int]]:
+        """By device, how many operations of each name the latest run had there."""
+        return self._session.placement
 
     def disable_fallback(self) -> None:
         """Accepted for compatibility: a session never changes its provider by itself."""

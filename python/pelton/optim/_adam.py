@@ -59,7 +59,7 @@ class Adam(FusedOptimizer):
         for param, _ in updates:
             state = self.state[param]
             if not state:
-                state["step"] = _core.full((), 0, _FLOAT32)
+                state["step"] = _core.full((), 0, _FLOAT32, param.device)
                 state["exp_avg"], state["exp_avg_sq"] = zeros_like(param), zeros_like(param)
             if group["amsgrad"] and "max_exp_avg_sq" not in state:
                 state["max_exp_avg_sq"] = zeros_like(param)
@@ -89,7 +89,7 @@ class Adam(FusedOptimizer):
             )
         super()._adopt_state(number, param, state)
         # PyTorch has also kept the count as a Python number and as a float64.
-        state["step"] = _core.full((), float(state["step"]), _FLOAT32)
+        state["step"] = _core.full((), float(state["step"]), _FLOAT32, param.device)
 
 
 class AdamW(Adam):

@@ -1,6 +1,7 @@
 """The step that the built-in optimizers share: one kernel for each parameter, and all or nothing."""
 
 from collections.abc import Callable, Iterable, Mapping
+from itertools import groupby
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -39,8 +40,8 @@ class FusedOptimizer(Optimizer):
 
         session.create_state(self, create_state)
         for group, updates, settings in work:
-            if updates:
-                self._update(group, updates, _core.after(settings, grads))
+            for device, part in groupby(updates, lambda update: update[0].device):
+                self._update(group, [*part], _core.after(_core.to_device(settings, device), grads))
         return loss
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from pelton import _core
-from pelton._core import DType, Tensor
+from pelton._core import Device, DType, Tensor
 from pelton._tree import map_leaves
 from pelton.errors import DTypeError, InvalidValueError, UnsupportedError
 
@@ -89,7 +89,10 @@ class Optimizer:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes a copy of the settings and the state, in the parameters' dtypes. An error changes nothing."""
+        """Takes a copy of the settings and the state, in the parameters' dtypes and on their devices.
+
+        An error changes nothing.
+        """
         if not {"state", "param_groups"} <= state_dict.keys():
             raise InvalidValueError(
                 f"{self._name}: a state_dict needs 'state' and 'param_groups', but this one has {[*state_dict][:8]}"
@@ -112,7 +115,7 @@ class Optimizer:
                 continue
             param = params[number]
             for key, value in saved.items():
-                state[param][key] = _copy_tensors(value, None if key == "step" else param.dtype)
+                state[param][key] = _copy_tensors(value, None if key == "step" else param.dtype, param.device)
             self._adopt_state(number, param, state[param])
         self.__setstate__({"state": state, "param_groups": groups})
 
@@ -162,7 +165,7 @@ class Optimizer:
 
 
 def zeros_like(param: Tensor) -> Tensor:
-    return _core.full(param.shape, 0, param.dtype)
+    return _core.full(param.shape, 0, param.dtype, param.device)
 
 
 def _parameters(groups: list[Group]) -> list[Any]:
@@ -173,13 +176,13 @@ def _shallow_copy(state: Any) -> Any:
     return dict(state) if isinstance(state, dict) else state
 
 
-def _copy_tensors(tree: Any, float_dtype: DType | None) -> Any:
+def _copy_tensors(tree: Any, float_dtype: DType | None, device: Device) -> Any:
     def copy(leaf: Any) -> Any:
         if not hasattr(leaf, "__dlpack__") and not isinstance(leaf, Tensor):
             return deepcopy(leaf)
         tensor = Tensor(leaf if isinstance(leaf, Tensor) else np.asarray(leaf))
         if float_dtype is not None and tensor.dtype.is_floating_point:
             tensor = _core.astype(tensor, float_dtype)
-        return _core.copy(tensor)
+        return _core.copy(tensor).to_device(device)
 
     return map_leaves(copy, tree)

@@ -1,7 +1,8 @@
 //! Random numbers. A node with a seed has a stream of its own; the others follow `manual_seed`.
 
+use pelton_device::DeviceHandle;
 use pelton_ir::Distribution;
-use pelton_tensor::{Handle, random};
+use pelton_tensor::{Handle, anywhere, random};
 
 use super::prelude::*;
 use super::sizes::decided;
@@ -28,7 +29,16 @@ impl Stream {
     }
 
     fn draw(&self, distribution: Distribution, dtype: DType, shape: impl Into<Shape>) -> Result<Tensor> {
-        random::draw_from(self.0.as_ref().unwrap_or(random::stream()?), distribution, TensorType::new(dtype, shape))
+        self.draw_on(anywhere()?, distribution, TensorType::new(dtype, shape))
+    }
+
+    /// Uniform numbers of the shape of `x`, on its device.
+    fn draw_like(&self, x: &Tensor) -> Result<Tensor> {
+        self.draw_on(x.device(), Distribution::Uniform, TensorType::new(x.dtype().widened(), x.shape().clone()))
+    }
+
+    fn draw_on(&self, device: &DeviceHandle, distribution: Distribution, ty: TensorType) -> Result<Tensor> {
+        random::draw_from(self.0.as_ref().unwrap_or(random::stream()?), distribution, ty, device)
     }
 }
 
@@ -57,10 +67,7 @@ fn bernoulli(a: &Attributes<'_>) -> Lowering {
     let (stream, dtype) = (Stream::read(a), a.dtype("dtype"));
     one(move |c| {
         let p = c.tensor(0)?;
-        stream
-            .draw(Distribution::Uniform, p.dtype().widened(), p.shape().clone())?
-            .lt(&p)?
-            .astype(dtype.unwrap_or(p.dtype()))
+        stream.draw_like(&p)?.lt(&p)?.astype(dtype.unwrap_or(p.dtype()))
     })
 }
 
@@ -100,7 +107,7 @@ fn dropout(a: &Attributes<'_>) -> Lowering {
         let kept = ratio
             .require(&ratio.ge(0)?.and(ratio.lt(1)?)?, "the ratio must be at least 0 and under 1")?
             .subtracted_from(1)?;
-        let is_kept = stream.draw(Distribution::Uniform, wide, x.shape().clone())?.lt(&kept)?;
+        let is_kept = stream.draw_like(&x)?.lt(&kept)?;
         Ok(vec![x.mul(is_kept.choose(kept.reciprocal()?, 0)?)?.astype(x.dtype())?, is_kept.astype(mask_dtype)?])
     })
 }

@@ -2,11 +2,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use pelton_onnx::{Model, Options, Session, Stop};
+use pelton_tensor::placement::Report;
 use pyo3::prelude::*;
 
 use super::model::OnnxModel;
 use super::value::{all_to_python, feed};
 use crate::arguments::Object;
+use crate::device::{PyDevice, handles};
 use crate::error::Result;
 
 #[pyclass(frozen, module = "pelton._core")]
@@ -37,9 +39,14 @@ pub struct OnnxSession(Session, Arc<Model>);
 #[pymethods]
 impl OnnxSession {
     #[new]
-    #[pyo3(signature = (model, compiles, threads, /))]
-    fn new(model: &OnnxModel, compiles: bool, threads: Option<usize>) -> Result<Self> {
-        let options = Options { compiles, most_threads: threads.unwrap_or(usize::MAX) };
+    #[pyo3(signature = (model, compiles, threads, devices, /))]
+    fn new(
+        model: &OnnxModel,
+        compiles: bool,
+        threads: Option<usize>,
+        devices: Vec<PyRef<'_, PyDevice>>,
+    ) -> Result<Self> {
+        let options = Options { compiles, most_threads: threads.unwrap_or(usize::MAX), devices: handles(&devices) };
         Ok(Self(Session::new(model.0.clone(), options)?, model.0.clone()))
     }
 
@@ -56,6 +63,11 @@ impl OnnxSession {
     #[getter]
     fn compilations(&self) -> usize {
         self.0.compilations()
+    }
+
+    #[getter]
+    fn placement(&self) -> Result<Report> {
+        Ok(self.0.placement()?)
     }
 
     #[getter]

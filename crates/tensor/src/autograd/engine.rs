@@ -210,7 +210,7 @@ impl Pass<'_> {
             (Some(sum), Cotangent::Dense(grad)) => sum.absorb(&Op::Binary(BinaryOp::Add), &[&grad])?,
             (sum, Cotangent::Sparse(sparse)) => {
                 let (ty, op, operands) = *sparse;
-                sum.map_or_else(|| Tensor::full(ty, 0), Ok)?
+                sum.map_or_else(|| operands[0].full_beside(ty, 0), Ok)?
                     .absorb(&op, &operands.iter().collect::<SmallVec<[_; 2]>>())?
             }
         });
@@ -243,7 +243,7 @@ impl Pass<'_> {
 /// The seed waits for the output, so that a failed forward pass poisons every gradient and no weight is updated.
 fn seeded(output: &Tensor, seed: Option<&Tensor>) -> Result<Tensor> {
     let seed = match seed {
-        Some(seed) => seed.as_gradient_of(output.ty(), "backward: the gradient")?,
+        Some(seed) => seed.as_gradient_of(output.ty(), "backward: the gradient")?.settled_on(output.device())?,
         None => {
             let shape = output.shape();
             ensure!(
@@ -251,7 +251,7 @@ fn seeded(output: &Tensor, seed: Option<&Tensor>) -> Result<Tensor> {
                 Value,
                 "backward: an output of shape {shape} needs a gradient to start from; pass one, or sum the output"
             );
-            Tensor::full(output.ty().clone(), 1)?
+            output.full_beside(output.ty().clone(), 1)?
         }
     };
     seed.after(&[&output.detach()])

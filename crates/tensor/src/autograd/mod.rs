@@ -11,7 +11,7 @@ pub use checkpoint::checkpoint;
 pub(crate) use checkpoint::recompute;
 pub(crate) use engine::is_spent;
 pub use engine::{Options, Root, backward, depends_on_more, gradients};
-pub(crate) use node::{Edge, record_between};
+pub(crate) use node::{Edge, record_between, record_move};
 pub use node::{Hook, Pull, record_custom};
 pub(crate) use part::TapePart;
 pub(crate) use rules::{has_rule, record};

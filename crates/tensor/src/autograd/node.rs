@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
+use pelton_device::DeviceHandle;
 use pelton_ir::{Op, Result, Shape, TensorType, ensure, error};
 use pelton_runtime::sync::lock;
 use smallvec::SmallVec;
@@ -297,6 +298,23 @@ pub(crate) fn record_between(
     for (output, tensor) in outputs.iter_mut().enumerate().filter(|(output, _)| is_chosen[*output]) {
         tensor.edge = Some(Edge { node: node.clone(), output });
     }
+}
+
+/// Takes a gradient back to the device that its tensor came from.
+struct Move(DeviceHandle);
+
+impl Rule for Move {
+    fn pull(&self, pull: &Pull<'_>) -> Result<Cotangents> {
+        pull.grads.iter().flatten().map(|grad| Ok(Some(Cotangent::Dense(grad.to_device(&self.0)?)))).collect()
+    }
+
+    fn keeps_memory(&self) -> bool {
+        false
+    }
+}
+
+pub(crate) fn record_move(source: &Tensor, moved: &mut Tensor) {
+    moved.edge = Some(Edge { node: Node::with_rule(&[source], Arc::new(Move(source.device().clone()))), output: 0 });
 }
 
 /// Puts the float `outputs` on the tape as one step from `inputs`, whose gradients `backward` gives.

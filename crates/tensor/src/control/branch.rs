@@ -2,6 +2,7 @@ use pelton_ir::{NodeKind, Result, ensure};
 
 use super::{as_flag, is_true, isolated, written};
 use crate::autograd::{Edge, Pull, record_between};
+use crate::placement::device_of;
 use crate::trace::{self, Region};
 use crate::{Tensor, mode};
 
@@ -62,6 +63,9 @@ fn choose(flag: Tensor, mut branches: [Branch; 2]) -> Result<Vec<Tensor>> {
         Region::join(branches.each_mut().map(|branch| (&mut branch.region, branch.results.as_slice())))?;
     let inputs: Vec<_> = [&flag].into_iter().chain(&captures).collect();
     let mut outputs = trace::push(NodeKind::Cond { if_true, if_false }, &inputs, flag.device())?.into_vec();
+    for (output, (a, b)) in outputs.iter_mut().zip(branches[0].results.iter().zip(&branches[1].results)) {
+        *output = output.to_device(device_of(|| "cond", &[a, b])?)?;
+    }
 
     let mut entries = Vec::new();
     branches.iter().for_each(|branch| branch.region.tape().find_entries(&branch.results, &mut entries));

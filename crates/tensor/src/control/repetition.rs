@@ -6,6 +6,7 @@ use super::{Writes, as_flag, is_true, isolated, written};
 use crate::Tensor;
 use crate::autograd::{Edge, Pull, record_between};
 use crate::mode::{self, Mode};
+use crate::placement::device_of;
 use crate::slot::Slot;
 use crate::trace::{self, Region};
 
@@ -270,5 +271,7 @@ fn emit(
     let flag = [condition.enter(|| goes_on(&state))?];
     let ([condition, body], captures) = Region::join([(&mut condition, &flag), (body, nexts)])?;
     let inputs: Vec<_> = starts.iter().chain(&captures).collect();
-    Ok(trace::push(NodeKind::Loop { condition, body }, &inputs, flag[0].device())?.into_vec())
+    let outputs = trace::push(NodeKind::Loop { condition, body }, &inputs, flag[0].device())?;
+    let placed = |(output, (start, next)): (&Tensor, _)| output.to_device(device_of(|| "while_loop", &[start, next])?);
+    outputs.iter().zip(starts.iter().zip(nexts)).map(placed).collect()
 }

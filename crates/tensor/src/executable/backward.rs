@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use pelton_device::{Host, Run};
-use pelton_ir::{Bindings, Graph, Result, Symbol, TensorType};
+use pelton_device::{DeviceHandle, Host, Run};
+use pelton_ir::{Bindings, Result, Symbol, TensorType};
 
-use super::compiled::Compiled;
+use super::compiled::{Compiled, Target};
 use crate::Tensor;
 
 pub(crate) struct Backward {
@@ -25,13 +25,15 @@ pub(crate) struct BackwardGraph {
 }
 
 impl BackwardGraph {
-    pub fn new(graph: Graph, measured: Vec<Symbol>, gives: Vec<bool>) -> Self {
-        Self { compiled: Compiled::new(graph), measured, gives }
+    pub fn new(compiled: Compiled, measured: Vec<Symbol>, gives: Vec<bool>) -> Self {
+        Self { compiled, measured, gives }
     }
 
-    /// A seed that is missing counts as zeros of its type.
+    /// A seed that is missing counts as zeros of its type. `homes` has the device of each port that requires a gradient.
     pub(super) fn run(
         &self,
+        device: &DeviceHandle,
+        homes: &[DeviceHandle],
         mut bindings: Bindings,
         host: Arc<dyn Host + Send>,
         residuals: &[Tensor],
@@ -42,14 +44,21 @@ impl BackwardGraph {
         }
         let seeds = seeds.map(|(seed, ty)| seed.map_or_else(|| Tensor::full(ty, 0), Ok));
         let operands = residuals.iter().cloned().map(Ok).chain(seeds).map(|operand| Ok(operand?.array()?.clone()));
-        let (operands, bound) = (operands.collect::<Result<_>>()?, self.compiled.bind(&bindings)?);
-        let (device, results) = (bound.device, bound.results.as_slice());
+        let operands: Vec<_> = operands.collect::<Result<_>>()?;
+        let target = Target {
+            main: device.clone(),
+            inputs: operands.iter().map(|operand| operand.device().clone()).collect(),
+            outputs: homes.iter().zip(&self.gives).filter(|(_, gives)| **gives).map(|(home, _)| home.clone()).collect(),
+        };
+        let bound = self.compiled.bind_to_run(&target, &bindings)?;
+        let results = bound.results.as_slice();
         let run = Run {
             device,
             program: bound.program.clone(),
             host,
             operands,
             results,
+            places: &target.outputs,
             fallbacks: vec![None; results.len()],
         };
         let mut grads = run.start(device.stream().ticket()?, |_| {})?.0.into_iter();

@@ -5,7 +5,8 @@ use std::collections::HashSet;
 use pelton_ir::encoding::{self, Decode, Encode, Reader};
 use pelton_ir::{Graph, Result, Type, encode_enums, encode_structs, ensure};
 
-use super::{Executable, GradChange, Interface, Port, Source, Tracking};
+use super::{Compiled, Executable, GradChange, Homes, Interface, Port, Source, Tracking};
+use crate::host;
 use crate::trace::copy::extract;
 use crate::trace::{Guard, Relation};
 
@@ -68,7 +69,12 @@ impl Executable {
         graph.check_measures()?;
         ensure!(!graph.has_effects(), Value, "the program calls back into its host");
         check_agreement(&interface, &graph)?;
-        Self::traced(interface, graph, Vec::new(), None)
+        let host = host()?;
+        let [ports, results, nodes] = [interface.ports.len(), interface.fallbacks.len(), graph.nodes().len()]
+            .map(|count| vec![host.clone(); count]);
+        let forward = Compiled::new(graph, host.clone(), nodes);
+        forward.latest()?;
+        Self::traced(interface, Homes { ports, results }, forward, Vec::new(), None)
     }
 
     /// The BLAKE3 hash of [`Self::to_bytes`], which is the same in every process and on every machine.

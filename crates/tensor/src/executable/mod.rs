@@ -3,23 +3,27 @@
 mod backward;
 mod bytes;
 mod compiled;
+mod homes;
 mod interface;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use pelton_device::{Array, Host, Run, Stream, Token};
+use pelton_device::{Array, DeviceHandle, Host, Run, Stream, Token};
 use pelton_ir::{Bindings, ErrorKind, Graph, Result, bail, ensure};
 
 pub(crate) use self::backward::{Backward, BackwardGraph};
-use self::compiled::Compiled;
+pub(crate) use self::compiled::Compiled;
+pub(crate) use self::homes::Homes;
 pub use self::interface::{GradChange, Interface, Mismatch, Port, Source, Tracking};
 use crate::autograd::{self, Hook, Pull};
+use crate::placement::Report;
 use crate::tensor::Data;
-use crate::{Handle, Tensor, default_device, mode, trace, watch};
+use crate::{Handle, Tensor, mode, trace, watch};
 
 pub struct Executable {
     interface: Interface,
+    homes: Homes,
     forward: Compiled,
     backward: Option<Arc<Backward>>,
     /// For each port, the tensor hooks that were traced.
@@ -45,16 +49,30 @@ pub struct Call<'a> {
     /// The dynamic integer arguments.
     pub integers: Bindings,
     pub host: Arc<dyn Host + Send>,
-    /// Whether it is a mismatch that `requires_grad` or a hook has changed. If not, such a call is off the tape.
+    /// Runs it there, wherever its tensors are.
+    pub device: Option<&'a DeviceHandle>,
+    /// Leaves the results there, and not where they are computed.
+    pub deliver_to: Option<&'a DeviceHandle>,
+    /// Whether it is a mismatch that a device, `requires_grad` or a hook has changed. If not, a call with another tape
+    /// is off the tape.
     pub follows_tape: bool,
     /// Serves second derivatives.
     pub rerun: Option<Rerun>,
 }
 
+impl<'a> Call<'a> {
+    /// Without callbacks or dynamic integers, and on the device of its tensors.
+    pub fn new(handles: &'a [Handle]) -> Self {
+        let (integers, host) = (Bindings::new(), Arc::new(()));
+        Self { handles, integers, host, device: None, deliver_to: None, follows_tape: false, rerun: None }
+    }
+}
+
 impl Executable {
     pub(crate) fn traced(
         interface: Interface,
-        graph: Graph,
+        homes: Homes,
+        forward: Compiled,
         hooks: Vec<Vec<Hook>>,
         backward: Option<Backward>,
     ) -> Result<Self> {
@@ -66,9 +84,7 @@ impl Executable {
             writes.extend(port.grad_change.has_output().then(|| (Write::Grad(at), input_of(Source::Grad(at)))));
         }
         let fallbacks = interface.fallbacks.iter().map(|port| input_of(Source::Value((*port)?))).collect();
-        let forward = Compiled::new(graph);
-        forward.program()?;
-        Ok(Self { interface, forward, backward: backward.map(Arc::new), hooks, writes, fallbacks })
+        Ok(Self { interface, homes, forward, backward: backward.map(Arc::new), hooks, writes, fallbacks })
     }
 
     pub fn interface(&self) -> &Interface {
@@ -87,34 +103,52 @@ impl Executable {
     /// The graph as text, followed by the backward pass if there is one.
     pub fn text(&self, optimized: bool) -> Result<String> {
         let backward = self.backward.iter().flat_map(|backward| &backward.graph).map(|graph| &graph.compiled);
-        let text = |part: &Compiled| Ok(if optimized { part.program()?.text() } else { part.graph.to_string() });
+        let text =
+            |part: &Compiled| Ok(if optimized { part.latest()?.placed.program.text() } else { part.graph.to_string() });
         Ok([&self.forward].into_iter().chain(backward).map(text).collect::<Result<Vec<_>>>()?.join("\nbackward "))
     }
 
-    /// Tells whether a call would go ahead, and refuses sizes that cannot work.
+    /// The device that it was traced for.
+    pub fn device(&self) -> &DeviceHandle {
+        &self.forward.main
+    }
+
+    /// Where the operations of its latest call ran or, before any, where they would.
+    pub fn placement(&self) -> Result<Report> {
+        Ok(self.forward.latest()?.placed.report.clone())
+    }
+
+    /// Tells whether a call would go ahead, and compiles for it. It refuses sizes that cannot work.
     pub fn check(&self, call: &Call<'_>) -> Result<Result<(), Mismatch>> {
-        match self.inputs(call, &HashMap::new())? {
-            Ok(inputs) => self.forward.bind(&inputs.bindings).map(|_| Ok(())),
-            Err(mismatch) => Ok(Err(mismatch)),
+        let Inputs { values, bindings, .. } = match self.inputs(call, &HashMap::new())? {
+            Ok(inputs) => inputs,
+            Err(mismatch) => return Ok(Err(mismatch)),
+        };
+        let target = self.target(call, self.main_device(call)?, &values);
+        let program = self.forward.bind(&*self.forward.program(&target)?, &bindings)?.program.clone();
+        if !target.main.is_host() {
+            target.main.stream().run(move || program.prepare())?;
         }
+        Ok(Ok(()))
     }
 
     /// Starts a run and points the changed handles at its outputs, in one step that no other thread comes between.
     pub fn call(&self, call: Call<'_>) -> Result<Result<(Vec<Tensor>, Token), Mismatch>> {
-        self.call_on(default_device()?.stream(), call)
+        self.call_on(None, call)
     }
 
-    /// The same, queued on another stream than the device's own.
-    pub fn call_on(&self, stream: &Stream, call: Call<'_>) -> Result<Result<(Vec<Tensor>, Token), Mismatch>> {
+    /// The same, perhaps queued on another stream than the device's own.
+    pub fn call_on(&self, stream: Option<&Stream>, call: Call<'_>) -> Result<Result<(Vec<Tensor>, Token), Mismatch>> {
         ensure!(!trace::is_active(), Unsupported, "an executable without its function cannot be called in a trace");
-        let (device, copies) = (default_device()?, self.copies_of_shared(call.handles)?);
-        let ticket = stream.ticket()?;
+        let (main, copies) = (self.main_device(&call)?, self.copies_of_shared(call.handles)?);
+        let ticket = stream.unwrap_or(main.stream()).ticket()?;
         let Inputs { values, grads, bindings, is_on_tape } = match self.inputs(&call, &copies)? {
             Ok(inputs) => inputs,
             Err(mismatch) => return Ok(Err(mismatch)),
         };
         self.check_writes(call.handles, &grads)?;
-        let bound = self.forward.bind(&bindings)?;
+        let target = self.target(&call, main, &values);
+        let bound = self.forward.bind_to_run(&target, &bindings)?;
         let operand = |source: &Source| match *source {
             Source::Value(at) => values[at].array().cloned(),
             Source::Grad(at) => grads[at].as_ref().expect("the interface has checked it").get().array().cloned(),
@@ -123,19 +157,20 @@ impl Executable {
         let mut fallbacks: Vec<_> =
             self.fallbacks.iter().copied().chain(self.writes.iter().map(|write| write.1)).collect();
         fallbacks.resize(bound.results.len(), None);
-        for (fallback, ty) in fallbacks.iter_mut().zip(&bound.results) {
-            fallback.take_if(|at| ty.as_ref() != Some(operands[*at].ty()));
+        for ((fallback, ty), place) in fallbacks.iter_mut().zip(&bound.results).zip(&target.outputs) {
+            fallback.take_if(|at| ty.as_ref() != Some(operands[*at].ty()) || place != operands[*at].device());
         }
         // Unless the tape needs them, the old values go now, so that the program can reuse their memory.
         let values = is_on_tape.then_some(values);
         let (program, host) = (bound.program.clone(), call.host.clone());
-        let run = Run { device, program, host, operands, results: &bound.results, fallbacks };
+        let (device, places) = (&target.main, &target.outputs[..]);
+        let run = Run { device, program, host, operands, results: &bound.results, places, fallbacks };
         let mut replaced = Vec::new();
         let (outputs, token) = run.start(ticket, |outputs| replaced = self.install(call.handles, &grads, outputs))?;
         drop(replaced);
         let mut outputs: Vec<_> = outputs.into_iter().map(Tensor::from).collect();
         if let Some((backward, values)) = self.backward.clone().zip(values) {
-            self.record(backward, call, values, bindings, &mut outputs);
+            self.record(backward, call, values, (target.main, bindings), &mut outputs);
         }
         outputs.truncate(self.fallbacks.len());
         Ok(Ok((outputs, token)))
@@ -160,7 +195,7 @@ impl Executable {
         let (fits, tape_fits) =
             (self.interface.check(&values, &grads, &mut bindings), self.check_tape(handles, &values));
         let is_on_tape = self.backward.is_some() && tape_fits.is_ok() && mode::is_grad_enabled();
-        let fits = if call.follows_tape { fits.and(tape_fits) } else { fits };
+        let fits = if call.follows_tape { fits.and(tape_fits).and_then(|()| self.homes.check(&values)) } else { fits };
         Ok(fits.map(|()| Inputs { values, grads, bindings, is_on_tape }))
     }
 
@@ -240,7 +275,7 @@ impl Executable {
         backward: Arc<Backward>,
         call: Call<'_>,
         values: Vec<Tensor>,
-        bindings: Bindings,
+        (main, bindings): (DeviceHandle, Bindings),
         outputs: &mut [Tensor],
     ) {
         let results = self.fallbacks.len();
@@ -249,6 +284,7 @@ impl Executable {
         let mut tracked: Vec<_> = backward.outputs.iter().map(|&at| outputs[at].clone()).collect();
         let types: Vec<_> = tracked.iter().map(|output| output.ty().clone()).collect();
         let inputs: Vec<_> = values.iter().filter(|value| value.requires_grad()).cloned().collect();
+        let homes: Vec<_> = inputs.iter().map(|input| input.device().clone()).collect();
         let readings: Vec<_> = call.handles.iter().map(|handle| Arc::downgrade(handle.target())).zip(values).collect();
         let rerun = call.rerun.filter(|_| backward.outputs.iter().all(|&at| at < results));
         let (step, autocast, host) = (backward.clone(), mode::autocast(), call.host);
@@ -257,8 +293,8 @@ impl Executable {
             let seeds = pull.grads.iter().cloned().chain(std::iter::repeat(None));
             if !mode::is_grad_enabled() {
                 let graph = step.graph.as_ref().map_err(Clone::clone)?;
-                let mut grads =
-                    graph.run(bindings.clone(), host.clone(), &residuals, seeds.zip(types.iter().cloned()))?;
+                let seeds = seeds.zip(types.iter().cloned());
+                let mut grads = graph.run(&main, &homes, bindings.clone(), host.clone(), &residuals, seeds)?;
                 grads.resize(pull.needs.len(), None);
                 return Ok(grads);
             }

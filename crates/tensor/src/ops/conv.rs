@@ -82,7 +82,8 @@ impl Tensor {
             counted.push(len + Size::from(before + after));
             (axis.pad_before, axis.pad_after) = (axis.pad_before - before, axis.pad_after - after);
         }
-        sums.div(Self::full(TensorType::new(sums.dtype(), counted), 1)?.window_sums(&uncounted)?)?.astype(x.dtype())
+        sums.div(self.full_beside(TensorType::new(sums.dtype(), counted), 1)?.window_sums(&uncounted)?)?
+            .astype(x.dtype())
     }
 
     fn window_sums(&self, pooling: &Pooling) -> Result<Self> {

@@ -89,8 +89,14 @@ impl<T: Into<Scalar>> From<T> for Operand<'_> {
 }
 
 impl Tensor {
+    /// It has no device of its own, and goes wherever it is used.
     pub fn full(ty: TensorType, value: impl Into<Scalar>) -> Result<Self> {
         apply_one(&Op::Full { value: value.into(), ty }, &[])
+    }
+
+    /// The same on this tensor's device.
+    pub fn full_beside(&self, ty: TensorType, value: impl Into<Scalar>) -> Result<Self> {
+        Self::made_on(self.device(), &Op::Full { value: value.into(), ty })
     }
 
     /// The int64 numbers `0..len`.

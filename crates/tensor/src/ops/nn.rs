@@ -25,7 +25,7 @@ impl Tensor {
         let kept = 1.0 - probability;
         let distribution =
             Distribution::Bernoulli { probability: kept, value: if kept > 0.0 { 1.0 / kept } else { 0.0 } };
-        self.mul(random::draw(distribution, self.ty().clone())?)
+        self.mul(random::draw(distribution, self.ty().clone(), self.device())?)
     }
 
     /// Over the last `axes` axes, whose shape the weight and the bias have.

@@ -63,7 +63,7 @@ impl Tensor {
         if *kept.shape() == ty.shape {
             return Ok(kept);
         }
-        Self::full(ty, value.clone())?.absorb(&Op::SliceUpdate { window, combine: Combine::Replace }, &[&kept])
+        self.full_beside(ty, value.clone())?.absorb(&Op::SliceUpdate { window, combine: Combine::Replace }, &[&kept])
     }
 }
 

@@ -58,7 +58,8 @@ pub(crate) fn observe(op: &Op, operands: &[&Tensor], written: &mut Tensor) {
     });
     let Some(Match { leaves, replacement }) = found else { return };
     // A composite may refuse what the steps allowed, such as symbolic sizes that only may be equal.
-    let Some(fused) = replacement(&leaves).ok().filter(|fused| fused.ty() == written.ty()) else { return };
+    let fits = |fused: &Tensor| fused.ty() == written.ty() && fused.device() == written.device();
+    let Some(fused) = replacement(&leaves).ok().filter(fits) else { return };
     let edge = Edge::either(&fused, written, &leaves);
     if edge.is_some() == written.requires_grad() {
         *written = Tensor { edge, ..fused };

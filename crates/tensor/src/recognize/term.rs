@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use pelton_ir::{Axes, BinaryOp, DType, Op, Reduction, Scalar, Shape, Size, UnaryOp};
+use pelton_ir::{Axes, BinaryOp, DType, Op, Reduction, Scalar, Shape, Size, UnaryOp, ValueId};
 use smallvec::SmallVec;
 
 use crate::Tensor;
@@ -24,12 +24,19 @@ struct Origin {
 
 /// By the address of the result. As no tensor points to its origin, a long chain is dropped without recursion.
 #[derive(Default)]
-pub(crate) struct Origins(HashMap<usize, Origin>);
+pub(crate) struct Origins(HashMap<Address, Origin>);
 
-fn address(tensor: &Tensor) -> usize {
+#[derive(PartialEq, Eq, Hash)]
+enum Address {
+    Array(usize),
+    /// The same on every device that the value is moved to.
+    Traced((u64, ValueId)),
+}
+
+fn address(tensor: &Tensor) -> Address {
     match &tensor.data {
-        Data::Array(array) => Arc::as_ptr(array).addr(),
-        Data::Traced(traced) => Arc::as_ptr(traced).addr(),
+        Data::Array(array) => Address::Array(Arc::as_ptr(array).addr()),
+        Data::Traced(traced) => Address::Traced(traced.key()),
     }
 }
 

@@ -1,5 +1,6 @@
 //! From the end of a trace to an executable: what changed, and the backward pass if the tape will want one.
 
+use pelton_device::DeviceHandle;
 use pelton_ir::{Graph, NodeKind, Result, Symbol, ValueId, bail, ensure};
 
 use super::copy::extract;
@@ -7,12 +8,13 @@ use super::recorder::value_of;
 use super::stand_in::{GradUse, StandIn};
 use super::{Output, with_session};
 use crate::autograd::{self, Hook, Options};
-use crate::executable::{Backward, BackwardGraph, Executable, GradChange, Interface, Port, Tracking};
-use crate::{Handle, Tensor, mode};
+use crate::executable::{Backward, BackwardGraph, Compiled, Executable, GradChange, Homes, Interface, Port, Tracking};
+use crate::{Handle, Tensor, host, mode};
 
 pub(super) fn finish(results: Vec<Output>) -> Result<(Executable, Vec<Handle>)> {
     let fallbacks = results.iter().map(|result| result.fallback).collect();
     let mut outputs: Vec<_> = results.into_iter().map(|result| result.value).collect();
+    let result_count = outputs.len();
     let mut ports = ports(&mut outputs)?;
     let mut output_values = outputs.iter().map(value_of).collect::<Result<Vec<_>>>()?;
     let forward_nodes = with_session(|session| session.innermost().builder.nodes().len());
@@ -28,15 +30,43 @@ pub(super) fn finish(results: Vec<Output>) -> Result<(Executable, Vec<Handle>)> 
     });
     ports.extend(stand_ins[ports.len()..].iter().map(unchanged_port));
     let joint = builder.finish(&[]);
+    let (main, mut node_devices) = node_devices(&joint)?;
     let backward = pullback.map(|pullback| {
-        let graph = pullback.and_then(|pullback| split_backward(&joint, forward_nodes, pullback, &mut output_values));
+        let devices = node_devices.split_off(forward_nodes);
+        let graph =
+            pullback.and_then(|pullback| split_backward(&joint, (&main, devices), pullback, &mut output_values));
         Backward { outputs: differentiable, graph }
     });
     let inputs = joint.inputs().iter().zip(sources).filter_map(|(&input, source)| Some((input, source?)));
     let (inputs, sources): (Vec<_>, _) = inputs.unzip();
     let graph = extract(&joint, &inputs, &joint.nodes()[..forward_nodes], &output_values)?;
+    let homes = Homes {
+        ports: stand_ins.iter().map(|stand_in| stand_in.input.device().clone()).collect(),
+        results: outputs[..result_count].iter().map(|output| output.device().clone()).collect(),
+    };
+    let forward = Compiled::new(graph, main, node_devices);
     let (handles, hooks): (_, Vec<Vec<Hook>>) = stand_ins.into_iter().map(|one| (one.outer, one.hooks)).unzip();
-    Ok((Executable::traced(Interface { ports, sources, fallbacks, guards }, graph, hooks, backward)?, handles))
+    Ok((Executable::traced(Interface { ports, sources, fallbacks, guards }, homes, forward, hooks, backward)?, handles))
+}
+
+/// The main device, which runs the control flow, and each node's.
+fn node_devices(graph: &Graph) -> Result<(DeviceHandle, Vec<DeviceHandle>)> {
+    let (main, mut devices) =
+        with_session(|session| (session.main.take(), std::mem::take(&mut session.innermost().devices)));
+    let (host, mut varies) = (host()?, vec![true; graph.value_count()]);
+    let main = main.filter(|main| !main.is_anywhere()).unwrap_or_else(|| host.clone());
+    devices.resize(graph.nodes().len(), host.clone());
+    for (node, device) in graph.nodes().iter().zip(&mut devices) {
+        // Only what is the same at each run is free to follow its readers.
+        let is_fixed = matches!(node.kind, NodeKind::Op(_)) && !node.inputs.iter().any(|input| varies[input.index()]);
+        node.outputs.iter().for_each(|output| varies[output.index()] = !is_fixed);
+        match node.kind {
+            NodeKind::Cond { .. } | NodeKind::Loop { .. } | NodeKind::List(_) => *device = main.clone(),
+            _ if device.is_anywhere() && !is_fixed => *device = host.clone(),
+            _ => {}
+        }
+    }
+    Ok((main, devices))
 }
 
 fn unchanged_port(stand_in: &StandIn) -> Port {
@@ -72,6 +102,14 @@ fn port(stand_in: &StandIn, outputs: &mut Vec<Tensor>) -> Result<Port> {
         "a compiled function cannot turn an outside {} into {}; bind a Module's attribute to the new tensor instead",
         input.ty(),
         value.ty()
+    );
+    ensure!(
+        value.device() == input.device(),
+        Runtime,
+        "a compiled function cannot move an outside {} from {} to {}; do that outside the function",
+        input.ty(),
+        input.device(),
+        value.device()
     );
     if !value.data.is(&input.data) {
         port.is_written = true;
@@ -131,11 +169,11 @@ fn trace_backward(outputs: &[Tensor], differentiable: &[usize]) -> Result<Pullba
 /// The nodes after the forward ones as a graph. What it needs of the forward graph is added to that one's outputs.
 fn split_backward(
     joint: &Graph,
-    forward_nodes: usize,
+    (main, devices): (&DeviceHandle, Vec<DeviceHandle>),
     Pullback { seeds, grads }: Pullback,
     forward_outputs: &mut Vec<ValueId>,
 ) -> Result<BackwardGraph> {
-    let (forward, backward) = joint.nodes().split_at(forward_nodes);
+    let (forward, backward) = joint.nodes().split_at(joint.nodes().len() - devices.len());
     let outputs: Vec<_> = grads.iter().flatten().copied().collect();
     let mut is_available = vec![false; joint.value_count()];
     seeds
@@ -156,5 +194,9 @@ fn split_backward(
     }
     let graph = extract(joint, &[residuals.as_slice(), &seeds].concat(), backward, &outputs)?;
     forward_outputs.extend(&residuals);
-    Ok(BackwardGraph::new(graph, measured, grads.iter().map(Option::is_some).collect()))
+    Ok(BackwardGraph::new(
+        Compiled::new(graph, main.clone(), devices),
+        measured,
+        grads.iter().map(Option::is_some).collect(),
+    ))
 }

@@ -14,6 +14,7 @@ mod stand_in;
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
+use pelton_device::DeviceHandle;
 use pelton_ir::{Bindings, Result, ensure};
 
 pub use self::folding::folding;
@@ -42,6 +43,8 @@ struct Session {
     /// The example's value of each symbol that does not depend on data.
     hints: Bindings,
     guards: Vec<Guard>,
+    /// The first device that a node has been given, and one that is not the host if there is any.
+    main: Option<DeviceHandle>,
     measured: usize,
     folding: folding::Folding,
     recognizes_attention: bool,
@@ -112,6 +115,7 @@ pub fn trace(function: impl FnOnce() -> Result<Vec<Output>>) -> Result<(Executab
         sources: Vec::new(),
         hints: Bindings::new(),
         guards: Vec::new(),
+        main: None,
         measured: 0,
         folding: Default::default(),
         recognizes_attention: true,

@@ -13,7 +13,7 @@ use crate::autograd::TapePart;
 use crate::recognize::Origins;
 use crate::slot::Slot;
 use crate::tensor::Data;
-use crate::{Handle, Tensor, default_device, watch};
+use crate::{Handle, Tensor, anywhere, watch};
 
 /// What a tensor holds in place of an array during a trace.
 pub(crate) struct Traced {
@@ -26,8 +26,13 @@ pub(crate) struct Traced {
 }
 
 impl Traced {
-    pub(super) fn key(&self) -> (u64, ValueId) {
+    pub fn key(&self) -> (u64, ValueId) {
         (self.recorder, self.value)
+    }
+
+    /// The graph has no node for a copy: the partitioner adds those that the nodes' devices call for.
+    pub fn on(&self, device: &DeviceHandle) -> Arc<Self> {
+        Arc::new(Self { ty: self.ty.clone(), device: device.clone(), ..*self })
     }
 
     pub(super) fn graph_type(&self) -> Type {
@@ -62,6 +67,8 @@ pub(super) struct Recorder {
     /// By the clock in `watch`.
     pub began: u64,
     pub builder: GraphBuilder,
+    /// The device of each node so far.
+    pub devices: Vec<DeviceHandle>,
     /// By address. Holding each array keeps its address its own.
     constants: HashMap<usize, (ValueId, Arc<Array>)>,
     /// Values of enclosing graphs, each with the input that it became here.
@@ -83,6 +90,7 @@ impl Recorder {
             id: NEXT_ID.fetch_add(1, Relaxed),
             began: watch::tick(),
             builder: GraphBuilder::default(),
+            devices: Vec::new(),
             constants: HashMap::new(),
             captures: Vec::new(),
             captured: HashMap::new(),
@@ -170,8 +178,13 @@ pub(super) fn value_of(tensor: &Tensor) -> Result<ValueId> {
 pub(crate) fn push(kind: NodeKind, inputs: &[&Tensor], device: &DeviceHandle) -> Result<Outputs<Tensor>> {
     let inputs = inputs.iter().map(|input| value_of(input)).collect::<Result<Vec<_>>>()?;
     with_session(|session| {
+        if session.main.as_ref().is_none_or(|main| main.is_host() && (main.is_anywhere() || !device.is_host())) {
+            session.main = Some(device.clone());
+        }
         let recorder = session.innermost();
-        Ok(recorder.builder.push(kind, &inputs)?.into_iter().map(|value| recorder.tensor(value, device)).collect())
+        let outputs = recorder.builder.push(kind, &inputs)?;
+        recorder.devices.resize(recorder.builder.nodes().len(), device.clone());
+        Ok(outputs.into_iter().map(|value| recorder.tensor(value, device)).collect())
     })
 }
 
@@ -183,8 +196,10 @@ pub(crate) fn with_origins<R>(work: impl FnOnce(&mut Origins) -> R) -> R {
     result
 }
 
-/// Makes the program call the host's function with this number. Its results carry no gradient.
+/// Makes the program call the host's function with this number. Its results carry no gradient, and are on
+/// the first argument's device.
 pub fn callback(function: usize, arguments: &[&Tensor], results: Vec<TensorType>) -> Result<Vec<Tensor>> {
     check_active("a callback node")?;
-    Ok(push(NodeKind::Callback { function, results }, arguments, default_device()?)?.into_vec())
+    let device = arguments.iter().map(|it| it.device()).find(|device| !device.is_anywhere()).unwrap_or(anywhere()?);
+    Ok(push(NodeKind::Callback { function, results }, arguments, device)?.into_vec())
 }

@@ -136,7 +136,7 @@ impl Backward<'_> {
     }
 
     fn zeros(&self, input: usize) -> Result<Tensor> {
-        Tensor::full(self.ty(input).clone(), 0)
+        self.grad.full_beside(self.ty(input).clone(), 0)
     }
 
     /// Calls `gradient` for each input that needs one.

@@ -56,7 +56,7 @@ pub(super) fn pull(op: &Op, step: &Backward<'_>) -> Result<Cotangents> {
             if spread == *shape(0) {
                 return sparse(scatter, smallvec![indices, grad.clone()]);
             }
-            let zeros = Tensor::full(TensorType::new(grad.dtype(), spread), 0)?;
+            let zeros = grad.full_beside(TensorType::new(grad.dtype(), spread), 0)?;
             step.each(|_| apply_one(&scatter, &[&zeros, &indices, grad])?.sum_to(shape(0)))
         }
         Op::Scatter { axis, combine } => step.each(|input| match (input, combine) {

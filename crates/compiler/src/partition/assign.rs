@@ -1,0 +1,132 @@
+//! Gives each node to the first of its devices that can run it, whole or decomposed.
+
+use pelton_ir::{Error, Graph, GraphBuilder, Node, NodeKind, Op, Outputs, Result, Type, ValueId};
+
+use crate::Rewriter;
+use crate::dead_code::live_nodes;
+
+pub struct Devices<'a> {
+    /// Takes a graph of one node.
+    pub supports: &'a dyn Fn(usize, &Graph) -> Result<bool>,
+    /// Tried in order after a node's first choice.
+    pub fallbacks: &'a [usize],
+    /// Makes constants, ranges and random numbers where a device cannot. That is no fallback.
+    pub host: usize,
+    /// Words the error for a first choice and a graph of one node, which no device supports.
+    pub refusal: &'a dyn Fn(usize, &Graph) -> Error,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Seat {
+    pub device: usize,
+    pub is_compiled: bool,
+}
+
+/// A node as a graph of its own.
+pub fn alone(kind: NodeKind, operands: impl IntoIterator<Item = Type>) -> Result<Graph> {
+    let mut builder = GraphBuilder::default();
+    let inputs: Vec<_> = operands.into_iter().map(|ty| builder.input(ty)).collect();
+    let outputs = builder.push(kind, &inputs)?;
+    Ok(builder.finish(&outputs))
+}
+
+/// Gives a seat for each node of the new graph.
+pub(super) fn assign(graph: &Graph, devices: &Devices<'_>, wanted: &[Option<usize>]) -> Result<(Graph, Vec<Seat>)> {
+    let (mut rewriter, mut seats) = (Rewriter::new(graph), Vec::new());
+    let live = live_nodes(graph);
+    let firsts = first_choices(graph, &live, wanted, devices.host);
+    for position in live {
+        let (node, first) = (&graph.nodes()[position], firsts[position]);
+        let others = if wanted[position].is_some() { devices.fallbacks } else { &[devices.host] };
+        let way = match node.kind {
+            NodeKind::Op(_) | NodeKind::Callback { .. } => devices.choose(graph, node, first, others)?,
+            _ => Way::Whole(Seat { device: first, is_compiled: false }),
+        };
+        let inputs = rewriter.values(&node.inputs);
+        let outputs = way.emit(node, &inputs, &mut rewriter, &mut seats)?;
+        rewriter.replace(&node.outputs, &outputs)?;
+    }
+    Ok((rewriter.finish(), seats))
+}
+
+fn first_choices(graph: &Graph, live: &[usize], wanted: &[Option<usize>], host: usize) -> Vec<usize> {
+    let (mut firsts, mut read_on) = (vec![host; wanted.len()], vec![None; graph.value_count()]);
+    for &position in live.iter().rev() {
+        let node = &graph.nodes()[position];
+        let device = wanted[position].or_else(|| node.outputs.iter().find_map(|output| read_on[output.index()]));
+        firsts[position] = device.unwrap_or(host);
+        node.inputs.iter().for_each(|input| read_on[input.index()] = Some(firsts[position]));
+    }
+    firsts
+}
+
+/// How a node runs.
+enum Way {
+    Whole(Seat),
+    /// Its result is its first operand, since buffers never change.
+    Skipped,
+    Decomposed(Graph, Vec<Way>),
+}
+
+impl Devices<'_> {
+    fn choose(&self, graph: &Graph, node: &Node, first: usize, others: &[usize]) -> Result<Way> {
+        for &device in [first].iter().chain(others) {
+            if let Some(way) = self.way_on(device, graph, node)? {
+                return Ok(way);
+            }
+        }
+        Err((self.refusal)(first, &extracted(graph, node)?))
+    }
+
+    fn way_on(&self, device: usize, graph: &Graph, node: &Node) -> Result<Option<Way>> {
+        if device == self.host || (self.supports)(device, &extracted(graph, node)?)? {
+            return Ok(Some(Way::Whole(Seat { device, is_compiled: true })));
+        }
+        Ok(match &node.kind {
+            NodeKind::Op(Op::Constant(_)) => Some(Way::Whole(Seat { device: self.host, is_compiled: false })),
+            NodeKind::Op(Op::Full { .. } | Op::Iota { .. } | Op::Random { .. }) => {
+                self.way_on(self.host, graph, node)?
+            }
+            NodeKind::Op(Op::After | Op::Copy) => Some(Way::Skipped),
+            NodeKind::Op(Op::Composite(composite)) => {
+                let operands = node.inputs.iter().map(|&input| graph.type_of(input).tensor());
+                let formula = composite.decompose(&operands.collect::<Result<Vec<_>>>()?)?;
+                let ways = formula.nodes().iter().map(|node| self.way_on(device, &formula, node));
+                ways.collect::<Result<Option<_>>>()?.map(|ways| Way::Decomposed(formula, ways))
+            }
+            _ => None,
+        })
+    }
+}
+
+fn extracted(graph: &Graph, node: &Node) -> Result<Graph> {
+    alone(node.kind.clone(), node.inputs.iter().map(|&input| graph.type_of(input).clone()))
+}
+
+impl Way {
+    fn emit(
+        &self,
+        node: &Node,
+        inputs: &[ValueId],
+        rewriter: &mut Rewriter<'_>,
+        seats: &mut Vec<Seat>,
+    ) -> Result<Outputs<ValueId>> {
+        match self {
+            Self::Whole(seat) => {
+                seats.push(*seat);
+                rewriter.push(node.kind.clone(), inputs)
+            }
+            Self::Skipped => Ok(Outputs::from_buf([inputs[0]])),
+            Self::Decomposed(formula, ways) => {
+                let mut values = vec![None; formula.value_count()];
+                formula.inputs().iter().zip(inputs).for_each(|(old, &new)| values[old.index()] = Some(new));
+                for (node, way) in formula.nodes().iter().zip(ways) {
+                    let inputs: Vec<_> = node.inputs.iter().filter_map(|input| values[input.index()]).collect();
+                    let outputs = way.emit(node, &inputs, rewriter, seats)?;
+                    node.outputs.iter().zip(outputs).for_each(|(old, new)| values[old.index()] = Some(new));
+                }
+                Ok(formula.outputs().iter().filter_map(|output| values[output.index()]).collect())
+            }
+        }
+    }
+}

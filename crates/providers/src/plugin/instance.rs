@@ -1,0 +1,77 @@
+//! A plugin with one set of options, as a provider.
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use pelton_abi::{PeltonInstance, PeltonOptions};
+use pelton_device::{Device, Provider};
+use pelton_ir::Result;
+
+use super::Library;
+use super::device::PluginDevice;
+use super::library::{Kind, Owned, function};
+use super::status::{c_text, checked, with_text};
+
+pub type Options = BTreeMap<String, String>;
+
+pub struct Instance {
+    name: String,
+    pub(super) owned: Arc<Owned<PeltonInstance>>,
+}
+
+impl Instance {
+    pub fn new(library: &Arc<Library>, name: &str, options: &Options) -> Result<Self> {
+        library.start()?;
+        let (call, mut raw) = (library.enter()?, null_mut());
+        // SAFETY: the plugin has started.
+        with_options(options, |options| {
+            checked(|why| unsafe { function!(call, create_instance)(options, &mut raw, why) })
+        })?;
+        Ok(Self { name: name.into(), owned: Arc::new(Owned::new(library, &call, Kind::Instance, null_mut(), raw)) })
+    }
+}
+
+impl Provider for Instance {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn devices(&self) -> Vec<Arc<dyn Device>> {
+        let device = |index| {
+            Arc::new(PluginDevice {
+                name: format!("{}:{index}", self.name).into(),
+                instance: self.owned.clone(),
+                index,
+            }) as _
+        };
+        (0..self.owned.library.device_count()).map(device).collect()
+    }
+}
+
+impl Library {
+    /// The plugin's own key for sharing an instance, if it makes keys. An empty one shares with none.
+    pub fn sharing_key(&self, options: &Options) -> Result<Option<String>> {
+        self.start()?;
+        let call = self.enter()?;
+        let Some(sharing_key) = call.table().sharing_key else { return Ok(None) };
+        with_options(options, |options| {
+            // SAFETY: the plugin has started.
+            let (outcome, key) = with_text(|key| checked(|why| unsafe { sharing_key(options, key, why) }));
+            outcome.map(|()| Some(key))
+        })
+    }
+}
+
+fn with_options<R>(options: &Options, call: impl FnOnce(&PeltonOptions) -> Result<R>) -> Result<R> {
+    let texts = options.iter().map(|(name, value)| Ok((c_text(name)?, c_text(value)?)));
+    let texts = texts.collect::<Result<Vec<(CString, CString)>>>()?;
+    let (names, values): (Vec<_>, Vec<_>) = texts.iter().map(|(name, value)| (name.as_ptr(), value.as_ptr())).unzip();
+    call(&PeltonOptions {
+        size: size_of::<PeltonOptions>(),
+        count: texts.len(),
+        names: names.as_ptr(),
+        values: values.as_ptr(),
+    })
+}

@@ -1,0 +1,51 @@
+"""The device on which new tensors are made."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeAlias
+
+from pelton import _core
+from pelton._core import Device, Tensor
+
+DeviceLike: TypeAlias = Device | str | None
+
+CPU = Device("cpu")
+
+
+class _Default(threading.local):
+    device = CPU
+
+
+_default = _Default()
+
+
+def get_default_device() -> Device:
+    """Where this thread makes a tensor when no device is named."""
+    return _default.device
+
+
+@contextmanager
+def default_device(device: Device | str) -> Iterator[Device]:
+    """Within it, this thread makes new tensors, and so new modules, on `device`. It is also a decorator."""
+    former, _default.device = _default.device, Device(device)
+    try:
+        yield _default.device
+    finally:
+        _default.device = former
+
+
+def device_or_default(device: DeviceLike) -> Device:
+    return _default.device if device is None else Device(device)
+
+
+def moved(x: Tensor, device: DeviceLike) -> Tensor:
+    """`x` itself if it is there already, or if no device is named."""
+    if device is None or ((device := Device(device)) == x.device and _core.has_device(x)):
+        return x
+    return _core.to_device(x, device)
+
+
+def settled(x: Tensor, device: DeviceLike = None) -> Tensor:
+    """A new tensor on the device that is named, or else on its own, or else on the default one."""
+    return x if device is None and _core.has_device(x) else moved(x, device_or_default(device))

@@ -1,0 +1,151 @@
+"""The providers that this process knows, by name."""
+
+import atexit
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from pelton import _core, _files
+from pelton._core import Device
+from pelton.errors import DTypeError, Error, ExecutionError, InvalidValueError
+from pelton.providers._discovery import NAME, Source, as_paths, discover
+from pelton.providers._plugin import Plugin
+from pelton.providers._provider import Provider
+
+_CPU = Provider("cpu", {})
+
+
+class _Registry:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.registered: dict[str, Plugin] = {}
+        self.found: dict[str, Plugin] = {}
+        self.problems: dict[str, str] = {}
+
+    def search(self) -> dict[str, Plugin]:
+        """All of them. Those that have been found before stay as they are."""
+        self.problems, fresh = {}, dict[str, Plugin]()
+        for source in discover(self.problems):
+            fresh.setdefault(source.name, Plugin(source.name, [])).sources.append(source)
+        if fresh.pop("cpu", None):
+            self.problems["cpu"] = "a plugin cannot have the name of the built-in provider"
+        self.found = fresh | self.found
+        return self.found | self.registered
+
+    def plugin(self, name: str) -> Plugin:
+        if not isinstance(name, str):
+            raise DTypeError(f"a provider's name is a string, not {name!r}")
+        plugin = self.registered.get(name) or self.found.get(name) or self.search().get(name)
+        if plugin is None:
+            names = ", ".join([*(self.found | self.registered), "cpu"])
+            hint = ["pip install pelton-gpu adds it"] if name == "gpu" else []
+            known = [f"there is no provider {name!r}", f"the known ones are: {names}"]
+            raise ExecutionError("; ".join([*known, *hint, *self.problems.values()]))
+        return plugin
+
+
+_registry = _Registry()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: setattr(_registry, "lock", threading.RLock()))
+
+# This early, it runs after the exit handlers of the program that imports Pelton.
+atexit.register(_core.close_plugins)
+
+
+def register(
+    name: str,
+    library_path: _files.Path | Sequence[_files.Path],
+    *,
+    entry_symbol: str = _core.DEFAULT_ENTRY,
+    **default_options: Any,
+) -> None:
+    """Makes a plugin known under a name, in place of any other of that name. Nothing is loaded yet.
+
+    Of several paths, the newest build that loads and accepts this machine's driver is taken.
+    """
+    if not isinstance(name, str) or not NAME.fullmatch(name) or name == "cpu":
+        raise InvalidValueError(f"register: a name is letters, digits and underscores, and not 'cpu'; got {name!r}")
+    if not isinstance(entry_symbol, str):
+        raise DTypeError(f"register: entry_symbol is a string, not {entry_symbol!r}")
+    paths = as_paths(library_path)
+    with _registry.lock:
+        _registry.found.pop(name, None)
+        _registry.registered[name] = Plugin(name, [Source(name, name, paths.copy)], entry_symbol, default_options)
+
+
+def get(name: str, /, **options: Any) -> Provider:
+    """The shared instance of a provider with these options, which win over the registered defaults."""
+    if name == "cpu":
+        if options:
+            raise InvalidValueError(f"the provider 'cpu' takes no options, but got {sorted(options)}")
+        return _CPU
+    with _registry.lock:
+        return _registry.plugin(name).instance(options)
+
+
+def available() -> list[str]:
+    """The names of the providers that load and have a device, best first."""
+    return _load_all()[0]
+
+
+def load_errors() -> dict[str, str]:
+    """By name, why a plugin cannot be used, or why some of its builds were passed over. It tries to load them all."""
+    return _load_all()[1]
+
+
+def _load_all() -> tuple[list[str], dict[str, str]]:
+    priorities, errors = {}, {}
+    with _registry.lock:
+        for name, plugin in _registry.search().items():
+            try:
+                priority = plugin.load()[0].priority
+                plugin.instance({})
+            except Error as error:
+                errors[name] = "; ".join(plugin.failures) or str(error)
+            else:
+                priorities[name] = priority
+                if plugin.failures:
+                    errors[name] = "; ".join(plugin.failures)
+        errors |= _registry.problems
+    priorities["cpu"] = 0
+    return sorted(priorities, key=lambda name: -priorities[name]), errors
+
+
+def clear_cache() -> None:
+    """Forgets the shared instances. Each lives on for as long as tensors or models use it."""
+    with _registry.lock:
+        for plugin in (_registry.found | _registry.registered).values():
+            plugin.instances = {}
+
+
+def unload(name: str) -> None:
+    """Lets go of a plugin, whose library is unloaded once its last tensor, program and `Device` are gone.
+
+    The name stays known, and its next use loads it again, also after a failure.
+    """
+    if name == "cpu":
+        raise InvalidValueError("unload: the CPU is built in")
+    with _registry.lock:
+        _registry.plugin(name).unload()
+        _registry.found.pop(name, None)
+
+
+def devices() -> list[Device]:
+    """The devices that tensors can be on, the CPU first. It loads every plugin."""
+    names = sorted(available(), key=lambda name: name != "cpu")
+    return [device for name in names for device in get(name).devices]
+
+
+def find_device(name: str, options: dict[str, Any] | None = None) -> Device:
+    """Takes "gpu:1", or "gpu" for the first."""
+    provider, colon, number = name.partition(":")
+    try:
+        known = get(provider, **options or {}).devices
+    except ExecutionError as error:
+        raise ExecutionError(f"there is no device {name!r}: {error}") from None
+    for device in known:
+        if not colon or number == str(device.index):
+            return device
+    raise ExecutionError(f"there is no device {name!r}; the devices are: {', '.join(map(str, known))}")
