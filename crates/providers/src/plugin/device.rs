@@ -26,11 +26,13 @@ pub(super) struct PluginBuffer {
     index: usize,
     /// Of the run that writes it.
     ticket: u64,
+    /// After `owned`, since a buffer is released before the instance whose run made it.
+    _instance: Arc<Owned<PeltonInstance>>,
 }
 
 impl Buffer for PluginBuffer {
     fn is_complete(&self) -> bool {
-        self.owned.library.has_reached(self.index, self.ticket, 0).unwrap_or(true)
+        self.owned.library.has_reached(self.index, self.ticket, 0)
     }
 }
 
@@ -49,7 +51,7 @@ impl PluginDevice {
     pub fn adopt(&self, call: &Call<'_>, raw: *mut PeltonBuffer, ticket: u64) -> Result<Arc<dyn Buffer>> {
         ensure!(!raw.is_null(), Runtime, "the plugin of {} gave no buffer", self.name);
         let owned = Owned::new(self.library(), call, Kind::Buffer, call.device(self.index)?, raw);
-        Ok(Arc::new(PluginBuffer { owned, index: self.index, ticket }))
+        Ok(Arc::new(PluginBuffer { owned, index: self.index, ticket, _instance: self.instance.clone() }))
     }
 
     /// The plugin's pointer, if the buffer is this device's.

@@ -25,8 +25,8 @@ impl Instance {
     pub fn new(library: &Arc<Library>, name: &str, options: &Options) -> Result<Self> {
         library.start()?;
         let (call, mut raw) = (library.enter()?, null_mut());
-        // SAFETY: the plugin has started.
         with_options(options, |options| {
+            // SAFETY: the plugin has started.
             checked(|why| unsafe { function!(call, create_instance)(options, &mut raw, why) })
         })?;
         Ok(Self { name: name.into(), owned: Arc::new(Owned::new(library, &call, Kind::Instance, null_mut(), raw)) })

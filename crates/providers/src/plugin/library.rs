@@ -4,7 +4,8 @@
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use pelton_abi::{PeltonDevice, PeltonPlugin};
@@ -44,8 +45,16 @@ unsafe impl<T> Sync for Shared<T> {}
 struct Context {
     raw: Mutex<Option<Shared<*mut PeltonDevice>>>,
     stream: Arc<Stream>,
-    /// The latest ticket that a run has given, and the latest that is known to be done.
-    tickets: ProcessLocal<[AtomicU64; 2]>,
+    tickets: ProcessLocal<Tickets>,
+}
+
+#[derive(Default)]
+struct Tickets {
+    latest: AtomicU64,
+    /// All up to this one are done, or have failed.
+    reached: AtomicU64,
+    /// The first of `wait`, until [`Library::finish`] gives it.
+    failure: Mutex<Option<Error>>,
 }
 
 #[derive(Default)]
@@ -199,32 +208,40 @@ impl Library {
         state
     }
 
-    /// Whether all runs on a device up to this ticket are done, after waiting at most so long.
-    pub(super) fn has_reached(&self, index: usize, ticket: u64, nanoseconds: u64) -> Result<bool> {
-        let [_, done] = self.contexts()[index].tickets.get();
-        if ticket <= done.load(Relaxed) {
-            return Ok(true);
+    /// Whether all runs on a device up to this ticket have ended, after waiting at most so long.
+    pub(super) fn has_reached(&self, index: usize, ticket: u64, nanoseconds: u64) -> bool {
+        let tickets = self.contexts()[index].tickets.get();
+        if ticket <= tickets.reached.load(Acquire) {
+            return true;
         }
-        let (call, mut is_done) = (self.enter()?, false);
+        match self.wait(index, ticket, nanoseconds) {
+            Ok(false) => return false,
+            Ok(true) => {}
+            Err(error) => _ = lock(&tickets.failure).get_or_insert(error),
+        }
+        tickets.reached.fetch_max(ticket, Release);
+        true
+    }
+
+    fn wait(&self, index: usize, ticket: u64, nanoseconds: u64) -> Result<bool> {
+        // A plugin that is closed or lost has no work left, and each use of it says so.
+        let Ok(call) = self.enter() else { return Ok(true) };
         let wait = call.table().wait.ok_or_else(|| error!(Runtime, "the plugin gave a ticket, but cannot wait"))?;
-        let device = call.device(index)?;
+        let (device, mut is_done) = (call.device(index)?, false);
         // SAFETY: the ticket is this device's.
-        let outcome = checked(|why| unsafe { wait(device, ticket, nanoseconds, &mut is_done, why) });
-        // A failure is given once.
-        if is_done || outcome.is_err() {
-            done.fetch_max(ticket, Relaxed);
-        }
-        outcome.map(|()| is_done)
+        checked(|why| unsafe { wait(device, ticket, nanoseconds, &mut is_done, why) }).map(|()| is_done)
     }
 
     pub(super) fn note_ticket(&self, index: usize, ticket: u64) {
-        self.contexts()[index].tickets.get()[0].fetch_max(ticket, Relaxed);
+        self.contexts()[index].tickets.get().latest.fetch_max(ticket, Relaxed);
     }
 
+    /// Waits for all runs on a device so far. A failure is given once.
     pub(super) fn finish(&self, index: usize) -> Result<()> {
-        let latest = self.contexts()[index].tickets.get()[0].load(Relaxed);
-        while !self.has_reached(index, latest, NANOSECONDS_PER_WAIT)? {}
-        Ok(())
+        let tickets = self.contexts()[index].tickets.get();
+        let latest = tickets.latest.load(Relaxed);
+        while !self.has_reached(index, latest, NANOSECONDS_PER_WAIT) {}
+        lock(&tickets.failure).take().map_or(Ok(()), Err)
     }
 
     pub(super) fn empty_cache(&self, index: usize) {
@@ -281,7 +298,8 @@ impl Drop for Library {
     fn drop(&mut self) {
         self.release_all();
         self.unload();
-        loading::forget(self.address);
+        let loss = if let Standing::Lost(why) = &self.state().standing { Some(why.clone()) } else { None };
+        loading::forget(self.address, loss);
     }
 }
 

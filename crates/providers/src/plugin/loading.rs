@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, Weak};
 
 use pelton_abi::{PELTON_ABI_VERSION, PeltonEntry, PeltonPlugin};
-use pelton_ir::{Result, bail, ensure, error};
+use pelton_ir::{Error, Result, bail, ensure, error};
 use pelton_runtime::fork;
 use pelton_runtime::sync::lock;
 
@@ -15,10 +15,12 @@ pub const DEFAULT_ENTRY: &str = "pelton_plugin";
 struct Loaded {
     /// By the address of the plugin's table. An entry stays until its library has been closed.
     libraries: Vec<(usize, Weak<Library>)>,
+    /// Those that did not survive a fork. They stay in memory, and must not be started again.
+    lost: Vec<(usize, Error)>,
     has_shut_down: bool,
 }
 
-static LOADED: Mutex<Loaded> = Mutex::new(Loaded { libraries: Vec::new(), has_shut_down: false });
+static LOADED: Mutex<Loaded> = Mutex::new(Loaded { libraries: Vec::new(), lost: Vec::new(), has_shut_down: false });
 
 /// Reads the plugin's table, without starting it.
 pub fn open(path: &Path, entry: &str) -> Result<Arc<Library>> {
@@ -38,6 +40,9 @@ pub fn open(path: &Path, entry: &str) -> Result<Arc<Library>> {
     };
     loop {
         let mut loaded = lock(&LOADED);
+        if let Some((_, why)) = loaded.lost.iter().find(|(known, _)| *known == address) {
+            return Err(why.clone());
+        }
         match loaded.libraries.iter().find(|(known, _)| *known == address).map(|(_, library)| library.upgrade()) {
             Some(Some(library)) => return Ok(library),
             // Another thread is closing it, and it must stop before it starts again.
@@ -87,8 +92,10 @@ unsafe fn read_table(table: *const PeltonPlugin) -> Result<PeltonPlugin> {
     }
 }
 
-pub(super) fn forget(address: usize) {
-    lock(&LOADED).libraries.retain(|(known, _)| *known != address);
+pub(super) fn forget(address: usize, loss: Option<Error>) {
+    let mut loaded = lock(&LOADED);
+    loaded.libraries.retain(|(known, _)| *known != address);
+    loaded.lost.extend(loss.map(|why| (address, why)));
 }
 
 /// Lets queued work finish, releases what the plugins have made, and then unloads them. Later use is an error.

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use pelton_abi::{PELTON_FAILED, PELTON_OK, PeltonProgram, PeltonRun, PeltonStatus};
 use pelton_compiler::specialize;
 use pelton_device::{BoundProgram, Buffer, Host, Program, Value, transfer};
-use pelton_ir::{Bindings, Error, Graph, NodeKind, Result, ensure, error};
+use pelton_ir::{Bindings, Error, ErrorKind, Graph, NodeKind, Result, ensure, error};
 use pelton_runtime::sync::lock;
 
 use super::device::PluginDevice;
@@ -87,7 +87,12 @@ impl BoundProgram for Bound {
             let outcome = checked(|why| unsafe { function!(call, run)(program.raw(call), &mut run, why) });
             device.library().note_ticket(device.index, run.ticket);
             let buffers: Vec<_> = outputs.into_iter().map(|raw| device.adopt(call, raw, run.ticket)).collect();
-            callbacks.failure.map_or(outcome, Err)?;
+            // A failure that the values cause reads as it does on any other device.
+            let blamed = |error: Error| match error.kind() {
+                ErrorKind::Runtime | ErrorKind::Memory | ErrorKind::Unsupported => error.within(&device.name),
+                _ => error,
+            };
+            callbacks.failure.map_or(outcome.map_err(blamed), Err)?;
             let value = |(&output, buffer): (_, Result<_>)| {
                 Ok(Value { ty: graph.type_of(output).tensor()?.clone(), buffer: buffer? })
             };
