@@ -23,4 +23,4 @@ def run(options: argparse.Namespace) -> None:
     rows = [[*map(str, [*row.values()][:-1]), row["library"] or "built in"] for row in found]
     print_table("devices", [*found[0]], rows)
     if errors:
-        print_table("not loaded", ["provider", "reason"], [*errors.items()])
+        print_table("problems", ["provider", "reason"], [*errors.items()])

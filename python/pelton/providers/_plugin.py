@@ -21,6 +21,10 @@ class Plugin:
     instances: dict[Hashable, PluginProvider] = field(default_factory=dict)
     _taken: tuple[_core.Library, str] | None = None
 
+    @property
+    def is_loaded(self) -> bool:
+        return self._taken is not None
+
     def load(self) -> tuple[_core.Library, str]:
         """The library and its path. A failure is kept until `unload`."""
         if self._taken is None and not self.failures:

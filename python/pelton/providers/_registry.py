@@ -6,6 +6,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from pelton import _core, _files
 from pelton._core import Device
 from pelton.errors import DTypeError, Error, ExecutionError, InvalidValueError
@@ -87,30 +89,43 @@ def get(name: str, /, **options: Any) -> Provider:
 
 def available() -> list[str]:
     """The names of the providers that load and have a device, best first."""
-    return _load_all()[0]
+    return [provider.name for provider in _load_all()[0]]
 
 
 def load_errors() -> dict[str, str]:
-    """By name, why a plugin cannot be used, or why some of its builds were passed over. It tries to load them all."""
-    return _load_all()[1]
+    """By name, why a plugin or one of its devices cannot be used, or why some of its builds were passed over.
+
+    It loads every plugin, and copies a number to each device and back.
+    """
+    providers, errors = _load_all()
+    for provider in providers:
+        errors.setdefault(provider.name, []).extend(filter(None, map(_fault_of, provider.devices)))
+    return {name: "; ".join(reasons) for name, reasons in errors.items() if reasons}
 
 
-def _load_all() -> tuple[list[str], dict[str, str]]:
-    priorities, errors = {}, {}
+def _load_all() -> tuple[list[Provider], dict[str, list[str]]]:
+    priorities: dict[Provider, int] = {}
     with _registry.lock:
-        for name, plugin in _registry.search().items():
+        plugins = _registry.search()
+        errors = {name: [problem] for name, problem in _registry.problems.items()}
+        for name, plugin in plugins.items():
             try:
-                priority = plugin.load()[0].priority
-                plugin.instance({})
+                priorities[plugin.instance({})] = plugin.load()[0].priority
             except Error as error:
-                errors[name] = "; ".join(plugin.failures) or str(error)
+                errors[name] = [str(error), *plugin.failures] if plugin.is_loaded else [*plugin.failures]
             else:
-                priorities[name] = priority
-                if plugin.failures:
-                    errors[name] = "; ".join(plugin.failures)
-        errors |= _registry.problems
-    priorities["cpu"] = 0
-    return sorted(priorities, key=lambda name: -priorities[name]), errors
+                errors[name] = [*plugin.failures]
+    priorities[_CPU] = 0
+    return sorted(priorities, key=lambda provider: -priorities[provider]), errors
+
+
+def _fault_of(device: Device) -> str | None:
+    number = _core.from_numpy(np.zeros(1, np.float32), _core.DTYPES["float32"], False)
+    try:
+        _core.to_bytes(_core.to_device(number, device))
+    except Error as error:
+        return str(error)
+    return None
 
 
 def clear_cache() -> None:
@@ -134,8 +149,8 @@ def unload(name: str) -> None:
 
 def devices() -> list[Device]:
     """The devices that tensors can be on, the CPU first. It loads every plugin."""
-    names = sorted(available(), key=lambda name: name != "cpu")
-    return [device for name in names for device in get(name).devices]
+    providers = sorted(_load_all()[0], key=lambda provider: provider is not _CPU)
+    return [device for provider in providers for device in provider.devices]
 
 
 def find_device(name: str, options: dict[str, Any] | None = None) -> Device:
