@@ -86,6 +86,12 @@ pub(crate) fn device_of<'a>(operation: impl Fn() -> &'static str, inputs: &[&'a 
 
 #[cold]
 pub(crate) fn mixed(first: &DeviceHandle, second: &DeviceHandle) -> Error {
+    if first.name() == second.name() {
+        return error!(
+            Runtime,
+            "got tensors on the {first} of two plugins that have had one name; move one with to_device"
+        );
+    }
     error!(Runtime, "got tensors on both {first} and {second}; move one with to_device")
 }
 

@@ -1,6 +1,6 @@
 //! Gives each node to the first of its devices that can run it, whole or decomposed.
 
-use pelton_ir::{Error, Graph, GraphBuilder, Node, NodeKind, Op, Outputs, Result, Type, ValueId};
+use pelton_ir::{Combine, Error, Graph, GraphBuilder, Node, NodeKind, Op, Outputs, Result, TensorType, Type, ValueId};
 
 use crate::Rewriter;
 use crate::dead_code::live_nodes;
@@ -63,8 +63,6 @@ fn first_choices(graph: &Graph, live: &[usize], wanted: &[Option<usize>], host: 
 /// How a node runs.
 enum Way {
     Whole(Seat),
-    /// Its result is its first operand, since buffers never change.
-    Skipped,
     Decomposed(Graph, Vec<Way>),
 }
 
@@ -87,16 +85,33 @@ impl Devices<'_> {
             NodeKind::Op(Op::Full { .. } | Op::Iota { .. } | Op::Random { .. }) => {
                 self.way_on(self.host, graph, node)?
             }
-            NodeKind::Op(Op::After | Op::Copy) => Some(Way::Skipped),
-            NodeKind::Op(Op::Composite(composite)) => {
+            NodeKind::Op(op) => {
                 let operands = node.inputs.iter().map(|&input| graph.type_of(input).tensor());
-                let formula = composite.decompose(&operands.collect::<Result<Vec<_>>>()?)?;
+                let Some(formula) = in_other_words(op, &operands.collect::<Result<Vec<_>>>()?)? else {
+                    return Ok(None);
+                };
                 let ways = formula.nodes().iter().map(|node| self.way_on(device, &formula, node));
                 ways.collect::<Result<Option<_>>>()?.map(|ways| Way::Decomposed(formula, ways))
             }
             _ => None,
         })
     }
+}
+
+fn in_other_words(op: &Op, operands: &[&TensorType]) -> Result<Option<Graph>> {
+    let mut builder = GraphBuilder::default();
+    let inputs: Vec<_> = operands.iter().map(|&ty| builder.input(ty.clone())).collect();
+    let result = match op {
+        Op::Composite(composite) => return composite.decompose(operands).map(Some),
+        // Buffers never change, so a copy is as good as its source.
+        Op::After | Op::Copy => inputs[0],
+        Op::SliceUpdate { window, combine: Combine::Replace } if window.covers(&operands[0].shape) => {
+            let broadcast = NodeKind::Op(Op::Broadcast(window.shape()));
+            if operands[0] == operands[1] { inputs[1] } else { builder.push(broadcast, &inputs[1..])?[0] }
+        }
+        _ => return Ok(None),
+    };
+    Ok(Some(builder.finish(&[result])))
 }
 
 fn extracted(graph: &Graph, node: &Node) -> Result<Graph> {
@@ -116,7 +131,6 @@ impl Way {
                 seats.push(*seat);
                 rewriter.push(node.kind.clone(), inputs)
             }
-            Self::Skipped => Ok(Outputs::from_buf([inputs[0]])),
             Self::Decomposed(formula, ways) => {
                 let mut values = vec![None; formula.value_count()];
                 formula.inputs().iter().zip(inputs).for_each(|(old, &new)| values[old.index()] = Some(new));
