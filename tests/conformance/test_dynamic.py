@@ -25,7 +25,10 @@ def test_one_trace_serves_every_size(case):
         for name, data in zip("abcd", case.operands, strict=False)
     }
     compiled = pt.jit(values_and_gradients, dynamic=dynamic)
-    dtype = [*filter(is_supported, case.dtypes)][-1]
+    dtypes = [*filter(is_supported, case.dtypes)]
+    if not dtypes or not is_supported(case.gives):
+        pytest.skip(f"{pt.get_default_device()} does not support its dtypes")
+    dtype = dtypes[-1]
     for n in (n for n in (17, 8, 33, 20, 65) if n in case.sizes):
         tensors = Trial(None, case, dtype, n).tensors(dtype, "contiguous")
         tensors = [pt.Tensor(x, case.differentiable and x.dtype.is_floating_point) for x in tensors]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as nps
 
 import pelton as pt
-from conformance.harness import ALL, LAYOUTS
+from conformance.harness import ALL, LAYOUTS, is_supported
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 shapes = nps.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=4)
@@ -25,14 +25,15 @@ def numbered(shape, first=1.0):
 def check_linear(run, function, layout, *arrays):
     """For `function(xp, *operands)` that is affine in each operand, so that a step of 1 gives an exact derivative."""
     expected = np.asarray(function(np, *arrays))
-    weights = numbered(expected.shape)
+    # So small that float32 too holds their sums.
+    weights, dtype = numbered(expected.shape) % 251 + 1, pt.float64 if is_supported(pt.float64) else pt.float32
 
     def value_and_gradients(*tensors):
         result, pull_back = pt.vjp(lambda *operands: function(pt, *operands), *tensors)
-        return result, pull_back(pt.asarray(weights))
+        return result, pull_back(pt.asarray(weights, dtype=dtype))
 
-    result, gradients = run(value_and_gradients, *(LAYOUTS[layout](array, pt.float64) for array in arrays))
-    np.testing.assert_array_equal(result.numpy(), expected, strict=True)
+    result, gradients = run(value_and_gradients, *(LAYOUTS[layout](array, dtype) for array in arrays))
+    np.testing.assert_array_equal(result.numpy(), expected.astype(dtype.name), strict=True)
     for place, (array, gradient) in enumerate(zip(arrays, gradients, strict=True)):
         direction = np.random.default_rng(place).integers(1, 1000, array.shape)
         moved = function(np, *arrays[:place], np.asarray(array + direction), *arrays[place + 1 :])

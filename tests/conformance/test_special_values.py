@@ -142,3 +142,14 @@ def test_floats_saturate_when_they_become_integers(run, dtype):
     limits = pt.iinfo(dtype)
     converted = run(lambda x: x.astype(dtype), pt.asarray([-inf, -1e30, -0.9, nan, 1.9, 1e30, inf]))
     assert converted.tolist() == [limits.min, limits.min, 0, 0, 1, limits.max, limits.max]
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [(pt.float16, 10), (pt.bfloat16, 7)], ids=str)
+def test_a_float64_beside_a_tie_is_rounded_once(run, dtype, bits):
+    step = 2.0**-bits
+    values = [1 + step / 2 + 2.0**-40, 1 + step / 2, 1 + 3 * step / 2 - 2.0**-40, 1 + 3 * step / 2]
+    expected = [1 + step, 1, 1 + step, 1 + 2 * step]
+    assert run(lambda x: x.astype(dtype), pt.asarray(values, pt.float64)).tolist() == expected
+    assert [run(lambda value=value: pt.full((), -value, dtype=dtype)).item() for value in values] == [
+        -x for x in expected
+    ]

@@ -139,6 +139,16 @@ impl fmt::Display for DType {
     }
 }
 
+/// A float32 that rounds to the same 16-bit float as `x` does. The nearest one may be a tie where `x` is none.
+#[inline]
+pub fn rounded_to_odd(x: f64) -> f32 {
+    let nearest = x as f32;
+    if !x.is_finite() || f64::from(nearest) == x {
+        return nearest;
+    }
+    f32::from_bits((nearest.to_bits() - u32::from(f64::from(nearest).abs() > x.abs())) | 1)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -15,7 +15,7 @@ mod scalar;
 mod shape;
 mod size;
 
-pub use dtype::{DType, Kind};
+pub use dtype::{DType, Kind, rounded_to_odd};
 pub use error::{CallSite, Error, ErrorKind, Result};
 pub use few::{Few, Outputs, map_outputs};
 pub use graph::{Graph, GraphBuilder, ListOp, Node, NodeKind, Type, ValueId};

@@ -1,6 +1,6 @@
-use half::bf16;
+use half::{bf16, f16};
 use num_traits::{AsPrimitive, Zero};
-use pelton_ir::{DType, Result};
+use pelton_ir::{DType, Result, rounded_to_odd};
 use pelton_kernels::float16;
 
 use super::type_of;
@@ -15,6 +15,8 @@ pub(super) fn kernel(from: DType, to: DType) -> Kernel {
         (DType::F32, DType::F16) => Kernel::slices(float16::narrow),
         (DType::BF16, DType::F32) => Kernel::unary(|bits: u16| u32::from(bits) << 16),
         (DType::F32, DType::BF16) => Kernel::unary(bf16::from_f32),
+        (DType::F64, DType::F16) => Kernel::unary(|x| f16::from_f32(rounded_to_odd(x))),
+        (DType::F64, DType::BF16) => Kernel::unary(|x| bf16::from_f32(rounded_to_odd(x))),
         (DType::F32, DType::U8) => Kernel::unary(|x| saturated(x, u8::MIN, u8::MAX) as u8),
         (DType::F32, DType::I8) => Kernel::unary(|x| saturated(x, i8::MIN, i8::MAX) as i8),
         _ => with_any!(from, A => with_any!(to, O => Kernel::unary(<A as AsPrimitive<O>>::as_))),

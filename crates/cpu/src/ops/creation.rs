@@ -1,5 +1,5 @@
 use num_traits::AsPrimitive;
-use pelton_ir::{DType, Result, Scalar, TensorType};
+use pelton_ir::{DType, Result, Scalar, TensorType, rounded_to_odd};
 use pelton_runtime::pool;
 
 use crate::view::{Output, View};
@@ -27,9 +27,14 @@ pub(super) fn element(value: &Scalar, dtype: DType) -> Result<[u8; 8]> {
         Scalar::Size(ref size) => size.known().map(|size| (size as i128, size as f64))?,
     };
     let whole = if dtype == DType::Bool { u64::from(real != 0.0) } else { whole as u64 };
+    let real = if dtype.is_half() { rounded_to_odd(real).into() } else { real };
     let mut bytes = [0; 8];
     with_any!(dtype, T => {
-        let element: T = if dtype.is_float() { real.as_() } else { whole.as_() };
+        let element: T = match dtype {
+            DType::F64 => real.as_(),
+            _ if dtype.is_float() => (real as f32).as_(),
+            _ => whole.as_(),
+        };
         bytes[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&element));
     });
     Ok(bytes)

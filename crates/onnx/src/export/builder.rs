@@ -230,8 +230,8 @@ fn bytes_of(number: &Scalar, dtype: DType) -> Vec<u8> {
     };
     match dtype {
         DType::Bool => vec![(float != 0.0).into()],
-        DType::F16 => f16::from_f64(float).to_le_bytes().into(),
-        DType::BF16 => bf16::from_f64(float).to_le_bytes().into(),
+        DType::F16 => f16::from_f32(pelton_ir::rounded_to_odd(float)).to_le_bytes().into(),
+        DType::BF16 => bf16::from_f32(pelton_ir::rounded_to_odd(float)).to_le_bytes().into(),
         DType::F32 => (float as f32).to_le_bytes().into(),
         DType::F64 => float.to_le_bytes().into(),
         _ => integer.to_le_bytes()[..dtype.bytes()].into(),

@@ -38,8 +38,8 @@ pub fn word(value: &Scalar, dtype: DType) -> u64 {
     };
     match dtype {
         DType::Bool => (real != 0.0).into(),
-        DType::F16 => f16::from_f64(real).to_f32().to_bits().into(),
-        DType::BF16 => bf16::from_f64(real).to_f32().to_bits().into(),
+        DType::F16 => f16::from_f32(pelton_ir::rounded_to_odd(real)).to_f32().to_bits().into(),
+        DType::BF16 => bf16::from_f32(pelton_ir::rounded_to_odd(real)).to_f32().to_bits().into(),
         DType::F32 => (real as f32).to_bits().into(),
         DType::F64 => real.to_bits(),
         DType::I64 | DType::U64 => whole as u64,
