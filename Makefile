@@ -1,5 +1,10 @@
 # Each target makes the virtual environment that it needs. Only Rust and Python 3.11 or later must be installed.
 PYTHON ?= python3
+UV = .venv-uv/bin/uv --quiet
+CARGO_TEST = cargo test --workspace --exclude pelton-python --quiet
+OTHER_ISAS = from pelton import _core; print(*set(_core.instruction_sets()) - {_core.instruction_set()})
+KERNEL_TESTS = tests/conformance/test_table.py tests/conformance/test_special_values.py tests/onnx/test_node_cases.py \
+	tests/jit/test_random_graphs.py tests/jit/test_recognition.py
 
 .PHONY: demo test test-interop bench lint format wheel
 .PRECIOUS: .venv-%/ready
@@ -7,24 +12,32 @@ PYTHON ?= python3
 demo: build-demo
 	.venv-demo/bin/pelton demo $(TEXT)
 
-# The kernels differ for each instruction set, so the tests run on every one that this processor has.
+# The kernels differ for each instruction set, so their tests run again on the others that this processor has.
 test: lint
-	for isa in $$(.venv-test/bin/python -c "from pelton import _core; print(*_core.instruction_sets())"); do \
+	$(CARGO_TEST)
+	.venv-test/bin/pytest -q -n 2 --ignore tests/interop --ignore tests/gpu
+	for isa in $$(.venv-test/bin/python -c "$(OTHER_ISAS)"); do \
 		echo "== $$isa" && export PELTON_ISA=$$isa && \
-		cargo test --workspace --exclude pelton-python --quiet && \
-		.venv-test/bin/pytest -q -n 2 --ignore tests/interop || exit 1; \
+		$(CARGO_TEST) --tests && .venv-test/bin/pytest -q -n 2 $(KERNEL_TESTS) || exit 1; \
 	done
 
+test-interop: export HF_HUB_DISABLE_TELEMETRY = 1
+test-interop: export ORT_DISABLE_TELEMETRY = 1
 test-interop: build-interop
-	HF_HUB_DISABLE_TELEMETRY=1 ORT_DISABLE_TELEMETRY=1 .venv-interop/bin/pytest -q tests/interop
+	$(UV) pip install --python .venv-interop --reinstall --no-deps ./plugins/gpu
+	.venv-interop/bin/pytest -q -n 2 tests/interop tests/gpu
+	# A software driver spends most of this time optimizing small shaders.
+	GALLIVM_PERF=nopt .venv-interop/bin/pytest -q -n 2 tests/conformance --device gpu:0
 
 bench: build-bench
 	.venv-bench/bin/python benchmarks/compare.py $(SUITES)
 	.venv-bench/bin/python benchmarks/compiling.py
+	.venv-bench/bin/python benchmarks/scaling.py
 
 lint: build-test
 	cargo fmt --all --check
 	PYO3_PYTHON=$(CURDIR)/.venv-test/bin/python cargo clippy --workspace --all-targets -- -D warnings
+	cd plugins/gpu && cargo fmt --all --check && cargo clippy --workspace --all-targets --locked -- -D warnings
 	.venv-test/bin/ruff check
 	.venv-test/bin/ruff format --check
 	.venv-test/bin/mypy
@@ -32,6 +45,7 @@ lint: build-test
 
 format: .venv-test/ready
 	cargo fmt --all
+	cd plugins/gpu && cargo fmt --all
 	.venv-test/bin/ruff format
 
 # One wheel serves every environment. Building in each would compile the extension again for each interpreter.
@@ -40,10 +54,13 @@ wheel: .venv-demo/ready
 	.venv-demo/bin/maturin build --release --quiet --interpreter .venv-demo/bin/python
 
 build-%: .venv-%/ready wheel
-	.venv-$*/bin/python -m pip install --quiet --force-reinstall --no-deps target/wheels/*.whl
+	$(UV) pip install --python .venv-$* --reinstall --no-deps target/wheels/*.whl
 
-.venv-%/ready: pyproject.toml
-	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/python -m pip install --quiet "pip>=25.1"
-	.venv-$*/bin/python -m pip install --quiet --no-compile --group $*
+.venv-uv/bin/uv:
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/python -m pip install --quiet "uv>=0.7"
+
+.venv-%/ready: pyproject.toml | .venv-uv/bin/uv
+	$(PYTHON) -m venv --without-pip .venv-$*
+	$(UV) pip install --python .venv-$* --group $*
 	touch $@
