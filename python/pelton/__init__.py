@@ -20,6 +20,7 @@ from pelton._jit.callbacks import Spec, host_callback
 from pelton._jit.control import cond, while_loop
 from pelton._jit.executable import Executable, live_executables, load_executable
 from pelton._jit.function import jit
+from pelton._jit.sharding import ShardedToken
 from pelton._modes import autocast, enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from pelton._process import (
     build_info,
@@ -43,14 +44,16 @@ _tensor_methods.install()
 __version__ = _core.VERSION
 
 if _typing.TYPE_CHECKING:
+    from pelton import distributed as distributed
     from pelton import onnx as onnx
+    from pelton import parallel as parallel
 else:
 
     def __getattr__(name: str) -> object:
-        """`pelton.onnx` is imported by its first use."""
-        if name != "onnx":
+        """These packages are imported by their first use."""
+        if name not in ("distributed", "onnx", "parallel"):
             raise AttributeError(f"module 'pelton' has no attribute {name!r}")
-        return _importlib.import_module("pelton.onnx")
+        return _importlib.import_module(f"pelton.{name}")
 
 
 __all__ = [
@@ -58,6 +61,7 @@ __all__ = [
     "Device",
     "Error",
     "Executable",
+    "ShardedToken",
     "Spec",
     "Tensor",
     "Token",

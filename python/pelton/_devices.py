@@ -35,15 +35,20 @@ def default_device(device: Device | str) -> Iterator[Device]:
         _default.device = former
 
 
+def set_default_device(device: Device) -> None:
+    _default.device = device
+
+
 def device_or_default(device: DeviceLike) -> Device:
     return _default.device if device is None else Device(device)
 
 
 def moved(x: Tensor, device: DeviceLike) -> Tensor:
     """`x` itself if it is there already, or if no device is named."""
-    if device is None or ((device := Device(device)) == x.device and _core.has_device(x)):
+    if device is None:
         return x
-    return _core.to_device(x, device)
+    target = Device(device)
+    return x if target == x.device and _core.has_device(x) else _core.to_device(x, target)
 
 
 def settled(x: Tensor, device: DeviceLike = None) -> Tensor:

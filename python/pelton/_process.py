@@ -3,8 +3,9 @@
 import os
 from typing import Any
 
-from pelton import _core, providers
+from pelton import _core
 from pelton._core import Device
+from pelton.providers._registry import in_use
 
 
 def sync(device: Device | str | None = None) -> None:
@@ -52,7 +53,7 @@ def build_info() -> dict[str, Any]:
         "commit": _core.COMMIT,
         "isa": _core.instruction_set(),
         "threads": get_num_threads(),
-        "providers": providers.available(),
+        "providers": in_use(),
     }
 
 

@@ -1,8 +1,9 @@
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use pelton_device::{Buffer, Device, DeviceHandle, Input, Program, Provider, register};
-use pelton_ir::{Error, ErrorKind, Graph, Op, Outputs, Result, TensorType, few};
+use pelton_ir::{Error, ErrorKind, Graph, Op, Outputs, Result, TensorType, ensure, few};
 use pelton_kernels::isa::Isa;
+use pelton_runtime::sync::lock;
 
 use crate::ops;
 use crate::program::CpuProgram;
@@ -22,6 +23,20 @@ pub fn instruction_sets() -> Vec<&'static str> {
 pub fn host() -> Result<&'static DeviceHandle> {
     static HOST: OnceLock<Result<DeviceHandle>> = OnceLock::new();
     HOST.get_or_init(|| Ok(register(&CpuProvider::new()?).remove(0))).as_ref().map_err(Clone::clone)
+}
+
+pub const MOST_HOST_DEVICES: usize = 64;
+
+static FURTHER_HOSTS: Mutex<Vec<DeviceHandle>> = Mutex::new(Vec::new());
+
+/// `cpu:0` and those after it, at least `count` in all. Each has its own stream, and they share the cores and memory.
+pub fn host_devices(count: usize) -> Result<Vec<DeviceHandle>> {
+    ensure!(count <= MOST_HOST_DEVICES, Value, "the CPU has at most {MOST_HOST_DEVICES} devices, not {count}");
+    let mut further = lock(&FURTHER_HOSTS);
+    for index in further.len() + 1..count {
+        further.push(DeviceHandle::new(format!("cpu:{index}"), Arc::new(Cpu)));
+    }
+    Ok([host()?].into_iter().chain(&*further).cloned().collect())
 }
 
 /// Where the values from outside arrive. See [`DeviceHandle::as_anywhere`].

@@ -5,6 +5,7 @@ mod dtypes;
 
 mod compile;
 mod device;
+mod exposed;
 mod kernel;
 mod layout;
 mod map;
@@ -13,5 +14,6 @@ mod packings;
 mod program;
 mod view;
 
-pub use device::{CpuProvider, anywhere, host, instruction_set, instruction_sets};
+pub use device::{CpuProvider, MOST_HOST_DEVICES, anywhere, host, host_devices, instruction_set, instruction_sets};
+pub use exposed::Exposed;
 pub use view::{map_file, share};

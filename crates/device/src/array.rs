@@ -20,6 +20,10 @@ impl Failure {
         self.reported.load(Relaxed)
     }
 
+    pub(crate) fn peek(&self) -> Error {
+        self.error.clone()
+    }
+
     /// The error, for the user's eyes: after this a sync does not raise it.
     pub(crate) fn report(&self) -> Error {
         self.reported.store(true, Relaxed);

@@ -23,21 +23,30 @@ pub(crate) fn check_may_wait() -> Result<()> {
     Ok(())
 }
 
+/// Lets `work` wait even inside a callback. It must wait only for work that needs nothing of the callback's stream.
+pub fn may_wait<R>(work: impl FnOnce() -> R) -> R {
+    marked(false, work)
+}
+
+fn marked<R>(is_running: bool, work: impl FnOnce() -> R) -> R {
+    struct Restore(bool);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_RUNNING.set(self.0);
+        }
+    }
+
+    let _restore = Restore(IS_RUNNING.replace(is_running));
+    work()
+}
+
 /// Marks the thread for as long as the host is called.
 pub(crate) struct Marked<'a>(pub &'a dyn Host);
 
 impl Host for Marked<'_> {
     fn call(&self, function: usize, arguments: Vec<Value>, results: &[TensorType]) -> Result<Vec<Value>> {
-        struct Restore(bool);
-
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                IS_RUNNING.set(self.0);
-            }
-        }
-
-        let _restore = Restore(IS_RUNNING.replace(true));
-        self.0.call(function, arguments, results)
+        marked(true, || self.0.call(function, arguments, results))
     }
 
     fn may_go_on(&self) -> Result<()> {

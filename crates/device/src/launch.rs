@@ -5,7 +5,10 @@ use std::sync::Arc;
 use pelton_ir::{CallSite, Few, Op, Outputs, Result, TensorType, few, map_outputs};
 
 use crate::array::{Failure, Outcome};
-use crate::schedule::{INLINE_OPERATION_NANOSECONDS, call_site, guarded, is_blocking, runs_inline, submit};
+use crate::schedule::{
+    INLINE_OPERATION_NANOSECONDS, LOCKED_NANOSECONDS, call_site, guarded, is_blocking, is_own_stream, runs_inline,
+    submit,
+};
 use crate::{Array, BoundProgram, Buffer, DeviceHandle, Event, Input, Load, Ticket};
 
 /// From here on, running out of memory is likely enough to be worth a call site.
@@ -63,7 +66,7 @@ impl<'a> Launch<'a> {
     /// A failure while it runs goes into the results, wherever it runs, so that programs behave alike at any size.
     pub fn start(self) -> Result<Outputs<Arc<Array>>> {
         let (load, site) = (self.load(), site(self.op, &self.results));
-        if !self.runs_inline(load)? {
+        if !self.runs_inline(load)? || is_own_stream() {
             let ticket = self.device.stream().ticket()?;
             return self.start_with(ticket, load, site, 0, |_| {});
         }
@@ -131,7 +134,7 @@ fn load(op: &Op, first: Option<&Arc<Array>>, operands: &[&TensorType], results: 
 
 #[inline]
 fn is_short(load: Load) -> bool {
-    load.nanoseconds <= INLINE_OPERATION_NANOSECONDS
+    load.nanoseconds <= LOCKED_NANOSECONDS || (load.nanoseconds <= INLINE_OPERATION_NANOSECONDS && !is_own_stream())
 }
 
 #[inline]

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use pelton_ir::{Bindings, Few, Graph, Op, Outputs, Result, TensorType, bail, ensure};
+use pelton_ir::{Bindings, Error, Few, Graph, Op, Outputs, Result, TensorType, bail, ensure};
 
 use crate::Stream;
 
@@ -157,6 +157,9 @@ pub trait Host: Sync {
     fn may_go_on(&self) -> Result<()> {
         Ok(())
     }
+
+    /// Hears how a run has ended, also one that could not begin.
+    fn ended(&self, _failure: Option<&Error>) {}
 
     /// How many of the host's threads the run may use.
     fn most_threads(&self) -> usize {

@@ -45,15 +45,7 @@ const OPERATIONS_PER_GENERATION: usize = 2048;
 
 /// Makes a provider's devices known as `name:0`, `name:1` and so on, for as long as a handle to them lasts.
 pub fn register(provider: &dyn Provider) -> Vec<DeviceHandle> {
-    let handle = |(index, device): (usize, Arc<dyn Device>)| {
-        let (name, is_host, stream) = (format!("{}:{index}", provider.name()), device.is_host(), device.stream());
-        let entry =
-            Arc::new(Entry { name, is_host, is_anywhere: false, operations: ProcessLocal::new(), device, stream });
-        let mut known = lock(&DEVICES);
-        known.retain(|entry| entry.strong_count() > 0);
-        known.push(Arc::downgrade(&entry));
-        DeviceHandle(if is_host { Reference::Permanent(Box::leak(Box::new(entry))) } else { Reference::Counted(entry) })
-    };
+    let handle = |(index, device)| DeviceHandle::new(format!("{}:{index}", provider.name()), device);
     provider.devices().into_iter().enumerate().map(handle).collect()
 }
 
@@ -63,6 +55,16 @@ pub fn devices() -> Vec<DeviceHandle> {
 }
 
 impl DeviceHandle {
+    pub fn new(name: String, device: Arc<dyn Device>) -> Self {
+        let (is_host, stream) = (device.is_host(), device.stream());
+        let entry =
+            Arc::new(Entry { name, is_host, is_anywhere: false, operations: ProcessLocal::new(), device, stream });
+        let mut known = lock(&DEVICES);
+        known.retain(|entry| entry.strong_count() > 0);
+        known.push(Arc::downgrade(&entry));
+        Self(if is_host { Reference::Permanent(Box::leak(Box::new(entry))) } else { Reference::Counted(entry) })
+    }
+
     #[inline]
     fn entry(&self) -> &Arc<Entry> {
         match &self.0 {

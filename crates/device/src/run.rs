@@ -32,6 +32,11 @@ impl Token {
         self.0.get().is_some()
     }
 
+    /// Waits, and leaves a failure to be raised elsewhere.
+    pub fn wait_quietly(&self) -> Result<()> {
+        self.0.wait().map(drop)
+    }
+
     pub fn wait(&self) -> Result<()> {
         self.0.wait()?.clone().map_err(|failure| failure.report())
     }
@@ -67,6 +72,7 @@ impl Run<'_> {
             if let (Err(failure), Err(_)) = (&status, host.may_go_on()) {
                 failure.report();
             }
+            host.ended(status.as_ref().err().map(|failure| failure.peek()).as_ref());
             drop(host);
             let mut values = outcome.unwrap_or_default().into_iter();
             let mut sized_by_data = Vec::new();
@@ -92,7 +98,7 @@ impl Run<'_> {
         if is_blocking() || outputs.iter().any(Option::is_none) {
             token.wait()?;
         } else if !shared.is_empty() {
-            token.0.wait()?;
+            token.wait_quietly()?;
         }
         let mut late = measured.get().into_iter().flatten().cloned();
         let or_late = |(output, place): (Option<_>, &DeviceHandle)| {

@@ -1,13 +1,14 @@
 //! What operations and programs share: the choice between running at once and queueing, and how work fails.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use pelton_ir::{CallSite, Error, Result, error};
 use pelton_runtime::fork::ProcessLocal;
-use pelton_runtime::sync::lock;
+use pelton_runtime::sync::{lock, without_host};
 
 use crate::{Array, Load, Ticket, callback};
 
@@ -15,6 +16,10 @@ use crate::{Array, Load, Ticket, callback};
 pub(crate) const INLINE_OPERATION_NANOSECONDS: usize = 250_000;
 /// A program is most often waited for at once, so that its caller has nothing to gain from going on.
 pub(crate) const INLINE_PROGRAM_NANOSECONDS: usize = 3_000_000;
+/// A thread that is its own stream keeps the host's lock only for work that takes less than handing it over.
+pub(crate) const LOCKED_NANOSECONDS: usize = 10_000;
+
+thread_local!(static IS_OWN_STREAM: Cell<bool> = const { Cell::new(false) });
 
 static BLOCKING: AtomicBool = AtomicBool::new(false);
 static CALL_SITE_HOOK: OnceLock<fn() -> Option<CallSite>> = OnceLock::new();
@@ -29,6 +34,35 @@ pub fn is_blocking() -> bool {
     BLOCKING.load(Relaxed)
 }
 
+/// Makes this thread a stream for the time of `work`: it runs all that it is given at once and in order, and lets the
+/// host's other threads go on meanwhile.
+pub fn as_own_stream<R>(work: impl FnOnce() -> R) -> R {
+    with_own_stream(true, work)
+}
+
+/// The opposite.
+pub fn on_device_streams<R>(work: impl FnOnce() -> R) -> R {
+    with_own_stream(false, work)
+}
+
+fn with_own_stream<R>(is_own: bool, work: impl FnOnce() -> R) -> R {
+    struct Restore(bool);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_OWN_STREAM.set(self.0);
+        }
+    }
+
+    let _restore = Restore(IS_OWN_STREAM.replace(is_own));
+    work()
+}
+
+#[inline]
+pub(crate) fn is_own_stream() -> bool {
+    IS_OWN_STREAM.get()
+}
+
 /// `hook` finds the user's line. It is asked only where an error would not otherwise point there.
 pub fn set_call_site_hook(hook: fn() -> Option<CallSite>) {
     let _ = CALL_SITE_HOOK.set(hook);
@@ -41,8 +75,8 @@ pub fn call_site() -> Option<CallSite> {
 #[inline]
 pub(crate) fn runs_inline(is_short: bool, operands: &[Arc<Array>]) -> Result<bool> {
     match operands.iter().all(|operand| operand.is_ready()) {
-        true => Ok(is_short || callback::is_running()),
-        false => callback::check_may_wait().map(|()| false),
+        true => Ok(is_short || callback::is_running() || is_own_stream()),
+        false => callback::check_may_wait().map(|()| is_own_stream()),
     }
 }
 
@@ -59,7 +93,7 @@ pub(crate) fn submit(
 
     if inline {
         install();
-        work();
+        if is_own_stream() { without_host(move || (work(), drop(ticket)).0) } else { work() }
     } else {
         let ticket = ticket.started()?;
         let _in_order = lock(ORDER.get());

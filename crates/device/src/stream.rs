@@ -94,6 +94,13 @@ impl Stream {
         outcome.wait()?.clone()
     }
 
+    /// Queues work on behalf of work that is running, without waiting for anything, and ignores its failure.
+    pub fn post(&self, work: impl FnOnce() -> Result<()> + Send + 'static) {
+        if let Ok(ticket) = (Ticket { queue: self.queue.get().clone(), pass: Pass::nested() }).started() {
+            ticket.submit(Load::default(), move || drop(guarded(work)));
+        }
+    }
+
     /// Makes a failure that the next sync raises, unless the user has seen it by then.
     pub(crate) fn fail(&self, error: Error) -> Arc<Failure> {
         let failure = Failure::new(error);

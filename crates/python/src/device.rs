@@ -14,9 +14,10 @@ use crate::error::{Result, raise};
 use crate::tensor::{PyTensor, wrap};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("MOST_HOST_DEVICES", pelton_cpu::MOST_HOST_DEVICES)?;
     module.add_class::<PyDevice>()?;
     module.add_class::<PyFallback>()?;
-    crate::add_functions!(module: to_device, has_device, set_fallback);
+    crate::add_functions!(module: host_devices, to_device, has_device, set_fallback);
     Ok(())
 }
 
@@ -82,6 +83,11 @@ impl PyDevice {
 
 pub fn handles(devices: &[PyRef<'_, PyDevice>]) -> Vec<DeviceHandle> {
     devices.iter().map(|device| device.0.clone()).collect()
+}
+
+#[pyfunction]
+fn host_devices(at_least: usize) -> Result<Vec<PyDevice>> {
+    Ok(pelton_cpu::host_devices(at_least)?.into_iter().map(PyDevice).collect())
 }
 
 #[pyfunction]

@@ -29,7 +29,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 
 /// The end of one run of an executable.
 #[pyclass(frozen, name = "Token", module = "pelton")]
-struct PyToken(Token);
+pub struct PyToken(pub Token);
 
 #[pymethods]
 impl PyToken {
@@ -46,7 +46,7 @@ impl PyToken {
 
 /// Why an executable does not suit a call.
 #[pyclass(frozen, name = "Mismatch", module = "pelton._core")]
-struct PyMismatch(Mismatch);
+pub struct PyMismatch(pub Mismatch);
 
 #[pymethods]
 impl PyMismatch {
@@ -73,7 +73,7 @@ fn finish_callbacks() -> Result<()> {
 }
 
 /// A Python function of a callback's number, its arguments, and the shapes and dtypes of its results.
-struct PyHost(Py<PyAny>);
+pub struct PyHost(pub Py<PyAny>);
 
 impl Host for PyHost {
     fn call(&self, function: usize, arguments: Vec<Value>, results: &[TensorType]) -> pelton_ir::Result<Vec<Value>> {
@@ -95,8 +95,8 @@ impl Host for PyHost {
     }
 }
 
-#[pyclass(frozen, name = "Executable", module = "pelton._core")]
-pub struct PyExecutable(pub Executable);
+#[pyclass(frozen, weakref, name = "Executable", module = "pelton._core")]
+pub struct PyExecutable(pub Arc<Executable>);
 
 #[derive(IntoPyObject)]
 enum Outcome {
@@ -104,13 +104,13 @@ enum Outcome {
     Refused(PyMismatch),
 }
 
-type Integers = Vec<(String, i64)>;
+pub type Integers = Vec<(String, i64)>;
 
-fn handles(tensors: &[Bound<'_, PyTensor>]) -> Vec<Handle> {
+pub fn handles(tensors: &[Bound<'_, PyTensor>]) -> Vec<Handle> {
     tensors.iter().map(|tensor| tensor.get().0.clone()).collect()
 }
 
-fn plain_call(handles: &[Handle], integers: Integers, follows_tape: bool) -> Call<'_> {
+pub fn plain_call(handles: &[Handle], integers: Integers, follows_tape: bool) -> Call<'_> {
     let integers = integers.into_iter().map(|(name, value)| (Symbol::new(&name), value)).collect();
     Call { integers, follows_tape, ..Call::new(handles) }
 }
@@ -163,6 +163,16 @@ impl PyExecutable {
     }
 
     #[getter]
+    fn has_collectives(&self) -> bool {
+        self.0.has_collectives()
+    }
+
+    #[getter]
+    fn marked_stages(&self) -> usize {
+        self.0.marked_stages()
+    }
+
+    #[getter]
     fn has_backward(&self) -> bool {
         self.0.has_backward()
     }
@@ -190,6 +200,6 @@ impl PyExecutable {
     #[staticmethod]
     #[pyo3(signature = (data, /))]
     fn from_bytes(data: &[u8]) -> Result<Self> {
-        Ok(Self(Executable::from_bytes(data)?))
+        Ok(Self(Executable::from_bytes(data)?.into()))
     }
 }

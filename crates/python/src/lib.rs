@@ -12,6 +12,7 @@ mod exchange;
 mod executable;
 mod nn;
 mod onnx;
+mod parallel;
 mod plugin;
 mod process;
 mod symbolic;
@@ -36,6 +37,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     symbolic::register(module)?;
     trace::register(module)?;
     executable::register(module)?;
+    parallel::register(module)?;
     onnx::register(module)?;
     autograd::register(module)?;
     // PyO3 lists every name there, and the stub would have to repeat the list.

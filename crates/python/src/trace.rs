@@ -15,7 +15,7 @@ use crate::tensor::PyTensor;
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::add_functions!(module:
         is_tracing, trace_function, outside_trace, trace_argument, trace_integer, trace_declare, trace_position,
-        trace_callback, cond, while_loop, handle_id,
+        trace_callback, trace_stage, cond, while_loop, handle_id,
     );
     Ok(())
 }
@@ -34,7 +34,7 @@ fn trace_function(run: &Object<'_>) -> Result<(PyExecutable, Vec<PyTensor>)> {
             Ok(results.into_iter().map(|(value, fallback)| Output { value: value.0, fallback }).collect())
         })
     })?;
-    Ok((PyExecutable(executable), handles.into_iter().map(PyTensor).collect()))
+    Ok((PyExecutable(executable.into()), handles.into_iter().map(PyTensor).collect()))
 }
 
 #[pyfunction]
@@ -71,6 +71,11 @@ fn trace_callback(
     let arguments: Vec<&Tensor> = arguments.iter().map(|argument| &argument.0).collect();
     let results: Vec<TensorType> = results.into_iter().map(|(shape, dtype)| shape.with_dtype(*dtype)).collect();
     Ok(trace::callback(function, &arguments, results)?.into_iter().map(same).collect())
+}
+
+#[pyfunction]
+fn trace_stage(stage: Option<usize>) -> Option<usize> {
+    trace::set_stage(stage)
 }
 
 #[pyfunction]

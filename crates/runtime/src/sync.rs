@@ -49,6 +49,19 @@ pub fn wait_until<T: Send>(
     }
 }
 
+/// Lets the host run its other threads for as long as `work` takes.
+pub fn without_host<R: Send>(work: impl FnOnce() -> R + Send) -> R {
+    let Some(hook) = WAIT_HOOK.get().filter(|_| !IS_WORKER.get()) else { return work() };
+    let cell = Mutex::new((Some(work), None));
+    // A hook is interrupted only between steps, and this is one.
+    let _ = hook(&|| {
+        let (work, result) = &mut *lock(&cell);
+        *result = work.take().map(|work| work());
+        true
+    });
+    lock(&cell).1.take().expect("the hook has called its argument")
+}
+
 /// For a long computation that never waits: now and then, lets the host run its other threads and deliver signals.
 pub fn poll() -> Result<(), Interrupt> {
     thread_local!(static LAST: Cell<Instant> = Cell::new(Instant::now()));

@@ -7,10 +7,14 @@ use pelton_ir::{Few, Graph, NodeKind, Op, Outputs, Result, TensorType, bail, map
 use smallvec::SmallVec;
 
 use crate::placement::{device_of, program_for};
-use crate::{Tensor, autograd, mode, recognize, trace};
+use crate::{Tensor, autograd, lane, mode, recognize, trace};
 
 /// Applies a primitive to operands that suit it exactly.
 pub(crate) fn apply(op: &Op, inputs: &[&Tensor]) -> Result<Outputs<Tensor>> {
+    let device = match device_for(op, inputs) {
+        Ok(device) => device,
+        Err(mixed) => return apply(op, &lane::brought(inputs, mixed)?.iter().collect::<Vec<_>>()),
+    };
     let is_recorded = is_recorded(inputs);
     if is_recorded
         && let Op::Composite(composite) = op
@@ -18,7 +22,7 @@ pub(crate) fn apply(op: &Op, inputs: &[&Tensor]) -> Result<Outputs<Tensor>> {
     {
         return replay(&composite.decompose(&types_of(inputs))?, inputs);
     }
-    let mut outputs = evaluate(device_for(op, inputs)?, op, inputs)?;
+    let mut outputs = evaluate(device, op, inputs)?;
     if is_recorded {
         autograd::record(op, inputs, &mut outputs)?;
     }
@@ -31,14 +35,17 @@ pub(crate) fn apply(op: &Op, inputs: &[&Tensor]) -> Result<Outputs<Tensor>> {
 /// The first result of [`apply`].
 #[inline]
 pub(crate) fn apply_one(op: &Op, inputs: &[&Tensor]) -> Result<Tensor> {
-    if is_recorded(inputs) || trace::is_active() {
-        return Ok(apply(op, inputs)?.swap_remove(0));
-    }
-    let device = device_for(op, inputs)?;
+    let Some(device) = plain_device(op, inputs) else { return Ok(apply(op, inputs)?.swap_remove(0)) };
     match run_short(device, op, inputs)? {
         Some(array) => Ok(array.into()),
         None => Ok(prepare(device, op, inputs)?.start()?.swap_remove(0).into()),
     }
+}
+
+/// The device of an operation that needs nothing but running.
+#[inline]
+fn plain_device<'a>(op: &Op, inputs: &[&'a Tensor]) -> Option<&'a DeviceHandle> {
+    if is_recorded(inputs) || trace::is_active() { None } else { device_for(op, inputs).ok() }
 }
 
 /// What only waits for its later operands does not mind where they are.
@@ -127,10 +134,7 @@ impl Tensor {
     /// Applies `op` to this tensor and `others`. Giving it up lets the result have its memory.
     pub(crate) fn absorb(self, op: &Op, others: &[&Self]) -> Result<Self> {
         let inputs: SmallVec<[_; 4]> = [&self].into_iter().chain(others.iter().copied()).collect();
-        if is_recorded(&inputs) || trace::is_active() {
-            return apply_one(op, &inputs);
-        }
-        let device = device_for(op, &inputs)?.clone();
+        let Some(device) = plain_device(op, &inputs).cloned() else { return apply_one(op, &inputs) };
         let launch = prepare(&device, op, &inputs)?;
         drop(inputs);
         drop(self);

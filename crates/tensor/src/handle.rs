@@ -11,7 +11,7 @@ use crate::ops::{Assignment, Index, Operand, assignment, binary, promoted_in_pla
 use crate::placement::mixed;
 use crate::slot::{Branch, Slot};
 use crate::tensor::Data;
-use crate::{Tensor, dispatch, host, mode, placement, trace, watch};
+use crate::{Tensor, dispatch, host, lane, mode, placement, trace, watch};
 
 /// Clones point to one slot, and see each other's changes.
 #[derive(Clone)]
@@ -273,8 +273,12 @@ impl Handle {
         handles.iter().try_for_each(|handle| handle.check_writable())?;
         // Waiting lets other threads run, so it must be over before the values are read.
         let device = handles[0].peek(|value| value.device().clone());
-        let brought = others.iter().filter(|_| !device.is_host()).map(|other| other.settled_on(&device));
-        let brought = brought.collect::<Result<Vec<_>>>()?;
+        let bring =
+            |other: &&Tensor| if lane::has_device() { other.to_device(&device) } else { other.settled_on(&device) };
+        let brought = match device.is_host() && others.iter().all(|other| *other.device() == device) {
+            true => Vec::new(),
+            false => others.iter().map(bring).collect::<Result<_>>()?,
+        };
         let ticket = device.stream().ticket()?;
         let values: SmallVec<[_; 4]> = handles.iter().map(|handle| handle.get()).collect();
         see(&values);
@@ -285,7 +289,7 @@ impl Handle {
             return Err(mixed(&device, common).within(op.name()));
         }
         let is_recorded = !handles[0].untracked && dispatch::is_recorded(&inputs);
-        if is_recorded || trace::is_active() || watch::is_replaying() {
+        if is_recorded || trace::is_active() || handles.iter().any(|handle| watch::is_replayed(handle.target())) {
             drop(ticket);
             for (handle, result) in handles.iter().zip(dispatch::apply(op, &inputs)?) {
                 handle.store(if is_recorded { result } else { Tensor { edge: handle.tracked().edge, ..result } });

@@ -14,8 +14,10 @@
 #![forbid(unsafe_code)]
 
 pub mod autograd;
+pub mod collective;
 pub mod control;
 pub mod executable;
+pub mod lane;
 pub mod mode;
 pub mod ops;
 pub mod placement;

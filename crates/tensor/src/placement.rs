@@ -52,13 +52,17 @@ pub fn set_fallback(fallback: Option<Arc<Fallback>>) -> Option<Arc<Fallback>> {
     FALLBACK.replace(fallback)
 }
 
+pub(crate) fn fallback() -> Option<Arc<Fallback>> {
+    FALLBACK.with_borrow(Clone::clone)
+}
+
 pub(crate) fn fallbacks() -> Vec<DeviceHandle> {
     FALLBACK.with_borrow(|fallback| fallback.iter().flat_map(|fallback| fallback.devices.clone()).collect())
 }
 
 /// Adds work to the report of the fallback that is in force.
 pub(crate) fn note(work: &Report) {
-    let Some(fallback) = FALLBACK.with_borrow(Clone::clone) else { return };
+    let Some(fallback) = fallback() else { return };
     let mut report = lock(&fallback.report);
     for (device, counts) in work {
         let totals = report.entry(device.clone()).or_default();

@@ -98,8 +98,9 @@ impl Tensor {
         Ok(set)
     }
 
+    /// A traced tensor has none.
     #[inline]
-    pub(crate) fn array(&self) -> Result<&Arc<Array>> {
+    pub fn array(&self) -> Result<&Arc<Array>> {
         match &self.data {
             Data::Array(array) => Ok(array),
             Data::Traced(traced) => Err(traced.has_no_value()),

@@ -22,12 +22,28 @@ pub(crate) type Readings = Vec<(Weak<Slot>, Tensor)>;
 
 struct Watch {
     began: u64,
-    is_replay: bool,
+    scope: Scope,
     readings: Readings,
     positions: HashMap<*const Slot, usize>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Scope {
+    Record,
+    Replay,
+    /// A replay of its first readings alone.
+    Private,
+}
+
 impl Watch {
+    fn sees(&self, slot: &Arc<Slot>) -> bool {
+        slot.born < self.began && (self.scope != Scope::Private || self.positions.contains_key(&Arc::as_ptr(slot)))
+    }
+
+    fn takes(&self, slot: &Arc<Slot>) -> bool {
+        self.scope != Scope::Record && self.sees(slot)
+    }
+
     fn position(&mut self, slot: &Arc<Slot>, value: &Tensor) -> usize {
         *self.positions.entry(Arc::as_ptr(slot)).or_insert_with(|| {
             self.readings.push((Arc::downgrade(slot), value.clone()));
@@ -52,16 +68,21 @@ pub(crate) fn set_timeless(timeless: bool) -> bool {
 }
 
 pub(crate) fn record<R>(function: impl FnOnce() -> R) -> (R, Readings) {
-    watching(false, Vec::new(), function)
+    watching(Scope::Record, Vec::new(), function)
 }
 
 /// The function sees `readings` in their slots, and what it writes to older slots is forgotten afterwards.
 /// Gives what it last saw in each of them.
 pub(crate) fn replay<R>(readings: Readings, function: impl FnOnce() -> R) -> (R, Readings) {
-    watching(true, readings, function)
+    watching(Scope::Replay, readings, function)
 }
 
-fn watching<R>(is_replay: bool, readings: Readings, function: impl FnOnce() -> R) -> (R, Readings) {
+/// The same for the slots of `readings` alone.
+pub(crate) fn with_private<R>(readings: Readings, function: impl FnOnce() -> R) -> R {
+    watching(Scope::Private, readings, function).0
+}
+
+fn watching<R>(scope: Scope, readings: Readings, function: impl FnOnce() -> R) -> (R, Readings) {
     struct End;
 
     impl Drop for End {
@@ -73,7 +94,7 @@ fn watching<R>(is_replay: bool, readings: Readings, function: impl FnOnce() -> R
 
     let positions = readings.iter().enumerate().map(|(position, (slot, _))| (slot.as_ptr(), position)).collect();
     let began = tick();
-    WATCHES.with_borrow_mut(|watches| watches.push(Watch { began, is_replay, readings, positions }));
+    WATCHES.with_borrow_mut(|watches| watches.push(Watch { began, scope, readings, positions }));
     DEPTH.set(DEPTH.get() + 1);
     let _end = End;
     let result = function();
@@ -85,9 +106,9 @@ fn watching<R>(is_replay: bool, readings: Readings, function: impl FnOnce() -> R
 pub(crate) fn read(slot: &Arc<Slot>, mut value: Tensor, time: u64) -> Tensor {
     if DEPTH.get() > 0 {
         WATCHES.with_borrow_mut(|watches| {
-            for watch in watches.iter_mut().filter(|watch| slot.born < watch.began && watch.began < time) {
+            for watch in watches.iter_mut().filter(|watch| watch.sees(slot) && watch.began < time) {
                 let position = watch.position(slot, &value);
-                if watch.is_replay {
+                if watch.scope != Scope::Record {
                     value = watch.readings[position].1.clone();
                 }
             }
@@ -98,17 +119,18 @@ pub(crate) fn read(slot: &Arc<Slot>, mut value: Tensor, time: u64) -> Tensor {
 
 /// Gives the value back unless a replay takes the write.
 pub(crate) fn write(slot: &Arc<Slot>, value: Tensor) -> Option<Tensor> {
-    if !is_replaying() {
+    if DEPTH.get() == 0 {
         return Some(value);
     }
     let replaced = WATCHES.with_borrow_mut(|watches| {
-        let replay = watches.iter_mut().rfind(|watch| watch.is_replay && slot.born < watch.began)?;
+        let replay = watches.iter_mut().rfind(|watch| watch.takes(slot))?;
         let position = replay.position(slot, &value);
         Some(std::mem::replace(&mut replay.readings[position].1, value.clone()))
     });
     replaced.is_none().then_some(value)
 }
 
-pub(crate) fn is_replaying() -> bool {
-    DEPTH.get() > 0 && WATCHES.with_borrow(|watches| watches.iter().any(|watch| watch.is_replay))
+/// Whether a write to the slot would go to a replay.
+pub(crate) fn is_replayed(slot: &Arc<Slot>) -> bool {
+    DEPTH.get() > 0 && WATCHES.with_borrow(|watches| watches.iter().any(|watch| watch.takes(slot)))
 }

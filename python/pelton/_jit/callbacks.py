@@ -82,7 +82,7 @@ def _checked(fn: object, value: Any, shape: tuple[int, ...], dtype: DType) -> Te
         raise DTypeError(f"host_callback: {name} returned {type(value).__name__}, but its Spec says {dtype}{shape}")
     if array.shape != tuple(shape):
         raise InvalidValueError(f"host_callback: {name} returned shape {array.shape}, but its Spec says {shape}")
-    tensor = _core.astype(array, dtype)
+    tensor = _core.astype(Tensor(array), dtype)
     if not dtype.is_floating_point and (array.dtype.kind == "f" or not np.array_equal(tensor.numpy(), array)):
         raise DTypeError(f"host_callback: {name} returned {array.dtype}, which the {dtype} of its Spec cannot hold")
     return tensor

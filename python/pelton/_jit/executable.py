@@ -13,10 +13,11 @@ from pelton import _core, _files, _tree, providers
 from pelton._array.creation import asarray
 from pelton._core import Device, Tensor, Token
 from pelton._devices import DeviceLike, default_device, device_or_default
-from pelton._jit import storage
+from pelton._jit import sharding, storage
 from pelton._jit.arguments import flatten_call
+from pelton._jit.sharding import ShardedToken
 from pelton._jit.trace import Started, Trace
-from pelton.errors import DTypeError, ExecutionError, InvalidValueError, UnsupportedError
+from pelton.errors import DTypeError, Error, ExecutionError, InvalidValueError, UnsupportedError
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # As keys, so that they keep the order of their creation.
@@ -79,9 +80,41 @@ class Executable:
 
     def execute_with_token(self, args: Sequence[Any], device: Device | str | None = None) -> tuple[list[Tensor], Token]:
         """As `execute`, with a token that waits for the run and raises its error, even if it has no outputs."""
-        signature = self._alive.signature
-        if device is not None and (device := Device(device)).type != self._home.type:
+        results, token = self._start(self._leaves(args), None if device is None else self._own(device))
+        return results, token
+
+    def execute_sharded(
+        self, args: Sequence[Sequence[Any]], devices: Sequence[Device | str], with_tokens: bool = False
+    ) -> list[list[Tensor]] | tuple[list[list[Tensor]], ShardedToken]:
+        """Runs on all `devices` at once: from `args[argument][device]` to `outputs[output][device]`.
+
+        The shards are one group for collectives. With `with_tokens`, it also returns a token for them all.
+        """
+        if _core.is_tracing():
+            raise UnsupportedError("execute_sharded: it cannot become part of a trace; call it outside jit")
+        if not all(isinstance(each, list | tuple) for each in (devices, args)) or not all(
+            isinstance(shards, list | tuple) for shards in args
+        ):
+            raise DTypeError("execute_sharded: takes a list of shards for each argument, and a list of devices")
+        own, counts = [self._own(device) for device in devices], [len(shards) for shards in args]
+        if any(count != len(own) for count in counts):
+            raise InvalidValueError(
+                f"execute_sharded: each argument needs {len(own)} shards, one for each device, but they have {counts}"
+            )
+        shards = [self._leaves([each[at] for each in args]) for at in range(len(own))]
+        try:
+            outputs, token = sharding.start(self._alive, shards, own, self._kept)
+        except Error as error:
+            raise type(error)(f"execute_sharded: {error}") from None
+        return (outputs, token) if with_tokens else outputs
+
+    def _own(self, name: Device | str) -> Device:
+        if (device := Device(name)).type != self._home.type:
             raise ExecutionError(f"executable: it runs on {' or '.join(map(str, self.devices))}, not on {device}")
+        return device
+
+    def _leaves(self, args: Sequence[Any]) -> list[Any]:
+        signature = self._alive.signature
         if not isinstance(args, list | tuple):
             raise DTypeError(f"execute: takes a list of tensors, not {type(args).__name__}; write execute([x])")
         integers = dict(signature.integers)
@@ -103,8 +136,7 @@ class Executable:
             )
         if difference := signature.difference(leaves, signature.structure):
             raise _ArgumentError(f"execute: {difference}")
-        results, token = self._start(leaves, device)
-        return results, token
+        return leaves
 
     def _start(self, leaves: list[Any], device: Device | None = None) -> Started:
         if _core.is_tracing():
@@ -153,6 +185,8 @@ class Executable:
 
     def save(self, path: _files.Path) -> None:
         """Writes the program and the present values of its state. An earlier file stays whole if that fails."""
+        if self._alive.program.has_collectives:
+            raise UnsupportedError("save: an executable with collectives cannot be saved; save its model's state_dict")
         storage.save(self._alive, len(self._leading), _files.as_path(path, "save(path)"))
 
     def keep_alive(self, obj: object) -> None:

@@ -108,7 +108,7 @@ class Trace:
             tensors[position] = make()
         return tensors
 
-    def _operands(self, leaves: list[Any], strict: bool) -> list[Tensor] | Exception:
+    def operands(self, leaves: list[Any], strict: bool) -> list[Tensor] | Exception:
         tensors = self.state(strict)
         if isinstance(tensors, str):
             return ExecutionError(tensors)
@@ -118,11 +118,11 @@ class Trace:
 
     def check(self, leaves: list[Any]) -> Exception | None:
         """Why `start` would refuse."""
-        tensors = self._operands(leaves, True)
+        tensors = self.operands(leaves, True)
         if isinstance(tensors, Exception):
             return tensors
         mismatch = self.program.check(tensors, self.signature.sizes(leaves))
-        return None if mismatch is None else self._error(mismatch)
+        return None if mismatch is None else self.error(mismatch)
 
     def start(
         self, leaves: list[Any], strict: bool, kept: list[Any], device: Device | None = None
@@ -140,14 +140,14 @@ class Trace:
             return Started(started.results[: self.results.count], started.token)
 
     def _start(self, leaves: list[Any], strict: bool, kept: list[Any], device: Device | None) -> Started | Exception:
-        tensors = self._operands(leaves, strict)
+        tensors = self.operands(leaves, strict)
         if isinstance(tensors, Exception):
             return tensors
-        host = _Host(self.callbacks, kept) if self.callbacks or kept else None
+        host = Host(self.callbacks, kept) if self.callbacks or kept else None
         can_rerun = self.program.has_backward and not self.rebindings
         rerun = (lambda: self._rerun(leaves)) if can_rerun else None
         outcome = self.program.call(tensors, self.signature.sizes(leaves), strict, host, rerun, device)
-        return Started(*outcome) if isinstance(outcome, tuple) else self._error(outcome)
+        return Started(*outcome) if isinstance(outcome, tuple) else self.error(outcome)
 
     def _rerun(self, leaves: list[Any]) -> list[Tensor]:
         assert self.function is not None
@@ -155,7 +155,7 @@ class Trace:
         results = zip(_tree.leaves(self.function(*args, **kwargs)), self.results.leaves, strict=True)
         return [leaf if kind == "tensor" else _as_result(leaf) for leaf, kind in results if isinstance(kind, str)]
 
-    def _error(self, mismatch: _core.Mismatch) -> Exception:
+    def error(self, mismatch: _core.Mismatch) -> Exception:
         return mismatch.error("" if mismatch.position is None else f"{self.labels[mismatch.position]} ")
 
 
@@ -163,7 +163,7 @@ def _as_result(number: float) -> Tensor:
     return _core.full((), number, _core.DTYPES["int64" if isinstance(number, int) else "float64"])
 
 
-class _Host:
+class Host:
     """What a run holds on to."""
 
     def __init__(self, callbacks: list[Callable[..., list[Tensor]]], kept: list[Any]) -> None:

@@ -93,7 +93,8 @@ class TorchMethods:
 
     def new_full(self: Tensor, size: Ints, fill_value: Number, *, dtype: DType | None = None, **options: Any) -> Tensor:
         """`pelton.full` in this tensor's dtype, and on its device."""
-        return creation.full(size, fill_value, dtype or self.dtype, **{"device": self.device} | options)
+        options.setdefault("device", self.device)
+        return creation.full(size, fill_value, dtype or self.dtype, **options)
 
     def numel(self: Tensor) -> int:
         """The number of elements."""

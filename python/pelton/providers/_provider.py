@@ -6,7 +6,6 @@ from typing import Any
 
 from pelton import _core
 from pelton._core import Device
-from pelton._devices import CPU
 
 
 class Provider:
@@ -28,12 +27,14 @@ class Provider:
     @property
     def devices(self) -> list[Device]:
         """Work on tensors that were put on these devices is compiled with this instance's options."""
-        return [CPU]
+        return _core.host_devices(1)
 
     @property
     def descriptions(self) -> list[str]:
         """The hardware of each device, for people."""
-        return [f"this processor, with {_core.instruction_set()} and {_core.get_num_threads()} threads"]
+        return [f"this processor, with {_core.instruction_set()} and {_core.get_num_threads()} threads"] * len(
+            self.devices
+        )
 
     @property
     def version(self) -> str:

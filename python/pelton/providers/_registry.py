@@ -103,6 +103,12 @@ def load_errors() -> dict[str, str]:
     return {name: "; ".join(reasons) for name, reasons in errors.items() if reasons}
 
 
+def in_use() -> list[str]:
+    """The names of those that are loaded."""
+    with _registry.lock:
+        return [*(name for name, plugin in (_registry.found | _registry.registered).items() if plugin.is_loaded), "cpu"]
+
+
 def _load_all() -> tuple[list[Provider], dict[str, list[str]]]:
     priorities: dict[Provider, int] = {}
     with _registry.lock:
@@ -156,6 +162,8 @@ def devices() -> list[Device]:
 def find_device(name: str, options: dict[str, Any] | None = None) -> Device:
     """Takes "gpu:1", or "gpu" for the first."""
     provider, colon, number = name.partition(":")
+    if provider == "cpu" and number in map(str, range(_core.MOST_HOST_DEVICES)):
+        _core.host_devices(int(number) + 1)
     try:
         known = get(provider, **options or {}).devices
     except ExecutionError as error:

@@ -1,13 +1,12 @@
 //! Gathers the nodes of each device into as few segments as their order allows.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 
-use pelton_ir::{Graph, GraphBuilder, NodeKind, Op, Result, ValueId};
+use pelton_ir::{Graph, NodeKind, Op, Result};
 
 use super::Part;
 use super::assign::Seat;
-use crate::Uses;
+use crate::{Piece, Uses};
 
 struct Group {
     seat: Seat,
@@ -69,23 +68,6 @@ fn part(whole: &Graph, uses: &Uses, Group { seat: Seat { device, is_compiled }, 
     if !is_compiled {
         return Ok(Part::Single { device: *device, node: whole.nodes()[nodes[0]].clone() });
     }
-    let (mut builder, mut renamed) = (GraphBuilder::default(), HashMap::<ValueId, ValueId>::new());
-    let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
-    for node in nodes.iter().map(|&position| &whole.nodes()[position]) {
-        let operand = |&value: &ValueId| match renamed.entry(value) {
-            Entry::Occupied(known) => *known.get(),
-            Entry::Vacant(unknown) => {
-                inputs.push(value);
-                *unknown.insert(builder.input(whole.type_of(value).clone()))
-            }
-        };
-        let operands: Vec<_> = node.inputs.iter().map(operand).collect();
-        renamed.extend(node.outputs.iter().copied().zip(builder.push(node.kind.clone(), &operands)?));
-        let leaves = |&&value: &&ValueId| {
-            uses.is_output(value) || uses.readers(value).iter().any(|reader| nodes.binary_search(reader).is_err())
-        };
-        outputs.extend(node.outputs.iter().filter(leaves));
-    }
-    let graph = builder.finish(&outputs.iter().map(|output| renamed[output]).collect::<Vec<_>>());
+    let Piece { graph, inputs, outputs } = Piece::of(whole, uses, nodes, &|_| false)?;
     Ok(Part::Segment { device: *device, graph, inputs, outputs })
 }

@@ -9,6 +9,7 @@ use pelton_runtime::sync::lock;
 use smallvec::{SmallVec, smallvec};
 
 use super::TapePart;
+use super::gate::Passed;
 use super::node::{Cotangent, Cotangents, Edge, Listener, Node, Pull, Role};
 use crate::mode::Mode;
 use crate::{Handle, Tensor, trace};
@@ -31,7 +32,8 @@ pub fn backward(roots: &[Root], options: Options) -> Result<()> {
             matches!(node.role, Role::Boundary)
         }))?;
     }
-    Pass { options, useful: None, targets: &Targets::new(), part: None, pending: BTreeMap::new() }.run(roots, |_, _| {})
+    Pass { options, useful: None, targets: &Targets::new(), part: None, pending: BTreeMap::new(), gates: Vec::new() }
+        .run(roots, |_, _| {})
 }
 
 /// The gradient of `roots` by each of `inputs`, or none where they do not depend on it. No `grad` changes.
@@ -69,7 +71,7 @@ pub(super) fn gradients_at(
         useful.extend((leads_on || targets.contains_key(&node.order)).then_some(node.order));
     }
     let mut found = vec![None; edges.len()];
-    Pass { options, useful: Some(useful), targets: &targets, part, pending: BTreeMap::new() }.run(
+    Pass { options, useful: Some(useful), targets: &targets, part, pending: BTreeMap::new(), gates: Vec::new() }.run(
         roots,
         |node, grads| {
             for &(output, position) in targets.get(&node.order).into_iter().flatten() {
@@ -86,7 +88,7 @@ pub fn depends_on_more(outputs: &[Tensor], variables: &[Tensor]) -> bool {
     reaches(outputs.iter(), |node| match &node.role {
         Role::Leaf | Role::Boundary => true,
         Role::Variable { is_released } => !is_released.load(Relaxed) && !own.contains(&node.order),
-        Role::Either { .. } | Role::Rule(_) => false,
+        Role::Either { .. } | Role::Gate(_) | Role::Rule(_) => false,
     })
 }
 
@@ -138,6 +140,7 @@ struct Pass<'a> {
     part: Option<&'a TapePart>,
     /// By order: the newest node has had all its contributions, since only newer ones can use it.
     pending: BTreeMap<u64, (Arc<Node>, Grads)>,
+    gates: Vec<Passed>,
 }
 
 impl Pass<'_> {
@@ -147,7 +150,7 @@ impl Pass<'_> {
             let edge = output.tracked_edge("backward")?;
             self.contribute(edge, Cotangent::Dense(seeded(output, seed.as_ref())?))?;
         }
-        while let Some((_, (node, mut grads))) = self.pending.pop_last() {
+        while let Some((node, mut grads)) = self.next()? {
             if self.part.is_some_and(|part| !part.contains(&node)) {
                 arrived(&node, &grads);
                 continue;
@@ -165,8 +168,33 @@ impl Pass<'_> {
                         .map_or(Ok(()), |(edge, cotangent)| self.contribute(edge, cotangent))?;
                 }
             }
+            if let Role::Gate(gate) = &node.role
+                && !self.gates.iter().any(|passed| Arc::ptr_eq(&passed.combiner, &gate.combiner))
+            {
+                let ahead = self.pending.values().map(|(node, _)| &**node).collect();
+                self.gates.push(Passed::new(gate, ahead, |edge| self.is_useful(edge))?);
+            }
         }
         Ok(())
+    }
+
+    /// First hands to their combiners the gradients to which no remaining node can add.
+    fn next(&mut self) -> Result<Option<(Arc<Node>, Grads)>> {
+        for at in 0..self.gates.len() {
+            let Passed { weights, awaited, combination, .. } = &mut self.gates[at];
+            let Some(open) = combination else { continue };
+            let newest = |pending: &BTreeMap<u64, _>| pending.last_key_value().map(|(&order, _)| order);
+            while let Some((_, weight)) = awaited.pop_if(|(due, _)| Some(*due) > newest(&self.pending)) {
+                let found = weights[weight].as_ref().and_then(|edge| self.pending.remove(&edge.node.order));
+                open.arrive(weight, found.and_then(|(_, mut grads)| grads.pop()?))?;
+            }
+            if let Some(complete) = combination.take_if(|_| awaited.is_empty()) {
+                for (edge, grad) in std::mem::take(weights).into_iter().zip(complete.finish()?) {
+                    edge.zip(grad).map_or(Ok(()), |(edge, grad)| self.contribute(&edge, Cotangent::Dense(grad)))?;
+                }
+            }
+        }
+        Ok(self.pending.pop_last().map(|(_, entry)| entry))
     }
 
     fn is_useful(&self, edge: &Edge) -> bool {
@@ -185,6 +213,7 @@ impl Pass<'_> {
         let passed_on = || pull.grads[0].clone().map(Cotangent::Dense);
         let rule = match &pull.node.role {
             Role::Rule(rule) => rule,
+            Role::Gate(_) => return Ok(pull.grads.iter().map(|grad| grad.clone().map(Cotangent::Dense)).collect()),
             Role::Either { interior } if self.has_business_in(interior) => return Ok(smallvec![None, passed_on()]),
             _ => return Ok(smallvec![passed_on()]),
         };

@@ -3,15 +3,19 @@
 mod checkpoint;
 mod either;
 mod engine;
+mod gate;
 mod node;
 mod part;
 mod rules;
+mod side_by_side;
 
 pub use checkpoint::checkpoint;
 pub(crate) use checkpoint::recompute;
 pub(crate) use engine::is_spent;
 pub use engine::{Options, Root, backward, depends_on_more, gradients};
+pub use gate::{Combination, Combiner, combine_behind};
 pub(crate) use node::{Edge, record_between, record_move};
 pub use node::{Hook, Pull, record_custom};
 pub(crate) use part::TapePart;
 pub(crate) use rules::{has_rule, record};
+pub use side_by_side::{Recorded, Runner, join};

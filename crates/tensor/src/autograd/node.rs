@@ -9,6 +9,7 @@ use pelton_ir::{Op, Result, Shape, TensorType, ensure, error};
 use pelton_runtime::sync::lock;
 use smallvec::SmallVec;
 
+use super::gate::Gate;
 use crate::Tensor;
 use crate::slot::Slot;
 
@@ -38,6 +39,8 @@ pub(super) enum Role {
     Boundary,
     /// An identity with two ways back, which [`Edge::either`] explains. The second leads through `interior`.
     Either { interior: Vec<Arc<Node>> },
+    /// An identity on each of its inputs, behind which some weights' gradients are combined.
+    Gate(Gate),
     /// Empty once a backward pass has freed what it kept.
     Rule(Mutex<Option<Arc<dyn Rule>>>),
 }

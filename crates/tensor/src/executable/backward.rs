@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pelton_device::{DeviceHandle, Host, Run};
+use pelton_device::{DeviceHandle, Host, Run, Token};
 use pelton_ir::{Bindings, Result, Symbol, TensorType};
 
 use super::compiled::{Compiled, Target};
@@ -19,9 +19,9 @@ pub(crate) struct Backward {
 pub(crate) struct BackwardGraph {
     pub(super) compiled: Compiled,
     /// The symbols whose values are the first residuals.
-    measured: Vec<Symbol>,
+    pub(super) measured: Vec<Symbol>,
     /// For each port that requires a gradient, whether the graph gives one.
-    gives: Vec<bool>,
+    pub(super) gives: Vec<bool>,
 }
 
 impl BackwardGraph {
@@ -38,7 +38,7 @@ impl BackwardGraph {
         host: Arc<dyn Host + Send>,
         residuals: &[Tensor],
         seeds: impl Iterator<Item = (Option<Tensor>, TensorType)>,
-    ) -> Result<Vec<Option<Tensor>>> {
+    ) -> Result<(Vec<Option<Tensor>>, Token)> {
         for (symbol, count) in self.measured.iter().zip(residuals) {
             bindings.insert(symbol.clone(), count.item()?);
         }
@@ -61,7 +61,8 @@ impl BackwardGraph {
             places: &target.outputs,
             fallbacks: vec![None; results.len()],
         };
-        let mut grads = run.start(device.stream().ticket()?, |_| {})?.0.into_iter();
-        Ok(self.gives.iter().map(|&gives| if gives { grads.next().map(Tensor::from) } else { None }).collect())
+        let (grads, token) = run.start(device.stream().ticket()?, |_| {})?;
+        let mut grads = grads.into_iter().map(Tensor::from);
+        Ok((self.gives.iter().map(|&gives| if gives { grads.next() } else { None }).collect(), token))
     }
 }

@@ -74,7 +74,7 @@ impl Executable {
             .map(|count| vec![host.clone(); count]);
         let forward = Compiled::new(graph, host.clone(), nodes);
         forward.latest()?;
-        Self::traced(interface, Homes { ports, results }, forward, Vec::new(), None)
+        Self::traced(interface, Homes { ports, results, marks: Vec::new() }, forward, Vec::new(), None)
     }
 
     /// The BLAKE3 hash of [`Self::to_bytes`], which is the same in every process and on every machine.

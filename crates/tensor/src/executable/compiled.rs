@@ -17,7 +17,7 @@ pub(crate) struct Compiled {
     pub graph: Arc<Graph>,
     /// The device that it was traced for. A call may put another in its place.
     pub main: DeviceHandle,
-    node_devices: Vec<DeviceHandle>,
+    pub node_devices: Vec<DeviceHandle>,
     /// The latest first.
     programs: Mutex<VecDeque<Arc<Targeted>>>,
 }

@@ -5,13 +5,15 @@ use pelton_ir::{ErrorKind, Result};
 
 use super::compiled::Target;
 use super::{Call, Executable, Mismatch, Source, Write};
-use crate::Tensor;
 use crate::placement::mixed;
+use crate::{Tensor, lane};
 
-/// Where the tensors were in the trace.
+/// Where things were in the trace.
 pub(crate) struct Homes {
     pub ports: Vec<DeviceHandle>,
     pub results: Vec<DeviceHandle>,
+    /// For each node, the stage of a pipeline that it was marked with.
+    pub marks: Vec<Option<usize>>,
 }
 
 impl Homes {
@@ -40,7 +42,9 @@ impl Executable {
             match &main {
                 _ if device.is_anywhere() => {}
                 // A mismatch will say more.
-                Some(main) if *main != device && !call.follows_tape => return Err(mixed(main, &device)),
+                Some(main) if *main != device && !call.follows_tape => {
+                    return lane::device().ok_or_else(|| mixed(main, &device));
+                }
                 Some(_) => {}
                 None => main = Some(device),
             }

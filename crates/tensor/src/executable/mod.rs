@@ -5,18 +5,21 @@ mod bytes;
 mod compiled;
 mod homes;
 mod interface;
+mod staged;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use pelton_device::{Array, DeviceHandle, Host, Run, Stream, Token};
-use pelton_ir::{Bindings, ErrorKind, Graph, Result, bail, ensure};
+use pelton_ir::{Bindings, ErrorKind, Graph, NodeKind, Result, bail, ensure};
 
 pub(crate) use self::backward::{Backward, BackwardGraph};
 pub(crate) use self::compiled::Compiled;
 pub(crate) use self::homes::Homes;
 pub use self::interface::{GradChange, Interface, Mismatch, Port, Source, Tracking};
+pub use self::staged::{Item, Staged};
 use crate::autograd::{self, Hook, Pull};
+use crate::collective::{self, Communicator, Relay, has_collectives};
 use crate::placement::Report;
 use crate::tensor::Data;
 use crate::{Handle, Tensor, mode, trace, watch};
@@ -32,6 +35,8 @@ pub struct Executable {
     writes: Vec<(Write, Option<usize>)>,
     /// For each result, the graph input that stands in for it.
     fallbacks: Vec<Option<usize>>,
+    /// The fingerprint, if either pass has collectives.
+    collective_name: Option<Arc<str>>,
 }
 
 #[derive(Clone, Copy)]
@@ -84,7 +89,31 @@ impl Executable {
             writes.extend(port.grad_change.has_output().then(|| (Write::Grad(at), input_of(Source::Grad(at)))));
         }
         let fallbacks = interface.fallbacks.iter().map(|port| input_of(Source::Value((*port)?))).collect();
-        Ok(Self { interface, homes, forward, backward: backward.map(Arc::new), hooks, writes, fallbacks })
+        let graphs =
+            backward.iter().flat_map(|backward| &backward.graph).map(|graph| &graph.compiled).chain([&forward]);
+        let communicates = graphs.into_iter().any(|compiled| has_collectives(&compiled.graph));
+        let backward = backward.map(Arc::new);
+        let mut executable =
+            Self { interface, homes, forward, backward, hooks, writes, fallbacks, collective_name: None };
+        executable.collective_name = communicates.then(|| executable.fingerprint().map(Arc::from)).transpose()?;
+        Ok(executable)
+    }
+
+    pub fn has_collectives(&self) -> bool {
+        self.collective_name.is_some()
+    }
+
+    /// Whether a call changes a tensor or a gradient.
+    pub fn changes_state(&self) -> bool {
+        !self.writes.is_empty() || self.interface.ports.iter().any(|port| port.grad_change != GradChange::None)
+    }
+
+    /// Lets this thread's communicator answer the call's collectives, if it has any.
+    fn connect(&self, call: &mut Call<'_>) -> Result<Option<Arc<dyn Communicator>>> {
+        let Some(name) = self.collective_name.clone() else { return Ok(None) };
+        let relay = Arc::new(Relay::new(collective::required()?, call.host.clone(), name));
+        call.host = relay.clone();
+        Ok(Some(relay.communicator.clone()))
     }
 
     pub fn interface(&self) -> &Interface {
@@ -118,6 +147,16 @@ impl Executable {
         Ok(self.forward.latest()?.placed.report.clone())
     }
 
+    /// Whether it has collectives or sizes that depend on data, so that a call may wait for its run.
+    pub fn may_wait(&self) -> bool {
+        self.has_collectives() || self.graph().nodes().iter().any(|node| matches!(node.kind, NodeKind::Measure(_)))
+    }
+
+    /// Tells whether the call's tensors suit it.
+    pub fn fits(&self, call: &Call<'_>) -> Result<Result<(), Mismatch>> {
+        Ok(self.inputs(call, &HashMap::new())?.map(drop))
+    }
+
     /// Tells whether a call would go ahead, and compiles for it. It refuses sizes that cannot work.
     pub fn check(&self, call: &Call<'_>) -> Result<Result<(), Mismatch>> {
         let Inputs { values, bindings, .. } = match self.inputs(call, &HashMap::new())? {
@@ -138,16 +177,22 @@ impl Executable {
     }
 
     /// The same, perhaps queued on another stream than the device's own.
-    pub fn call_on(&self, stream: Option<&Stream>, call: Call<'_>) -> Result<Result<(Vec<Tensor>, Token), Mismatch>> {
+    pub fn call_on(
+        &self,
+        stream: Option<&Stream>,
+        mut call: Call<'_>,
+    ) -> Result<Result<(Vec<Tensor>, Token), Mismatch>> {
         ensure!(!trace::is_active(), Unsupported, "an executable without its function cannot be called in a trace");
         let (main, copies) = (self.main_device(&call)?, self.copies_of_shared(call.handles)?);
-        let ticket = stream.unwrap_or(main.stream()).ticket()?;
+        let (stream, communicator) = (stream.unwrap_or(main.stream()), self.connect(&mut call)?);
+        communicator.iter().try_for_each(|communicator| communicator.admit(Some(stream)))?;
+        let ticket = stream.ticket()?;
         let Inputs { values, grads, bindings, is_on_tape } = match self.inputs(&call, &copies)? {
             Ok(inputs) => inputs,
             Err(mismatch) => return Ok(Err(mismatch)),
         };
         self.check_writes(call.handles, &grads)?;
-        let target = self.target(&call, main, &values);
+        let target = self.target(&call, main.clone(), &values);
         let bound = self.forward.bind_to_run(&target, &bindings)?;
         let operand = |source: &Source| match *source {
             Source::Value(at) => values[at].array().cloned(),
@@ -168,9 +213,10 @@ impl Executable {
         let mut replaced = Vec::new();
         let (outputs, token) = run.start(ticket, |outputs| replaced = self.install(call.handles, &grads, outputs))?;
         drop(replaced);
+        communicator.iter().for_each(|communicator| communicator.launched(stream, &token));
         let mut outputs: Vec<_> = outputs.into_iter().map(Tensor::from).collect();
         if let Some((backward, values)) = self.backward.clone().zip(values) {
-            self.record(backward, call, values, (target.main, bindings), &mut outputs);
+            self.record(backward, call, values, (target.main, bindings, communicator), &mut outputs);
         }
         outputs.truncate(self.fallbacks.len());
         Ok(Ok((outputs, token)))
@@ -222,7 +268,7 @@ impl Executable {
     /// The trace took its handles to be distinct, which matters for those that it changes.
     fn check_writes(&self, handles: &[Handle], grads: &[Option<Handle>]) -> Result<()> {
         let ports = &self.interface.ports;
-        if self.writes.is_empty() && ports.iter().all(|port| port.grad_change == GradChange::None) {
+        if !self.changes_state() {
             return Ok(());
         }
         let mut uses = Vec::with_capacity(3 * ports.len());
@@ -247,7 +293,7 @@ impl Executable {
 
     /// Gives the gradients that were replaced and are no inputs, to be dropped once no lock is held.
     fn install(&self, handles: &[Handle], grads: &[Option<Handle>], outputs: &[Option<Arc<Array>>]) -> Vec<Handle> {
-        let point = |handle: &Handle, data: Data| match watch::is_replaying() {
+        let point = |handle: &Handle, data: Data| match watch::is_replayed(handle.target()) {
             true => handle.store(Tensor { data, ..handle.target().read(u64::MAX) }),
             false => handle.target().contents().value.data = data,
         };
@@ -275,7 +321,7 @@ impl Executable {
         backward: Arc<Backward>,
         call: Call<'_>,
         values: Vec<Tensor>,
-        (main, bindings): (DeviceHandle, Bindings),
+        (main, bindings, communicator): (DeviceHandle, Bindings, Option<Arc<dyn Communicator>>),
         outputs: &mut [Tensor],
     ) {
         let results = self.fallbacks.len();
@@ -294,7 +340,9 @@ impl Executable {
             if !mode::is_grad_enabled() {
                 let graph = step.graph.as_ref().map_err(Clone::clone)?;
                 let seeds = seeds.zip(types.iter().cloned());
-                let mut grads = graph.run(&main, &homes, bindings.clone(), host.clone(), &residuals, seeds)?;
+                communicator.iter().try_for_each(|communicator| communicator.admit(Some(main.stream())))?;
+                let (mut grads, token) = graph.run(&main, &homes, bindings.clone(), host.clone(), &residuals, seeds)?;
+                communicator.iter().for_each(|communicator| communicator.launched(main.stream(), &token));
                 grads.resize(pull.needs.len(), None);
                 return Ok(grads);
             }

@@ -40,7 +40,10 @@ pub(super) fn finish(results: Vec<Output>) -> Result<(Executable, Vec<Handle>)> 
     let inputs = joint.inputs().iter().zip(sources).filter_map(|(&input, source)| Some((input, source?)));
     let (inputs, sources): (Vec<_>, _) = inputs.unzip();
     let graph = extract(&joint, &inputs, &joint.nodes()[..forward_nodes], &output_values)?;
+    let mut marks = with_session(|session| std::mem::take(&mut session.innermost().marks));
+    marks.resize(forward_nodes, None);
     let homes = Homes {
+        marks,
         ports: stand_ins.iter().map(|stand_in| stand_in.input.device().clone()).collect(),
         results: outputs[..result_count].iter().map(|output| output.device().clone()).collect(),
     };

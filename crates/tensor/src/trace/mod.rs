@@ -45,6 +45,9 @@ struct Session {
     guards: Vec<Guard>,
     /// The first device that a node has been given, and one that is not the host if there is any.
     main: Option<DeviceHandle>,
+    /// The pipeline stage that new nodes are marked with.
+    stage: Option<usize>,
+    collectives: usize,
     measured: usize,
     folding: folding::Folding,
     recognizes_attention: bool,
@@ -78,6 +81,18 @@ pub fn keep_attention_as_written() -> Result<()> {
 
 pub(crate) fn recognizes_attention() -> bool {
     with_session(|session| session.recognizes_attention)
+}
+
+/// Marks the nodes from now on as a stage of a pipeline, if this is a trace. Returns the former mark.
+pub fn set_stage(stage: Option<usize>) -> Option<usize> {
+    is_active().then(|| with_session(|session| std::mem::replace(&mut session.stage, stage)))?
+}
+
+pub(crate) fn next_collective() -> usize {
+    with_session(|session| {
+        session.collectives += 1;
+        session.collectives
+    })
 }
 
 /// One result of a traced function.
@@ -116,6 +131,8 @@ pub fn trace(function: impl FnOnce() -> Result<Vec<Output>>) -> Result<(Executab
         hints: Bindings::new(),
         guards: Vec::new(),
         main: None,
+        stage: None,
+        collectives: 0,
         measured: 0,
         folding: Default::default(),
         recognizes_attention: true,

@@ -69,6 +69,8 @@ pub(super) struct Recorder {
     pub builder: GraphBuilder,
     /// The device of each node so far.
     pub devices: Vec<DeviceHandle>,
+    /// The stage that each node was marked with.
+    pub marks: Vec<Option<usize>>,
     /// By address. Holding each array keeps its address its own.
     constants: HashMap<usize, (ValueId, Arc<Array>)>,
     /// Values of enclosing graphs, each with the input that it became here.
@@ -91,6 +93,7 @@ impl Recorder {
             began: watch::tick(),
             builder: GraphBuilder::default(),
             devices: Vec::new(),
+            marks: Vec::new(),
             constants: HashMap::new(),
             captures: Vec::new(),
             captured: HashMap::new(),
@@ -181,9 +184,10 @@ pub(crate) fn push(kind: NodeKind, inputs: &[&Tensor], device: &DeviceHandle) ->
         if session.main.as_ref().is_none_or(|main| main.is_host() && (main.is_anywhere() || !device.is_host())) {
             session.main = Some(device.clone());
         }
-        let recorder = session.innermost();
+        let (stage, recorder) = (session.stage, session.innermost());
         let outputs = recorder.builder.push(kind, &inputs)?;
         recorder.devices.resize(recorder.builder.nodes().len(), device.clone());
+        recorder.marks.resize(recorder.builder.nodes().len(), stage);
         Ok(outputs.into_iter().map(|value| recorder.tensor(value, device)).collect())
     })
 }

@@ -1,0 +1,99 @@
+//! Processes as a group. All that they exchange goes through one stream, in order, while the devices go on working.
+
+use std::sync::{Arc, Mutex};
+
+use pelton_cpu::Exposed;
+use pelton_device::{Stream, Token, promise};
+use pelton_ir::{DType, Error, Result, ensure};
+use pelton_runtime::fork::generation;
+use pelton_runtime::sync::lock;
+use pelton_tensor::collective::{Collective, Communicator};
+use pelton_tensor::{Tensor, host};
+
+/// What moves the bytes. It is called on one thread.
+pub trait Transport: Send + Sync {
+    /// Fails on every rank unless all are about to do what this describes.
+    fn agree(&self, description: &str) -> Result<()>;
+
+    fn exchange(&self, collective: Collective, dtype: DType, operand: &Exposed, result: &Exposed) -> Result<()>;
+}
+
+pub struct Ranks {
+    rank: usize,
+    size: usize,
+    transport: Arc<dyn Transport>,
+    stream: Stream,
+    /// The latest program with collectives, and the address of its stream.
+    latest: Mutex<Option<(usize, Token)>>,
+    generation: u32,
+}
+
+impl Ranks {
+    pub fn new(rank: usize, size: usize, transport: Arc<dyn Transport>) -> Self {
+        Self { rank, size, transport, stream: Stream::default(), latest: Mutex::default(), generation: generation() }
+    }
+
+    /// Runs any other use of the transport in its turn, and waits for it.
+    pub fn in_turn(&self, work: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
+        self.check()?;
+        ensure!(!pelton_device::is_in_callback(), Unsupported, "a host callback cannot talk to other ranks");
+        self.admit(None)?;
+        self.stream.run(work)
+    }
+}
+
+fn failed(error: &Error) -> String {
+    format!("a failure ({error})")
+}
+
+impl Communicator for Ranks {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn check(&self) -> Result<()> {
+        ensure!(self.generation == generation(), Runtime, "the child of a fork is no rank, and cannot talk to them");
+        Ok(())
+    }
+
+    fn start(&self, collective: Collective, x: &Tensor, program: Option<&str>) -> Result<Tensor> {
+        self.check()?;
+        let (ty, transport) = (collective.result(x.ty(), &self.size.into())?, self.transport.clone());
+        let within = program.map_or_else(String::new, |fingerprint| format!(" in the program {fingerprint:.16}"));
+        let (description, result_type) = (format!("{collective} of {}{within}", x.ty()), ty.clone());
+        let result = promise(&self.stream, x.on_host()?.array()?.clone(), (ty, host()?), move |operand| {
+            let memory = operand.and_then(|operand| Ok((Exposed::of(&*operand)?, Exposed::unwritten(&result_type)?)));
+            let agreed = transport.agree(&memory.as_ref().map_or_else(failed, |_| description));
+            let (operand, result) = memory?;
+            agreed?;
+            transport.exchange(collective, result_type.dtype, &operand, &result).map(|()| result.buffer())
+        });
+        result.map(Tensor::from)
+    }
+
+    fn admit(&self, stream: Option<&Stream>) -> Result<()> {
+        let latest = lock(&self.latest).clone();
+        let may_overtake = |(earlier, _): &(usize, Token)| stream.is_none_or(|stream| address(stream) != *earlier);
+        latest.filter(may_overtake).map_or(Ok(()), |(_, token)| token.wait_quietly())
+    }
+
+    fn launched(&self, stream: &Stream, token: &Token) {
+        *lock(&self.latest) = Some((address(stream), token.clone()));
+    }
+
+    fn program_ended(&self, failure: Option<&Error>) {
+        if let Some(failure) = failure.filter(|_| self.check().is_ok()) {
+            let (transport, description) = (self.transport.clone(), failed(failure));
+            // The others hear of it at their next collective. This rank has its own error.
+            self.stream.post(move || transport.agree(&description));
+        }
+    }
+}
+
+fn address(stream: &Stream) -> usize {
+    std::ptr::from_ref(stream).addr()
+}

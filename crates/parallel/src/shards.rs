@@ -1,0 +1,108 @@
+//! One function on several devices at once, each call on a thread of its own.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Condvar, Mutex};
+
+use pelton_device::DeviceHandle;
+use pelton_ir::{Error, Result, ensure, error};
+use pelton_runtime::sync::{lock, wait_until, without_host};
+use pelton_tensor::autograd::{self, Recorded, Runner};
+use pelton_tensor::lane::Lane;
+use pelton_tensor::{Tensor, trace};
+
+use crate::group::{Group, InTurn};
+
+/// Calls `work` with each shard's number. The results carry gradients, also through collectives. If `first_changes_alone`,
+/// what the other shards do to older tensors is forgotten.
+pub fn map_shards(
+    devices: &[DeviceHandle],
+    first_changes_alone: bool,
+    work: &(dyn Fn(usize) -> Result<Vec<Tensor>> + Sync),
+) -> Result<Vec<Vec<Tensor>>> {
+    ensure!(!devices.is_empty(), Value, "there must be at least one device");
+    let (size, mut lanes) = (devices.len(), Lane::several(devices.len())?);
+    for (rank, (lane, device)) in lanes.iter_mut().zip(devices).enumerate() {
+        (lane.device, lane.is_isolated) = (Some(device.clone()), first_changes_alone && rank > 0);
+    }
+    if trace::is_active() {
+        let in_turn = |(rank, mut lane): (usize, Lane)| {
+            lane.communicator = Some(Arc::new(InTurn { rank, size }));
+            lane.run(|| work(rank))
+        };
+        return lanes.into_iter().enumerate().map(in_turn).collect();
+    }
+    let (group, devices) = (Group::new(size, false), devices.to_vec());
+    let shards = together(&group, lanes, &|rank| Recorded::of(|| Ok(work(rank)?.into_iter().map(Some).collect())))?;
+    // A compiled call keeps its member for its backward pass, so that pass must have the same group.
+    let runner: Runner = Arc::new(move |work| {
+        let lane = |device: &DeviceHandle| {
+            let mut lane = Lane::like_this_thread();
+            lane.device = Some(device.clone());
+            lane
+        };
+        group.reopen(size);
+        together(&group, devices.iter().map(lane).collect(), work)
+    });
+    Ok(autograd::join(shards, runner).into_iter().map(|results| results.into_iter().flatten().collect()).collect())
+}
+
+/// The first failure wakes the other shards, and is the one that is given.
+fn together<T: Send>(
+    group: &Arc<Group>,
+    lanes: Vec<Lane>,
+    work: &(dyn Fn(usize) -> Result<T> + Sync),
+) -> Result<Vec<T>> {
+    let mut outcomes = on_threads(group, lanes, &|rank| {
+        let outcome = work(rank);
+        group.leave(rank, outcome.is_err());
+        outcome
+    })?;
+    if let Some(rank) = group.first_failed().filter(|&rank| outcomes[rank].is_err()) {
+        return outcomes.swap_remove(rank).map(|_| Vec::new());
+    }
+    outcomes.into_iter().collect()
+}
+
+/// Runs each lane as a member of the group. It returns only when all have ended, even if it is interrupted.
+pub(crate) fn on_threads<T: Send>(
+    group: &Arc<Group>,
+    lanes: Vec<Lane>,
+    work: &(dyn Fn(usize) -> Result<T> + Sync),
+) -> Result<Vec<Result<T>>> {
+    let (outcomes, ended) = (Mutex::new(lanes.iter().map(|_| None).collect::<Vec<_>>()), Condvar::new());
+    let end = |rank: usize, outcome: Result<T>| {
+        if outcome.is_err() {
+            group.leave(rank, true);
+        }
+        lock(&outcomes)[rank] = Some(outcome);
+        ended.notify_one();
+    };
+    without_host(|| {
+        std::thread::scope(|scope| {
+            for (rank, mut lane) in lanes.into_iter().enumerate() {
+                lane.communicator = Some(group.member(rank));
+                let end = &end;
+                let shard = move || {
+                    let outcome = catch_unwind(AssertUnwindSafe(|| lane.run(|| work(rank))));
+                    end(
+                        rank,
+                        outcome.unwrap_or_else(|_| {
+                            Err(error!(Runtime, "internal error, please report it: a shard panicked"))
+                        }),
+                    );
+                };
+                if let Err(reason) = std::thread::Builder::new()
+                    .name("pelton-shard".into())
+                    .stack_size(8 << 20)
+                    .spawn_scoped(scope, shard)
+                {
+                    end(rank, Err(error!(Runtime, "cannot start a thread: {reason}")));
+                }
+            }
+            wait_until(&outcomes, &ended, |outcomes| outcomes.iter().all(Option::is_some))
+                .inspect_err(|_| group.interrupt())
+        })
+    })
+    .map_err(Error::from)?;
+    Ok(std::mem::take(&mut *lock(&outcomes)).into_iter().flatten().collect())
+}

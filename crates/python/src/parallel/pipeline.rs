@@ -1,0 +1,154 @@
+use std::sync::{Arc, Mutex};
+
+use pelton_parallel::{Conveyor, Direction, Outcome};
+use pelton_runtime::sync::lock;
+use pelton_tensor::executable::{Item, Staged};
+use pelton_tensor::lane::Lane;
+use pyo3::prelude::*;
+
+use crate::arguments::{Object, TensorArg};
+use crate::autograd::same;
+use crate::device::PyDevice;
+use crate::error::{Raised, Result, raise};
+use crate::executable::{Integers, PyExecutable, PyHost, PyMismatch, handles, plain_call};
+use crate::tensor::PyTensor;
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<PyConveyor>()?;
+    module.add_class::<PyStaged>()?;
+    module.add_class::<PyItem>()?;
+    crate::add_functions!(module: wait_for);
+    Ok(())
+}
+
+#[pyfunction]
+fn wait_for(x: &PyTensor) -> Result<()> {
+    Ok(x.0.get().wait()?)
+}
+
+#[pyclass(frozen, name = "Conveyor", module = "pelton._core")]
+struct PyConveyor {
+    conveyor: Conveyor<Py<PyAny>>,
+    lanes: Vec<Lane>,
+}
+
+#[derive(IntoPyObject)]
+enum Next {
+    Done((Py<PyAny>,)),
+    Failed((usize, usize, Py<PyAny>)),
+}
+
+#[pymethods]
+impl PyConveyor {
+    /// The stages will have the modes that the calling thread has now.
+    #[new]
+    #[pyo3(signature = (devices, round_trips, /))]
+    fn new(devices: Vec<Option<PyRef<'_, PyDevice>>>, round_trips: Option<usize>) -> Result<Self> {
+        let mut lanes = Lane::several(devices.len())?;
+        lanes.iter_mut().zip(devices).for_each(|(lane, device)| lane.device = device.map(|device| device.0.clone()));
+        Ok(Self { conveyor: Conveyor::new(lanes.len(), round_trips), lanes })
+    }
+
+    #[pyo3(signature = (stage, forward, backward, /))]
+    fn serve(&self, stage: usize, forward: &Object<'_>, backward: &Object<'_>) -> Result<()> {
+        let Some(lane) = self.lanes.get(stage) else { raise!(Index, "there is no stage {stage}") };
+        let served = lane.clone().run(|| {
+            self.conveyor.serve(stage, |direction, item| {
+                let work = if direction == Direction::Forward { forward } else { backward };
+                work.call1((item,)).map(Bound::unbind).map_err(|error| Raised::from(error).0)
+            });
+            Ok(())
+        });
+        served.unwrap_or_else(|error| self.conveyor.fail(stage, 0, error));
+        Ok(())
+    }
+
+    #[pyo3(signature = (item, /))]
+    fn feed(&self, item: Py<PyAny>) -> bool {
+        self.conveyor.feed(item)
+    }
+
+    fn close(&self) {
+        self.conveyor.close();
+    }
+
+    fn stop(&self) {
+        self.conveyor.stop();
+    }
+
+    fn next(&self, py: Python<'_>) -> Result<Option<Next>> {
+        Ok(match self.conveyor.next()? {
+            Outcome::Done(item) => Some(Next::Done((item,))),
+            Outcome::Failed { stage, item, error } => {
+                Some(Next::Failed((stage, item, PyErr::from(Raised(error)).into_value(py).into_any())))
+            }
+            Outcome::End => None,
+        })
+    }
+}
+
+#[pyclass(frozen, name = "Staged", module = "pelton._core")]
+struct PyStaged(Arc<Staged>);
+
+#[derive(IntoPyObject)]
+enum Begun {
+    Item(PyItem),
+    Refused(PyMismatch),
+}
+
+#[pymethods]
+impl PyStaged {
+    #[new]
+    #[pyo3(signature = (executable, count, tensors, integers, /))]
+    fn new(
+        executable: &PyExecutable,
+        count: usize,
+        tensors: Vec<Bound<'_, PyTensor>>,
+        integers: Integers,
+    ) -> Result<Self> {
+        Ok(Self(Staged::new(executable.0.clone(), count, &plain_call(&handles(&tensors), integers, true))?.into()))
+    }
+
+    #[pyo3(signature = (tensors, integers, host, /))]
+    fn begin(&self, tensors: Vec<Bound<'_, PyTensor>>, integers: Integers, host: Py<PyAny>) -> Result<Begun> {
+        let handles = handles(&tensors);
+        let mut call = plain_call(&handles, integers, true);
+        call.host = Arc::new(PyHost(host));
+        Ok(match self.0.begin(call)? {
+            Ok(item) => Begun::Item(PyItem(self.0.clone(), Mutex::new(item))),
+            Err(mismatch) => Begun::Refused(PyMismatch(mismatch)),
+        })
+    }
+
+    #[getter]
+    fn texts(&self) -> Vec<String> {
+        self.0.texts()
+    }
+}
+
+/// One stage has it at a time.
+#[pyclass(frozen, name = "Item", module = "pelton._core")]
+struct PyItem(Arc<Staged>, Mutex<Item>);
+
+#[pymethods]
+impl PyItem {
+    #[pyo3(signature = (stage, /))]
+    fn forward(&self, stage: usize) -> Result<()> {
+        Ok(self.0.forward(stage, &mut lock(&self.1))?)
+    }
+
+    fn results(&self) -> Result<Vec<(PyTensor, bool)>> {
+        Ok(self.0.results(&lock(&self.1))?.into_iter().map(|(result, is_tracked)| (same(result), is_tracked)).collect())
+    }
+
+    #[pyo3(signature = (grads, /))]
+    fn seed(&self, grads: Vec<Option<TensorArg>>) -> Result<()> {
+        let grads: Vec<_> = grads.into_iter().map(|grad| grad.map(|grad| grad.0)).collect();
+        Ok(self.0.seed(&mut lock(&self.1), &grads)?)
+    }
+
+    #[pyo3(signature = (stage, /))]
+    fn backward(&self, stage: usize) -> Result<()> {
+        Ok(self.0.backward(stage, &mut lock(&self.1))?)
+    }
+}

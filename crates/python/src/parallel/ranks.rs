@@ -1,0 +1,98 @@
+use std::sync::Arc;
+
+use pelton_cpu::Exposed;
+use pelton_device::Array;
+use pelton_ir::{DType, TensorType};
+use pelton_parallel::{Ranks, Transport};
+use pelton_tensor::anywhere;
+use pelton_tensor::collective::{self, Collective};
+use pyo3::prelude::*;
+
+use crate::arguments::{DTypeArg, ShapeArg, TensorArg};
+use crate::autograd::same;
+use crate::error::{Result, call_back};
+use crate::tensor::PyTensor;
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<PyRanks>()?;
+    module.add_class::<PyMemory>()
+}
+
+/// A Python object with the methods `agree` and `exchange`.
+struct PyTransport(Py<PyAny>);
+
+impl Transport for PyTransport {
+    fn agree(&self, description: &str) -> pelton_ir::Result<()> {
+        call_back(|py| Ok(self.0.call_method1(py, "agree", (description,)).map(drop)?))
+    }
+
+    fn exchange(
+        &self,
+        collective: Collective,
+        dtype: DType,
+        operand: &Exposed,
+        result: &Exposed,
+    ) -> pelton_ir::Result<()> {
+        let (kind, root) = match collective {
+            Collective::AllReduce(reduction) => (format!("{reduction:?}").to_lowercase(), 0),
+            Collective::AllGather | Collective::ReduceScatter => (collective.to_string(), 0),
+            Collective::Broadcast { root } => ("broadcast".into(), root),
+            Collective::Reduce { root } => ("reduce".into(), root),
+        };
+        let [operand, result] = [operand, result].map(|memory| (memory.address(), memory.bytes()));
+        call_back(|py| {
+            Ok(self.0.call_method1(py, "exchange", (kind, root, dtype.name(), operand, result)).map(drop)?)
+        })
+    }
+}
+
+#[pyclass(frozen, name = "Ranks", module = "pelton._core")]
+struct PyRanks(Arc<Ranks>);
+
+#[pymethods]
+impl PyRanks {
+    /// It becomes the process's group.
+    #[new]
+    #[pyo3(signature = (rank, size, transport, /))]
+    fn new(rank: usize, size: usize, transport: Py<PyAny>) -> Self {
+        let ranks = Arc::new(Ranks::new(rank, size, Arc::new(PyTransport(transport))));
+        collective::set_world(ranks.clone());
+        Self(ranks)
+    }
+
+    #[pyo3(signature = (work, /))]
+    fn in_turn(&self, work: Py<PyAny>) -> Result<()> {
+        Ok(self.0.in_turn(move || call_back(|py| Ok(work.call0(py).map(drop)?)))?)
+    }
+}
+
+/// The elements of a tensor in the host's memory, for MPI to read or to fill.
+#[pyclass(frozen, name = "Memory", module = "pelton._core")]
+struct PyMemory(Exposed, TensorType);
+
+#[pymethods]
+impl PyMemory {
+    #[staticmethod]
+    #[pyo3(signature = (x, /))]
+    fn of(x: TensorArg) -> Result<Self> {
+        let value = x.unshared()?.to_value()?;
+        Ok(Self(Exposed::of(&*value.buffer)?, value.ty))
+    }
+
+    #[staticmethod]
+    #[pyo3(signature = (shape, dtype, /))]
+    fn unwritten(shape: ShapeArg, dtype: DTypeArg) -> Result<Self> {
+        let ty = shape.with_dtype(*dtype);
+        ty.check()?;
+        Ok(Self(Exposed::unwritten(&ty)?, ty))
+    }
+
+    #[getter]
+    fn span(&self) -> (usize, usize) {
+        (self.0.address(), self.0.bytes())
+    }
+
+    fn tensor(&self) -> Result<PyTensor> {
+        Ok(same(Array::ready(self.1.clone(), anywhere()?.clone(), self.0.buffer()).into()))
+    }
+}

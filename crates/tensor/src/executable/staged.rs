@@ -1,0 +1,262 @@
+//! An executable in stages, through which several items can be on their way at once.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use pelton_compiler::{Piece, Staging};
+use pelton_device::{Host, Load, Run};
+use pelton_ir::{Bindings, Graph, Node, NodeKind, Result, Symbol, TensorType, Type, ValueId, ensure, error};
+
+use super::compiled::{Compiled, Target};
+use super::{BackwardGraph, Call, Executable, GradChange, Mismatch, Source, Write};
+use crate::autograd::{self, Options};
+use crate::{Handle, Tensor, lane};
+
+/// What a loop's body counts for in an estimate, since its number of steps is not known.
+const STEPS_OF_A_LOOP: f64 = 16.0;
+/// Passing a value on mostly costs the cache, and a fusion that is lost.
+const PASSED_BYTES_PER_NANOSECOND: f64 = 64.0;
+
+pub struct Staged {
+    executable: Arc<Executable>,
+    forward: Vec<Stage>,
+    /// In the order in which they run: that of the last stage first. Empty without a backward pass.
+    backward: Vec<Stage>,
+    /// For each write of the executable, the stage that makes it.
+    write_stages: Vec<usize>,
+}
+
+struct Stage {
+    compiled: Compiled,
+    inputs: Vec<ValueId>,
+    outputs: Vec<ValueId>,
+    /// The sizes that it measures, each with the value that holds it.
+    measures: Vec<(Symbol, ValueId)>,
+    /// What no later stage reads.
+    spent: Vec<ValueId>,
+}
+
+/// One call on its way through the stages, with its own values and sizes.
+pub struct Item {
+    handles: Vec<Handle>,
+    /// What the handles held when it began.
+    ports: Vec<Tensor>,
+    bindings: Bindings,
+    host: Arc<dyn Host + Send>,
+    values: HashMap<ValueId, Tensor>,
+}
+
+impl Executable {
+    /// One more than the highest stage that the trace has marked, or 0.
+    pub fn marked_stages(&self) -> usize {
+        self.homes.marks.iter().flatten().max().map_or(0, |last| last + 1)
+    }
+}
+
+impl Staged {
+    /// By the trace's marks if it has any, and otherwise by the cost at the sizes of this call.
+    pub fn new(executable: Arc<Executable>, count: usize, example: &Call<'_>) -> Result<Self> {
+        let ports = &executable.interface.ports;
+        let uses_grads = ports.iter().any(|port| port.grad_change != GradChange::None || port.has_grad == Some(true));
+        ensure!(
+            !uses_grads,
+            Unsupported,
+            "a function that calls backward() or uses .grad cannot be split; use train_step"
+        );
+        ensure!(!executable.has_collectives(), Unsupported, "a function with collectives cannot be split");
+        let graph = executable.graph();
+        let mut staging = match executable.marked_stages() {
+            0 => {
+                let inputs = executable.inputs(example, &HashMap::new())?;
+                let sizes = inputs.map_err(|mismatch| error!(Value, "{}", mismatch.reason))?.bindings;
+                let passing = |value| typical(graph, value, &sizes).known_bytes() as f64 / PASSED_BYTES_PER_NANOSECOND;
+                Staging::by_cost(graph, count, &|at| duration(graph, &graph.nodes()[at], &sizes), &passing)
+            }
+            _ => Staging::by_marks(graph, &executable.homes.marks, count)?,
+        };
+        let written = executable.writes.iter().zip(&graph.outputs()[executable.fallbacks.len()..]);
+        let updates: Vec<_> =
+            written.clone().filter_map(|((_, old), &new)| Some((graph.inputs()[(*old)?], new))).collect();
+        staging.settle(&updates);
+        let write_stages = written.map(|(_, &new)| staging.stage_of(new)).collect();
+        let forward = stages(&executable.forward, &staging, count)?;
+        let backward = match executable.backward.as_ref().map(|backward| &backward.graph) {
+            None => Vec::new(),
+            Some(backward) => {
+                let compiled = &backward.as_ref().map_err(Clone::clone)?.compiled;
+                // A residual is wanted back where it was last used, and the seeds are there at once.
+                let last_use = |&value| staging.readers(value).fold(staging.stage_of(value), usize::max);
+                let floors: Vec<_> = executable.residuals().iter().map(|value| count - 1 - last_use(value)).collect();
+                let mut staging = Staging::by_inputs(&compiled.graph, &floors);
+                staging.settle(&[]);
+                stages(compiled, &staging, count)?
+            }
+        };
+        Ok(Self { executable, forward, backward, write_stages })
+    }
+
+    pub fn begin(&self, call: Call<'_>) -> Result<Result<Item, Mismatch>> {
+        let executable = &self.executable;
+        let inputs = match executable.inputs(&call, &executable.copies_of_shared(call.handles)?)? {
+            Ok(inputs) => inputs,
+            Err(mismatch) => return Ok(Err(mismatch)),
+        };
+        executable.check_writes(call.handles, &inputs.grads)?;
+        let steady = self.sources().filter(|&(_, port)| !executable.interface.ports[port].is_written);
+        let values = steady.map(|(input, port)| (input, inputs.values[port].detach())).collect();
+        let (handles, ports, bindings) = (call.handles.to_vec(), inputs.values, inputs.bindings);
+        Ok(Ok(Item { handles, ports, bindings, host: call.host, values }))
+    }
+
+    /// Each input of the graph, with its port.
+    fn sources(&self) -> impl Iterator<Item = (ValueId, usize)> {
+        let ports = self.executable.interface.sources.iter().map(|&(Source::Value(port) | Source::Grad(port))| port);
+        self.executable.graph().inputs().iter().copied().zip(ports)
+    }
+
+    /// Runs a stage to its end. Items must come to it in order, after they have passed the earlier ones.
+    pub fn forward(&self, stage: usize, item: &mut Item) -> Result<()> {
+        let (executable, graph) = (&self.executable, self.executable.graph());
+        let writes =
+            executable.writes.iter().zip(&graph.outputs()[executable.fallbacks.len()..]).zip(&self.write_stages);
+        let own = writes.filter(|(_, at)| **at == stage);
+        let own: Vec<_> =
+            own.map(|((&(Write::Value(port) | Write::Grad(port), old), &new), _)| (port, old, new)).collect();
+        for &(port, old, _) in &own {
+            item.values.extend(old.map(|old| (graph.inputs()[old], item.handles[port].get().detach())));
+        }
+        self.forward[stage].run(item)?;
+        for (port, _, new) in own {
+            let (handle, new) = (&item.handles[port], item.value(new)?);
+            let old = handle.get();
+            handle.store(Tensor { data: new.to_device(old.device())?.data, ..old });
+        }
+        Ok(())
+    }
+
+    /// After the last stage. Each comes with whether [`Self::seed`] has a use for its gradient.
+    pub fn results(&self, item: &Item) -> Result<Vec<(Tensor, bool)>> {
+        let is_tracked = |at| self.executable.backward.as_ref().is_some_and(|backward| backward.outputs.contains(&at));
+        let results = self.executable.graph().outputs()[..self.executable.fallbacks.len()].iter().enumerate();
+        results.map(|(at, &output)| Ok((item.value(output)?.clone(), is_tracked(at)))).collect()
+    }
+
+    /// Turns the item around, with the gradient of each result that has one.
+    pub fn seed(&self, item: &mut Item, grads: &[Option<Tensor>]) -> Result<()> {
+        let (Some(backward), Some(graph)) = (&self.executable.backward, self.backward_graph()) else { return Ok(()) };
+        let seed = |&at: &usize| {
+            let output = item.value(self.executable.graph().outputs()[at])?;
+            grads.get(at).cloned().flatten().map_or_else(|| output.full_beside(output.ty().clone(), 0), Ok)
+        };
+        let residuals = self.executable.residuals().iter().map(|&residual| item.value(residual).cloned());
+        let inputs = residuals.chain(backward.outputs.iter().map(seed)).collect::<Result<Vec<_>>>()?;
+        item.values = graph.compiled.graph.inputs().iter().copied().zip(inputs).collect();
+        Ok(())
+    }
+
+    /// Runs a stage's part of the backward pass, and adds the gradients that it completes to their tensors'.
+    pub fn backward(&self, stage: usize, item: &mut Item) -> Result<()> {
+        let (Some(graph), Some(part)) = (self.backward_graph(), self.backward.iter().rev().nth(stage)) else {
+            return Ok(());
+        };
+        part.run(item)?;
+        let tracked =
+            item.ports.iter().filter(|port| port.requires_grad()).zip(&graph.gives).filter(|(_, gives)| **gives);
+        let outputs = graph.compiled.graph.outputs();
+        let mut roots = Vec::new();
+        for ((port, _), output) in tracked.zip(outputs) {
+            if part.outputs.contains(output) || (stage == 0 && graph.compiled.graph.inputs().contains(output)) {
+                roots.push((port.clone(), Some(item.value(*output)?.to_device(port.device())?)));
+            }
+        }
+        autograd::backward(&roots, Options { retain_graph: true, create_graph: false })
+    }
+
+    fn backward_graph(&self) -> Option<&BackwardGraph> {
+        self.executable.backward.as_ref()?.graph.as_ref().ok()
+    }
+
+    /// Each stage's graph, for people.
+    pub fn texts(&self) -> Vec<String> {
+        self.forward.iter().map(|stage| stage.compiled.graph.to_string()).collect()
+    }
+}
+
+impl Executable {
+    fn residuals(&self) -> &[ValueId] {
+        &self.graph().outputs()[self.fallbacks.len() + self.writes.len()..]
+    }
+}
+
+impl Item {
+    fn value(&self, value: ValueId) -> Result<&Tensor> {
+        self.values.get(&value).ok_or_else(|| error!(Runtime, "an item has come to a stage out of turn"))
+    }
+}
+
+impl Stage {
+    fn run(&self, item: &mut Item) -> Result<()> {
+        if self.compiled.graph.nodes().is_empty() {
+            return Ok(());
+        }
+        let operands =
+            self.inputs.iter().map(|&input| item.value(input)?.array().cloned()).collect::<Result<Vec<_>>>()?;
+        self.spent.iter().for_each(|value| drop(item.values.remove(value)));
+        let main = lane::device().unwrap_or_else(|| self.compiled.main.clone());
+        let inputs = operands.iter().map(|operand| operand.device().clone()).collect();
+        let target = Target { inputs, outputs: vec![main.clone(); self.outputs.len()], main };
+        let bound = self.compiled.bind_to_run(&target, &item.bindings)?;
+        let (device, places, results) = (&target.main, &target.outputs[..], &bound.results[..]);
+        let (program, host, fallbacks) = (bound.program.clone(), item.host.clone(), vec![None; results.len()]);
+        let run = Run { device, program, host, operands, results, places, fallbacks };
+        let (outputs, token) = run.start(device.stream().ticket()?, |_| {})?;
+        token.wait()?;
+        item.values.extend(self.outputs.iter().copied().zip(outputs.into_iter().map(Tensor::from)));
+        for (symbol, count) in &self.measures {
+            item.bindings.insert(symbol.clone(), item.value(*count)?.item()?);
+        }
+        Ok(())
+    }
+}
+
+fn stages(whole: &Compiled, staging: &Staging<'_>, count: usize) -> Result<Vec<Stage>> {
+    let graph = &*whole.graph;
+    let stage = |stage: usize| {
+        let nodes = staging.nodes(stage);
+        let measure = |&at: &usize| match &graph.nodes()[at] {
+            Node { kind: NodeKind::Measure(symbol), inputs, .. } => Some((symbol.clone(), inputs[0])),
+            _ => None,
+        };
+        let measures: Vec<_> = nodes.iter().filter_map(measure).collect();
+        let is_count = |value| measures.iter().any(|&(_, count)| count == value);
+        let Piece { graph: piece, inputs, outputs } = Piece::of(graph, staging.uses(), &nodes, &is_count)?;
+        let is_spent = |&value: &ValueId| {
+            !staging.uses().is_output(value) && !is_count(value) && staging.readers(value).all(|reader| reader <= stage)
+        };
+        let devices = nodes.iter().map(|&at| whole.node_devices[at].clone()).collect();
+        let (compiled, spent) =
+            (Compiled::new(piece, whole.main.clone(), devices), inputs.iter().copied().filter(is_spent).collect());
+        Ok(Stage { compiled, inputs, outputs, measures, spent })
+    };
+    (0..count).map(stage).collect()
+}
+
+fn typical(graph: &Graph, value: ValueId, sizes: &Bindings) -> TensorType {
+    let (Type::Tensor(ty) | Type::List(ty)) = graph.type_of(value);
+    ty.bind(sizes)
+}
+
+/// In nanoseconds.
+fn duration(graph: &Graph, node: &Node, sizes: &Bindings) -> f64 {
+    let types = |values: &[ValueId]| values.iter().map(|&value| typical(graph, value, sizes)).collect::<Vec<_>>();
+    let regions =
+        node.kind.regions().flat_map(|region| region.nodes().iter().map(|node| duration(region, node, sizes)));
+    match &node.kind {
+        NodeKind::Op(op) => {
+            let operands = types(&node.inputs);
+            Load::of(op, &operands.iter().collect::<Vec<_>>(), &types(&node.outputs)).nanoseconds as f64 + 1.0
+        }
+        NodeKind::Loop { .. } => STEPS_OF_A_LOOP * regions.sum::<f64>(),
+        _ => regions.sum::<f64>() / 2.0,
+    }
+}

@@ -1,0 +1,114 @@
+//! Lanes: threads that work side by side for one caller, as shards or as the stages of a pipeline.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use pelton_device::{DeviceHandle, as_own_stream};
+use pelton_ir::{DType, Distribution, Error, Result, Size, Span, TensorType};
+
+use crate::collective::Communicator;
+use crate::mode::{self, Mode};
+use crate::placement::{self, Fallback};
+use crate::{Tensor, anywhere, dispatch, random, watch};
+
+/// So many copies from other devices are kept for their next use.
+const MOST_COPIES: usize = 64;
+
+/// What a thread takes over from its caller, and what sets it apart. It is its own stream.
+#[derive(Clone)]
+pub struct Lane {
+    mode: Mode,
+    fallback: Option<Arc<Fallback>>,
+    random: Option<Tensor>,
+    /// An operation on tensors of several devices runs here, on copies.
+    pub device: Option<DeviceHandle>,
+    /// In place of the process's.
+    pub communicator: Option<Arc<dyn Communicator>>,
+    /// Whether its changes to older tensors are forgotten at its end.
+    pub is_isolated: bool,
+}
+
+struct Running {
+    lane: Lane,
+    /// Each with its source, the latest first.
+    copies: VecDeque<(Tensor, Tensor)>,
+}
+
+thread_local!(static RUNNING: RefCell<Option<Running>> = const { RefCell::new(None) });
+
+impl Lane {
+    /// With this thread's modes.
+    pub fn like_this_thread() -> Self {
+        let (mode, fallback) =
+            (Mode { grad: mode::is_grad_enabled(), autocast: mode::autocast() }, placement::fallback());
+        Self { mode, fallback, random: None, device: None, communicator: None, is_isolated: false }
+    }
+
+    /// Such lanes, each with a random stream that follows from this thread's, whatever order they draw in.
+    pub fn several(count: usize) -> Result<Vec<Self>> {
+        let (any, ty) = (Distribution::Integer { low: 0, high: i64::MAX }, TensorType::new(DType::I64, [2 * count]));
+        let states = random::draw(any, ty, anywhere()?)?.astype(DType::U64)?;
+        let state = |at: usize| states.narrow(0, Span::new(2 * at, Size::from(2usize)));
+        (0..count).map(|at| Ok(Self { random: Some(state(at)?), ..Self::like_this_thread() })).collect()
+    }
+
+    pub fn run<R>(self, work: impl FnOnce() -> Result<R>) -> Result<R> {
+        struct End(Option<Running>, Option<Arc<Fallback>>);
+
+        impl Drop for End {
+            fn drop(&mut self) {
+                drop(RUNNING.replace(self.0.take()));
+                placement::set_fallback(self.1.take());
+            }
+        }
+
+        let stream = Arc::downgrade(&random::stream()?.slot());
+        let (readings, is_isolated) =
+            (self.random.iter().map(|state| (stream.clone(), state.clone())).collect(), self.is_isolated);
+        let (_mode, fallback) = (self.mode.enter(), placement::set_fallback(self.fallback.clone()));
+        let _end = End(RUNNING.replace(Some(Running { lane: self, copies: VecDeque::new() })), fallback);
+        as_own_stream(
+            || if is_isolated { watch::replay(readings, work).0 } else { watch::with_private(readings, work) },
+        )
+    }
+}
+
+pub(crate) fn device() -> Option<DeviceHandle> {
+    RUNNING.with_borrow(|running| running.as_ref()?.lane.device.clone())
+}
+
+pub(crate) fn has_device() -> bool {
+    device().is_some()
+}
+
+pub(crate) fn communicator() -> Option<Arc<dyn Communicator>> {
+    RUNNING.with_borrow(|running| running.as_ref()?.lane.communicator.clone())
+}
+
+/// The operands on the lane's device. Outside such a lane, the error stands.
+#[cold]
+pub(crate) fn brought(operands: &[&Tensor], mixed: Error) -> Result<Vec<Tensor>> {
+    let device = device().ok_or(mixed)?;
+    operands.iter().map(|operand| bring(operand, &device)).collect()
+}
+
+fn bring(source: &Tensor, device: &DeviceHandle) -> Result<Tensor> {
+    let is_free = source.device() == device || (source.device().is_host() && device.is_host());
+    if is_free || source.is_traced() || source.array()?.is_shared() {
+        return source.to_device(device);
+    }
+    let with_copies = |work: &mut dyn FnMut(&mut VecDeque<(Tensor, Tensor)>) -> Option<(Tensor, Tensor)>| {
+        RUNNING.with_borrow_mut(|running| work(&mut running.as_mut()?.copies))
+    };
+    let known = with_copies(&mut |copies| copies.remove(copies.iter().position(|(old, _)| old.data.is(&source.data))?));
+    let mut copy = known.map_or_else(|| source.detach().to_device(device), |(_, copy)| Ok(copy))?;
+    with_copies(&mut |copies| {
+        copies.push_front((source.detach(), copy.clone()));
+        if copies.len() > MOST_COPIES { copies.pop_back() } else { None }
+    });
+    if dispatch::is_recorded(&[source]) {
+        crate::autograd::record_move(source, &mut copy);
+    }
+    Ok(copy)
+}

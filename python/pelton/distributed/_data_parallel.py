@@ -1,0 +1,65 @@
+"""One model on every rank, each with its own part of the batch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pelton import _core, _tree
+from pelton._core import Tensor
+from pelton._modes import no_grad
+from pelton.distributed._collectives import all_reduce, broadcast, world_size
+from pelton.errors import DTypeError, InvalidValueError
+from pelton.nn import Module
+
+
+class DistributedDataParallel(Module):
+    """Gives `module` the weights and buffers of rank 0, and from then on averages its gradients over the ranks.
+
+    They are sent in buckets of about `bucket_cap_mb` MiB, each as soon as the backward pass has filled it. Every rank
+    must call it, and run backward through it, equally often.
+    """
+
+    def __init__(self, module: Module, *, bucket_cap_mb: float = 1) -> None:
+        super().__init__()
+        if not isinstance(module, Module):
+            raise DTypeError(f"DistributedDataParallel: needs a Module, not {type(module).__name__}")
+        if not isinstance(bucket_cap_mb, int | float) or not 0 <= bucket_cap_mb <= 1 << 30:
+            raise InvalidValueError(f"DistributedDataParallel: bucket_cap_mb cannot be {bucket_cap_mb!r}")
+        self.module, self._averaging = module, _core.Averaging(int(bucket_cap_mb * (1 << 20)))
+        self._averages, self._has_own_grads = True, False
+        tensors = [*module.parameters(), *module.buffers()]
+        world_size()
+        with no_grad():
+            for tensor, first in [(tensor, broadcast(tensor)) for tensor in tensors]:
+                _core.wait_for(first)
+                tensor.copy_(first)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        output = self.module(*args, **kwargs)
+        if not _core.is_grad_enabled():
+            return output
+        weights: list[Tensor] = [weight for weight in self.module.parameters() if weight.requires_grad]
+        if not self._averages:
+            self._has_own_grads = True
+            return output
+        if self._has_own_grads:
+            self._has_own_grads = False
+            for weight in weights:
+                weight.grad = None if weight.grad is None else all_reduce(weight.grad, "mean")
+        outputs = _tree.leaves_of_type(Tensor, output)
+        if weights and not outputs:
+            raise InvalidValueError(
+                f"DistributedDataParallel: finds no tensor in the module's {type(output).__name__}, and so could not "
+                "average the gradients; return tensors, or tuples, lists, dicts or dataclasses of them"
+            )
+        world_size()
+        return _tree.replace_leaves(Tensor, output, self._averaging.attach(outputs, weights))
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Calls within it only add to this rank's gradients. The next call outside averages those too."""
+        former, self._averages = self._averages, False
+        try:
+            yield
+        finally:
+            self._averages = former

@@ -1,0 +1,175 @@
+"""This process as a rank of an MPI job."""
+
+import atexit
+import os
+import sys
+import time
+from dataclasses import dataclass
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from pelton import _core, _devices, providers
+from pelton._array.arguments import integer
+from pelton._core import Device, Tensor
+from pelton.errors import ExecutionError, InvalidValueError, UnsupportedError
+
+if TYPE_CHECKING:
+    from pelton.distributed._transport import Transport
+
+# In these, launchers tell a process how many there are.
+_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+@dataclass
+class _Job:
+    transport: "Transport"
+    ranks: _core.Ranks
+    local_rank: int
+    device: Device
+    process: int
+
+
+_job: _Job | None = None
+
+
+def _mpi() -> Any:
+    """mpi4py's module, which does not start MPI by this import."""
+    try:
+        import mpi4py
+
+        starts, mpi4py.rc.initialize, mpi4py.rc.finalize = mpi4py.rc.initialize, False, True
+        try:
+            from mpi4py import MPI
+        finally:
+            mpi4py.rc.initialize = starts
+    except (ImportError, RuntimeError, OSError) as error:
+        raise ExecutionError(
+            "pelton.distributed needs MPI: pip install 'pelton[distributed]', and also an MPI library, which is your "
+            f"cluster's own or comes with pip install mpich ({str(error).splitlines()[0]})"
+        ) from error
+    return MPI
+
+
+def is_available() -> bool:
+    """Whether mpi4py and an MPI library can be loaded. It does not start MPI."""
+    try:
+        _mpi()
+    except ExecutionError:
+        return False
+    return True
+
+
+def is_initialized() -> bool:
+    """Whether `init` has been called."""
+    return _job is not None
+
+
+def init(provider: str | None = None) -> None:
+    """Joins the job that `mpiexec` or `srun` has started, or makes a job of one. A second call does nothing.
+
+    The ranks of a machine divide its cores, and take the devices of `provider` in turn, each as its default device.
+    From here on, an exception that nothing catches ends the whole job.
+    """
+    global _job
+    if _job is not None:
+        return
+    mpi = _mpi()
+    from pelton.distributed._transport import Transport
+
+    if (mpi.Query_thread() if mpi.Is_initialized() else mpi.Init_thread()) < mpi.THREAD_SERIALIZED:
+        raise ExecutionError("init: MPI must allow calls from a second thread (MPI_THREAD_SERIALIZED or more)")
+    world = mpi.COMM_WORLD
+    launched = next((os.environ[name] for name in _SIZES if name in os.environ), "1")
+    if world.size == 1 and launched != "1":
+        raise ExecutionError(f"init: {launched} processes were launched, but MPI sees one; use this MPI's own launcher")
+    _end_job_on_exceptions(world)
+    machine = world.Split_type(mpi.COMM_TYPE_SHARED)
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    # The launcher may have bound the ranks to cores of their own.
+    _core.set_num_threads(max(1, _core.get_num_threads() // machine.allgather(cores).count(cores)))
+    name = provider or _devices.get_default_device().type
+    devices = [_devices.CPU] if name == "cpu" else providers.get(name).devices
+    transport = Transport(world)
+    ranks = _core.Ranks(world.rank, world.size, transport)
+    _job = _Job(transport, ranks, machine.rank, devices[machine.rank % len(devices)], os.getpid())
+    _devices.set_default_device(_job.device)
+    atexit.register(_leave)
+
+
+def _end_job_on_exceptions(world: Any) -> None:
+    former, process = sys.excepthook, os.getpid()
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        former(kind, error, traceback)
+        if world.size > 1 and os.getpid() == process:
+            try:
+                sys.stdout.flush()
+                sys.stderr.flush()
+                # The launcher drops what it has not yet passed on.
+                time.sleep(0.5)
+            finally:
+                world.Abort(1)
+
+    sys.excepthook = hook
+
+
+def _leave() -> None:
+    """A disagreement that the program has not noticed still fails the job."""
+    if _job is not None and _job.process == os.getpid():
+        try:
+            _job.ranks.in_turn(lambda: _job.transport.agree("its exit"))
+        except ExecutionError as error:
+            sys.excepthook(type(error), error, None)
+
+
+def _joined(operation: str) -> _Job:
+    if _job is None:
+        raise ExecutionError(f"{operation}: call pelton.distributed.init() first")
+    return _job
+
+
+def local_rank() -> int:
+    """This process's number among those of its machine."""
+    return _joined("local_rank").local_rank
+
+
+def device() -> Device:
+    """The device that this rank has taken."""
+    return _joined("device").device
+
+
+def bytes_exchanged() -> int:
+    """The bytes of all tensors that this rank has handed to MPI so far."""
+    return _joined("bytes_exchanged").transport.bytes_given
+
+
+def _peer(operation: str, other: int) -> tuple[_Job, int]:
+    job, other = _joined(operation), int(integer(operation, other))
+    if _core.is_tracing():
+        raise UnsupportedError(f"{operation}: cannot be compiled; call it outside jit, or use a collective")
+    if not 0 <= other < job.transport.size:
+        raise InvalidValueError(f"{operation}: there is no rank {other} among {job.transport.size}")
+    return job, other
+
+
+def send(x: Tensor, dst: int) -> None:
+    """Sends a tensor to a rank, without waiting for it to be received. No gradient comes back."""
+    (job, dst), x = _peer("send", dst), Tensor(x)
+    memory = _core.Memory.of(x)
+    job.ranks.in_turn(lambda: job.transport.send(memory, (x.shape, x.dtype.name), dst))
+
+
+def recv(x: Tensor | int | None = None, src: int | None = None) -> Tensor:
+    """The next tensor that a rank has sent here: `recv(src)`, or `recv(x, src)`, which also copies it into `x`."""
+    if src is None and isinstance(x, int):
+        x, src = None, x
+    if src is None or isinstance(x, int):
+        raise InvalidValueError("recv: name the rank that sends, as in recv(0) or recv(x, 0)")
+    (job, source), received = _peer("recv", src), []
+    job.ranks.in_turn(lambda: received.append(job.transport.receive(source)))
+    tensor = received[0].tensor()
+    if x is None:
+        return _devices.settled(tensor)
+    if (x.shape, x.dtype) != (tensor.shape, tensor.dtype):
+        raise InvalidValueError(f"recv: rank {source} sent {tensor.dtype}{tensor.shape}, not {x.dtype}{x.shape}")
+    return x.copy_(tensor)

@@ -1,0 +1,243 @@
+"""Stages that work on successive items at the same time."""
+
+import contextvars
+import itertools
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from pelton import _core
+from pelton._core import Device, Tensor
+from pelton._devices import default_device, get_default_device
+from pelton._failures import restated
+from pelton._jit.arguments import Dynamic
+from pelton._modes import enable_grad
+from pelton.errors import DTypeError, InvalidValueError, UnsupportedError
+from pelton.nn import Module
+from pelton.parallel import _batches
+from pelton.parallel._batches import Batch
+from pelton.parallel._cut import MOST_STAGES, Cut, CutStage
+from pelton.parallel._stages import Arguments, Called, Grads, Pull, Stage
+
+
+@dataclass(slots=True)
+class _Item:
+    value: Any
+    context: contextvars.Context = field(default_factory=contextvars.copy_context)
+
+
+@dataclass(slots=True)
+class _Microbatch(_Item):
+    target: Any = None
+    share: float = 1.0
+    loss: Tensor | None = None
+    pulls: list[Pull] = field(default_factory=list)
+    grads: Grads = field(default_factory=list)
+
+
+class Pipeline:
+    """Each stage runs on a thread and a stream of its own, and sees the items in order.
+
+    A stage gets what the one before it returned; a tuple is spread if the stage has several parameters. With `devices`,
+    one for each stage, its tensors are moved there first. At most `in_flight` items are on their way at once.
+    """
+
+    def __init__(
+        self, stages: Iterable[Callable[..., Any]], devices: Iterable[Device | str] | None = None, in_flight: int = 2
+    ) -> None:
+        functions = list(stages) if isinstance(stages, Iterable) else []
+        if not isinstance(stages, Iterable) or not all(map(callable, functions)):
+            raise DTypeError("Pipeline: needs a list of functions or Modules; to cut up one, use Pipeline.split")
+        self._arrange(len(functions), devices, in_flight)
+        for function, device in zip(functions, self._devices, strict=True):
+            # The CPU's devices share their memory, so there the weights can stay where they are.
+            if isinstance(function, Module) and device is not None and device.type != "cpu":
+                function.to(device)
+        pairs = enumerate(zip(functions, self._devices, strict=True))
+        self._stages: list[Stage] = [Called(function, device, at == 0) for at, (function, device) in pairs]
+        self._texts = [repr(function) for function in functions]
+
+    def _arrange(self, count: int, devices: Iterable[Device | str] | None, in_flight: int) -> None:
+        if not 1 <= count <= MOST_STAGES:
+            raise InvalidValueError(f"Pipeline: needs from 1 to {MOST_STAGES} stages, not {count}")
+        self._devices: list[Device | None] = [None] * count
+        if devices is not None:
+            self._devices = [*_batches.device_list("Pipeline", devices)]
+        if len(self._devices) != count:
+            raise InvalidValueError(f"Pipeline: {count} stages need as many devices, not {len(self._devices)}")
+        self._in_flight = _batches.count("Pipeline", "in_flight", in_flight)
+
+    @classmethod
+    def split(
+        cls,
+        fn: Callable[..., Any],
+        example_args: Any,
+        stages: int = 2,
+        devices: Iterable[Device | str] | None = None,
+        in_flight: int = 2,
+        dynamic: Dynamic | None = None,
+    ) -> Self:
+        """Compiles a function or a Module in stages: at its `stage` marks, or else in `stages` parts of equal cost.
+
+        It is traced again for items of other sizes, unless `dynamic` names those as for `jit`.
+        """
+        _check_not_tracing()
+        example = Arguments(example_args if isinstance(example_args, tuple | list) else [example_args])
+        count = _batches.count("Pipeline.split", "stages", stages)
+        if count > MOST_STAGES:
+            raise InvalidValueError(f"Pipeline.split: needs at most {MOST_STAGES} stages, not {count}")
+        cut, pipeline = Cut(fn, example, count, dynamic), cls.__new__(cls)
+        pipeline._arrange(cut.count, devices, in_flight)
+        pipeline._stages, pipeline._texts = [CutStage(cut, at) for at in range(cut.count)], cut.texts
+        return pipeline
+
+    def __len__(self) -> int:
+        """The number of stages."""
+        return len(self._stages)
+
+    def text(self) -> str:
+        """What each stage runs."""
+        return "\n".join(f"stage {at}: {text}" for at, text in enumerate(self._texts))
+
+    def map(self, iterable: Iterable[Any]) -> Iterator[Any]:
+        """The result for each item, in order. The source may be endless, and the caller may leave early.
+
+        If a stage fails, the earlier items' results still come, and then one error that names the stage and the item.
+        """
+        _check_not_tracing()
+        if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
+            raise DTypeError(f"Pipeline.map: needs an iterable of items, not {type(iterable).__name__}")
+        return self._results(iter(iterable), self._conveyor(None))
+
+    def _results(self, source: Iterator[Any], conveyor: _core.Conveyor) -> Iterator[Any]:
+        def forward(at: int) -> Callable[[_Item], _Item]:
+            run = self._stages[at].run
+
+            def work(item: _Item) -> _Item:
+                item.value = item.context.run(run, item.value)
+                return item
+
+            return work
+
+        feeder = _Feeder(source, conveyor)
+        with self._serving(conveyor, forward, forward):
+            feeder.feed(self._in_flight)
+            while (item := _next(conveyor, "item")) is not None:
+                feeder.feed(1)
+                yield item.value
+        if feeder.failure is not None:
+            raise feeder.failure
+
+    def run(self, *inputs: Any, loops: int = 1) -> Any:
+        """Sends the same inputs through exactly `loops` times, and returns the last result."""
+        items = itertools.repeat(Arguments(inputs), _batches.count("Pipeline.run", "loops", loops))
+        return deque(self.map(items), maxlen=1)[0]
+
+    def train_step(self, x: Any, y: Any, loss_fn: Callable[[Any, Any], Tensor], microbatches: int = 4) -> Tensor:
+        """The mean loss of a batch, whose gradients it adds to `.grad`. `loss_fn(output, y)` is a mean over rows.
+
+        The batch goes through in parts, and each stage alternates their forward and backward passes. So a stage holds
+        the activations of at most as many parts as there are stages.
+        """
+        _check_not_tracing()
+        batch = Batch("train_step", (x, y))
+        parts = batch.split(max(1, min(_batches.count("train_step", "microbatches", microbatches), batch.rows)))
+        last = len(self._stages) - 1
+
+        def forward(at: int) -> Callable[[_Microbatch], _Microbatch]:
+            def work(part: _Microbatch) -> _Microbatch:
+                part.value, pull = part.context.run(self._stages[at].run_to_train, part.value)
+                part.pulls.append(pull)
+                if at == last:
+                    _judge(part, loss_fn, self._devices[last])
+                return part
+
+            return work
+
+        def backward(at: int) -> Callable[[_Microbatch], _Microbatch]:
+            def work(part: _Microbatch) -> _Microbatch:
+                part.grads = part.context.run(part.pulls.pop(), part.grads)
+                return part
+
+            return work
+
+        with enable_grad():
+            conveyor = self._conveyor(len(parts))
+        for (inputs, target), rows in parts:
+            conveyor.feed(_Microbatch(inputs, target=target, share=rows / batch.rows if batch.rows else 1.0))
+        with self._serving(conveyor, forward, backward):
+            losses = [part.loss for part in iter(lambda: _next(conveyor, "microbatch"), None)]
+        return sum(losses[1:], losses[0])  # type: ignore[no-any-return]
+
+    def _conveyor(self, round_trips: int | None) -> _core.Conveyor:
+        return _core.Conveyor(self._devices, round_trips)
+
+    @contextmanager
+    def _serving(self, conveyor: _core.Conveyor, *works: Callable[[int], Callable[[Any], Any]]) -> Iterator[None]:
+        """No stage is running any more when it ends."""
+        present, threads = get_default_device(), []
+
+        def serve(at: int) -> None:
+            is_called = isinstance(self._stages[at], Called)
+            with default_device((is_called and self._devices[at]) or present):
+                conveyor.serve(at, *(work(at) for work in works))
+
+        try:
+            for at in range(len(self._stages)):
+                thread = threading.Thread(target=serve, args=(at,), name=f"pelton-stage-{at}", daemon=True)
+                thread.start()
+                threads.append(thread)
+            yield
+        finally:
+            conveyor.stop()
+            # The collector may close an abandoned `map` on any thread, even one of its own.
+            if not sys.is_finalizing() and threading.current_thread() not in threads:
+                for thread in threads:
+                    thread.join()
+
+
+class _Feeder:
+    """Takes items from the source on the caller's thread. The source's own error waits for the earlier results."""
+
+    def __init__(self, source: Iterator[Any], conveyor: _core.Conveyor) -> None:
+        self._source, self._conveyor, self._is_open = source, conveyor, True
+        self.failure: Exception | None = None
+
+    def feed(self, count: int) -> None:
+        while count and self._is_open:
+            try:
+                self._is_open, count = self._conveyor.feed(_Item(next(self._source))), count - 1
+            except Exception as error:
+                self._is_open, self.failure = False, None if isinstance(error, StopIteration) else error
+                self._conveyor.close()
+
+
+def _next(conveyor: _core.Conveyor, what: str) -> Any:
+    outcome = conveyor.next()
+    if outcome is None or len(outcome) == 1:
+        return outcome and outcome[0]
+    stage, number, cause = outcome
+    raise restated(cause, f"stage {stage} failed on {what} {number}: {cause}")
+
+
+def _judge(part: _Microbatch, loss_fn: Callable[[Any, Any], Tensor], device: Device | None) -> None:
+    """Turns a microbatch around, with the gradients of the last stage's output."""
+    target = part.target if device is None else _batches.moved(part.target, device)
+
+    def share_of_loss(output: Any) -> Tensor:
+        loss = loss_fn(output, target)
+        if not isinstance(loss, Tensor) or loss.size != 1:
+            raise InvalidValueError(f"train_step: loss_fn must give a tensor of one element, not {loss!r}")
+        return loss.reshape(()) * part.share
+
+    loss, pull = Called(share_of_loss, None, False).run_to_train(part.value)
+    part.value, part.loss, part.grads = None, Tensor(loss), pull([_core.full((), 1, loss.dtype)])
+
+
+def _check_not_tracing() -> None:
+    if _core.is_tracing():
+        raise UnsupportedError("a Pipeline cannot run inside jit; compile its stages instead")

@@ -1,0 +1,262 @@
+"""What each rank of a job does: the functions that are named on the command line."""
+
+import os
+import signal
+import sys
+import threading
+import time
+
+import numpy as np
+
+import pelton as pt
+from parallel.collectives import COLLECTIVES
+from parallel.networks import grads, network
+from pelton import distributed as dist
+from pelton import nn
+from pelton.nn import functional as F
+from twins import assert_same, batch
+
+WRAPS = (lambda fn: fn, pt.jit)
+
+
+def own_rows(*tensors):
+    return [tensor[dist.rank() :: dist.world_size()] for tensor in tensors]
+
+
+def collectives():
+    rng = np.random.default_rng(0)
+    parts = rng.uniform(0.5, 2, (dist.world_size(), 12, 2))
+    for collective, meaning in COLLECTIVES.values():
+        expected = meaning(parts)
+        weights, direction = rng.standard_normal(expected.shape), rng.standard_normal(parts.shape)
+        slope = ((meaning(parts + 1e-6 * direction) - meaning(parts - 1e-6 * direction)) * weights).sum() / 2e-6
+        for wrap in WRAPS:
+            x = pt.Tensor(parts[dist.rank()], True)
+            result = wrap(lambda x, collective=collective: collective(x))(x)
+            result.backward(pt.asarray(weights[dist.rank()]))
+            np.testing.assert_allclose(result.numpy(), expected[dist.rank()], rtol=1e-12)
+            total = dist.all_reduce((x.grad * pt.asarray(direction[dist.rank()])).sum())
+            np.testing.assert_allclose(total.item(), slope, rtol=1e-6)
+
+
+def dtypes_and_layouts():
+    size, grid = dist.world_size(), np.arange(6).reshape(2, 3)
+    for dtype in (pt.uint8, pt.int16, pt.int64, pt.uint64, pt.float16, pt.bfloat16, pt.float32):
+        x = pt.asarray(grid).astype(dtype).T
+        assert_same(dist.all_reduce(x), x * size, 0)
+        assert_same(dist.broadcast(x[::2]), x[::2], 0)
+    assert dist.all_reduce(pt.asarray([dist.rank() == 0, False])).tolist() == [True, False]
+    assert dist.all_reduce(pt.zeros((0, 3))).shape == (0, 3)
+    assert np.isnan(dist.all_reduce(pt.asarray(np.nan if dist.rank() == size - 1 else 1.0), "max").item())
+    assert dist.all_gather(pt.full(dist.rank(), dist.rank())).tolist() == [r for r in range(size) for _ in range(r)]
+    dist.barrier()
+
+
+def a_ring():
+    rank, size = dist.rank(), dist.world_size()
+    dist.send(pt.full((rank + 1, 100_000), float(rank)).T, (rank + 1) % size)
+    dist.send(pt.asarray(rank), (rank + 1) % size)
+    sender, into = (rank - 1) % size, pt.asarray(-1)
+    assert_same(dist.recv(sender), pt.full((100_000, sender + 1), float(sender)), 0)
+    dist.recv(into, sender)
+    assert into.item() == sender
+
+
+def a_share_of_the_cores():
+    assert pt.get_num_threads() == max(1, THREADS // dist.world_size())
+    assert (dist.local_rank(), dist.is_initialized()) == (dist.rank(), True)
+
+
+def training(wrap, model, seeds, optimizer=None, whole=False):
+    optimizer = optimizer or pt.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+    @wrap
+    def step(x, y):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss if whole else dist.all_reduce(loss, "mean")
+
+    losses = [step(*(batch(seed, 12) if whole else own_rows(*batch(seed, 12)))) for seed in seeds]
+    return losses, grads(model), list(model.parameters())
+
+
+def data_parallel():
+    expected = training(WRAPS[0], network(), range(3), whole=True)
+    for wrap in WRAPS:
+        for cap in (0, 0.001, 1):
+            model = network()
+            with pt.no_grad():
+                model[3].weight.add_(dist.rank())
+            assert_same(training(wrap, dist.DistributedDataParallel(model, bucket_cap_mb=cap), range(3)), expected)
+    compiled = pt.jit(dist.DistributedDataParallel(model := network()))
+    x, y = own_rows(*batch(0, 12))
+    F.cross_entropy(compiled(x), y).backward()
+    assert_same(grads(model), training(WRAPS[0], network(), [0], whole=True)[1])
+
+
+def accumulation():
+    model, twin = dist.DistributedDataParallel(network()), network()
+    for seed in range(4):
+        x, y = own_rows(*batch(seed, 12))
+        before = dist.bytes_exchanged()
+        if seed % 2:
+            F.cross_entropy(model(x), y).backward()
+        else:
+            with model.no_sync():
+                F.cross_entropy(model(x), y).backward()
+            assert dist.bytes_exchanged() == before
+        pt.sync()
+        dist.barrier()
+        x, y = batch(seed, 12)
+        F.cross_entropy(twin(x), y).backward()
+    assert_same(grads(model), grads(twin))
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.unused, self.shared = (nn.Parameter(pt.ones(2)) for _ in range(3))
+
+    def forward(self):
+        return (self.shared + (self.first if dist.rank() == 0 else 0)).sum()
+
+
+def weights_that_only_some_ranks_use():
+    dist.DistributedDataParallel(model := Branches())().backward()
+    assert_same(grads(model), [pt.full(2, 1 / dist.world_size()), None, pt.ones(2)])
+
+
+def buckets_leave_during_backward():
+    """The first layer's gradient waits until some bytes have been exchanged, which is forever without overlap."""
+
+    class Waiting(pt.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, grad):
+            return pt.host_callback(wait, pt.Spec(grad.shape, grad.dtype), grad)
+
+    def wait(grad):
+        while dist.bytes_exchanged() < before + 4 * 16 * 16:
+            time.sleep(0.001)
+        return grad
+
+    for wrap in WRAPS:
+        layers = network()
+        layers[0].register_forward_hook(lambda module, inputs, output: Waiting.apply(output))
+        model = dist.DistributedDataParallel(layers, bucket_cap_mb=0)
+        before = dist.bytes_exchanged()
+        assert_same(training(wrap, model, [0]), training(WRAPS[0], network(), [0], whole=True))
+
+
+def save_checkpoint():
+    model = dist.DistributedDataParallel(network())
+    optimizer = pt.optim.AdamW(model.parameters(), lr=0.01)
+    training(pt.jit, model, range(2), optimizer)
+    if dist.rank() == 0:
+        pt.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "checkpoint")
+
+
+def resume():
+    model, twin, stored = dist.DistributedDataParallel(network()), network(), pt.load("checkpoint")
+    optimizer, twins = (pt.optim.AdamW(each.parameters(), lr=0.01) for each in (model, twin))
+    model.load_state_dict(stored["model"])
+    optimizer.load_state_dict(stored["optimizer"])
+    training(WRAPS[0], twin, range(2), twins, whole=True)
+    expected = training(WRAPS[0], twin, range(2, 4), twins, whole=True)
+    assert_same(training(pt.jit, model, range(2, 4), optimizer), expected, 1e-4)
+
+
+def a_forked_child_is_no_rank():
+    if (child := os.fork()) == 0:
+        try:
+            dist.all_reduce(pt.ones(1))
+        except RuntimeError:
+            os._exit((pt.ones(1) * 7).int().item())
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+    assert dist.all_reduce(pt.ones(1)).item() == dist.world_size()
+
+
+def from_another_thread():
+    totals = []
+    thread = threading.Thread(target=lambda: totals.append(dist.all_reduce(pt.ones(1)).item()))
+    thread.start()
+    thread.join()
+    assert totals == [dist.world_size()]
+
+
+def on_a_plugin():
+    assert dist.device() == pt.get_default_device() == pt.providers.get("example").devices[dist.rank() % 2]
+    for wrap in WRAPS:
+        total = wrap(lambda x: dist.all_reduce(x * x) + x)(pt.asarray([1.0, dist.rank()]))
+        assert (total.device, total.tolist()) == (dist.device(), [4, 5 + dist.rank()])
+
+
+def other_programs():
+    pt.jit(lambda x: dist.all_reduce(pt.sin(x) if dist.rank() else pt.cos(x)))(pt.ones(2)).tolist()
+
+
+def other_collectives():
+    (dist.broadcast if dist.rank() else dist.all_reduce)(pt.ones(2)).tolist()
+
+
+def other_shapes():
+    dist.all_reduce(pt.ones(2 + dist.rank())).tolist()
+
+
+def other_models():
+    dist.DistributedDataParallel(nn.Linear(2, 2, bias=dist.rank() == 0))
+    dist.barrier()
+
+
+def one_leaves_early():
+    if dist.rank() == 0:
+        dist.barrier()
+
+
+def one_exits_with_an_error():
+    if dist.rank() == 1:
+        sys.exit(3)
+    dist.barrier()
+
+
+def both_receive():
+    dist.recv(1 - dist.rank())
+
+
+def nothing_is_sent():
+    if dist.rank() == 0:
+        dist.recv(1)
+    dist.barrier()
+
+
+def one_raises():
+    if dist.rank() == 1:
+        raise LookupError("the rank's own error")
+    time.sleep(1000)
+
+
+def one_dies():
+    if dist.rank() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    dist.barrier()
+
+
+def one_program_fails():
+    pt.jit(lambda index: dist.all_reduce(pt.ones(2)[index]))(pt.asarray([9 * dist.rank()])).tolist()
+
+
+def an_error_is_never_read():
+    dist.all_reduce(pt.ones(2 + dist.rank()))
+
+
+if __name__ == "__main__":
+    THREADS = pt.get_num_threads()
+    dist.init(os.environ.get("PROVIDER"))
+    for name in sys.argv[1:]:
+        globals()[name]()
+    print("done")
