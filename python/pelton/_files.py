@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +11,8 @@ from typing import BinaryIO, TypeAlias
 from pelton.errors import DTypeError, InvalidValueError, OutOfMemoryError, UnsupportedError
 
 Path: TypeAlias = str | os.PathLike[str]
+
+_DESCRIPTORS = "/proc/self/fd"
 
 
 def as_path(path: object, call: str) -> str:
@@ -53,12 +56,16 @@ def replacing(path: str) -> Iterator[BinaryIO]:
     temporary = os.path.join(folder, f".pelton-{os.urandom(8).hex()}.tmp")
     mode = 0o666 if old is None else stat.S_IMODE(old.st_mode)
     try:
-        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        unnamed = _open_unnamed(folder, mode)
+        with unnamed or open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            present_name = f"{_DESCRIPTORS}/{file.fileno()}" if unnamed else temporary
             if old is not None:
-                _copy_access(old, temporary)
+                _copy_access(old, present_name)
             yield file
             file.flush()
             os.fsync(file.fileno())
+            if unnamed:
+                _name(file, temporary)
         os.replace(temporary, target)
     except BaseException as error:
         with suppress(OSError):
@@ -67,6 +74,29 @@ def replacing(path: str) -> Iterator[BinaryIO]:
             error.filename = path
         raise
     _sync_folder(folder)
+
+
+def _open_unnamed(folder: str, mode: int) -> BinaryIO | None:
+    """A file of which a killed process leaves nothing behind, on the systems that have such."""
+    if hasattr(os, "O_TMPFILE") and os.path.isdir(_DESCRIPTORS):
+        with suppress(OSError):
+            return open(os.open(folder, os.O_TMPFILE | os.O_RDWR, mode), "r+b")
+    return None
+
+
+def _name(file: BinaryIO, path: str) -> None:
+    source = f"{_DESCRIPTORS}/{file.fileno()}"
+    try:
+        # With any folder's descriptor, Python makes the call that follows links.
+        os.link(source, path, src_dir_fd=file.fileno())
+    except OSError:
+        # Some sandboxes forbid links.
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as copy:
+            _copy_access(os.fstat(file.fileno()), path)
+            file.seek(0)
+            shutil.copyfileobj(file, copy)
+            copy.flush()
+            os.fsync(copy.fileno())
 
 
 def _copy_access(old: os.stat_result, path: str) -> None:
