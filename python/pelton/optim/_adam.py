@@ -59,8 +59,12 @@ class Adam(FusedOptimizer):
         for param, _ in updates:
             state = self.state[param]
             if not state:
-                state["step"] = _core.full((), 0, _FLOAT32, param.device)
-                state["exp_avg"], state["exp_avg_sq"] = zeros_like(param), zeros_like(param)
+                step = _core.full((), 0, _FLOAT32, param.device)
+                fresh = {"step": step, "exp_avg": zeros_like(param), "exp_avg_sq": zeros_like(param)}
+                for tensor in fresh.values():
+                    _core.mark_state(tensor)
+                # At once, so that Ctrl-C cannot leave a part of it.
+                state.update(fresh)
             if group["amsgrad"] and "max_exp_avg_sq" not in state:
                 state["max_exp_avg_sq"] = zeros_like(param)
 

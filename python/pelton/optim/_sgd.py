@@ -63,9 +63,9 @@ class SGD(FusedOptimizer):
         dampened = group["dampening"] != 0
         for param, _ in updates if group["momentum"] != 0 else ():
             if self.state[param].get("momentum_buffer") is None:
-                self.state[param]["momentum_buffer"] = zeros_like(param)
                 if dampened:
                     self._setting_factors[param] = as_settings((1, 1, 0, 1))
+                self.state[param]["momentum_buffer"] = zeros_like(param)
 
     def _update(self, group: Group, updates: Updates, settings: Tensor) -> None:
         if group["momentum"] == 0:
