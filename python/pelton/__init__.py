@@ -21,6 +21,9 @@ from pelton._jit.control import cond, while_loop
 from pelton._jit.executable import Executable, live_executables, load_executable
 from pelton._jit.function import jit
 from pelton._jit.sharding import ShardedToken
+from pelton._looking.anomalies import detect_anomaly
+from pelton._looking.dumps import dump, replay
+from pelton._looking.profiler import Profile, profile
 from pelton._modes import autocast, enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from pelton._process import (
     build_info,
@@ -61,6 +64,7 @@ __all__ = [
     "Device",
     "Error",
     "Executable",
+    "Profile",
     "ShardedToken",
     "Spec",
     "Tensor",
@@ -71,7 +75,9 @@ __all__ = [
     "checkpoint",
     "cond",
     "default_device",
+    "detect_anomaly",
     "devices",
+    "dump",
     "empty_cache",
     "enable_grad",
     "errors",
@@ -90,7 +96,9 @@ __all__ = [
     "nn",
     "no_grad",
     "optim",
+    "profile",
     "providers",
+    "replay",
     "reset_peak_memory",
     "save",
     "set_blocking",

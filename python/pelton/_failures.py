@@ -1,8 +1,11 @@
 """Errors that say where among several threads' work they arose, and can still be caught as what they were."""
 
 from functools import lru_cache
+from typing import Any
 
 from pelton.errors import Error, ExecutionError
+
+_IMMUTABLE_TYPE = 1 << 8
 
 
 def restated(cause: BaseException, message: str) -> BaseException:
@@ -12,12 +15,19 @@ def restated(cause: BaseException, message: str) -> BaseException:
     try:
         original: type = type(cause)
         kind = _also_ours(original)
-        error = kind.__new__(kind)
+        error: Exception = _builtin_base(kind).__new__(kind)
         vars(error).update(vars(cause))
+        for name in ("errno", "strerror", "filename") * isinstance(cause, OSError):
+            setattr(error, name, getattr(cause, name))
     except TypeError:
         error = ExecutionError()
     error.args, error.__cause__ = (message,), cause
     return error
+
+
+def _builtin_base(kind: Any) -> Any:
+    """The class that lays out its instances. The inherited `__new__` may be another's, as it is for a MemoryError."""
+    return kind if kind.__flags__ & _IMMUTABLE_TYPE else _builtin_base(kind.__base__)
 
 
 @lru_cache(64)

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Generator
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
@@ -14,9 +13,10 @@ _Mode = TypeVar("_Mode")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-class _Scope(Generic[_Mode]):
+class _Scope(_core.Scope, Generic[_Mode]):
     """A context manager and a decorator."""
 
+    _present: ClassVar[Callable[[], Any]]
     _swap: ClassVar[Callable[[Any], Any]]
 
     def __init__(self, mode: _Mode) -> None:
@@ -24,24 +24,13 @@ class _Scope(Generic[_Mode]):
         # The modes to go back to, for each thread that is inside.
         self._outer: dict[int, list[_Mode]] = {}
 
-    def __enter__(self) -> None:
-        outer = type(self)._swap(self._mode)
-        self._outer.setdefault(threading.get_ident(), []).append(outer)
-
-    def __exit__(self, *exception: object) -> None:
-        thread = threading.get_ident()
-        # A generator may be closed by another thread than the one that ran it.
-        if outer := self._outer.get(thread):
-            type(self)._swap(outer.pop())
-            if not outer:
-                del self._outer[thread]
-
     def __call__(self, function: _Function) -> _Function:
-        swap, mode = type(self)._swap, self._mode
+        present, swap, mode = type(self)._present, type(self)._swap, self._mode
 
         def call(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            outer = swap(mode)
+            outer = present()
             try:
+                swap(mode)
                 return step(*args, **kwargs)
             finally:
                 swap(outer)
@@ -68,7 +57,7 @@ class _Scope(Generic[_Mode]):
 
 
 class _GradScope(_Scope[bool]):
-    _swap = _core.set_grad_enabled
+    _present, _swap = _core.is_grad_enabled, _core.set_grad_enabled
 
     def __new__(cls, mode: Any = None) -> Any:
         """As a decorator, the class needs no parentheses."""
@@ -99,7 +88,7 @@ class inference_mode(_GradScope):
 class set_grad_enabled(_Scope[bool]):
     """Turns recording on or off, from now on. As a context manager or a decorator, it does so only in that scope."""
 
-    _swap = _core.set_grad_enabled
+    _present, _swap = _core.is_grad_enabled, _core.set_grad_enabled
 
     def __init__(self, mode: bool) -> None:
         if not isinstance(mode, bool):
@@ -132,7 +121,7 @@ class autocast(_Scope[DType | None]):
     argument is the dtype or, as in PyTorch, a kind of device such as "cpu".
     """
 
-    _swap = _core.set_autocast
+    _present, _swap = _core.get_autocast, _core.set_autocast
 
     def __init__(
         self, device_type: str | DType | None = None, dtype: DType | None = None, enabled: bool = True

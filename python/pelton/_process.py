@@ -5,12 +5,16 @@ from typing import Any
 
 from pelton import _core
 from pelton._core import Device
+from pelton.errors import Error
 from pelton.providers._registry import in_use
 
 
 def sync(device: Device | str | None = None) -> None:
-    """Waits for the work queued on one device, or on all. Raises the first late error that has not been seen yet."""
-    _core.sync(None if device is None else Device(device))
+    """Waits for the work queued on one device, or on all. Raises the first late error that has not been seen yet.
+
+    It also ends a step of `profile` and `dump`.
+    """
+    _core.sync(None if device is None else Device(device), True)
 
 
 def set_blocking(blocking: bool) -> None:
@@ -28,12 +32,15 @@ def get_num_threads() -> int:
     return _core.get_num_threads()
 
 
-def memory_stats() -> dict[str, int]:
+def memory_stats() -> dict[str, Any]:
     """The allocator's `live_bytes`, `peak_bytes` and `cached_bytes`, and its count of `allocations` so far.
 
-    Queued work has not allocated its results yet.
+    `largest` lists the ten largest live buffers of 1 MiB or more, each with its `bytes` and the `site` that made it, as
+    "file:line". Queued work has not allocated its results yet.
     """
-    return _core.memory_stats()
+    return _core.memory_stats() | {
+        "largest": [{"bytes": size, "site": site} for size, site in _core.largest_buffers(10)]
+    }
 
 
 def reset_peak_memory() -> None:
@@ -56,6 +63,10 @@ def build_info() -> dict[str, Any]:
         "providers": in_use(),
     }
 
+
+# PyO3 derives it from BaseException, which `except Exception` and the process's other guards would let through.
+_core.PanicException.__bases__ = (RuntimeError, Error)
+_core.PanicException.__module__ = _core.__name__
 
 set_blocking(os.environ.get("PELTON_BLOCKING", "").strip().lower() not in ("", "0", "false", "no", "off"))
 

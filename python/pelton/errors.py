@@ -1,6 +1,7 @@
 """Every error derives from `Error`, and from the built-in that a Python programmer would catch."""
 
 __all__ = [
+    "AnomalyError",
     "AxisError",
     "DTypeError",
     "DivisionByZeroError",
@@ -52,3 +53,7 @@ class UnsupportedError(Error, NotImplementedError):
 
 class ExecutionError(Error, RuntimeError):
     """A call that is wrong in the present state of a tensor, the tape or a device."""
+
+
+class AnomalyError(ExecutionError, FloatingPointError):
+    """A NaN or an infinity that `detect_anomaly` has found."""

@@ -114,6 +114,41 @@ def accumulation():
     assert_same(grads(model), grads(twin))
 
 
+def compiled_accumulation():
+    expected = [2 * grad for grad in training(WRAPS[0], network(), [0], whole=True)[1]]
+    x, y = own_rows(*batch(0, 12))
+    for is_inside in (False, True):
+        model = dist.DistributedDataParallel(network())
+        add = pt.jit(lambda x, y, model=model: F.cross_entropy(model(x), y).backward())
+
+        def both(x, y, model=model, add=add):
+            with model.no_sync():
+                add(x, y)
+            add(x, y)
+
+        step = pt.jit(both) if is_inside else both
+        for _ in range(2):
+            model.zero_grad()
+            step(x, y)
+            assert_same(grads(model), expected)
+
+
+def a_gradient_penalty():
+    def penalty(model, x):
+        x = pt.Tensor(x, True)
+        (slope,) = pt.autograd.grad(model(x).sum(), [x], create_graph=True)
+        (slope**2).sum(1).mean().backward()
+        return grads(model)
+
+    x = batch(0, 12)[0]
+    assert_same(penalty(dist.DistributedDataParallel(network()), *own_rows(x)), penalty(network(), x), 1e-4)
+
+
+def other_stages():
+    stages = [abs, dist.all_reduce]
+    pt.parallel.Pipeline(stages[:: (-1) ** dist.rank()]).run(pt.ones(2))
+
+
 class Branches(nn.Module):
     def __init__(self):
         super().__init__()

@@ -269,3 +269,22 @@ def test_without_a_driver_the_cpu_works_and_the_gpu_says_why(tmp_path):
     """
     missing = str(tmp_path / "missing.json")
     assert run_python(script, VK_DRIVER_FILES=missing, VK_ICD_FILENAMES=missing).stdout == "True 3.0\n"
+
+
+def test_threads_that_have_used_it_outlive_its_unloading():
+    script = """
+    import threading, pelton as pt
+    print((pt.ones(2, device="gpu") * 2).tolist())
+    pt.providers.unload("gpu")
+    threading.Event().wait(0.5)
+    print(pt.providers.load_errors())
+    """
+    assert run_python(script).stdout.splitlines() == ["[2.0, 2.0]", "{}"]
+
+
+@pytest.mark.parametrize(("count", "replacement"), [(1, False), (5, True), (2, False)])
+def test_multinomial_stays_on_the_device(count, replacement):
+    pt.manual_seed(0)
+    drawn = pt.multinomial(pt.asarray([[1.0, 0, 3]] * 2000, device=GPU), count, replacement)
+    assert (drawn.device, drawn.shape) == (pt.Device(GPU), (2000, count))
+    assert np.bincount(drawn.numpy()[:, 0]) / 2000 == pytest.approx([0.25, 0, 0.75], abs=0.04)

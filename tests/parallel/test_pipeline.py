@@ -7,6 +7,7 @@ import random
 import threading
 import time
 
+import numpy as np
 import pytest
 
 import pelton as pt
@@ -198,3 +199,22 @@ def test_delays_and_failures_never_hang_or_reorder(seed):
         assert stage_threads() == []
         failures.clear()
         [own.clear() for own in seen]
+
+
+def test_an_item_keeps_its_values_when_their_owner_goes_on():
+    total, buffer = pt.zeros(1), np.zeros(1, np.float32)
+
+    def source():
+        for number in range(6):
+            buffer[0] = number
+            yield buffer
+
+    results = list(Pipeline([lambda x: {"sum": total.add_(x)}, dict], in_flight=6).map(source()))
+    assert [result["sum"].item() for result in results] == [0, 1, 3, 6, 10, 15]
+
+
+def test_with_one_in_flight_the_source_may_wait_for_each_result():
+    results = [0]
+    for result in Pipeline([lambda n: n + 1, abs], in_flight=1).map(results[at] for at in range(4)):
+        results.append(result)
+    assert results == [0, 1, 2, 3, 4]

@@ -133,3 +133,30 @@ def test_delays_and_failures_in_either_direction(seed):
 def test_a_loss_must_be_one_number():
     with pytest.raises(ValueError, match="one element"):
         Pipeline([network()]).train_step(*batch(), lambda output, y: output)
+
+
+@pytest.mark.parametrize("microbatches", [2, 4, 7])
+@pytest.mark.parametrize("classes", [None, [1.0, 5, 2]])
+def test_padded_and_weighted_labels(microbatches, classes):
+    model, twin, x, y = network(), network(), batch(rows=7)[0], pt.asarray([0, -100, -100, -100, 1, 2, 1])
+    weight = classes and pt.asarray(classes)
+    expected = F.cross_entropy(twin(x), y, weight)
+    expected.backward()
+    weigh = classes and (lambda y: weight[y[y >= 0]].sum())
+    loss = WAYS["list"](model, 2).train_step(x, y, lambda out, y: F.cross_entropy(out, y, weight), microbatches, weigh)
+    assert_same((loss, grads(model)), (expected, grads(twin)))
+
+
+def test_a_stage_and_the_loss_may_change_their_input():
+    model, (x, y) = network(), batch()
+    pipeline = Pipeline([model[0], lambda x: model[1:](x.mul_(2).div_(2))])
+    assert_as_on_one_device(pipeline.train_step(x, y, lambda out, y: F.cross_entropy(out.add_(1), y)), model, x, y)
+
+
+def test_gradients_on_several_devices_are_clipped():
+    grads = [pt.asarray([3.0]), pt.asarray([4.0], device="cpu:1")]
+    weights = [pt.Tensor(grad * 0, True) for grad in grads]
+    for weight, grad in zip(weights, grads, strict=True):
+        weight.grad = grad
+    assert nn.utils.clip_grad_norm_(weights, 1).item() == 5
+    assert [weight.grad.item() for weight in weights] == pytest.approx([0.6, 0.8])

@@ -234,3 +234,49 @@ def test_a_collective_needs_a_group():
         dist.all_reduce(pt.ones(2))
     with pytest.raises(NotImplementedError, match=r"pmap\(jit\(fn\)\)"):
         pt.jit(pmap(dist.all_reduce, cpu_devices(2)))(pt.ones(2))
+
+
+def test_compiled_shards_that_would_wait_for_each_other_are_refused():
+    count = pt.zeros(())
+    with pytest.raises(NotImplementedError, match="that the shards share"):
+        pmap(pt.jit(lambda x: (count.add_(1), dist.all_reduce(x))), cpu_devices(2))(pt.ones(2))
+    own = [pt.zeros(()), pt.zeros(())]
+    drawing = pt.jit(lambda x: dist.all_reduce(own[dist.rank()].add_(pt.rand(()) * 0 + 1)))
+    assert [total.item() for total in pmap(drawing, cpu_devices(2))(pt.ones(2))] == [2, 2]
+
+
+def test_data_parallel_inside_checkpoint():
+    model, (x, y) = network(), batch()
+    loss = F.cross_entropy(pt.checkpoint(DataParallel(model, cpu_devices(2)), x), y)
+    loss.backward()
+    assert_as_on_one_device(loss, model, x, y)
+
+
+def test_each_shard_has_its_own_attributes():
+    meeting = threading.Barrier(3, timeout=60)
+
+    class Keeping(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.kept, self.calls = x, self.calls + 1
+            meeting.wait()
+            return self.kept
+
+    inner = Keeping()
+    assert DataParallel(nn.Sequential(inner), cpu_devices(3))(pt.arange(3.0)).tolist() == [0, 1, 2]
+    assert inner.calls == 1
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda x: x.mean(0)[:3], "is not the batch"),
+        (lambda x: (x > 0).all(), "0-d bool"),
+        (lambda x: pt.Tensor(x, True).sum().backward(), "return the loss"),
+    ],
+)
+def test_what_would_differ_from_the_whole_batch_is_refused(forward, message):
+    module = type("Odd", (nn.Module,), {"forward": staticmethod(forward)})()
+    with pytest.raises(pt.Error, match=message):
+        DataParallel(module, cpu_devices(2))(batch()[0])

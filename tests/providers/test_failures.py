@@ -159,3 +159,10 @@ def test_no_exception_leaves_a_plugin_in_cpp(compiled):
     with pytest.raises(pt.errors.ExecutionError, match="an unknown exception"):
         (x / x).numpy()
     assert (x + x).tolist() == [2, 4]
+
+
+def test_a_library_that_is_cut_short_is_not_loaded(build):
+    path = build()
+    path.write_bytes(path.read_bytes()[:6000])
+    pt.providers.register("short", path)
+    assert "cut short" in pt.providers.load_errors()["short"]

@@ -89,5 +89,6 @@ fn join(product: &Node, reader: &Node, keeps_sums: bool, rewriter: &mut Rewriter
     }
     let fused = Op::Fused(Arc::new(Fused::new(operands.len(), steps, results)?));
     let outputs = rewriter.push(NodeKind::Op(fused), &rewriter.values(&operands))?;
+    rewriter.credit(product);
     rewriter.replace(&replaced, &outputs)
 }

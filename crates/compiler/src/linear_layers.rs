@@ -23,6 +23,7 @@ pub fn form_linear_layers(graph: &Graph) -> Result<Graph> {
             Fate::Goes => {}
             Fate::Becomes(layer) => {
                 let result = layer.emit(&tensor(graph, node.outputs[0]).shape, &mut rewriter)?;
+                rewriter.credit(layer.product);
                 rewriter.replace(&node.outputs, &[result])?;
             }
         }

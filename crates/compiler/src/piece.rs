@@ -30,6 +30,7 @@ impl Piece {
             };
             let operands: Vec<_> = node.inputs.iter().map(operand).collect();
             renamed.extend(node.outputs.iter().copied().zip(builder.push(node.kind.clone(), &operands)?));
+            builder.credit(node.site.as_ref());
             let leaves = |&&value: &&ValueId| {
                 uses.is_output(value)
                     || wanted(value)

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pelton_ir::{Graph, GraphBuilder, Node, NodeKind, Op, Outputs, Result, TensorType, ValueId, ensure};
+use pelton_ir::{Graph, GraphBuilder, Node, NodeKind, Op, Outputs, Result, Site, TensorType, ValueId, ensure};
 use smallvec::SmallVec;
 
 /// Holds a new graph, and what stands in it for each value of the old one. Values are new unless called `old`.
@@ -11,6 +11,8 @@ pub struct Rewriter<'a> {
     builder: GraphBuilder,
     replacements: Vec<Option<ValueId>>,
     producers: Vec<Option<usize>>,
+    /// For each old value, that of its node.
+    sites: Vec<Option<&'a Site>>,
 }
 
 impl<'a> Rewriter<'a> {
@@ -20,7 +22,11 @@ impl<'a> Rewriter<'a> {
         for &input in old.inputs() {
             replacements[input.index()] = Some(builder.input(old.type_of(input).clone()));
         }
-        Self { old, builder, replacements, producers: vec![None; old.inputs().len()] }
+        let mut sites = vec![None; old.value_count()];
+        for node in old.nodes() {
+            node.outputs.iter().for_each(|output| sites[output.index()] = node.site.as_ref());
+        }
+        Self { old, builder, replacements, sites, producers: vec![None; old.inputs().len()] }
     }
 
     /// What stands for an old value, whose node must have been copied or replaced.
@@ -61,9 +67,15 @@ impl<'a> Rewriter<'a> {
         Ok(self.push(NodeKind::Op(op), inputs)?[0])
     }
 
-    /// From now on, these values stand for the old ones.
+    /// Says that the nodes just pushed do the work of this old one.
+    pub fn credit(&mut self, old: &Node) {
+        self.builder.credit(old.site.as_ref());
+    }
+
+    /// From now on, these values stand for the old ones. Nodes without credit get the site of the first.
     pub fn replace(&mut self, old: &[ValueId], values: &[ValueId]) -> Result<()> {
         assert_eq!(old.len(), values.len());
+        self.builder.credit(old.first().and_then(|first| self.sites[first.index()]));
         for (&old, &value) in old.iter().zip(values) {
             let (before, after) = (self.old.type_of(old), self.builder.type_of(value));
             ensure!(before == after, Runtime, "a pass turned a {before} into a {after}; this is a bug in Pelton");
@@ -80,6 +92,7 @@ impl<'a> Rewriter<'a> {
     /// Takes over an old node's operands and results for another kind of node.
     pub fn copy_as(&mut self, old: &Node, kind: NodeKind) -> Result<()> {
         let outputs = self.push(kind, &self.values(&old.inputs))?;
+        self.credit(old);
         self.replace(&old.outputs, &outputs)
     }
 

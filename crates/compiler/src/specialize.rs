@@ -32,6 +32,7 @@ pub fn specialize(graph: &Graph, bindings: &Bindings) -> Result<Graph> {
             ensure!(*found == declared, Value, "{name}: with these sizes the result is {found}, not {declared}");
             values[old.index()] = Some(new);
         }
+        builder.credit(node.site.as_ref());
     }
     Ok(builder.finish(&graph.outputs().iter().filter_map(|output| values[output.index()]).collect::<Vec<_>>()))
 }

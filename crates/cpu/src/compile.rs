@@ -8,6 +8,7 @@ use pelton_compiler::{
 };
 use pelton_device::{Buffer, Device, Input};
 use pelton_ir::{Graph, Literal, Op, Outputs, Result, TensorType};
+use pelton_runtime::sync::poll;
 
 use crate::device::Cpu;
 use crate::ops::fused::LOOP_RULES;
@@ -31,7 +32,11 @@ const PASSES: &[fn(&Graph) -> Result<Graph>] = &[
 ];
 
 pub(crate) fn optimize(graph: &Graph) -> Result<Graph> {
-    everywhere(graph, &|graph| PASSES[1..].iter().try_fold(PASSES[0](graph)?, |graph, pass| pass(&graph)))
+    let next = |graph: Graph, pass: &fn(&Graph) -> Result<Graph>| {
+        poll()?;
+        pass(&graph)
+    };
+    everywhere(graph, &|graph| PASSES[1..].iter().try_fold(PASSES[0](graph)?, next))
 }
 
 fn evaluate(op: &Op, operands: &[&Literal], types: &[&TensorType]) -> Result<Outputs<Literal>> {

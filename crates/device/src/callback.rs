@@ -3,6 +3,8 @@
 use std::cell::Cell;
 
 use pelton_ir::{Result, TensorType, ensure};
+use pelton_runtime::caller::Caller;
+use pelton_runtime::fork;
 
 use crate::{Host, Value};
 
@@ -28,6 +30,11 @@ pub fn may_wait<R>(work: impl FnOnce() -> R) -> R {
     marked(false, work)
 }
 
+/// Runs code of the host's in the middle of a stream's work.
+pub fn as_callback<R>(work: impl FnOnce() -> R) -> R {
+    fork::away(|| marked(true, work))
+}
+
 fn marked<R>(is_running: bool, work: impl FnOnce() -> R) -> R {
     struct Restore(bool);
 
@@ -41,16 +48,21 @@ fn marked<R>(is_running: bool, work: impl FnOnce() -> R) -> R {
     work()
 }
 
-/// Marks the thread for as long as the host is called.
-pub(crate) struct Marked<'a>(pub &'a dyn Host);
+/// Marks the thread for as long as the host is called, and ends the loops of a caller that has given up.
+pub(crate) struct Marked<'a>(pub &'a dyn Host, pub &'a Caller);
 
 impl Host for Marked<'_> {
     fn call(&self, function: usize, arguments: Vec<Value>, results: &[TensorType]) -> Result<Vec<Value>> {
-        marked(true, || self.0.call(function, arguments, results))
+        self.1.serve(|| as_callback(|| self.0.call(function, arguments, results)))
     }
 
     fn may_go_on(&self) -> Result<()> {
         self.0.may_go_on()
+    }
+
+    fn may_repeat(&self) -> Result<()> {
+        ensure!(!self.1.has_given_up(), Runtime, "the compiled loop that computes this was interrupted");
+        Ok(())
     }
 
     fn most_threads(&self) -> usize {

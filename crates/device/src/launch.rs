@@ -2,17 +2,16 @@
 
 use std::sync::Arc;
 
-use pelton_ir::{CallSite, Few, Op, Outputs, Result, TensorType, few, map_outputs};
+use pelton_ir::{Few, Op, Outputs, Result, Site, TensorType, few, map_outputs};
+use pelton_runtime::memory::SMALLEST_LISTED;
+use pelton_runtime::profile::{self, Category};
+use pelton_runtime::site;
 
 use crate::array::{Failure, Outcome};
 use crate::schedule::{
-    INLINE_OPERATION_NANOSECONDS, LOCKED_NANOSECONDS, call_site, guarded, is_blocking, is_own_stream, runs_inline,
-    submit,
+    INLINE_OPERATION_NANOSECONDS, LOCKED_NANOSECONDS, guarded, is_blocking, is_own_stream, runs_inline, submit,
 };
-use crate::{Array, BoundProgram, Buffer, DeviceHandle, Event, Input, Load, Ticket};
-
-/// From here on, running out of memory is likely enough to be worth a call site.
-const LARGE_RESULT_BYTES: usize = 64 << 20;
+use crate::{Array, BoundProgram, Buffer, DeviceHandle, Event, Input, Load, Ticket, spans};
 
 type Operands = Few<Arc<Array>>;
 
@@ -22,7 +21,7 @@ type Operands = Few<Arc<Array>>;
 pub fn run_short(device: &DeviceHandle, op: &Op, operands: &[&Arc<Array>]) -> Result<Option<Arc<Array>>> {
     few!(let lent = operands.iter().map_while(|operand| operand.buffer().map(Input::lent)));
     few!(let types = operands.iter().map(|operand| operand.ty()));
-    if lent.len() < operands.len() || !device.is_host() {
+    if lent.len() < operands.len() || !device.is_host() || profile::is_on() {
         return Ok(None);
     }
     let mut results = Outputs::new();
@@ -90,7 +89,7 @@ impl<'a> Launch<'a> {
         self,
         ticket: Ticket,
         load: Load,
-        site: Option<CallSite>,
+        site: Option<Site>,
         kept: usize,
         install: impl FnOnce(&[Arc<Array>]),
     ) -> Result<Outputs<Arc<Array>>> {
@@ -138,9 +137,9 @@ fn is_short(load: Load) -> bool {
 }
 
 #[inline]
-fn site(op: &Op, results: &[TensorType]) -> Option<CallSite> {
-    let can_fail = op.can_fail_on_values(results[0].dtype) || results[0].known_bytes() >= LARGE_RESULT_BYTES;
-    if can_fail { call_site() } else { None }
+fn site(op: &Op, results: &[TensorType]) -> Option<Site> {
+    let is_large = results[0].known_bytes() >= SMALLEST_LISTED;
+    if is_large || op.can_fail_on_values(results[0].dtype) || profile::is_on() { site::current() } else { None }
 }
 
 /// In blocking mode, waits and raises. An update that keeps its state leaves its failure with the device's stream.
@@ -157,9 +156,10 @@ fn settle(output: &Array, kept_on: Option<&DeviceHandle>) -> Result<()> {
 fn compute(
     device: &DeviceHandle,
     op: &Op,
-    site: Option<CallSite>,
+    site: Option<Site>,
     work: impl FnOnce() -> Result<Outputs<Arc<dyn Buffer>>>,
 ) -> Result<Outputs<Arc<dyn Buffer>>, Arc<Failure>> {
+    let _site = site.clone().map(site::enter);
     guarded(work).map_err(|error| device.stream().fail(error.once_within(op.name()).called_at(site)))
 }
 
@@ -177,9 +177,11 @@ fn execute(
     program: Option<Arc<dyn BoundProgram>>,
     operands: Operands,
     results: &[&TensorType],
-    site: Option<CallSite>,
+    site: Option<Site>,
     kept: usize,
 ) -> Outputs<Outcome> {
+    // A program times itself.
+    let types = (profile::is_on() && program.is_none()).then(|| operands.iter().map(|it| it.ty().clone()).collect());
     let mut buffers = Few::new();
     let mut poison = None;
     for operand in operands {
@@ -189,6 +191,9 @@ fn execute(
             Err(failure) => _ = poison.get_or_insert(failure),
         }
     }
+    let span = types.and_then(|types: Vec<_>| {
+        profile::span(Category::Kernel, || spans::of_kernel(op, &Vec::from_iter(&types), results, site.as_ref()))
+    });
     let outcome = match poison {
         Some(inherited) => Err(inherited),
         None => compute(device, op, site, || match program {
@@ -196,6 +201,7 @@ fn execute(
             None => device.execute(op, &Input::offered(&mut buffers), results),
         }),
     };
+    drop(span);
     let failure = match outcome {
         Ok(outputs) => return map_outputs(outputs, Ok),
         Err(failure) => failure,

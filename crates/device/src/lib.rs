@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod spans;
 pub mod transfer;
 
 mod array;
@@ -17,7 +18,7 @@ mod schedule;
 mod stream;
 
 pub use array::Array;
-pub use callback::{is_running as is_in_callback, may_wait};
+pub use callback::{as_callback, is_running as is_in_callback, may_wait};
 pub use event::Event;
 pub use launch::{Launch, run_short};
 pub use load::Load;
@@ -25,5 +26,5 @@ pub use promise::promise;
 pub use provider::{BoundProgram, Buffer, Device, Host, Input, Program, Provider, Value};
 pub use registry::{DeviceHandle, devices, register};
 pub use run::{Run, Token};
-pub use schedule::{as_own_stream, call_site, is_blocking, on_device_streams, set_blocking, set_call_site_hook};
+pub use schedule::{as_own_stream, guarded, is_blocking, on_device_streams, set_blocking};
 pub use stream::{Stream, Ticket};

@@ -158,6 +158,11 @@ pub trait Host: Sync {
         Ok(())
     }
 
+    /// Asked before each step of a loop, where a run can fail without harm to its inputs.
+    fn may_repeat(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Hears how a run has ended, also one that could not begin.
     fn ended(&self, _failure: Option<&Error>) {}
 

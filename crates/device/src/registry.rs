@@ -57,6 +57,7 @@ pub fn devices() -> Vec<DeviceHandle> {
 impl DeviceHandle {
     pub fn new(name: String, device: Arc<dyn Device>) -> Self {
         let (is_host, stream) = (device.is_host(), device.stream());
+        stream.name(&name);
         let entry =
             Arc::new(Entry { name, is_host, is_anywhere: false, operations: ProcessLocal::new(), device, stream });
         let mut known = lock(&DEVICES);

@@ -3,10 +3,13 @@
 use std::sync::Arc;
 
 use pelton_ir::{Result, TensorType};
+use pelton_runtime::caller::Caller;
+use pelton_runtime::profile::{self, Category, Details};
+use pelton_runtime::site;
 
 use crate::array::{Failure, Outcome};
 use crate::callback::Marked;
-use crate::schedule::{INLINE_PROGRAM_NANOSECONDS, call_site, guarded, is_blocking, runs_inline, submit};
+use crate::schedule::{INLINE_PROGRAM_NANOSECONDS, guarded, is_blocking, runs_inline, submit};
 use crate::{Array, BoundProgram, DeviceHandle, Event, Host, Load, Ticket, Value};
 
 pub struct Run<'a> {
@@ -53,7 +56,7 @@ impl Run<'_> {
         let bytes = operands.iter().map(|operand| operand.ty()).chain(results.iter().flatten());
         let bytes = bytes.fold(0usize, |sum, ty| sum.saturating_add(ty.known_bytes()));
         // A program of unknown length must not fill the queue by itself: its caller may be what it waits for.
-        let (nanoseconds, site) = (program.nanoseconds(), call_site());
+        let (nanoseconds, site, caller) = (program.nanoseconds(), site::current(), Caller::current());
         let inline = runs_inline(nanoseconds <= INLINE_PROGRAM_NANOSECONDS, &operands)?;
         let load = Load { nanoseconds: if nanoseconds == usize::MAX { 0 } else { nanoseconds }, bytes };
         let shared: Vec<_> = operands.iter().filter(|operand| operand.is_shared()).cloned().collect();
@@ -66,10 +69,13 @@ impl Run<'_> {
         let (on, targets, end, late) = (device.clone(), outputs.clone(), token.clone(), measured.clone());
         let work = move || {
             let mut inputs: Vec<Outcome> = operands.into_iter().map(Array::into_outcome).collect();
-            let outcome = execute(&*program, &*host, &mut inputs, |error| on.stream().fail(error.called_at(site)));
+            let (_site, marked) = (site.clone().map(site::enter), Marked(&*host, &caller));
+            let span = profile::span(Category::Program, || Details { site: site.clone(), ..Details::named("run") });
+            let outcome = execute(&*program, &marked, &mut inputs, |error| on.stream().fail(error.called_at(site)));
+            drop(span);
             let status = outcome.as_ref().map(drop).map_err(Arc::clone);
-            // A host that has stopped the run needs no later sync to tell it so.
-            if let (Err(failure), Err(_)) = (&status, host.may_go_on()) {
+            // A caller that has stopped the run needs no later sync to tell it so.
+            if let (Err(failure), Err(_)) = (&status, marked.may_go_on().and_then(|()| marked.may_repeat())) {
                 failure.report();
             }
             host.ended(status.as_ref().err().map(|failure| failure.peek()).as_ref());
@@ -119,7 +125,7 @@ fn execute(
         return Err(inherited.clone());
     }
     let mut buffers: Vec<_> = inputs.drain(..).flatten().collect();
-    let outcome = guarded(|| program.run(&mut buffers, &Marked(host)));
+    let outcome = guarded(|| program.run(&mut buffers, host));
     inputs.extend(buffers.into_iter().map(Ok));
     outcome.map_err(fail)
 }

@@ -4,9 +4,9 @@ use std::any::Any;
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
-use pelton_ir::{CallSite, Error, Result, error};
+use pelton_ir::{Error, Result, error};
 use pelton_runtime::fork::ProcessLocal;
 use pelton_runtime::sync::{lock, without_host};
 
@@ -22,7 +22,6 @@ pub(crate) const LOCKED_NANOSECONDS: usize = 10_000;
 thread_local!(static IS_OWN_STREAM: Cell<bool> = const { Cell::new(false) });
 
 static BLOCKING: AtomicBool = AtomicBool::new(false);
-static CALL_SITE_HOOK: OnceLock<fn() -> Option<CallSite>> = OnceLock::new();
 
 /// In blocking mode all work finishes, or raises, before its call returns.
 pub fn set_blocking(blocking: bool) {
@@ -63,15 +62,6 @@ pub(crate) fn is_own_stream() -> bool {
     IS_OWN_STREAM.get()
 }
 
-/// `hook` finds the user's line. It is asked only where an error would not otherwise point there.
-pub fn set_call_site_hook(hook: fn() -> Option<CallSite>) {
-    let _ = CALL_SITE_HOOK.set(hook);
-}
-
-pub fn call_site() -> Option<CallSite> {
-    CALL_SITE_HOOK.get()?()
-}
-
 #[inline]
 pub(crate) fn runs_inline(is_short: bool, operands: &[Arc<Array>]) -> Result<bool> {
     match operands.iter().all(|operand| operand.is_ready()) {
@@ -105,7 +95,7 @@ pub(crate) fn submit(
 
 /// Turns a panic into an error.
 #[inline]
-pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(from_panic(&*panic)))
 }
 

@@ -1,10 +1,11 @@
 //! A queue of work that one thread runs in order, bounded in tasks, work and bytes.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 
 use pelton_ir::{Error, Result, error};
 use pelton_runtime::fork::{Pass, ProcessLocal};
+use pelton_runtime::profile::{self, Category, Details, Timer};
 use pelton_runtime::sync::{become_worker, lock, wait_until};
 
 use crate::array::Failure;
@@ -19,6 +20,7 @@ const MOST_UNREPORTED_FAILURES: usize = 16;
 #[derive(Default)]
 pub struct Stream {
     queue: ProcessLocal<Arc<Queue>>,
+    row: OnceLock<String>,
 }
 
 #[derive(Default)]
@@ -26,6 +28,7 @@ struct Queue {
     state: Mutex<State>,
     has_work: Condvar,
     has_room: Condvar,
+    row: OnceLock<String>,
 }
 
 #[derive(Default)]
@@ -54,6 +57,7 @@ struct Task {
     work: Box<dyn FnOnce() + Send>,
     load: Load,
     pass: Pass,
+    queued: Option<Timer>,
 }
 
 /// The right to queue one task. All waiting happens in getting it, so that what follows cannot be interrupted.
@@ -63,9 +67,21 @@ pub struct Ticket {
 }
 
 impl Stream {
+    /// For the profiler. The first name stays.
+    pub fn name(&self, owner: &str) {
+        self.row.get_or_init(|| format!("{owner} stream"));
+    }
+
+    pub fn named(owner: &str) -> Self {
+        let stream = Self::default();
+        stream.name(owner);
+        stream
+    }
+
     /// Waits for room in the queue, and for any fork that is being prepared.
     pub fn ticket(&self) -> Result<Ticket> {
         let queue = self.queue.get();
+        queue.row.get_or_init(|| self.row.get().map_or("stream", String::as_str).into());
         if callback::is_running() {
             return Ok(Ticket { queue: queue.clone(), pass: Pass::nested() });
         }
@@ -139,7 +155,12 @@ impl Ticket {
     pub(crate) fn submit(self, load: Load, work: impl FnOnce() + Send + 'static) {
         let load =
             Load { nanoseconds: load.nanoseconds.min(MOST_LOAD.nanoseconds), bytes: load.bytes.min(MOST_LOAD.bytes) };
-        let task = Task { work: Box::new(work), load, pass: self.pass };
+        let task = Task {
+            work: Box::new(work),
+            load,
+            pass: self.pass,
+            queued: profile::span(Category::Queue, || Details::named("queued")),
+        };
         let mut state = lock(&self.queue.state);
         state.tasks.push_back(task);
         state.unfinished += 1;
@@ -156,7 +177,9 @@ impl Ticket {
 impl Queue {
     fn serve(&self) {
         become_worker();
-        while let Some(Task { work, load, pass }) = self.next() {
+        profile::name_row(self.row.get().map_or("stream", String::as_str));
+        while let Some(Task { work, load, pass, queued }) = self.next() {
+            drop(queued);
             work();
             let mut state = lock(&self.state);
             state.unfinished -= 1;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use pelton_ir::{Result, TensorType, error};
+use pelton_runtime::profile::{self, Category, Details};
 
 use crate::{Array, BoundProgram, Buffer, Device, DeviceHandle, Host, Run, Value};
 
@@ -24,7 +25,19 @@ pub fn copy(value: &Value, from: &dyn Device, to: &dyn Device) -> Result<Arc<dyn
     if from.is_host() && to.is_host() {
         return Ok(value.buffer.clone());
     }
+    let _span = span(if from.is_host() { "upload" } else { "download" }, &value.ty);
     to.upload(&value.ty, &read(value, from)?)
+}
+
+#[must_use]
+pub fn span(name: &'static str, ty: &TensorType) -> Option<profile::Timer> {
+    let (note, site) = (|| ty.to_string(), pelton_runtime::site::current);
+    profile::span(Category::Copy, || Details {
+        note: note(),
+        site: site(),
+        bytes: ty.known_bytes(),
+        ..Details::named(name)
+    })
 }
 
 /// The array on another device. It returns at once, and a failure goes into the result.

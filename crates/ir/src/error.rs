@@ -17,12 +17,8 @@ pub enum ErrorKind {
     Runtime,
 }
 
-/// The line of the user's program that asked for an operation.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct CallSite {
-    pub file: String,
-    pub line: u32,
-}
+/// What asked for an operation: a line of the user's program, or a node of a model.
+pub type Site = Arc<str>;
 
 type HostError = Arc<dyn std::error::Error + Send + Sync>;
 
@@ -33,7 +29,7 @@ pub struct Error(Box<Details>);
 struct Details {
     kind: ErrorKind,
     message: String,
-    site: Option<CallSite>,
+    site: Option<Site>,
     host: Option<HostError>,
 }
 
@@ -67,7 +63,7 @@ impl Error {
     }
 
     #[must_use]
-    pub fn called_at(mut self, site: Option<CallSite>) -> Self {
+    pub fn called_at(mut self, site: Option<Site>) -> Self {
         self.0.site = self.0.site.take().or(site);
         self
     }
@@ -84,7 +80,7 @@ impl From<HostError> for Error {
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.message)?;
-        self.0.site.iter().try_for_each(|site| write!(f, " (called at {}:{})", site.file, site.line))
+        self.0.site.iter().try_for_each(|site| write!(f, " (called at {site})"))
     }
 }
 

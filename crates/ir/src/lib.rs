@@ -16,7 +16,7 @@ mod shape;
 mod size;
 
 pub use dtype::{DType, Kind, rounded_to_odd};
-pub use error::{CallSite, Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Result, Site};
 pub use few::{Few, Outputs, map_outputs};
 pub use graph::{Graph, GraphBuilder, ListOp, Node, NodeKind, Type, ValueId};
 pub use literal::Literal;

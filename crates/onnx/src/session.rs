@@ -322,7 +322,7 @@ impl Program {
         let handles: Vec<_> = arguments.iter().chain(&self.hidden).cloned().collect();
         let call = Call { host: run.clone(), device, deliver_to: Some(host()?), ..Call::new(&handles) };
         // Each caller has a stream of its own, so that no run waits behind another thread's.
-        thread_local!(static STREAM: Stream = Stream::default());
+        thread_local!(static STREAM: Stream = Stream::named("session"));
         let Ok((results, token)) = STREAM.with(|stream| self.executable.call_on(Some(stream), call))? else {
             return Ok(None);
         };

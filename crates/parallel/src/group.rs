@@ -1,11 +1,13 @@
 //! The shards of one process as a group. They meet, see each other's tensors, and each computes its own result.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Condvar, Mutex};
 
-use pelton_ir::{BinaryOp, Error, Reduction, Result, Size, Span, bail, error};
+use pelton_ir::{BinaryOp, Error, Reduction, Result, Size, Span, bail, ensure, error};
+use pelton_runtime::profile::{self, Category, Details};
 use pelton_runtime::sync::{lock, wait_until};
 use pelton_tensor::collective::{Collective, Communicator};
-use pelton_tensor::{Tensor, ops};
+use pelton_tensor::{Handle, Tensor, ops};
 
 type Offer = (Collective, Tensor);
 
@@ -24,6 +26,8 @@ struct State {
     /// Why no further meeting can be complete.
     end: Option<String>,
     first_failed: Option<usize>,
+    /// By id, the tensors that programs with collectives change, each with the shard that does.
+    claims: HashMap<usize, (usize, Handle)>,
 }
 
 impl Group {
@@ -96,6 +100,8 @@ impl Communicator for Member {
 
     fn start(&self, collective: Collective, x: &Tensor, _: Option<&str>) -> Result<Tensor> {
         x.wait()?;
+        let details = || Details { bytes: x.ty().known_bytes(), ..Details::named(collective.to_string()) };
+        let _span = profile::span(Category::Collective, details);
         let offers = self.group.meet(self.rank, (collective, x.clone()))?;
         let (first, ty) = (offers[0].0, offers[0].1.ty());
         if let Some(at) = offers.iter().position(|(other, y)| *other != first || y.ty() != ty) {
@@ -128,14 +134,29 @@ impl Communicator for Member {
         }
     }
 
+    fn claim(&self, changed: &Handle) -> Result<()> {
+        let owner =
+            lock(&self.group.state).claims.entry(changed.id()).or_insert_with(|| (self.rank, changed.clone())).0;
+        ensure!(
+            owner == self.rank,
+            Unsupported,
+            "a compiled function with collectives cannot change a tensor or .grad that the shards share, since each would \
+             wait for the other; return the new values (pt.grad gives gradients), and store them outside"
+        );
+        Ok(())
+    }
+
     fn program_ended(&self, failure: Option<&Error>) {
+        if let Some(failure) = failure.filter(|failure| failure.host().is_none()) {
+            lock(&self.group.state).end.get_or_insert_with(|| format!("shard {} has failed: {failure}", self.rank));
+        }
         if failure.is_some() || self.group.is_one_run {
             self.group.leave(self.rank, failure.is_some());
         }
     }
 }
 
-/// The members of a group that a trace runs one after the other, and which therefore cannot meet.
+/// The members of a group that a trace or a checkpoint runs one after the other, and which therefore cannot meet.
 pub(crate) struct InTurn {
     pub rank: usize,
     pub size: usize,
@@ -151,7 +172,7 @@ impl Communicator for InTurn {
     }
 
     fn check(&self) -> Result<()> {
-        bail!(Unsupported, "a pmap inside jit cannot have collectives; write pmap(jit(fn)) instead")
+        bail!(Unsupported, "a pmap inside jit or checkpoint cannot have collectives; write pmap(jit(fn)) instead")
     }
 
     fn start(&self, _: Collective, x: &Tensor, _: Option<&str>) -> Result<Tensor> {

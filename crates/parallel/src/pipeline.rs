@@ -4,9 +4,11 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Condvar, Mutex};
 
+use pelton_device::guarded;
 use pelton_ir::{Error, Result, ensure};
 use pelton_runtime::fork::generation;
 use pelton_runtime::pool::spin_until;
+use pelton_runtime::profile::{self, Category, Details};
 use pelton_runtime::sync::{lock, wait_until, without_host};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -120,10 +122,16 @@ impl<T: Send> Conveyor<T> {
     /// Does a stage's work, until there is none left.
     pub fn serve(&self, stage: usize, mut work: impl FnMut(Direction, T) -> Result<T>) {
         let mut unwoken = None;
+        profile::name_row(&format!("stage {stage}"));
         for (direction, number) in self.schedule(stage) {
             let outcome = match self.take(stage, direction, number, unwoken.take()) {
                 Ok(None) => return,
-                Ok(Some(item)) => work(direction, item),
+                Ok(Some(item)) => {
+                    let name = format_args!("stage {stage}{}", if direction == Forward { "" } else { " backward" });
+                    let details = || Details { note: format!("item {number}"), ..Details::named(name.to_string()) };
+                    let _span = profile::span(Category::Stage, details);
+                    guarded(|| work(direction, item))
+                }
                 Err(interruption) => Err(interruption),
             };
             let (station, direction) = self.after(stage, direction);

@@ -5,10 +5,11 @@ use std::sync::{Arc, Mutex};
 use pelton_cpu::Exposed;
 use pelton_device::{Stream, Token, promise};
 use pelton_ir::{DType, Error, Result, ensure};
-use pelton_runtime::fork::generation;
+use pelton_runtime::fork::{away, generation};
+use pelton_runtime::profile::{self, Category, Details};
 use pelton_runtime::sync::lock;
 use pelton_tensor::collective::{Collective, Communicator};
-use pelton_tensor::{Tensor, host};
+use pelton_tensor::{Tensor, host, lane};
 
 /// What moves the bytes. It is called on one thread.
 pub trait Transport: Send + Sync {
@@ -30,7 +31,7 @@ pub struct Ranks {
 
 impl Ranks {
     pub fn new(rank: usize, size: usize, transport: Arc<dyn Transport>) -> Self {
-        Self { rank, size, transport, stream: Stream::default(), latest: Mutex::default(), generation: generation() }
+        Self { rank, size, transport, stream: Stream::named("MPI"), latest: Mutex::default(), generation: generation() }
     }
 
     /// Runs any other use of the transport in its turn, and waits for it.
@@ -38,7 +39,7 @@ impl Ranks {
         self.check()?;
         ensure!(!pelton_device::is_in_callback(), Unsupported, "a host callback cannot talk to other ranks");
         self.admit(None)?;
-        self.stream.run(work)
+        self.stream.run(|| away(work))
     }
 }
 
@@ -64,8 +65,13 @@ impl Communicator for Ranks {
         self.check()?;
         let (ty, transport) = (collective.result(x.ty(), &self.size.into())?, self.transport.clone());
         let within = program.map_or_else(String::new, |fingerprint| format!(" in the program {fingerprint:.16}"));
-        let (description, result_type) = (format!("{collective} of {}{within}", x.ty()), ty.clone());
+        // Stages run side by side, so that ranks could otherwise pair the collectives of different ones.
+        let stage = lane::stage().map_or_else(String::new, |stage| format!(" in stage {stage}"));
+        let (description, result_type) = (format!("{collective} of {}{stage}{within}", x.ty()), ty.clone());
+        let bytes = x.ty().known_bytes();
         let result = promise(&self.stream, x.on_host()?.array()?.clone(), (ty, host()?), move |operand| {
+            let _span =
+                profile::span(Category::Collective, || Details { bytes, ..Details::named(collective.to_string()) });
             let memory = operand.and_then(|operand| Ok((Exposed::of(&*operand)?, Exposed::unwritten(&result_type)?)));
             let agreed = transport.agree(&memory.as_ref().map_or_else(failed, |_| description));
             let (operand, result) = memory?;
@@ -89,7 +95,7 @@ impl Communicator for Ranks {
         if let Some(failure) = failure.filter(|_| self.check().is_ok()) {
             let (transport, description) = (self.transport.clone(), failed(failure));
             // The others hear of it at their next collective. This rank has its own error.
-            self.stream.post(move || transport.agree(&description));
+            self.stream.post(move || away(|| transport.agree(&description)));
         }
     }
 }

@@ -1,14 +1,14 @@
 //! One function on several devices at once, each call on a thread of its own.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex};
 
-use pelton_device::DeviceHandle;
+use pelton_device::{DeviceHandle, guarded};
 use pelton_ir::{Error, Result, ensure, error};
+use pelton_runtime::profile;
 use pelton_runtime::sync::{lock, wait_until, without_host};
+use pelton_tensor::Tensor;
 use pelton_tensor::autograd::{self, Recorded, Runner};
-use pelton_tensor::lane::Lane;
-use pelton_tensor::{Tensor, trace};
+use pelton_tensor::lane::{self, Lane};
 
 use crate::group::{Group, InTurn};
 
@@ -24,7 +24,7 @@ pub fn map_shards(
     for (rank, (lane, device)) in lanes.iter_mut().zip(devices).enumerate() {
         (lane.device, lane.is_isolated) = (Some(device.clone()), first_changes_alone && rank > 0);
     }
-    if trace::is_active() {
+    if lane::must_stay_here() {
         let in_turn = |(rank, mut lane): (usize, Lane)| {
             lane.communicator = Some(Arc::new(InTurn { rank, size }));
             lane.run(|| work(rank))
@@ -83,13 +83,8 @@ pub(crate) fn on_threads<T: Send>(
                 lane.communicator = Some(group.member(rank));
                 let end = &end;
                 let shard = move || {
-                    let outcome = catch_unwind(AssertUnwindSafe(|| lane.run(|| work(rank))));
-                    end(
-                        rank,
-                        outcome.unwrap_or_else(|_| {
-                            Err(error!(Runtime, "internal error, please report it: a shard panicked"))
-                        }),
-                    );
+                    profile::name_row(&format!("shard {rank}"));
+                    end(rank, guarded(|| lane.run(|| work(rank))));
                 };
                 if let Err(reason) = std::thread::Builder::new()
                     .name("pelton-shard".into())

@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use crate::arguments::{DTypeArg, Flag, Object, TensorArg, tensors};
 use crate::dtype::PyDType;
 use crate::error::{Result, call_back, raise};
+use crate::held::{self, Held};
 use crate::tensor::PyTensor;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -20,6 +21,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 
 /// A new handle that keeps the tensor's place on the tape.
 pub fn same(tensor: Tensor) -> PyTensor {
+    crate::exit::protect_thread();
     PyTensor(Handle::new(tensor))
 }
 
@@ -32,11 +34,12 @@ impl PyHook {
         if !hook.is_callable() {
             raise!(DType, "register_hook: {hook:?} is not callable");
         }
-        let hook = hook.unbind();
+        let (hook, weak) = Held::new(hook.unbind());
+        tensor.note_held(weak);
         Ok(Self(tensor.add_hook(move |grad| {
             call_back(|py| {
                 let argument = Py::new(py, same(grad.clone()))?;
-                let replacement = hook.call1(py, (&argument,))?.extract::<Option<TensorArg>>(py)?;
+                let replacement = hook.0.call1(py, (&argument,))?.extract::<Option<TensorArg>>(py)?;
                 // A hook that changes its argument in place means that, too.
                 Ok(Some(replacement.map_or_else(|| argument.get().0.get(), |replacement| replacement.0)))
             })
@@ -133,7 +136,7 @@ fn gradients(
 fn record(inputs: Vec<TensorArg>, outputs: Vec<TensorArg>, kept: Vec<usize>, backward: Py<PyAny>) -> Vec<PyTensor> {
     let mut outputs = tensors(outputs);
     let kept: Vec<_> = kept.into_iter().filter_map(|output| Some((output, outputs.get(output)?.detach()))).collect();
-    let count = outputs.len();
+    let (count, (backward, weak)) = (outputs.len(), Held::new(backward));
     autograd::record_custom(
         &inputs.iter().map(|input| &input.0).collect::<Vec<_>>(),
         &mut outputs,
@@ -142,16 +145,19 @@ fn record(inputs: Vec<TensorArg>, outputs: Vec<TensorArg>, kept: Vec<usize>, bac
                 let grads: Vec<_> =
                     (0..count).map(|output| pull.grads.get(output).cloned().flatten().map(same)).collect();
                 let kept: Vec<_> = kept.iter().map(|(output, value)| same(pull.result(*output, value))).collect();
-                let results: Vec<Option<TensorArg>> = backward.call1(py, (grads, pull.needs, kept))?.extract(py)?;
+                let results: Vec<Option<TensorArg>> = backward.0.call1(py, (grads, pull.needs, kept))?.extract(py)?;
                 Ok(results.into_iter().map(|grad| grad.map(|grad| grad.0)).collect())
             })
         },
     );
+    held::note(&outputs, weak);
     outputs.into_iter().map(same).collect()
 }
 
 #[pyfunction]
 fn checkpoint(run: Py<PyAny>) -> Result<Vec<PyTensor>> {
-    let outputs = autograd::checkpoint(move || call_back(|py| Ok(tensors(run.call0(py)?.extract(py)?))))?;
+    let (run, weak) = Held::new(run);
+    let outputs = autograd::checkpoint(move || call_back(|py| Ok(tensors(run.0.call0(py)?.extract(py)?))))?;
+    held::note(&outputs, weak);
     Ok(outputs.into_iter().map(same).collect())
 }

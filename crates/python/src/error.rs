@@ -56,5 +56,8 @@ pub(crate) use raise;
 
 /// Runs Python code on behalf of the engine.
 pub fn call_back<T>(code: impl FnOnce(Python<'_>) -> Result<T>) -> pelton_ir::Result<T> {
-    Python::attach(code).map_err(|raised| raised.0)
+    crate::exit::protect_thread();
+    let _own_lines = pelton_runtime::site::leave();
+    let outcome = Python::try_attach(code).ok_or_else(|| pelton_ir::error!(Runtime, "Python is exiting"))?;
+    outcome.map_err(|raised| raised.0)
 }

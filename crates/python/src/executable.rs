@@ -1,11 +1,10 @@
 //! Calling an executable, and being called back by it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use pelton_device::{Array, Host, Token, Value};
 use pelton_ir::{Error, Symbol, TensorType, ensure};
-use pelton_runtime::fork;
+use pelton_runtime::profile::{self, Category, Details};
 use pelton_tensor::executable::{Call, Executable, Mismatch};
 use pelton_tensor::placement::Report;
 use pelton_tensor::{Handle, anywhere};
@@ -17,13 +16,13 @@ use crate::autograd::same;
 use crate::device::PyDevice;
 use crate::dtype::PyDType;
 use crate::error::{Raised, Result, call_back};
+use crate::held::{self, Held};
 use crate::tensor::PyTensor;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<PyExecutable>()?;
     module.add_class::<PyToken>()?;
     module.add_class::<PyMismatch>()?;
-    crate::add_functions!(module: finish_callbacks);
     Ok(())
 }
 
@@ -61,24 +60,11 @@ impl PyMismatch {
     }
 }
 
-static IS_EXITING: AtomicBool = AtomicBool::new(false);
-
-/// Lets the queued callbacks run, and refuses later ones: no thread of ours may enter an interpreter that is ending.
-#[pyfunction]
-fn finish_callbacks() -> Result<()> {
-    let drained = fork::close_gate();
-    IS_EXITING.store(true, SeqCst);
-    fork::open_gate();
-    Ok(drained.map_err(Error::from)?)
-}
-
-/// A Python function of a callback's number, its arguments, and the shapes and dtypes of its results.
-pub struct PyHost(pub Py<PyAny>);
-
-impl Host for PyHost {
+/// The object is a function of a callback's number, its arguments, and the shapes and dtypes of its results.
+impl Host for Held {
     fn call(&self, function: usize, arguments: Vec<Value>, results: &[TensorType]) -> pelton_ir::Result<Vec<Value>> {
-        ensure!(!IS_EXITING.load(SeqCst), Runtime, "a host callback cannot run while Python is exiting");
-        let device = anywhere()?;
+        ensure!(!crate::exit::is_exiting(), Runtime, "a host callback cannot run while Python is exiting");
+        let (device, _span) = (anywhere()?, profile::span(Category::Callback, || Details::named("host_callback")));
         let tensor = |Value { ty, buffer }| same(Array::ready(ty, device.clone(), buffer).into());
         let answers = call_back(|py| {
             let describe = |ty: &TensorType| {
@@ -135,14 +121,21 @@ impl PyExecutable {
         let handles = handles(&tensors);
         let mut call = plain_call(&handles, integers, follows_tape);
         call.device = device.map(|device| &device.0);
-        if let Some(host) = host {
-            call.host = Arc::new(PyHost(host));
+        let mut kept = Vec::new();
+        if let Some((host, weak)) = host.map(Held::new) {
+            call.host = host;
+            // A relay for collectives would hide that a queued run shares it.
+            kept.extend((!self.0.has_collectives()).then_some(weak));
         }
-        if let Some(rerun) = rerun {
-            call.rerun = Some(Box::new(move || call_back(|py| Ok(self::tensors(rerun.call0(py)?.extract(py)?)))));
+        if let Some((rerun, weak)) = rerun.map(Held::new) {
+            call.rerun = Some(Box::new(move || call_back(|py| Ok(self::tensors(rerun.0.call0(py)?.extract(py)?)))));
+            kept.push(weak);
         }
         Ok(match self.0.call(call)? {
-            Ok((results, token)) => Outcome::Started((results.into_iter().map(same).collect(), PyToken(token))),
+            Ok((results, token)) => {
+                kept.into_iter().for_each(|weak| held::note(&results, weak));
+                Outcome::Started((results.into_iter().map(same).collect(), PyToken(token)))
+            }
             Err(mismatch) => Outcome::Refused(PyMismatch(mismatch)),
         })
     }

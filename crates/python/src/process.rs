@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pelton_ir::{CallSite, Error};
+use pelton_device::{BoundProgram, Buffer, Host, Run, Value};
+use pelton_ir::{DType, Error, Site, TensorType};
 use pelton_runtime::sync::Interrupt;
-use pelton_runtime::{fork, memory, pool};
+use pelton_runtime::{fork, memory, pool, profile, site};
 use pelton_tensor::random;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -13,31 +14,39 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyString;
 
 use crate::arguments::Int;
+use crate::autograd::same;
 use crate::device::PyDevice;
 use crate::error::{Raised, Result, raise};
+use crate::tensor::PyTensor;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     pelton_runtime::sync::set_wait_hook(wait_without_gil);
-    pelton_device::set_call_site_hook(|| Python::attach(|py| call_site(py).ok()));
+    site::set_hook(|| Python::try_attach(|py| call_site(py).ok()?)?);
+    module.add("PanicException", module.py().get_type::<pyo3::panic::PanicException>())?;
     pelton_tensor::anywhere().map_err(Raised)?;
     crate::add_functions!(module:
         sync, set_blocking, set_num_threads, get_num_threads, instruction_set, instruction_sets,
-        memory_stats, reset_peak_memory, empty_cache, before_fork, after_fork_in_parent, after_fork_in_child,
+        memory_stats, largest_buffers, is_blocking, panic, reset_peak_memory, empty_cache, before_fork, after_fork_in_parent, after_fork_in_child,
     );
     Ok(())
 }
 
 fn wait_without_gil(step: &(dyn Fn() -> bool + Sync)) -> Result<(), Interrupt> {
-    Python::attach(|py| {
+    crate::exit::protect_thread();
+    let outcome = Python::try_attach(|py| {
         while !py.detach(step) {
             py.check_signals().map_err(|error| Arc::new(error) as Interrupt)?;
         }
         Ok(())
+    });
+    outcome.unwrap_or_else(|| {
+        while !step() {}
+        Ok(())
     })
 }
 
-/// The innermost frame outside the package.
-fn call_site(py: Python<'_>) -> PyResult<CallSite> {
+/// The innermost frame outside the package. A thread that the package has started may have none.
+fn call_site(py: Python<'_>) -> PyResult<Option<Site>> {
     static GET_FRAME: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     static PACKAGE: PyOnceLock<String> = PyOnceLock::new();
     let package = PACKAGE.get_or_try_init(py, || {
@@ -50,16 +59,55 @@ fn call_site(py: Python<'_>) -> PyResult<CallSite> {
             frame.getattr(intern!(py, "f_code"))?.getattr(intern!(py, "co_filename"))?.cast_into::<PyString>()?;
         let file = file.to_string_lossy();
         if !file.starts_with(package) {
-            return Ok(CallSite { file: file.into(), line: frame.getattr(intern!(py, "f_lineno"))?.extract()? });
+            let line: u32 = frame.getattr(intern!(py, "f_lineno"))?.extract()?;
+            let is_start = std::path::Path::new(&*file).ends_with("threading.py");
+            return Ok((!is_start).then(|| format!("{file}:{line}").into()));
         }
         frame = frame.getattr(intern!(py, "f_back"))?;
     }
 }
 
 #[pyfunction]
-fn sync(device: Option<&PyDevice>) -> Result<()> {
+fn sync(device: Option<&PyDevice>, ends_step: bool) -> Result<()> {
     let devices = device.map_or_else(pelton_device::devices, |device| vec![device.0.clone()]);
-    Ok(devices.iter().try_for_each(|device| device.sync())?)
+    let outcome = devices.iter().try_for_each(|device| device.sync());
+    if ends_step {
+        profile::end_step();
+    }
+    Ok(outcome?)
+}
+
+#[pyfunction]
+fn is_blocking() -> bool {
+    pelton_device::is_blocking()
+}
+
+#[pyfunction]
+fn largest_buffers(count: usize) -> Vec<(usize, Option<String>)> {
+    memory::largest(count).into_iter().map(|(bytes, site)| (bytes, site.as_deref().map(String::from))).collect()
+}
+
+/// For the tests: it panics in this call, or else in a task of the pool, within a program on the stream.
+#[pyfunction]
+fn panic(place: &str) -> Result<PyTensor> {
+    struct Panicking;
+
+    impl BoundProgram for Panicking {
+        fn nanoseconds(&self) -> usize {
+            usize::MAX
+        }
+
+        fn run(&self, _: &mut [Arc<dyn Buffer>], _: &dyn Host) -> pelton_ir::Result<Vec<Value>> {
+            pool::for_each(8, |task| assert!(task < 7, "a panic was asked for"));
+            Ok(Vec::new())
+        }
+    }
+
+    assert!(place != "call", "a panic was asked for");
+    let (device, results) = (pelton_tensor::host()?, &[Some(TensorType::scalar(DType::F32))]);
+    let (program, host, places) = (Arc::new(Panicking), Arc::new(()), std::slice::from_ref(device));
+    let run = Run { device, program, host, operands: Vec::new(), results, places, fallbacks: vec![None] };
+    Ok(same(run.start(device.stream().ticket()?, |_| {})?.0.remove(0).into()))
 }
 
 #[pyfunction]

@@ -6,7 +6,7 @@ use pelton_tensor::{Handle, Operand, Tensor};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
-use pyo3::{IntoPyObjectExt, intern};
+use pyo3::{IntoPyObjectExt, PyTraverseError, PyVisit, intern};
 use smallvec::SmallVec;
 
 use crate::arguments::{self, Flag, Int, Object, TensorArg, key, operand, try_operand};
@@ -23,6 +23,7 @@ pub struct PyTensor(pub Handle);
 /// The result of an operation, for Python.
 #[inline]
 pub fn wrap(result: pelton_ir::Result<Tensor>) -> Result<PyTensor> {
+    crate::exit::protect_thread();
     Ok(PyTensor(Handle::new(result?.distinct()?)))
 }
 
@@ -77,6 +78,10 @@ impl PyTensor {
     #[classattr]
     fn __array_priority__() -> i64 {
         1000
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        crate::held::traverse(&self.0, &visit)
     }
 
     #[new]

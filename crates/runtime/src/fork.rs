@@ -1,10 +1,16 @@
-//! Surviving `fork`: a gate that lets queued work finish first, and state that a child makes anew.
+//! Surviving `fork` and exit: a gate that lets queued work finish first, and state that a child makes anew.
 
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 use std::sync::{Condvar, Mutex};
+use std::time::{Duration, Instant};
 
-use crate::sync::{Interrupt, lock, wait_until};
+use crate::caller::{self, Caller};
+use crate::sync::{Interrupt, POLL_INTERVAL, lock, wait_checking, wait_until};
+
+/// Work in the host's own code may be waiting for the thread that closes the gate, so it is given only so long.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
@@ -16,13 +22,20 @@ pub fn generation() -> u32 {
 
 #[cfg(unix)]
 fn count_forks() {
+    extern "C" fn before() {
+        crate::memory::hold_lock(true);
+    }
+    extern "C" fn in_parent() {
+        crate::memory::hold_lock(false);
+    }
     extern "C" fn in_child() {
         GENERATION.fetch_add(1, Ordering::Relaxed);
+        crate::memory::hold_lock(false);
     }
     static REGISTERED: std::sync::Once = std::sync::Once::new();
-    // SAFETY: the handler only changes an atomic, which is allowed in a child of a threaded process.
+    // SAFETY: the child's handler only changes atomics, which is allowed in a child of a threaded process.
     REGISTERED.call_once(|| unsafe {
-        libc::pthread_atfork(None, None, Some(in_child));
+        libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child));
     });
 }
 
@@ -92,6 +105,10 @@ struct Gate {
 struct GateState {
     forks_waiting: usize,
     passes: usize,
+    /// How many passes have been given back.
+    progress: u64,
+    /// For whom each thread works that is [`away`].
+    away: Vec<Caller>,
 }
 
 static GATE: ProcessLocal<Gate> = ProcessLocal::new();
@@ -125,18 +142,64 @@ impl Drop for Pass {
     fn drop(&mut self) {
         let mut state = lock(&self.0.state);
         state.passes -= 1;
+        state.progress += 1;
         if state.passes == 0 && state.forks_waiting > 0 {
             self.0.changed.notify_all();
         }
     }
 }
 
-/// Stops new work and waits for the rest. The parent calls [`open_gate`] after the fork, even if this fails; the
-/// child has an open gate of its own.
+thread_local!(static IS_AWAY: Cell<bool> = const { Cell::new(false) });
+
+/// Runs the part of some work that depends on the host's code or on other processes, and so may never end.
+pub fn away<R>(work: impl FnOnce() -> R) -> R {
+    struct Return(&'static Gate, Caller, bool);
+
+    impl Drop for Return {
+        fn drop(&mut self) {
+            IS_AWAY.set(self.2);
+            let away = &mut lock(&self.0.state).away;
+            away.iter().position(|caller| caller.is(&self.1)).map(|at| away.swap_remove(at));
+        }
+    }
+
+    let (gate, caller) = (GATE.get(), Caller::current());
+    lock(&gate.state).away.push(caller.clone());
+    let _return = Return(gate, caller, IS_AWAY.replace(true));
+    work()
+}
+
+/// Stops new work, and waits for the rest unless that is stuck. The parent calls [`open_gate`] after the fork, even if
+/// this fails; the child has an open gate of its own.
 pub fn close_gate() -> Result<(), Interrupt> {
+    lock(&GATE.get().state).forks_waiting += 1;
+    drain(|state| !state.away.is_empty()).map(drop)
+}
+
+/// The same for the end of the process, which waits for all work but that of the threads that are still running. Tells
+/// whether no work is left.
+pub fn close_gate_to_exit() -> Result<bool, Interrupt> {
+    lock(&GATE.get().state).forks_waiting += 1;
+    let deadline = Instant::now() + PATIENCE;
+    let is_over = |state: &mut GateState| state.passes == 0 || Instant::now() > deadline;
+    wait_checking(&GATE.get().state, &GATE.get().changed, POLL_INTERVAL, is_over)?;
+    caller::dismiss_others();
+    drain(|state| state.away.iter().any(Caller::is_dismissed))
+}
+
+fn drain(may_be_stuck: fn(&GateState) -> bool) -> Result<bool, Interrupt> {
     let gate = GATE.get();
-    lock(&gate.state).forks_waiting += 1;
-    wait_until(&gate.state, &gate.changed, |state| state.passes == 0)
+    // The work that this thread is in the middle of will not end.
+    let patience = if IS_AWAY.get() { Duration::ZERO } else { PATIENCE };
+    let latest = Mutex::new((lock(&gate.state).progress, Instant::now()));
+    wait_checking(&gate.state, &gate.changed, POLL_INTERVAL, |state| {
+        let mut latest = lock(&latest);
+        if latest.0 != state.progress || !may_be_stuck(state) {
+            *latest = (state.progress, Instant::now());
+        }
+        state.passes == 0 || (may_be_stuck(state) && latest.1.elapsed() >= patience)
+    })?;
+    Ok(lock(&gate.state).passes == 0)
 }
 
 pub fn open_gate() {

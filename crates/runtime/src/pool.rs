@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::{Condvar, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
@@ -23,7 +23,9 @@ pub const MOST_THREADS: usize = 1024;
 /// Longer than the usual gap between two operations, and much shorter than a time slice.
 const SPIN_BEFORE_PARKING: Duration = Duration::from_micros(400);
 
+/// Zero for the default, which each process finds anew, since a child may pin itself.
 static THREADS: AtomicUsize = AtomicUsize::new(0);
+static DEFAULT_THREADS: ProcessLocal<OnceLock<usize>> = ProcessLocal::new();
 static POOL: ProcessLocal<Pool> = ProcessLocal::new();
 
 thread_local! {
@@ -33,11 +35,12 @@ thread_local! {
 
 /// The threads that work on one job, the caller included: by default the least of affinity and the cgroup's quota.
 pub fn threads() -> usize {
-    if THREADS.load(Relaxed) == 0 {
-        let available = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
-        let _ = THREADS.compare_exchange(0, available, Relaxed, Relaxed);
+    let available = || std::thread::available_parallelism().map_or(1, usize::from);
+    match THREADS.load(Relaxed) {
+        0 => *DEFAULT_THREADS.get().get_or_init(available),
+        chosen => chosen,
     }
-    THREADS.load(Relaxed).min(LIMIT.get())
+    .min(LIMIT.get())
 }
 
 /// Runs `work`, whose jobs get at most so many threads.

@@ -5,13 +5,16 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
+use crate::caller::{is_serving, note_interruption};
+use crate::profile::{self, Category, Details};
+
 /// Why the host ended a wait early: its own exception, to be handed back unchanged.
 pub type Interrupt = Arc<dyn std::error::Error + Send + Sync>;
 
 /// Calls its argument, which blocks for a short while, until that returns true or the host wants to stop.
 pub type WaitHook = fn(&(dyn Fn() -> bool + Sync)) -> Result<(), Interrupt>;
 
-const POLL_INTERVAL: Duration = Duration::from_millis(25);
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
 static WAIT_HOOK: OnceLock<WaitHook> = OnceLock::new();
 
@@ -33,15 +36,28 @@ pub fn wait_until<T: Send>(
     changed: &Condvar,
     done: impl Fn(&mut T) -> bool + Sync,
 ) -> Result<(), Interrupt> {
+    // No signal comes to a thread that works for another, so it can sleep soundly.
+    let interval = if IS_WORKER.get() || is_serving() { Duration::from_secs(3600) } else { POLL_INTERVAL };
+    wait_checking(mutex, changed, interval, done)
+}
+
+/// The same, and `done` is also asked after each `interval`.
+pub(crate) fn wait_checking<T: Send>(
+    mutex: &Mutex<T>,
+    changed: &Condvar,
+    interval: Duration,
+    done: impl Fn(&mut T) -> bool + Sync,
+) -> Result<(), Interrupt> {
     if done(&mut lock(mutex)) {
         return Ok(());
     }
+    let _span = profile::span(Category::Wait, || Details::named("wait"));
     let step = || {
-        let waited = changed.wait_timeout_while(lock(mutex), POLL_INTERVAL, |value| !done(value));
+        let waited = changed.wait_timeout_while(lock(mutex), interval, |value| !done(value));
         !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
     };
     match WAIT_HOOK.get().filter(|_| !IS_WORKER.get()) {
-        Some(hook) => hook(&step),
+        Some(hook) => hook(&step).inspect_err(|_| note_interruption()),
         None => {
             while !step() {}
             Ok(())
@@ -69,7 +85,7 @@ pub fn poll() -> Result<(), Interrupt> {
         return Ok(());
     };
     let has_paused = AtomicBool::new(false);
-    let outcome = hook(&|| has_paused.swap(true, Relaxed));
+    let outcome = hook(&|| has_paused.swap(true, Relaxed)).inspect_err(|_| note_interruption());
     LAST.set(Instant::now());
     outcome
 }

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use pelton_device::{Array, DeviceHandle, Launch};
 use pelton_ir::{Few, Graph, NodeKind, Op, Outputs, Result, TensorType, bail, map_outputs};
+use pelton_runtime::profile::{self, Category, Details};
 use smallvec::SmallVec;
 
 use crate::placement::{device_of, program_for};
-use crate::{Tensor, autograd, lane, mode, recognize, trace};
+use crate::{Tensor, autograd, lane, mode, observe, recognize, trace};
 
 /// Applies a primitive to operands that suit it exactly.
 pub(crate) fn apply(op: &Op, inputs: &[&Tensor]) -> Result<Outputs<Tensor>> {
@@ -15,7 +16,7 @@ pub(crate) fn apply(op: &Op, inputs: &[&Tensor]) -> Result<Outputs<Tensor>> {
         Ok(device) => device,
         Err(mixed) => return apply(op, &lane::brought(inputs, mixed)?.iter().collect::<Vec<_>>()),
     };
-    let is_recorded = is_recorded(inputs);
+    let (is_recorded, _span) = (is_recorded(inputs), span(op));
     if is_recorded
         && let Op::Composite(composite) = op
         && !autograd::has_rule(*composite, inputs)
@@ -35,7 +36,9 @@ pub(crate) fn apply(op: &Op, inputs: &[&Tensor]) -> Result<Outputs<Tensor>> {
 /// The first result of [`apply`].
 #[inline]
 pub(crate) fn apply_one(op: &Op, inputs: &[&Tensor]) -> Result<Tensor> {
-    let Some(device) = plain_device(op, inputs) else { return Ok(apply(op, inputs)?.swap_remove(0)) };
+    let Some(device) = plain_device(op, inputs).filter(|_| !profile::is_on()) else {
+        return Ok(apply(op, inputs)?.swap_remove(0));
+    };
     match run_short(device, op, inputs)? {
         Some(array) => Ok(array.into()),
         None => Ok(prepare(device, op, inputs)?.start()?.swap_remove(0).into()),
@@ -45,7 +48,14 @@ pub(crate) fn apply_one(op: &Op, inputs: &[&Tensor]) -> Result<Tensor> {
 /// The device of an operation that needs nothing but running.
 #[inline]
 fn plain_device<'a>(op: &Op, inputs: &[&'a Tensor]) -> Option<&'a DeviceHandle> {
-    if is_recorded(inputs) || trace::is_active() { None } else { device_for(op, inputs).ok() }
+    if is_recorded(inputs) || trace::is_active() || observe::is_on() { None } else { device_for(op, inputs).ok() }
+}
+
+/// A trace is timed as a whole.
+#[inline]
+pub(crate) fn span(op: &Op) -> Option<profile::Timer> {
+    (profile::is_on() && !trace::is_active())
+        .then(|| profile::span(Category::Dispatch, || Details::named(op.name())))?
 }
 
 /// What only waits for its later operands does not mind where they are.
@@ -63,6 +73,10 @@ pub(crate) fn is_recorded(inputs: &[&Tensor]) -> bool {
 fn evaluate(device: &DeviceHandle, op: &Op, inputs: &[&Tensor]) -> Result<Outputs<Tensor>> {
     if trace::is_active() && !trace::folds(op, inputs) {
         return trace::push(NodeKind::Op(op.clone()), inputs, device);
+    }
+    if observe::is_on() {
+        let outcome = prepare(device, op, inputs)?.start().map(|results| map_outputs(results, Tensor::from));
+        return observe::operation(op, inputs, &outcome).and(outcome);
     }
     Ok(match run_short(device, op, inputs)? {
         Some(array) => Outputs::from_buf([array.into()]),
@@ -104,12 +118,12 @@ fn types_of<'a>(inputs: &[&'a Tensor]) -> SmallVec<[&'a TensorType; 4]> {
     inputs.iter().map(|input| input.ty()).collect()
 }
 
-/// Applies a decomposition's nodes one by one, so that each is recorded.
-fn replay(graph: &Graph, inputs: &[&Tensor]) -> Result<Outputs<Tensor>> {
+/// Applies a graph's nodes one by one, so that each is recorded.
+pub(crate) fn replay(graph: &Graph, inputs: &[&Tensor]) -> Result<Outputs<Tensor>> {
     let mut values: Vec<Option<Tensor>> = vec![None; graph.value_count()];
     graph.inputs().iter().zip(inputs).for_each(|(value, &input)| values[value.index()] = Some(input.clone()));
     for node in graph.nodes() {
-        let NodeKind::Op(op) = &node.kind else { bail!(Unsupported, "a decomposition holds {}", node.kind.name()) };
+        let NodeKind::Op(op) = &node.kind else { bail!(Unsupported, "{} cannot be replayed", node.kind.name()) };
         let results = apply(op, &node.inputs.iter().flat_map(|value| &values[value.index()]).collect::<Vec<_>>())?;
         node.outputs.iter().zip(results).for_each(|(value, result)| values[value.index()] = Some(result));
     }
@@ -119,6 +133,7 @@ fn replay(graph: &Graph, inputs: &[&Tensor]) -> Result<Outputs<Tensor>> {
 impl Tensor {
     /// The result of an operation without operands.
     pub fn made_on(device: &DeviceHandle, op: &Op) -> Result<Self> {
+        let _span = span(op);
         let mut made = evaluate(device, op, &[])?.swap_remove(0);
         if trace::is_active() {
             recognize::observe(op, &[], &mut made);
@@ -135,7 +150,7 @@ impl Tensor {
     pub(crate) fn absorb(self, op: &Op, others: &[&Self]) -> Result<Self> {
         let inputs: SmallVec<[_; 4]> = [&self].into_iter().chain(others.iter().copied()).collect();
         let Some(device) = plain_device(op, &inputs).cloned() else { return apply_one(op, &inputs) };
-        let launch = prepare(&device, op, &inputs)?;
+        let (_span, launch) = (span(op), prepare(&device, op, &inputs)?);
         drop(inputs);
         drop(self);
         Ok(launch.start()?.swap_remove(0).into())

@@ -1,17 +1,18 @@
 //! The only thing that changes: a handle, which in-place operations point at a new value.
 
+use std::any::Any;
 use std::borrow::Cow;
 use std::sync::Arc;
 
 use pelton_ir::{BinaryOp, Combine, Op, Result, Window, ensure};
 use smallvec::SmallVec;
 
-use crate::autograd::Edge;
+use crate::autograd::{self, Edge};
 use crate::ops::{Assignment, Index, Operand, assignment, binary, promoted_in_place};
 use crate::placement::mixed;
 use crate::slot::{Branch, Slot};
 use crate::tensor::Data;
-use crate::{Tensor, dispatch, host, lane, mode, placement, trace, watch};
+use crate::{Tensor, dispatch, host, lane, mode, observe, placement, trace, watch};
 
 /// Clones point to one slot, and see each other's changes.
 #[derive(Clone)]
@@ -92,6 +93,14 @@ impl Handle {
 
     pub fn is_view(&self) -> bool {
         self.target().is_view()
+    }
+
+    /// Shows the host's objects on the tape that nothing but this handle keeps alive, for the host's collector.
+    pub fn visit_owned<E>(&self, visit: &mut dyn FnMut(&dyn Any) -> Result<(), E>) -> Result<(), E> {
+        let Some(contents) = self.slot.try_contents().filter(|_| Arc::strong_count(&self.slot) == 1) else {
+            return Ok(());
+        };
+        autograd::visit_owned(contents.value.edge.iter().chain(&contents.leaf), visit)
     }
 }
 
@@ -289,14 +298,15 @@ impl Handle {
             return Err(mixed(&device, common).within(op.name()));
         }
         let is_recorded = !handles[0].untracked && dispatch::is_recorded(&inputs);
-        if is_recorded || trace::is_active() || handles.iter().any(|handle| watch::is_replayed(handle.target())) {
+        let is_replayed = || handles.iter().any(|handle| watch::is_replayed(handle.target()));
+        if is_recorded || trace::is_active() || observe::is_on() || is_replayed() {
             drop(ticket);
             for (handle, result) in handles.iter().zip(dispatch::apply(op, &inputs)?) {
                 handle.store(if is_recorded { result } else { Tensor { edge: handle.tracked().edge, ..result } });
             }
             return Ok(());
         }
-        let launch = dispatch::prepare(&device, op, &inputs)?;
+        let (_span, launch) = (dispatch::span(op), dispatch::prepare(&device, op, &inputs)?);
         drop(inputs);
         drop(values);
         launch.start_update(ticket, if is_state { handles.len() } else { 0 }, |results| {

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use pelton_device::{Array, Value};
+use pelton_device::{Array, Value, transfer};
 use pelton_ir::{DType, Result, Shape, TensorType, ensure};
 use pelton_runtime::file::MappedFile;
+use pelton_runtime::memory::SMALLEST_LISTED;
+use pelton_runtime::site;
 
 use crate::{Tensor, anywhere, host, trace};
 
@@ -28,7 +30,8 @@ impl Tensor {
     /// Copies row-major elements in the machine's byte order. A bool is a byte that holds 0 or 1.
     pub fn from_bytes(ty: TensorType, bytes: &[u8]) -> Result<Self> {
         ty.check_bytes(bytes)?;
-        let device = anywhere()?;
+        let (device, _span) = (anywhere()?, (ty.rank() > 0).then(|| transfer::span("from the host", &ty)));
+        let _site = (bytes.len() >= SMALLEST_LISTED).then(site::current).flatten().map(site::enter);
         let buffer = device.upload(&ty, bytes)?;
         Ok(Array::ready(ty, device.clone(), buffer).into())
     }
@@ -62,7 +65,9 @@ impl Tensor {
     /// The inverse of [`Tensor::from_bytes`]. It waits.
     pub fn read_into(&self, bytes: &mut [u8]) -> Result<()> {
         self.ty().check_bytes(bytes)?;
-        host()?.download(&**self.on_host()?.array()?.wait()?, bytes)
+        let here = self.on_host()?;
+        let (buffer, _span) = (here.array()?.wait()?, transfer::span("to the host", self.ty()));
+        host()?.download(&**buffer, bytes)
     }
 
     /// The elements in row-major order, converted to `T`. It waits.

@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use pelton_device::{DeviceHandle, as_own_stream};
 use pelton_ir::{DType, Distribution, Error, Result, Size, Span, TensorType};
+use pelton_runtime::caller::Caller;
 
 use crate::collective::Communicator;
 use crate::mode::{self, Mode};
 use crate::placement::{self, Fallback};
-use crate::{Tensor, anywhere, dispatch, random, watch};
+use crate::{Tensor, anywhere, dispatch, random, trace, watch};
 
 /// So many copies from other devices are kept for their next use.
 const MOST_COPIES: usize = 64;
@@ -18,6 +19,7 @@ const MOST_COPIES: usize = 64;
 /// What a thread takes over from its caller, and what sets it apart. It is its own stream.
 #[derive(Clone)]
 pub struct Lane {
+    caller: Caller,
     mode: Mode,
     fallback: Option<Arc<Fallback>>,
     random: Option<Tensor>,
@@ -27,6 +29,8 @@ pub struct Lane {
     pub communicator: Option<Arc<dyn Communicator>>,
     /// Whether its changes to older tensors are forgotten at its end.
     pub is_isolated: bool,
+    /// Its number, if it is a pipeline's.
+    pub stage: Option<usize>,
 }
 
 struct Running {
@@ -42,7 +46,16 @@ impl Lane {
     pub fn like_this_thread() -> Self {
         let (mode, fallback) =
             (Mode { grad: mode::is_grad_enabled(), autocast: mode::autocast() }, placement::fallback());
-        Self { mode, fallback, random: None, device: None, communicator: None, is_isolated: false }
+        Self {
+            caller: Caller::current(),
+            mode,
+            fallback,
+            random: None,
+            device: None,
+            communicator: None,
+            is_isolated: false,
+            stage: None,
+        }
     }
 
     /// Such lanes, each with a random stream that follows from this thread's, whatever order they draw in.
@@ -67,15 +80,29 @@ impl Lane {
         let (readings, is_isolated) =
             (self.random.iter().map(|state| (stream.clone(), state.clone())).collect(), self.is_isolated);
         let (_mode, fallback) = (self.mode.enter(), placement::set_fallback(self.fallback.clone()));
+        let caller = self.caller.clone();
         let _end = End(RUNNING.replace(Some(Running { lane: self, copies: VecDeque::new() })), fallback);
-        as_own_stream(
-            || if is_isolated { watch::replay(readings, work).0 } else { watch::with_private(readings, work) },
-        )
+        let watched =
+            || if is_isolated { watch::replay(readings, work).0 } else { watch::with_private(readings, work) };
+        caller.serve(|| as_own_stream(watched))
     }
 }
 
 pub(crate) fn device() -> Option<DeviceHandle> {
     RUNNING.with_borrow(|running| running.as_ref()?.lane.device.clone())
+}
+
+pub fn stage() -> Option<usize> {
+    RUNNING.with_borrow(|running| running.as_ref()?.lane.stage)
+}
+
+pub(crate) fn is_isolated() -> bool {
+    RUNNING.with_borrow(|running| running.as_ref().is_some_and(|running| running.lane.is_isolated))
+}
+
+/// Whether a trace or a checkpoint must see all that is done, so that lanes cannot have threads of their own.
+pub fn must_stay_here() -> bool {
+    trace::is_active() || watch::is_watched()
 }
 
 pub(crate) fn has_device() -> bool {

@@ -19,6 +19,7 @@ pub mod control;
 pub mod executable;
 pub mod lane;
 pub mod mode;
+pub mod observe;
 pub mod ops;
 pub mod placement;
 pub mod random;

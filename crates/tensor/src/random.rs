@@ -65,8 +65,11 @@ pub fn count_fork() {
 
 /// Gives a child a stream of its own, which follows from the parent's and from how many children came before.
 pub fn branch_in_child() -> Result<()> {
-    let words = state()?.to_vec::<u64>()?.into_iter().chain([FORKS.load(Relaxed)]);
-    seed(words.fold(0, |key, word| split_mix(key ^ word)))
+    crate::trace::outside(|| {
+        // Work that the fork could not wait for may have left no state.
+        let words = state()?.to_vec::<u64>().unwrap_or_else(|_| vec![std::process::id().into()]);
+        seed(words.into_iter().chain([FORKS.load(Relaxed)]).fold(0, |key, word| split_mix(key ^ word)))
+    })
 }
 
 /// One step of SplitMix64.

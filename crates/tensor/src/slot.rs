@@ -64,6 +64,10 @@ impl Slot {
         lock(&self.contents)
     }
 
+    pub fn try_contents(&self) -> Option<MutexGuard<'_, Contents>> {
+        self.contents.try_lock().ok()
+    }
+
     /// One that was made a leaf is a variable of its own, which an optimizer may change.
     pub fn is_view(&self) -> bool {
         self.bases.first_living().is_some() && self.contents().leaf.is_none()

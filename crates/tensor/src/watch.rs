@@ -8,10 +8,14 @@ use std::sync::{Arc, Weak};
 use crate::Tensor;
 use crate::slot::Slot;
 
-/// Advances when a watch begins, which tells a function's own slots from those that were there before.
-static CLOCK: AtomicU64 = AtomicU64::new(0);
+/// The higher bits of a time tell whose clock it is from.
+const TICK_BITS: u32 = 36;
+
+static NEXT_CLOCK: AtomicU64 = AtomicU64::new(1);
 
 thread_local! {
+    /// Advances when a watch begins, which tells a function's own slots from those that were there before.
+    static CLOCK: Cell<u64> = const { Cell::new(0) };
     static IS_TIMELESS: Cell<bool> = const { Cell::new(false) };
     static DEPTH: Cell<usize> = const { Cell::new(0) };
     static WATCHES: RefCell<Vec<Watch>> = const { RefCell::new(Vec::new()) };
@@ -37,7 +41,7 @@ enum Scope {
 
 impl Watch {
     fn sees(&self, slot: &Arc<Slot>) -> bool {
-        slot.born < self.began && (self.scope != Scope::Private || self.positions.contains_key(&Arc::as_ptr(slot)))
+        slot.predates(self.began) && (self.scope != Scope::Private || self.positions.contains_key(&Arc::as_ptr(slot)))
     }
 
     fn takes(&self, slot: &Arc<Slot>) -> bool {
@@ -54,12 +58,26 @@ impl Watch {
 
 #[inline]
 pub(crate) fn now() -> u64 {
-    if IS_TIMELESS.get() { 0 } else { CLOCK.load(Relaxed) }
+    if IS_TIMELESS.get() { 0 } else { CLOCK.get() }
 }
 
 /// A time that is later than the birth of every slot so far.
 pub(crate) fn tick() -> u64 {
-    CLOCK.fetch_add(1, Relaxed) + 1
+    CLOCK.set(1 + if CLOCK.get() == 0 { NEXT_CLOCK.fetch_add(1, Relaxed) << TICK_BITS } else { CLOCK.get() });
+    CLOCK.get()
+}
+
+impl Slot {
+    /// What another thread has made is never a function's own, whenever that was.
+    #[inline]
+    pub fn predates(&self, time: u64) -> bool {
+        self.born < time || self.born >> TICK_BITS != time >> TICK_BITS
+    }
+}
+
+/// Whether this thread's reads are being recorded or replayed, which those of other threads would not be.
+pub fn is_watched() -> bool {
+    DEPTH.get() > 0 && WATCHES.with_borrow(|watches| watches.iter().any(|watch| watch.scope != Scope::Private))
 }
 
 /// While this is set, new slots count as older than any running function. Returns the former setting.

@@ -116,22 +116,31 @@ def multinomial(input: Operand, num_samples: int, replacement: bool = False) -> 
     A row with a negative or non-finite weight, or with too few above zero, raises `ValueError` when the result
     is read.
     """
-    weights, count = cast(as_tensor(input).detach(), float64), integer("multinomial", num_samples)
+    weights, count = as_tensor(input).detach(), integer("multinomial", num_samples)
+    # Other devices may lack float64.
+    is_precise = weights.device.type == "cpu"
+    weights = cast(weights, float64 if is_precise else _core.DTYPES["float32"])
     if weights.ndim not in (1, 2) or weights.shape[-1] == 0:
         raise InvalidValueError(f"multinomial: needs a vector or a matrix of weights, not shape {weights.shape}")
     classes = weights.shape[-1]
     if count < 1 or (count > classes and not replacement):
         raise InvalidValueError(f"multinomial: cannot draw {count} of {classes} classes with {replacement=}")
     rows = weights.reshape(-1, classes)
-    if replacement or count == 1:
+    if not replacement and count > 1:
+        drawn, needed = _race(rows, count), count
+    elif is_precise:
         drawn, needed = _draw_independently(rows, count), 1
     else:
-        # Each class waits an exponential time at its own rate, and the first to finish are the sample.
-        drawn, needed = topk(rows / -log(_core.uniform(rows.shape, float64)), count).indices, count
+        drawn, needed = _race(rows[:, None].expand(-1, count, -1), 1)[..., 0], 1
     is_sound = (_core.reduce("min", rows, 1, True) >= 0) & isfinite(_core.reduce("sum", rows, 1, True))
     is_sound = is_sound & (_core.reduce("sum", rows > 0, 1, True) >= needed)
     problem = f"multinomial: weights must be finite and not negative, and each row needs at least {needed} above zero"
     return _core.require(drawn, is_sound, problem).reshape(*weights.shape[:-1], count)
+
+
+def _race(weights: Tensor, count: int) -> Tensor:
+    """Each class waits an exponential time at its own rate, and the first to finish are the sample."""
+    return topk(weights / -log(_core.uniform(weights.shape, weights.dtype)), count).indices
 
 
 def _draw_independently(weights: Tensor, count: int) -> Tensor:

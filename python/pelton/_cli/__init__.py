@@ -7,13 +7,14 @@ import sys
 from collections.abc import Sequence
 
 import pelton as pt
-from pelton._cli import bench, demo, devices, inspect, run
-from pelton._cli.output import printable
+from pelton._cli import bench, demo, devices, inspect, profile, run
+from pelton._tables import printable
 
 _COMMANDS = {
     "inspect": (inspect, "list an ONNX model's inputs, outputs, inner values and weights"),
     "run": (run, "run an ONNX model once"),
     "bench": (bench, "time an ONNX model"),
+    "profile": (profile, "show where an ONNX model's time goes"),
     "devices": (devices, "list the devices, and the plugins that cannot be loaded"),
     "demo": (demo, "train a small GPT on some text, and let it write"),
 }

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 import pelton as pt
 from pelton import _files
 from pelton._cli import arguments, feed
-from pelton._cli.output import print_json, print_table, printable, shape_text
+from pelton._cli.output import print_json, print_table, shape_text
+from pelton._tables import printable
 from pelton.errors import InvalidValueError
 
 _SHOWN = 6

@@ -185,9 +185,11 @@ class Executable:
 
     def save(self, path: _files.Path) -> None:
         """Writes the program and the present values of its state. An earlier file stays whole if that fails."""
-        if self._alive.program.has_collectives:
-            raise UnsupportedError("save: an executable with collectives cannot be saved; save its model's state_dict")
-        storage.save(self._alive, len(self._leading), _files.as_path(path, "save(path)"))
+        storage.save(storage.describe(self._alive, len(self._leading)), _files.as_path(path, "save(path)"))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As `save` and `load_executable`, but it shares its tensors with a model that is pickled along with it."""
+        return _restore, (storage.describe(self._alive, len(self._leading)), self._home)
 
     def keep_alive(self, obj: object) -> None:
         """Holds `obj` until this executable is gone and its runs have ended."""
@@ -203,6 +205,12 @@ class Executable:
         if self._trace is None:
             return "<Executable, deleted>"
         return f"<Executable({', '.join(self._trace.signature.names)}) {self.fingerprint[:12]}>"
+
+
+def _restore(contents: dict[str, Any], device: Device) -> Executable:
+    """Pickles name this function, so it must stay where it is."""
+    with default_device(device):
+        return Executable(storage.assemble(**contents))
 
 
 class _ArgumentError(InvalidValueError, TypeError):

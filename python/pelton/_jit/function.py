@@ -3,14 +3,17 @@
 import functools
 import warnings
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any, overload
 
-from pelton import _core, _tree
+from pelton import _core, _log, _pickling, _tree
+from pelton._jit import session
 from pelton._jit.arguments import Dynamic, Parameters, flatten_call
 from pelton._jit.executable import Executable
-from pelton._jit.trace import Locks, Started, Trace
+from pelton._jit.locks import Locks
+from pelton._jit.trace import Started, Trace
 from pelton._jit.tracer import trace_call
 from pelton._jit.watcher import Growth
 from pelton.errors import DTypeError, ExecutionError
@@ -18,6 +21,20 @@ from pelton.nn import Module
 
 MOST_CACHED_TRACES = 32
 TRACES_BEFORE_WARNING = 10
+
+
+class _AnotherIsTracing(Exception):
+    pass
+
+
+@contextmanager
+def _without_waiting() -> Iterator[None]:
+    if not (lock := Locks.tracing).acquire(blocking=False):
+        raise _AnotherIsTracing
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 class CompiledFunction:
@@ -51,7 +68,11 @@ class CompiledFunction:
         def start(trace: Trace) -> Started | Exception:
             return trace.start(leaves, True, [])
 
-        trace, started = self._find(leaves, structure, start, listed=True)
+        try:
+            trace, started = self._find(leaves, structure, start, True, may_wait=not session.current.is_in_callback)
+        except _AnotherIsTracing:
+            # That thread may be waiting for this very callback.
+            return self._function(*args, **kwargs)
         return trace.results.assemble(started.results)
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Executable:
@@ -62,20 +83,26 @@ class CompiledFunction:
         return Executable(self._find(leaves, structure, lambda trace: trace.check(leaves), listed=False)[0])
 
     def _find(
-        self, leaves: list[Any], structure: _tree.Structure, use: Callable[[Trace], Any], listed: bool
+        self,
+        leaves: list[Any],
+        structure: _tree.Structure,
+        use: Callable[[Trace], Any],
+        listed: bool,
+        may_wait: bool = True,
     ) -> tuple[Trace, Any]:
         """A trace that `use` accepts by returning no exception, from the cache or new, and what `use` returned."""
-        found = self._search(leaves, structure, use)
-        if isinstance(found, tuple):
-            return found
-        with Locks.state:
-            # Another thread may have made it meanwhile.
+        for is_second_search in (False, True):
             found = self._search(leaves, structure, use)
             if isinstance(found, tuple):
                 return found
-            trace = trace_call(self._function, self._parameters, self._growth, leaves, structure)
-            self._cache = [Executable(trace, listed), *self._cache][:MOST_CACHED_TRACES]
-            self._count(found)
+            with Locks.tracing if may_wait else _without_waiting():
+                # Another thread may have made it meanwhile.
+                found = found if is_second_search else self._search(leaves, structure, lambda it: it.check(leaves))
+                if isinstance(found, str):
+                    trace = trace_call(self._function, self._parameters, self._growth, leaves, structure)
+                    self._cache = [Executable(trace, listed), *self._cache][:MOST_CACHED_TRACES]
+                    self._count(found)
+                    break
         outcome = use(trace)
         if isinstance(outcome, Exception):
             raise outcome
@@ -102,6 +129,7 @@ class CompiledFunction:
 
     def _count(self, reason: str) -> None:
         self._traces += 1
+        _log.info("jit", "traced %r: %s", self, reason)
         self._reasons.append(f"trace {self._traces}: {reason}")
         if self._traces == TRACES_BEFORE_WARNING:
             warnings.warn(
@@ -119,8 +147,8 @@ class CompiledFunction:
             raise AttributeError(name)
         return getattr(self._function, name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return jit, (self._function, self._parameters.dynamic)
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return _pickling.global_name(self) or (jit, (self._function, self._parameters.dynamic))
 
     def __repr__(self) -> str:
         return f"jit({getattr(self._function, '__qualname__', type(self._function).__name__)})"
@@ -173,6 +201,9 @@ class _Method:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._function, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Method, (self._function, self._instance)
 
 
 @overload

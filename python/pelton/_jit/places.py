@@ -3,7 +3,7 @@
 import numbers
 import operator
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from reprlib import repr as brief
@@ -153,14 +153,30 @@ class Rebinding:
     # The function changed a list or dict where it was.
     in_place: bool
 
-    def apply(self, results: Iterable[Tensor]) -> None:
-        place, fresh = self.place, iter(results)
-        old = place.flatten()[0]
-        value = _tree.unflatten(self.structure, [next(fresh) if at is None else old[at] for at in self.kept])
+    def new_value(self, results: Iterator[Tensor]) -> Any:
+        old = self.place.flatten()[0]
+        return _tree.unflatten(self.structure, [next(results) if at is None else old[at] for at in self.kept])
+
+    def store(self, value: Any) -> None:
         if self.in_place:
-            _overwrite(place.value(), value)
+            _overwrite(self.place.value(), value)
         else:
-            setattr(place.owner, place.name, value)
+            setattr(self.place.owner, self.place.name, value)
+
+
+def refill(container: Any, contents: Any) -> None:
+    """Changes no more of a list, deque or dict than it must, since other threads may be reading it."""
+    if isinstance(container, list):
+        container[:] = contents
+        return
+    if len(container) > len(contents) or not all(map(operator.is_, container, contents)):
+        container.clear()
+    if isinstance(container, deque):
+        container.extend([*contents][len(container) :])
+        return
+    for key, item in contents.items():
+        if container.get(key, MISSING) is not item:
+            container[key] = item
 
 
 def _overwrite(old: Any, new: Any) -> Any:
@@ -168,18 +184,13 @@ def _overwrite(old: Any, new: Any) -> Any:
     if type(old) is not type(new):
         return new
     if isinstance(old, list | deque):
-        items = [*map(_overwrite, old, new), *[*new][len(old) :]]
-        old.clear()
-        old.extend(items)
+        refill(old, [*map(_overwrite, old, new), *[*new][len(old) :]])
     elif isinstance(old, tuple) and len(old) == len(new):
         items = [*map(_overwrite, old, new)]
         return old if all(map(operator.is_, old, items)) else new
     elif isinstance(old, dict) or _tree.is_record(old):
         entries, given = (old, new) if isinstance(old, dict) else (vars(old), vars(new))
-        merged = {key: _overwrite(entries.get(key), item) for key, item in given.items()}
-        entries.clear()
-        for key, item in merged.items():
-            entries[key] = item
+        refill(entries, {key: _overwrite(entries.get(key), item) for key, item in given.items()})
     else:
         return new
     return old

@@ -28,6 +28,7 @@ class Session:
 
 class _Current(threading.local):
     session: Session | None = None
+    is_in_callback = False
 
 
 current = _Current()

@@ -25,8 +25,10 @@ _OPENING = struct.Struct(f"<{len(_MAGIC)}sI")
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
 
 
-def save(trace: Trace, leading: int, path: str) -> None:
-    """The first `leading` arguments belong to the executable, and not to its callers."""
+def describe(trace: Trace, leading: int) -> dict[str, Any]:
+    """What `assemble` takes. The first `leading` arguments belong to the executable, and not to its callers."""
+    if trace.program.has_collectives:
+        raise UnsupportedError("save: an executable with collectives cannot be saved; save its model's state_dict")
     if trace.callbacks:
         raise UnsupportedError("save: an executable with a host callback cannot be saved, since a file holds no code")
     tensors = trace.state(False)
@@ -34,7 +36,7 @@ def save(trace: Trace, leading: int, path: str) -> None:
         raise ExecutionError(f"save: {tensors}")
     program, moving = trace.program, set(map(id, trace.moving))
     carried = {position for place in trace.moving for position in place.positions}
-    contents = {
+    return {
         "program": np.frombuffer(program.to_bytes(), np.uint8),
         "labels": trace.labels,
         "state": [None if at in carried else tensor for at, tensor in enumerate(tensors)],
@@ -48,6 +50,9 @@ def save(trace: Trace, leading: int, path: str) -> None:
         },
         "attributes": [_describe_attribute(one, id(one.place) in moving) for one in trace.rebindings],
     }
+
+
+def save(contents: dict[str, Any], path: str) -> None:
     with _files.replacing(path) as file:
         hashing = _Hashing(file)
         hashing.write(_OPENING.pack(_MAGIC, _VERSION))
@@ -58,7 +63,7 @@ def save(trace: Trace, leading: int, path: str) -> None:
 def load(file: BinaryIO) -> Trace:
     contents = _serialization.read(file, _check_envelope(file))
     try:
-        return _assemble(**contents)
+        return assemble(**contents)
     except (AttributeError, IndexError, KeyError, TypeError) as error:
         raise InvalidValueError(f"its description of the call is malformed: {error}") from None
 
@@ -129,7 +134,7 @@ def _describe_attribute(rebinding: Rebinding, is_read: bool) -> dict[str, Any]:
     return {"values": values, "positions": place.positions if is_read else (), "kept": rebinding.kept}
 
 
-def _assemble(
+def assemble(
     program: Any,
     labels: list[str],
     state: list[Any],

@@ -1,26 +1,18 @@
 """One trace of a function: its program, and all that a call must check and do around it."""
 
-import os
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pelton import _core, _tree
+from pelton._cleanup import with_cleanup
 from pelton._core import Device, Tensor
 from pelton._devices import get_default_device
+from pelton._jit import session
 from pelton._jit.arguments import Signature, unflatten_call
+from pelton._jit.locks import with_claim_on
 from pelton._jit.places import Place, Rebinding, Snapshot
 from pelton.errors import ExecutionError, InvalidValueError
-
-
-class Locks:
-    # Held while tracing, which intercepts whole classes, and by calls that rebind attributes.
-    state = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: setattr(Locks, "state", threading.RLock()))
 
 
 class Started(NamedTuple):
@@ -130,14 +122,21 @@ class Trace:
         """Starts a run on leaves that suit the signature, or gives the reason not to. `kept` lives until it ends."""
         if not self.rebindings:
             return self._start(leaves, strict, kept, device)
-        with Locks.state:
-            started = self._start(leaves, strict, kept, device)
-            if isinstance(started, Exception):
-                return started
-            fresh = iter(started.results[self.results.count :])
-            for rebinding in self.rebindings:
-                rebinding.apply(fresh)
-            return Started(started.results[: self.results.count], started.token)
+        owners = [rebinding.place.owner for rebinding in self.rebindings]
+        return with_claim_on(owners, lambda: self._rebind(self._start(leaves, strict, kept, device)))
+
+    def _rebind(self, started: Started | Exception) -> Started | Exception:
+        """Ctrl-C leaves all the attributes old, or all new."""
+        if isinstance(started, Exception):
+            return started
+        fresh = iter(started.results[self.results.count :])
+        values = [(rebinding, rebinding.new_value(fresh)) for rebinding in self.rebindings]
+
+        def store_all() -> None:
+            for rebinding, value in values:
+                rebinding.store(value)
+
+        return with_cleanup(lambda: Started(started.results[: self.results.count], started.token), store_all)
 
     def _start(self, leaves: list[Any], strict: bool, kept: list[Any], device: Device | None) -> Started | Exception:
         tensors = self.operands(leaves, strict)
@@ -172,4 +171,8 @@ class Host:
     def __call__(self, number: int, arguments: list[Tensor], results: list[Any]) -> list[Tensor]:
         if number >= len(self._callbacks):
             raise InvalidValueError(f"the executable has no host callback {number}")
-        return self._callbacks[number](arguments, results)
+        outer, session.current.is_in_callback = session.current.is_in_callback, True
+        try:
+            return self._callbacks[number](arguments, results)
+        finally:
+            session.current.is_in_callback = outer

@@ -16,7 +16,7 @@ from pelton.errors import ExecutionError
 def trace_call(
     function: Callable[..., Any], parameters: Parameters, growth: Growth, leaves: list[Any], structure: _tree.Structure
 ) -> Trace:
-    """The caller holds `Locks.state`."""
+    """The caller holds `Locks.tracing`."""
     watcher, signature, results = Watcher(growth), Signature(structure), Results(None, [])
     collected, outer = session.Session(watcher.refresh, watcher.is_new), session.current.session
     modes = (_core.is_grad_enabled(), _core.get_autocast())
@@ -36,8 +36,7 @@ def trace_call(
 
     session.current.session = collected
     try:
-        with watcher.watching(leaves):
-            program, tensors = _core.trace_function(run)
+        program, tensors = watcher.watch(leaves, lambda: _core.trace_function(run))
     finally:
         session.current.session = outer
 

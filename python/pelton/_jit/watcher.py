@@ -4,24 +4,27 @@ It watches modules, optimizers, the user's objects among the arguments, and thos
 Attribute access is intercepted only while a trace runs, so that eager code pays nothing for it.
 """
 
+import os
 import sys
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterable
 from enum import Enum
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from pelton import _core, _tree
+from pelton._cleanup import with_cleanup
 from pelton._core import Tensor
 from pelton._jit import session
+from pelton._jit.locks import Claim
 from pelton._jit.numbers import TracedFloat
-from pelton._jit.places import MISSING, Place, Rebinding, as_guarded, is_setting, same_value
+from pelton._jit.places import MISSING, Place, Rebinding, as_guarded, is_setting, refill, same_value
 from pelton.errors import ExecutionError
 from pelton.nn import Module, Parameter
 from pelton.optim import Optimizer
 
 # By the owner's id and the attribute's name: the axes that an earlier trace saw change, for each tensor there.
 Growth: TypeAlias = dict[tuple[int, str], list[set[int]]]
+_Result = TypeVar("_Result")
 
 
 class _Seen:
@@ -45,12 +48,7 @@ class _Seen:
         else:
             entries[self.place.name] = self.value
         for container, contents in self.contents:
-            if isinstance(container, list | deque):
-                container.clear()
-                container.extend(contents)
-            elif [*map(id, container.values())] != [*map(id, contents.values())] or len(container) != len(contents):
-                container.clear()
-                container.update(contents)
+            refill(container, contents)
 
 
 class Watcher:
@@ -59,26 +57,38 @@ class Watcher:
         self._seen: dict[tuple[int, str], _Seen] = {}
         self._newborn: dict[int, object] = {}
         self._names_by_size: dict[int, str] = {}
-        # For each class that is being intercepted, what undoes that.
-        self._undo: dict[type, list[Callable[[], None]]] = {}
+        # For each class that is being intercepted, the methods that it had of its own.
+        self._own_methods: dict[type, dict[str, Any]] = {}
+        self._claim = Claim()
 
-    @contextmanager
-    def watching(self, arguments: Iterable[object]) -> Iterator[None]:
+    def watch(self, arguments: Iterable[object], work: Callable[[], _Result]) -> _Result:
         """One thread at a time may do this."""
-        try:
+
+        def watched() -> _Result:
+            _watching[self] = threading.get_ident()
             self._include([Module, Optimizer, *map(type, filter(_is_plain_object, arguments))])
-            yield
-        finally:
-            for actions in reversed(self._undo.values()):
-                for action in actions:
-                    action()
-            for seen in reversed(self._seen.values()):
-                seen.restore()
+            return work()
+
+        return self._claim.hold(lambda: with_cleanup(watched, self.undo))
+
+    def undo(self) -> None:
+        """It works from any moment of the trace, and can be repeated."""
+        for cls, own in reversed(self._own_methods.items()):
+            for name in _INTERCEPTED:
+                if name in own:
+                    setattr(cls, name, own[name])
+                elif name in vars(cls):
+                    delattr(cls, name)
+        for seen in reversed(self._seen.values()):
+            seen.restore()
+        _watching.pop(self, None)
 
     def _include(self, classes: Iterable[type]) -> None:
         for cls in classes:
-            if cls not in self._undo:
-                self._undo[cls] = [_intercept(cls, name, self._note) for name in _INTERCEPTED]
+            if cls not in self._own_methods:
+                self._own_methods[cls] = {name: vars(cls)[name] for name in _INTERCEPTED if name in vars(cls)}
+                for name in _INTERCEPTED:
+                    _intercept(cls, name, self._note)
 
     def _note(self, method: str, owner: object, name: str = "", value: Any = MISSING) -> None:
         if method == "__init__":
@@ -94,6 +104,7 @@ class Watcher:
         return id(owner) in self._newborn
 
     def _watch(self, owner: object, name: str, is_read: bool) -> None:
+        self._claim.take(owner)
         place = Place(owner, name, name == "param_groups" and issubclass(type(owner), Optimizer))
         seen = self._seen[id(owner), name] = _Seen(place, is_read)
         if place.has_settings:
@@ -155,6 +166,19 @@ class Watcher:
         return [seen.place for seen in guarded]
 
 
+# Those at work, with their threads.
+_watching: dict[Watcher, int] = {}
+
+
+def _undo_traces_of_other_threads() -> None:
+    for watcher, thread in reversed([*_watching.items()]):
+        if thread != threading.get_ident():
+            watcher.undo()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_undo_traces_of_other_threads)
+
 _INTERCEPTED = ("__getattribute__", "__setattr__", "__delattr__", "__init__")
 _IMMUTABLE_TYPE = 1 << 8
 
@@ -173,9 +197,9 @@ def _is_plain_object(value: object) -> bool:
     return bool(cls.__dictoffset__) and not cls.__flags__ & _IMMUTABLE_TYPE and cls.__eq__ is object.__eq__
 
 
-def _intercept(cls: type, method: str, note: Callable[..., None]) -> Callable[[], None]:
-    """Makes `method` report to `note` first, on the tracing thread. Returns what undoes that."""
-    original, was_own = getattr(cls, method), method in vars(cls)
+def _intercept(cls: type, method: str, note: Callable[..., None]) -> None:
+    """Makes `method` report to `note` first, on the tracing thread."""
+    original = getattr(cls, method)
 
     def intercepted(self: object, /, *args: Any, **kwargs: Any) -> Any:
         if session.active():
@@ -183,7 +207,6 @@ def _intercept(cls: type, method: str, note: Callable[..., None]) -> Callable[[]
         return original(self, *args, **kwargs)
 
     setattr(cls, method, intercepted)
-    return lambda: setattr(cls, method, original) if was_own else delattr(cls, method)
 
 
 def _open_settings(optimizer: Any, groups: list[dict[str, Any]]) -> None:

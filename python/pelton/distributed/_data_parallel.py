@@ -6,6 +6,7 @@ from typing import Any
 
 from pelton import _core, _tree
 from pelton._core import Tensor
+from pelton._jit import session
 from pelton._modes import no_grad
 from pelton.distributed._collectives import all_reduce, broadcast, world_size
 from pelton.errors import DTypeError, InvalidValueError
@@ -26,7 +27,7 @@ class DistributedDataParallel(Module):
         if not isinstance(bucket_cap_mb, int | float) or not 0 <= bucket_cap_mb <= 1 << 30:
             raise InvalidValueError(f"DistributedDataParallel: bucket_cap_mb cannot be {bucket_cap_mb!r}")
         self.module, self._averaging = module, _core.Averaging(int(bucket_cap_mb * (1 << 20)))
-        self._averages, self._has_own_grads = True, False
+        self._pause = _Pause()
         tensors = [*module.parameters(), *module.buffers()]
         world_size()
         with no_grad():
@@ -39,11 +40,10 @@ class DistributedDataParallel(Module):
         if not _core.is_grad_enabled():
             return output
         weights: list[Tensor] = [weight for weight in self.module.parameters() if weight.requires_grad]
-        if not self._averages:
-            self._has_own_grads = True
+        if self._pause.holds():
             return output
-        if self._has_own_grads:
-            self._has_own_grads = False
+        # Averaging twice does no harm, and a trace cannot know what other calls have left.
+        if self._pause.has_been_used or _core.is_tracing():
             for weight in weights:
                 weight.grad = None if weight.grad is None else all_reduce(weight.grad, "mean")
         outputs = _tree.leaves_of_type(Tensor, output)
@@ -58,8 +58,23 @@ class DistributedDataParallel(Module):
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Calls within it only add to this rank's gradients. The next call outside averages those too."""
-        former, self._averages = self._averages, False
+        pause, is_traced = self._pause, _core.is_tracing()
+        pause.depths[is_traced] += 1
+        pause.has_been_used = True
         try:
             yield
         finally:
-            self._averages = former
+            pause.depths[is_traced] -= 1
+
+
+class _Pause:
+    """The state of `no_sync`. It is no attribute of the module, since a compiled function may change it."""
+
+    def __init__(self) -> None:
+        # Of the blocks around a trace, and of those in it.
+        self.depths, self.has_been_used = [0, 0], False
+
+    def holds(self) -> bool:
+        if (tracing := session.active()) is not None:
+            tracing.guards.append((lambda: self.depths[0] > 0, self.depths[0] > 0, "no_sync()"))
+        return any(self.depths)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from pelton import _core, _devices, providers
+from pelton import _core, _devices, _log, providers
 from pelton._array.arguments import integer
 from pelton._core import Device, Tensor
 from pelton.errors import ExecutionError, InvalidValueError, UnsupportedError
@@ -94,6 +94,14 @@ def init(provider: str | None = None) -> None:
     _job = _Job(transport, ranks, machine.rank, devices[machine.rank % len(devices)], os.getpid())
     _devices.set_default_device(_job.device)
     atexit.register(_leave)
+    _log.info(
+        "distributed",
+        "rank %d of %d is on %s with %d threads",
+        world.rank,
+        world.size,
+        _job.device,
+        _core.get_num_threads(),
+    )
 
 
 def _end_job_on_exceptions(world: Any) -> None:
@@ -115,7 +123,7 @@ def _end_job_on_exceptions(world: Any) -> None:
 
 def _leave() -> None:
     """A disagreement that the program has not noticed still fails the job."""
-    if _job is not None and _job.process == os.getpid():
+    if _job is not None and _job.process == os.getpid() and not _mpi().Is_finalized():
         try:
             _job.ranks.in_turn(lambda: _job.transport.agree("its exit"))
         except ExecutionError as error:

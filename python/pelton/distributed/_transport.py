@@ -15,6 +15,7 @@ from pelton import _core
 from pelton.errors import ExecutionError
 
 _DESCRIPTION_BYTES = 256
+_OTHER_PROGRAMS = " (if only their batch sizes differ, declare that size with jit's dynamic=)"
 _HEADER, _DATA, _WAITING = range(3)
 _EAGER_SECONDS, _NAP_SECONDS, _PATIENT_SECONDS = 1e-4, 2e-4, 0.5
 
@@ -48,7 +49,8 @@ class Transport:
             starts = range(0, len(everyone), _DESCRIPTION_BYTES)
             texts = [everyone[start : start + _DESCRIPTION_BYTES].decode(errors="replace").strip() for start in starts]
             first_of_each = sorted((texts.index(text), text) for text in set(texts))
-            self._break("; ".join(f"rank {rank} is at {text}" for rank, text in first_of_each))
+            positions = "; ".join(f"rank {rank} is at {text}" for rank, text in first_of_each)
+            self._break(positions + _OTHER_PROGRAMS * all("in the program" in text for text in texts))
 
     def exchange(self, kind: str, root: int, dtype: str, operand: tuple[int, int], result: tuple[int, int]) -> None:
         world, source, target = self._world, _buffer(operand, True), _buffer(result, False)

@@ -23,9 +23,15 @@ def _total_norm(gradients: list[Tensor], p: float) -> Tensor:
     if not gradients:
         return _core.full((), 0, FLOAT32)
     if p == 2:  # The usual case needs only one root.
-        squares = [_core.reduce("sum", grad * grad, None, False)[None] for grad in gradients]
-        return _core.reduce("sum", _core.concat(squares, 0), None, False).sqrt()
-    return norm(_core.concat([norm(grad, p, None, False)[None] for grad in gradients], 0), p, None, False)
+        squares = [_core.reduce("sum", grad * grad, None, False) for grad in gradients]
+        return _core.reduce("sum", _stacked(squares), None, False).sqrt()
+    return norm(_stacked([norm(grad, p, None, False) for grad in gradients]), p, None, False)
+
+
+def _stacked(numbers: list[Tensor]) -> Tensor:
+    """A pipeline's weights are on several devices."""
+    device = numbers[0].device
+    return _core.concat([number.to_device(device)[None] for number in numbers], 0)
 
 
 @no_grad()
@@ -44,7 +50,7 @@ def clip_grad_norm_(
         raise ExecutionError(f"clip_grad_norm_: the norm of the gradients is {total.item()}, so they cannot be scaled")
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
     for grad in gradients:
-        grad.mul_(factor)
+        grad.mul_(factor.to_device(grad.device))
     return total
 
 

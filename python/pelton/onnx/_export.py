@@ -10,7 +10,8 @@ import pelton as pt
 from pelton import _core, _files, _tree
 from pelton._core import Tensor
 from pelton._jit.arguments import Dynamic, Parameters, flatten_call
-from pelton._jit.trace import Locks, Trace
+from pelton._jit.locks import Locks
+from pelton._jit.trace import Trace
 from pelton._jit.tracer import trace_call
 from pelton.errors import DTypeError, Error, ExecutionError, InvalidValueError, UnsupportedError
 from pelton.nn import Module
@@ -108,7 +109,7 @@ def _trace(
         return function(*args, **kwargs)
 
     leaves, structure = flatten_call(args, kwargs)
-    with Locks.state, pt.no_grad():
+    with Locks.tracing, pt.no_grad():
         return trace_call(call, _Parameters(function, leaves, dynamic, input_names), {}, leaves, structure)
 
 

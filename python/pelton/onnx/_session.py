@@ -2,13 +2,14 @@
 
 import os
 import threading
-import warnings
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pelton import _core, _files
-from pelton.errors import DTypeError, InvalidValueError, UnsupportedError
+from pelton import _core, _files, _log
+from pelton._looking.profiler import Profile
+from pelton.errors import DTypeError, InvalidValueError
 from pelton.onnx import _providers, _values
 from pelton.onnx._binding import IOBinding, OrtValue, unwrapped
 from pelton.onnx._options import GraphOptimizationLevel, RunOptions, SessionOptions
@@ -42,6 +43,10 @@ def _shared(data: Any, element: str | None, subject: str) -> Any:
     return _values.from_array(array if element is None else _values.converted(array, element, subject), subject, True)
 
 
+def _given_initializers(options: SessionOptions) -> dict[str, Any]:
+    return {name: _shared(value, None, repr(name)) for name, value in options._initializers.items()}
+
+
 class InferenceSession:
     """A model that is ready to run. Any number of threads may run it at once.
 
@@ -63,12 +68,11 @@ class InferenceSession:
             raise DTypeError(f"InferenceSession: unexpected keyword arguments {sorted(unknown)}")
         if not isinstance(threads := options.intra_op_num_threads, int) or threads < 0:
             raise InvalidValueError(f"intra_op_num_threads must be 0, for all, or a count, not {threads!r}")
-        if options.enable_profiling:
-            warnings.warn("enable_profiling has no effect in Pelton", UserWarning, stacklevel=2)
+        self._profile = Profile() if options.enable_profiling else None
+        self._obstacle: str | None = None
         self._providers = _providers.choose(providers, provider_options)
         folder = options._entries.get("session.model_external_initializers_file_folder_path")
-        initializers = {name: _shared(value, None, repr(name)) for name, value in options._initializers.items()}
-        model = self._model = open_model(path_or_bytes, folder=folder, initializers=initializers)
+        model = self._model = open_model(path_or_bytes, folder=folder, initializers=_given_initializers(options))
         if unknown := options._required - set(model.initializers):
             raise InvalidValueError(f"add_external_initializers: the model has no initializers {sorted(unknown)}")
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
@@ -140,7 +144,15 @@ class InferenceSession:
         given = self._inputs.feed(feed, _shared)
         if self._sizes:
             self._check_fixed_sizes(given)
-        outputs = self._session.run(given, _NEVER if options is None else options._stop)
+        stop = _NEVER if options is None else options._stop
+        if self._profile is None:
+            outputs = self._session.run(given, stop)
+        else:
+            with self._profile._recording():
+                outputs = self._session.run(given, stop)
+        if (obstacle := self._session.obstacle) not in (None, self._obstacle):
+            self._obstacle = obstacle
+            _log.info("onnx", "%s ran node by node: %s", self._model_path or "a model", obstacle)
         return outputs if positions is None else [outputs[position] for position in positions]
 
     def _output_positions(self, names: Sequence[str]) -> list[int]:
@@ -232,8 +244,20 @@ class InferenceSession:
         """Accepted for compatibility: a session never changes its provider by itself."""
 
     def end_profiling(self) -> str:
-        """Gives "", as ONNX Runtime does where there is no profile."""
-        return ""
+        """Saves the runs since `enable_profiling` as a trace, and gives the file's name, which is empty without one."""
+        profile, self._profile = self._profile, None
+        if profile is None:
+            return ""
+        path = f"{self._options.profile_file_prefix}_{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(2).hex()}.json"
+        profile.save(path)
+        return path
 
-    def __reduce__(self) -> Any:
-        raise UnsupportedError("an InferenceSession cannot be pickled or copied; pass the model's path instead")
+    def __getstate__(self) -> dict[str, Any]:
+        """The model goes as its bytes, since its file may have changed. It is compiled again."""
+        providers = [(chosen.name, chosen.options) for chosen in self._providers]
+        return vars(self) | {"_model": self._model.to_bytes(), "_providers": providers, "_session": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._model = open_model(state["_model"], initializers=_given_initializers(self._options))
+        self.set_providers(state["_providers"])

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pelton import _tree
+from pelton import _core, _tree
 from pelton._array.arguments import integer
 from pelton._core import Device, Tensor
 from pelton._jit.numbers import smaller
@@ -56,6 +56,21 @@ def moved(tree: Any, device: Device) -> Any:
     if not any(isinstance(leaf, Tensor) for leaf in leaves):
         return tree
     return _tree.unflatten(structure, [leaf.to_device(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
+
+
+def snapshot(tree: Any) -> Any:
+    """With the present values of its tensors and arrays, which their owner may go on to change."""
+    if isinstance(tree, Tensor):
+        return _core.snapshot(tree)
+    if isinstance(tree, int | float | str):
+        return tree
+    leaves, structure = _tree.flatten(tree)
+    if not any(isinstance(leaf, Tensor | np.ndarray) for leaf in leaves):
+        return tree
+    copies = [
+        _core.snapshot(x) if isinstance(x, Tensor) else x.copy() if isinstance(x, np.ndarray) else x for x in leaves
+    ]
+    return _tree.unflatten(structure, copies)
 
 
 def device_list(operation: str, devices: Iterable[Device | str]) -> list[Device]:

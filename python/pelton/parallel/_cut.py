@@ -46,7 +46,7 @@ class Cut(CompiledFunction):
 
     def __init__(self, function: Callable[..., Any], example: Arguments, count: int, dynamic: Dynamic | None) -> None:
         super().__init__(function, dynamic)
-        self._spreads = takes_several(function)
+        self._example, self._spreads = example, takes_several(function)
         self._stages: weakref.WeakKeyDictionary[_core.Executable, _core.Staged] = weakref.WeakKeyDictionary()
         leaves, structure = flatten_call((*example,), {})
         with no_grad():
@@ -76,6 +76,9 @@ class Cut(CompiledFunction):
                 )
             self._stages[trace.program] = _core.Staged(trace.program, self.count, tensors, sizes)
         return self._stages[trace.program]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cut, (self._function, self._example, self.count, self._parameters.dynamic)
 
     def _count(self, reason: str) -> None:
         """Items are expected to differ in their sizes."""

@@ -1,5 +1,6 @@
 """Stages that work on successive items at the same time."""
 
+import _thread
 import contextvars
 import itertools
 import sys
@@ -19,9 +20,12 @@ from pelton._modes import enable_grad
 from pelton.errors import DTypeError, InvalidValueError, UnsupportedError
 from pelton.nn import Module
 from pelton.parallel import _batches
-from pelton.parallel._batches import Batch
+from pelton.parallel._batches import Batch, Part
 from pelton.parallel._cut import MOST_STAGES, Cut, CutStage
 from pelton.parallel._stages import Arguments, Called, Grads, Pull, Stage
+
+# The default of the losses' `ignore_index`.
+_IGNORED_LABEL = -100
 
 
 @dataclass(slots=True)
@@ -127,8 +131,8 @@ class Pipeline:
         with self._serving(conveyor, forward, forward):
             feeder.feed(self._in_flight)
             while (item := _next(conveyor, "item")) is not None:
-                feeder.feed(1)
                 yield item.value
+                feeder.feed(1)
         if feeder.failure is not None:
             raise feeder.failure
 
@@ -137,8 +141,17 @@ class Pipeline:
         items = itertools.repeat(Arguments(inputs), _batches.count("Pipeline.run", "loops", loops))
         return deque(self.map(items), maxlen=1)[0]
 
-    def train_step(self, x: Any, y: Any, loss_fn: Callable[[Any, Any], Tensor], microbatches: int = 4) -> Tensor:
-        """The mean loss of a batch, whose gradients it adds to `.grad`. `loss_fn(output, y)` is a mean over rows.
+    def train_step(
+        self,
+        x: Any,
+        y: Any,
+        loss_fn: Callable[[Any, Any], Tensor],
+        microbatches: int = 4,
+        weigh: Callable[[Any], Any] | None = None,
+    ) -> Tensor:
+        """The mean loss of a batch, whose gradients it adds to `.grad`. `loss_fn(output, y)` is a mean.
+
+        `weigh(y)` gives what that mean divides by. By default it goes with the rows, less the labels that are -100.
 
         The batch goes through in parts, and each stage alternates their forward and backward passes. So a stage holds
         the activations of at most as many parts as there are stages.
@@ -146,7 +159,9 @@ class Pipeline:
         _check_not_tracing()
         batch = Batch("train_step", (x, y))
         parts = batch.split(max(1, min(_batches.count("train_step", "microbatches", microbatches), batch.rows)))
-        last = len(self._stages) - 1
+        last, shares = len(self._stages) - 1, _shares(parts, weigh)
+        # The mean of nothing is NaN.
+        counted = [(part.tree, share) for part, share in zip(parts, shares, strict=True) if share]
 
         def forward(at: int) -> Callable[[_Microbatch], _Microbatch]:
             def work(part: _Microbatch) -> _Microbatch:
@@ -166,9 +181,9 @@ class Pipeline:
             return work
 
         with enable_grad():
-            conveyor = self._conveyor(len(parts))
-        for (inputs, target), rows in parts:
-            conveyor.feed(_Microbatch(inputs, target=target, share=rows / batch.rows if batch.rows else 1.0))
+            conveyor = self._conveyor(len(counted))
+        for (inputs, target), share in counted:
+            conveyor.feed(_Microbatch(inputs, target=target, share=share))
         with self._serving(conveyor, forward, backward):
             losses = [part.loss for part in iter(lambda: _next(conveyor, "microbatch"), None)]
         return sum(losses[1:], losses[0])  # type: ignore[no-any-return]
@@ -179,25 +194,46 @@ class Pipeline:
     @contextmanager
     def _serving(self, conveyor: _core.Conveyor, *works: Callable[[int], Callable[[Any], Any]]) -> Iterator[None]:
         """No stage is running any more when it ends."""
-        present, threads = get_default_device(), []
+        present = get_default_device()
 
         def serve(at: int) -> None:
             is_called = isinstance(self._stages[at], Called)
             with default_device((is_called and self._devices[at]) or present):
                 conveyor.serve(at, *(work(at) for work in works))
 
+        threads = [
+            threading.Thread(target=serve, args=(at,), name=f"pelton-stage-{at}", daemon=True)
+            for at in range(len(self._stages))
+        ]
         try:
-            for at in range(len(self._stages)):
-                thread = threading.Thread(target=serve, args=(at,), name=f"pelton-stage-{at}", daemon=True)
-                thread.start()
-                threads.append(thread)
+            _start(threads)
             yield
         finally:
             conveyor.stop()
             # The collector may close an abandoned `map` on any thread, even one of its own.
             if not sys.is_finalizing() and threading.current_thread() not in threads:
-                for thread in threads:
+                for thread in filter(threading.Thread.is_alive, threads):
                     thread.join()
+
+
+def _start(threads: list[threading.Thread]) -> None:
+    """Ctrl-C within `Thread.start` can wedge the new thread, or come out as another error. So another calls it."""
+    is_busy, failures = threading.Lock(), list[Exception]()
+
+    def start_all() -> None:
+        try:
+            for thread in threads:
+                thread.start()
+        except Exception as error:
+            failures.append(error)
+        finally:
+            is_busy.release()
+
+    is_busy.acquire()
+    _thread.start_new_thread(start_all, ())
+    is_busy.acquire()
+    if failures:
+        raise failures[0]
 
 
 class _Feeder:
@@ -210,7 +246,7 @@ class _Feeder:
     def feed(self, count: int) -> None:
         while count and self._is_open:
             try:
-                self._is_open, count = self._conveyor.feed(_Item(next(self._source))), count - 1
+                self._is_open, count = self._conveyor.feed(_Item(_batches.snapshot(next(self._source)))), count - 1
             except Exception as error:
                 self._is_open, self.failure = False, None if isinstance(error, StopIteration) else error
                 self._conveyor.close()
@@ -222,6 +258,19 @@ def _next(conveyor: _core.Conveyor, what: str) -> Any:
         return outcome and outcome[0]
     stage, number, cause = outcome
     raise restated(cause, f"stage {stage} failed on {what} {number}: {cause}")
+
+
+def _shares(parts: list[Part], weigh: Callable[[Any], Any] | None) -> list[float]:
+    """Of each part's mean in the whole batch's."""
+
+    def usual(part: Part) -> Any:
+        labels = part.tree[1]
+        is_labels = isinstance(labels, Tensor) and labels.dtype is _core.DTYPES["int64"] and labels.ndim > 0
+        return (labels != _IGNORED_LABEL).sum() if is_labels else part.rows
+
+    weights = [float(usual(part) if weigh is None else weigh(part.tree[1])) for part in parts]
+    total = sum(weights)
+    return [weight / total if total else 1 / len(parts) for weight in weights]
 
 
 def _judge(part: _Microbatch, loss_fn: Callable[[Any, Any], Tensor], device: Device | None) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 from pelton import _core, _tree
 from pelton._core import Device, Tensor
 from pelton.nn import Module
-from pelton.parallel._batches import moved
+from pelton.parallel._batches import moved, snapshot
 
 Grads: TypeAlias = list[Tensor | None]
 # From the gradients of a stage's output tensors to those of its input tensors.
@@ -32,12 +32,10 @@ class Called:
         self._spreads = takes_several(function)
 
     def run(self, value: Any) -> Any:
-        if self._device is not None:
-            value = (
-                Arguments(moved((*value,), self._device)) if type(value) is Arguments else moved(value, self._device)
-            )
         is_spread = isinstance(value, tuple) and (self._spreads or type(value) is Arguments)
-        output = self._function(*value) if is_spread else self._function(value)
+        if self._device is not None:
+            value = moved((*value,) if is_spread else value, self._device)
+        output = snapshot(self._function(*value) if is_spread else self._function(value))
         # So that a late error is this stage's and this item's.
         for tensor in (output,) if type(output) is Tensor else _tree.leaves_of_type(Tensor, output):
             _core.wait_for(tensor)
@@ -45,13 +43,18 @@ class Called:
 
     def run_to_train(self, value: Any) -> tuple[Any, Pull]:
         inputs = [] if self._is_first else [Tensor(x, x.requires_grad) for x in _tree.leaves_of_type(Tensor, value)]
-        output = self.run(_tree.replace_leaves(Tensor, value, inputs) if inputs else value)
+        output = self.run(_tree.replace_leaves(Tensor, value, changeable(inputs)) if inputs else value)
 
         def pull(grads: Grads) -> Grads:
             pull_through(output, grads)
             return [x.grad for x in inputs]
 
         return output, pull
+
+
+def changeable(leaves: list[Tensor]) -> list[Tensor]:
+    """A stage may change its input in place, which a leaf would refuse."""
+    return [_core.variable(leaf) if leaf.requires_grad else leaf for leaf in leaves]
 
 
 def pull_through(output: Any, grads: Grads) -> None:

@@ -4,9 +4,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from pelton import _core
+from pelton import _core, _log
 from pelton.errors import Error, ExecutionError
 from pelton.providers._discovery import Source
+from pelton.providers._elf import is_cut_short
 from pelton.providers._provider import PluginProvider, as_texts
 
 
@@ -29,6 +30,8 @@ class Plugin:
         """The library and its path. A failure is kept until `unload`."""
         if self._taken is None and not self.failures:
             self._taken, self.failures = _newest_that_starts(self.sources, self.entry)
+            for outcome in [*self.failures, *([f"loaded {self._taken[1]}"] if self._taken else [])]:
+                _log.info("providers", "%s: %s", self.name, outcome)
         if self._taken is None:
             raise ExecutionError(f"the provider {self.name!r} cannot be loaded: {'; '.join(self.failures)}")
         try:
@@ -64,6 +67,8 @@ def _newest_that_starts(sources: list[Source], entry: str) -> tuple[tuple[_core.
             failures.append(f"{source.label}: {error!r}")
     for path in dict.fromkeys(paths):
         try:
+            if is_cut_short(path):
+                raise ExecutionError("the file is cut short; copy it again")
             builds.append((_core.Library(path, entry), path))
         except Error as error:
             failures.append(f"{path}: {error}")

@@ -63,7 +63,7 @@ pub(super) struct Source<'a> {
 
 impl<'a> Source<'a> {
     pub fn role(&self, position: usize) -> Option<Role<'a>> {
-        let Node { kind: NodeKind::Op(op), inputs, outputs } = self.node(position) else { return None };
+        let Node { kind: NodeKind::Op(op), inputs, outputs, .. } = self.node(position) else { return None };
         let last = self.tensor(*inputs.last()?)?;
         let (shape, part) = match *op {
             Op::Reduce { reduction, axes, .. } if (self.rules.can_reduce)(reduction, last.dtype) => {

@@ -120,12 +120,13 @@ fn updates(graph: &Graph) -> Vec<bool> {
 fn can_fail(graph: &Graph, node: &Node) -> bool {
     match &node.kind {
         NodeKind::Op(op) => graph.type_of(node.outputs[0]).tensor().is_ok_and(|ty| op.can_fail_on_values(ty.dtype)),
-        NodeKind::Cond { .. } | NodeKind::Loop { .. } => node
+        NodeKind::Cond { .. } => node
             .kind
             .regions()
             .any(|region| region.nodes().iter().any(|node| can_fail(region, node) || is_symbolic(region, node))),
         NodeKind::List(op) => matches!(op, ListOp::Get | ListOp::Stack(_)),
-        NodeKind::Measure(_) | NodeKind::Callback { .. } => true,
+        // A loop can be interrupted.
+        NodeKind::Loop { .. } | NodeKind::Measure(_) | NodeKind::Callback { .. } => true,
     }
 }
 

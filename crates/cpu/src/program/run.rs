@@ -2,9 +2,10 @@
 
 use std::sync::{Arc, OnceLock};
 
-use pelton_device::{Host, Value};
+use pelton_device::{Host, Value, spans};
 use pelton_ir::{Op, Outputs, Result, Shape, TensorType, bail, ensure};
 use pelton_runtime::memory::unplanned;
+use pelton_runtime::profile::{self, Category};
 use smallvec::SmallVec;
 
 use super::binding::Binding;
@@ -167,6 +168,10 @@ impl<'a> Run<'a> {
 
     #[inline]
     fn operation(&self, op: &Op, step: &Step, binding: &Binding, frame: &mut Frame) -> Result<()> {
+        let _span = profile::span(Category::Kernel, || {
+            let [operands, results] = step.types(&binding.types);
+            spans::of_kernel(op, &operands, &results, step.site.as_ref())
+        });
         let outcome = match (step.viewing, &step.operands[..], step.results[0]) {
             (Some(viewing), &[operand], Definition { slot: Some(slot), ty, .. }) => {
                 let (ty, known) = (&binding.types[ty as usize], &binding.viewings[viewing as usize]);
@@ -217,6 +222,7 @@ impl<'a> Run<'a> {
             if !is_true(test.take(condition.schedule.outputs[0]))? {
                 break;
             }
+            self.host.may_repeat()?;
             let body = bound(body)?;
             let frame = iteration.get_or_insert_with(|| Frame::of(body));
             let (for_state, for_captures) = body.schedule.inputs.split_at(state.len());

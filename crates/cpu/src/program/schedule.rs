@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use pelton_device::Load;
-use pelton_ir::{Graph, ListOp, Node, NodeKind, Op, Result, Symbol, TensorType, Type, ValueId};
+use pelton_ir::{Graph, ListOp, Node, NodeKind, Op, Result, Site, Symbol, TensorType, Type, ValueId};
 use smallvec::SmallVec;
 
 use super::order::{Task, is_symbolic};
@@ -46,6 +46,7 @@ pub(super) struct Step {
     pub results: SmallVec<[Definition; 1]>,
     /// For a view, its number among the stage's views.
     pub viewing: Option<u32>,
+    pub site: Option<Site>,
 }
 
 /// Numbers are positions in the stage's tables.
@@ -170,7 +171,8 @@ impl Builder<'_> {
         let results = task.writes().iter().map(|&value| self.define(value)).collect();
         let stage = &mut self.stage;
         let is_view = matches!(task, Task::Run(Node { kind: NodeKind::Op(op), .. }) if op.is_view());
-        let step = Step { work, operands, results, viewing: is_view.then_some(stage.view_count) };
+        let site = if let Task::Run(node) = task { node.site.clone() } else { None };
+        let step = Step { work, operands, results, site, viewing: is_view.then_some(stage.view_count) };
         stage.view_count += u32::from(is_view);
         if matches!(task, Task::Run(node) if is_symbolic(self.graph, node)) {
             stage.symbolic_steps.push(stage.steps.len());

@@ -1,12 +1,14 @@
 use smallvec::smallvec;
 
 use super::{Graph, ListOp, Node, NodeKind, Type, ValueId};
-use crate::{DType, Outputs, Result, Shape, TensorType, bail, ensure};
+use crate::{DType, Outputs, Result, Shape, Site, TensorType, bail, ensure};
 
 /// Makes a graph node by node, checking each.
 #[derive(Default)]
 pub struct GraphBuilder {
     graph: Graph,
+    /// The nodes before this one have their sites.
+    credited: usize,
 }
 
 impl GraphBuilder {
@@ -20,8 +22,14 @@ impl GraphBuilder {
     pub fn push(&mut self, kind: NodeKind, inputs: &[ValueId]) -> Result<Outputs<ValueId>> {
         let types = infer(&kind, &self.graph.types_of(inputs))?;
         let outputs: Outputs<_> = types.into_iter().map(|ty| self.define(ty)).collect();
-        self.graph.nodes.push(Node { kind, inputs: inputs.to_vec(), outputs: outputs.clone() });
+        self.graph.nodes.push(Node { kind, inputs: inputs.to_vec(), outputs: outputs.clone(), site: None });
         Ok(outputs)
+    }
+
+    /// Gives the site to the nodes that have been pushed since the last call.
+    pub fn credit(&mut self, site: Option<&Site>) {
+        self.graph.nodes[self.credited..].iter_mut().for_each(|node| node.site = site.cloned());
+        self.credited = self.graph.nodes.len();
     }
 
     pub fn type_of(&self, value: ValueId) -> &Type {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 pub use self::builder::GraphBuilder;
 pub(crate) use self::text::write_attributes;
-use crate::{Op, Outputs, Result, Size, Symbol, TensorType, bail};
+use crate::{Op, Outputs, Result, Site, Size, Symbol, TensorType, bail};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct ValueId(usize);
@@ -100,11 +100,19 @@ impl NodeKind {
     }
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone)]
 pub struct Node {
     pub kind: NodeKind,
     pub inputs: Vec<ValueId>,
     pub outputs: Outputs<ValueId>,
+    /// Only for people. It is neither compared nor stored.
+    pub site: Option<Site>,
+}
+
+impl PartialEq for Node {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.kind, &self.inputs, &self.outputs) == (&other.kind, &other.inputs, &other.outputs)
+    }
 }
 
 /// Only [`GraphBuilder`] makes one, so every graph is well typed.

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 
 use pelton_ir::{Result, ensure, error};
+use pelton_runtime::site;
 use pelton_tensor::{Tensor, trace};
 
 use super::{Body, Id, Model, Node, ValueType};
@@ -110,6 +111,8 @@ impl Walk<'_> {
             let count = self.traced_nodes.replace(self.traced_nodes.get() + 1);
             ensure!(count < MOST_TRACED_NODES, Unsupported, "a trace would take over {MOST_TRACED_NODES} nodes");
         }
+        let name = if node.name.is_empty() { &node.label } else { &node.name };
+        let _site = trace::wants_sites().then(|| site::enter(name.as_str().into()));
         let lowering = node.lowering.as_ref().ok_or_else(|| error!(Unsupported, "it cannot run"))?;
         let inputs = node.inputs.iter().map(|input| input.map(|id| self.get(id)).transpose()).collect::<Result<_>>()?;
         let results = lowering(&Call::new(inputs, &AtNode { walk: self, node }))?;

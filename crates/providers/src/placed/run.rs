@@ -73,7 +73,7 @@ impl Run<'_> {
                     state
                 };
                 while is_true(&self.plan(condition, with_captures(operands.clone()), bindings)?[0], device)? {
-                    self.host.may_go_on()?;
+                    self.host.may_go_on().and_then(|()| self.host.may_repeat())?;
                     operands = self.plan(body, with_captures(operands), bindings)?;
                 }
                 operands

@@ -108,12 +108,12 @@ pub fn shut_down() -> Result<()> {
     if libraries.is_empty() {
         return Ok(());
     }
-    // If the wait is interrupted, the plugins stay as they are, since they may be running.
-    let drained = fork::close_gate();
-    if drained.is_ok() {
+    // If work is left, the plugins stay as they are, since they may be running.
+    let drained = fork::close_gate_to_exit();
+    if matches!(drained, Ok(true)) {
         libraries.iter().for_each(|library| library.release_all());
         libraries.iter().for_each(|library| library.unload());
     }
     fork::open_gate();
-    Ok(drained?)
+    Ok(drained.map(drop)?)
 }

@@ -7,8 +7,10 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use pelton_abi::{PELTON_FAILED, PELTON_OK, PeltonProgram, PeltonRun, PeltonStatus};
 use pelton_compiler::specialize;
-use pelton_device::{BoundProgram, Buffer, Host, Program, Value, transfer};
-use pelton_ir::{Bindings, Error, ErrorKind, Graph, NodeKind, Result, ensure, error};
+use pelton_device::{BoundProgram, Buffer, Device, Host, Program, Value, spans, transfer};
+use pelton_ir::{Bindings, Error, ErrorKind, Graph, NodeKind, Result, ValueId, ensure, error};
+use pelton_runtime::profile::{self, Category, Details};
+use pelton_runtime::site;
 use pelton_runtime::sync::lock;
 
 use super::device::PluginDevice;
@@ -48,6 +50,7 @@ impl Bound {
         if let Some(compiled) = self.compiled.get() {
             return Ok(compiled);
         }
+        let _span = profile::span(Category::Compile, || Details::named(format!("compile for {}", self.device.name)));
         let compiled = self.device.with(|call, device| {
             let (compile, instance, mut raw) = (function!(call, compile), self.device.instance.raw(call), null_mut());
             // SAFETY: the view outlives the call.
@@ -56,6 +59,23 @@ impl Bound {
             Ok(Owned::new(self.device.library(), call, Kind::Program, device, raw))
         })?;
         Ok(self.compiled.get_or_init(|| compiled))
+    }
+
+    /// A plugin shows no more than whole programs.
+    fn details(&self) -> Details {
+        let graph = &self.graph;
+        let types =
+            |values: &[ValueId]| Vec::from_iter(values.iter().filter_map(|&it| graph.type_of(it).tensor().ok()));
+        let kernels = graph.nodes().iter().filter_map(|node| {
+            let NodeKind::Op(op) = &node.kind else { return None };
+            Some(spans::of_kernel(op, &types(&node.inputs), &types(&node.outputs), node.site.as_ref()))
+        });
+        let whole = kernels.reduce(|sum, next| Details {
+            flops: sum.flops.saturating_add(next.flops),
+            ..Details::named(format!("program on {}", self.device.name))
+        });
+        let whole = whole.unwrap_or_default();
+        Details { site: whole.site.or_else(site::current), ..whole }
     }
 }
 
@@ -71,7 +91,8 @@ impl BoundProgram for Bound {
     fn run(&self, inputs: &mut [Arc<dyn Buffer>], host: &dyn Host) -> Result<Vec<Value>> {
         let (Self { device, graph, .. }, program) = (self, self.compiled()?);
         ensure!(inputs.len() == graph.inputs().len(), Value, "the program cannot take {} inputs", inputs.len());
-        device.with(|call, _| {
+        let span = profile::span(Category::Kernel, || self.details());
+        let outputs = device.with(|call, _| {
             let inputs = inputs.iter().map(|input| device.raw(call, &**input)).collect::<Result<Vec<_>>>()?;
             let mut outputs = vec![null_mut(); graph.outputs().len()];
             let mut callbacks = Callbacks { graph, host, failure: None };
@@ -97,7 +118,8 @@ impl BoundProgram for Bound {
                 Ok(Value { ty: graph.type_of(output).tensor()?.clone(), buffer: buffer? })
             };
             graph.outputs().iter().zip(buffers).map(value).collect()
-        })
+        })?;
+        span.map_or(Ok(()), |_span| device.finish()).map(|()| outputs)
     }
 }
 

@@ -3,14 +3,15 @@ use std::sync::{Arc, Mutex};
 use pelton_parallel::{Conveyor, Direction, Outcome};
 use pelton_runtime::sync::lock;
 use pelton_tensor::executable::{Item, Staged};
-use pelton_tensor::lane::Lane;
+use pelton_tensor::lane::{self, Lane};
 use pyo3::prelude::*;
 
 use crate::arguments::{Object, TensorArg};
 use crate::autograd::same;
 use crate::device::PyDevice;
 use crate::error::{Raised, Result, raise};
-use crate::executable::{Integers, PyExecutable, PyHost, PyMismatch, handles, plain_call};
+use crate::executable::{Integers, PyExecutable, PyMismatch, handles, plain_call};
+use crate::held::Held;
 use crate::tensor::PyTensor;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -44,14 +45,20 @@ impl PyConveyor {
     #[new]
     #[pyo3(signature = (devices, round_trips, /))]
     fn new(devices: Vec<Option<PyRef<'_, PyDevice>>>, round_trips: Option<usize>) -> Result<Self> {
+        if lane::must_stay_here() {
+            raise!(Unsupported, "a Pipeline cannot run inside checkpoint or DataParallel; put those in its stages");
+        }
         let mut lanes = Lane::several(devices.len())?;
-        lanes.iter_mut().zip(devices).for_each(|(lane, device)| lane.device = device.map(|device| device.0.clone()));
+        for (stage, (lane, device)) in lanes.iter_mut().zip(devices).enumerate() {
+            (lane.stage, lane.device) = (Some(stage), device.map(|device| device.0.clone()));
+        }
         Ok(Self { conveyor: Conveyor::new(lanes.len(), round_trips), lanes })
     }
 
     #[pyo3(signature = (stage, forward, backward, /))]
     fn serve(&self, stage: usize, forward: &Object<'_>, backward: &Object<'_>) -> Result<()> {
         let Some(lane) = self.lanes.get(stage) else { raise!(Index, "there is no stage {stage}") };
+        crate::exit::protect_thread();
         let served = lane.clone().run(|| {
             self.conveyor.serve(stage, |direction, item| {
                 let work = if direction == Direction::Forward { forward } else { backward };
@@ -113,7 +120,7 @@ impl PyStaged {
     fn begin(&self, tensors: Vec<Bound<'_, PyTensor>>, integers: Integers, host: Py<PyAny>) -> Result<Begun> {
         let handles = handles(&tensors);
         let mut call = plain_call(&handles, integers, true);
-        call.host = Arc::new(PyHost(host));
+        call.host = Held::new(host).0;
         Ok(match self.0.begin(call)? {
             Ok(item) => Begun::Item(PyItem(self.0.clone(), Mutex::new(item))),
             Err(mismatch) => Begun::Refused(PyMismatch(mismatch)),

@@ -8,7 +8,8 @@ use crate::arguments::tensors;
 use crate::autograd::same;
 use crate::device::{self, PyDevice};
 use crate::error::{Raised, Result, call_back};
-use crate::executable::{Integers, PyExecutable, PyHost, PyMismatch, PyToken, handles, plain_call};
+use crate::executable::{Integers, PyExecutable, PyMismatch, PyToken, handles, plain_call};
+use crate::held::Held;
 use crate::tensor::PyTensor;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -65,7 +66,7 @@ fn execute_sharded(
 ) -> Result<Outcome> {
     let devices: Vec<_> = shards.iter().map(|(.., device)| device.0.clone()).collect();
     let shards: Vec<_> = shards.into_iter().map(|(tensors, integers, _)| (handles(&tensors), integers)).collect();
-    let host: Arc<dyn Host + Send> = Arc::new(PyHost(host));
+    let host: Arc<dyn Host + Send> = Held::new(host).0;
     let call = |at: usize| Call { host: host.clone(), ..plain_call(&shards[at].0, shards[at].1.clone(), false) };
     Ok(match pelton_parallel::execute_sharded(&executable.0, &devices, &call)? {
         Ok((results, token)) => Outcome::Started((nested(results), PyShardedToken(token))),

@@ -1,12 +1,13 @@
 //! Freed mappings, kept for reuse within a bound.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ptr::NonNull;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{LIVE, PEAK};
 use crate::pages::{self, PAGE};
+use crate::site::Site;
 use crate::sync::lock;
 
 /// Live and cached bytes together stay under the most that was ever live, times this, plus the slack.
@@ -15,7 +16,7 @@ const FOOTPRINT_SLACK: usize = 16 << 20;
 const MOST_CACHED_BYTES: usize = 2 << 30;
 const MOST_CACHED_BLOCKS: usize = 4096;
 
-pub(super) static CACHE: Mutex<Cache> = Mutex::new(Cache { blocks: Shelf::EMPTY, arenas: Shelf::EMPTY, unused: 0 });
+pub(super) static CACHE: Mutex<Cache> = Mutex::new(Cache::new());
 
 #[derive(Clone, Copy)]
 pub(super) struct Mapping {
@@ -86,9 +87,15 @@ pub(super) struct Cache {
     arenas: Shelf,
     /// What the arenas in use have beyond their plans, and the blocks in use beyond their size classes.
     pub unused: usize,
+    /// By address, the bytes and the site of each large block in use.
+    pub listed: BTreeMap<usize, (usize, Option<Site>)>,
 }
 
 impl Cache {
+    const fn new() -> Self {
+        Self { blocks: Shelf::EMPTY, arenas: Shelf::EMPTY, unused: 0, listed: BTreeMap::new() }
+    }
+
     pub fn bytes(&self) -> usize {
         self.blocks.bytes + self.arenas.bytes + self.unused
     }
@@ -114,6 +121,7 @@ impl Cache {
     /// `class` is what it was taken for.
     pub fn put_block(&mut self, mapping: Mapping, class: usize) {
         self.unused -= mapping.bytes - class;
+        self.listed.remove(&mapping.start.addr().get());
         self.blocks.put(mapping);
         self.keep_bound();
     }
@@ -150,7 +158,7 @@ mod tests {
 
     #[test]
     fn sizes_that_vary_share_their_blocks() {
-        let mut cache = Cache { blocks: Shelf::EMPTY, arenas: Shelf::EMPTY, unused: 0 };
+        let mut cache = Cache::new();
         let mut fresh_blocks = |pages: usize| {
             let (class, mut fresh) = (pages * PAGE, 0);
             let take = |()| cache.take_block(class).or_else(|| Mapping::new(class).inspect(|_| fresh += 1)).unwrap();

@@ -5,22 +5,26 @@ mod plan;
 mod planner;
 
 use std::alloc::Layout;
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, MutexGuard};
 
 use bytemuck::Pod;
 
-use self::cache::{CACHE, Mapping, size_class};
+use self::cache::{CACHE, Cache, Mapping, size_class};
 use self::planner::Arena;
 pub use self::planner::{Outcome, Planner, unplanned};
+use crate::site::{self, Site};
 use crate::sync::lock;
 
 pub const ALIGNMENT: usize = 64;
 /// Smaller blocks come from the system's allocator, which caches them well.
 const SMALLEST_MAPPED: usize = 64 << 10;
+/// From here on, a block remembers the site that its thread had entered.
+pub const SMALLEST_LISTED: usize = 1 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[error("cannot allocate {bytes} bytes; use smaller tensors or free some")]
@@ -58,6 +62,26 @@ pub fn reset_peak() {
 /// Gives all cached blocks and idle arenas back to the operating system.
 pub fn empty_cache() {
     lock(&CACHE).shrink_to(0);
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it only releases pages that hold no allocation.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+/// The bytes and the site of so many of the largest live blocks.
+pub fn largest(count: usize) -> Vec<(usize, Option<Site>)> {
+    let mut blocks: Vec<_> = lock(&CACHE).listed.values().cloned().collect();
+    blocks.sort_by_key(|(bytes, _)| std::cmp::Reverse(*bytes));
+    blocks.truncate(count);
+    blocks
+}
+
+/// Over a fork, so that the child does not find it held by a thread that it lacks.
+#[cfg(unix)]
+pub(crate) fn hold_lock(is_held: bool) {
+    thread_local!(static HELD: Cell<Option<MutexGuard<'static, Cache>>> = const { Cell::new(None) });
+    let _ = HELD.try_with(|held| held.set(is_held.then(|| lock(&CACHE))));
 }
 
 #[inline]
@@ -110,7 +134,11 @@ impl Block {
     fn map(bytes: usize) -> Option<Mapping> {
         let class = size_class(bytes)?;
         let cached = lock(&CACHE).take_block(class);
-        cached.or_else(|| Mapping::new(class))
+        let mapping = cached.or_else(|| Mapping::new(class))?;
+        if bytes >= SMALLEST_LISTED {
+            lock(&CACHE).listed.insert(mapping.start.addr().get(), (bytes, site::entered()));
+        }
+        Some(mapping)
     }
 
     /// Whether it lies in an arena, all of which it keeps alive. What must outlast a run is better copied.

@@ -5,14 +5,18 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use pelton_ir::{BinaryOp, Op, Result, Size, ensure, error};
-use pelton_runtime::sync::lock;
+use pelton_runtime::site;
+use pelton_runtime::sync::{lock, poll};
 use smallvec::{SmallVec, smallvec};
 
 use super::TapePart;
-use super::gate::Passed;
+use super::gate::{self, Gate, Passed};
 use super::node::{Cotangent, Cotangents, Edge, Listener, Node, Pull, Role};
 use crate::mode::Mode;
-use crate::{Handle, Tensor, trace};
+use crate::{Handle, Tensor, lane, trace};
+
+/// A pass of short operations never waits, so it must look for Ctrl-C itself.
+const NODES_BETWEEN_POLLS: u64 = 61;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Options {
@@ -27,6 +31,11 @@ pub type Root = (Tensor, Option<Tensor>);
 
 /// Adds the gradient of `roots` to the `grad` of every leaf that they depend on.
 pub fn backward(roots: &[Root], options: Options) -> Result<()> {
+    ensure!(
+        !lane::is_isolated(),
+        Unsupported,
+        "backward: DataParallel's module cannot call it; return the loss instead"
+    );
     if trace::is_active() {
         check_inside_trace(!reaches(roots.iter().map(|(output, _)| output), |node| {
             matches!(node.role, Role::Boundary)
@@ -150,7 +159,14 @@ impl Pass<'_> {
             let edge = output.tracked_edge("backward")?;
             self.contribute(edge, Cotangent::Dense(seeded(output, seed.as_ref())?))?;
         }
+        if self.useful.is_none() {
+            gate::armed().iter().try_for_each(|gate| self.pass_gate(gate, false))?;
+        }
         while let Some((node, mut grads)) = self.next()? {
+            if node.order.is_multiple_of(NODES_BETWEEN_POLLS) {
+                poll()?;
+            }
+            let _site = node.site.as_ref().map(|site| site::enter(format!("{site} (backward)").into()));
             if self.part.is_some_and(|part| !part.contains(&node)) {
                 arrived(&node, &grads);
                 continue;
@@ -168,12 +184,18 @@ impl Pass<'_> {
                         .map_or(Ok(()), |(edge, cotangent)| self.contribute(edge, cotangent))?;
                 }
             }
-            if let Role::Gate(gate) = &node.role
-                && !self.gates.iter().any(|passed| Arc::ptr_eq(&passed.combiner, &gate.combiner))
-            {
-                let ahead = self.pending.values().map(|(node, _)| &**node).collect();
-                self.gates.push(Passed::new(gate, ahead, |edge| self.is_useful(edge))?);
+            if let Role::Gate(gate) = &node.role {
+                self.pass_gate(gate, true)?;
             }
+        }
+        Ok(())
+    }
+
+    fn pass_gate(&mut self, gate: &Gate, has_met: bool) -> Result<()> {
+        if !self.gates.iter().any(|passed| Arc::ptr_eq(&passed.combiner, &gate.combiner)) {
+            let ahead = self.pending.values().map(|(node, _)| &**node).collect();
+            let passed = Passed::new(gate, ahead, has_met, |edge| self.is_useful(edge))?;
+            self.gates.extend((has_met || passed.combination.is_some()).then_some(passed));
         }
         Ok(())
     }
@@ -258,6 +280,7 @@ impl Pass<'_> {
                         *grad = replacement.as_gradient_of(grad.ty(), "the gradient that a hook returned")?;
                     }
                 }
+                Listener::Holds(_) => {}
                 Listener::Grad(slot) => {
                     if let Some(slot) = slot.upgrade().filter(|_| self.useful.is_none()) {
                         Handle::accumulate_grad(slot, grad.clone())?;

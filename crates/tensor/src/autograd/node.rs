@@ -5,13 +5,14 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use pelton_device::DeviceHandle;
-use pelton_ir::{Op, Result, Shape, TensorType, ensure, error};
+use pelton_ir::{Op, Result, Shape, Site, TensorType, ensure, error};
 use pelton_runtime::sync::lock;
 use smallvec::SmallVec;
 
+use super::Held;
 use super::gate::Gate;
-use crate::Tensor;
 use crate::slot::Slot;
+use crate::{Tensor, trace};
 
 /// One result of one node.
 #[derive(Clone)]
@@ -27,6 +28,8 @@ pub(crate) struct Node {
     pub(super) order: u64,
     pub(super) inputs: Edges,
     pub(super) role: Role,
+    /// Only if somebody may ask.
+    pub(super) site: Option<Site>,
     listeners: Mutex<Vec<(usize, Listener)>>,
 }
 
@@ -89,6 +92,8 @@ pub(crate) type HookFunction = dyn Fn(&Tensor) -> Result<Option<Tensor>> + Send 
 pub(super) enum Listener {
     Hook(Arc<HookFunction>),
     Grad(Weak<Slot>),
+    /// It hears nothing.
+    Holds(Held),
 }
 
 impl Listener {
@@ -101,7 +106,8 @@ static NEXT_ORDER: AtomicU64 = AtomicU64::new(0);
 
 impl Node {
     pub(super) fn new(inputs: Edges, role: Role) -> Arc<Self> {
-        Arc::new(Self { order: NEXT_ORDER.fetch_add(1, Relaxed), inputs, role, listeners: Mutex::default() })
+        let site = trace::wants_sites().then(pelton_runtime::site::current).flatten();
+        Arc::new(Self { order: NEXT_ORDER.fetch_add(1, Relaxed), inputs, role, site, listeners: Mutex::default() })
     }
 
     pub(super) fn next_order() -> u64 {
@@ -113,7 +119,32 @@ impl Node {
     }
 
     pub(super) fn has_listeners(&self) -> bool {
-        !lock(&self.listeners).is_empty()
+        lock(&self.listeners).iter().any(|(_, listener)| !matches!(listener, Listener::Holds(_)))
+    }
+
+    pub(super) fn listen(&self, output: usize, listener: Listener) {
+        let mut listeners = lock(&self.listeners);
+        listeners.retain(|(_, known)| !matches!(known, Listener::Holds(object) if object.strong_count() == 0));
+        listeners.push((output, listener));
+    }
+
+    /// None while anything else shares a hook, and with it what that holds.
+    pub(super) fn held(&self) -> Vec<Held> {
+        let Ok(listeners) = self.listeners.try_lock() else { return Vec::new() };
+        let mut held = Vec::new();
+        for (_, listener) in listeners.iter() {
+            match listener {
+                Listener::Hook(function) if Arc::strong_count(function) > 1 => return Vec::new(),
+                Listener::Holds(object) if object.strong_count() == 1 => held.push(object.clone()),
+                _ => {}
+            }
+        }
+        held
+    }
+
+    pub(super) fn all_edges(&self) -> impl Iterator<Item = &Edge> {
+        let weights = if let Role::Gate(gate) = &self.role { &gate.weights[..] } else { &[] };
+        self.inputs.iter().chain(weights).flatten()
     }
 
     /// A copy, since a hook may add or remove hooks.
@@ -168,14 +199,14 @@ impl Edge {
     pub fn hooks(&self) -> Vec<Arc<HookFunction>> {
         let hook = |(_, listener): &(usize, Listener)| match listener {
             Listener::Hook(function) => Some(function.clone()),
-            Listener::Grad(_) => None,
+            _ => None,
         };
         lock(&self.node.listeners).iter().filter_map(hook).collect()
     }
 
     pub fn add_hook(&self, function: Arc<HookFunction>) -> Hook {
         let hook = Hook { node: Arc::downgrade(&self.node), function: Arc::downgrade(&function) };
-        lock(&self.node.listeners).push((self.output, Listener::Hook(function)));
+        self.node.listen(self.output, Listener::Hook(function));
         hook
     }
 

@@ -11,7 +11,7 @@ use pelton_ir::{Axes, BinaryOp, DType, Error, Reduction, Result, Shape, Size, Sp
 pub(crate) use self::relay::{Relay, has_collectives};
 use crate::autograd::{self, Pull};
 use crate::ops::concat;
-use crate::{Tensor, dispatch, lane, trace};
+use crate::{Handle, Tensor, dispatch, lane, trace};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Collective {
@@ -46,6 +46,11 @@ pub trait Communicator: Send + Sync {
     /// Called before a program with collectives is queued on `stream`, or with none before an eager collective. It
     /// returns once the new one cannot overtake an earlier one.
     fn admit(&self, _stream: Option<&Stream>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Called for each tensor that such a program changes, or whose gradient it does.
+    fn claim(&self, _changed: &Handle) -> Result<()> {
         Ok(())
     }
 

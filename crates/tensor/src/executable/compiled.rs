@@ -1,11 +1,14 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
+use pelton_compiler::{Probe, Probed, add_probes};
 use pelton_device::{BoundProgram, DeviceHandle};
 use pelton_ir::{Bindings, Graph, Result, TensorType};
 use pelton_providers::placed::{self, Placed, Placement};
+use pelton_runtime::profile::{self, Category, Details};
 use pelton_runtime::sync::lock;
 
+use crate::observe::{self, FIRST_PROBE, Probing};
 use crate::placement;
 
 /// Binding again costs well under a millisecond, so few are kept.
@@ -34,6 +37,8 @@ pub(crate) struct Targeted {
     /// None if all is on the host, whose devices share one program.
     purpose: Option<(Target, Vec<DeviceHandle>)>,
     pub placed: Placed,
+    /// If it was made for an observer.
+    probes: Option<Arc<[Probe]>>,
     recent: Mutex<VecDeque<(Bindings, Arc<Bound>)>>,
 }
 
@@ -73,31 +78,41 @@ impl Compiled {
 
     /// The program of the latest call or, before any, that for the main device.
     pub fn latest(&self) -> Result<Arc<Targeted>> {
-        let latest = lock(&self.programs).front().cloned();
+        let latest = lock(&self.programs).iter().find(|program| program.probes.is_none()).cloned();
         let [inputs, outputs] =
             [self.graph.inputs(), self.graph.outputs()].map(|values| vec![self.main.clone(); values.len()]);
         latest.map_or_else(|| self.program(&Target { main: self.main.clone(), inputs, outputs }), Ok)
     }
 
+    pub fn cached(&self, target: &Target) -> Option<Arc<Targeted>> {
+        let (fallbacks, is_observed) = ((!target.is_on_host()).then(placement::fallbacks), observe::is_on());
+        let (purpose, mut programs) = (fallbacks.as_deref().map(|fallbacks| (target, fallbacks)), lock(&self.programs));
+        let at = programs.iter().position(|it| it.probes.is_some() == is_observed && it.serves(purpose))?;
+        programs.swap(0, at);
+        Some(programs[0].clone())
+    }
+
+    /// Compiling lets the host run its other threads.
     pub fn program(&self, target: &Target) -> Result<Arc<Targeted>> {
-        let fallbacks = (!target.is_on_host()).then(placement::fallbacks);
-        let purpose = fallbacks.as_deref().map(|fallbacks| (target, fallbacks));
-        {
-            let mut programs = lock(&self.programs);
-            if let Some(at) = programs.iter().position(|program| program.serves(purpose)) {
-                programs.swap(0, at);
-                return Ok(programs[0].clone());
-            }
+        if let Some(program) = self.cached(target) {
+            return Ok(program);
         }
+        let (fallbacks, is_observed) = ((!target.is_on_host()).then(placement::fallbacks), observe::is_on());
         let placed = |device: &DeviceHandle| {
             if device.is_anywhere() { device.clone() } else { self.moved(device, &target.main).clone() }
         };
-        let nodes: Vec<_> = self.node_devices.iter().map(placed).collect();
+        let _span = profile::span(Category::Compile, || Details::named("passes"));
+        let (graph, nodes, probes): (_, Vec<_>, _) = if is_observed {
+            let Probed { graph, probes, origins } = add_probes(&self.graph, FIRST_PROBE)?;
+            (graph.into(), origins.into_iter().map(|at| placed(&self.node_devices[at])).collect(), Some(probes.into()))
+        } else {
+            (self.graph.clone(), self.node_devices.iter().map(placed).collect(), None)
+        };
         let (inputs, outputs) = (&target.inputs[..], &target.outputs[..]);
         let placement = Placement { inputs, outputs, nodes: &nodes, fallbacks: fallbacks.as_deref().unwrap_or(&[]) };
-        let placed = placed::compile(&self.graph, &placement)?;
+        let placed = placed::compile(&graph, &placement)?;
         let purpose = fallbacks.map(|fallbacks| (target.clone(), fallbacks));
-        let program = Arc::new(Targeted { purpose, placed, recent: Mutex::default() });
+        let program = Arc::new(Targeted { purpose, placed, probes, recent: Mutex::default() });
         let mut programs = lock(&self.programs);
         programs.truncate(MOST_TARGETS - 1);
         programs.push_front(program.clone());
@@ -118,7 +133,11 @@ impl Compiled {
         if let Some((_, bound)) = lock(&targeted.recent).iter().find(|(known, _)| known == bindings) {
             return Ok(bound.clone());
         }
-        let program = targeted.placed.program.bind(bindings)?;
+        let _span = profile::span(Category::Compile, || Details::named("bind sizes"));
+        let mut program = targeted.placed.program.bind(bindings)?;
+        if let Some(probes) = targeted.probes.clone() {
+            program = Arc::new(Probing { program, probes, bindings: bindings.clone() });
+        }
         let result = |&output| {
             let ty = self.graph.type_of(output).tensor()?.bind(bindings);
             ty.check()?;

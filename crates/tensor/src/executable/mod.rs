@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use pelton_device::{Array, DeviceHandle, Host, Run, Stream, Token};
 use pelton_ir::{Bindings, ErrorKind, Graph, NodeKind, Result, bail, ensure};
+use pelton_runtime::profile::{self, Category, Details};
 
 pub(crate) use self::backward::{Backward, BackwardGraph};
 pub(crate) use self::compiled::Compiled;
@@ -22,7 +23,7 @@ use crate::autograd::{self, Hook, Pull};
 use crate::collective::{self, Communicator, Relay, has_collectives};
 use crate::placement::Report;
 use crate::tensor::Data;
-use crate::{Handle, Tensor, mode, trace, watch};
+use crate::{Handle, Tensor, mode, random, trace, watch};
 
 pub struct Executable {
     interface: Interface,
@@ -112,6 +113,14 @@ impl Executable {
     fn connect(&self, call: &mut Call<'_>) -> Result<Option<Arc<dyn Communicator>>> {
         let Some(name) = self.collective_name.clone() else { return Ok(None) };
         let relay = Arc::new(Relay::new(collective::required()?, call.host.clone(), name));
+        // Each lane has a random stream of its own behind the one handle.
+        let random = random::stream()?.id();
+        for (port, handle) in self.interface.ports.iter().zip(call.handles).filter(|(_, handle)| handle.id() != random)
+        {
+            if port.is_written || port.grad_change != GradChange::None {
+                relay.communicator.claim(handle)?;
+            }
+        }
         call.host = relay.clone();
         Ok(Some(relay.communicator.clone()))
     }
@@ -183,16 +192,25 @@ impl Executable {
         mut call: Call<'_>,
     ) -> Result<Result<(Vec<Tensor>, Token), Mismatch>> {
         ensure!(!trace::is_active(), Unsupported, "an executable without its function cannot be called in a trace");
+        let _span = profile::span(Category::Dispatch, || Details::named("compiled call"));
         let (main, copies) = (self.main_device(&call)?, self.copies_of_shared(call.handles)?);
         let (stream, communicator) = (stream.unwrap_or(main.stream()), self.connect(&mut call)?);
         communicator.iter().try_for_each(|communicator| communicator.admit(Some(stream)))?;
-        let ticket = stream.ticket()?;
-        let Inputs { values, grads, bindings, is_on_tape } = match self.inputs(&call, &copies)? {
-            Ok(inputs) => inputs,
-            Err(mismatch) => return Ok(Err(mismatch)),
+        let (ticket, Inputs { values, grads, bindings, is_on_tape }, target) = loop {
+            let ticket = stream.ticket()?;
+            let inputs = match self.inputs(&call, &copies)? {
+                Ok(inputs) => inputs,
+                Err(mismatch) => return Ok(Err(mismatch)),
+            };
+            self.check_writes(call.handles, &inputs.grads)?;
+            let target = self.target(&call, main.clone(), &inputs.values);
+            if self.forward.cached(&target).is_some() {
+                break (ticket, inputs, target);
+            }
+            // Other threads run meanwhile, so the values are read again.
+            drop(ticket);
+            self.forward.program(&target)?;
         };
-        self.check_writes(call.handles, &grads)?;
-        let target = self.target(&call, main.clone(), &values);
         let bound = self.forward.bind_to_run(&target, &bindings)?;
         let operand = |source: &Source| match *source {
             Source::Value(at) => values[at].array().cloned(),

@@ -22,6 +22,7 @@ fn copy_some(
     for node in nodes {
         if let Some((inputs, kind)) = renamed(&node.inputs, renaming).zip(kind_of(&node.kind)) {
             renaming.extend(node.outputs.iter().copied().zip(builder.push(kind, &inputs)?));
+            builder.credit(node.site.as_ref());
         }
     }
     Ok(())

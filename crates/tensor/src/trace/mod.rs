@@ -16,6 +16,8 @@ use std::collections::HashMap;
 
 use pelton_device::DeviceHandle;
 use pelton_ir::{Bindings, Result, ensure};
+use pelton_runtime::profile::{self, Category, Details};
+use pelton_runtime::site;
 
 pub use self::folding::folding;
 pub(crate) use self::folding::folds;
@@ -29,7 +31,7 @@ pub(crate) use self::stand_in::{stand_in, touch_grad};
 use self::{recorder::Recorder, stand_in::StandIn};
 use crate::executable::{Executable, Source};
 use crate::slot::Slot;
-use crate::{Handle, Tensor, watch};
+use crate::{Handle, Tensor, observe, watch};
 
 struct Session {
     began: u64,
@@ -61,6 +63,12 @@ thread_local! {
 #[inline]
 pub fn is_active() -> bool {
     ACTIVE.get()
+}
+
+/// Whether it is worth finding out where each operation comes from.
+#[inline]
+pub fn wants_sites() -> bool {
+    is_active() || profile::is_on() || observe::is_on()
 }
 
 /// `work` must use no handle, and run no operation.
@@ -121,6 +129,7 @@ pub fn trace(function: impl FnOnce() -> Result<Vec<Output>>) -> Result<(Executab
     }
 
     ensure!(!is_active(), Unsupported, "this thread is tracing already");
+    let _span = profile::span(Category::Compile, || Details { site: site::current(), ..Details::named("trace") });
     let began = watch::tick();
     let session = Session {
         began,

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use pelton_device::{Array, DeviceHandle, call_site};
+use pelton_device::{Array, DeviceHandle, transfer};
 use pelton_ir::{Error, GraphBuilder, Literal, NodeKind, Op, Outputs, Result, TensorType, Type, ValueId, error};
+use pelton_runtime::site;
 
 use super::copy::Renaming;
 use super::{Session, check_active, folding, is_active, with_session};
@@ -49,7 +50,7 @@ impl Traced {
              pt.where to choose, pt.while_loop to repeat, or pt.host_callback to look at it when the program runs",
             self.ty
         )
-        .called_at(call_site())
+        .called_at(site::current())
     }
 
     fn has_escaped(&self) -> Error {
@@ -168,7 +169,7 @@ pub(super) fn value_of(tensor: &Tensor) -> Result<ValueId> {
     if let Some(value) = with_session(|session| Some(session.innermost().constants.get(&address)?.0)) {
         return Ok(value);
     }
-    let mut bytes = vec![0; tensor.ty().known_bytes()];
+    let mut bytes = transfer::zeroed(tensor.ty().known_bytes())?;
     tensor.read_into(&mut bytes)?;
     let constant = NodeKind::Op(Op::Constant(Literal::new(tensor.ty().clone(), bytes)?));
     with_session(|session| {
@@ -180,12 +181,14 @@ pub(super) fn value_of(tensor: &Tensor) -> Result<ValueId> {
 
 pub(crate) fn push(kind: NodeKind, inputs: &[&Tensor], device: &DeviceHandle) -> Result<Outputs<Tensor>> {
     let inputs = inputs.iter().map(|input| value_of(input)).collect::<Result<Vec<_>>>()?;
+    let site = site::current();
     with_session(|session| {
         if session.main.as_ref().is_none_or(|main| main.is_host() && (main.is_anywhere() || !device.is_host())) {
             session.main = Some(device.clone());
         }
         let (stage, recorder) = (session.stage, session.innermost());
         let outputs = recorder.builder.push(kind, &inputs)?;
+        recorder.builder.credit(site.as_ref());
         recorder.devices.resize(recorder.builder.nodes().len(), device.clone());
         recorder.marks.resize(recorder.builder.nodes().len(), stage);
         Ok(outputs.into_iter().map(|value| recorder.tensor(value, device)).collect())

@@ -1,7 +1,7 @@
 //! Questions about symbolic sizes. The example's sizes answer them, and a guard keeps each answer true.
 
-use pelton_device::call_site;
 use pelton_ir::{Bindings, NodeKind, Result, Size, Symbol, ensure, error};
+use pelton_runtime::site;
 
 use super::{Session, check_active, is_active, push, with_session};
 use crate::Tensor;
@@ -76,7 +76,7 @@ impl std::fmt::Display for Guard {
 fn depends_on_data(size: &Size) -> pelton_ir::Error {
     let remedy = "use it only in tensor operations, or choose with pt.cond";
     error!(Runtime, "the size {size} depends on data, so Python cannot read it during a trace; {remedy}")
-        .called_at(call_site())
+        .called_at(site::current())
 }
 
 /// None if the answer depends on data.

@@ -78,7 +78,7 @@ impl Session {
 /// A slot of the trace's own is its own stand-in.
 pub(crate) fn stand_in(slot: &Arc<Slot>) -> Arc<Slot> {
     with_session(|session| {
-        if slot.born >= session.began {
+        if !slot.predates(session.began) {
             return slot.clone();
         }
         let position = session.positions.get(&Arc::as_ptr(slot)).copied().unwrap_or_else(|| {
@@ -107,7 +107,7 @@ pub fn argument(example: &Handle, names: &[Option<String>]) -> Result<(Handle, u
 pub fn declare(handle: &Handle, names: &[Option<String>]) -> Result<()> {
     check_active("a declaration")?;
     with_session(|session| {
-        if handle.target().born < session.began && !session.positions.contains_key(&Arc::as_ptr(handle.target())) {
+        if handle.target().predates(session.began) && !session.positions.contains_key(&Arc::as_ptr(handle.target())) {
             let value = handle.target().read(session.began);
             ensure!(names.len() == value.rank(), Value, "{} names do not suit {}", names.len(), value.ty());
             let ty = session.dynamic_type(&value, names)?;
@@ -134,7 +134,7 @@ pub(crate) fn touch_grad(slot: &Arc<Slot>, is_read: bool) {
         let is_in_region = session.recorders.len() > 1;
         session.load_grad(slot, is_read || is_in_region);
         let Recorder { began, grads, .. } = session.innermost();
-        if is_in_region && slot.born < *began && !grads.iter().any(|(known, _)| Arc::ptr_eq(known, slot)) {
+        if is_in_region && slot.predates(*began) && !grads.iter().any(|(known, _)| Arc::ptr_eq(known, slot)) {
             grads.push((slot.clone(), slot.contents().grad.clone()));
         }
     });

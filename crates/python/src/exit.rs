@@ -1,0 +1,85 @@
+//! The end of the interpreter, while other threads are still at work.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use pelton_ir::Error;
+use pelton_runtime::fork;
+use pyo3::prelude::*;
+
+use crate::error::Result;
+
+static IS_EXITING: AtomicBool = AtomicBool::new(false);
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    crate::add_functions!(module: finish_callbacks);
+    Ok(())
+}
+
+/// Lets the queued callbacks run, and refuses later ones: no thread of ours may enter an interpreter that is ending.
+#[pyfunction]
+fn finish_callbacks() -> Result<()> {
+    let drained = fork::close_gate_to_exit();
+    IS_EXITING.store(true, SeqCst);
+    fork::open_gate();
+    Ok(drained.map(drop).map_err(Error::from)?)
+}
+
+pub fn is_exiting() -> bool {
+    IS_EXITING.load(SeqCst)
+}
+
+/// Before 3.14, an ending interpreter calls `pthread_exit` in any thread that asks for the GIL. With glibc that unwinds
+/// the stack, which aborts the process at the first frame of Rust. This makes the thread sleep instead, as 3.14 does.
+#[inline]
+pub fn protect_thread() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    glibc::protect_thread();
+}
+
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+#[expect(unsafe_code, reason = "glibc has no other hook")]
+mod glibc {
+    use std::ffi::{c_int, c_void};
+
+    /// `struct _pthread_cleanup_buffer`. One that is not on the stack is run before any frame is unwound.
+    type Buffer = [usize; 4];
+
+    unsafe extern "C" {
+        fn _pthread_cleanup_push(buffer: *mut Buffer, routine: extern "C" fn(*mut c_void), argument: *mut c_void);
+        fn _pthread_cleanup_pop(buffer: *mut Buffer, execute: c_int);
+    }
+
+    extern "C" fn sleep_if_python_has_ended(_: *mut c_void) {
+        // SAFETY: it may be called at any time.
+        while unsafe { pyo3::ffi::Py_IsInitialized() } == 0 {
+            std::thread::sleep(std::time::Duration::MAX);
+        }
+    }
+
+    struct Handler(*mut Buffer);
+
+    impl Handler {
+        fn new() -> Self {
+            let buffer = Box::into_raw(Box::default());
+            // SAFETY: the buffer lives until it is popped.
+            unsafe { _pthread_cleanup_push(buffer, sleep_if_python_has_ended, std::ptr::null_mut()) };
+            Self(buffer)
+        }
+    }
+
+    impl Drop for Handler {
+        fn drop(&mut self) {
+            // SAFETY: `new` pushed it on this thread, whose later handlers have gone with their frames.
+            unsafe {
+                _pthread_cleanup_pop(self.0, 0);
+                drop(Box::from_raw(self.0));
+            }
+        }
+    }
+
+    #[inline]
+    pub fn protect_thread() {
+        thread_local!(static HANDLER: Handler = Handler::new());
+        let _ = HANDLER.try_with(|_| ());
+    }
+}

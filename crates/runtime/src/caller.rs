@@ -1,0 +1,91 @@
+//! The thread on whose behalf work is done. Work that could go on for ever ends when that has lost interest.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+static IS_EXITING: AtomicBool = AtomicBool::new(false);
+
+#[derive(Default)]
+struct Thread {
+    interruptions: AtomicU64,
+    /// Whether it has ended, or is the one that ends the process. The exit then waits for its work.
+    is_done: AtomicBool,
+}
+
+struct Own(Arc<Thread>);
+
+impl Drop for Own {
+    fn drop(&mut self) {
+        self.0.is_done.store(true, Relaxed);
+    }
+}
+
+thread_local! {
+    static OWN: Own = Own(Arc::default());
+    static SERVED: RefCell<Option<Caller>> = const { RefCell::new(None) };
+}
+
+/// A thread as it was when it asked for some work.
+#[derive(Clone, Default)]
+pub struct Caller {
+    thread: Arc<Thread>,
+    interruptions: u64,
+}
+
+impl Caller {
+    /// This thread, or the one that it serves.
+    pub fn current() -> Self {
+        let own =
+            |Own(thread): &Own| Self { thread: thread.clone(), interruptions: thread.interruptions.load(Relaxed) };
+        let served = SERVED.try_with(|served| served.borrow().clone()).ok().flatten();
+        served.unwrap_or_else(|| OWN.try_with(own).unwrap_or_default())
+    }
+
+    /// Does `work` on its behalf.
+    pub fn serve<R>(&self, work: impl FnOnce() -> R) -> R {
+        struct Restore(Option<Caller>);
+
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                SERVED.set(self.0.take());
+            }
+        }
+
+        let _restore = Restore(SERVED.replace(Some(self.clone())));
+        work()
+    }
+
+    /// Whether a wait of its has been interrupted since, or the process is ending without it.
+    #[inline]
+    pub fn has_given_up(&self) -> bool {
+        self.thread.interruptions.load(Relaxed) != self.interruptions || self.is_dismissed()
+    }
+
+    #[inline]
+    pub(crate) fn is_dismissed(&self) -> bool {
+        IS_EXITING.load(Relaxed) && !self.thread.is_done.load(Relaxed)
+    }
+
+    fn is_another(&self) -> bool {
+        OWN.try_with(|own| !Arc::ptr_eq(&own.0, &self.thread)).unwrap_or(false)
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.thread, &other.thread)
+    }
+}
+
+pub(crate) fn is_serving() -> bool {
+    SERVED.try_with(|served| served.borrow().as_ref().is_some_and(Caller::is_another)).unwrap_or(false)
+}
+
+pub(crate) fn note_interruption() {
+    let _ = OWN.try_with(|own| own.0.interruptions.fetch_add(1, Relaxed));
+}
+
+/// This thread ends the process, and all others that are still running give up.
+pub(crate) fn dismiss_others() {
+    OWN.with(|own| own.0.is_done.store(true, Relaxed));
+    IS_EXITING.store(true, Relaxed);
+}

@@ -1,0 +1,1 @@
+"""Looking inside: where the time goes, and what values pass."""

@@ -1,0 +1,86 @@
+"""An operation as a safetensors file: the tensors `input.N` and `output.N`, and the rest as metadata."""
+
+import fnmatch
+import itertools
+import os
+from collections.abc import Container, Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from pelton import _core, _files, _safetensors
+from pelton._core import Tensor
+from pelton._looking import observers
+from pelton._looking.observers import Operation
+from pelton.errors import DTypeError, InvalidValueError
+
+_VERSION_KEY, _VERSION = "pelton.dump", "1"
+
+
+@contextmanager
+def dump(
+    folder: _files.Path, match: str | None = "*", steps: int | Iterable[int] | None = None, on_error: bool = True
+) -> Iterator[None]:
+    """Within it, each chosen operation's inputs and outputs go to a file of their own in `folder`, for `replay`.
+
+    `match` is a glob for the operation's name, its "file:line" or its ONNX node; None chooses nothing. Steps count from
+    0, and each `pelton.sync()` ends one. With `on_error`, an operation that fails is written in any case.
+    """
+    folder = os.path.abspath(_files.as_path(folder, "dump(folder)"))
+    if not isinstance(match, str | None):
+        raise DTypeError(f"dump: match is a glob such as 'matmul' or '*/model.py:12', not {match!r}")
+    chosen_steps, first, numbers = _steps(steps), _core.step(), itertools.count()
+    os.makedirs(folder, exist_ok=True)
+
+    def record(operation: Operation) -> None:
+        step, names = (
+            _core.step() - first,
+            (operation.name, operation.site or "", os.path.basename(operation.site or "")),
+        )
+        is_chosen = match is not None and any(
+            name == match or fnmatch.fnmatchcase(name, match) for name in names if name
+        )
+        if (is_chosen and step in chosen_steps) or (on_error and operation.error is not None):
+            _write(operation, step, folder, numbers)
+
+    with observers.installed(observers.recorders, record):
+        yield
+
+
+def _steps(steps: int | Iterable[int] | None) -> Container[int]:
+    if steps is None or isinstance(steps, range):
+        return range(1 << 62) if steps is None else steps
+    listed = [*steps] if isinstance(steps, Iterable) else [steps]
+    if not all(hasattr(step, "__index__") for step in listed):
+        raise DTypeError(f"dump: steps is a number or a list of numbers, not {steps!r}")
+    return set(listed)
+
+
+def _write(operation: Operation, step: int, folder: str, numbers: Iterator[int]) -> None:
+    tensors = {f"input.{at}": tensor for at, tensor in enumerate(operation.operands)}
+    tensors |= {f"output.{at}": tensor for at, tensor in enumerate(operation.results)}
+    metadata = {_VERSION_KEY: _VERSION, "operation": operation.name, "site": operation.site or "", "step": str(step)}
+    metadata |= {"graph": operation.graph.hex()} | ({"error": str(operation.error)} if operation.error else {})
+    metadata = {key: text.encode(errors="replace").decode() for key, text in metadata.items()}
+    ending = f"{operation.name}{'-failed' * bool(operation.error)}.safetensors"
+    for number in numbers:
+        # An earlier dump's files stay.
+        with suppress(FileExistsError), open(os.path.join(folder, f"{step:04}-{number:06}-{ending}"), "xb") as file:
+            return _safetensors.write(file, tensors, metadata)
+
+
+def replay(path: _files.Path) -> list[Tensor]:
+    """Runs the operation in a file of `dump` on its stored inputs, on the default device, and lists its results."""
+    with _files.reading(_files.as_path(path, "replay(path)"), "replay") as file:
+        reader = _safetensors.Reader(file, os.fstat(file.fileno()).st_size)
+        if (version := reader.metadata.get(_VERSION_KEY)) != _VERSION:
+            newer = f"it has format version {version!r}, and this Pelton reads {_VERSION}; upgrade Pelton"
+            raise InvalidValueError("it was not written by dump" if version is None else newer)
+        names = itertools.takewhile(reader.entries.__contains__, (f"input.{at}" for at in itertools.count()))
+        operands = [*map(reader.tensor, names)]
+        try:
+            graph = bytes.fromhex(reader.metadata.get("graph", ""))
+        except ValueError:
+            raise InvalidValueError("its graph is corrupt") from None
+    results = _core.replay(graph, operands)
+    for result in results:
+        _core.wait_for(result)
+    return results

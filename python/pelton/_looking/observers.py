@@ -1,0 +1,52 @@
+"""Seeing the values of every operation, eager or compiled, on all threads."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from pelton import _core
+from pelton._core import Tensor
+
+
+class Operation(NamedTuple):
+    name: str
+    site: str | None
+    # It alone, as the bytes of a graph.
+    graph: bytes
+    operands: list[Tensor]
+    results: list[Tensor]
+    error: BaseException | None
+
+
+# Those that may fail an operation, and those that then see how it has ended.
+checks: list[Callable[[Operation], BaseException | None]] = []
+recorders: list[Callable[[Operation], None]] = []
+_was_blocking = False
+
+
+@contextmanager
+def installed(observers: list[Any], observer: Callable[[Operation], object]) -> Iterator[None]:
+    """Each operation then ends before its call returns, so that an error is raised where it arises."""
+    global _was_blocking
+    _core.sync(None, False)
+    if not checks and not recorders:
+        _was_blocking = _core.is_blocking()
+        _core.set_blocking(True)
+        _core.set_observer(_observe)
+    observers.append(observer)
+    try:
+        yield
+    finally:
+        observers.remove(observer)
+        if not checks and not recorders:
+            _core.set_observer(None)
+            _core.set_blocking(_was_blocking)
+
+
+def _observe(*fields: Any) -> None:
+    operation = Operation(*fields)
+    verdict = next(filter(None, (check(operation) for check in checks.copy())), None)
+    for record in recorders.copy():
+        record(operation._replace(error=operation.error or verdict))
+    if verdict is not None:
+        raise verdict
