@@ -33,6 +33,7 @@ bench: build-bench
 	.venv-bench/bin/python benchmarks/compare.py $(SUITES)
 	.venv-bench/bin/python benchmarks/compiling.py
 	.venv-bench/bin/python benchmarks/scaling.py
+	.venv-bench/bin/python benchmarks/reliability.py
 
 lint: build-test
 	cargo fmt --all --check
