@@ -1,5 +1,7 @@
 //! Convolutions and their gradients against their definition, in `f64`.
 
+mod guarded;
+
 use pelton_kernels::conv::{self, Axis, Geometry, Weights};
 use pelton_kernels::gemm::{Extras, Float, Patch};
 use pelton_runtime::pool;

@@ -1,5 +1,7 @@
 //! Matrix products against plain loops in `f64`.
 
+mod guarded;
+
 use pelton_kernels::gemm::{self, BatchAxis, Extras, Float, Matrix, Patch, Start};
 use pelton_runtime::memory::Scratch;
 use pelton_runtime::pool;

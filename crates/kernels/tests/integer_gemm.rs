@@ -1,5 +1,7 @@
 //! Products of 8-bit integers against plain loops.
 
+mod guarded;
+
 use std::sync::Mutex;
 
 use pelton_kernels::gemm::integer::{self, Factor};

@@ -1,5 +1,7 @@
 //! The transcendental and activation functions against `f64`.
 
+mod guarded;
+
 use std::f64::consts::{FRAC_1_SQRT_2, PI};
 
 use pelton_kernels::{activation, math};

@@ -1,6 +1,8 @@
 //! The threaded `f32` kernels against naive loops in `f64`.
 
 mod attention;
+#[path = "../guarded/mod.rs"]
+mod guarded;
 mod norm;
 mod optimizer;
 mod softmax;
