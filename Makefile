@@ -5,8 +5,10 @@ CARGO_TEST = cargo test --workspace --exclude pelton-python --quiet
 OTHER_ISAS = from pelton import _core; print(*set(_core.instruction_sets()) - {_core.instruction_set()})
 KERNEL_TESTS = tests/conformance/test_table.py tests/conformance/test_special_values.py tests/onnx/test_node_cases.py \
 	tests/jit/test_random_graphs.py tests/jit/test_recognition.py
+FUZZ_TARGETS ?= onnx executable safetensors
+FUZZ_SECONDS ?= 600
 
-.PHONY: demo test test-interop bench lint format wheel
+.PHONY: demo test test-interop bench fuzz lint format wheel
 .PRECIOUS: .venv-%/ready
 
 demo: build-demo
@@ -34,8 +36,19 @@ bench: build-bench
 	.venv-bench/bin/python benchmarks/compiling.py
 	.venv-bench/bin/python benchmarks/scaling.py
 
+# Needs a nightly toolchain and cargo-fuzz. The targets limit their own memory, which a sanitizer cannot live with.
+fuzz: export PATH := $(CURDIR)/.venv-test/bin:$(PATH)
+fuzz: build-test
+	python fuzz/seed.py
+	export LD_LIBRARY_PATH=$$(python -c "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))") && \
+	for target in $(FUZZ_TARGETS); do \
+		cargo +nightly fuzz run --sanitizer none --codegen-units 16 $$target -- -max_total_time=$(FUZZ_SECONDS) \
+			-max_len=4096 -timeout=10 -fork=1 $$(test $$target = executable && echo -dict=fuzz/corpus/executable.dict) || exit 1; \
+	done
+
 lint: build-test
 	cargo fmt --all --check
+	cd fuzz && cargo fmt --check
 	PYO3_PYTHON=$(CURDIR)/.venv-test/bin/python cargo clippy --workspace --all-targets -- -D warnings
 	cd plugins/gpu && cargo fmt --all --check && cargo clippy --workspace --all-targets --locked -- -D warnings
 	.venv-test/bin/ruff check
