@@ -122,3 +122,24 @@ def test_other_files_and_versions_are_named(path):
     path.write_bytes(whole[:12] + b"\x09" + whole[13:])
     with pytest.raises(ValueError, match=r"version 9.*upgrade"):
         pt.load_executable(path)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda contents: contents["results"]["leaves"].__setitem__(0, np.arange(2)),
+        lambda contents: contents["arguments"]["leaves"][0].update(position=np.arange(2)),
+        lambda contents: contents["arguments"]["leaves"][0].update(position=0.0),
+    ],
+    ids=["an array for a result", "an array for a position", "a float for a position"],
+)
+def test_a_description_with_other_types_is_refused(damage, path):
+    pt.jit(pt.sin).compile(pt.ones(2)).save(path)
+    whole = path.read_bytes()
+    path.write_bytes(whole[16:-32])
+    damage(contents := pt.load(path))
+    pt.save(contents, path)
+    body = whole[:16] + path.read_bytes()
+    path.write_bytes(body + hashlib.sha256(body).digest())
+    with pytest.raises(pt.errors.InvalidValueError, match="its description of the call"):
+        pt.load_executable(path)

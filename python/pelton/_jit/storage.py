@@ -59,7 +59,9 @@ def load(file: BinaryIO) -> Trace:
     contents = _serialization.read(file, _check_envelope(file))
     try:
         return _assemble(**contents)
-    except (AttributeError, IndexError, KeyError, TypeError) as error:
+    except InvalidValueError:
+        raise
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
         raise InvalidValueError(f"its description of the call is malformed: {error}") from None
 
 
@@ -147,6 +149,7 @@ def _assemble(
     supplied = [position for _, position in trace.signature.tensors]
     supplied += {position for place in trace.moving for position in place.positions if position is not None}
     supplied += [position for position, tensor in enumerate(state) if isinstance(tensor, Tensor)]
+    _expect(all(type(position) is int for position in supplied), "inputs")
     _expect(sorted(supplied) == [*range(len(core.reads_grad))] and len(state) == len(labels) == len(supplied), "inputs")
     _expect(trace.results.count + sum(one.kept.count(None) for one in trace.rebindings) == core.result_count, "results")
     return trace
