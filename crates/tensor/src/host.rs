@@ -70,7 +70,10 @@ impl Tensor {
         self.wait()?;
         let converted = trace::outside(|| self.on_host()?.astype(T::DTYPE))?;
         converted.wait()?;
-        let mut values = vec![T::zeroed(); self.ty().known_elements()];
+        // A broadcast may have far more elements than the machine has memory.
+        let (mut values, len) = (Vec::new(), self.ty().known_elements());
+        ensure!(values.try_reserve_exact(len).is_ok(), Memory, "cannot allocate a copy of {}", converted.ty());
+        values.resize(len, T::zeroed());
         converted.read_into(bytemuck::cast_slice_mut(&mut values))?;
         Ok(values)
     }

@@ -34,7 +34,7 @@ pub(super) fn run<T: Float>(
         finish_rows(extras, target, geometry.groups * group_targets);
         return Ok(());
     }
-    let sweep = &Sweep::new(geometry, is_backward);
+    let sweep = &Sweep::new(geometry, is_backward)?;
     assert!(bias.is_none_or(|bias| bias.len() == sweep.groups * sweep.group_targets));
     let routines = T::routines();
     let (groups, group_targets) = sweep.column_groups();

@@ -95,7 +95,7 @@ pub struct Weights<'a, T> {
 /// If there are no weights, or they reach beyond their slice.
 pub fn pack<T: Float>(geometry: &Geometry, is_backward: bool, weights: Weights<T>) -> Result<Scratch<T>, OutOfMemory> {
     assert!(geometry.weight_len() > 0);
-    filters::Filters::pack(&Sweep::new(geometry, is_backward), weights)
+    filters::Filters::pack(&Sweep::new(geometry, is_backward)?, weights)
 }
 
 /// Convolves `input`.

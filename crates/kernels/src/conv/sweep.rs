@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use pelton_runtime::memory::OutOfMemory;
+
 use super::{Axis, Geometry, product};
 
 /// At position `p`, kernel element `k` reads the source at `p * source_step + shifts[k]`, and adds to the target at
@@ -69,25 +71,25 @@ pub(super) struct Sweep {
 }
 
 impl Sweep {
-    pub fn new(geometry: &Geometry, is_backward: bool) -> Self {
+    pub fn new(geometry: &Geometry, is_backward: bool) -> Result<Self, OutOfMemory> {
         let Geometry { batch, groups, group_inputs, group_outputs, axes } = *geometry;
+        // The largest table comes first: weights that are a broadcast can have any number of taps.
+        let mut taps = table(indices(axes.map(|axis| axis.kernel)))?;
         let (lines, group_sources, group_targets) = match is_backward {
             false => (axes.map(Line::forward), group_inputs, group_outputs),
             true => (axes.map(Line::backward), group_outputs, group_inputs),
         };
         let residues_of = |tap: &[usize; 3]| [0, 1, 2].map(|axis| lines[axis].phases[tap[axis]]);
-        let mut taps: Vec<_> = indices(axes.map(|axis| axis.kernel)).collect();
         if is_backward {
             taps.reverse();
             taps.sort_by_key(residues_of);
         }
-        let phases = indices(lines.each_ref().map(|line| line.target_step.min(line.target)))
-            .map(|residues| {
-                let first = taps.partition_point(|tap| residues_of(tap) < residues);
-                Phase { residues, taps: first..taps.partition_point(|tap| residues_of(tap) <= residues) }
-            })
-            .collect();
-        Self { batch, lines, groups, group_sources, group_targets, is_backward, taps, phases }
+        let phases = indices(lines.each_ref().map(|line| line.target_step.min(line.target))).map(|residues| {
+            let first = taps.partition_point(|tap| residues_of(tap) < residues);
+            Phase { residues, taps: first..taps.partition_point(|tap| residues_of(tap) <= residues) }
+        });
+        let phases = table(phases)?;
+        Ok(Self { batch, lines, groups, group_sources, group_targets, is_backward, taps, phases })
     }
 
     /// Whether each channel is convolved alone, so that vectors must run across groups.
@@ -136,7 +138,16 @@ pub(super) fn unravel<const N: usize>(mut index: usize, sizes: [usize; N]) -> [u
     position
 }
 
-fn indices(sizes: [usize; 3]) -> impl Iterator<Item = [usize; 3]> {
+fn table<T>(rows: impl ExactSizeIterator<Item = T>) -> Result<Vec<T>, OutOfMemory> {
+    let mut table = Vec::new();
+    table
+        .try_reserve_exact(rows.len())
+        .map_err(|_| OutOfMemory { bytes: rows.len().saturating_mul(size_of::<T>()) })?;
+    table.extend(rows);
+    Ok(table)
+}
+
+fn indices(sizes: [usize; 3]) -> impl ExactSizeIterator<Item = [usize; 3]> {
     (0..product(sizes)).map(move |index| unravel(index, sizes))
 }
 

@@ -44,7 +44,7 @@ pub fn weight_gradient<T: Float>(
     if let Some(merged) = mergers.find(|merged| widest > 1 && geometry.groups.is_multiple_of(*merged)) {
         return by_merging_groups(geometry, merged, input, output_gradient, gradient);
     }
-    let (sweep, routines) = (&Sweep::new(geometry, false), T::routines());
+    let (sweep, routines) = (&Sweep::new(geometry, false)?, T::routines());
     let (groups, group_outputs) = sweep.column_groups();
     let task_inputs = sweep.source_block();
     let (task_outputs, regions) = if sweep.is_depthwise() {

@@ -86,7 +86,7 @@ impl<'a> Call<'a> {
     pub fn ints(&self, input: usize) -> Result<Vec<i64>> {
         match self.value(input)? {
             Value::Sizes(table, _) => table.items().iter().map(trace::specialize).collect(),
-            _ => self.known(input)?.to_vec(),
+            value => self.known(input).and_then(|known| value.list_len().and_then(|_| known.to_vec())),
         }
     }
 

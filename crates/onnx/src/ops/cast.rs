@@ -1,5 +1,6 @@
 //! Changing the element type.
 
+use super::limits::check_room;
 use super::prelude::*;
 use super::sizes::{self, on_sizes};
 use crate::value::{Rounding, Table};
@@ -62,6 +63,8 @@ fn parse(strings: &Table<String>, to: Element) -> Result<Tensor> {
 
 fn print(x: &Tensor) -> Result<Table<String>> {
     ensure!(!x.is_traced(), Unsupported, "cannot be compiled, since it makes strings");
+    const USUAL_DIGITS: usize = 16;
+    check_room(x.shape(), size_of::<String>() + USUAL_DIGITS, 0)?;
     fn texts<T: ToString>(numbers: Vec<T>) -> Vec<String> {
         numbers.iter().map(|number| number.to_string().replace("inf", "INF")).collect()
     }

@@ -5,6 +5,7 @@ use std::cell::Cell;
 use pelton_tensor::control;
 
 use super::Signature;
+use super::limits::check_steps;
 use super::prelude::*;
 use super::sizes::decided;
 
@@ -152,7 +153,8 @@ fn scan(a: &Attributes<'_>) -> Lowering {
             return once(c, inputs);
         }
         inputs[carried].check_rank_from(2, "a scanned input")?;
-        let (batch, longest) = (trace::specialize(&inputs[carried].shape()[0])? as usize, &inputs[carried].shape()[1]);
+        let (batch, longest) =
+            (check_steps(&inputs[carried].shape()[0], "rows of a batch")?, &inputs[carried].shape()[1]);
         let (lens, mut rows) = (c.maybe(0, Call::sizes)?, vec![Vec::new(); body.outputs]);
         for row in 0..batch {
             let len = lens

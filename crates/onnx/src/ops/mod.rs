@@ -12,6 +12,7 @@ mod creation;
 mod detection;
 mod gather;
 mod gguf;
+mod limits;
 mod loss;
 mod microsoft;
 mod movement;

@@ -2,6 +2,7 @@
 //!
 //! For the last two it moves the positions of the elements, which then pick from the originals.
 
+use super::limits::check_room;
 use super::prelude::*;
 use crate::value::{MOST_SIZES, Table};
 
@@ -50,7 +51,7 @@ pub fn moving(is_data: Data, lowering: Lowering) -> Lowering {
                 if moved.iter().any(|x| x.is_traced() || x.ty().known_elements() > MOST_SIZES) {
                     return lowering(c);
                 }
-                moved.iter().map(|x| Value::from_sizes(x.shape().clone(), pool.pick(x)?, dtype)).collect()
+                moved.iter().map(|x| Value::from_sizes(x.shape().clone(), pool.pick(x, |_| 0)?, dtype)).collect()
             }
             _ if !is_alike => bail!(DType, "cannot mix {element} with another type"),
             Element::Narrow(narrow) => {
@@ -62,7 +63,10 @@ pub fn moving(is_data: Data, lowering: Lowering) -> Lowering {
             Element::String => {
                 let mut pool = Pool(vec![String::new()]);
                 let moved = with_data(&mut |value| pool.add(super::text::strings(value)?.items(), value.shape()?))?;
-                moved.iter().map(|x| Ok(Value::Strings(Table::new(x.shape().clone(), pool.pick(x)?)?))).collect()
+                moved
+                    .iter()
+                    .map(|x| Ok(Value::Strings(Table::new(x.shape().clone(), pool.pick(x, String::len)?)?)))
+                    .collect()
             }
         }
     })
@@ -78,11 +82,12 @@ impl<T: Clone> Pool<T> {
         Tensor::from_slice(&positions, shape.clone())
     }
 
-    fn pick(&self, positions: &Tensor) -> Result<Vec<T>> {
+    fn pick(&self, positions: &Tensor, heap_bytes: fn(&T) -> usize) -> Result<Vec<T>> {
         ensure!(!positions.is_traced(), Unsupported, "cannot be compiled, since it moves strings");
-        ensure!(positions.ty().known_elements() <= 1 << 28, Memory, "{} strings are too many", positions.shape());
-        let item =
-            |at: u64| self.0.get(at as usize).cloned().ok_or_else(|| error!(DType, "cannot pad with a number here"));
-        positions.to_vec()?.into_iter().map(item).collect()
+        check_room(positions.shape(), size_of::<T>(), 0)?;
+        let item = |at: u64| self.0.get(at as usize).ok_or_else(|| error!(DType, "cannot pad with a number here"));
+        let items = positions.to_vec()?.into_iter().map(item).collect::<Result<Vec<_>>>()?;
+        check_room(positions.shape(), size_of::<T>(), items.iter().copied().map(heap_bytes).sum())?;
+        Ok(items.into_iter().cloned().collect())
     }
 }

@@ -2,6 +2,7 @@
 
 use pelton_ir::Norm;
 
+use super::limits::check_steps;
 use super::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
@@ -149,6 +150,7 @@ fn local_response(a: &Attributes<'_>) -> Lowering {
         given.check_rank_from(2, "the input")?;
         let (x, channels) = (given.widened()?, trace::specialize(&given.shape()[1])? as usize);
         let (before, after) = (((size - 1) / 2).min(channels), (size / 2).min(channels));
+        check_steps(&(before + after).into(), "neighbouring channels")?;
         let squares = x.mul(&x)?.pad_axis(1, before, after, 0.into())?;
         let sums = (1..=before + after)
             .try_fold(squares.part(1, Size::ZERO, channels)?, |sums, at| sums.add(squares.part(1, at, channels)?))?;

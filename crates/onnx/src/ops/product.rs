@@ -2,6 +2,7 @@
 
 use pelton_ir::Extreme;
 
+use super::limits::check_steps;
 use super::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
@@ -66,7 +67,7 @@ fn grouped(a: &Attributes<'_>) -> Lowering {
         let width = &weights.shape()[if is_transposed { 1 } else { 2 }];
         let choices = choices.check_indices(groups.clone(), false)?.flat()?;
         let mut result = zeros(x.dtype(), [&choices.shape()[0], width])?;
-        for group in 0..trace::specialize(&groups)? {
+        for group in 0..check_steps(&groups, "groups")? as i64 {
             let chosen = choices.eq(group)?.flat_nonzero()?;
             let own_rows = x.take(&chosen.floor_div(each.maximum(&Size::ONE))?, 0)?;
             let products = times_weight(&own_rows, &weights.at(0, group)?.into(), is_transposed)?;
@@ -89,7 +90,7 @@ fn determinant(c: &Call<'_>) -> Result<Tensor> {
     );
     let mut rest = x.widened()?.merge_axes(0..batch.len())?;
     let mut product = Tensor::full(TensorType::new(rest.dtype(), &rest.shape()[..1]), 1)?;
-    for len in (1..=trace::specialize(rows)?).rev() {
+    for len in (1..=check_steps(rows, "rows")? as i64).rev() {
         let best = rest.part(2, Size::ZERO, Size::ONE)?.abs()?.arg_reduce(Extreme::Max, 1, true)?;
         let (row, others) = (rest.take_along_axis(&best, 1)?, arange(len - 1)?.add(1)?.along_axis(1, 3)?);
         let others = rest.take_along_axis(&others.unless(&others.eq(&best)?, 0)?, 1)?;

@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
+use super::limits::check_parts;
 use super::movement::{cut, equal_parts};
 use super::prelude::*;
-
-/// So that a few bytes of input cannot ask for billions of tensors.
-const MOST_PARTS: usize = 1 << 24;
 
 pub const OPERATORS: &[Operator] = &[
     op("ConcatFromSequence", 1..=1, concatenated),
@@ -91,8 +89,7 @@ fn split(a: &Attributes<'_>) -> Lowering {
         }
         let (len, each) = (&x.shape()[axis], given.as_ref().map_or(Ok(1), |each| trace::specialize(&each[0]))?);
         ensure!(each > 0, Value, "cannot split into parts of {each}");
-        let count = trace::specialize(&len.ceil_div(each))? as usize;
-        ensure!(count <= MOST_PARTS, Value, "a sequence cannot have over {MOST_PARTS} tensors");
+        let count = check_parts(&len.ceil_div(each), "tensors in a sequence")?;
         let parts = cut(&x, axis, &equal_parts(len, &each.into(), count))?;
         if keeps || given.is_some() { Ok(parts) } else { parts.iter().map(|part| part.at(axis, 0usize)).collect() }
     });

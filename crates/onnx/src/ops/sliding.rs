@@ -3,6 +3,7 @@
 use pelton_ir::{Sliding, Span};
 use pelton_tensor::ops::PadMode;
 
+use super::limits::check_steps;
 use super::prelude::*;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -108,7 +109,9 @@ impl Geometry {
 
 /// For each tap of the kernel, in row-major order, what it meets in `(batch, space..., channels)`.
 pub fn under_taps(x: &Tensor, kernel: &[usize], axes: &[Sliding], filler: Scalar) -> Result<Vec<Tensor>> {
-    let positions = Sliding::positions(axes, &x.shape()[1..x.rank() - 1], &kernel.iter().copied().collect::<Shape>())?;
+    let taps: Shape = kernel.iter().copied().collect();
+    let positions = Sliding::positions(axes, &x.shape()[1..x.rank() - 1], &taps)?;
+    check_steps(&taps.element_count(), "taps of a kernel")?;
     let pads = axes.iter().map(|axis| (axis.pad_before.into(), axis.pad_after.into()));
     let widths: Vec<_> = [(Size::ZERO, Size::ZERO)].into_iter().chain(pads).chain([(Size::ZERO, Size::ZERO)]).collect();
     let mut parts = vec![x.pad(&widths, &PadMode::Constant(filler))?];

@@ -2,6 +2,7 @@
 
 use pelton_ir::Combine;
 
+use super::limits::check_parts;
 use super::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[op("TopK", 1..=2, top_k).giving(2), op("Unique", 1..=1, unique).giving(4)];
@@ -45,7 +46,8 @@ fn unique(a: &Attributes<'_>) -> Lowering {
 fn distinct_rows(rows: &Tensor, is_sorted: bool) -> Result<[Tensor; 3]> {
     let [len, columns] = rows.sizes("the rows")?;
     let mut order = arange(&len)?;
-    for column in (0..trace::specialize(&columns)?).rev().filter(|_| len != Size::ZERO) {
+    let columns = if len == Size::ZERO { 0 } else { check_parts(&columns, "elements in each slice")? };
+    for column in (0..columns).rev() {
         order = order.take(&rows.at(1, column)?.take(&order, 0)?.argsort(0, false)?, 0)?;
     }
     let sorted = rows.take(&order, 0)?;

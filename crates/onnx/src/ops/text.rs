@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use regex_lite::Regex;
 
+use super::limits::check_room;
 use super::prelude::*;
 use crate::value::Table;
 
@@ -11,7 +12,11 @@ pub const OPERATORS: &[Operator] = &[
     op("RegexFullMatch", 1..=1, full_match),
     op("StringConcat", 2..=2, |_| {
         one(|c| {
-            let (shape, joined) = pairwise(strings(c.value(0)?)?, strings(c.value(1)?)?, |a, b| [a, b].concat())?;
+            let (a, b) = (strings(c.value(0)?)?, strings(c.value(1)?)?);
+            let shape = a.shape().broadcast(b.shape())?;
+            let count = shape.element_count().known()?;
+            check_room(&shape, size_of::<String>(), spread_bytes(a, count).saturating_add(spread_bytes(b, count)))?;
+            let (shape, joined) = pairwise(a, b, |a, b| [a, b].concat())?;
             Table::new(shape, joined).map(Value::Strings)
         })
     }),
@@ -20,23 +25,19 @@ pub const OPERATORS: &[Operator] = &[
     op("TfIdfVectorizer", 1..=1, count_ngrams),
 ];
 
-/// Of the elements of a result that is built on the host.
-const MOST_ELEMENTS: usize = 1 << 28;
-
 pub fn strings(value: &Value) -> Result<&Table<String>> {
     let Value::Strings(strings) = value else { bail!(DType, "needs strings, not {}", value.describe()) };
     Ok(strings)
 }
 
-fn check_count(shape: &Shape) -> Result<usize> {
-    let count = shape.element_count().known()?;
-    ensure!(count <= MOST_ELEMENTS, Memory, "a result of shape {shape} is over the limit of {MOST_ELEMENTS} elements");
-    Ok(count)
+/// The bytes of its strings, once it is broadcast to so many elements.
+fn spread_bytes(x: &Table<String>, count: usize) -> usize {
+    x.items().iter().map(String::len).sum::<usize>().saturating_mul(count / x.items().len().max(1))
 }
 
 pub fn pairwise<T>(a: &Table<String>, b: &Table<String>, combine: fn(&str, &str) -> T) -> Result<(Shape, Vec<T>)> {
     let shape = a.shape().broadcast(b.shape())?;
-    check_count(&shape)?;
+    check_room(&shape, size_of::<T>() + 2 * size_of::<u64>(), 0)?;
     let places = |x: &Table<String>| {
         trace::outside(|| {
             arange(x.items().len())?.reshape(x.shape().clone())?.broadcast_to(shape.clone())?.to_vec::<u64>()
@@ -135,7 +136,7 @@ fn split(a: &Attributes<'_>) -> Lowering {
         let (counts, longest): (Vec<_>, _) =
             (rows.iter().map(|row| row.len() as i64).collect(), rows.iter().map(Vec::len).max().unwrap_or(0));
         let shape: Shape = x.shape().iter().cloned().chain([longest.into()]).collect();
-        check_count(&shape)?;
+        check_room(&shape, size_of::<String>(), 0)?;
         let padded =
             rows.into_iter().flat_map(|row| row.into_iter().chain(std::iter::repeat(String::new())).take(longest));
         Ok(vec![
@@ -167,10 +168,12 @@ fn count_ngrams(a: &Attributes<'_>) -> Lowering {
     let (numbers, longest): (HashMap<_, _>, _) = (grams.into_iter().zip(0usize..).collect(), longest.min(starts.len()));
     one(move |c| {
         let x = c.value(0)?;
-        let words = if let Value::Strings(strings) = x { strings.items().to_vec() } else { as_text(c.ints(0)?) };
+        check_room(x.shape()?, size_of::<String>(), 0)?;
+        let words =
+            if let Value::Strings(strings) = x { strings.items().to_vec() } else { as_text(c.known(0)?.to_vec()?) };
         let ([len] | [_, len]) = x.shape()?.as_slice() else { bail!(Value, "the input must have 1 or 2 dimensions") };
         let (len, shape) = (len.known()?, x.shape()?.with(x.shape()?.len() - 1, width.into()));
-        let mut result = vec![0f32; check_count(&shape)?];
+        let mut result = vec![0f32; check_room(&shape, size_of::<f32>(), 0)?];
         for (row, totals) in words.chunks(len.max(1)).zip(result.chunks_mut(width.max(1))) {
             let patterns = (shortest..=longest)
                 .flat_map(|n| (1..=if n == 1 { 1 } else { most_skipped.min(len) + 1 }).map(move |step| (n, step)));

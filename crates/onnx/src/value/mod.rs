@@ -15,6 +15,8 @@ pub(crate) use self::narrow::Rounding;
 
 /// Integer tensors of up to so many elements are followed as sizes.
 pub(crate) const MOST_SIZES: usize = 128;
+/// Of sizes or axes that are read from one tensor, which may be a broadcast of any length.
+const MOST_LISTED: usize = 1 << 20;
 
 /// An optional that is present is its contents.
 #[derive(Clone)]
@@ -120,10 +122,11 @@ impl Value {
         if let Self::Codes(codes, narrow) = self { narrow.decode(codes) } else { self.tensor() }
     }
 
-    /// The elements of an integer or bool tensor, unless they are known only when a program runs.
+    /// The elements of an integer or bool tensor, unless they are known only when a program runs, or are too many.
     pub(crate) fn known_sizes(&self) -> Result<Option<Vec<Size>>> {
         Ok(match self {
             Self::Sizes(table, _) => Some(table.items.to_vec()),
+            Self::Tensor(tensor) if tensor.ty().known_elements() > MOST_LISTED => None,
             Self::Tensor(tensor) if !tensor.is_traced() && !tensor.dtype().is_float() => {
                 Some(tensor.to_vec::<i64>()?.into_iter().map(Size::from).collect())
             }
@@ -142,10 +145,16 @@ impl Value {
         }
     }
 
+    /// The number of its elements, if that is few enough for a list of sizes or axes.
+    pub(crate) fn list_len(&self) -> Result<usize> {
+        let count = trace::specialize(&self.shape()?.element_count())? as usize;
+        ensure!(count <= MOST_LISTED, Value, "{count} elements are too many for sizes or axes");
+        Ok(count)
+    }
+
     /// Its elements as sizes. Those that depend on data are measured, and so must not be negative.
     pub(crate) fn sizes(&self) -> Result<Vec<Size>> {
-        let count = trace::specialize(&self.shape()?.element_count())?;
-        ensure!(count <= 1 << 20, Value, "{count} elements are too many for sizes or axes");
+        let count = self.list_len()?;
         self.known_sizes()?.map(Ok).unwrap_or_else(|| {
             let flat = self.tensor()?.astype(DType::I64)?.flat()?;
             (0..count).map(|at| flat.at(0, at)?.to_size()).collect()

@@ -6,6 +6,8 @@ use crate::{Tensor, trace};
 
 /// A trace writes out a loop of up to so many steps, which lets passes work across them.
 const MOST_UNROLLED: i64 = 32;
+/// Empty sequences cost nothing however long they are, but each step does.
+const MOST_EMPTY_STEPS: i64 = 1 << 20;
 
 type Step<'a> = &'a dyn Fn(&[Tensor], &[Tensor]) -> Result<Vec<Tensor>>;
 
@@ -19,6 +21,11 @@ pub fn scan(sequences: &[Tensor], mut state: Vec<Tensor>, step: Step<'_>) -> Res
         !sequences.is_empty() && sequences.iter().all(fits),
         Value,
         "scan: needs sequences of one length, not {sequences:?}"
+    );
+    ensure!(
+        !Size::from(MOST_EMPTY_STEPS).surely_less(&len) || sequences.iter().any(|one| one.ty().known_elements() > 0),
+        Value,
+        "scan: {len} steps are too many for empty sequences; the limit is {MOST_EMPTY_STEPS}"
     );
     let carried = state.len();
     let advance = |state: &[Tensor], item: &dyn Fn(&Tensor) -> Result<Tensor>| {
