@@ -12,9 +12,9 @@ from pelton.providers._registry import in_use
 def sync(device: Device | str | None = None) -> None:
     """Waits for the work queued on one device, or on all. Raises the first late error that has not been seen yet.
 
-    It also ends a step of `profile` and `dump`.
+    Without a device, it also ends a step of `profile` and `dump`.
     """
-    _core.sync(None if device is None else Device(device), True)
+    _core.sync(None if device is None else Device(device), device is None)
 
 
 def set_blocking(blocking: bool) -> None:

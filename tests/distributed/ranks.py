@@ -100,10 +100,13 @@ def accumulation():
     model, twin = dist.DistributedDataParallel(network()), network()
     for seed in range(4):
         x, y = own_rows(*batch(seed, 12))
-        before = dist.bytes_exchanged()
         if seed % 2:
             F.cross_entropy(model(x), y).backward()
         else:
+            model(x)
+            pt.sync()
+            dist.barrier()
+            before = dist.bytes_exchanged()
             with model.no_sync():
                 F.cross_entropy(model(x), y).backward()
             assert dist.bytes_exchanged() == before

@@ -150,3 +150,42 @@ def test_a_new_trace_is_logged_with_its_reason(caplog):
         function(pt.ones(1)), function(pt.ones(1)), function(pt.ones(2))
     assert [record.name for record in caplog.records] == ["pelton.jit"] * 2
     assert "(2,)" in caplog.messages[1]
+
+
+@eager_and_compiled
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x: F.binary_cross_entropy(x, pt.asarray([0.0, 1])),
+        lambda x: x[:, None] ** pt.arange(3.0),
+        lambda x: pt.asarray([0.0, 2]) ** (x + 1),
+        lambda x: pt.atan2(x, x),
+    ],
+)
+def test_a_finite_gradient_at_an_edge_has_no_anomaly_on_its_way(wrap, formula):
+    with pt.detect_anomaly():
+        assert pt.isfinite(wrap(pt.grad(lambda x: formula(x).sum()))(pt.asarray([0.0, 1]))).all()
+
+
+def test_a_mask_hides_no_overflow_beside_it():
+    scores = pt.asarray([-pt.inf, 100.0])
+    with pytest.raises(FloatingPointError, match=r"exp .* gave an infinity"), pt.detect_anomaly():
+        pt.exp(scores)
+
+
+def test_an_anomaly_in_a_stage_names_the_pipelines_call():
+    with pt.detect_anomaly():
+        results, line = pt.parallel.Pipeline([pt.negative, pt.sqrt]).map([pt.ones(1)]), here()
+        with pytest.raises(FloatingPointError, match=re.escape(f"sqrt at {line} (stage 1)")):
+            next(results)
+
+
+@pytest.mark.parametrize("steps", [-1, "", [0.5]])
+def test_bad_steps_are_refused(steps, tmp_path):
+    with pytest.raises(pt.Error, match="step"), pt.dump(tmp_path, steps=steps):
+        pass
+
+
+def test_a_block_inside_a_compiled_function_is_refused():
+    with pytest.raises(NotImplementedError, match="around its call"):
+        pt.jit(lambda: pt.detect_anomaly().__enter__())()

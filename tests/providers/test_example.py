@@ -100,7 +100,7 @@ def test_threads_share_a_program_and_a_buffer(example):
 
 
 def test_it_describes_itself(example):
-    assert [str(device) for device in pt.devices()] == ["cpu:0", "example:0", "example:1"]
+    assert pt.devices() == [*pt.providers.get("cpu").devices, pt.Device("example:0"), pt.Device("example:1")]
     assert example.descriptions == ["imaginary accelerator 0", "imaginary accelerator 1"]
     assert (example.name, example.version, sorted(example.functions)) == ("example", "1.0.0", ["computes", "stats"])
 

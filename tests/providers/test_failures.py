@@ -69,7 +69,11 @@ def test_the_command_lists_devices_beside_errors(example, capsys):
     pt.providers.register("toy", "absent.so")
     assert main(["devices", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert [row["device"] for row in report["devices"]] == ["cpu:0", "example:0", "example:1"]
+    assert [row["device"] for row in report["devices"]] == [
+        *map(str, pt.providers.get("cpu").devices),
+        "example:0",
+        "example:1",
+    ]
     assert (report["devices"][1]["library"], [*report["load_errors"]]) == (example.path, ["toy"])
 
 

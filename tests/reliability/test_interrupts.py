@@ -194,3 +194,16 @@ def test_at_no_moment_does_it_leave_a_mode_changed(way):
         y = model(x)
         assert (y.requires_grad, y.dtype) == (True, pt.float32)
     assert moment > 10
+
+
+def test_it_ends_the_loop_of_a_thread_that_is_gone_and_spares_a_short_one():
+    loop, weight, made = endless_loop(), pt.asarray([1.0], requires_grad=True), []
+    assert loop(pt.ones(1)).item() == 1
+    thread = threading.Thread(target=lambda: made.append(loop(pt.zeros(1))))
+    thread.start()
+    thread.join()
+    with pt.no_grad():
+        weight -= made[0]
+    short = pt.jit(lambda x: pt.while_loop(lambda x: x < 8, lambda x: x * 2, x))(pt.ones(1))
+    interrupt(made[0].item)
+    assert (short.item(), weight.item()) == (8, 1)

@@ -1,12 +1,16 @@
 //! A host callback holds up its stream. So what it asks for runs inline, and it cannot wait for that stream.
 
 use std::cell::Cell;
+use std::time::{Duration, Instant};
 
 use pelton_ir::{Result, TensorType, ensure};
 use pelton_runtime::caller::Caller;
 use pelton_runtime::fork;
 
 use crate::{Host, Value};
+
+/// A run that takes no longer was only queued at the wrong moment, and is not what Ctrl-C was meant for.
+const SHORT_RUN: Duration = Duration::from_millis(50);
 
 thread_local!(static IS_RUNNING: Cell<bool> = const { Cell::new(false) });
 
@@ -48,24 +52,35 @@ fn marked<R>(is_running: bool, work: impl FnOnce() -> R) -> R {
     work()
 }
 
-/// Marks the thread for as long as the host is called, and ends the loops of a caller that has given up.
-pub(crate) struct Marked<'a>(pub &'a dyn Host, pub &'a Caller);
+/// Marks the thread for as long as the host is called, and ends the long loops of a caller that has given up.
+pub(crate) struct Marked<'a> {
+    host: &'a dyn Host,
+    caller: &'a Caller,
+    began: Instant,
+}
+
+impl<'a> Marked<'a> {
+    pub fn new(host: &'a dyn Host, caller: &'a Caller) -> Self {
+        Self { host, caller, began: Instant::now() }
+    }
+}
 
 impl Host for Marked<'_> {
     fn call(&self, function: usize, arguments: Vec<Value>, results: &[TensorType]) -> Result<Vec<Value>> {
-        self.1.serve(|| as_callback(|| self.0.call(function, arguments, results)))
+        self.caller.serve(|| as_callback(|| self.host.call(function, arguments, results)))
     }
 
     fn may_go_on(&self) -> Result<()> {
-        self.0.may_go_on()
+        self.host.may_go_on()
     }
 
     fn may_repeat(&self) -> Result<()> {
-        ensure!(!self.1.has_given_up(), Runtime, "the compiled loop that computes this was interrupted");
+        let is_unwanted = self.caller.has_given_up() && self.began.elapsed() > SHORT_RUN;
+        ensure!(!is_unwanted, Runtime, "the compiled loop that computes this was interrupted");
         Ok(())
     }
 
     fn most_threads(&self) -> usize {
-        self.0.most_threads()
+        self.host.most_threads()
     }
 }

@@ -69,7 +69,7 @@ impl Run<'_> {
         let (on, targets, end, late) = (device.clone(), outputs.clone(), token.clone(), measured.clone());
         let work = move || {
             let mut inputs: Vec<Outcome> = operands.into_iter().map(Array::into_outcome).collect();
-            let (_site, marked) = (site.clone().map(site::enter), Marked(&*host, &caller));
+            let (_site, marked) = (site.clone().map(site::enter), Marked::new(&*host, &caller));
             let span = profile::span(Category::Program, || Details { site: site.clone(), ..Details::named("run") });
             let outcome = execute(&*program, &marked, &mut inputs, |error| on.stream().fail(error.called_at(site)));
             drop(span);

@@ -32,6 +32,11 @@ impl Averaging {
         autograd::combine_behind(outputs, weights, self.clone());
     }
 
+    /// Passes that go through no earlier `outputs` stay local.
+    pub fn pause(self: &Arc<Self>) {
+        autograd::disarm(&(self.clone() as _));
+    }
+
     /// The last weights come first, as their gradients do.
     fn buckets(&self, reached: &[bool]) -> Vec<Vec<usize>> {
         let (mut buckets, mut bytes) = (Vec::<Vec<usize>>::new(), 0);

@@ -53,7 +53,7 @@ fn take_spans() -> (Vec<Flat>, usize) {
     (recording.spans.into_iter().map(flat).collect(), recording.dropped)
 }
 
-/// `observer` gets an operation's name, site, graph and operands, and then its results or its exception.
+/// `observer` gets an operation's name, whether it is elementwise, its site, graph and operands, and then its results or its exception.
 #[pyfunction]
 fn set_observer(observer: Option<Py<PyAny>>) {
     let wrapped = |observer: Py<PyAny>| -> observe::Observer {
@@ -61,8 +61,17 @@ fn set_observer(observer: Option<Py<PyAny>>) {
             let tensors = |values: &[pelton_tensor::Tensor]| Vec::from_iter(values.iter().cloned().map(same));
             call_back(|py| {
                 let error = seen.outcome.err().map(|error| PyErr::from(Raised(error.clone())).into_value(py));
-                let (graph, results) = (seen.graph()?.to_bytes(), tensors(seen.outcome.unwrap_or_default()));
-                let arguments = (seen.op.name(), seen.site.as_deref(), graph, tensors(seen.operands), results, error);
+                let (graph, results) =
+                    (seen.graph().ok().map(|it| it.to_bytes()), tensors(seen.outcome.unwrap_or_default()));
+                let arguments = (
+                    seen.op.name(),
+                    seen.op.is_elementwise(),
+                    seen.site.as_deref(),
+                    graph,
+                    tensors(seen.operands),
+                    results,
+                    error,
+                );
                 Ok(observer.call1(py, arguments).map(drop)?)
             })
         })

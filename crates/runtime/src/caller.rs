@@ -4,11 +4,14 @@ use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
+/// Of all threads.
+static INTERRUPTIONS: AtomicU64 = AtomicU64::new(0);
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 #[derive(Default)]
 struct Thread {
-    interruptions: AtomicU64,
+    /// The number of its latest interruption.
+    interrupted: AtomicU64,
     /// Whether it has ended, or is the one that ends the process. The exit then waits for its work.
     is_done: AtomicBool,
 }
@@ -36,8 +39,7 @@ pub struct Caller {
 impl Caller {
     /// This thread, or the one that it serves.
     pub fn current() -> Self {
-        let own =
-            |Own(thread): &Own| Self { thread: thread.clone(), interruptions: thread.interruptions.load(Relaxed) };
+        let own = |Own(thread): &Own| Self { thread: thread.clone(), interruptions: INTERRUPTIONS.load(Relaxed) };
         let served = SERVED.try_with(|served| served.borrow().clone()).ok().flatten();
         served.unwrap_or_else(|| OWN.try_with(own).unwrap_or_default())
     }
@@ -56,10 +58,12 @@ impl Caller {
         work()
     }
 
-    /// Whether a wait of its has been interrupted since, or the process is ending without it.
+    /// Whether a wait of its has been interrupted since, or the process is ending without it. Once it has ended,
+    /// any thread's interruption counts, since nothing else could stop its work.
     #[inline]
     pub fn has_given_up(&self) -> bool {
-        self.thread.interruptions.load(Relaxed) != self.interruptions || self.is_dismissed()
+        let latest = if self.thread.is_done.load(Relaxed) { &INTERRUPTIONS } else { &self.thread.interrupted };
+        latest.load(Relaxed) > self.interruptions || self.is_dismissed()
     }
 
     #[inline]
@@ -81,7 +85,7 @@ pub(crate) fn is_serving() -> bool {
 }
 
 pub(crate) fn note_interruption() {
-    let _ = OWN.try_with(|own| own.0.interruptions.fetch_add(1, Relaxed));
+    let _ = OWN.try_with(|own| own.0.interrupted.store(INTERRUPTIONS.fetch_add(1, Relaxed) + 1, Relaxed));
 }
 
 /// This thread ends the process, and all others that are still running give up.

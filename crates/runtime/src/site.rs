@@ -7,7 +7,10 @@ pub type Site = Arc<str>;
 
 static HOOK: OnceLock<fn() -> Option<Site>> = OnceLock::new();
 
-thread_local!(static ENTERED: RefCell<Option<Site>> = const { RefCell::new(None) });
+thread_local! {
+    static ENTERED: RefCell<Option<Site>> = const { RefCell::new(None) };
+    static STARTED_AT: RefCell<Option<Site>> = const { RefCell::new(None) };
+}
 
 /// `hook` finds the user's line. That takes microseconds, so it is asked only where the answer may be needed.
 pub fn set_hook(hook: fn() -> Option<Site>) {
@@ -16,7 +19,12 @@ pub fn set_hook(hook: fn() -> Option<Site>) {
 
 /// The site that this thread has entered, or else the user's line.
 pub fn current() -> Option<Site> {
-    entered().or_else(|| HOOK.get()?())
+    entered().or_else(|| HOOK.get()?()).or_else(|| STARTED_AT.try_with(|site| site.borrow().clone()).ok()?)
+}
+
+/// For a thread that may run no line of the user's: the one that it was started for.
+pub fn set_start(site: Option<Site>) {
+    STARTED_AT.set(site);
 }
 
 pub(crate) fn entered() -> Option<Site> {

@@ -75,7 +75,8 @@ fn evaluate(device: &DeviceHandle, op: &Op, inputs: &[&Tensor]) -> Result<Output
         return trace::push(NodeKind::Op(op.clone()), inputs, device);
     }
     if observe::is_on() {
-        let outcome = prepare(device, op, inputs)?.start().map(|results| map_outputs(results, Tensor::from));
+        let outcome =
+            prepare(device, op, inputs).and_then(Launch::start).map(|results| map_outputs(results, Tensor::from));
         return observe::operation(op, inputs, &outcome).and(outcome);
     }
     Ok(match run_short(device, op, inputs)? {

@@ -91,6 +91,12 @@ impl Handle {
         self.target().contents().is_state = true;
     }
 
+    /// A leaf that requires a gradient is a weight, marked or not.
+    fn is_state(&self) -> bool {
+        let contents = self.target().contents();
+        contents.is_state || contents.value.edge.as_ref().is_some_and(Edge::is_leaf)
+    }
+
     pub fn is_view(&self) -> bool {
         self.target().is_view()
     }
@@ -213,7 +219,7 @@ impl Handle {
 
     /// Takes the values of `source`, converted, moved and broadcast.
     pub fn assign(&self, source: &Tensor) -> Result<()> {
-        let (value, is_state) = (self.get(), self.target().contents().is_state);
+        let (value, is_state) = (self.get(), self.is_state());
         let source = source.astype(value.dtype())?.to_device(value.device())?;
         let may_fail = !matches!(&source.data, Data::Array(array) if array.buffer().is_some());
         if (is_state && may_fail && !trace::is_active())
@@ -266,8 +272,7 @@ impl Handle {
     }
 
     fn update(&self, op: &Op, others: &[&Tensor]) -> Result<()> {
-        let is_state = self.target().contents().is_state;
-        Self::update_all(&[self], is_state, op, others, |_| {})
+        Self::update_all(&[self], self.is_state(), op, others, |_| {})
     }
 
     /// Applies `op` to the handles' values and `others`, and points the handles at its results. No other thread comes

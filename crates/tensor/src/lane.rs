@@ -5,8 +5,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use pelton_device::{DeviceHandle, as_own_stream};
-use pelton_ir::{DType, Distribution, Error, Result, Size, Span, TensorType};
+use pelton_ir::{DType, Distribution, Error, Result, Site, Size, Span, TensorType};
 use pelton_runtime::caller::Caller;
+use pelton_runtime::site;
 
 use crate::collective::Communicator;
 use crate::mode::{self, Mode};
@@ -20,6 +21,7 @@ const MOST_COPIES: usize = 64;
 #[derive(Clone)]
 pub struct Lane {
     caller: Caller,
+    site: Option<Site>,
     mode: Mode,
     fallback: Option<Arc<Fallback>>,
     random: Option<Tensor>,
@@ -33,10 +35,13 @@ pub struct Lane {
     pub stage: Option<usize>,
 }
 
+/// A source, and its copy.
+type Copied = (Tensor, Tensor);
+
 struct Running {
     lane: Lane,
-    /// Each with its source, the latest first.
-    copies: VecDeque<(Tensor, Tensor)>,
+    /// The latest first.
+    copies: VecDeque<Copied>,
 }
 
 thread_local!(static RUNNING: RefCell<Option<Running>> = const { RefCell::new(None) });
@@ -48,6 +53,7 @@ impl Lane {
             (Mode { grad: mode::is_grad_enabled(), autocast: mode::autocast() }, placement::fallback());
         Self {
             caller: Caller::current(),
+            site: site::current(),
             mode,
             fallback,
             random: None,
@@ -80,7 +86,10 @@ impl Lane {
         let (readings, is_isolated) =
             (self.random.iter().map(|state| (stream.clone(), state.clone())).collect(), self.is_isolated);
         let (_mode, fallback) = (self.mode.enter(), placement::set_fallback(self.fallback.clone()));
-        let caller = self.caller.clone();
+        let (caller, in_stage) = (self.caller.clone(), |site: &Site, stage| format!("{site} (stage {stage})").into());
+        site::set_start(
+            self.site.as_ref().map(|site| self.stage.map_or_else(|| site.clone(), |at| in_stage(site, at))),
+        );
         let _end = End(RUNNING.replace(Some(Running { lane: self, copies: VecDeque::new() })), fallback);
         let watched =
             || if is_isolated { watch::replay(readings, work).0 } else { watch::with_private(readings, work) };
@@ -125,7 +134,7 @@ fn bring(source: &Tensor, device: &DeviceHandle) -> Result<Tensor> {
     if is_free || source.is_traced() || source.array()?.is_shared() {
         return source.to_device(device);
     }
-    let with_copies = |work: &mut dyn FnMut(&mut VecDeque<(Tensor, Tensor)>) -> Option<(Tensor, Tensor)>| {
+    let with_copies = |work: &mut dyn FnMut(&mut VecDeque<Copied>) -> Option<Copied>| {
         RUNNING.with_borrow_mut(|running| work(&mut running.as_mut()?.copies))
     };
     let known = with_copies(&mut |copies| copies.remove(copies.iter().position(|(old, _)| old.data.is(&source.data))?));

@@ -28,11 +28,11 @@ def events(spans: list[Span]) -> list[dict[str, Any]]:
 
 
 def _rows(spans: list[Span]) -> dict[int, tuple[int, str]]:
-    """For each thread, a row's number and name. Those of one name share a row if they come one after the other."""
+    """For each thread, a row's number and name. Ours of one name share a row if they come one after the other."""
     lives: dict[int, tuple[str, int, int]] = {}
     for span in spans:
         _, began, ended = lives.get(span.thread, ("", span.began, span.ended))
-        lives[span.thread] = span.thread_name or "Python", began, max(ended, span.ended)
+        lives[span.thread] = span.thread_name or f"Python thread {span.thread}", began, max(ended, span.ended)
     rows, free_from = {}, dict[str, dict[int, int]]()
     for thread, (name, began, ended) in lives.items():
         own = free_from.setdefault(name, {})

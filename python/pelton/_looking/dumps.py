@@ -5,8 +5,10 @@ import itertools
 import os
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import cast
 
 from pelton import _core, _files, _safetensors
+from pelton._array.arguments import integer
 from pelton._core import Tensor
 from pelton._looking import observers
 from pelton._looking.observers import Operation
@@ -48,17 +50,18 @@ def dump(
 def _steps(steps: int | Iterable[int] | None) -> Container[int]:
     if steps is None or isinstance(steps, range):
         return range(1 << 62) if steps is None else steps
-    listed = [*steps] if isinstance(steps, Iterable) else [steps]
-    if not all(hasattr(step, "__index__") for step in listed):
-        raise DTypeError(f"dump: steps is a number or a list of numbers, not {steps!r}")
-    return set(listed)
+    is_several = isinstance(steps, Iterable) and not isinstance(steps, str) and getattr(steps, "ndim", 1) > 0
+    chosen = {int(integer("dump: a step", step)) for step in cast(Iterable[int], steps if is_several else [steps])}
+    if min(chosen, default=0) < 0:
+        raise InvalidValueError(f"dump: steps count from 0, but one is {min(chosen)}")
+    return chosen
 
 
 def _write(operation: Operation, step: int, folder: str, numbers: Iterator[int]) -> None:
     tensors = {f"input.{at}": tensor for at, tensor in enumerate(operation.operands)}
     tensors |= {f"output.{at}": tensor for at, tensor in enumerate(operation.results)}
     metadata = {_VERSION_KEY: _VERSION, "operation": operation.name, "site": operation.site or "", "step": str(step)}
-    metadata |= {"graph": operation.graph.hex()} | ({"error": str(operation.error)} if operation.error else {})
+    metadata |= {"graph": (operation.graph or b"").hex()} | ({"error": str(operation.error)} if operation.error else {})
     metadata = {key: text.encode(errors="replace").decode() for key, text in metadata.items()}
     ending = f"{operation.name}{'-failed' * bool(operation.error)}.safetensors"
     for number in numbers:
@@ -80,6 +83,8 @@ def replay(path: _files.Path) -> list[Tensor]:
             graph = bytes.fromhex(reader.metadata.get("graph", ""))
         except ValueError:
             raise InvalidValueError("its graph is corrupt") from None
+        if not graph:
+            raise InvalidValueError(f"its operation was refused: {reader.metadata.get('error')}")
     results = _core.replay(graph, operands)
     for result in results:
         _core.wait_for(result)

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 from pelton import _core
 from pelton._core import Tensor
+from pelton.errors import UnsupportedError
 
 
 class Operation(NamedTuple):
     name: str
+    is_elementwise: bool
     site: str | None
-    # It alone, as the bytes of a graph.
-    graph: bytes
+    # It alone, as the bytes of a graph, unless its operands do not suit it.
+    graph: bytes | None
     operands: list[Tensor]
     results: list[Tensor]
     error: BaseException | None
@@ -28,6 +30,10 @@ _was_blocking = False
 def installed(observers: list[Any], observer: Callable[[Operation], object]) -> Iterator[None]:
     """Each operation then ends before its call returns, so that an error is raised where it arises."""
     global _was_blocking
+    if _core.is_tracing():
+        raise UnsupportedError(
+            "dump and detect_anomaly cannot begin inside a compiled function; put them around its call"
+        )
     _core.sync(None, False)
     if not checks and not recorders:
         _was_blocking = _core.is_blocking()

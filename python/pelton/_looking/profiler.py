@@ -11,6 +11,7 @@ from typing import Any, Self
 from pelton import _core, _files
 from pelton._looking import chrome, summary
 from pelton._looking.spans import Span
+from pelton.errors import DTypeError, InvalidValueError
 
 
 class _Recorder:
@@ -104,6 +105,8 @@ class Profile:
 
         A site is a source line or an ONNX node. Only the costliest `rows` are given, of one `step` or of all.
         """
+        if not isinstance(step, int | None):
+            raise DTypeError(f"table: step is a number or None, not {step!r}")
         text = summary.tables([span for span in self._so_far() if step in (None, span.step)], by, rows)
         return text + f"\n\nThe profile was full, and lacks {self._dropped:,} later events." * bool(self._dropped)
 
@@ -121,6 +124,8 @@ def _profile_process(path: str) -> None:
             whole._stop()
             whole.save(path.replace("{pid}", str(process)))
 
+    if not os.access(os.path.dirname(path), os.W_OK):
+        raise InvalidValueError(f"PELTON_PROFILE: cannot write in the folder of {path!r}")
     whole._start()
     atexit.register(finish)
 

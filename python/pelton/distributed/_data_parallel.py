@@ -41,6 +41,7 @@ class DistributedDataParallel(Module):
             return output
         weights: list[Tensor] = [weight for weight in self.module.parameters() if weight.requires_grad]
         if self._pause.holds():
+            self._averaging.pause()
             return output
         # Averaging twice does no harm, and a trace cannot know what other calls have left.
         if self._pause.has_been_used or _core.is_tracing():

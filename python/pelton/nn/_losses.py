@@ -152,10 +152,15 @@ def binary_cross_entropy(
     fixed = x.detach()
     extreme = fixed * (1 - fixed) < 1e-12
     inner = where(extreme, fixed, x)
-    losses = (target - 1) * _core.unary("log1p", -inner).clamp(min=-100) - target * inner.log().clamp(min=-100)
+    losses = (target - 1) * _held_log("log1p", -inner, -1) - target * _held_log("log", inner, 0)
     losses = losses + where(extreme, (x - fixed) * (fixed - target) * 1e12, 0)
     loss = _reduce("binary_cross_entropy", losses if weight is None else losses * weight, reduction)
     return in_dtype_of(loss, input) if _core.get_autocast() is None else loss
+
+
+def _held_log(name: str, x: Tensor, pole: int) -> Tensor:
+    """At least -100, with no infinity on the way for `detect_anomaly` to find."""
+    return where(x == pole, -100, _core.unary(name, where(x == pole, pole + 1, x)).clamp(min=-100))
 
 
 def binary_cross_entropy_with_logits(

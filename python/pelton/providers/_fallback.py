@@ -3,7 +3,7 @@
 import threading
 from typing import Self, TypeAlias
 
-from pelton import _core
+from pelton import _core, _log
 from pelton._core import Device
 
 Placement: TypeAlias = dict[str, dict[str, int]]
@@ -34,6 +34,7 @@ class Fallback:
 
     def __exit__(self, *exception: object) -> None:
         _core.set_fallback(_entered.former.pop())
+        _log.info("providers", "under a fallback, the operations went to %s", self.placement)
 
 
 def fallback(*devices: Device | str) -> Fallback:

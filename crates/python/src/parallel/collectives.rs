@@ -73,6 +73,10 @@ impl PyAveraging {
         outputs.into_iter().map(same).collect()
     }
 
+    fn pause(&self) {
+        lock(&self.latest).iter().for_each(Averaging::pause);
+    }
+
     fn __getnewargs__(&self) -> (usize,) {
         (self.bucket_bytes,)
     }

@@ -37,7 +37,8 @@ pub(super) fn armed() -> Vec<Gate> {
     ARMED.with_borrow(|armed| armed.iter().filter_map(gate).collect())
 }
 
-pub(super) fn disarm(combiner: &Arc<dyn Combiner>) {
+/// This thread's next pass goes through `combiner` only if it meets the gate.
+pub fn disarm(combiner: &Arc<dyn Combiner>) {
     let is_spent = |(known, _): &mut Armed| known.strong_count() == 0 || known.ptr_eq(&Arc::downgrade(combiner));
     drop(ARMED.with_borrow_mut(|armed| armed.extract_if(.., is_spent).collect::<Vec<_>>()));
 }

@@ -71,10 +71,14 @@ pub(super) fn binary(op: BinaryOp, step: &Backward<'_>, input: usize) -> Result<
         (Div, 0) => grad.div(b()),
         (Div, _) => grad.mul(a().div(b())?.div(b())?)?.neg(),
         (Rem, _) => grad.mul(a().binary(FloorDiv, b())?)?.neg(),
-        (Pow, 0) => grad.mul(a().binary(Pow, b().sub(1)?)?.mul(b())?)?.unless(&b().compare(Eq, 0)?, 0),
+        // What is masked must be finite too, or it would count as an anomaly.
+        (Pow, 0) => {
+            let flat = b().compare(Eq, 0)?;
+            grad.mul(a().binary(Pow, b().sub(1)?.unless(&flat, 0)?)?.mul(b())?)?.unless(&flat, 0)
+        }
         (Pow, _) => {
             let flat = a().compare(Eq, 0)?.binary(And, b().compare(Ge, 0)?)?;
-            grad.mul(y().mul(a().unary(UnaryOp::Log)?)?.unless(&flat, 0)?)
+            grad.mul(y().mul(a().unless(&flat, 1)?.unary(UnaryOp::Log)?)?.unless(&flat, 0)?)
         }
         (Max | Min, _) => {
             let shared = grad.unless(&a().compare(Eq, b())?, grad.mul(0.5)?)?;
@@ -82,7 +86,8 @@ pub(super) fn binary(op: BinaryOp, step: &Backward<'_>, input: usize) -> Result<
         }
         (Atan2, _) => {
             let radius = a().mul(a())?.add(b().mul(b())?)?;
-            let turn = other().div(&radius)?.unless(&radius.compare(Eq, 0)?, 0)?;
+            let is_origin = radius.compare(Eq, 0)?;
+            let turn = other().div(radius.unless(&is_origin, 1)?)?.unless(&is_origin, 0)?;
             grad.mul(if input == 0 { turn } else { turn.neg()? })
         }
         (Hypot, _) => grad.mul(own().div(y())?),
