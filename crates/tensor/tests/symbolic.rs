@@ -27,7 +27,8 @@ fn run(executable: &Executable, inputs: &[Tensor]) -> Result<Vec<Tensor>, String
 }
 
 fn normal(shape: impl Into<Shape>) -> Tensor {
-    random::draw(pelton_ir::Distribution::Normal, TensorType::new(DType::F32, shape)).unwrap()
+    random::draw(pelton_ir::Distribution::Normal, TensorType::new(DType::F32, shape), pelton_tensor::host().unwrap())
+        .unwrap()
 }
 
 fn assert_same(found: &[Tensor], expected: &[Tensor]) {
