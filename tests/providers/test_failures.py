@@ -74,7 +74,7 @@ def test_the_command_lists_devices_beside_errors(example, capsys):
         "example:0",
         "example:1",
     ]
-    assert (report["devices"][1]["library"], [*report["load_errors"]]) == (example.path, ["toy"])
+    assert (report["devices"][-2]["library"], [*report["load_errors"]]) == (example.path, ["toy"])
 
 
 def test_a_table_from_a_later_header_is_read_as_far_as_it_is_known(plugin):
