@@ -4,7 +4,7 @@
 
 mod pages;
 
-use std::alloc::{GlobalAlloc, Layout};
+use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use self::pages::Side;
@@ -24,10 +24,19 @@ fn next_side() -> Side {
 // SAFETY: runs of pages never overlap. A page's edge is aligned, and so is what lies a padded size before it.
 unsafe impl GlobalAlloc for Guarding {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // A backtrace makes more allocations than a process may have mappings.
+        if std::thread::panicking() {
+            // SAFETY: as the caller promises.
+            return unsafe { System.alloc(layout) };
+        }
         pages::allocate(layout.pad_to_align().size(), next_side())
     }
 
     unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
+        if !pages::is_guarded(memory) {
+            // SAFETY: as the caller promises.
+            return unsafe { System.dealloc(memory, layout) };
+        }
         // SAFETY: `alloc` made it with this size.
         unsafe { pages::free(memory, layout.pad_to_align().size()) }
     }

@@ -80,7 +80,6 @@ pub unsafe fn free(memory: *mut u8, bytes: usize) {
     }
 }
 
-#[allow(dead_code, reason = "an allocator that guards everything need not ask")]
 pub fn is_guarded(memory: *const u8) -> bool {
     (REGION.start..REGION.start + RESERVED_BYTES).contains(&memory.addr())
 }
