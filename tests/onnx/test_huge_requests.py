@@ -66,6 +66,7 @@ REQUESTS = {
     "slices": ("s = Expand(x, n)  y = Unique<axis = 0>(s)", 23, {"n": [1, HUGE]}, "each slice are over the limit"),
     "a sequence": ("y = SplitToSequence(w)", 23, {"w": empty(2**24, 0)}, "sequence are over the limit"),
     "steps": ("y = RNN(w, k, k)", 23, {"w": empty(HUGE, 0, 1), "k": empty(1, 1, 1)}, "too many for empty sequences"),
+    "running totals": ("y = LogCumSumExp<axis = 1>(w)", 29, {"w": empty(2, WIDEST, 0)}, "too many for empty sequences"),
     "a batch of scans": (
         f'y = Scan<num_scan_inputs = 1, {SCAN_BODY}>("", w)',
         8,
