@@ -7,7 +7,7 @@
 // - No exception, panic or longjmp may leave a function, in either direction. In C++, use PELTON_GUARDED.
 // - What Pelton passes is valid only during the call.
 // - Any thread may call any function, several at once, also with the same device, instance, buffer or program.
-// - Buffers and programs are released before their instance and their device.
+// - A program is released before its instance, and everything before the devices are closed.
 
 #ifndef PELTON_PLUGIN_H
 #define PELTON_PLUGIN_H
