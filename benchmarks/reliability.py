@@ -64,7 +64,8 @@ def training_step(model: nn.Module) -> Callable[[Tensor], Tensor]:
 
     def step(input: Tensor) -> Tensor:
         optimizer.zero_grad()
-        (loss := model(input).square().mean()).backward()
+        # A target of zero would lead to subnormal numbers, which are slow.
+        (loss := (model(input) - input).square().mean()).backward()
         optimizer.step()
         return loss
 
@@ -151,7 +152,7 @@ def neighbours(scale: float) -> None:
 
 def resident_over_calls(way: str, calls: int) -> list[float]:
     warnings.filterwarnings("ignore", ".*has been traced")
-    model, source = network(64, 2), pt.randn(4096, 64)
+    model, source = network(64, 1), pt.randn(512, 64)
     call = {
         "eager steps": training_step(model),
         "compiled steps, dynamic sizes": pt.jit(training_step(model), BATCH),
@@ -161,7 +162,7 @@ def resident_over_calls(way: str, calls: int) -> list[float]:
     sizes, figures = random.Random(0), [memory("Rss")]
     for share in (0.1, 0.4, 0.5):
         for _ in range(int(calls * share)):
-            np.asarray(call(source[: sizes.randint(2, 4096)]))
+            np.asarray(call(source[: sizes.randint(2, 512)]))
         figures.append(memory("Rss"))
     pt.empty_cache()
     return [*figures, memory("Rss")]
@@ -170,7 +171,7 @@ def resident_over_calls(way: str, calls: int) -> list[float]:
 def long_runs(scale: float) -> None:
     calls = int(100_000 * scale)
     table(
-        f"resident MiB, {calls:,} calls of 2 to 4,096 rows",
+        f"resident MiB, {calls:,} calls of 2 to 512 rows",
         "before",
         "at 10%",
         "at 50%",
@@ -211,7 +212,10 @@ def depth(scale: float) -> None:
         "an ONNX session, loaded and run",
         "an ONNX module and its backward pass",
     ):
-        row(way, *(apart(seconds_for_chain, way, count) for count in counts), digits=3)
+        # A file of a million nodes is past the limit on its parts.
+        own = [count // 2 for count in counts] if "ONNX" in way else counts
+        label = f"{way}, of half as many" if "ONNX" in way else way
+        row(label, *(apart(seconds_for_chain, way, count) for count in own), digits=3)
 
 
 def memory_of_a_worker(way: str, layers: int) -> list[float]:

@@ -11,6 +11,9 @@ from pelton._core import Device, Tensor
 from pelton._jit.numbers import smaller
 from pelton.errors import DTypeError, InvalidValueError
 
+# What surely holds no tensor.
+PLAIN = frozenset([bool, bytes, float, int, str, type(None)])
+
 
 class Part(NamedTuple):
     tree: Any
@@ -60,10 +63,10 @@ def moved(tree: Any, device: Device) -> Any:
 
 def snapshot(tree: Any) -> Any:
     """With the present values of its tensors and arrays, which their owner may go on to change."""
+    if type(tree) in PLAIN:
+        return tree
     if isinstance(tree, Tensor):
         return _core.snapshot(tree)
-    if isinstance(tree, int | float | str):
-        return tree
     leaves, structure = _tree.flatten(tree)
     if not any(isinstance(leaf, Tensor | np.ndarray) for leaf in leaves):
         return tree

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 from pelton import _core, _tree
 from pelton._core import Device, Tensor
 from pelton.nn import Module
-from pelton.parallel._batches import moved, snapshot
+from pelton.parallel._batches import PLAIN, moved, snapshot
 
 Grads: TypeAlias = list[Tensor | None]
 # From the gradients of a stage's output tensors to those of its input tensors.
@@ -35,7 +35,10 @@ class Called:
         is_spread = isinstance(value, tuple) and (self._spreads or type(value) is Arguments)
         if self._device is not None:
             value = moved((*value,) if is_spread else value, self._device)
-        output = snapshot(self._function(*value) if is_spread else self._function(value))
+        output = self._function(*value) if is_spread else self._function(value)
+        if type(output) in PLAIN:
+            return output
+        output = snapshot(output)
         # So that a late error is this stage's and this item's.
         for tensor in (output,) if type(output) is Tensor else _tree.leaves_of_type(Tensor, output):
             _core.wait_for(tensor)
