@@ -95,6 +95,66 @@ def test_half_precision_weights_keep_their_dtype(dtype):
     assert (param.dtype, param.tolist()) == (dtype, [0.75, 2.25])
 
 
+each_half = pytest.mark.parametrize("dtype", [pt.float16, pt.bfloat16])
+
+
+def half_spacing(dtype):
+    return pt.finfo(dtype).eps / 2
+
+
+@each_optimizer
+@each_half
+@pytest.mark.parametrize("compiled", [False, True])
+def test_half_precision_weights_follow_the_algorithm_and_round_once(kind, settings, dtype, compiled):
+    # The squares of these gradients underflow and overflow in float16.
+    start, grad = [1.0, -2.0, 0.5, 3.0], pt.asarray([0, 2**-14, 2**-10, 512], dtype=dtype)
+    param = leaf(start, dtype)
+    optimizer = kind([param], lr=1e-4, **settings)
+    step = pt.jit(optimizer.step) if compiled else optimizer.step
+    for _ in range(40):
+        param.grad = grad
+        step()
+    expected = REFERENCES[kind](np.array(start), [np.array(grad.tolist())] * 40, lr=1e-4, **settings)
+    assert {value.dtype for value in optimizer.state[param].values()} == {pt.float32}
+    assert_allclose(optimizer.state[param]["master_weight"].numpy(), expected, rtol=1e-5)
+    assert_allclose(param.tolist(), expected, rtol=half_spacing(dtype))
+
+
+@each_half
+@pytest.mark.parametrize("kind", [SGD, Adam])
+def test_small_updates_add_up_and_a_changed_weight_is_respected(kind, dtype):
+    param = leaf([1.0, 1.0], dtype)
+    optimizer = kind([param], lr=1e-4)
+    for step in range(400):
+        if step == 200:
+            with pt.no_grad():
+                param[1] = 0.25
+        step_with(optimizer, [1.0, 1.0])
+    assert_allclose(param.tolist(), [0.96, 0.23], rtol=half_spacing(dtype))
+
+
+@each_optimizer
+@each_half
+def test_half_precision_training_resumes_to_the_bit(kind, settings, dtype, tmp_path):
+    optimizer = kind([leaf([1.0, 2.0], dtype)], lr=1e-3, **settings)
+    step_with(optimizer, [1e-4, -1.0])
+    pt.save(optimizer.state_dict(), tmp_path / "state")
+    resumed = kind([leaf(optimizer.param_groups[0]["params"][0].tolist(), dtype)])
+    resumed.load_state_dict(pt.load(tmp_path / "state"))
+    for each in (optimizer, resumed):
+        step_with(each, [1e-4, 3.0])
+    assert values_in(resumed) == values_in(optimizer)
+
+
+def test_a_state_with_half_precision_moments_and_no_master_weight_loads():
+    param = leaf([1.0], pt.float16)
+    optimizer = Adam([param], lr=0.25, betas=(0.5, 0.5))
+    moments = {"exp_avg": pt.asarray([1.0], dtype=pt.float16), "exp_avg_sq": pt.asarray([2.0], dtype=pt.float16)}
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": {0: {"step": pt.asarray(1.0), **moments}}})
+    step_with(optimizer, [2.0])
+    assert (param.item(), optimizer.state[param]["exp_avg_sq"].dtype) == (0.75, pt.float32)
+
+
 def test_groups_have_their_own_settings_which_are_read_at_each_step():
     first, second, third = leaf([0.0]), leaf([0.0]), leaf([0.0])
     optimizer = SGD([{"params": [first]}, {"params": second, "lr": 2}], lr=1)
@@ -192,6 +252,28 @@ def test_a_bad_setting_in_a_later_group_stops_the_whole_step():
     with pytest.raises(TypeError):
         step_with(optimizer, [1.0])
     assert first.item() == 1
+
+
+@pytest.mark.parametrize("dtype", [pt.float32, pt.float16])
+def test_a_state_that_no_longer_fits_a_later_parameter_stops_the_whole_step(dtype):
+    first, second = leaf([1.0], dtype), leaf([1.0], dtype)
+    optimizer = Adam([{"params": [first]}, {"params": [second]}], lr=0.5)
+    step_with(optimizer, [1.0])
+    optimizer.state[second]["exp_avg"] = pt.zeros(2)
+    before = values_in(optimizer)
+    with pytest.raises(ValueError, match="adam"):
+        optimizer.step()
+    assert values_in(optimizer) == before
+
+
+def test_an_anomaly_in_a_later_update_undoes_the_whole_step():
+    first, second = leaf([1.0]), leaf([3e38])
+    optimizer = SGD([first, second], lr=1, momentum=0.5)
+    step_with(optimizer, [0.5])
+    before, second.grad = values_in(optimizer), pt.asarray([-3e38])
+    with pytest.raises(pt.Error, match="sgd"), pt.detect_anomaly():
+        optimizer.step()
+    assert values_in(optimizer) == before
 
 
 def reloaded(optimizer):

@@ -17,8 +17,18 @@ use crate::tensor::PyTensor;
 
 pub type Object<'py> = Bound<'py, PyAny>;
 
+/// What a function of `pelton._messages` says of an object.
+fn described(object: &Object<'_>, function: &str) -> String {
+    let describe = || object.py().import("pelton._messages")?.call_method1(function, (object,))?.extract();
+    describe().unwrap_or_else(|_: PyErr| "object".into())
+}
+
 fn type_name(object: &Object<'_>) -> String {
-    object.get_type().name().map_or_else(|_| "object".into(), |name| name.to_string())
+    described(object, "type_name")
+}
+
+pub fn not_a_tensor(object: &Object<'_>) -> String {
+    described(object, "not_a_tensor")
 }
 
 fn is_numpy(object: &Object<'_>, class: &'static PyOnceLock<Py<PyType>>, name: &str) -> Result<bool> {
@@ -71,14 +81,14 @@ pub fn try_operand(object: &Object<'_>, beside: Option<DType>) -> Result<Option<
     if is_numpy(object, &NUMPY_ARRAY, "ndarray")? {
         return Ok(Some(as_array(object, None)?.into()));
     }
-    Ok(symbolic::float_as_tensor(object, beside.filter(|dtype| dtype.is_float()).unwrap_or(DType::F32))?
-        .map(Into::into))
+    let dtype = beside.filter(|dtype| dtype.is_float()).map_or(DType::F32, DType::widened);
+    Ok(symbolic::float_as_tensor(object, dtype)?.map(Operand::WeakFloat))
 }
 
 pub fn operand(object: &Object<'_>, beside: Option<DType>) -> Result<Operand<'static>> {
     match try_operand(object, beside)? {
         Some(operand) => Ok(operand),
-        None => raise!(DType, "expected a tensor, an array or a number, not {}", type_name(object)),
+        None => raise!(DType, "expected a tensor, an array or a number, not {}", not_a_tensor(object)),
     }
 }
 
@@ -253,7 +263,7 @@ fn index(item: &Object<'_>) -> Result<Index> {
             Ok(Index::At(clamped(item)?))
         }
         Some(picks) => Ok(Index::Tensor(picks.into_tensor()?)),
-        None => raise!(Index, "an index is an integer, a slice, None, ... or a tensor, not {}", type_name(item)),
+        None => raise!(Index, "an index is an integer, a slice, None, ... or a tensor, not {}", not_a_tensor(item)),
     }
 }
 

@@ -1,6 +1,7 @@
 //! The operations behind `pelton.nn` and `pelton.optim`.
 
 use pelton_ir::{Activation, Composite, Convolution, Norm, Pooling, Sliding};
+use pelton_tensor::ops::{Parameter, ParameterGroup};
 use pelton_tensor::{Tensor, ops};
 use pyo3::prelude::*;
 use smallvec::SmallVec;
@@ -12,7 +13,7 @@ use crate::tensor::{PyTensor, wrap};
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::add_functions!(module:
         linear, conv, conv_transpose, max_pool, avg_pool, activation, softmax, dropout,
-        layer_norm, batch_norm, cross_entropy, attention, mark_state, after, adam, sgd, composite,
+        layer_norm, batch_norm, cross_entropy, attention, mark_state, after, optimizer_step, composite,
     );
     Ok(())
 }
@@ -205,17 +206,26 @@ fn after(x: TensorArg, others: Vec<TensorArg>) -> Result<PyTensor> {
     wrap(x.after(&others.iter().map(|other| &other.0).collect::<Vec<&Tensor>>()))
 }
 
-fn step(optimizer: Composite, state: &[Bound<'_, PyTensor>], grad: &Tensor, settings: &Tensor) -> Result<()> {
-    let state: SmallVec<[_; 5]> = state.iter().map(|part| &part.get().0).collect();
-    Ok(ops::update_state(optimizer, &state, grad, settings)?)
+/// The fields of a [`Parameter`].
+type ParameterArg<'py> = (Bound<'py, PyTensor>, Option<Bound<'py, PyTensor>>, Vec<Bound<'py, PyTensor>>, TensorArg);
+
+fn parameter<'a>((weight, master, state, grad): &'a ParameterArg<'_>) -> Parameter<'a> {
+    let handle = |tensor: &'a Bound<'_, PyTensor>| &tensor.get().0;
+    let (weight, master, state) = (handle(weight), master.as_ref().map(handle), state.iter().map(handle).collect());
+    Parameter { weight, master, state, grad: grad.0.clone() }
 }
 
 #[pyfunction]
-fn adam(state: Vec<Bound<'_, PyTensor>>, grad: TensorArg, settings: TensorArg, decoupled_decay: bool) -> Result<()> {
-    step(Composite::Adam { decoupled_decay }, &state, &grad, &settings)
-}
-
-#[pyfunction]
-fn sgd(state: Vec<Bound<'_, PyTensor>>, grad: TensorArg, settings: TensorArg, nesterov: bool) -> Result<()> {
-    step(Composite::Sgd { nesterov }, &state, &grad, &settings)
+fn optimizer_step(groups: Vec<(String, TensorArg, Vec<ParameterArg<'_>>)>) -> Result<()> {
+    let mut converted = Vec::new();
+    for (name, settings, parameters) in &groups {
+        let optimizer = match name.as_str() {
+            "adam" | "adamw" => Composite::Adam { decoupled_decay: name == "adamw" },
+            "sgd" | "nesterov" => Composite::Sgd { nesterov: name == "nesterov" },
+            _ => raise!(Value, "there is no optimizer {name:?}"),
+        };
+        let parameters = parameters.iter().map(parameter).collect();
+        converted.push(ParameterGroup { optimizer, settings: settings.0.clone(), parameters });
+    }
+    Ok(ops::optimizer_step(&converted)?)
 }

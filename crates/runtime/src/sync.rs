@@ -18,7 +18,10 @@ pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
 static WAIT_HOOK: OnceLock<WaitHook> = OnceLock::new();
 
-thread_local!(static IS_WORKER: Cell<bool> = const { Cell::new(false) });
+thread_local! {
+    static IS_WORKER: Cell<bool> = const { Cell::new(false) };
+    static IS_UNINTERRUPTED: Cell<bool> = const { Cell::new(false) };
+}
 
 /// Marks this thread as one of ours, whose waits never enter the host.
 pub fn become_worker() {
@@ -28,6 +31,17 @@ pub fn become_worker() {
 /// Routes every later wait through `hook`. The first hook stays.
 pub fn set_wait_hook(hook: WaitHook) {
     let _ = WAIT_HOOK.set(hook);
+}
+
+/// Runs short work that must not stop halfway. The host delivers no signal during its waits, but only afterwards.
+pub fn uninterrupted<R>(work: impl FnOnce() -> R) -> R {
+    crate::scoped(&IS_UNINTERRUPTED, true, work)
+}
+
+/// Whether this thread is in [`uninterrupted`], and so should not begin a wait that it can do without.
+#[inline]
+pub fn is_uninterrupted() -> bool {
+    IS_UNINTERRUPTED.get()
 }
 
 /// Blocks until `done` holds for the value in `mutex`. Whoever makes it hold must notify `changed`.
@@ -57,9 +71,9 @@ pub(crate) fn wait_checking<T: Send>(
         !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
     };
     match WAIT_HOOK.get().filter(|_| !IS_WORKER.get()) {
-        Some(hook) => hook(&step).inspect_err(|_| note_interruption()),
-        None => {
-            while !step() {}
+        Some(hook) if !is_uninterrupted() => hook(&step).inspect_err(|_| note_interruption()),
+        _ => {
+            without_host(|| while !step() {});
             Ok(())
         }
     }
@@ -81,9 +95,8 @@ pub fn without_host<R: Send>(work: impl FnOnce() -> R + Send) -> R {
 /// For a long computation that never waits: now and then, lets the host run its other threads and deliver signals.
 pub fn poll() -> Result<(), Interrupt> {
     thread_local!(static LAST: Cell<Instant> = Cell::new(Instant::now()));
-    let Some(hook) = WAIT_HOOK.get().filter(|_| !IS_WORKER.get() && LAST.get().elapsed() >= POLL_INTERVAL) else {
-        return Ok(());
-    };
+    let is_due = || !IS_WORKER.get() && !is_uninterrupted() && LAST.get().elapsed() >= POLL_INTERVAL;
+    let Some(hook) = WAIT_HOOK.get().filter(|_| is_due()) else { return Ok(()) };
     let has_paused = AtomicBool::new(false);
     let outcome = hook(&|| has_paused.swap(true, Relaxed)).inspect_err(|_| note_interruption());
     LAST.set(Instant::now());

@@ -34,6 +34,7 @@ float64: DType = DTYPES["float64"]
 
 _SIGNED = frozenset({int8, int16, int32, int64})
 _UNSIGNED = frozenset({uint8, uint16, uint32, uint64})
+HALVES = (float16, bfloat16)
 INTEGERS = _SIGNED | _UNSIGNED
 # Bits of fraction and of exponent.
 _FLOAT_FORMATS = {float16: (10, 5), bfloat16: (7, 8), float32: (23, 8), float64: (52, 11)}

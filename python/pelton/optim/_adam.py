@@ -6,8 +6,8 @@ from typing import Any
 from pelton import _core
 from pelton._core import Tensor
 from pelton.errors import InvalidValueError
-from pelton.optim._fused import FusedOptimizer, Updates
-from pelton.optim._optimizer import Group, Params, zeros_like
+from pelton.optim._fused import FusedOptimizer, Gradients, Update
+from pelton.optim._optimizer import Group, Params
 
 _FLOAT32 = _core.DTYPES["float32"]
 
@@ -55,27 +55,11 @@ class Adam(FusedOptimizer):
         beta1, beta2 = group["betas"]
         return group["lr"], beta1, beta2, group["eps"], group["weight_decay"]
 
-    def _create_state(self, group: Group, updates: Updates) -> None:
-        for param, _ in updates:
-            state = self.state[param]
-            if not state:
-                step = _core.full((), 0, _FLOAT32, param.device)
-                fresh = {"step": step, "exp_avg": zeros_like(param), "exp_avg_sq": zeros_like(param)}
-                for tensor in fresh.values():
-                    _core.mark_state(tensor)
-                # At once, so that Ctrl-C cannot leave a part of it.
-                state.update(fresh)
-            if group["amsgrad"] and "max_exp_avg_sq" not in state:
-                state["max_exp_avg_sq"] = zeros_like(param)
+    def _state_keys(self, group: Group) -> tuple[str, ...]:
+        return *self._moments[: 3 if group["amsgrad"] else 2], "step"
 
-    def _update(self, group: Group, updates: Updates, settings: Tensor) -> None:
-        amsgrad, decoupled = group["amsgrad"], bool(group["decoupled_weight_decay"])
-        for param, grad in updates:
-            state = self.state[param]
-            operands = [param, state["exp_avg"], state["exp_avg_sq"], state["step"]]
-            if amsgrad:
-                operands.insert(3, state["max_exp_avg_sq"])
-            _core.adam(operands, grad, settings, decoupled)
+    def _updates(self, group: Group, gradients: Gradients, settings: Tensor) -> list[Update]:
+        return [("adamw" if group["decoupled_weight_decay"] else "adam", settings, self._operands(group, gradients))]
 
     def _check_settings(self, group: Group) -> None:
         super()._check_settings(group)

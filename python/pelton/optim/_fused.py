@@ -1,21 +1,26 @@
 """The step that the built-in optimizers share: one kernel for each parameter, and all or nothing."""
 
-from collections.abc import Callable, Iterable, Mapping
-from itertools import groupby
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from pelton import _core
-from pelton._core import Tensor
+from pelton._array.dtypes import HALVES, float32, float64
+from pelton._core import DType, Tensor
 from pelton._jit import numbers, session
 from pelton._modes import enable_grad
 from pelton.errors import InvalidValueError, UnsupportedError
 from pelton.optim._optimizer import Group, Optimizer
 
-FLOAT64 = _core.DTYPES["float64"]
+# The key of a half-precision parameter's float32 copy in its state.
+MASTER = "master_weight"
 
-Updates: TypeAlias = list[tuple[Tensor, Tensor]]
+# A parameter, its master copy or None, the rest of its state, and its gradient.
+Operands: TypeAlias = tuple[Tensor, Tensor | None, Sequence[Tensor], Tensor]
+# The name of a kernel, its settings, and what it updates.
+Update: TypeAlias = tuple[str, Tensor, list[Operands]]
+Gradients: TypeAlias = list[tuple[Tensor, Tensor]]
 
 
 class FusedOptimizer(Optimizer):
@@ -25,23 +30,21 @@ class FusedOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the parameters that have a gradient. `closure` is called first, and its result is returned.
 
-        If the computation of any gradient has failed, all weights and moments stay as they were.
+        The step is whole or not at all: Ctrl-C takes effect before or after it, and if the computation of any gradient
+        has failed, all weights and moments stay as they were.
         """
         loss = None
         if closure is not None:
             with enable_grad():
                 loss = closure()
-        work = [(group, _updates(group), self._settings_tensor(group)) for group in self.param_groups]
-        grads = [grad for _, updates, _ in work for _, grad in updates]
+        work = [(group, _gradients(group), self._settings_tensor(group)) for group in self.param_groups]
 
         def create_state() -> None:
-            for group, updates, _ in work:
-                self._create_state(group, updates)
+            for group, gradients, _ in work:
+                self._create_state(group, [param for param, _ in gradients])
 
         session.create_state(self, create_state)
-        for group, updates, settings in work:
-            for device, part in groupby(updates, lambda update: update[0].device):
-                self._update(group, [*part], _core.after(_core.to_device(settings, device), grads))
+        _core.optimizer_step([update for each in work for update in self._updates(*each)])
         return loss
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -62,12 +65,39 @@ class FusedOptimizer(Optimizer):
         settings = [*self._settings(group)]
         return session.computed(lambda: map(numbers.present, settings), as_settings)
 
-    def _create_state(self, group: Group, updates: Updates) -> None:
-        """Adds what these parameters lack."""
+    def _state_keys(self, group: Group) -> tuple[str, ...]:
+        """The entries of a parameter's state that the kernel takes, in its order."""
         raise NotImplementedError
 
-    def _update(self, group: Group, updates: Updates, settings: Tensor) -> None:
+    def _updates(self, group: Group, gradients: Gradients, settings: Tensor) -> list[Update]:
         raise NotImplementedError
+
+    def _state_dtype(self, param: Tensor) -> DType:
+        return float32 if param.dtype in HALVES else param.dtype
+
+    def _create_state(self, group: Group, params: list[Tensor]) -> None:
+        """Adds what these parameters lack, as zeros.
+
+        A step takes the weight itself wherever the master copy does not round to it, so zeros serve for that too.
+        """
+        keys = self._state_keys(group)
+        for param in params:
+            state, fresh = self.state.get(param, {}), {}
+            for key in (*keys, MASTER) if param.dtype in HALVES else keys:
+                if state.get(key) is None:
+                    shape, dtype = ((), float32) if key == "step" else (param.shape, self._state_dtype(param))
+                    fresh[key] = _core.full(shape, 0, dtype, param.device)
+                    _core.mark_state(fresh[key])
+            if fresh:
+                # One call adds it all, so that Ctrl-C cannot leave a part of it.
+                self.state[param].update(fresh)
+
+    def _operands(self, group: Group, gradients: Gradients) -> list[Operands]:
+        keys, operands = self._state_keys(group), []
+        for param, grad in gradients:
+            state = self.state.get(param, {})
+            operands.append((param, state[MASTER] if param.dtype in HALVES else None, [state[k] for k in keys], grad))
+        return operands
 
     def _check_settings(self, group: Group) -> None:
         if group["differentiable"]:
@@ -79,7 +109,9 @@ class FusedOptimizer(Optimizer):
                 raise InvalidValueError(f"{self._name}: {key} must be 0 or more, not {group[key]}")
 
     def _adopt_state(self, number: int, param: Tensor, state: dict[str, Any]) -> None:
-        for key in self._moments:
+        if param.dtype not in HALVES:
+            state.pop(MASTER, None)
+        for key in (*self._moments, MASTER):
             moment = state.get(key)
             if moment is not None and moment.shape != param.shape:
                 raise InvalidValueError(
@@ -89,9 +121,9 @@ class FusedOptimizer(Optimizer):
 
 
 def as_settings(settings: Iterable[float]) -> Tensor:
-    return _core.from_numpy(np.array([*map(float, settings)]), FLOAT64, False)
+    return _core.from_numpy(np.array([*map(float, settings)]), float64, False)
 
 
-def _updates(group: Group) -> Updates:
-    updates = [(param, grad) for param in group["params"] if (grad := param.grad) is not None]
-    return [(param, -grad) for param, grad in updates] if group["maximize"] else updates
+def _gradients(group: Group) -> Gradients:
+    pairs = [(param, grad) for param in group["params"] if (grad := param.grad) is not None]
+    return [(param, -grad) for param, grad in pairs] if group["maximize"] else pairs

@@ -9,6 +9,7 @@ import numpy as np
 
 from pelton import _core
 from pelton._core import Device, DType, Tensor
+from pelton._messages import not_a_tensor, type_name
 from pelton._tree import map_leaves
 from pelton.errors import DTypeError, InvalidValueError, UnsupportedError
 
@@ -57,7 +58,7 @@ class Optimizer:
     def add_param_group(self, param_group: Group) -> None:
         """Adds a dict of `"params"` and of the settings in which they differ from the defaults."""
         if not isinstance(param_group, dict):
-            raise DTypeError(f"{self._name}: a parameter group must be a dict, not {type(param_group).__name__}")
+            raise DTypeError(f"{self._name}: a parameter group must be a dict, not {type_name(param_group)}")
         if "params" not in param_group:
             raise InvalidValueError(f"{self._name}: a parameter group needs 'params', but has only {[*param_group]}")
         names = self._names_by_parameter(param_group["params"])
@@ -89,7 +90,7 @@ class Optimizer:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes a copy of the settings and the state, in the parameters' dtypes and on their devices.
+        """Takes a copy of the settings and the state, on the parameters' devices and in the dtypes that they need.
 
         An error changes nothing.
         """
@@ -115,7 +116,9 @@ class Optimizer:
                 continue
             param = params[number]
             for key, value in saved.items():
-                state[param][key] = _copy_tensors(value, None if key == "step" else param.dtype, param.device)
+                state[param][key] = _copy_tensors(
+                    value, None if key == "step" else self._state_dtype(param), param.device
+                )
             self._adopt_state(number, param, state[param])
         self.__setstate__({"state": state, "param_groups": groups})
 
@@ -138,6 +141,10 @@ class Optimizer:
     def _check_settings(self, group: Group) -> None:
         """Raises if a group that is being added has a bad setting."""
 
+    def _state_dtype(self, param: Tensor) -> DType:
+        """The dtype that a parameter's loaded state gets."""
+        return param.dtype
+
     def _adopt_state(self, number: int, param: Tensor, state: dict[str, Any]) -> None:
         """Brings the loaded state of one parameter into the form that `step` needs, or raises."""
 
@@ -145,7 +152,7 @@ class Optimizer:
         if isinstance(params, set | frozenset):
             raise DTypeError(f"{self._name}: the order of a set changes from run to run; give the parameters in a list")
         if not isinstance(params, Iterable):
-            raise DTypeError(f"{self._name}: cannot iterate over {type(params).__name__}; pass model.parameters()")
+            raise DTypeError(f"{self._name}: cannot iterate over {type_name(params)}; pass model.parameters()")
         return list(params)
 
     def _names_by_parameter(self, params: Any) -> dict[Tensor, str | None]:
@@ -154,7 +161,7 @@ class Optimizer:
         for item in [params] if isinstance(params, Tensor) else self._in_order(params):
             name, param = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
             if not isinstance(param, Tensor):
-                raise DTypeError(f"{self._name}: can only optimize tensors, not {type(param).__name__}")
+                raise DTypeError(f"{self._name}: can only optimize tensors, not {not_a_tensor(param)}")
             if not param.is_leaf:
                 raise InvalidValueError(
                     f"{self._name}: cannot optimize a non-leaf tensor, which other tensors have produced; "

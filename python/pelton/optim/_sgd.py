@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pelton import _core
 from pelton._core import Tensor
 from pelton.errors import InvalidValueError
-from pelton.optim._fused import FusedOptimizer, Updates, as_settings
-from pelton.optim._optimizer import Group, Params, zeros_like
+from pelton.optim._fused import FusedOptimizer, Gradients, Operands, Update, as_settings
+from pelton.optim._optimizer import Group, Params
 
 
 class SGD(FusedOptimizer):
@@ -59,26 +58,24 @@ class SGD(FusedOptimizer):
     def _settings(self, group: Group) -> Iterable[float]:
         return group["lr"], group["momentum"], group["dampening"], group["weight_decay"]
 
-    def _create_state(self, group: Group, updates: Updates) -> None:
-        dampened = group["dampening"] != 0
-        for param, _ in updates if group["momentum"] != 0 else ():
-            if self.state[param].get("momentum_buffer") is None:
-                if dampened:
-                    self._setting_factors[param] = as_settings((1, 1, 0, 1))
-                self.state[param]["momentum_buffer"] = zeros_like(param)
+    def _state_keys(self, group: Group) -> tuple[str, ...]:
+        return self._moments if group["momentum"] != 0 else ()
 
-    def _update(self, group: Group, updates: Updates, settings: Tensor) -> None:
-        if group["momentum"] == 0:
-            for param, grad in updates:
-                _core.sgd((param,), grad, settings, False)
-            return
-        nesterov, dampened = bool(group["nesterov"]), group["dampening"] != 0
-        ones = _core.after(as_settings((1, 1, 1, 1)), [settings]) if dampened else None
-        for param, grad in updates:
-            velocity = self.state[param]["momentum_buffer"]
-            if ones is None or (factors := self._setting_factors.get(param)) is None:
-                _core.sgd((param, velocity), grad, settings, nesterov)
-            else:
-                _core.sgd((param, velocity), grad, settings * factors, nesterov)
-                _core.mark_state(factors)
-                factors.copy_(ones)
+    def _create_state(self, group: Group, params: list[Tensor]) -> None:
+        for param in params if group["momentum"] != 0 and group["dampening"] != 0 else ():
+            if self.state.get(param, {}).get("momentum_buffer") is None:
+                self._setting_factors[param] = as_settings((1, 1, 0, 1))
+        super()._create_state(group, params)
+
+    def _updates(self, group: Group, gradients: Gradients, settings: Tensor) -> list[Update]:
+        kernel, operands = "nesterov" if group["nesterov"] else "sgd", self._operands(group, gradients)
+        if not self._setting_factors or group["dampening"] == 0:
+            return [(kernel, settings, operands)]
+        factors = [self._setting_factors.get(param) for param, _ in gradients]
+        updates: list[Update] = [
+            (kernel, settings if own is None else settings * own, [each])
+            for own, each in zip(factors, operands, strict=True)
+        ]
+        # Subtracting `factors - 1` makes them ones. As a part of the step, that happens only if the rest does.
+        resets: list[Operands] = [(own, None, (), own - 1) for own in factors if own is not None]
+        return [*updates, ("sgd", as_settings((1, 0, 0, 0)), resets)]

@@ -43,12 +43,12 @@ fn would_round(op: BinaryOp, dtype: DType, operand: &Operand<'_>) -> bool {
     }
 
     dtype.is_half()
-        && matches!(op, Add | Sub | Mul | Div | FloorDiv | Rem | Pow)
+        && matches!(op, Add | Sub | Mul | Div | FloorDiv | Rem | Pow | Hypot | Atan2)
         && match *operand {
             Operand::Tensor(_) | Operand::Number(Scalar::Bool(_)) => false,
             Operand::Number(Scalar::Int(number)) => !fits_both_halves(number as f64),
             Operand::Number(Scalar::Float(number)) => !fits_both_halves(number),
-            Operand::Number(Scalar::Size(_)) => true,
+            Operand::Number(Scalar::Size(_)) | Operand::WeakFloat(_) => true,
         }
 }
 

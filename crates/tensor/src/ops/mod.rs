@@ -23,7 +23,7 @@ pub use self::index::Index;
 pub(crate) use self::index::{Assignment, assignment};
 pub use self::nn::attention;
 pub(crate) use self::nn::attention_with_log_sum_exp;
-pub use self::optim::update_state;
+pub use self::optim::{Parameter, ParameterGroup, optimizer_step};
 pub use self::pad::PadMode;
 pub use self::shape::concat;
 pub use self::sparse::SparseMatrix;
@@ -35,6 +35,8 @@ use crate::{Tensor, trace};
 pub enum Operand<'a> {
     Tensor(Cow<'a, Tensor>),
     Number(Scalar),
+    /// A float that a trace keeps open. A 0-d tensor holds it, but it is promoted as a number is.
+    WeakFloat(Tensor),
 }
 
 impl<'a> Operand<'a> {
@@ -47,6 +49,7 @@ impl<'a> Operand<'a> {
                 Ok(number.dtype_beside(tensor.dtype()))
             }
             (Self::Number(a), Self::Number(b)) => Ok(a.kind().max(b.kind()).default_dtype()),
+            (Self::WeakFloat(_), other) | (other, Self::WeakFloat(_)) => other.common_dtype(&0.0.into()),
         }
     }
 
@@ -55,6 +58,7 @@ impl<'a> Operand<'a> {
         match self {
             Self::Tensor(tensor) if tensor.dtype() == dtype => Ok(tensor),
             Self::Tensor(tensor) => tensor.astype(dtype).map(Cow::Owned),
+            Self::WeakFloat(number) => number.astype(dtype).map(Cow::Owned),
             Self::Number(number) => {
                 number.check_fits(dtype)?;
                 Tensor::full(TensorType::scalar(dtype), number).map(Cow::Owned)

@@ -82,5 +82,5 @@ class Update:
             epsilon /= math.sqrt(max(1 - abs(beta2) ** (count + 1), 1e-300))
         settings = as_settings([rate, beta1, beta2, epsilon, 0 if is_late else decay])
         step = _values.from_array(np.array(count, np.float32), "the step", False)
-        _core.adam([weight, *moments, step], grad, settings, True)
+        _core.optimizer_step([("adamw", settings, [(weight, None, [*moments, step], grad)])])
         return weight * (1 - rate * decay) if is_late and decay else weight
