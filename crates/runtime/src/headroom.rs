@@ -21,9 +21,10 @@ pub(crate) fn admits(bytes: usize) -> bool {
 
 /// The least of what the machine and each enclosing cgroup have left. None where nothing can be read.
 fn available(root: &Path) -> Option<usize> {
-    let machine = read_to_string(root.join("proc/meminfo")).ok().and_then(|text| {
-        Some((field(&text, "MemAvailable:")? + field(&text, "SwapFree:").unwrap_or(0)).saturating_mul(1024))
-    });
+    let meminfo = read_to_string(root.join("proc/meminfo")).unwrap_or_default();
+    let of_machine = |name| field(&meminfo, name).map(|kilobytes| kilobytes.saturating_mul(1024));
+    let machine = of_machine("MemAvailable:").map(|free| free.saturating_add(of_machine("SwapFree:").unwrap_or(0)));
+    let slab = of_machine("SReclaimable:").unwrap_or(0);
     let memberships = read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
     let left_in = |membership: &str| {
         let (controllers, path) = membership.split_once(':')?.1.split_once(':')?;
@@ -34,41 +35,48 @@ fn available(root: &Path) -> Option<usize> {
         };
         // A container sees its own group as the root, which is among the ancestors.
         let groups = Path::new(path.trim_start_matches('/')).ancestors();
-        groups.filter_map(|group| version.left_in(&root.join(version.mount).join(group))).min()
+        groups.filter_map(|group| version.left_in(&root.join(version.mount).join(group), slab)).min()
     };
     memberships.lines().filter_map(left_in).chain(machine).min()
 }
 
 struct Version {
     mount: &'static str,
-    limit: &'static str,
+    limits: &'static [&'static str],
     usage: &'static str,
-    /// The fields of `memory.stat` for the file cache, which gives way.
-    cache: [&'static str; 2],
+    /// The fields of `memory.stat` for what the kernel frees on demand: cached files, directory entries and inodes.
+    reclaimable: &'static [&'static str],
+    /// The file that counts all of the kernel's memory, where `memory.stat` does not say how much is reclaimable.
+    kernel_usage: Option<&'static str>,
 }
 
 const V1: Version = Version {
     mount: "sys/fs/cgroup/memory",
-    limit: "memory.limit_in_bytes",
+    limits: &["memory.limit_in_bytes"],
     usage: "memory.usage_in_bytes",
-    cache: ["total_active_file", "total_inactive_file"],
+    reclaimable: &["total_active_file", "total_inactive_file"],
+    kernel_usage: Some("memory.kmem.usage_in_bytes"),
 };
 
 const V2: Version = Version {
     mount: "sys/fs/cgroup",
-    limit: "memory.max",
+    // Past `memory.high` the kernel does not kill the process, but slows it almost to a halt.
+    limits: &["memory.max", "memory.high"],
     usage: "memory.current",
-    cache: ["active_file", "inactive_file"],
+    reclaimable: &["active_file", "inactive_file", "slab_reclaimable"],
+    kernel_usage: None,
 };
 
 impl Version {
-    fn left_in(&self, group: &Path) -> Option<usize> {
+    /// `machine_slab` is the reclaimable slab of the whole machine, which no group can have more of.
+    fn left_in(&self, group: &Path, machine_slab: usize) -> Option<usize> {
         let number = |file: &str| read_to_string(group.join(file)).ok()?.trim().parse::<usize>().ok();
         // Version 1 writes no limit as one near 2^63.
-        let limit = number(self.limit).filter(|&limit| limit < isize::MAX as usize / 2)?;
+        let limit = self.limits.iter().copied().filter_map(number).min().filter(|&it| it < isize::MAX as usize / 2)?;
         let statistics = read_to_string(group.join("memory.stat")).unwrap_or_default();
-        let cache = self.cache.iter().filter_map(|name| field(&statistics, name)).sum();
-        Some(limit.saturating_sub(number(self.usage)?.saturating_sub(cache)))
+        let slab = self.kernel_usage.and_then(number).map(|kernel| kernel.min(machine_slab));
+        let reclaimable = self.reclaimable.iter().filter_map(|name| field(&statistics, name)).chain(slab).sum();
+        Some(limit.saturating_sub(number(self.usage)?.saturating_sub(reclaimable)))
     }
 }
 
@@ -126,5 +134,34 @@ mod tests {
             ("sys/fs/cgroup/memory/memory.stat", "inactive_file 1\ntotal_inactive_file 2000\n"),
         ];
         assert_eq!(available_with("v1", &files), Some(3000));
+    }
+
+    #[test]
+    fn the_throttling_limit_counts_and_reclaimable_slab_is_free() {
+        for (max, high, left) in [("max", "8000", 4000), ("9000", "8000", 4000), ("7500", "8000", 3500)] {
+            let files = [
+                MACHINE,
+                ("proc/self/cgroup", "0::/\n"),
+                ("sys/fs/cgroup/memory.max", max),
+                ("sys/fs/cgroup/memory.high", high),
+                ("sys/fs/cgroup/memory.current", "7000\n"),
+                ("sys/fs/cgroup/memory.stat", "slab_reclaimable 3000\nslab_unreclaimable 500\nslab 3500\n"),
+            ];
+            assert_eq!(available_with("high", &files), Some(left));
+        }
+    }
+
+    #[test]
+    fn the_kernel_memory_of_version_1_is_free_up_to_the_machines_reclaimable_slab() {
+        for (kernel, left) in [("500", 1500), ("5000", 3048)] {
+            let files = [
+                ("proc/meminfo", "MemAvailable: 90 kB\nSReclaimable: 2 kB\n"),
+                ("proc/self/cgroup", "4:memory:/\n"),
+                ("sys/fs/cgroup/memory/memory.limit_in_bytes", "8000\n"),
+                ("sys/fs/cgroup/memory/memory.usage_in_bytes", "7000\n"),
+                ("sys/fs/cgroup/memory/memory.kmem.usage_in_bytes", kernel),
+            ];
+            assert_eq!(available_with("kmem", &files), Some(left));
+        }
     }
 }
