@@ -92,7 +92,9 @@ impl Combination for Pass {
                 grad.settled_on(device)?.reshape([ty.shape.element_count()])
             };
             let parts = bucket.iter().map(flat).collect::<Result<Vec<_>>>()?;
-            let share = ops::concat(&parts, 0)?.binary(BinaryOp::Div, collective::size()?)?;
+            // A half-precision gradient could underflow in the division. The collective would widen it anyway.
+            let joined = ops::concat(&parts, 0)?;
+            let share = joined.astype(joined.dtype().widened())?.binary(BinaryOp::Div, collective::size()?)?;
             self.started.push(Collective::AllReduce(Reduction::Sum).start(&share)?);
         }
         Ok(())
@@ -101,7 +103,7 @@ impl Combination for Pass {
     fn finish(self: Box<Self>) -> Result<Vec<Option<Tensor>>> {
         let mut grads = vec![None; self.weights.len()];
         for (bucket, started) in self.buckets.iter().zip(self.started) {
-            let (mean, mut start) = (started.finish()?, Size::ZERO);
+            let (mean, mut start) = (started.finish()?.astype(self.weights[bucket[0]].0.dtype)?, Size::ZERO);
             for &weight in bucket {
                 let shape = &self.weights[weight].0.shape;
                 let span = Span::new(start.clone(), shape.element_count());

@@ -2,13 +2,40 @@
 
 use pelton_ir::{BinaryOp, Convolution, Op, Pooling, Result, Shape, Size, Sliding, TensorType, ensure};
 
-use super::product::apply_to_factors;
-use crate::dispatch::{apply, apply_one};
-use crate::{Tensor, trace};
+use super::product::factors;
+use crate::dispatch::{apply, apply_one, is_recorded};
+use crate::{Tensor, autograd, trace};
+
+/// A convolution or its transpose, plus a bias for each channel.
+fn with_bias(op: &Op, operands: [&Tensor; 2], bias: Option<&Tensor>) -> Result<Tensor> {
+    const ADD: &Op = &Op::Binary(BinaryOp::Add);
+    let factors = factors(operands)?;
+    let (input, weight, dtype) = (&factors[0], &factors[1], factors[0].dtype());
+    let Some(bias) = bias else { return apply_one(op, &[input, weight]) };
+    if !dtype.is_half() {
+        let sums = apply_one(op, &[input, weight])?;
+        let bias = bias.astype(dtype)?.along_channels_of(&sums)?;
+        return sums.absorb(ADD, &[&bias]);
+    }
+    // The bias is added before the sums are rounded. The tape gets the two steps in half precision, so that it keeps
+    // no float32 copy of the input.
+    let widened = |x: &Tensor| x.detach().astype(dtype.widened());
+    let sums = apply_one(op, &[&widened(input)?, &widened(weight)?])?;
+    let bias = bias.astype(dtype)?.along_channels_of(&sums)?;
+    let mut result = sums.absorb(ADD, &[&widened(&bias)?])?.astype(dtype)?;
+    let mut recorded = |op, operands: &[&Tensor]| -> Result<Tensor> {
+        if is_recorded(operands) {
+            autograd::record(op, operands, std::slice::from_mut(&mut result))?;
+        }
+        Ok(result.clone())
+    };
+    let convolved = recorded(op, &[input, weight])?;
+    recorded(ADD, &[&convolved, &bias])
+}
 
 impl Tensor {
     pub fn conv(&self, weight: &Self, bias: Option<&Self>, conv: Convolution) -> Result<Self> {
-        apply_to_factors(&Op::Conv(conv), [self, weight])?.plus_channel_bias(bias)
+        with_bias(&Op::Conv(conv), [self, weight], bias)
     }
 
     /// The weight is `(in, out / groups, kernel...)`. `output_padding` lengthens each spatial axis at its end.
@@ -44,16 +71,14 @@ impl Tensor {
             // An output this much longer would convolve to more positions than the input has.
             input = input.pad_axis(axis, Size::ZERO, extra / stride, 0.into())?;
         }
-        apply_to_factors(&Op::ConvTranspose { conv, space }, [&input, weight])?.plus_channel_bias(bias)
+        with_bias(&Op::ConvTranspose { conv, space }, [&input, weight], bias)
     }
 
-    fn plus_channel_bias(self, bias: Option<&Self>) -> Result<Self> {
-        let Some(bias) = bias else { return Ok(self) };
-        let (channels, given) = (&self.shape()[1..2], bias.shape());
+    /// This bias, shaped to broadcast along the channels of a convolution's result.
+    fn along_channels_of(&self, result: &Self) -> Result<Self> {
+        let (channels, given) = (&result.shape()[1..2], self.shape());
         ensure!(given.may_equal(channels), Value, "conv: the bias {given} does not suit {} channels", channels[0]);
-        let aligned: Shape = channels.iter().chain(std::iter::repeat_n(&Size::ONE, self.rank() - 2)).collect();
-        let bias = bias.astype(self.dtype())?.reshape(aligned)?;
-        self.absorb(&Op::Binary(BinaryOp::Add), &[&bias])
+        self.reshape(channels.iter().chain(std::iter::repeat_n(&Size::ONE, result.rank() - 2)).collect::<Shape>())
     }
 
     /// The maxima, and their row-major positions in each channel.

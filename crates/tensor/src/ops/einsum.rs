@@ -34,13 +34,29 @@ fn evaluate(equation: &str, operands: &[Tensor]) -> Result<Tensor> {
     }
     let output = output_labels(output, &terms)?;
     let mut terms = broadcast(terms.into_iter().map(Term::diagonals).collect::<Result<_>>()?)?;
+    // A half-precision partial result could overflow, and the final one would be rounded twice.
+    let has_partial_results = has_partial_results(&terms, &output);
+    for term in terms.iter_mut().filter(|_| has_partial_results) {
+        term.tensor = term.tensor.astype(dtype.widened())?;
+    }
     while terms.len() > 1 {
         let (first, second) = cheapest_pair(&terms, &output);
         let (b, a) = (terms.remove(second), terms.remove(first));
         let wanted: Vec<_> = terms.iter().flat_map(|term| &term.labels).chain(&output).copied().collect();
         terms.push(contract(a, b, &wanted)?);
     }
-    terms.remove(0).keeping(|label| output.contains(label))?.arranged(&[&output])
+    let result = terms.remove(0).keeping(|label| output.contains(label))?.arranged(&[&output])?;
+    if result.dtype() == dtype.widened() { result.astype(dtype) } else { Ok(result) }
+}
+
+/// Whether it takes more than one product, or a sum before the product.
+fn has_partial_results(terms: &[Term], output: &[Label]) -> bool {
+    let sums_alone = |a: &Term, b: &Term| a.labels.iter().any(|it| !output.contains(it) && !b.labels.contains(it));
+    match terms {
+        [_] => false,
+        [a, b] => sums_alone(a, b) || sums_alone(b, a),
+        _ => true,
+    }
 }
 
 fn parse(text: &str, dots: usize) -> Result<Vec<Label>> {

@@ -23,9 +23,12 @@ impl Tensor {
     pub fn dropout(&self, probability: f64) -> Result<Self> {
         ensure!((0.0..=1.0).contains(&probability), Value, "dropout: p must be between 0 and 1, not {probability}");
         let kept = 1.0 - probability;
-        let distribution =
-            Distribution::Bernoulli { probability: kept, value: if kept > 0.0 { 1.0 / kept } else { 0.0 } };
-        self.mul(random::draw(distribution, self.ty().clone(), self.device())?)
+        let scale = if kept > 0.0 { 1.0 / kept } else { 0.0 };
+        let mask = |value| {
+            random::draw(Distribution::Bernoulli { probability: kept, value }, self.ty().clone(), self.device())
+        };
+        // A half-precision mask would round the scale, and so shift the mean.
+        if self.dtype().is_half() { self.mul(mask(1.0)?)?.mul(scale) } else { self.mul(mask(scale)?) }
     }
 
     /// Over the last `axes` axes, whose shape the weight and the bias have.

@@ -8,11 +8,12 @@ mod structural;
 
 use std::sync::Arc;
 
-use pelton_ir::{Composite, Op, Result, TensorType};
+use pelton_ir::{BinaryOp, Composite, Op, Reduction, Result, TensorType, UnaryOp};
 use smallvec::SmallVec;
 
 use super::node::{Cotangent, Cotangents, Edge, Node, Pull, Rule};
 use crate::Tensor;
+use crate::dispatch::apply_one;
 use crate::tensor::Data;
 
 /// What a rule reads. All else is free to go as soon as the forward pass is done with it.
@@ -79,21 +80,44 @@ struct Step {
     keeps_memory: bool,
 }
 
+impl Step {
+    /// Whether its rule rounds more than once. In half precision such a rule is evaluated in float32.
+    fn has_partial_results(&self, needs: &[bool]) -> bool {
+        use {BinaryOp::*, UnaryOp::*};
+        let shape = |input: usize| &self.inputs[input].0.shape;
+        let is_summed = |input: usize| needs[input] && shape(1 - input).check_broadcasts_to(shape(input)).is_err();
+        match self.op {
+            Op::Unary(op) => !matches!(op, Neg | Abs | Exp | Log | Tanh | Sign | Floor | Ceil | Round | Trunc),
+            Op::Binary(Mul) => is_summed(0) || is_summed(1),
+            Op::Binary(Div) => is_summed(0) || needs[1],
+            Op::Binary(op) => matches!(op, Rem | Pow | Atan2 | Hypot),
+            Op::Reduce { reduction, .. } | Op::Scan { reduction, .. } => reduction == Reduction::Prod,
+            _ => false,
+        }
+    }
+}
+
 impl Rule for Step {
     fn pull(&self, pull: &Pull<'_>) -> Result<Cotangents> {
         let grad = pull.grads[0].as_ref().expect("a node is visited for a gradient, and only its first result has one");
-        let step = Backward { step: self, pull, grad };
+        let (dtype, mut step) = (grad.dtype(), Backward { step: self, pull, grad, widened: None });
+        let widened = (dtype.is_half() && self.has_partial_results(pull.needs)).then(|| step.widen()).transpose()?;
+        if let Some(widened) = &widened {
+            (step.grad, step.widened) = (&widened.grad, Some(widened));
+        }
         let mut grads = match &self.op {
             Op::Unary(op) => step.each(|_| elementwise::unary(*op, &step)),
             Op::Binary(op) => step.each(|input| elementwise::binary(*op, &step, input)?.sum_to(&step.ty(input).shape)),
             Op::Composite(composite) => composite::pull(*composite, &step),
             op => structural::pull(op, &step),
         }?;
-        // In a trace, a rule may give a size as another input has it: equal, but not provably so.
         for (grad, (ty, _)) in grads.iter_mut().zip(&self.inputs) {
-            if let Some(Cotangent::Dense(grad)) = grad
-                && *grad.shape() != ty.shape
-            {
+            let Some(Cotangent::Dense(grad)) = grad else { continue };
+            if widened.is_some() {
+                *grad = grad.astype(dtype)?;
+            }
+            // In a trace, a rule may give a size as another input has it: equal, but not provably so.
+            if *grad.shape() != ty.shape {
                 *grad = grad.reshape(ty.shape.clone())?;
             }
         }
@@ -110,14 +134,39 @@ struct Backward<'a> {
     step: &'a Step,
     pull: &'a Pull<'a>,
     grad: &'a Tensor,
+    widened: Option<&'a Widened>,
+}
+
+/// What the rule of a half-precision step reads, in float32.
+struct Widened {
+    grad: Tensor,
+    inputs: Vec<Option<Tensor>>,
+    result: Option<Tensor>,
 }
 
 impl Backward<'_> {
+    fn widen(&self) -> Result<Widened> {
+        let widened = |x: Tensor| x.astype(x.dtype().widened());
+        let inputs = self.step.inputs.iter().enumerate();
+        let inputs = inputs.map(|(at, (_, data))| data.is_some().then(|| widened(self.input(at))).transpose());
+        let inputs: Vec<_> = inputs.collect::<Result<_>>()?;
+        // The saved result may have overflowed where the gradient does not, so it is computed again if it can be.
+        let result = match inputs.iter().map(Option::as_ref).collect::<Option<Vec<_>>>() {
+            _ if self.step.results.is_empty() => None,
+            Some(inputs) => Some(apply_one(&self.step.op, &inputs)?),
+            None => Some(widened(self.result())?),
+        };
+        Ok(Widened { grad: widened(self.grad.clone())?, inputs, result })
+    }
+
     fn ty(&self, input: usize) -> &TensorType {
         &self.step.inputs[input].0
     }
 
     fn input(&self, input: usize) -> Tensor {
+        if let Some(widened) = self.widened.and_then(|widened| widened.inputs[input].clone()) {
+            return widened;
+        }
         let data = self.step.inputs[input].1.clone().expect("a rule reads only what its `Reads` names");
         Tensor { data, edge: self.pull.node.inputs[input].clone() }
     }
@@ -127,7 +176,8 @@ impl Backward<'_> {
     }
 
     fn result(&self) -> Tensor {
-        self.pull.result(0, &self.side_result(0))
+        let widened = self.widened.and_then(|widened| widened.result.clone());
+        widened.unwrap_or_else(|| self.pull.result(0, &self.side_result(0)))
     }
 
     /// One that carries no gradient, such as a statistic.
