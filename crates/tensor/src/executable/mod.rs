@@ -263,7 +263,8 @@ impl Executable {
         Ok(fits.map(|()| Inputs { values, grads, bindings, is_on_tape }))
     }
 
-    fn check_tape(&self, handles: &[Handle], values: &[Tensor]) -> Result<(), Mismatch> {
+    /// Whether `requires_grad` and the hooks of these tensors are as they were traced.
+    pub fn check_tape(&self, handles: &[Handle], values: &[Tensor]) -> Result<(), Mismatch> {
         for (position, (port, traced)) in self.interface.ports.iter().zip(&self.hooks).enumerate() {
             let reason = match (port.tracking, Tracking::of(&values[position])) {
                 (Tracking::Off, Tracking::Leaf | Tracking::Result) => "has requires_grad, but was traced frozen",
