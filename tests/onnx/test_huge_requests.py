@@ -25,7 +25,7 @@ REQUESTS = {
     "zero points": (
         "z = Expand(i, huge)  y = MatMulInteger(w, w, z)",
         23,
-        {"i": np.int32(1), "w": empty(2, 2, dtype=np.uint8)},
+        {"i": np.uint8(1), "w": empty(2, 2, dtype=np.uint8)},
         "do not broadcast",
     ),
     "numbers as strings": ("s = Expand(x, huge)  y = Cast<to = 8>(s)", 23, {}, r"limit of \d+ bytes"),

@@ -2,8 +2,10 @@
 
 mod liveness;
 mod port;
+mod precision;
 mod resolve;
 mod survey;
+mod types;
 mod walk;
 
 use std::collections::BTreeMap;
@@ -13,10 +15,12 @@ use std::sync::Arc;
 use pelton_ir::{Error, ErrorKind, Result, ensure, error};
 
 pub use self::port::{Dimension, Port, ValueType};
+use self::precision::Need;
 pub use self::survey::Example;
+use self::types::Types;
 pub(crate) use self::walk::{Driver, walk};
 use crate::file::File;
-use crate::ops::Lowering;
+use crate::ops::{Constraints, Declared, Lowering};
 use crate::value::Value;
 
 /// Numbers the values of a whole model, those of subgraphs included.
@@ -32,6 +36,9 @@ pub(crate) struct Node {
     pub inputs: Vec<Option<Id>>,
     pub outputs: Vec<Option<Id>>,
     pub bodies: Vec<Body>,
+    constraints: Constraints,
+    /// How it wants each input, if that is in half precision.
+    needs: Vec<Need>,
     /// The values that nothing needs after it.
     releases: Vec<Id>,
 }
@@ -41,6 +48,8 @@ pub(crate) struct Body {
     pub inputs: Vec<Id>,
     pub nodes: Vec<Node>,
     pub outputs: Vec<Id>,
+    declared_inputs: Vec<Declared>,
+    declared_outputs: Vec<Declared>,
 }
 
 /// An initializer, or what a Constant node holds.
@@ -61,11 +70,17 @@ pub struct Problem {
     kind: ErrorKind,
 }
 
+impl Problem {
+    fn new(error: &Error, node: &str) -> Self {
+        Self { reason: error.to_string(), node: node.into(), kind: error.kind() }
+    }
+}
+
 pub struct Model {
     pub(crate) file: Arc<File>,
     pub(crate) body: Body,
     pub(crate) constants: Vec<Constant>,
-    pub(crate) value_count: usize,
+    types: Types,
     inputs: Vec<Port>,
     outputs: Vec<Port>,
     problems: Vec<Problem>,

@@ -14,6 +14,12 @@ pub enum Dimension {
     Unknown,
 }
 
+impl Dimension {
+    pub(super) fn fixed(&self) -> Option<i64> {
+        if let Self::Fixed(len) = self { Some(*len) } else { None }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq)]
 pub enum ValueType {
     Tensor {
@@ -62,6 +68,15 @@ impl ValueType {
         });
         let shape = tensor.shape.is_some().then(|| dimensions.collect());
         Ok(Self::Tensor { element: Element::from_code(tensor.elem_type().into())?, shape })
+    }
+
+    /// That of the tensor, or of the tensors inside.
+    pub(super) fn element(&self) -> Option<Element> {
+        match self {
+            Self::Tensor { element, .. } => Some(*element),
+            Self::Sparse(inner) | Self::Sequence(inner) | Self::Optional(inner) => inner.element(),
+            Self::Undeclared => None,
+        }
     }
 
     pub fn dimensions(&self) -> Option<&[Dimension]> {

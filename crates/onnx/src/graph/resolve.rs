@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use pelton_ir::{Error, Result, bail, ensure, error};
 
-use super::{Body, Constant, Id, Model, Node, Port, Problem, ValueType, undefined};
+use super::{Body, Constant, Dimension, Id, Model, Need, Node, Port, Problem, ValueType, precision, types, undefined};
 use crate::file::File;
-use crate::file::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetId, TensorProto};
-use crate::ops::{self, Attributes, Signature};
+use crate::file::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetId, TensorProto, ValueInfo};
+use crate::ops::{self, Attributes, Constraints, Declared, Signature};
 use crate::value::Value;
 
 /// Of the nodes, inputs, outputs and attributes that inlining functions adds.
@@ -76,6 +76,8 @@ pub(super) fn resolve(file: Arc<File>, wanted: Option<&[String]>) -> Result<Mode
     let names: Vec<String> = wanted.map_or_else(all, <[_]>::to_vec);
     ensure!(!names.is_empty(), Value, "it has no outputs");
     body.outputs = names.iter().map(|name| scope.find(name)?.ok_or_else(|| undefined(name))).collect::<Result<_>>()?;
+    body.declared_outputs =
+        names.iter().map(|name| declared.get(&**name).map(|info| declaration(info)).unwrap_or_default()).collect();
     let mut is_read = vec![false; resolver.value_count];
     body.settle(&mut is_read);
 
@@ -105,8 +107,17 @@ pub(super) fn resolve(file: Arc<File>, wanted: Option<&[String]>) -> Result<Mode
             port.ty = ValueType::Optional(Box::new(port.ty.clone()));
         });
     }
-    let problems = problems.into_iter().map(|(problem, _)| problem).collect();
-    Ok(Model { body, constants, value_count, inputs, outputs, problems, file })
+    let (types, mismatches) = types::infer(&mut body, &constants, value_count);
+    precision::defer_casts(&mut body, &types);
+    let problems = problems.into_iter().map(|(problem, _)| problem).chain(mismatches).collect();
+    Ok(Model { body, constants, types, inputs, outputs, problems, file })
+}
+
+/// A type that Pelton lacks counts as none here. It is reported where the model takes, gives or stores such a value.
+fn declaration(info: &ValueInfo) -> Declared {
+    let ty = ValueType::of(info).unwrap_or(ValueType::Undeclared);
+    let lens = ty.dimensions().map(|dimensions| dimensions.iter().map(Dimension::fixed).collect());
+    Declared { name: info.name().into(), element: ty.element(), lens }
 }
 
 impl<'a> Resolver<'a> {
@@ -116,7 +127,7 @@ impl<'a> Resolver<'a> {
     }
 
     fn report(&mut self, error: Error, node: &str, spoiled: Vec<Id>) {
-        self.problems.push((Problem { reason: error.to_string(), node: node.into(), kind: error.kind() }, spoiled));
+        self.problems.push((Problem::new(&error, node), spoiled));
     }
 
     fn spend(&mut self, place: &Place<'_>, parts: usize) -> Result<()> {
@@ -163,12 +174,14 @@ impl<'a> Resolver<'a> {
                 let id = default.unwrap_or_else(|| self.new_id());
                 default.map_or_else(|| scope.define(input.name(), Some(id)), |_| Ok(()))?;
                 body.inputs.push(id);
+                body.declared_inputs.push(declaration(input));
             }
         }
         graph.node.iter().try_for_each(|node| self.node(node, scope, &mut body.nodes))?;
         for name in graph.output.iter().map(|output| output.name()) {
             body.outputs.push(scope.find(name)?.ok_or_else(|| undefined(name))?);
         }
+        body.declared_outputs = graph.output.iter().map(declaration).collect();
         Ok(body)
     }
 
@@ -195,7 +208,8 @@ impl<'a> Resolver<'a> {
             "" => Some((attribute.name(), attribute)),
             reference => Some((attribute.name(), *place.arguments.get(reference)?)),
         });
-        let given: Vec<_> = given.collect();
+        // Names that begin with two underscores are for the internal use of whoever wrote the file.
+        let given: Vec<_> = given.filter(|(name, _)| !name.starts_with("__")).collect();
         let domain = ops::canonical_domain(node.domain());
         let operator =
             ops::opset(domain, place.opsets).and_then(|opset| Ok((ops::find(domain, node.op_type())?, opset)));
@@ -231,6 +245,11 @@ impl<'a> Resolver<'a> {
             outputs.push((!name.is_empty()).then(|| self.new_id()));
             scope.define(name, outputs[outputs.len() - 1])?;
         }
+        let constraints = if operator.is_ok() {
+            Constraints::of(domain, node.op_type(), &attributes)
+        } else {
+            Constraints::default()
+        };
         let built = operator.map_err(|error| vec![error]).and_then(|(operator, _)| operator.build(attributes));
         let lowering = built.map_err(|errors| {
             errors
@@ -238,7 +257,19 @@ impl<'a> Resolver<'a> {
                 .for_each(|error| self.report(error, &label, outputs.iter().flatten().copied().collect()));
         });
         let (name, op) = (format!("{}{}", place.prefix, node.name()), node.op_type().into());
-        nodes.push(Node { name, op, label, lowering: lowering.ok(), inputs, outputs, bodies, releases: Vec::new() });
+        let (lowering, needs) = (lowering.ok(), (0..inputs.len()).map(|at| Need::of(node.op_type(), at)).collect());
+        nodes.push(Node {
+            name,
+            op,
+            label,
+            lowering,
+            inputs,
+            outputs,
+            bodies,
+            constraints,
+            needs,
+            releases: Vec::new(),
+        });
         Ok(())
     }
 

@@ -6,8 +6,9 @@ use pelton_ir::{Result, ensure, error};
 use pelton_runtime::site;
 use pelton_tensor::{Tensor, trace};
 
+use super::precision::Precision;
 use super::{Body, Id, Model, Node, ValueType};
-use crate::ops::{Call, Context};
+use crate::ops::{Call, Context, Declared};
 use crate::value::Value;
 
 /// The bytes that constant folding may write, beside a multiple of the weights, which may have to be unpacked.
@@ -52,7 +53,7 @@ pub(super) fn walk_where_possible(
     with_walk(model, constants, feed, driver, |walk| {
         let interruption = |node| walk.node(node).err().filter(|error| error.host().is_some());
         model.body.nodes.iter().find_map(interruption).map_or(Ok(()), Err)?;
-        Ok(model.body.outputs.iter().map(|&id| walk.get(id).ok()).collect())
+        Ok(model.body.outputs.iter().map(|&id| walk.output(id).ok()).collect())
     })
 }
 
@@ -63,7 +64,8 @@ fn with_walk<R>(
     driver: &dyn Driver,
     work: impl FnOnce(&Walk<'_>) -> R,
 ) -> R {
-    let mut values = vec![None; model.value_count];
+    let mut values = vec![None; model.types.len()];
+    let precision = Precision::new(model, &constants);
     let bytes =
         |value: &Value| if let Value::Tensor(x) | Value::Codes(x, _) = value { x.ty().known_bytes() } else { 0 };
     let budget = constants.iter().map(bytes).sum::<usize>().saturating_mul(FOLDING_PER_WEIGHT_BYTE);
@@ -72,12 +74,13 @@ fn with_walk<R>(
         let is_optional = matches!(port.ty, ValueType::Optional(_)) || port.has_default;
         values[id] = given.or(values[id].take()).or(is_optional.then_some(Value::Absent));
     }
-    let walk = Walk { values: RefCell::new(values), driver, traced_nodes: Cell::new(0) };
+    let walk = Walk { values: RefCell::new(values), precision, driver, traced_nodes: Cell::new(0) };
     trace::folding(budget.saturating_add(FOLDING_BYTES), || work(&walk))
 }
 
 struct Walk<'a> {
     values: RefCell<Vec<Option<Value>>>,
+    precision: Precision<'a>,
     driver: &'a dyn Driver,
     traced_nodes: Cell<usize>,
 }
@@ -85,6 +88,10 @@ struct Walk<'a> {
 impl Walk<'_> {
     fn get(&self, id: Id) -> Result<Value> {
         self.values.borrow()[id].clone().ok_or_else(|| error!(Value, "it needs a value that could not be computed"))
+    }
+
+    fn output(&self, id: Id) -> Result<Value> {
+        self.precision.declared(id, self.get(id)?)
     }
 
     fn body(&self, body: &Body, inputs: Vec<Value>) -> Result<Vec<Value>> {
@@ -103,7 +110,7 @@ impl Walk<'_> {
     fn rest_of(&self, body: &Body) -> Result<Vec<Value>> {
         self.driver.check(&[])?;
         body.nodes.iter().try_for_each(|node| self.node(node).map_err(|error| error.within(&node.label)))?;
-        body.outputs.iter().map(|&id| self.get(id)).collect()
+        body.outputs.iter().map(|&id| self.output(id)).collect()
     }
 
     fn node(&self, node: &Node) -> Result<()> {
@@ -114,8 +121,11 @@ impl Walk<'_> {
         let name = if node.name.is_empty() { &node.label } else { &node.name };
         let _site = trace::wants_sites().then(|| site::enter(name.as_str().into()));
         let lowering = node.lowering.as_ref().ok_or_else(|| error!(Unsupported, "it cannot run"))?;
-        let inputs = node.inputs.iter().map(|input| input.map(|id| self.get(id)).transpose()).collect::<Result<_>>()?;
-        let results = lowering(&Call::new(inputs, &AtNode { walk: self, node }))?;
+        let inputs = node.inputs.iter().map(|input| input.map(|id| self.get(id)).transpose());
+        let mut inputs = inputs.collect::<Result<Vec<_>>>()?;
+        let roundings = self.precision.prepare(node, &mut inputs)?;
+        let mut results = lowering(&Call::new(inputs, &AtNode { walk: self, node }))?;
+        self.precision.round(node, &roundings, &mut results)?;
         let wanted = node.outputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
         ensure!(results.len() >= wanted, Value, "it has {} results, not {wanted}", results.len());
         self.driver.check(&results)?;
@@ -151,7 +161,16 @@ impl Context for AtNode<'_> {
         self.walk.body(&self.node.bodies[body], inputs)
     }
 
+    fn declared_inputs(&self, body: usize) -> &[Declared] {
+        &self.node.bodies[body].declared_inputs
+    }
+
+    fn declared_outputs(&self, body: usize) -> &[Declared] {
+        &self.node.bodies[body].declared_outputs
+    }
+
     fn update(&self, input: usize, value: &Tensor) -> Result<()> {
-        self.node.inputs[input].map_or(Ok(()), |id| self.walk.driver.update(id, value))
+        let Some(id) = self.node.inputs[input] else { return Ok(()) };
+        self.walk.driver.update(id, &value.astype(self.walk.get(id)?.element()?.dtype()?)?)
     }
 }

@@ -2,12 +2,11 @@
 
 use pelton_ir::{Activation, Extreme};
 
+use super::arithmetic::clipped;
 use super::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
-    op("Celu", 1..=1, |a| {
-        with(a.float_or("alpha", 1.0), |x, alpha| x.gt(0)?.choose(x, x.minimum(0)?.div(alpha)?.expm1()?.mul(alpha)?))
-    }),
+    op("Celu", 1..=1, |a| with(a.float_or("alpha", 1.0), celu)),
     op("Elu", 1..=1, |a| with(a.float_or("alpha", 1.0), elu)),
     op("GeGLU", 2..=2, |a| gated(gelu_form(a), |x, form| x.activation(form))),
     op("Gelu", 1..=1, |a| exactly(gelu_form(a))),
@@ -26,7 +25,7 @@ pub const OPERATORS: &[Operator] = &[
     }),
     op("Shrink", 1..=1, |a| with((a.float_or("lambd", 0.5), a.float_or("bias", 0.0)), shrink)),
     op("Sigmoid", 1..=1, |_| exactly(Activation::Sigmoid)),
-    op("Softmax", 1..=1, |a| along_axis(a, softmax)),
+    op("Softmax", 1..=1, |a| along_axis(a, |x, axis| x.softmax(axis as i64, false))),
     op("Softplus", 1..=1, |_| with((), |x, ()| softplus(x))),
     op("Softsign", 1..=1, |_| with((), |x, ()| softsign(x))),
     op("SwiGLU", 2..=2, |a| gated(a.float_or("alpha", 1.0), swish)),
@@ -48,17 +47,21 @@ const FUNCTIONS: [(&str, fn(&Tensor, f64, f64) -> Result<Tensor>, &[f64]); 14] =
     ("relu", |x, _, _| x.activation(Activation::Relu), &[]),
     ("tanh", |x, _, _| x.tanh(), &[]),
     ("sigmoid", |x, _, _| x.activation(Activation::Sigmoid), &[]),
-    ("affine", |x, alpha, beta| x.mul(alpha)?.add(beta), &[1.0, 0.0]),
+    ("affine", |x, alpha, beta| affine(x, (alpha, beta)), &[1.0, 0.0]),
     ("leakyrelu", |x, alpha, _| leaky_relu(x, alpha), &[0.01]),
     ("thresholdedrelu", |x, alpha, _| thresholded_relu(x, alpha), &[1.0]),
-    ("scaledtanh", |x, alpha, beta| x.mul(beta)?.tanh()?.mul(alpha), &[1.0, 1.0]),
+    ("scaledtanh", |x, alpha, beta| scaled_tanh(x, (alpha, beta)), &[1.0, 1.0]),
     ("hardsigmoid", |x, alpha, beta| hard_sigmoid(x, (alpha, beta)), &[0.2, 0.5]),
     ("elu", |x, alpha, _| elu(x, alpha), &[1.0]),
     ("softsign", |x, _, _| softsign(x), &[]),
     ("softplus", |x, _, _| softplus(x), &[]),
     ("selu", |x, alpha, gamma| elu(x, alpha)?.mul(gamma), &[1.673_263_2, 1.050_701]),
     ("hardswish", |x, _, _| hard_swish(x), &[]),
-    ("clip", |x, low, high| x.clamp(low, high), &[f64::NEG_INFINITY, f64::INFINITY]),
+    (
+        "clip",
+        |x, low, high| clipped(x, [Some(x.number(low)?), Some(x.number(high)?)]),
+        &[f64::NEG_INFINITY, f64::INFINITY],
+    ),
 ];
 
 impl Function {
@@ -85,8 +88,8 @@ fn exactly(activation: Activation) -> Lowering {
     one(move |c| c.tensor(0)?.activation(activation))
 }
 
-fn with<P: Copy + Send + Sync + 'static>(parameters: P, formula: fn(&Tensor, P) -> Result<Tensor>) -> Lowering {
-    one(move |c| c.tensor(0).and_then(|x| formula(&x.widened()?, parameters)?.astype(x.dtype())))
+pub fn with<P: Copy + Send + Sync + 'static>(parameters: P, formula: fn(&Tensor, P) -> Result<Tensor>) -> Lowering {
+    one(move |c| c.tensor(0).and_then(|x| formula(&x, parameters)?.astype(x.dtype())))
 }
 
 fn gated<P: Copy + Send + Sync + 'static>(parameters: P, formula: fn(&Tensor, P) -> Result<Tensor>) -> Lowering {
@@ -99,7 +102,7 @@ fn gated<P: Copy + Send + Sync + 'static>(parameters: P, formula: fn(&Tensor, P)
             gate.shape(),
             x.shape()
         );
-        formula(&gate.widened()?, parameters)?.mul(x)?.astype(gate.dtype())
+        formula(&gate, parameters)?.mul(x)
     })
 }
 
@@ -107,13 +110,28 @@ fn gelu_form(a: &Attributes<'_>) -> Activation {
     a.choice("approximate", &[("none", Activation::Gelu), ("tanh", Activation::GeluTanh)])
 }
 
+pub fn affine(x: &Tensor, (alpha, beta): (f64, f64)) -> Result<Tensor> {
+    x.mul(alpha)?.add(beta)
+}
+
+pub fn scaled_tanh(x: &Tensor, (alpha, beta): (f64, f64)) -> Result<Tensor> {
+    x.mul(beta)?.tanh()?.mul(alpha)
+}
+
 fn elu(x: &Tensor, alpha: f64) -> Result<Tensor> {
     let is_positive = x.gt(0)?;
     is_positive.choose(x, x.unless(&is_positive, 0)?.expm1()?.mul(alpha)?)
 }
 
+fn celu(x: &Tensor, alpha: f64) -> Result<Tensor> {
+    let is_positive = x.gt(0)?;
+    is_positive.choose(x, x.unless(&is_positive, 0)?.div(alpha)?.expm1()?.mul(alpha)?)
+}
+
+/// At its two corners the gradient is zero, as in PyTorch.
 fn hard_sigmoid(x: &Tensor, (alpha, beta): (f64, f64)) -> Result<Tensor> {
-    x.mul(alpha)?.add(beta)?.clamp(0, 1)
+    let line = affine(x, (alpha, beta))?;
+    if line.requires_grad() { line.unless(&line.le(0)?, 0)?.unless(&line.ge(1)?, 1) } else { line.clamp(0, 1) }
 }
 
 fn hard_swish(x: &Tensor) -> Result<Tensor> {
@@ -128,8 +146,10 @@ fn thresholded_relu(x: &Tensor, alpha: f64) -> Result<Tensor> {
     x.gt(alpha)?.choose(x, 0)
 }
 
-fn softplus(x: &Tensor) -> Result<Tensor> {
-    x.maximum(0)?.add(x.abs()?.neg()?.exp()?.log1p()?)
+/// Choices, unlike a maximum and an absolute value, leave it all its derivatives at zero.
+pub fn softplus(x: &Tensor) -> Result<Tensor> {
+    let is_positive = x.gt(0)?;
+    is_positive.choose(x, 0)?.add(is_positive.choose(x.neg()?, x)?.exp()?.log1p()?)
 }
 
 fn softsign(x: &Tensor) -> Result<Tensor> {
@@ -159,17 +179,6 @@ fn along_axis(a: &Attributes<'_>, function: fn(&Tensor, usize) -> Result<Tensor>
         let axis = x.axis(axis)?;
         function(&if flattens { x.merge_axes(axis..x.rank())? } else { x.clone() }, axis)?.reshape(x.shape().clone())
     })
-}
-
-/// In float16 each step rounds, as in the specification's function body, but for a sum that float16 cannot hold.
-fn softmax(x: &Tensor, axis: usize) -> Result<Tensor> {
-    if x.dtype() != DType::F16 || x.shape()[axis] == Size::ZERO {
-        return x.softmax(axis as i64, false);
-    }
-    let powers = x.sub(x.detach().reduce(Reduction::Max, Axes::one(axis), true)?)?.exp()?.widened()?;
-    let exact = powers.reduce(Reduction::Sum, Axes::one(axis), true)?;
-    let rounded = exact.astype(DType::F16)?;
-    powers.div(rounded.eq(f64::INFINITY)?.choose(exact, &rounded)?)?.astype(DType::F16)
 }
 
 fn hardmax(x: &Tensor, axis: usize) -> Result<Tensor> {

@@ -99,7 +99,11 @@ fn modulo(a: &Attributes<'_>) -> Lowering {
         return binary(BinaryOp::Rem);
     }
     one(|c| match (c.tensor(0)?, c.tensor(1)?) {
-        (a, b) if a.dtype().is_float() => a.abs()?.rem(b.abs()?)?.binary(BinaryOp::CopySign, a),
+        (a, b) if a.dtype().is_float() => {
+            // An absolute value would have no gradient at zero.
+            let sign = a.number(1)?.binary(BinaryOp::CopySign, a.detach())?;
+            a.mul(&sign)?.rem(b.abs()?)?.mul(sign)
+        }
         (a, b) => a.sub(truncated_quotient(&a, &b)?.mul(b)?),
     })
 }
@@ -158,20 +162,27 @@ fn is_infinite(a: &Attributes<'_>) -> Lowering {
 
 fn clip(a: &Attributes<'_>) -> Lowering {
     let fixed = (a.opset < 11).then(|| [a.float_or("min", f32::MIN), a.float_or("max", f32::MAX)]);
-    // Unlike a maximum, a choice passes the whole gradient at a bound, as PyTorch's clamp does.
-    let bound = |x: Tensor, op, limit: Tensor| match x.requires_grad() || limit.requires_grad() {
-        true => x.unless(&x.compare(if op == BinaryOp::Max { CompareOp::Lt } else { CompareOp::Gt }, &limit)?, limit),
-        false => x.binary(op, limit),
-    };
     one(move |c| {
-        let mut x = c.tensor(0)?;
-        for (side, op) in [BinaryOp::Max, BinaryOp::Min].into_iter().enumerate() {
-            let limit = match fixed {
-                Some(fixed) => Some(x.number(fixed[side])?),
-                None => c.optional(1 + side)?,
-            };
-            x = limit.map_or(Ok(x.clone()), |limit| bound(x, op, limit))?;
-        }
-        Ok(x)
+        let x = c.tensor(0)?;
+        let limit = |side: usize| match fixed {
+            Some(fixed) => x.number(fixed[side]).map(Some),
+            None => c.optional(1 + side)?.map(scalar_if_single).transpose(),
+        };
+        clipped(&x, [limit(0)?, limit(1)?])
+    })
+}
+
+/// A limit of shape `(1,)` must not add an axis to a scalar.
+fn scalar_if_single(x: Tensor) -> Result<Tensor> {
+    if x.shape().element_count() == Size::ONE { x.scalar() } else { Ok(x) }
+}
+
+/// Between a lower and an upper limit. At a limit the whole gradient passes, as through PyTorch's clamp.
+pub fn clipped(x: &Tensor, limits: [Option<Tensor>; 2]) -> Result<Tensor> {
+    let sides = [(BinaryOp::Max, CompareOp::Lt), (BinaryOp::Min, CompareOp::Gt)];
+    limits.into_iter().zip(sides).try_fold(x.clone(), |x, (limit, (extreme, is_beyond))| match limit {
+        Some(limit) if x.requires_grad() || limit.requires_grad() => x.unless(&x.compare(is_beyond, &limit)?, limit),
+        Some(limit) => x.binary(extreme, limit),
+        None => Ok(x),
     })
 }

@@ -89,7 +89,7 @@ impl<'a> Attributes<'a> {
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.given.iter().any(|(own, ..)| *own == name)
+        self.peek(name).is_some()
     }
 
     /// For an attribute that has no bearing on the results, such as a hint for tuning.
@@ -174,6 +174,21 @@ impl<'a> Attributes<'a> {
 
     pub fn dtype(&self, name: &str) -> Option<DType> {
         self.checked(name, self.element(name)?.dtype())
+    }
+
+    /// An attribute, without the effects of reading it.
+    fn peek(&self, name: &str) -> Option<&'a AttributeProto> {
+        self.given.iter().find(|(own, ..)| *own == name).map(|(_, attribute, _)| *attribute)
+    }
+
+    pub(super) fn peek_int(&self, name: &str) -> Option<i64> {
+        self.peek(name).map(AttributeProto::i)
+    }
+
+    /// The element type that an attribute is the number of, or that it holds a tensor of.
+    pub(super) fn type_named_by(&self, name: &str) -> Option<Element> {
+        let attribute = self.peek(name)?;
+        Element::from_code(attribute.t.as_ref().map_or(attribute.i(), |tensor| tensor.data_type().into())).ok()
     }
 
     /// With its site in the file.

@@ -3,7 +3,7 @@
 use pelton_ir::{Result, Size, ensure, error};
 use pelton_tensor::{Tensor, trace};
 
-use crate::value::Value;
+use crate::value::{Element, Value};
 
 pub type Lowering = Box<dyn Fn(&Call<'_>) -> Result<Vec<Value>> + Send + Sync>;
 
@@ -19,6 +19,16 @@ pub fn one<T: Into<Value>>(lower: impl Fn(&Call<'_>) -> Result<T> + Send + Sync 
     Box::new(move |call| Ok(vec![lower(call)?.into()]))
 }
 
+/// What a graph declares of one of its inputs or outputs.
+#[derive(Default)]
+pub struct Declared {
+    pub name: String,
+    /// Also where it only follows from the nodes.
+    pub element: Option<Element>,
+    /// The length of each axis, if that is fixed.
+    pub lens: Option<Vec<Option<i64>>>,
+}
+
 /// What an operator can ask of the graph around it.
 pub trait Context {
     /// Whether anything uses this output.
@@ -29,6 +39,10 @@ pub trait Context {
 
     /// Applies one of the node's subgraphs.
     fn run(&self, body: usize, inputs: Vec<Value>) -> Result<Vec<Value>>;
+
+    fn declared_inputs(&self, body: usize) -> &[Declared];
+
+    fn declared_outputs(&self, body: usize) -> &[Declared];
 
     /// Keeps the new value of an input that is a running statistic.
     fn update(&self, input: usize, value: &Tensor) -> Result<()>;

@@ -20,6 +20,11 @@ pub const OPERATORS: &[Operator] = &[
     }),
 ];
 
+/// Casts the first input, whatever the node asks for.
+pub fn cast_to_float32() -> Lowering {
+    one(|c| numbers(c.value(0)?, Element::FLOAT)?.astype(DType::F32))
+}
+
 fn target(a: &Attributes<'_>) -> Element {
     a.checked("to", Element::from_code(a.required("to", Attributes::int))).unwrap_or(Element::FLOAT)
 }
@@ -39,13 +44,16 @@ fn cast(c: &Call<'_>, to: Element, rounding: Rounding) -> Result<Value> {
         }
         _ => None,
     };
-    let numbers = || if let Value::Strings(strings) = x { parse(strings, to) } else { x.numbers() };
     Ok(match (sizes, to) {
         (Some(sizes), _) => sizes,
-        (None, Element::Plain(dtype)) => numbers()?.astype(dtype)?.into(),
-        (None, Element::Narrow(narrow)) => Value::Codes(narrow.encode(&numbers()?, rounding)?, narrow),
-        (None, Element::String) => Value::Strings(print(&numbers()?)?),
+        (None, Element::Plain(dtype)) => numbers(x, to)?.astype(dtype)?.into(),
+        (None, Element::Narrow(narrow)) => Value::Codes(narrow.encode(&numbers(x, to)?, rounding)?, narrow),
+        (None, Element::String) => Value::Strings(print(&numbers(x, to)?)?),
     })
+}
+
+fn numbers(x: &Value, to: Element) -> Result<Tensor> {
+    if let Value::Strings(strings) = x { parse(strings, to) } else { x.numbers() }
 }
 
 fn parse(strings: &Table<String>, to: Element) -> Result<Tensor> {

@@ -4,10 +4,11 @@ use std::cell::Cell;
 
 use pelton_tensor::control;
 
-use super::Signature;
 use super::limits::check_steps;
 use super::prelude::*;
+use super::sequence::stacked;
 use super::sizes::decided;
+use super::{Declared, Signature};
 
 pub const OPERATORS: &[Operator] = &[
     op("If", 1..=1, branch).giving(ANY),
@@ -55,12 +56,40 @@ fn repeat(a: &Attributes<'_>) -> Lowering {
     })
 }
 
+/// Runs the body of a Loop once. It gets its counter and its condition with as many axes as it declares.
+fn turn(c: &Call<'_>, body: Signature, counter: &Tensor, condition: &Tensor, state: Vec<Value>) -> Result<Vec<Value>> {
+    let as_declared = |(x, declared): (&Tensor, &Declared)| match &declared.lens {
+        Some(lens) => x.reshape(lens.iter().map(|_| Size::ONE).collect::<Shape>()).map(Value::Tensor),
+        None => Ok(x.clone().into()),
+    };
+    let leading = [counter, condition].into_iter().zip(c.context.declared_inputs(body.position)).map(as_declared);
+    c.context.run(body.position, leading.chain(state.into_iter().map(Ok)).collect::<Result<_>>()?)
+}
+
+/// What a loop has collected after no steps. Where the body does not declare the whole shape of each item, only a step
+/// can tell, though that may well fail where it was not meant to run. Open sizes are then zero, as in ONNX Runtime.
+fn nothing_collected(declared: &[Declared], step: impl FnOnce() -> Result<Vec<Value>>) -> Result<Vec<Tensor>> {
+    let is_whole = |item: &Declared| item.lens.as_ref().is_some_and(|lens| !lens.contains(&None));
+    if !declared.iter().all(is_whole) {
+        let tried = step().and_then(|items| items.iter().try_for_each(Value::wait).and_then(|()| tensors(&items)));
+        match tried {
+            Ok(items) => return items.iter().map(|item| item.unsqueeze(0)?.part(0, Size::ZERO, Size::ZERO)).collect(),
+            Err(error) if error.host().is_some() => return Err(error),
+            Err(_) => {}
+        }
+    }
+    let empty = |item: &Declared| {
+        let lens = [0].into_iter().chain(item.lens.iter().flatten().map(|len| len.unwrap_or(0)));
+        zeros(item.element.unwrap_or(Element::FLOAT).dtype()?, lens.collect::<Shape>())
+    };
+    declared.iter().map(empty).collect()
+}
+
 fn step_by_step(c: &Call<'_>, body: Signature, mut state: Vec<Value>) -> Result<Vec<Value>> {
     let (limit, carried) = (c.maybe(0, Call::int)?.unwrap_or(i64::MAX), state.len());
     let mut goes_on = c.get(1).cloned().map_or_else(|| flag(true).map(Value::Tensor), Ok)?;
-    let step = |number: i64, goes_on: Value, state: Vec<Value>| {
-        c.context.run(body.position, [vec![integer(number)?.into(), goes_on], state].concat())
-    };
+    let step =
+        |number: i64, goes_on: Value, state: Vec<Value>| turn(c, body, &integer(number)?, &goes_on.tensor()?, state);
     let mut stacks = vec![Vec::new(); body.outputs - 1 - carried];
     for number in 0..limit {
         if !decided(&goes_on)?
@@ -70,23 +99,15 @@ fn step_by_step(c: &Call<'_>, body: Signature, mut state: Vec<Value>) -> Result<
         }
         state = step(number, goes_on, state)?;
         goes_on = state.remove(0);
-        stacks.iter_mut().zip(tensors(&state.split_off(carried))?).for_each(|(stack, item)| stack.push(item));
+        stacks.iter_mut().zip(state.split_off(carried)).for_each(|(stack, item)| stack.push(item));
     }
-    let stacked: Result<Vec<_>> = match stacks.first() {
-        Some(first) if first.is_empty() => {
-            // Only a step can tell the types of what it would give, and it may well fail where it was not meant to run.
-            let items = step(0, goes_on, state.clone()).and_then(|results| tensors(&results[1 + carried..]));
-            let items = items.or_else(|_| zeros(DType::F32, Shape::default()).map(|item| vec![item; stacks.len()]))?;
-            items
-                .iter()
-                .map(|item| {
-                    zeros(item.dtype(), [&Size::ZERO].into_iter().chain(item.shape().iter()).collect::<Shape>())
-                })
-                .collect()
-        }
-        _ => stacks.iter().map(|items| stack(items, 0)).collect(),
+    let collected = if stacks.first().is_some_and(Vec::is_empty) {
+        let trial = || Ok(step(0, goes_on, state.clone())?.split_off(1 + carried));
+        as_values(&nothing_collected(&c.context.declared_outputs(body.position)[1 + carried..], trial)?)
+    } else {
+        stacks.iter().map(|items| stacked(c, items, 0)).collect::<Result<_>>()?
     };
-    Ok([state, as_values(&stacked?)].concat())
+    Ok([state, collected].concat())
 }
 
 fn loop_node(c: &Call<'_>, body: Signature, state: Vec<Tensor>) -> Result<Vec<Tensor>> {
@@ -97,7 +118,7 @@ fn loop_node(c: &Call<'_>, body: Signature, state: Vec<Tensor>) -> Result<Vec<Te
     let step = |state: &[Tensor]| {
         // The body runs only while its condition holds.
         let holds = Tensor::full(first_flag.ty().clone(), true)?;
-        let results = c.context.run(body.position, as_values(&[&[state[0].clone(), holds], &state[2..]].concat()))?;
+        let results = turn(c, body, &state[0], &holds, as_values(&state[2..]))?;
         never_stops.set(is_true(&results[0]) && c.get(1).is_none_or(is_true));
         Ok([vec![state[0].add(1)?, results[0].tensor()?.scalar()?], tensors(&results[1..])?].concat())
     };
@@ -118,6 +139,10 @@ fn courses(a: &Attributes<'_>, axes: &str, directions: &str, count: usize) -> Ve
         given
     };
     list(axes).into_iter().zip(list(directions)).map(|(axis, direction)| Course(axis, direction != 0)).collect()
+}
+
+fn blank_item(sequence: &Tensor) -> Result<Tensor> {
+    sequence.full_beside(TensorType::new(sequence.dtype(), &sequence.shape()[1..]), 0)
 }
 
 fn scan(a: &Attributes<'_>) -> Lowering {
@@ -141,7 +166,16 @@ fn scan(a: &Attributes<'_>) -> Lowering {
         let step = |state: &[Tensor], items: &[Tensor]| {
             tensors(&c.context.run(body.position, as_values(&[state, items].concat()))?)
         };
-        let mut results = control::scan(&sequences.collect::<Result<Vec<_>>>()?, state, &step)?;
+        let sequences = sequences.collect::<Result<Vec<_>>>()?;
+        let mut results = if sequences.iter().all(|x| x.shape()[0] == Size::ZERO) {
+            let trial = || {
+                Ok(as_values(&step(&state, &sequences.iter().map(blank_item).collect::<Result<Vec<_>>>()?)?[carried..]))
+            };
+            let collected = nothing_collected(&c.context.declared_outputs(body.position)[carried..], trial)?;
+            [state, collected].concat()
+        } else {
+            control::scan(&sequences, state, &step)?
+        };
         for (x, course) in results[carried..].iter_mut().zip(&outs) {
             *x = turned(x.clone(), course.1)?.move_axis(0, x.axis(course.0)?)?;
         }

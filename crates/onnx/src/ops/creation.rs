@@ -56,8 +56,14 @@ fn eye_like(a: &Attributes<'_>) -> Lowering {
     one(move |c| {
         let x = c.tensor(0)?;
         let [rows, columns] = x.sizes("the input")?;
-        arange(columns)?.sub(arange(rows)?.unsqueeze(1)?)?.eq(offset)?.astype(dtype.unwrap_or(x.dtype()))
+        arange(columns)?.eq(diagonal(&rows, &integer(offset)?)?)?.astype(dtype.unwrap_or(x.dtype()))
     })
+}
+
+/// For each row of a matrix, the column in which the diagonal that is `offset` above the main one crosses it.
+pub fn diagonal(rows: &Size, offset: &Tensor) -> Result<Tensor> {
+    const BEYOND_ANY_COLUMN: i64 = 1 << 62;
+    arange(rows)?.unsqueeze(1)?.add(offset.astype(DType::I64)?.minimum(BEYOND_ANY_COLUMN)?)
 }
 
 fn one_hot(a: &Attributes<'_>) -> Lowering {
@@ -96,7 +102,9 @@ fn range(a: &Attributes<'_>) -> Lowering {
                 if is_natural { distance } else { distance.maximum(&Size::ZERO) }.ceil_div(step.saturating_abs())
             }
             _ if wide.is_float() => {
-                let count = limit.sub(&start)?.detach().div(step.detach())?.ceil()?;
+                // In float32, 1 / 0.01 is 100, though a hundred such steps fall short of 1.
+                let exact = |x: &Tensor| x.detach().astype(DType::F64);
+                let count = exact(&limit.sub(&start)?)?.div(exact(&step)?)?.ceil()?;
                 count
                     .require(&count.abs()?.lt(f64::INFINITY)?, "the range has no end")?
                     .maximum(0)?

@@ -93,7 +93,9 @@ fn compress(a: &Attributes<'_>) -> Lowering {
     let axis = a.int("axis");
     one(move |c| {
         let x = if axis.is_some() { c.tensor(0)? } else { c.tensor(0)?.flat()? };
-        x.take(&c.tensor(1)?.flat_nonzero()?, x.axis(axis.unwrap_or(0))?)
+        let (axis, condition) = (x.axis(axis.unwrap_or(0))?, c.tensor(1)?.flat()?);
+        let len = condition.shape()[0].minimum(&x.shape()[axis]);
+        x.take(&condition.part(0, Size::ZERO, len)?.flat_nonzero()?, axis)
     })
 }
 

@@ -20,12 +20,12 @@ fn likelihood(a: &Attributes<'_>, log_probabilities: fn(&Tensor) -> Result<Tenso
     several(move |c| {
         let scores = c.tensor(0)?;
         scores.check_rank_from(2, "the scores")?;
-        let logs = log_probabilities(&scores.widened()?)?;
+        let logs = log_probabilities(&scores)?;
         let labels = c.tensor(1)?.reshape(scores.shape().reduced(Axes::one(1), false))?;
         let is_ignored =
             ignored.map_or_else(|| zeros(DType::Bool, labels.shape().clone()), |label| labels.eq(label))?;
         let labels = labels.unless(&is_ignored, 0)?.check_indices(scores.shape()[1].clone(), false)?;
-        let weights = c.optional(2)?.map_or_else(|| logs.number(1), |weights| weights.widened()?.take(&labels, 0))?;
+        let weights = c.optional(2)?.map_or_else(|| logs.number(1), |weights| weights.take(&labels, 0))?;
         let losses = logs
             .take_along_axis(&labels.unsqueeze(1)?, 1)?
             .at(1, 0usize)?
@@ -37,6 +37,6 @@ fn likelihood(a: &Attributes<'_>, log_probabilities: fn(&Tensor) -> Result<Tenso
             Total::Sum => losses.sum_all()?,
             Total::None => losses,
         };
-        Ok(vec![loss.astype(scores.dtype())?, logs.astype(scores.dtype())?])
+        Ok(vec![loss, logs])
     })
 }

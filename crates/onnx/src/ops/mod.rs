@@ -6,6 +6,7 @@ mod attention;
 mod attributes;
 mod call;
 mod cast;
+mod constraints;
 mod control;
 mod convolution;
 mod creation;
@@ -26,6 +27,7 @@ mod random;
 mod recurrent;
 mod reduction;
 mod resize;
+mod retired;
 mod sampling;
 mod scatter;
 mod sequence;
@@ -41,7 +43,9 @@ use std::ops::RangeInclusive;
 use pelton_ir::{Error, Result, ensure, error};
 
 pub(crate) use self::attributes::{Attributes, Signature};
-pub(crate) use self::call::{Call, Context, Lowering};
+pub(crate) use self::call::{Call, Context, Declared, Lowering};
+pub(crate) use self::cast::cast_to_float32;
+pub(crate) use self::constraints::{Constraint, Constraints};
 pub(crate) use self::creation::constant;
 use crate::file::proto::OperatorSetId;
 
@@ -79,6 +83,7 @@ const DOMAINS: &[Domain] = &[
             recurrent::OPERATORS,
             reduction::OPERATORS,
             resize::OPERATORS,
+            retired::OPERATORS,
             sampling::OPERATORS,
             scatter::OPERATORS,
             sequence::OPERATORS,

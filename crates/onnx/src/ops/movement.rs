@@ -1,7 +1,9 @@
 //! Cutting, joining, padding and rearranging.
 
 use pelton_tensor::ops::{Index, PadMode};
+use pelton_tensor::trace::Relation;
 
+use super::creation::diagonal;
 use super::moving::{FIRST, FIRST_AND_THIRD, moving};
 use super::prelude::*;
 
@@ -40,8 +42,9 @@ fn axes_or_leading(x: &Tensor, axes: Option<Vec<i64>>, count: usize) -> Result<V
     axes.into_iter().map(|axis| x.axis(axis)).collect()
 }
 
-fn slice(a: &Attributes<'_>) -> Lowering {
-    let fixed = (a.opset < 10).then(|| ["starts", "ends"].map(|name| a.required(name, Attributes::ints)));
+pub fn slice(a: &Attributes<'_>) -> Lowering {
+    let fixed = (a.opset < 10 && a.input_count() == 1)
+        .then(|| ["starts", "ends"].map(|name| a.required(name, Attributes::ints)));
     let fixed_axes = a.ints("axes");
     one(move |c| {
         let x = c.tensor(0)?;
@@ -59,30 +62,68 @@ fn slice(a: &Attributes<'_>) -> Lowering {
             Value,
             "its starts, ends and steps differ in length"
         );
-        let mut key = vec![Index::Range { start: None, stop: None, step: 1 }; x.rank()];
-        for (at, (&axis, &step)) in axes.iter().zip(&steps).enumerate() {
-            let len = &x.shape()[axis];
-            let (start, stop) = (bound(&starts, at, len, true)?, bound(&ends, at, len, step > 0)?);
-            // Exporters write "to the end" as a huge number, which would make symbolic sizes obscure.
-            let is_far = |size: &Size, sign: i64| size.constant().is_some_and(|at| at.saturating_mul(sign) >= 1 << 60);
-            let start = (!is_far(&start, -step.signum())).then_some(start);
-            // Backwards from before the first element, ONNX starts at the first, where NumPy gives nothing.
-            let start = start
-                .map(|start| if step < 0 && start.surely_less(&Size::ZERO) { start.maximum(&-len) } else { start });
-            key[axis] = Index::Range { start, stop: (!is_far(&stop, step.signum())).then_some(stop), step };
-        }
-        x.index(&key)
+        (0..count)
+            .try_fold(x, |x, at| sliced(&x, axes[at], [Bound::at(&starts, at)?, Bound::at(&ends, at)?], steps[at]))
     })
 }
 
-/// One that depends on data is counted from the front before it is measured.
-fn bound(bounds: &Value, at: usize, len: &Size, stops_at_first: bool) -> Result<Size> {
-    if let Some(known) = bounds.known_sizes()? {
-        return Ok(known[at].clone());
+/// The start or the end of a slice. A negative one counts from the end of the axis.
+enum Bound {
+    /// Its sign is known too.
+    Known(Size),
+    /// It depends on data.
+    Computed(Tensor),
+}
+
+impl Bound {
+    fn at(bounds: &Value, at: usize) -> Result<Self> {
+        Ok(match bounds.known_sizes()? {
+            Some(known) if trace::decide(&known[at], Relation::NotNegative).is_some() => Self::Known(known[at].clone()),
+            _ => Self::Computed(bounds.tensor()?.flat()?.at(0, at)?.astype(DType::I64)?),
+        })
     }
-    let given = bounds.tensor()?.flat()?.at(0, at)?.astype(DType::I64)?;
-    let position = given.unless(&given.lt(0)?, given.add(len.clone())?)?;
-    if stops_at_first { position.maximum(0)? } else { position }.to_size()
+
+    /// Counted from the front, and so still negative if it lies before the first element.
+    fn position(&self, len: &Size) -> Result<Tensor> {
+        let given = match self {
+            Self::Known(size) => integer(size)?,
+            Self::Computed(given) => given.clone(),
+        };
+        given.unless(&given.lt(0)?, given.add(len.clone())?)
+    }
+}
+
+fn sliced(x: &Tensor, axis: usize, [start, end]: [Bound; 2], step: i64) -> Result<Tensor> {
+    let len = &x.shape()[axis];
+    let along = |x: &Tensor, start, stop, step| {
+        let mut key = vec![Index::Range { start: None, stop: None, step: 1 }; axis];
+        key.push(Index::Range { start, stop, step });
+        x.index(&key)
+    };
+    // Exporters write "to the end" as a huge number, which would make symbolic sizes obscure.
+    let unless_far =
+        |size: Size, sign: i64| size.constant().is_none_or(|at| at.saturating_mul(sign) < 1 << 60).then_some(size);
+    if step >= 0 {
+        let size = |bound: Bound| match bound {
+            Bound::Known(size) => Ok(size),
+            computed => computed.position(len)?.maximum(0)?.to_size(),
+        };
+        return along(x, unless_far(size(start)?, -1), unless_far(size(end)?, 1), step);
+    }
+    // Backwards from before the first element, ONNX starts at the first, where NumPy gives nothing. And ONNX Runtime
+    // takes the largest integers for "to the end" in this direction too, which converters rely on.
+    const LARGEST: [i64; 2] = [i32::MAX as i64, i64::MAX];
+    if let (Bound::Known(start), Bound::Known(end)) = (&start, &end) {
+        let is_negative = trace::decide(start, Relation::NotNegative) == Some(false);
+        let start = unless_far(if is_negative { start.maximum(&-len) } else { start.clone() }, 1);
+        let is_largest = end.constant().is_some_and(|end| LARGEST.contains(&end));
+        return along(x, start, unless_far(end.clone(), -1).filter(|_| !is_largest), step);
+    }
+    // A size that is measured cannot be the -1 at which such a slice ends, so its elements are first taken forwards.
+    let end = end.position(len)?;
+    let end = end.unless(&end.eq(LARGEST[0])?.or(end.eq(LARGEST[1])?)?, -1)?;
+    let after = |position: Tensor, least: i64| position.clamp(least, len - 1)?.add(1)?.to_size().map(Some);
+    along(&along(x, after(end, -1)?, after(start.position(len)?, 0)?, 1)?, None, None, step)
 }
 
 fn split(a: &Attributes<'_>) -> Lowering {
@@ -187,8 +228,8 @@ fn triangle(a: &Attributes<'_>) -> Lowering {
     one(move |c| {
         let (x, offset) = (c.tensor(0)?, c.optional(1)?.map_or_else(|| integer(0usize), |k| k.scalar())?);
         let [.., rows, columns] = x.shape().as_slice() else { bail!(Value, "shape {} is no matrix", x.shape()) };
-        let diagonal = arange(columns)?.sub(arange(rows)?.unsqueeze(1)?)?;
-        x.unless(&if is_upper { diagonal.lt(offset)? } else { diagonal.gt(offset)? }, false)
+        let (columns, diagonal) = (arange(columns)?, diagonal(rows, &offset)?);
+        x.unless(&if is_upper { columns.lt(diagonal)? } else { columns.gt(diagonal)? }, false)
     })
 }
 

@@ -23,8 +23,11 @@ pub const OPERATORS: &[Operator] = &[
 
 /// `x @ weight`, or with the weight transposed.
 pub fn times_weight(x: &Tensor, weight: &Value, is_transposed: bool) -> Result<Tensor> {
-    let times =
-        |x: &Tensor, weight: &Tensor| x.matmul(&if is_transposed { weight.transposed()? } else { weight.clone() });
+    let times = |x: &Tensor, weight: &Tensor| {
+        let weight = if is_transposed { weight.transposed()? } else { weight.clone() };
+        // Folding would keep a float32 copy beside a weight in half precision.
+        if x.is_traced() { trace::folding(0, || x.matmul(&weight)) } else { x.matmul(&weight) }
+    };
     match weight {
         Value::Adapted { base, left, right } if base.rank() == 2 => {
             let (first, second) = if is_transposed { (right, left) } else { (left, right) };
@@ -88,7 +91,7 @@ fn determinant(c: &Call<'_>) -> Result<Tensor> {
         "the matrices of shape {} are not square",
         x.shape()
     );
-    let mut rest = x.widened()?.merge_axes(0..batch.len())?;
+    let mut rest = x.merge_axes(0..batch.len())?;
     let mut product = Tensor::full(TensorType::new(rest.dtype(), &rest.shape()[..1]), 1)?;
     for len in (1..=check_steps(rows, "rows")? as i64).rev() {
         let best = rest.part(2, Size::ZERO, Size::ONE)?.abs()?.arg_reduce(Extreme::Max, 1, true)?;
@@ -99,5 +102,5 @@ fn determinant(c: &Call<'_>) -> Result<Tensor> {
         let factors = others.part(2, Size::ZERO, Size::ONE)?.div(pivot.unless(&pivot.eq(0)?, 1)?)?;
         rest = others.sub(factors.mul(row)?)?.part(2, Size::ONE, len - 1)?;
     }
-    product.reshape(batch)?.astype(x.dtype())
+    product.reshape(batch)
 }

@@ -34,7 +34,7 @@ impl Stream {
 
     /// Uniform numbers of the shape of `x`, on its device.
     fn draw_like(&self, x: &Tensor) -> Result<Tensor> {
-        self.draw_on(x.device(), Distribution::Uniform, TensorType::new(x.dtype().widened(), x.shape().clone()))
+        self.draw_on(x.device(), Distribution::Uniform, TensorType::new(x.dtype(), x.shape().clone()))
     }
 
     fn draw_on(&self, device: &DeviceHandle, distribution: Distribution, ty: TensorType) -> Result<Tensor> {
@@ -59,7 +59,7 @@ fn stretched(a: &Attributes<'_>, distribution: Distribution, scale: f64, shift: 
             Some(shape) => (shape, dtype.unwrap_or(DType::F32)),
             None => (c.value(0)?.shape()?, dtype.map_or_else(|| c.value(0)?.element()?.dtype(), Ok)?),
         };
-        stream.draw(distribution, dtype, shape.clone())?.mul(scale)?.add(shift)
+        stream.draw(distribution, dtype, shape.clone())?.widened()?.mul(scale)?.add(shift)?.astype(dtype)
     })
 }
 
@@ -77,9 +77,13 @@ fn multinomial(a: &Attributes<'_>) -> Lowering {
     one(move |c| {
         let logits = c.tensor(0)?.detach();
         let [batch, classes] = logits.sizes("the input")?;
-        let bounds = logits.astype(DType::F64)?.softmax(1, false)?.scan(Reduction::Sum, 1)?.unsqueeze(1)?;
-        let draws = stream.draw(Distribution::Uniform, DType::F64, [batch, samples.into(), Size::ONE])?;
-        bounds.le(draws.mul(bounds.part(2, classes - 1, Size::ONE)?)?)?.fold(Reduction::Sum, 2)?.astype(dtype)
+        // The probabilities of row `r` divide the interval from `r` to `r + 1`, so that one search serves all rows.
+        let rows = arange(&batch)?.unsqueeze(1)?;
+        let totals = logits.astype(DType::F64)?.softmax(1, false)?.scan(Reduction::Sum, 1)?;
+        let shares = totals.div(totals.part(1, &classes - 1, Size::ONE)?)?;
+        let bounds = shares.unless(&shares.ne(&shares)?, 1)?.add(&rows)?.flat()?;
+        let draws = stream.draw(Distribution::Uniform, DType::F64, [batch, samples.into()])?.add(&rows)?;
+        bounds.search_sorted(draws.into(), true)?.sub(rows.mul(classes.clone())?)?.minimum(classes - 1)?.astype(dtype)
     })
 }
 
@@ -98,16 +102,15 @@ fn dropout(a: &Attributes<'_>) -> Lowering {
             let mask = c.context.wants(1).then(|| Tensor::full(TensorType::new(mask_dtype, x.shape().clone()), 1));
             return [Ok(x)].into_iter().chain(mask).collect();
         }
-        let wide = x.dtype().widened();
         let ratio = c.optional(1)?.map_or_else(
-            || Tensor::full(TensorType::scalar(wide), fixed),
-            |ratio| ratio.detach().scalar()?.astype(wide),
+            || Tensor::full(TensorType::scalar(x.dtype()), fixed),
+            |ratio| ratio.detach().scalar()?.astype(x.dtype()),
         )?;
         let ratio = if trains.is_none() { c.tensor(2)?.scalar()?.choose(ratio, 0)? } else { ratio };
         let kept = ratio
             .require(&ratio.ge(0)?.and(ratio.lt(1)?)?, "the ratio must be at least 0 and under 1")?
             .subtracted_from(1)?;
         let is_kept = stream.draw_like(&x)?.lt(&kept)?;
-        Ok(vec![x.mul(is_kept.choose(kept.reciprocal()?, 0)?)?.astype(x.dtype())?, is_kept.astype(mask_dtype)?])
+        Ok(vec![x.mul(is_kept.choose(kept.reciprocal()?, 0)?)?, is_kept.astype(mask_dtype)?])
     })
 }

@@ -42,7 +42,7 @@ fn reduce(
                 dtype,
             );
         }
-        Ok(formula(&x.tensor()?.widened()?, axes)?.reshape(shape)?.astype(dtype)?.into())
+        Ok(formula(&x.tensor()?, axes)?.reshape(shape)?.astype(dtype)?.into())
     })
 }
 
@@ -119,12 +119,12 @@ fn running_log_sum_exp(a: &Attributes<'_>) -> Lowering {
     one(move |c| {
         let x = c.tensor(0)?;
         let axis = x.axis(axis)?;
-        let terms = x.widened()?.move_axis(axis, 0)?;
+        let terms = x.move_axis(axis, 0)?;
         let step = |total: &[Tensor], term: &[Tensor]| {
             let shift = shift(&total[0].maximum(&term[0])?)?;
             Ok(vec![total[0].sub(&shift)?.exp()?.add(term[0].sub(&shift)?.exp()?)?.log()?.add(shift)?; 2])
         };
         let nothing = Tensor::full(TensorType::new(terms.dtype(), &terms.shape()[1..]), f64::NEG_INFINITY)?;
-        pelton_tensor::control::scan(&[terms], vec![nothing], &step)?[1].move_axis(0, axis)?.astype(x.dtype())
+        pelton_tensor::control::scan(&[terms], vec![nothing], &step)?[1].move_axis(0, axis)
     })
 }

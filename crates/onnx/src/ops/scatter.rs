@@ -44,7 +44,7 @@ fn scatter(x: &Tensor, indices: &Tensor, updates: &Tensor, axis: usize, merge: M
         Merge::Replace => x.put_along_axis(indices, updates.into(), axis, Combine::Replace),
         Merge::Add => x.put_along_axis(indices, updates.into(), axis, Combine::Add),
         Merge::Mean => {
-            let wide = if x.dtype().is_float() || x.dtype() == DType::U64 { x.dtype().widened() } else { DType::I64 };
+            let wide = if x.dtype().is_float() || x.dtype() == DType::U64 { x.dtype() } else { DType::I64 };
             let counts = Tensor::full(TensorType::new(wide, x.shape().clone()), 1)?.put_along_axis(
                 indices,
                 1.into(),

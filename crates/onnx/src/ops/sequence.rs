@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::limits::check_parts;
 use super::movement::{cut, equal_parts};
+use super::moving::{FIRST, moving};
 use super::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
@@ -69,12 +70,26 @@ fn edited(edit: fn(&Call<'_>, &mut Vec<Value>) -> Result<()>) -> Lowering {
 
 fn concatenated(a: &Attributes<'_>) -> Lowering {
     let (axis, adds_axis) = (a.required("axis", Attributes::int), a.flag("new_axis"));
-    let join = one(move |c| match c.tensors()? {
-        parts if adds_axis && !parts.is_empty() => stack(&parts, axis_among(axis, parts[0].rank() + 1)?),
-        parts => concat(&parts, axis),
-    });
-    let join = super::moving::moving(|_| true, join);
-    values(move |c| join(&Call::new(items(c, 0)?.iter().cloned().map(Some).collect(), c.context)))
+    one(move |c| {
+        let items = items(c, 0)?;
+        if adds_axis { stacked(c, items, axis) } else { joined(c, items, move |parts| concat(parts, axis)) }
+    })
+}
+
+/// Along a new axis.
+pub fn stacked(c: &Call<'_>, items: &[Value], axis: i64) -> Result<Value> {
+    joined(c, items, move |parts| stack(parts, axis_among(axis, parts[0].rank() + 1)?))
+}
+
+/// Lets `join` take items of any kind of element.
+fn joined(
+    c: &Call<'_>,
+    items: &[Value],
+    join: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
+) -> Result<Value> {
+    ensure!(!items.is_empty(), Value, "an empty sequence cannot be joined");
+    let join = moving(|_| true, one(move |c| join(&c.tensors()?)));
+    Ok(join(&Call::new(items.iter().cloned().map(Some).collect(), c.context))?.remove(0))
 }
 
 fn split(a: &Attributes<'_>) -> Lowering {
@@ -93,7 +108,7 @@ fn split(a: &Attributes<'_>) -> Lowering {
         let parts = cut(&x, axis, &equal_parts(len, &each.into(), count))?;
         if keeps || given.is_some() { Ok(parts) } else { parts.iter().map(|part| part.at(axis, 0usize)).collect() }
     });
-    let parts = super::moving::moving(super::moving::FIRST, parts);
+    let parts = moving(FIRST, parts);
     one(move |c| parts(c).map(sequence))
 }
 
