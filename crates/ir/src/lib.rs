@@ -23,4 +23,4 @@ pub use literal::Literal;
 pub use op::*;
 pub use scalar::Scalar;
 pub use shape::{Axes, MOST_DIMENSIONS, Shape, TensorType};
-pub use size::{Bindings, Formula, Size, Symbol};
+pub use size::{Bindings, Formula, Size, Symbol, outgrown_sizes};

@@ -108,6 +108,14 @@ impl PyExecutable {
         Ok(self.0.check(&plain_call(&handles(&tensors), integers, true))?.err().map(PyMismatch))
     }
 
+    /// How `requires_grad` or the hooks of these tensors differ from those that were traced.
+    #[pyo3(signature = (tensors, /))]
+    fn check_tape(&self, tensors: Vec<Bound<'_, PyTensor>>) -> Option<PyMismatch> {
+        let handles = handles(&tensors);
+        let values: Vec<_> = handles.iter().map(Handle::get).collect();
+        self.0.check_tape(&handles, &values).err().map(PyMismatch)
+    }
+
     #[pyo3(signature = (tensors, integers, follows_tape, host, rerun, device, /))]
     fn call(
         &self,

@@ -11,6 +11,7 @@ mod error;
 mod exchange;
 mod executable;
 mod exit;
+mod guards;
 mod held;
 mod looking;
 mod nn;
@@ -49,6 +50,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     sparse::register(module)?;
     symbolic::register(module)?;
     trace::register(module)?;
+    guards::register(module)?;
     executable::register(module)?;
     parallel::register(module)?;
     onnx::register(module)?;

@@ -16,7 +16,7 @@ const NUMBERS: &str = "pelton._jit.numbers";
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Expression>()?;
-    crate::add_functions!(module: combine_sizes, size_holds, specialize, measure);
+    crate::add_functions!(module: combine_sizes, size_holds, specialize, measure, outgrown_sizes);
     Ok(())
 }
 
@@ -51,7 +51,11 @@ pub fn size_of(object: &Object<'_>) -> Result<Option<Size>> {
     }
     trace::check_active("a symbolic size")?;
     let expression = object.getattr(intern!(object.py(), "_expression"))?;
-    Ok(Some(expression.cast::<Expression>().map_err(PyErr::from)?.get().0.clone()))
+    Ok(Some(match expression.cast::<Expression>() {
+        Ok(expression) => expression.get().0.clone(),
+        // An integer that only Python's arithmetic keeps open gives its present value.
+        Err(_) => expression.extract::<i64>()?.into(),
+    }))
 }
 
 pub fn is_float(object: &Object<'_>) -> Result<bool> {
@@ -93,6 +97,11 @@ fn size_holds(size: SizeArg, is_zero: bool) -> Result<bool> {
 #[pyfunction]
 fn specialize(size: SizeArg) -> Result<i64> {
     Ok(trace::specialize(&size)?)
+}
+
+#[pyfunction]
+fn outgrown_sizes() -> u64 {
+    pelton_ir::outgrown_sizes()
 }
 
 #[pyfunction]

@@ -8,6 +8,7 @@ use std::fmt;
 use std::ops::{Add, Mul, Neg, Sub};
 use std::sync::Arc;
 
+pub use self::polynomial::outgrown_sizes;
 use self::polynomial::{Atom, Function, Polynomial};
 use crate::{Result, bail, error};
 

@@ -1,5 +1,6 @@
 //! The canonical form of a symbolic size: sorted terms, each a coefficient times sorted atoms.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
@@ -8,6 +9,15 @@ use super::{Bindings, Form, Formula, Size, Symbol};
 
 /// Terms and atoms in one expression, nested ones included. It bounds the time and the recursion of all that is here.
 const LONGEST: usize = 256;
+
+thread_local!(static OUTGROWN: Cell<u64> = const { Cell::new(0) });
+
+/// How many expressions on this thread have been too long to keep.
+///
+/// Questions about such a size have no answer. So a trace during which this count rises is made again with fixed sizes.
+pub fn outgrown_sizes() -> u64 {
+    OUTGROWN.get()
+}
 
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) enum Atom {
@@ -56,7 +66,11 @@ fn canonical(terms: impl IntoIterator<Item = Term>) -> Option<Size> {
     match terms.as_slice() {
         [] => Some(Size::ZERO),
         [(atoms, value)] if atoms.is_empty() => Some((*value).into()),
-        _ => (length <= LONGEST).then(|| Size(Form::Symbolic(Arc::new(Polynomial { terms, length })))),
+        _ if length > LONGEST => {
+            OUTGROWN.set(OUTGROWN.get() + 1);
+            None
+        }
+        _ => Some(Size(Form::Symbolic(Arc::new(Polynomial { terms, length })))),
     }
 }
 
