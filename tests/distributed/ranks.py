@@ -62,6 +62,48 @@ def a_ring():
     assert into.item() == sender
 
 
+def in_pieces():
+    """No call may give MPI more than a piece, which stands for the 2 GiB that a C int can count."""
+    from pelton.distributed import _job, _transport
+
+    class Counting:
+        def __getattr__(self, name):
+            def call(*args, **kwargs):
+                buffers = [each[0] if isinstance(each, list) else each for each in args]
+                assert all(len(each) <= 40 for each in buffers if isinstance(each, _transport.MPI.buffer))
+                return getattr(world, name)(*args, **kwargs)
+
+            return call
+
+    pt.sync()
+    dist.barrier()
+    transport = _job._job.transport
+    world, usual = transport._world, _transport._PIECE_BYTES
+    transport._world, _transport._PIECE_BYTES = Counting(), 40
+    collectives()
+    dist.send(pt.arange(99), (dist.rank() + 1) % dist.world_size())
+    assert dist.recv((dist.rank() - 1) % dist.world_size()).tolist() == [*range(99)]
+    dist.barrier()
+    transport._world, _transport._PIECE_BYTES = world, usual
+
+
+def the_smallest_half_precision_gradient():
+    model = nn.Linear(1, 1, bias=False, dtype=pt.float16)
+    dist.DistributedDataParallel(model)(pt.full(1, 2.0**-24, pt.float16)).backward()
+    assert model.weight.grad.item() == 2.0**-24
+
+
+def a_slow_chain():
+    """Each rank waits long enough to tell the one before it, but nothing is wrong."""
+    if dist.rank():
+        dist.recv(dist.rank() - 1)
+    else:
+        time.sleep(0.7)
+    dist.send(pt.ones(1), (dist.rank() + 1) % dist.world_size())
+    if dist.rank() == 0:
+        dist.recv(dist.world_size() - 1)
+
+
 def a_share_of_the_cores():
     assert pt.get_num_threads() == max(1, THREADS // dist.world_size())
     assert (dist.local_rank(), dist.is_initialized()) == (dist.rank(), True)
@@ -262,8 +304,8 @@ def one_exits_with_an_error():
     dist.barrier()
 
 
-def both_receive():
-    dist.recv(1 - dist.rank())
+def all_receive():
+    dist.recv((dist.rank() + 1) % dist.world_size())
 
 
 def nothing_is_sent():

@@ -7,6 +7,7 @@ from typing import Any
 from pelton import _core, _tree
 from pelton._core import Tensor
 from pelton._jit import session
+from pelton._messages import type_name
 from pelton._modes import no_grad
 from pelton.distributed._collectives import all_reduce, broadcast, world_size
 from pelton.errors import DTypeError, InvalidValueError
@@ -23,7 +24,7 @@ class DistributedDataParallel(Module):
     def __init__(self, module: Module, *, bucket_cap_mb: float = 1) -> None:
         super().__init__()
         if not isinstance(module, Module):
-            raise DTypeError(f"DistributedDataParallel: needs a Module, not {type(module).__name__}")
+            raise DTypeError(f"DistributedDataParallel: needs a Module, not {type_name(module)}")
         if not isinstance(bucket_cap_mb, int | float) or not 0 <= bucket_cap_mb <= 1 << 30:
             raise InvalidValueError(f"DistributedDataParallel: bucket_cap_mb cannot be {bucket_cap_mb!r}")
         self.module, self._averaging = module, _core.Averaging(int(bucket_cap_mb * (1 << 20)))
@@ -50,7 +51,7 @@ class DistributedDataParallel(Module):
         outputs = _tree.leaves_of_type(Tensor, output)
         if weights and not outputs:
             raise InvalidValueError(
-                f"DistributedDataParallel: finds no tensor in the module's {type(output).__name__}, and so could not "
+                f"DistributedDataParallel: finds no tensor in the module's {type_name(output)}, and so could not "
                 "average the gradients; return tensors, or tuples, lists, dicts or dataclasses of them"
             )
         world_size()

@@ -1,6 +1,8 @@
 """This process as a rank of an MPI job."""
 
 import atexit
+import ctypes
+import importlib.util
 import os
 import sys
 import time
@@ -16,8 +18,10 @@ from pelton.errors import ExecutionError, InvalidValueError, UnsupportedError
 if TYPE_CHECKING:
     from pelton.distributed._transport import Transport
 
-# In these, launchers tell a process how many there are.
-_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+# In these, MPI's launchers tell a process how many there are. The first that is set is the innermost launcher's.
+_MPI_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+# The same for launchers that do not start MPI: torchrun, accelerate and DeepSpeed, and horovodrun.
+_OTHER_SIZES = ("WORLD_SIZE", "HOROVOD_SIZE")
 
 
 @dataclass
@@ -52,11 +56,12 @@ def _mpi() -> Any:
 
 def is_available() -> bool:
     """Whether mpi4py and an MPI library can be loaded. It does not start MPI."""
+    # Importing mpi4py.MPI would either start MPI or keep a later import from doing so. So its library is only opened.
     try:
-        _mpi()
-    except ExecutionError:
+        spec = importlib.util.find_spec("mpi4py.MPI")
+        return spec is not None and bool(ctypes.CDLL(spec.origin))
+    except (ImportError, RuntimeError, OSError):
         return False
-    return True
 
 
 def is_initialized() -> bool:
@@ -79,9 +84,7 @@ def init(provider: str | None = None) -> None:
     if (mpi.Query_thread() if mpi.Is_initialized() else mpi.Init_thread()) < mpi.THREAD_SERIALIZED:
         raise ExecutionError("init: MPI must allow calls from a second thread (MPI_THREAD_SERIALIZED or more)")
     world = mpi.COMM_WORLD
-    launched = next((os.environ[name] for name in _SIZES if name in os.environ), "1")
-    if world.size == 1 and launched != "1":
-        raise ExecutionError(f"init: {launched} processes were launched, but MPI sees one; use this MPI's own launcher")
+    _check_launcher(world.size)
     _end_job_on_exceptions(world)
     machine = world.Split_type(mpi.COMM_TYPE_SHARED)
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
@@ -102,6 +105,23 @@ def init(provider: str | None = None) -> None:
         _job.device,
         _core.get_num_threads(),
     )
+
+
+def _check_launcher(size: int) -> None:
+    """Processes that MPI has not joined would each train alone, and each believe that it is rank 0."""
+    counts = {name: int(text) for name in (*_MPI_SIZES, *_OTHER_SIZES) if (text := os.environ.get(name, "")).isdigit()}
+    for name in _OTHER_SIZES:
+        if counts.get(name, 1) not in (1, size):
+            raise ExecutionError(
+                f"init: {name} says that {counts[name]} processes were launched, but MPI sees {size}; start them with "
+                f"mpiexec or srun, not with torchrun or the like, or else unset {name}"
+            )
+    launched = next((counts[name] for name in _MPI_SIZES if name in counts), None)
+    # A PMIx launcher may give no count, but a rank above 0 shows that there are several.
+    if size == 1 and (os.environ.get("PMIX_RANK", "0") != "0" if launched is None else launched > 1):
+        raise ExecutionError(
+            f"init: {launched or 'several'} processes were launched, but MPI sees one; use this MPI's own launcher"
+        )
 
 
 def _end_job_on_exceptions(world: Any) -> None:

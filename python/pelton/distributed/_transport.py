@@ -2,12 +2,13 @@
 
 Ranks that disagree on what comes next would wait for each other forever. So they compare a description before each
 collective, and a rank that has waited a while for a message tells the sender, which can see if it is waiting too.
+It also names the ranks that wait behind it, so that a ring of waits comes to light.
 """
 
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from mpi4py import MPI
 
@@ -18,11 +19,22 @@ _DESCRIPTION_BYTES = 256
 _OTHER_PROGRAMS = " (if only their batch sizes differ, declare that size with jit's dynamic=)"
 _HEADER, _DATA, _WAITING = range(3)
 _EAGER_SECONDS, _NAP_SECONDS, _PATIENT_SECONDS = 1e-4, 2e-4, 0.5
+# MPI before version 4, and so Open MPI, counts in C ints. Larger tensors are exchanged in pieces of this size.
+_PIECE_BYTES = 1 << 30
 
 _OPERATIONS = {"sum": MPI.SUM, "prod": MPI.PROD, "max": MPI.MAX, "min": MPI.MIN}
 _DATATYPES = {"float32": MPI.FLOAT, "float64": MPI.DOUBLE} | {
     name: getattr(MPI, f"{name.upper()}_T") for name in _core.DTYPES if "int" in name
 }
+
+
+class _Waiter(NamedTuple):
+    """Where a rank stood when it told us that it waits for our message."""
+
+    agreements: int
+    received_from_us: int
+    # A bit for itself, and for each rank that cannot go on before it does.
+    stuck: int
 
 
 class Transport:
@@ -33,8 +45,7 @@ class Transport:
         self._sent, self._received = Counter[int](), Counter[int]()
         # Each request with the memory that it reads.
         self._sending: list[tuple[Any, object]] = []
-        # For each rank that has waited for a message of ours: its agreements, and its messages from us and to us.
-        self._waiters: dict[int, tuple[int, int, int]] = {}
+        self._waiters: dict[int, _Waiter] = {}
         self._breach: str | None = None
 
     def agree(self, description: str) -> None:
@@ -53,23 +64,44 @@ class Transport:
             self._break(positions + _OTHER_PROGRAMS * all("in the program" in text for text in texts))
 
     def exchange(self, kind: str, root: int, dtype: str, operand: tuple[int, int], result: tuple[int, int]) -> None:
-        world, source, target = self._world, _buffer(operand, True), _buffer(result, False)
+        source, target = _buffer(operand, True), _buffer(result, False)
         self.bytes_given += operand[1]
-        if not len(target):
-            return
         if kind == "all_gather":
-            world.Allgather(source, target)
+            self._all_gather(source, target)
         elif kind == "broadcast":
-            if self.rank == root:
-                target[:] = source
-            world.Bcast(target, root)
+            self._broadcast(source, target, root)
         elif kind == "reduce_scatter":
-            world.Reduce_scatter_block([source, _DATATYPES[dtype]], [target, _DATATYPES[dtype]])
+            self._reduce_scatter(source, target, _DATATYPES[dtype])
         elif kind == "reduce":
             target[:] = 0
-            world.Reduce([source, _DATATYPES[dtype]], [target, _DATATYPES[dtype]], root=root)
+            self._reduce(source, target, _DATATYPES[dtype], root)
         else:
-            world.Allreduce([source, _DATATYPES[dtype]], [target, _DATATYPES[dtype]], _OPERATIONS[kind])
+            for given, total in zip(_pieces(source), _pieces(target), strict=True):
+                self._world.Allreduce([given, _DATATYPES[dtype]], [total, _DATATYPES[dtype]], _OPERATIONS[kind])
+
+    def _broadcast(self, source: Any, target: Any, root: int) -> None:
+        if self.rank == root:
+            target[:] = source
+        for piece in _pieces(target):
+            self._world.Bcast(piece, root)
+
+    def _reduce(self, source: Any, target: Any, datatype: Any, root: int) -> None:
+        for given, total in zip(_pieces(source), _pieces(target), strict=True):
+            self._world.Reduce([given, datatype], [total, datatype], root=root)
+
+    def _all_gather(self, source: Any, target: Any) -> None:
+        if len(target) > _PIECE_BYTES:
+            for rank in range(self.size):
+                self._broadcast(source, target[rank * len(source) : (rank + 1) * len(source)], rank)
+        elif len(target):
+            self._world.Allgather(source, target)
+
+    def _reduce_scatter(self, source: Any, target: Any, datatype: Any) -> None:
+        if len(source) > _PIECE_BYTES:
+            for rank in range(self.size):
+                self._reduce(source[rank * len(target) : (rank + 1) * len(target)], target, datatype, rank)
+        elif len(target):
+            self._world.Reduce_scatter_block([source, datatype], [target, datatype])
 
     def send(self, memory: _core.Memory, header: tuple[tuple[int, ...], str], rank: int) -> None:
         self._check()
@@ -77,7 +109,8 @@ class Transport:
         self.bytes_given += memory.span[1]
         shape, dtype = header
         self._post(" ".join([dtype, *map(str, shape)]).encode(), rank, _HEADER)
-        self._sending.append((self._world.Isend(_buffer(memory.span, True), rank, _DATA), memory))
+        for piece in _pieces(_buffer(memory.span, True)):
+            self._sending.append((self._world.Isend(piece, rank, _DATA), memory))
         self._forget_finished()
 
     def receive(self, rank: int) -> _core.Memory:
@@ -85,7 +118,8 @@ class Transport:
         self._await(lambda: self._world.Iprobe(rank, _HEADER), f"recv from rank {rank}", rank)
         dtype, *shape = self._fetch(rank, _HEADER).split()
         memory = _core.Memory.unwritten([*map(int, shape)], _core.DTYPES[dtype])
-        self._world.Recv(_buffer(memory.span, False), rank, _DATA)
+        for piece in _pieces(_buffer(memory.span, False)):
+            self._world.Recv(piece, rank, _DATA)
         self._received[rank] += 1
         return memory
 
@@ -93,7 +127,7 @@ class Transport:
         self._sending.append((self._world.Isend(text, rank, tag), text))
 
     def _fetch(self, rank: int, tag: int) -> str:
-        text = bytearray(4096)
+        text = bytearray(4096 + self.size)
         self._world.Recv(text, rank, tag)
         return text.rstrip(b"\0").decode()
 
@@ -102,30 +136,39 @@ class Transport:
 
     def _await(self, is_done: Callable[[], bool], description: str, sender: int | None) -> None:
         """Naps, since MPI's own waits would spin on a core that the computation needs."""
-        began, has_told = time.monotonic(), False
+        began, told = time.monotonic(), 0
         while not is_done():
             waited = time.monotonic() - began
             if waited > _PATIENT_SECONDS:
-                if sender is not None and not has_told:
-                    state = self._agreements, self._received[sender], self._sent[sender]
-                    self._post(" ".join(map(str, state)).encode(), sender, _WAITING)
-                    has_told = True
-                self._check_waiters(description, sender)
+                waiters = self._present_waiters()
+                if sender is None:
+                    waiters = {rank: it for rank, it in waiters.items() if it.agreements == self._agreements}
+                else:
+                    told = self._tell(sender, waiters, told)
+                    waiters = {rank: it for rank, it in waiters.items() if it.stuck >> self.rank & 1}
+                for rank in waiters:
+                    self._break(f"rank {self.rank} is at {description}; rank {rank} is at recv from rank {self.rank}")
             if waited > _EAGER_SECONDS:
                 time.sleep(min(waited / 8, 50 * _NAP_SECONDS))
         self._forget_finished()
 
-    def _check_waiters(self, description: str, sender: int | None) -> None:
+    def _present_waiters(self) -> dict[int, _Waiter]:
+        """The ranks that wait for a message which this one has yet to send."""
         status = MPI.Status()
         while self._world.Iprobe(MPI.ANY_SOURCE, _WAITING, status):
-            agreements, received, sent = map(int, self._fetch(status.source, _WAITING).split())
-            self._waiters[status.source] = agreements, received, sent
-        for rank, (agreements, received, sent) in self._waiters.items():
-            is_needed = (
-                agreements == self._agreements if sender is None else (rank, sent) == (sender, self._received[rank])
-            )
-            if is_needed and received == self._sent[rank]:
-                self._break(f"rank {self.rank} is at {description}; rank {rank} is at recv from rank {self.rank}")
+            numbers = self._fetch(status.source, _WAITING).split()
+            self._waiters[status.source] = _Waiter(*(int(number, 16) for number in numbers))
+        return {rank: it for rank, it in self._waiters.items() if it.received_from_us == self._sent[rank]}
+
+    def _tell(self, sender: int, waiters: dict[int, _Waiter], told: int) -> int:
+        """Tells the sender which ranks are stuck behind this one, unless it has been `told` so. Returns those ranks."""
+        stuck = 1 << self.rank
+        for waiter in waiters.values():
+            stuck |= waiter.stuck
+        if stuck != told:
+            state = _Waiter(self._agreements, self._received[sender], stuck)
+            self._post(" ".join(f"{number:x}" for number in state).encode(), sender, _WAITING)
+        return stuck
 
     def _break(self, positions: str) -> NoReturn:
         self._breach = f"the ranks do not agree on what comes next: {positions}"
@@ -138,3 +181,7 @@ class Transport:
 
 def _buffer(span: tuple[int, int], is_read_only: bool) -> Any:
     return MPI.buffer.fromaddress(*span, readonly=is_read_only)
+
+
+def _pieces(buffer: Any) -> list[Any]:
+    return [buffer[start : start + _PIECE_BYTES] for start in range(0, len(buffer), _PIECE_BYTES)]
