@@ -10,7 +10,7 @@ mod sharded;
 mod shards;
 
 pub use averaging::Averaging;
-pub use pipeline::{Conveyor, Direction, Outcome};
+pub use pipeline::{Conveyor, Direction, Outcome, RoundTrips};
 pub use ranks::{Ranks, Transport};
 pub use sharded::{ShardedToken, execute_sharded};
 pub use shards::map_shards;

@@ -19,6 +19,14 @@ pub enum Direction {
 
 use Direction::{Backward, Forward};
 
+/// Items that come back through the stages, as in training.
+#[derive(Clone, Copy)]
+pub struct RoundTrips {
+    pub count: usize,
+    /// Whether the first may turn back before the last has gone through.
+    pub alternate: bool,
+}
+
 /// What comes off the conveyor next.
 pub enum Outcome<T> {
     Done(T),
@@ -30,8 +38,7 @@ pub enum Outcome<T> {
 pub struct Conveyor<T> {
     /// One for each stage, and then the exit.
     stations: Vec<Station>,
-    /// The number of items, if they come back.
-    round_trips: Option<usize>,
+    round_trips: Option<RoundTrips>,
     state: Mutex<State<T>>,
     generation: u32,
 }
@@ -55,9 +62,10 @@ struct State<T> {
 }
 
 impl<T: Send> Conveyor<T> {
-    pub fn new(stages: usize, round_trips: Option<usize>) -> Self {
+    pub fn new(stages: usize, round_trips: Option<RoundTrips>) -> Self {
         let (stations, queues) = (0..=stages).map(|_| Default::default()).unzip();
-        let state = State { queues, fed: 0, delivered: 0, limit: round_trips.unwrap_or(usize::MAX), failure: None };
+        let limit = round_trips.map_or(usize::MAX, |trips| trips.count);
+        let state = State { queues, fed: 0, delivered: 0, limit, failure: None };
         Self { stations, round_trips, state: Mutex::new(state), generation: generation() }
     }
 
@@ -153,9 +161,13 @@ impl<T: Send> Conveyor<T> {
         self.end_at(if self.round_trips.is_some() { 0 } else { item });
     }
 
-    /// In training it is one forward, one backward: a stage holds at most as many items as there are stages from it on.
+    /// When forward and backward work alternate, a stage holds at most as many items as there are stages from it on.
     fn schedule(&self, stage: usize) -> impl Iterator<Item = (Direction, usize)> {
-        let (count, lead) = (self.round_trips, self.exit() - 1 - stage);
+        let count = self.round_trips.map(|trips| trips.count);
+        let lead = match self.round_trips {
+            Some(RoundTrips { count, alternate: false }) => count.saturating_sub(1),
+            _ => self.exit() - 1 - stage,
+        };
         (0..count.map_or(usize::MAX, |count| count + lead)).flat_map(move |turn| {
             let forward = count.is_none_or(|count| turn < count).then_some((Forward, turn));
             forward.into_iter().chain(count.and(turn.checked_sub(lead)).map(|number| (Backward, number)))

@@ -5,7 +5,8 @@ from typing import TypeAlias
 
 from pelton import _core
 from pelton._array.arguments import integers
-from pelton._core import Tensor
+from pelton._array.dtypes import HALVES
+from pelton._core import DType, Tensor
 from pelton._jit.numbers import known
 from pelton.errors import DTypeError, InvalidValueError
 
@@ -71,12 +72,24 @@ def along_channels(values: Tensor, x: Tensor) -> Tensor:
 
 
 def widened(x: Tensor) -> Tensor:
-    """`x`, in float32 if it is a 16-bit float."""
-    dtype = x.dtype
-    return _core.astype(x, FLOAT32) if dtype.itemsize == 2 and dtype.is_floating_point else x
+    """`x`, in float32 if it is a 16-bit float. A formula of several steps starts so, and rounds once at its end."""
+    return _core.astype(x, FLOAT32) if x.dtype in HALVES else x
 
 
 def in_dtype_of(y: Tensor, x: Tensor) -> Tensor:
     """`y` in the dtype of `x`, so that float32 weights and statistics do not widen 16-bit activations."""
     dtype = x.dtype
     return y if y.dtype is dtype or not dtype.is_floating_point else _core.astype(y, dtype)
+
+
+def half_dtype_of(first: Tensor, *others: Tensor | None) -> DType | None:
+    """The 16-bit dtype that the operands are promoted to, if they are."""
+    if first.dtype is FLOAT32:
+        return None
+    floats = {x.dtype for x in (first, *others) if isinstance(x, Tensor) and x.dtype.is_floating_point}
+    return floats.pop() if len(floats) == 1 and floats.issubset(HALVES) else None
+
+
+def narrowed(y: Tensor, dtype: DType | None) -> Tensor:
+    """A result that was computed from `widened` operands, rounded to their `half_dtype_of`."""
+    return y if dtype is None else _core.astype(y, dtype)

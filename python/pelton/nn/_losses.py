@@ -1,10 +1,16 @@
-"""Loss functions. Under autocast they compute in float32. `reduction` is "mean", "sum" or "none"."""
+"""Loss functions. `reduction` is "mean", "sum" or "none".
+
+They compute half-precision operands in float32, and round the result unless autocast is on.
+"""
 
 import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TypeAlias
 
 from pelton import _core
 from pelton._array.creation import as_tensor
-from pelton._core import Tensor, where
+from pelton._core import DType, Tensor, where
 from pelton._jit.numbers import known, larger
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.nn._activations import logsigmoid, relu
@@ -15,28 +21,50 @@ from pelton.nn._arguments import (
     check_positive,
     check_probability,
     check_shape,
+    half_dtype_of,
     in_dtype_of,
     widened,
 )
 from pelton.nn._distances import pairwise_distance
 
+# It gets a loss, the sum in it, what that was divided by if anything, and the shape of the loss's input. It returns the
+# tensor to use as the loss. This lets `DataParallel` put together the losses of a batch's parts.
+Annotate: TypeAlias = Callable[[Tensor, Tensor, Tensor | int | None, tuple[int, ...]], Tensor]
+annotate: ContextVar[Annotate | None] = ContextVar("annotate", default=None)
 
-def _precise(x: Tensor) -> Tensor:
-    return x if _core.get_autocast() is None else widened(x)
+
+def rounded_dtype(input: Tensor, *others: Tensor | None) -> DType | None:
+    """The 16-bit dtype that a loss of these operands is rounded to, if any."""
+    dtype = half_dtype_of(input, *others)
+    return dtype if dtype is None or _core.get_autocast() is None else None
 
 
 def _sum(x: Tensor, axis: int | None = None) -> Tensor:
     return _core.reduce("sum", x, axis, False)
 
 
-def _reduce(operation: str, losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
-    """`weights` says how much each loss counts in the divisor of a mean."""
-    if reduction == "mean":
-        if weights is None:
-            return _core.reduce("mean", losses, None, False)
-        return in_dtype_of(_sum(widened(losses)) / _sum(widened(weights)), losses)
-    check_choice(operation, "reduction", reduction, ("mean", "sum", "none"))
-    return losses if reduction == "none" else _sum(losses)
+def _reduce(
+    operation: str,
+    losses: Tensor,
+    reduction: str,
+    operands: tuple[Tensor, *tuple[Tensor | None, ...]],
+    divisor: Tensor | int | None = None,
+) -> Tensor:
+    """The operands decide the dtype. A mean divides by the sum of `divisor`, or else by the number of losses."""
+    if reduction != "mean":
+        check_choice(operation, "reduction", reduction, ("mean", "sum", "none"))
+        loss, divisor = losses if reduction == "none" else _sum(losses), None
+    elif divisor is None:
+        loss = _core.reduce("mean", losses, None, False)
+    else:
+        divisor = _sum(widened(divisor)) if isinstance(divisor, Tensor) else divisor
+        loss = in_dtype_of(_sum(losses) / divisor, losses)
+    if (dtype := rounded_dtype(*operands)) is not None:
+        loss = _core.astype(loss, dtype)
+    if (annotated := annotate.get()) is None or reduction == "none":
+        return loss
+    divisor = losses.numel() if reduction == "mean" and divisor is None else divisor
+    return annotated(loss, _sum(losses), divisor, operands[0].shape)
 
 
 # Classes.
@@ -70,7 +98,7 @@ def _pick(
     losses = -_core.take_along_axis(log_probabilities, labels.unsqueeze(axis), axis).reshape(labels.shape)
     if weight is None:
         return losses, counted
-    weights = _core.take(weight, labels, 0)
+    weights = _core.take(widened(weight), labels, 0)
     return losses * weights, where(counted, weights, 0)
 
 
@@ -81,8 +109,8 @@ def nll_loss(
     axis = _class_axis("nll_loss", input, weight)
     labels = _labels("nll_loss", input, as_tensor(target), axis)
     counted = labels != ignore_index
-    losses, weights = _pick(_precise(input), labels, counted, weight, axis)
-    return _reduce("nll_loss", where(counted, losses, 0), reduction, weights)
+    losses, weights = _pick(widened(input), labels, counted, weight, axis)
+    return _reduce("nll_loss", where(counted, losses, 0), reduction, (input, weight), weights)
 
 
 def cross_entropy(
@@ -108,22 +136,22 @@ def cross_entropy(
     else:
         target = _labels("cross_entropy", input, target, axis)
         if weight is None and not label_smoothing:
-            losses = _fused_cross_entropy(input, target, ignore_index, axis)
-            return _reduce("cross_entropy", losses, reduction, target != ignore_index)
+            losses = _fused_cross_entropy(widened(input), target, ignore_index, axis)
+            return _reduce("cross_entropy", losses, reduction, (input,), target != ignore_index)
 
     check_probability("cross_entropy", "label_smoothing", label_smoothing)
-    log_probabilities = _core.softmax(_precise(input), axis, True)
-    weighted = log_probabilities if weight is None else log_probabilities * along_channels(weight, input)
+    log_probabilities = _core.softmax(widened(input), axis, True)
+    classes = None if weight is None else widened(weight)
+    weighted = log_probabilities if classes is None else log_probabilities * along_channels(classes, input)
     spread = label_smoothing / larger(input.shape[axis], 1)
     if soft:
-        return _reduce(
-            "cross_entropy", -_sum(weighted * (_precise(target) * (1 - label_smoothing) + spread), axis), reduction
-        )
+        losses = -_sum(weighted * (widened(target) * (1 - label_smoothing) + spread), axis)
+        return _reduce("cross_entropy", losses, reduction, (input, target, weight))
     counted = target != ignore_index
-    losses, weights = _pick(log_probabilities, target, counted, weight, axis)
+    losses, weights = _pick(log_probabilities, target, counted, classes, axis)
     if label_smoothing:
         losses = losses * (1 - label_smoothing) - _sum(weighted, axis) * spread
-    return _reduce("cross_entropy", where(counted, losses, 0), reduction, weights)
+    return _reduce("cross_entropy", where(counted, losses, 0), reduction, (input, weight), weights)
 
 
 def _fused_cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int, axis: int) -> Tensor:
@@ -154,8 +182,8 @@ def binary_cross_entropy(
     inner = where(extreme, fixed, x)
     losses = (target - 1) * _held_log("log1p", -inner, -1) - target * _held_log("log", inner, 0)
     losses = losses + where(extreme, (x - fixed) * (fixed - target) * 1e12, 0)
-    loss = _reduce("binary_cross_entropy", losses if weight is None else losses * weight, reduction)
-    return in_dtype_of(loss, input) if _core.get_autocast() is None else loss
+    losses = in_dtype_of(losses if weight is None else losses * weight, x)
+    return _reduce("binary_cross_entropy", losses, reduction, (input,))
 
 
 def _held_log(name: str, x: Tensor, pole: int) -> Tensor:
@@ -173,13 +201,14 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     """`binary_cross_entropy` of `sigmoid(input)`, without overflow. `pos_weight` scales the positive term."""
     check_shape("binary_cross_entropy_with_logits", "the target", target, input.shape)
-    x = _precise(input)
+    x = widened(input)
     target = in_dtype_of(target, x)
     log_positive = logsigmoid(x)
     if pos_weight is not None:
-        log_positive = log_positive * (1 + (pos_weight - 1) * target)
+        log_positive = log_positive * (1 + (widened(as_tensor(pos_weight)) - 1) * target)
     losses = (1 - target) * x - log_positive
-    return _reduce("binary_cross_entropy_with_logits", losses if weight is None else losses * weight, reduction)
+    losses = losses if weight is None else losses * weight
+    return _reduce("binary_cross_entropy_with_logits", losses, reduction, (input, weight, pos_weight))
 
 
 def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
@@ -188,19 +217,19 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
     The reduction "batchmean", the sum over the batch size, is the mathematical definition.
     """
     check_choice("kl_div", "reduction", reduction, ("mean", "batchmean", "sum", "none"))
-    input, target = _precise(input), _precise(target)
-    logarithm = target if log_target else where(target == 0, 1, target).log()
-    losses = (target.exp() if log_target else target) * (logarithm - input)
+    wanted = widened(target)
+    logarithm = wanted if log_target else where(wanted == 0, 1, wanted).log()
+    losses = (wanted.exp() if log_target else wanted) * (logarithm - widened(input))
     if reduction == "batchmean":
-        return _sum(losses) / (input.shape[0] if input.ndim else 1)
-    return _reduce("kl_div", losses, reduction)
+        return _reduce("kl_div", losses, "mean", (input, target), input.shape[0] if input.ndim else 1)
+    return _reduce("kl_div", losses, reduction, (input, target))
 
 
 # Regression.
 
 
 def _error(operation: str, input: Tensor, target: Tensor) -> Tensor:
-    error = _precise(input) - _precise(target)
+    error = widened(input) - widened(target)
     if known(lambda: input.shape != target.shape):
         warnings.warn(
             f"{operation}: the input {input.shape} and the target {target.shape} were broadcast to {error.shape}, "
@@ -210,22 +239,24 @@ def _error(operation: str, input: Tensor, target: Tensor) -> Tensor:
     return error
 
 
-def _reduce_weighted(operation: str, losses: Tensor, reduction: str, weight: Tensor | None) -> Tensor:
+def _reduce_weighted(
+    operation: str, losses: Tensor, reduction: str, operands: tuple[Tensor, Tensor], weight: Tensor | None
+) -> Tensor:
     if weight is None:
-        return _reduce(operation, losses, reduction)
+        return _reduce(operation, losses, reduction, operands)
     check_shape(operation, "the weight", weight, losses.shape)
-    return _reduce(operation, losses * weight, reduction, weight)
+    return _reduce(operation, losses * weight, reduction, (*operands, weight), as_tensor(weight))
 
 
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
     """The squared error."""
     error = _error("mse_loss", input, target)
-    return _reduce_weighted("mse_loss", error * error, reduction, weight)
+    return _reduce_weighted("mse_loss", error * error, reduction, (input, target), weight)
 
 
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
     """The absolute error."""
-    return _reduce_weighted("l1_loss", abs(_error("l1_loss", input, target)), reduction, weight)
+    return _reduce_weighted("l1_loss", abs(_error("l1_loss", input, target)), reduction, (input, target), weight)
 
 
 def _smooth_absolute(error: Tensor, width: float) -> Tensor:
@@ -241,7 +272,8 @@ def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", be
     """The absolute error, rounded to a parabola below `beta`."""
     if not beta >= 0:
         raise InvalidValueError(f"smooth_l1_loss: beta must not be negative, but is {beta}")
-    return _reduce("smooth_l1_loss", _smooth_absolute(_error("smooth_l1_loss", input, target), beta), reduction)
+    losses = _smooth_absolute(_error("smooth_l1_loss", input, target), beta)
+    return _reduce("smooth_l1_loss", losses, reduction, (input, target))
 
 
 def huber_loss(
@@ -250,7 +282,7 @@ def huber_loss(
     """Half the squared error up to `delta`, and a straight line beyond."""
     check_positive("huber_loss", delta=delta)
     losses = delta * _smooth_absolute(_error("huber_loss", input, target), delta)
-    return _reduce("huber_loss", losses if weight is None else losses * weight, reduction)
+    return _reduce("huber_loss", losses if weight is None else losses * weight, reduction, (input, target, weight))
 
 
 # Margins.
@@ -271,10 +303,10 @@ def cosine_embedding_loss(
             "cosine_embedding_loss: the inputs must be ([batch,] width) and the target ([batch]), "
             f"not {input1.shape}, {input2.shape} and {target.shape}"
         )
-    a, b = _precise(input1), _precise(input2)
+    a, b = widened(input1), widened(input2)
     cosine = _sum(a * b, -1) / ((_sum(a * a, -1) + 1e-12) * (_sum(b * b, -1) + 1e-12)).sqrt()
     losses = where(target == 1, 1 - cosine, where(target == -1, relu(cosine - margin), 0))
-    return _reduce("cosine_embedding_loss", losses, reduction)
+    return _reduce("cosine_embedding_loss", losses, reduction, (input1, input2))
 
 
 def margin_ranking_loss(
@@ -282,8 +314,8 @@ def margin_ranking_loss(
 ) -> Tensor:
     """`max(margin - target * (input1 - input2), 0)`, for targets of 1 or -1."""
     _check_same_rank("margin_ranking_loss", input1, input2, target)
-    losses = relu(margin - target * (_precise(input1) - _precise(input2)))
-    return _reduce("margin_ranking_loss", losses, reduction)
+    losses = relu(margin - target * (widened(input1) - widened(input2)))
+    return _reduce("margin_ranking_loss", losses, reduction, (input1, input2, target))
 
 
 def triplet_margin_loss(
@@ -303,9 +335,10 @@ def triplet_margin_loss(
     """
     check_positive("triplet_margin_loss", margin=margin)
     _check_same_rank("triplet_margin_loss", anchor, positive, negative)
-    anchor, positive, negative = _precise(anchor), _precise(positive), _precise(negative)
+    operands = anchor, positive, negative
+    anchor, positive, negative = map(widened, operands)
     far = pairwise_distance(anchor, negative, p, eps)
     if swap:
         far = _core.binary("minimum", far, pairwise_distance(positive, negative, p, eps))
     losses = relu(margin + pairwise_distance(anchor, positive, p, eps) - far)
-    return _reduce("triplet_margin_loss", losses, reduction)
+    return _reduce("triplet_margin_loss", losses, reduction, operands)

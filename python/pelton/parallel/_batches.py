@@ -1,14 +1,15 @@
-"""Dividing a batch, and naming the devices that get its parts."""
+"""Dividing a batch, joining its results, and naming the devices that get its parts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pelton import _core, _tree
 from pelton._array.arguments import integer
+from pelton._array.dtypes import INTEGERS
 from pelton._core import Device, Tensor
-from pelton._jit.numbers import smaller
+from pelton._jit.numbers import smaller, surely_equal
 from pelton.errors import DTypeError, InvalidValueError
 
 # What surely holds no tensor.
@@ -24,7 +25,7 @@ class Batch:
     """The tensors and arrays of a tree, which agree on their first axis. All else goes to every part."""
 
     def __init__(self, operation: str, tree: Any) -> None:
-        leaves, self._structure = _tree.flatten(tree)
+        leaves, self.structure = _tree.flatten(tree)
         self._leaves = [Tensor(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
         batched = [leaf for leaf in self._leaves if _has_rows(leaf)]
         if not batched:
@@ -37,6 +38,12 @@ class Batch:
                 "let the function close over what is not part of the batch"
             )
 
+    def may_hold_a_shared_mask(self) -> bool:
+        """Whether a tensor after the first is square, so that its first axis may be a length and not the batch."""
+        later = [leaf for leaf in self._leaves if _has_rows(leaf)][1:]
+        masks = [leaf for leaf in later if leaf.ndim == 2 and leaf.dtype not in INTEGERS]
+        return any(surely_equal(mask.shape[1], self.rows) for mask in masks)
+
     def split(self, count: int) -> list[Part]:
         """The first parts get the rows that are left over."""
         each, spare = self.rows // count, self.rows % count
@@ -45,11 +52,41 @@ class Batch:
 
     def _part(self, start: int, stop: int) -> Part:
         leaves = [leaf[start:stop] if _has_rows(leaf) else leaf for leaf in self._leaves]
-        return Part(_tree.unflatten(self._structure, leaves), stop - start)
+        return Part(_tree.unflatten(self.structure, leaves), stop - start)
 
 
 def _has_rows(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) and leaf.ndim > 0
+
+
+def by_leaf(operation: str, results: Sequence[Any]) -> tuple[list[tuple[Any, ...]], _tree.Structure]:
+    """For each leaf of the parts' results its value in each part, and the structure that they share."""
+    leaves, structures = zip(*map(_tree.flatten, results), strict=True)
+    if any(structure != structures[0] for structure in structures):
+        raise InvalidValueError(f"{operation}: the results for different parts of the batch are nested differently")
+    return list(zip(*leaves, strict=True)), structures[0]
+
+
+def joined(operation: str, results: tuple[Any, ...], rows: list[int], device: Device, remedy: str) -> Any:
+    """One leaf of the whole batch's result, from those of its parts."""
+    first = results[0]
+    if not isinstance(first, Tensor):
+        if any(other is not first and other != first for other in results):
+            raise InvalidValueError(f"{operation}: cannot join the results {results}; return tensors")
+        return first
+    parts = [result.to_device(device) for result in results]
+    if len(parts) == 1:
+        return parts[0]
+    if (
+        any(part.ndim == 0 for part in parts)
+        or first.shape[0] % rows[0]
+        or any(part.shape[0] * rows[0] != first.shape[0] * own for part, own in zip(parts, rows, strict=True))
+    ):
+        raise InvalidValueError(
+            f"{operation}: parts of {rows} rows gave the shapes {[part.shape for part in parts]}, whose first axis "
+            f"is not the batch; {remedy}"
+        )
+    return _core.concat(parts, 0)
 
 
 def moved(tree: Any, device: Device) -> Any:

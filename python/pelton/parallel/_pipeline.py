@@ -16,16 +16,15 @@ from pelton._core import Device, Tensor
 from pelton._devices import default_device, get_default_device
 from pelton._failures import restated
 from pelton._jit.arguments import Dynamic
+from pelton._messages import type_name
 from pelton._modes import enable_grad
 from pelton.errors import DTypeError, InvalidValueError, UnsupportedError
 from pelton.nn import Module
 from pelton.parallel import _batches
-from pelton.parallel._batches import Batch, Part
+from pelton.parallel._batches import Batch
 from pelton.parallel._cut import MOST_STAGES, Cut, CutStage
+from pelton.parallel._objective import objective_of
 from pelton.parallel._stages import Arguments, Called, Grads, Pull, Stage
-
-# The default of the losses' `ignore_index`.
-_IGNORED_LABEL = -100
 
 
 @dataclass(slots=True)
@@ -36,9 +35,6 @@ class _Item:
 
 @dataclass(slots=True)
 class _Microbatch(_Item):
-    target: Any = None
-    share: float = 1.0
-    loss: Tensor | None = None
     pulls: list[Pull] = field(default_factory=list)
     grads: Grads = field(default_factory=list)
 
@@ -114,7 +110,7 @@ class Pipeline:
         """
         _check_not_tracing()
         if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
-            raise DTypeError(f"Pipeline.map: needs an iterable of items, not {type(iterable).__name__}")
+            raise DTypeError(f"Pipeline.map: needs an iterable of items, not {type_name(iterable)}")
         return self._results(iter(iterable), self._conveyor(None))
 
     def _results(self, source: Iterator[Any], conveyor: _core.Conveyor) -> Iterator[Any]:
@@ -149,29 +145,36 @@ class Pipeline:
         microbatches: int = 4,
         weigh: Callable[[Any], Any] | None = None,
     ) -> Tensor:
-        """The mean loss of a batch, whose gradients it adds to `.grad`. `loss_fn(output, y)` is a mean.
+        """`loss_fn(output, y)` for a whole batch, whose gradients it adds to `.grad`. The batch goes through in parts.
 
-        `weigh(y)` gives what that mean divides by. By default it goes with the rows, less the labels that are -100.
-
-        The batch goes through in parts, and each stage alternates their forward and backward passes. So a stage holds
-        the activations of at most as many parts as there are stages.
+        If `loss_fn` is one of Pelton's losses, as a layer, a function or a `functools.partial`, each stage alternates
+        forward and backward passes, and holds the activations of at most as many parts as there are stages. The same
+        holds for any other mean over the rows if `weigh(y)` gives its divisor. Any other loss is computed once on the
+        joined outputs, so the stages hold the activations of all parts.
         """
         _check_not_tracing()
         batch = Batch("train_step", (x, y))
-        parts = batch.split(max(1, min(_batches.count("train_step", "microbatches", microbatches), batch.rows)))
-        last, shares = len(self._stages) - 1, _shares(parts, weigh)
-        # The mean of nothing is NaN.
-        counted = [(part.tree, share) for part, share in zip(parts, shares, strict=True) if share]
+        count = max(1, min(_batches.count("train_step", "microbatches", microbatches), batch.rows))
+        last, objective = len(self._stages) - 1, objective_of(loss_fn, batch, count, weigh)
+        unjudged: list[_Microbatch] = []
 
         def forward(at: int) -> Callable[[_Microbatch], _Microbatch]:
             def work(part: _Microbatch) -> _Microbatch:
                 part.value, pull = part.context.run(self._stages[at].run_to_train, part.value)
                 part.pulls.append(pull)
                 if at == last:
-                    _judge(part, loss_fn, self._devices[last])
+                    unjudged.append(part)
+                    if not objective.needs_all_outputs or len(unjudged) == len(objective.parts):
+                        turn_around()
                 return part
 
             return work
+
+        def turn_around() -> None:
+            grads = objective.gradients([part.value for part in unjudged], self._devices[last])
+            for part, own in zip(unjudged, grads, strict=True):
+                part.value, part.grads = None, own
+            unjudged.clear()
 
         def backward(at: int) -> Callable[[_Microbatch], _Microbatch]:
             def work(part: _Microbatch) -> _Microbatch:
@@ -181,14 +184,15 @@ class Pipeline:
             return work
 
         with enable_grad():
-            conveyor = self._conveyor(len(counted))
-        for (inputs, target), share in counted:
-            conveyor.feed(_Microbatch(inputs, target=target, share=share))
+            conveyor = self._conveyor((len(objective.parts), not objective.needs_all_outputs))
+        for part in objective.parts:
+            conveyor.feed(_Microbatch(part.tree[0]))
         with self._serving(conveyor, forward, backward):
-            losses = [part.loss for part in iter(lambda: _next(conveyor, "microbatch"), None)]
-        return sum(losses[1:], losses[0])  # type: ignore[no-any-return]
+            while _next(conveyor, "microbatch") is not None:
+                pass
+        return objective.loss()
 
-    def _conveyor(self, round_trips: int | None) -> _core.Conveyor:
+    def _conveyor(self, round_trips: tuple[int, bool] | None) -> _core.Conveyor:
         return _core.Conveyor(self._devices, round_trips)
 
     @contextmanager
@@ -258,33 +262,6 @@ def _next(conveyor: _core.Conveyor, what: str) -> Any:
         return outcome and outcome[0]
     stage, number, cause = outcome
     raise restated(cause, f"stage {stage} failed on {what} {number}: {cause}")
-
-
-def _shares(parts: list[Part], weigh: Callable[[Any], Any] | None) -> list[float]:
-    """Of each part's mean in the whole batch's."""
-
-    def usual(part: Part) -> Any:
-        labels = part.tree[1]
-        is_labels = isinstance(labels, Tensor) and labels.dtype is _core.DTYPES["int64"] and labels.ndim > 0
-        return (labels != _IGNORED_LABEL).sum() if is_labels else part.rows
-
-    weights = [float(usual(part) if weigh is None else weigh(part.tree[1])) for part in parts]
-    total = sum(weights)
-    return [weight / total if total else 1 / len(parts) for weight in weights]
-
-
-def _judge(part: _Microbatch, loss_fn: Callable[[Any, Any], Tensor], device: Device | None) -> None:
-    """Turns a microbatch around, with the gradients of the last stage's output."""
-    target = part.target if device is None else _batches.moved(part.target, device)
-
-    def share_of_loss(output: Any) -> Tensor:
-        loss = loss_fn(output, target)
-        if not isinstance(loss, Tensor) or loss.size != 1:
-            raise InvalidValueError(f"train_step: loss_fn must give a tensor of one element, not {loss!r}")
-        return loss.reshape(()) * part.share
-
-    loss, pull = Called(share_of_loss, None, False).run_to_train(part.value)
-    part.value, part.loss, part.grads = None, Tensor(loss), pull([_core.full((), 1, loss.dtype)])
 
 
 def _check_not_tracing() -> None:

@@ -9,8 +9,8 @@ from typing import Any
 from pelton import _core, _pickling, _tree
 from pelton._core import Device, Tensor
 from pelton._devices import default_device
-from pelton.errors import DTypeError, InvalidValueError
-from pelton.nn import Module
+from pelton._messages import type_name
+from pelton.errors import DTypeError
 from pelton.parallel import _batches
 from pelton.parallel._batches import Batch, Part
 
@@ -28,7 +28,7 @@ def pmap(fn: Callable[..., Any], devices: Iterable[Device | str]) -> Callable[..
     closes over, which is copied to each device as it is needed.
     """
     if not callable(fn):
-        raise DTypeError(f"pmap: needs a function or a Module, not {type(fn).__name__}")
+        raise DTypeError(f"pmap: needs a function or a Module, not {type_name(fn)}")
     return _Mapped(fn, _batches.device_list("pmap", devices))
 
 
@@ -41,7 +41,7 @@ class _Mapped:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> list[Any]:
         parts = Batch("pmap", (args, kwargs)).split(len(self._devices))
-        return _map([self._function] * len(parts), parts, self._devices, False)
+        return map_parts([self._function] * len(parts), parts, self._devices, False)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -50,7 +50,7 @@ class _Mapped:
         return _pickling.global_name(self) or (_Mapped, (self._function, self._devices))
 
 
-def _map(
+def map_parts(
     functions: list[Callable[..., Any]], parts: list[Part], devices: list[Device], first_changes_alone: bool
 ) -> list[Any]:
     calls = [_batches.moved(part.tree, device) for part, device in zip(parts, devices, strict=True)]
@@ -69,64 +69,3 @@ def _map(
 
     tensors = _core.map_shards(devices, first_changes_alone, shard)
     return [_tree.replace_leaves(Tensor, result, own) for result, own in zip(results, tensors, strict=True)]
-
-
-class DataParallel(Module):
-    """Runs `module` on a part of the batch on each device, and gives what it would for the whole batch.
-
-    Results with rows are joined. A 0-d float counts as a mean over the rows, and a 0-d integer as a sum. Each part has
-    its own batch statistics and random masks, and the first one updates the buffers.
-    """
-
-    def __init__(self, module: Module, devices: Iterable[Device | str]) -> None:
-        super().__init__()
-        if not isinstance(module, Module):
-            raise DTypeError(f"DataParallel: needs a Module, not {type(module).__name__}")
-        self.module, self.devices = module, _batches.device_list("DataParallel", devices)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        batch = Batch("DataParallel", (args, kwargs))
-        devices = [device for at, device in enumerate(self.devices) if at == 0 or batch.rows > at]
-        parts = batch.split(len(devices))
-        modules: list[Callable[..., Any]] = [self.module, *(_replica(self.module, {}) for _ in parts[1:])]
-        leaves, structures = zip(*map(_tree.flatten, _map(modules, parts, devices, True)), strict=True)
-        if any(structure != structures[0] for structure in structures):
-            raise InvalidValueError("DataParallel: the module's results are nested differently on different devices")
-        rows = [part.rows for part in parts]
-        return _tree.unflatten(structures[0], [_joined(each, rows, batch) for each in zip(*leaves, strict=True)])
-
-
-def _replica(module: Module, known: dict[int, Module]) -> Module:
-    """The same tensors in modules of its own, so that the attributes that `forward` sets are no other shard's."""
-    if not issubclass(type(module), Module):
-        # It is compiled.
-        return module
-    if id(module) not in known:
-        twin = known[id(module)] = object.__new__(type(module))
-        children = {name: _replica(child, known) for name, child in module._members("module")}
-        vars(twin).update(vars(module) | children, _roles=dict(module._roles), _transient=set(module._transient))
-    return known[id(module)]
-
-
-def _joined(results: tuple[Any, ...], rows: list[int], batch: Batch) -> Any:
-    first = results[0]
-    if not isinstance(first, Tensor):
-        if any(other is not first and other != first for other in results):
-            raise InvalidValueError(f"DataParallel: cannot join the results {results}; return tensors")
-        return first
-    parts = [result.to_device(batch.device) for result in results]
-    if len(parts) == 1:
-        return parts[0]
-    if first.ndim == 0:
-        if first.dtype is _core.DTYPES["bool"]:
-            raise InvalidValueError("DataParallel: cannot join a 0-d bool; return one for each row")
-        is_mean = first.dtype.is_floating_point
-        return sum(part * (own / batch.rows) if is_mean else part for part, own in zip(parts, rows, strict=True))
-    if first.shape[0] % rows[0] or any(
-        part.shape[0] * rows[0] != first.shape[0] * own for part, own in zip(parts, rows, strict=True)
-    ):
-        raise InvalidValueError(
-            f"DataParallel: parts of {rows} rows gave the shapes {[part.shape for part in parts]}, whose first axis "
-            "is not the batch; use pmap, and join the results yourself"
-        )
-    return _core.concat(parts, 0)

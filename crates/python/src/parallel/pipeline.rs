@@ -1,6 +1,6 @@
 use std::sync::{Arc, Mutex};
 
-use pelton_parallel::{Conveyor, Direction, Outcome};
+use pelton_parallel::{Conveyor, Direction, Outcome, RoundTrips};
 use pelton_runtime::sync::lock;
 use pelton_tensor::executable::{Item, Staged};
 use pelton_tensor::lane::{self, Lane};
@@ -44,7 +44,7 @@ impl PyConveyor {
     /// The stages will have the modes that the calling thread has now.
     #[new]
     #[pyo3(signature = (devices, round_trips, /))]
-    fn new(devices: Vec<Option<PyRef<'_, PyDevice>>>, round_trips: Option<usize>) -> Result<Self> {
+    fn new(devices: Vec<Option<PyRef<'_, PyDevice>>>, round_trips: Option<(usize, bool)>) -> Result<Self> {
         if lane::must_stay_here() {
             raise!(Unsupported, "a Pipeline cannot run inside checkpoint or DataParallel; put those in its stages");
         }
@@ -52,6 +52,7 @@ impl PyConveyor {
         for (stage, (lane, device)) in lanes.iter_mut().zip(devices).enumerate() {
             (lane.stage, lane.device) = (Some(stage), device.map(|device| device.0.clone()));
         }
+        let round_trips = round_trips.map(|(count, alternate)| RoundTrips { count, alternate });
         Ok(Self { conveyor: Conveyor::new(lanes.len(), round_trips), lanes })
     }
 
