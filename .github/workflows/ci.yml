@@ -70,7 +70,7 @@ jobs:
           manylinux: "2_28"
           args: --release --locked --out dist
       - name: Install it
-        run: python -m pip install dist/*.whl hypothesis "onnx==1.24.*" pytest pytest-xdist safetensors
+        run: python -m pip install dist/*.whl hypothesis "onnx==1.24.*" pytest pytest-xdist safetensors scipy
       - name: Run the tests that ask nothing of the operating system
         run: >
           python -m pytest -q -n auto tests/conformance tests/jit tests/onnx/test_node_cases.py tests/onnx/test_export.py
