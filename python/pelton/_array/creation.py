@@ -10,6 +10,7 @@ from pelton._array.dtypes import INTEGERS, as_dtype, cast, float32, float64, iin
 from pelton._core import Device, DType, Tensor
 from pelton._devices import DeviceLike, device_or_default, moved, settled
 from pelton._jit.numbers import TracedInt, is_number, is_open, larger
+from pelton._messages import type_name
 from pelton.errors import DTypeError, IntegerOverflowError, InvalidValueError
 
 __all__ = [
@@ -72,7 +73,7 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
     if isinstance(x, Tensor):
         return asarray(x.detach(), device=device, copy=copy)
     if not hasattr(x, "__dlpack__"):
-        raise _NotAnArrayError(f"from_dlpack: a {type(x).__name__} has no __dlpack__ method; use asarray")
+        raise _NotAnArrayError(f"from_dlpack: a {type_name(x)} has no __dlpack__ method; use asarray")
     device, copy = Device(device or "cpu"), None if copy is None else bool(copy)
     if copy is False and device.type != "cpu":
         raise InvalidValueError(f"from_dlpack: copy=False cannot be met, because the tensor is to be on {device}")
@@ -149,7 +150,7 @@ def number(operation: str, value: Any) -> Any:
     """A Python number from one, or from NumPy's or a tensor's scalar."""
     value = value.item() if getattr(value, "shape", None) == () else value
     if not is_number(value):
-        raise DTypeError(f"{operation}: expected a number, not {type(value).__name__}")
+        raise DTypeError(f"{operation}: expected a number, not {type_name(value)}")
     return value
 
 

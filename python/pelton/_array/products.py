@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from pelton import _core
 from pelton._array.arguments import Ints, Operand, axis_index, axis_indices, integer, require_matrices
@@ -11,6 +12,9 @@ from pelton._array.dtypes import cast, widened
 from pelton._array.elementwise import promoted
 from pelton._array.manipulation import moveaxis
 from pelton._core import Tensor
+from pelton._jit.numbers import surely_equal
+from pelton._messages import type_name
+from pelton._modes import autocast
 from pelton.errors import DTypeError, InvalidValueError
 
 __all__ = ["einsum", "matmul", "matrix_transpose", "outer", "tensordot", "vecdot"]
@@ -25,7 +29,7 @@ def matmul(x1: Operand, x2: Operand, /) -> Tensor:
 def einsum(equation: str, /, *operands: Operand) -> Tensor:
     """Sums of products in Einstein's notation, such as `"bij,bjk->bik"`, as in NumPy."""
     if not isinstance(equation, str):
-        raise DTypeError(f"einsum: expected an equation such as 'ij,jk->ik', not {type(equation).__name__}")
+        raise DTypeError(f"einsum: expected an equation such as 'ij,jk->ik', not {type_name(equation)}")
     return _core.einsum(equation, operands)
 
 
@@ -68,4 +72,15 @@ def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
         raise InvalidValueError(f"vecdot: the shapes {a.shape} and {b.shape} differ along axis {axis}")
     if dtype.is_floating_point:
         a = widened(a)[0]
-    return cast(_core.reduce("sum", moveaxis(a, of_a, -1) * moveaxis(b, of_b, -1), -1, False), dtype)
+    a, b = moveaxis(a, of_a, -1), moveaxis(b, of_b, -1)
+    if dtype.is_floating_point and _is_repeated(a, b) and _is_repeated(b, a):
+        # The elements' products would outnumber both the operands and the result, so a matrix product sums them.
+        with autocast(enabled=False):
+            return cast(_core.einsum("...i,...i->...", [a, b]), dtype)
+    return cast(_core.reduce("sum", a * b, -1, False), dtype)
+
+
+def _is_repeated(x: Tensor, other: Tensor) -> bool:
+    """Whether broadcasting with `other` repeats the elements of `x`."""
+    pairs = zip_longest(reversed(x.shape), reversed(other.shape), fillvalue=1)
+    return any(surely_equal(size, 1) and not surely_equal(wanted, 1) for size, wanted in pairs)

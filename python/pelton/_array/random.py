@@ -117,7 +117,9 @@ def multinomial(input: Operand, num_samples: int, replacement: bool = False) -> 
     is read.
     """
     weights, count = as_tensor(input).detach(), integer("multinomial", num_samples)
-    # Other devices may lack float64.
+    if replacement and count > 1 and weights.device.type != "cpu":
+        # Other devices may lack float64, and a race for each draw would need memory for draws times classes.
+        return multinomial(weights.to_device("cpu"), count, True).to_device(weights.device)
     is_precise = weights.device.type == "cpu"
     weights = cast(weights, float64 if is_precise else _core.DTYPES["float32"])
     if weights.ndim not in (1, 2) or weights.shape[-1] == 0:
@@ -126,12 +128,8 @@ def multinomial(input: Operand, num_samples: int, replacement: bool = False) -> 
     if count < 1 or (count > classes and not replacement):
         raise InvalidValueError(f"multinomial: cannot draw {count} of {classes} classes with {replacement=}")
     rows = weights.reshape(-1, classes)
-    if not replacement and count > 1:
-        drawn, needed = _race(rows, count), count
-    elif is_precise:
-        drawn, needed = _draw_independently(rows, count), 1
-    else:
-        drawn, needed = _race(rows[:, None].expand(-1, count, -1), 1)[..., 0], 1
+    needed = 1 if replacement else count
+    drawn = _draw_independently(rows, count) if is_precise and needed == 1 else _race(rows, count)
     is_sound = (_core.reduce("min", rows, 1, True) >= 0) & isfinite(_core.reduce("sum", rows, 1, True))
     is_sound = is_sound & (_core.reduce("sum", rows > 0, 1, True) >= needed)
     problem = f"multinomial: weights must be finite and not negative, and each row needs at least {needed} above zero"

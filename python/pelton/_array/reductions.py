@@ -18,7 +18,7 @@ from pelton._array.arguments import (
     respelled,
 )
 from pelton._array.creation import as_operand, as_tensor
-from pelton._array.dtypes import as_dtype, cast, widened
+from pelton._array.dtypes import HALVES, as_dtype, cast, widened
 from pelton._array.elementwise import exp, isclose, isfinite, log, promoted, sqrt, truth
 from pelton._core import DType, Tensor
 from pelton._jit.numbers import is_open
@@ -199,6 +199,9 @@ def diff(
     if len(parts) > 1 or n == 0:
         x = _core.concat([part if part.ndim else _core.broadcast_to(part, edge) for part in parts], axis)
     difference = "not_equal" if x.dtype.name == "bool" else "subtract"
+    dtype = x.dtype
+    if dtype in HALVES and n > 1:
+        x = widened(x)[0]
     for _ in range(n if is_open(x.shape[axis]) else builtins.min(n, x.shape[axis] + 1)):
         x = _core.binary(difference, x[along(axis, slice(1, None))], x[along(axis, slice(-1))])
-    return x
+    return cast(x, dtype)

@@ -14,6 +14,11 @@ def deliver(input: Tensor, result: Tensor, inplace: bool) -> Tensor:
     return input.copy_(result) if inplace else result
 
 
+def _rounded(input: Tensor, result: Tensor, inplace: bool = False) -> Tensor:
+    """Delivers a result that was computed from `widened(input)`."""
+    return input.copy_(result) if inplace else in_dtype_of(result, input)
+
+
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     """`max(x, 0)`."""
     result = _core.activation("relu", input)
@@ -59,19 +64,21 @@ def _exponential_below_zero(x: Tensor, height: float, width: float) -> Tensor:
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
-    return deliver(input, _exponential_below_zero(input, alpha, 1.0), inplace)
+    return _rounded(input, _exponential_below_zero(widened(input), alpha, 1.0), inplace)
 
 
 def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`x` where it is positive, else `alpha * (exp(x / alpha) - 1)`."""
     if alpha == 0:
         raise InvalidValueError("celu: alpha must not be 0")
-    return deliver(input, _exponential_below_zero(input, alpha, alpha), inplace)
+    return _rounded(input, _exponential_below_zero(widened(input), alpha, alpha), inplace)
 
 
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     """`elu`, scaled so that it keeps mean 0 and variance 1."""
-    return deliver(input, 1.0507009873554805 * elu(input, 1.6732632423543772), inplace)
+    return _rounded(
+        input, 1.0507009873554805 * _exponential_below_zero(widened(input), 1.6732632423543772, 1.0), inplace
+    )
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
@@ -87,7 +94,8 @@ def silu(input: Tensor, inplace: bool = False) -> Tensor:
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     """`x * tanh(softplus(x))`."""
-    return deliver(input, input * tanh(softplus(input)), inplace)
+    x = widened(input)
+    return _rounded(input, x * tanh(softplus(x)), inplace)
 
 
 def sigmoid(input: Tensor) -> Tensor:
@@ -97,12 +105,9 @@ def sigmoid(input: Tensor) -> Tensor:
 
 def logsigmoid(input: Tensor) -> Tensor:
     """`log(sigmoid(x))`, without overflow."""
-    negative = input < 0
-    return where(negative, input, 0) - _log_one_plus_exp(where(negative, input, -input))
-
-
-def _log_one_plus_exp(x: Tensor) -> Tensor:
-    return in_dtype_of(_core.unary("log1p", _core.unary("exp", widened(x))), x)
+    x = widened(input)
+    negative = x < 0
+    return _rounded(input, where(negative, x, 0) - _core.unary("log1p", _core.unary("exp", where(negative, x, -x))))
 
 
 def tanh(input: Tensor) -> Tensor:
@@ -112,32 +117,35 @@ def tanh(input: Tensor) -> Tensor:
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     """A straight line from 0 at -3 to 1 at 3, and flat outside."""
-    return deliver(input, (hardtanh(input, -3, 3) + 3) / 6, inplace)
+    return _rounded(input, (hardtanh(widened(input), -3, 3) + 3) / 6, inplace)
 
 
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     """`x * hardsigmoid(x)`."""
-    return deliver(input, input * hardsigmoid(input), inplace)
+    x = widened(input)
+    return _rounded(input, x * hardsigmoid(x), inplace)
 
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """`log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` exceeds `threshold`."""
-    scaled = input * beta
-    return where(scaled > threshold, input, logsigmoid(-scaled) / -beta)
+    x = widened(input)
+    scaled = x * beta
+    return _rounded(input, where(scaled > threshold, x, logsigmoid(-scaled) / -beta))
 
 
 def softsign(input: Tensor) -> Tensor:
     """`x / (1 + |x|)`."""
-    return input / (1 + abs(input))
+    x = widened(input)
+    return _rounded(input, x / (1 + abs(x)))
 
 
 def glu(input: Tensor, dim: int = -1) -> Tensor:
     """The first half along `dim`, times the sigmoid of the second."""
-    moved = input.swapaxes(dim, -1)
+    moved = widened(input).swapaxes(dim, -1)
     half, odd = divmod(moved.shape[-1], 2)
     if odd:
         raise InvalidValueError(f"glu: axis {dim} of shape {input.shape} must have an even size")
-    return (moved[..., :half] * sigmoid(moved[..., half:])).swapaxes(dim, -1)
+    return _rounded(input, moved[..., :half] * sigmoid(moved[..., half:])).swapaxes(dim, -1)
 
 
 def _softmax(operation: str, x: Tensor, dim: int | None, dtype: DType | None) -> Tensor:

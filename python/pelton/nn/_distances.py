@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 import pelton as pt
 from pelton import _core
+from pelton._array.arguments import axis_index
+from pelton._array.creation import as_tensor
 from pelton._core import Tensor
-from pelton.nn._arguments import in_dtype_of, widened
+from pelton.nn._arguments import half_dtype_of, in_dtype_of, narrowed, widened
 from pelton.nn._module import Module
 
 
@@ -24,20 +26,27 @@ def norm(x: Tensor, p: float, axes: int | Sequence[int] | None, keepdims: bool) 
 
 def normalize(input: Tensor, p: float = 2.0, dim: int | Sequence[int] = 1, eps: float = 1e-12) -> Tensor:
     """Divides by the p-norm along `dim`, or by `eps` where that is larger."""
-    return in_dtype_of(input / norm(input, p, dim, True).clamp(min=eps), input)
+    x = widened(input)
+    return in_dtype_of(x / norm(x, p, dim, True).clamp(min=eps), input)
 
 
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosine of the angle between the vectors along `dim`. A vector counts as at least `eps` long."""
-    x1, x2 = pt.broadcast_arrays(x1, x2)
-    cosine = _core.reduce("sum", normalize(widened(x1), 2, dim, eps) * normalize(widened(x2), 2, dim, eps), dim, False)
-    return in_dtype_of(cosine, x1) if x1.dtype is x2.dtype else cosine
+    x1, x2 = as_tensor(x1), as_tensor(x2)
+    shape = pt.broadcast_shapes(x1.shape, x2.shape)
+    axis = axis_index("cosine_similarity", dim, max(len(shape), 1)) - max(len(shape), 1)
+
+    def direction(x: Tensor) -> Tensor:
+        """Broadcast along the axis alone, since the others may pair each vector with each."""
+        along_axis = (*shape[axis:][:1], *(1,) * (-axis - 1)) or (1,)
+        return normalize(_core.broadcast_to(widened(x), pt.broadcast_shapes(x.shape, along_axis)), 2, axis, eps)
+
+    return narrowed(pt.vecdot(direction(x1), direction(x2), axis=axis), half_dtype_of(x1, x2))
 
 
 def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
     """The p-norm of `x1 - x2 + eps` along the last axis."""
-    difference = x1 - x2 + eps
-    return in_dtype_of(norm(difference, p, -1, keepdim), difference)
+    return narrowed(norm(widened(x1) - widened(x2) + eps, p, -1, keepdim), half_dtype_of(x1, x2))
 
 
 class CosineSimilarity(Module):

@@ -3,7 +3,7 @@
 from pelton import _core
 from pelton._core import Tensor
 from pelton.nn._activations import deliver
-from pelton.nn._arguments import check_probability, with_batch
+from pelton.nn._arguments import check_probability, in_dtype_of, widened, with_batch
 from pelton.nn._module import Module
 
 
@@ -21,7 +21,8 @@ def _drop_channels(operation: str, axes: int, x: Tensor, p: float, training: boo
     with_batch(operation, x, axes)
     if not training or not p:
         return x
-    return deliver(x, x * _core.dropout(_core.full(x.shape[:-axes] + (1,) * axes, 1, x.dtype, x.device), p), inplace)
+    ones = widened(_core.full(x.shape[:-axes] + (1,) * axes, 1, x.dtype, x.device))
+    return deliver(x, in_dtype_of(x * _core.dropout(ones, p), x), inplace)
 
 
 def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:

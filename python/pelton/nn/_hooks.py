@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from pelton import _core
 from pelton._core import DType, Tensor
+from pelton._messages import type_name
 from pelton._tree import map_leaves
 from pelton.errors import DTypeError, ExecutionError
 from pelton.nn._arguments import widened
@@ -30,7 +31,7 @@ class ModuleHook:
         always_call: bool = False,
     ) -> None:
         if not callable(function):
-            raise DTypeError(f"a module's hook must be callable, not {type(function).__name__}")
+            raise DTypeError(f"a module's hook must be callable, not {type_name(function)}")
         self._hooks, self._stage, self._function = hooks, stage, function
         self._with_kwargs, self._always_call = with_kwargs, always_call
         hooks.insert(0 if prepend else len(hooks), self)
@@ -141,7 +142,7 @@ class _BackwardWatch:
         if not isinstance(output, tuple):
             raise DTypeError(
                 f"backward hooks need {type(self._module).__name__} to return a Tensor or a tuple, "
-                f"not {type(output).__name__}"
+                f"not {type_name(output)}"
             )
         watched = _intercept(output, self._on_grad_output)
         return type(output)(*watched) if hasattr(output, "_fields") else watched

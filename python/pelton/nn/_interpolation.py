@@ -35,7 +35,9 @@ def interpolate(
     if mode == "area":
         return _adaptive_avg_pool(len(sizes), input, sizes)
     y = widened(input) if mode in _SMOOTH_MODES else input
-    for axis, (count, step) in enumerate(zip(sizes, steps, strict=True), 2):
+    axes = list(enumerate(zip(sizes, steps, strict=True), 2))
+    # The axes that shrink go first, so that no partial result is larger than both the input and the output.
+    for axis, (count, step) in sorted(axes, key=lambda each: is_open(each[1][1]) or each[1][1] <= 1):
         if mode in _SMOOTH_MODES:
             y = _blend(y, axis, count, step, mode == "bicubic", bool(align_corners), antialias)
         else:

@@ -8,7 +8,7 @@ from pelton._core import Device, DType, Tensor
 from pelton._modes import no_grad
 from pelton.errors import DTypeError, InvalidValueError, OutOfRangeError, UnsupportedError
 from pelton.nn import init
-from pelton.nn._arguments import INT64, check_shape, in_dtype_of
+from pelton.nn._arguments import INT64, check_shape, half_dtype_of, in_dtype_of, widened
 from pelton.nn._distances import norm
 from pelton.nn._module import Module
 from pelton.nn._parameter import Parameter, new_parameter
@@ -19,6 +19,9 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     weight, bias = as_tensor(weight), None if bias is None else as_tensor(bias)
     if weight.ndim != 1 and (bias is None or bias.shape == weight.shape[:1]):
         return _core.linear(input, weight, bias)
+    dtype = half_dtype_of(weight, as_tensor(input), bias) if _core.get_autocast() is None else None
+    if bias is not None and dtype is not None:
+        return _core.astype(linear(input, widened(weight), bias), dtype)
     product = _core.matmul(input, weight) if weight.ndim == 1 else _core.linear(input, weight, None)
     if bias is None:
         return product
@@ -95,10 +98,13 @@ def embedding(
             rows = _core.take(weight, indices, 0)
             lengths = norm(rows, norm_type, -1, True)
             weight[indices] = _core.where(lengths > max_norm, rows * (max_norm / (lengths + 1e-7)), rows)
-    rows = _core.take(weight, indices, 0)
+    # A row's gradient is divided before it is summed, which half precision would not survive.
+    rows = _core.take(widened(weight) if scale_grad_by_freq else weight, indices, 0)
     if scale_grad_by_freq and rows.requires_grad:
         uses = _core.put_along_axis(_core.full(count, 0, INT64), indices.reshape(-1), 1, 0, True)
-        rows = in_dtype_of(rows.detach() + (rows - rows.detach()) / _core.take(uses, indices, 0)[..., None], weight)
+        rows = rows.detach() + (rows - rows.detach()) / _core.take(uses, indices, 0)[..., None]
+    if scale_grad_by_freq:
+        rows = in_dtype_of(rows, weight)
     if padding_idx is not None:
         padding = _row_number(padding_idx, count)
         if rows.requires_grad:

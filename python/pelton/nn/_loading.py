@@ -7,6 +7,7 @@ import numpy as np
 
 from pelton import _core
 from pelton._core import Tensor
+from pelton._messages import not_a_tensor, type_name
 from pelton._modes import no_grad
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.nn._parameter import Parameter
@@ -36,7 +37,8 @@ class IncompatibleKeys(NamedTuple):
 
 def load_state(module: "Module", state: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
     if not isinstance(state, Mapping):
-        raise DTypeError(f"load_state_dict: expected a mapping from names to tensors, not {type(state).__name__}")
+        raise DTypeError(f"load_state_dict: expected a mapping from names to tensors, not {type_name(state)}")
+    state = _under_usual_keys(module, state)
     targets = module.state_dict(keep_vars=True)
     targets = {key: target for key, target in targets.items() if key.rpartition(".")[2] != EXTRA_STATE}
     takers = _extra_state_takers(module)
@@ -81,7 +83,7 @@ def _extra_state_takers(module: "Module") -> dict[str, "Module"]:
 
 def _misfit(value: object, target: Tensor, assign: bool) -> str | None:
     if not isinstance(value, Tensor | np.ndarray):
-        return f"must be a Tensor or a NumPy array, not {type(value).__name__}"
+        return f"must be a Tensor or a NumPy array, not {not_a_tensor(value)}"
     if value.shape != target.shape:
         return f"has shape {value.shape} in the state and {target.shape} in the module"
     if assign and target.requires_grad and not Tensor(value).dtype.is_floating_point:
@@ -99,3 +101,14 @@ def _replace(module: "Module", targets: dict[str, Tensor], values: dict[str, Ten
         for name, member in [*owner._members("parameter"), *owner._members("buffer")]:
             if member in replacements:
                 setattr(owner, name, replacements[member])
+
+
+def _under_usual_keys(module: "Module", state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A synonym stays as it is, and so is unexpected, if the state has the usual key too."""
+    usual = {
+        f"{path}.{synonym}".removeprefix("."): key
+        for path, member in module.named_modules(remove_duplicate=False)
+        for synonym, own in member._key_synonyms().items()
+        if (key := f"{path}.{own}".removeprefix(".")) not in state
+    }
+    return {usual.get(key, key): value for key, value in state.items()} if usual else state

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self, TypeAlias
 
 from pelton import _core
 from pelton._core import Device, DType, Tensor
+from pelton._messages import not_a_tensor, type_name
 from pelton.errors import DTypeError, ExecutionError, InvalidValueError, UnsupportedError
 from pelton.nn._hooks import ModuleHook, call_with_hooks
 from pelton.nn._loading import EXTRA_STATE, IncompatibleKeys, load_state
@@ -50,6 +51,10 @@ class Module:
         """What `jit` is to call the positional arguments that `forward` takes as `*args`."""
         return []
 
+    def _key_synonyms(self) -> dict[str, str]:
+        """Other keys under which a state dict may hold this module's own tensors, each with the usual key."""
+        return {}
+
     # Members.
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -80,9 +85,7 @@ class Module:
             raise ExecutionError(f"{owner}: call super().__init__() before assigning the {role} {name!r}")
         kind = {"parameter": Parameter, "buffer": Tensor, "module": Module}[role]
         if value is not None and not isinstance(value, kind):
-            raise DTypeError(
-                f"{owner}.{name} is a {role}: assign a {kind.__name__} or None, not {type(value).__name__}"
-            )
+            raise DTypeError(f"{owner}.{name} is a {role}: assign a {kind.__name__} or None, not {not_a_tensor(value)}")
         if isinstance(value, Tensor) and _core.is_view(value):
             value = _core.snapshot(value)  # A view would refuse to be loaded or updated.
         object.__setattr__(self, name, value)
@@ -95,7 +98,7 @@ class Module:
     def _register(self, name: str, value: object, role: _Role) -> None:
         owner = type(self).__name__
         if not isinstance(name, str):
-            raise DTypeError(f"{owner}: the name of a {role} must be a string, not {type(name).__name__}")
+            raise DTypeError(f"{owner}: the name of a {role} must be a string, not {type_name(name)}")
         if not name or "." in name:
             raise InvalidValueError(f"{owner}: the name of a {role} cannot be empty or contain a dot, as {name!r} does")
         if hasattr(self, name) and self._roles.get(name) != role:

@@ -6,13 +6,22 @@ from typing import Any, TypeAlias
 
 import pelton as pt
 from pelton import _core
+from pelton._array.dtypes import HALVES
 from pelton._core import Device, DType, Tensor
 from pelton._jit.numbers import is_open
 from pelton._jit.scan import scan
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.nn import init
 from pelton.nn._activations import relu, sigmoid, tanh
-from pelton.nn._arguments import check_choice, check_positive, check_probability, check_shape
+from pelton.nn._arguments import (
+    check_choice,
+    check_positive,
+    check_probability,
+    check_shape,
+    half_dtype_of,
+    narrowed,
+    widened,
+)
 from pelton.nn._dropout import dropout
 from pelton.nn._module import Module
 from pelton.nn._parameter import new_parameter
@@ -54,6 +63,10 @@ _MODES: dict[str, tuple[int, _Step]] = {
 }
 
 
+def _narrowed(results: _State, weight: Tensor, input: Tensor) -> _State:
+    return tuple(narrowed(result, half_dtype_of(weight, input)) for result in results)
+
+
 def _plain_mode(layer: str, nonlinearity: str) -> str:
     check_choice(layer, "nonlinearity", nonlinearity, ("tanh", "relu"))
     return f"RNN_{nonlinearity.upper()}"
@@ -77,7 +90,12 @@ class _Recurrent(Module):
             )
 
     def _affine(self, name: str) -> tuple[Tensor, Tensor | None]:
-        return getattr(self, f"weight_{name}"), getattr(self, f"bias_{name}")
+        return self._widened(f"weight_{name}"), self._widened(f"bias_{name}")
+
+    def _widened(self, name: str) -> Any:
+        """Half-precision weights become float32, and with them the gates, the state and the sums of gradients."""
+        weight = getattr(self, name, None)
+        return None if weight is None else widened(weight)
 
     def reset_parameters(self) -> None:
         """Draws all parameters uniformly within `1 / sqrt(hidden_size)`."""
@@ -105,6 +123,8 @@ class _Recurrent(Module):
 
 
 class _Cell(_Recurrent):
+    weight_hh: Tensor
+
     def __init__(
         self, mode: str, input_size: int, hidden_size: int, bias: bool, device: Device | str | None, dtype: DType | None
     ) -> None:
@@ -119,6 +139,8 @@ class _Cell(_Recurrent):
         state = self._initial_state(hx, input.shape[:-1], self.hidden_size, weight)
         x, state = (input, state) if input.ndim == 2 else (input[None], tuple(part[None] for part in state))
         state = _MODES[self.mode][1](_core.linear(x, *self._affine("ih")), _core.linear(state[0], weight, bias), state)
+        if self.weight_hh.dtype in HALVES:
+            state = _narrowed(state, self.weight_hh, input)
         state = state if input.ndim == 2 else tuple(part[0] for part in state)
         return state if self.mode == "LSTM" else state[0]
 
@@ -174,6 +196,8 @@ class GRUCell(_Cell):
 
 
 class _Layers(_Recurrent):
+    weight_hh_l0: Tensor
+
     def __init__(
         self,
         mode: str,
@@ -238,12 +262,14 @@ class _Layers(_Recurrent):
             x = _core.concat(directions, -1) if self.bidirectional else directions[0]
 
         state = tuple(pt.stack(parts) if batched else _core.concat(parts, 0) for parts in zip(*finals, strict=True))
+        if self.weight_hh_l0.dtype in HALVES:
+            x, state = _narrowed((x,), self.weight_hh_l0, input)[0], _narrowed(state, self.weight_hh_l0, input)
         output = x[:, 0] if not batched else x.swapaxes(0, 1) if self.batch_first else x
         return output, state if self.mode == "LSTM" else state[0]
 
     def _scan(self, x: Tensor, state: _State, suffix: str) -> tuple[Tensor, _State]:
         """One layer in one direction, over (length, batch, width)."""
-        gates, weights = _MODES[self.mode][1], (*self._affine(f"hh{suffix}"), getattr(self, f"weight_hr{suffix}", None))
+        gates, weights = _MODES[self.mode][1], (*self._affine(f"hh{suffix}"), self._widened(f"weight_hr{suffix}"))
 
         def step(fresh: Tensor, state: _State, weights: Sequence[Any]) -> _State:
             weight, bias, projection = weights

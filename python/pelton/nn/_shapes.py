@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pelton import _core
+from pelton._array.arguments import along
 from pelton._core import Tensor
 from pelton.errors import InvalidValueError
 from pelton.nn._arguments import check_choice
@@ -31,11 +32,18 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
             )
     if not any(side < 0 for side in pad):
         return _core.pad(input, widths, _PAD_MODES[mode], value or 0)
-    growth = [(max(before, 0), max(after, 0)) for before, after in widths]
-    kept = tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in widths)
-    if mode == "circular":  # PyTorch wraps what is left after cropping, but reflects the whole input.
-        return _core.pad(input[kept], growth, "wrap", 0)
-    return _core.pad(input, growth, _PAD_MODES[mode], value or 0)[kept]
+    # The axes that shrink go first, so that no partial result is larger than both the input and the output.
+    y = input
+    for axis, (before, after) in sorted(enumerate(widths), key=lambda each: sum(each[1]) > 0):
+        growth = [(max(before, 0), max(after, 0)) if each == axis else (0, 0) for each in range(y.ndim)]
+        kept = along(axis, slice(max(-before, 0), after if after < 0 else None))
+        if before <= 0 and after <= 0:
+            y = y[kept]
+        elif mode == "circular":  # PyTorch wraps what is left after cropping, but reflects the whole input.
+            y = _core.pad(y[kept], growth, "wrap", 0)
+        else:
+            y = _core.pad(y, growth, _PAD_MODES[mode], value or 0)[kept]
+    return _core.copy(y)
 
 
 class Identity(Module):

@@ -84,7 +84,7 @@ fn output_labels(text: Option<&str>, terms: &[Term]) -> Result<Vec<Label>> {
     Ok(labels)
 }
 
-/// Gives each label one size in all terms.
+/// Gives each label one size in all terms. An axis of size 1 is dropped rather than repeated, which spares memory.
 fn broadcast(terms: Vec<Term>) -> Result<Vec<Term>> {
     let common = |label: &Label| {
         terms.iter().filter_map(|term| term.size(label)).try_fold(Size::ONE, |size, other| {
@@ -95,21 +95,32 @@ fn broadcast(terms: Vec<Term>) -> Result<Vec<Term>> {
         })
     };
     let spread = |term: &Term| {
-        let shape = term.labels.iter().map(common).collect::<Result<Shape>>()?;
-        Ok(Term { tensor: term.tensor.broadcast_to(shape)?, labels: term.labels.clone() })
+        let (mut labels, mut own, mut wanted) = (Vec::new(), Shape::default(), Shape::default());
+        for (label, size) in term.labels.iter().zip(term.tensor.shape().iter()) {
+            let common = common(label)?;
+            if *size != Size::ONE || common == Size::ONE {
+                labels.push(*label);
+                own.push(size.clone());
+                wanted.push(common);
+            }
+        }
+        let tensor = if labels.len() < term.labels.len() { term.tensor.reshape(own)? } else { term.tensor.clone() };
+        Ok(Term { tensor: tensor.broadcast_to(wanted)?, labels })
     };
     terms.iter().map(spread).collect()
 }
 
 /// The two terms whose product is smallest.
 fn cheapest_pair(terms: &[Term], output: &[Label]) -> (usize, usize) {
+    /// What a symbolic size counts as. It must be large, since nothing keeps it small.
+    const OPEN_SIZE: i64 = 1024;
     let elements = |&(a, b): &(usize, usize)| {
         let others =
             || terms.iter().enumerate().filter(|(at, _)| ![a, b].contains(at)).flat_map(|(_, term)| &term.labels);
         let own = terms[a].labels.iter().chain(terms[b].labels.iter().filter(|label| terms[a].size(label).is_none()));
         let kept = own.filter(|label| output.iter().chain(others()).any(|other| other == *label));
-        let sizes = kept.filter_map(|label| terms[a].size(label).or(terms[b].size(label))?.constant());
-        sizes.fold(1i64, i64::saturating_mul)
+        let sizes = kept.filter_map(|label| terms[a].size(label).or(terms[b].size(label)));
+        sizes.map(|size| size.constant().unwrap_or(OPEN_SIZE)).fold(1i64, i64::saturating_mul)
     };
     (0..terms.len())
         .flat_map(|second| (0..second).map(move |first| (first, second)))

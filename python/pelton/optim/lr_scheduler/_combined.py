@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from copy import copy
 from typing import Any
 
+from pelton._messages import type_name
 from pelton.optim._optimizer import Optimizer
 from pelton.optim.lr_scheduler._base import LRScheduler
 from pelton.optim.lr_scheduler._plateau import ReduceLROnPlateau
@@ -15,7 +16,7 @@ class _Combination(LRScheduler):
         self._schedulers = list(schedulers)
         self._require(bool(self._schedulers), "needs at least one schedule")
         for part in self._schedulers:
-            self._require(isinstance(part, LRScheduler), f"{type(part).__name__} is not a schedule")
+            self._require(isinstance(part, LRScheduler), f"{type_name(part)} is not a schedule")
             self._require(
                 not isinstance(part, ReduceLROnPlateau), "ReduceLROnPlateau needs a metric; step it by itself"
             )

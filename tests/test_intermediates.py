@@ -1,0 +1,64 @@
+"""No function needs memory that grows faster than its operands and its result."""
+
+import numpy as np
+import pytest
+
+import pelton as pt
+from pelton import _core, nn
+from pelton.nn import functional as F
+
+N = 2000
+
+
+def labels():
+    return pt.arange(N)
+
+
+# Each has a function and the shapes of its operands. A careless decomposition would need N times their memory or so.
+CASES = {
+    "resizing a row to a column": (lambda x: F.interpolate(x, (N, 1), mode="bilinear"), (1, 1, 1, N)),
+    "the nearest of a row in a column": (lambda x: F.interpolate(x, (N, 1)), (1, 1, 1, N)),
+    "antialiasing": (lambda x: F.interpolate(x, (2, N // 3), mode="bicubic", antialias=True), (1, 1, 2, N)),
+    "padding a row to a column": (lambda x: F.pad(x, (0, 1 - N, 0, N)), (1, N)),
+    "the cosine of each pair": (lambda a, b: F.cosine_similarity(a[:, None], b[None], -1), (200, 200), (200, 200)),
+    "the product of each pair": (lambda a, b: pt.vecdot(a[:, None], b), (200, 200), (200, 200)),
+    "einsum that broadcasts": (lambda a, b: pt.einsum("ijk,ijk->ij", a, b), (200, 1, 200), (1, 200, 200)),
+    "a chain in einsum": (lambda *x: pt.einsum("i,j,j->i", *x), (N,), (N,), (N,)),
+    "smoothed labels": (lambda x: F.cross_entropy(x, labels()[:2], label_smoothing=0.1), (2, N)),
+    "embedding": (lambda table: F.embedding(labels(), table, max_norm=1, scale_grad_by_freq=True), (N, 2)),
+    "draws": (lambda x: pt.multinomial(x.abs(), N, True), (N,)),
+    "searchsorted": (lambda x: pt.searchsorted(x, x), (N,)),
+    "isin": (lambda x: pt.isin(x, x), (N,)),
+    "unique": (lambda x: pt.unique_all(x).values, (N,)),
+    "repeat": (lambda x: pt.repeat(x, labels() % 3), (N,)),
+    "running product": (pt.cumulative_prod, (N,)),
+    "diagonal": (pt.linalg.diagonal, (2, N)),
+    "recurrence": (lambda x: nn.GRU(4, 4)(x)[0], (100, 20, 4)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_forward_and_backward(name):
+    function, *shapes = CASES[name]
+    operands = [pt.rand(shape, requires_grad=True) for shape in shapes]
+    pt.sync()
+    _core.reset_peak_memory()
+    before = pt.memory_stats()["live_bytes"]
+    result = function(*operands)
+    if result.requires_grad:
+        result.sum().backward()
+    pt.sync()
+    elements = sum(x.numel() for x in (result, *operands))
+    assert pt.memory_stats()["peak_bytes"] - before < 20 * 4 * elements
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "axis"),
+    [((3, 1, 5), (4, 5), -1), ((3, 5, 1), (1, 5, 4), 1), ((3, 1), (3, 5), 1), ((5,), (2, 5), 0)],
+)
+def test_cosines_of_operands_that_broadcast(first, second, axis):
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal(first), rng.standard_normal(second)
+    wide_a, wide_b = np.broadcast_arrays(a, b)
+    expected = (wide_a * wide_b).sum(axis) / np.linalg.norm(wide_a, axis=axis) / np.linalg.norm(wide_b, axis=axis)
+    np.testing.assert_allclose(F.cosine_similarity(pt.asarray(a), pt.asarray(b), axis).numpy(), expected)
