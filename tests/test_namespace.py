@@ -239,6 +239,8 @@ ERRORS = [
     ("pt.unstack(pt.broadcast_to(x[0, 0], 2**40))", ValueError, "too many"),
     ("x.sum(keepdims='yes')", TypeError, "True or False"),
     ("x.requires_grad_('yes')", TypeError, "True or False"),
+    ("pt.asarray([0, -1], pt.uint64)", OverflowError, "-1 is out of bounds"),
+    ("pt.asarray([[1.0], [128.5]], pt.int8)", OverflowError, "128 is out of bounds"),
     ("pt.stack(3)", TypeError, "list of arrays"),
     ("pt.nn.functional.layer_norm(x, 3)", TypeError, "normalized_shape"),
     ("pt.nn.functional.layer_norm(x, (3,), eps='small')", TypeError, "real number"),

@@ -1,6 +1,6 @@
 //! From Python objects to the arguments of tensor operations.
 
-use pelton_ir::{DType, Scalar, Shape, Size, TensorType};
+use pelton_ir::{DType, Scalar, Shape, Size, TensorType, error};
 use pelton_tensor::ops::Index;
 use pelton_tensor::{Operand, Tensor, trace};
 use pyo3::exceptions::PyOverflowError;
@@ -27,7 +27,7 @@ fn type_name(object: &Object<'_>) -> String {
     described(object, "type_name")
 }
 
-pub fn not_a_tensor(object: &Object<'_>) -> String {
+fn not_a_tensor(object: &Object<'_>) -> String {
     described(object, "not_a_tensor")
 }
 
@@ -81,15 +81,24 @@ pub fn try_operand(object: &Object<'_>, beside: Option<DType>) -> Result<Option<
     if is_numpy(object, &NUMPY_ARRAY, "ndarray")? {
         return Ok(Some(as_array(object, None)?.into()));
     }
+    // PyTorch would decline too, and Python's message would then name two classes called Tensor.
+    if is_torch_tensor(object)? {
+        return Err(no_operand(object));
+    }
     let dtype = beside.filter(|dtype| dtype.is_float()).map_or(DType::F32, DType::widened);
     Ok(symbolic::float_as_tensor(object, dtype)?.map(Operand::WeakFloat))
 }
 
 pub fn operand(object: &Object<'_>, beside: Option<DType>) -> Result<Operand<'static>> {
-    match try_operand(object, beside)? {
-        Some(operand) => Ok(operand),
-        None => raise!(DType, "expected a tensor, an array or a number, not {}", not_a_tensor(object)),
-    }
+    try_operand(object, beside)?.ok_or_else(|| no_operand(object))
+}
+
+fn no_operand(object: &Object<'_>) -> Raised {
+    error!(DType, "expected a tensor, an array or a number, not {}", not_a_tensor(object)).into()
+}
+
+fn is_torch_tensor(object: &Object<'_>) -> Result<bool> {
+    Ok(object.get_type().hasattr(intern!(object.py(), "__torch_function__"))?)
 }
 
 /// Two operands, each beside the other.
@@ -258,7 +267,9 @@ fn index(item: &Object<'_>) -> Result<Index> {
         let picks = as_array(&py.get_type::<PyList>().call1((item,))?, None)?;
         return Ok(Index::Tensor(if picks.ty().known_elements() == 0 { picks.astype(DType::I64)? } else { picks }));
     }
-    match try_operand(item, None)? {
+    // An integer in a PyTorch tensor is an index, as any object with `__index__` is.
+    let is_foreign_integer = is_torch_tensor(item)? && item.extract::<i64>().is_ok();
+    match if is_foreign_integer { None } else { try_operand(item, None)? } {
         Some(Operand::Number(Scalar::Int(_) | Scalar::Size(_))) | None if item.hasattr("__index__")? => {
             Ok(Index::At(clamped(item)?))
         }

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from pelton import _core
 from pelton._array import dlpack, host
 from pelton._array.arguments import Ints, Operand, integer, require_matrices
@@ -77,6 +79,9 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
     device, copy = Device(device or "cpu"), None if copy is None else bool(copy)
     if copy is False and device.type != "cpu":
         raise InvalidValueError(f"from_dlpack: copy=False cannot be met, because the tensor is to be on {device}")
+    if isinstance(x, np.ndarray) and not x.flags.writeable and host.can_share(x):
+        # NumPy before version 2.1 refuses to export a read-only array by DLPack.
+        return moved(host.from_array(x, None, not copy), device)
     return moved(dlpack.receive(x, copy), device)
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pelton import _core
 from pelton._array import dlpack
 from pelton._array.dtypes import (
+    INTEGERS,
     PYTHON_DTYPES,
     PYTHON_NUMBERS,
     as_dtype,
@@ -17,6 +18,8 @@ from pelton._array.dtypes import (
     cast,
     float32,
     float64,
+    iinfo,
+    int64,
     kind_rank,
     result_type,
 )
@@ -142,6 +145,11 @@ def _from_numbers(numbers: Sequence[Any], dtype: DType) -> Tensor:
     # Floats are narrowed by the extension, which knows bfloat16 and does not warn of overflow.
     carrier = float64 if dtype.is_floating_point else dtype
     try:
+        # NumPy before version 2 would wrap them, but for int64.
+        if dtype in INTEGERS and dtype is not int64 and numbers:
+            for extreme in (int(min(numbers)), int(max(numbers))):
+                if not iinfo(dtype).min <= extreme <= iinfo(dtype).max:
+                    raise OverflowError(f"{extreme} is out of bounds")
         array = np.array(numbers, carrier.name)
     except (OverflowError, ValueError) as error:
         raise IntegerOverflowError(f"asarray: a number does not fit in {dtype.name} ({error})") from None
