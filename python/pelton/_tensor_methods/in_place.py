@@ -9,7 +9,7 @@ from pelton._array.arguments import Number, Operand
 from pelton._array.creation import as_tensor
 from pelton._array.dtypes import kind_rank
 from pelton._core import Tensor
-from pelton._tensor_methods.torch_style import scaled
+from pelton._tensor_methods.torch_style import scaled, unrounded
 from pelton.errors import DTypeError, InvalidValueError
 
 _Tensor = TypeVar("_Tensor", bound=Tensor)
@@ -66,11 +66,11 @@ class InPlaceMethods:
 
     def addcmul_(self: _Tensor, tensor1: Operand, tensor2: Operand, *, value: Number = 1) -> _Tensor:
         """Adds `value * tensor1 * tensor2`."""
-        return _update("add", self, _core.binary("multiply", scaled(tensor1, value), tensor2))
+        return _update("add", self, _core.binary("multiply", scaled(unrounded(tensor1), value), tensor2))
 
     def addcdiv_(self: _Tensor, tensor1: Operand, tensor2: Operand, *, value: Number = 1) -> _Tensor:
         """Adds `value * tensor1 / tensor2`."""
-        return _update("add", self, _core.binary("divide", scaled(tensor1, value), tensor2))
+        return _update("add", self, _core.binary("divide", scaled(unrounded(tensor1), value), tensor2))
 
     def neg_(self: _Tensor) -> _Tensor:
         """Negates each element."""
@@ -138,13 +138,13 @@ class InPlaceMethods:
         """Fills with numbers drawn evenly from `a` to `b`."""
         if not a <= b:
             raise InvalidValueError(f"uniform_: the lower bound {a} must not exceed the upper bound {b}")
-        return self.copy_(random.rand_like(self) * (b - a) + a)
+        return self.copy_(unrounded(random.rand_like(self)) * (b - a) + a)
 
     def normal_(self: _Tensor, mean: float = 0.0, std: float = 1.0) -> _Tensor:
         """Fills with numbers drawn from a normal distribution."""
         if not std >= 0:
             raise InvalidValueError(f"normal_: the standard deviation {std} must not be negative")
-        return self.copy_(random.randn_like(self) * std + mean)
+        return self.copy_(unrounded(random.randn_like(self)) * std + mean)
 
     def bernoulli_(self: _Tensor, p: float = 0.5) -> _Tensor:
         """Fills with ones, each with probability `p`, and zeros."""

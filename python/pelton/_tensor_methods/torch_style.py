@@ -255,15 +255,15 @@ class TorchMethods:
                 f"one slice along axis {dim} of shape {self.shape} for each of its entries"
             )
         places = _core.check_indices(index, self.shape[axis]).reshape(*[1] * axis, index.numel(), *[1] * len(after))
-        return _core.put_along_axis(self, places, scaled(source, alpha), axis, True)
+        return cast(_core.put_along_axis(unrounded(self), places, scaled(source, alpha), axis, True), self.dtype)
 
     def add(self: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
         """`self + alpha * other`."""
-        return self + scaled(other, alpha)
+        return _with_scaled("add", self, other, alpha)
 
     def sub(self: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
         """`self - alpha * other`."""
-        return self - scaled(other, alpha)
+        return _with_scaled("subtract", self, other, alpha)
 
     def mm(self: Tensor, mat2: Tensor) -> Tensor:
         """The product of two matrices."""
@@ -305,9 +305,22 @@ class TorchMethods:
         return linalg.vector_norm(self, axis=dim, keepdims=keepdim, ord=2 if p is None or isinstance(p, str) else p)
 
 
+def unrounded(value: Any) -> Any:
+    """A half-precision tensor in float32, so that a product of it is not rounded before it is added."""
+    return widened(value)[0] if isinstance(value, Tensor) and value.dtype in dtypes.HALVES else value
+
+
+def _with_scaled(operation: str, x: Tensor, other: Operand, factor: Number) -> Tensor:
+    term = scaled(other, factor)
+    result = _core.binary(operation, x, term)
+    is_widened = term is not other and isinstance(other, Tensor) and other.dtype in dtypes.HALVES
+    return cast(result, dtypes.result_type(x, other)) if is_widened else result
+
+
 def scaled(value: Operand, factor: Number) -> Operand:
     if not is_open(factor) and factor == 1:
         return value
+    value = unrounded(value)
     return value * factor if isinstance(value, dtypes.PYTHON_NUMBERS) else _core.binary("multiply", value, factor)
 
 
