@@ -10,7 +10,7 @@ from pelton._array.manipulation import expand_dims, moveaxis
 from pelton._array.products import matmul, matrix_transpose, outer, tensordot, vecdot
 from pelton._array.reductions import never_empty, power_flat_at_zero
 from pelton._core import Tensor
-from pelton._jit.numbers import larger, smaller
+from pelton._jit.numbers import is_open, larger, smaller
 from pelton.errors import InvalidValueError
 
 __all__ = [
@@ -26,8 +26,11 @@ def diagonal(x: Operand, /, *, offset: int = 0) -> Tensor:
     x, offset = as_tensor(x), integer("diagonal", offset)
     require_matrices("diagonal", x)
     corner = x[..., larger(-offset, 0) :, larger(offset, 0) :]
-    places = _core.arange(smaller(*corner.shape[-2:]))
-    return corner[..., places, places]
+    (*batch, rows, columns), count = x.shape, smaller(*corner.shape[-2:])
+    if any(map(is_open, (rows, columns, offset))):  # The step of a slice cannot stay open.
+        return corner[..., _core.arange(count), _core.arange(count)]
+    start = offset if offset >= 0 else -offset * columns
+    return x.view(*batch, rows * columns)[..., start : start + count * (columns + 1) : columns + 1]
 
 
 def vector_norm(x: Operand, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Tensor:

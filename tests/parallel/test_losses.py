@@ -46,6 +46,7 @@ OTHERS = {
     "root in place": (lambda out, y: F.mse_loss(out, y).sqrt_(), VALUES),
     "divided by the rows": (lambda out, y: F.cross_entropy(out, y, reduction="sum") / len(y), LABELS),
     "contrastive": (lambda out, y: F.cross_entropy(out @ out.T, pt.arange(len(y))), LABELS),
+    "two views": (lambda out, y: F.cross_entropy(((z := pt.concat([out, -out])) @ z.T)[:, 1:], y.tile(2)), LABELS),
     "of the mean row": (lambda out, y: F.mse_loss(out.mean(0), y.mean(0)), VALUES),
     "of no rows": (lambda out, y: F.mse_loss(out, y) + F.l1_loss(CLASSES, CLASSES * 2, reduction="sum"), VALUES),
 }

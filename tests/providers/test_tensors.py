@@ -90,6 +90,29 @@ def test_a_seed_gives_the_same_numbers_on_every_device():
 
 
 @pytest.mark.parametrize("compiles", [False, True], ids=["eager", "jit"])
+def test_dampened_steps_on_a_plugin(compiles):
+    weight = pt.nn.Parameter(pt.ones(2, device="example:1"))
+    optimizer = pt.optim.SGD([weight], lr=0.25, momentum=0.5, dampening=0.75)
+    step, weight.grad = pt.jit(optimizer.step) if compiles else optimizer.step, pt.ones_like(weight)
+    with pt.providers.fallback():
+        step()
+        step()
+    assert weight.tolist() == [1 - 0.25 - 0.25 * 0.75] * 2
+
+
+@pytest.mark.parametrize("compiles", [False, True], ids=["eager", "jit"])
+def test_small_updates_of_a_half_precision_weight_add_up(compiles):
+    with pt.providers.fallback():
+        weight = pt.nn.Parameter(pt.ones(2, pt.float16, device="example:1"))
+        optimizer = pt.optim.Adam([weight], lr=2**-14)
+        step, weight.grad = pt.jit(optimizer.step) if compiles else optimizer.step, pt.ones_like(weight)
+        for _ in range(16):
+            step()
+    assert places(optimizer.state[weight].values()) == {"example:1"}
+    assert weight.tolist() == [1 - 2**-10] * 2
+
+
+@pytest.mark.parametrize("compiles", [False, True], ids=["eager", "jit"])
 def test_an_optimizer_keeps_its_state_with_the_weights(compiles):
     weight = pt.nn.Parameter(pt.asarray(X, device="example:1"))
     optimizer = pt.optim.SGD([weight], lr=0.1, momentum=0.9)

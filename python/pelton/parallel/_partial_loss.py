@@ -111,13 +111,15 @@ def form(terms: list[Term]) -> list[tuple[float, bool, tuple[int, ...]]]:
 def is_plain_mean(term: Term, rows: int) -> bool:
     """Whether it is evidently a mean over a part's rows.
 
-    A factor could be made from the number of rows, a sum could be over weights rather than rows, and a square input
-    could compare each row with the others.
+    A factor could be made from the number of rows, and a sum could be over weights rather than rows. An input that is
+    square, with or without its diagonal, could compare each row with the others.
     """
     shape = term.input_shape
     if term.factor != 1 or term.divisor is None or not shape:
         return False
-    return shape[0] == rows if len(shape) == 1 else shape[0] % rows == 0 and shape[0] != shape[1]
+    if shape[0] == rows:
+        return shape[1:2] != (rows,)
+    return len(shape) > 1 and shape[0] % rows == 0 and shape[1] not in (shape[0], shape[0] - 1)
 
 
 def whole_loss(parts: Sequence[list[Term]], like: Tensor, device: Device) -> Tensor:
