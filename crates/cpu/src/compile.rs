@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use pelton_compiler::{
     choose_layouts, concatenate_updates, everywhere, fold_constants, form_linear_layers, fuse_epilogues, fuse_loops,
-    merge_accumulations, merge_common_nodes, merge_projections, remove_dead_code, simplify,
+    merge_accumulations, merge_common_nodes, merge_projections, pass_half_weights, remove_dead_code, simplify,
 };
 use pelton_device::{Buffer, Device, Input};
 use pelton_ir::{Graph, Literal, Op, Outputs, Result, TensorType};
@@ -23,6 +23,7 @@ const PASSES: &[fn(&Graph) -> Result<Graph>] = &[
     form_linear_layers,
     merge_projections,
     merge_accumulations,
+    pass_half_weights,
     merge_common_nodes,
     remove_dead_code,
     choose_layouts,

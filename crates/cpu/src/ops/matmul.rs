@@ -1,11 +1,16 @@
 //! Matrix products and linear layers.
 
-use bytemuck::Pod;
+use bytemuck::{Pod, cast_slice};
+use half::bf16;
+use half::slice::HalfFloatSliceExt;
 use pelton_ir::{DType, Result, TensorType};
+use pelton_kernels::float16;
 use pelton_kernels::gemm::integer::{self, Factor};
 use pelton_kernels::gemm::{self, BatchAxis, Epilogue, Extras, Float, Matrix, Pair};
+use pelton_runtime::memory::{OutOfMemory, Scratch};
 use smallvec::SmallVec;
 
+use super::cast;
 use crate::packings::Role;
 use crate::view::{Operand, Output, View, out_of_memory};
 
@@ -66,7 +71,8 @@ fn linear_of<T: Float>(inputs: &[Operand<'_>], result: &TensorType, epilogue: Op
     Ok(out.finish())
 }
 
-/// Uses the right factor's packed form, where that gains something.
+/// Uses the right factor's packed form, where that gains something. It always does for a matrix in half precision
+/// beside float32, which would otherwise be widened for each product.
 fn multiply<T: Float>(
     a: Matrix<T>,
     (factor, is_transposed): (&View, bool),
@@ -75,6 +81,16 @@ fn multiply<T: Float>(
     out: &mut Output,
 ) -> Result<()> {
     let outline = if is_transposed { outline(factor).transposed() } else { outline(factor) };
+    if factor.dtype.is_half() {
+        // With rows of its own, the outline lets the kernel choose only among the methods that read a packed form.
+        let b = Matrix { row_stride: outline.cols, col_stride: 1, ..outline };
+        let pack = |data: &[u16]| gemm::pack(Matrix { data: cast_slice(&widened(data, factor.dtype)?), ..outline });
+        return match gemm::suits_packing(a, b).then(|| factor.packed(Role::Factor { is_transposed }, pack)).flatten() {
+            Some(packed) => gemm::multiply(a, b, batch, Extras { packed: Some(&packed), ..extras }, out.data_mut())
+                .map_err(out_of_memory),
+            None => multiply(a, (&cast::converted(factor, DType::F32)?, is_transposed), batch, extras, out),
+        };
+    }
     let gains = match factor.is_mapped() {
         _ if out.len() == 0 || batch.iter().any(|axis| axis.b_stride != 0) => false,
         true => gemm::suits_packing(a, outline),
@@ -85,6 +101,15 @@ fn multiply<T: Float>(
     let b = if packed.is_some() { outline } else { Matrix { data: factor.data(), ..outline } };
     let extras = Extras { packed: packed.as_ref().map(|packed| &packed[..]), ..extras };
     gemm::multiply(a, b, batch, extras, out.data_mut()).map_err(out_of_memory)
+}
+
+fn widened(halves: &[u16], dtype: DType) -> Result<Scratch<f32>, OutOfMemory> {
+    let mut wide = Scratch::new(halves.len())?;
+    match dtype {
+        DType::F16 => float16::widen(cast_slice(halves), &mut wide),
+        _ => cast_slice::<_, bf16>(halves).convert_to_f32_slice(&mut wide),
+    }
+    Ok(wide)
 }
 
 fn multiply_bytes(

@@ -5,7 +5,7 @@
 
 use smallvec::smallvec;
 
-use super::infer::{has_dtype, same_float};
+use super::infer::{has_dtype, product_dtype, same_float};
 use super::sparse::{self, Compressed};
 use crate::{DType, Outputs, Result, Shape, Size, TensorType, bail, ensure};
 
@@ -115,7 +115,7 @@ impl Composite {
                 smallvec![alike(inputs)?]
             }
             (Self::Linear, [x, weight, bias @ ..]) if bias.len() <= 1 => {
-                smallvec![TensorType::new(same_float(inputs)?, linear(&x.shape, &weight.shape, bias)?)]
+                smallvec![TensorType::new(product_dtype(inputs, same_float)?, linear(&x.shape, &weight.shape, bias)?)]
             }
             (Self::Norm { norm, .. }, [x, parameters @ ..]) if (1..=2).contains(&parameters.len()) => {
                 let statistic = norm_statistic(norm, x, parameters)?;

@@ -129,7 +129,7 @@ impl Op {
             }
 
             (Self::MatMul, [a, _]) if a.dtype == DType::Bool => return Err(refuse(a.dtype)),
-            (Self::MatMul, [a, b]) => TensorType::new(same_dtype(inputs)?, matmul(&a.shape, &b.shape)?),
+            (Self::MatMul, [a, b]) => TensorType::new(product_dtype(inputs, same_dtype)?, matmul(&a.shape, &b.shape)?),
             (Self::IntegerMatMul, [a, b]) => {
                 let are_bytes = inputs.iter().all(|input| matches!(input.dtype, DType::U8 | DType::I8));
                 ensure!(are_bytes, DType, "needs uint8 or int8 tensors, not {} and {}", a.dtype, b.dtype);
@@ -168,6 +168,17 @@ pub(super) fn same_float(inputs: &[&TensorType]) -> Result<DType> {
     let dtype = same_dtype(inputs)?;
     ensure!(dtype.is_float(), DType, "needs floating-point tensors, not {dtype}; convert with astype");
     Ok(dtype)
+}
+
+/// As `check` has it, but the second of float32 factors may be a matrix in half precision. Only the CPU's own passes
+/// make such a product, so no other provider sees one.
+pub(super) fn product_dtype(inputs: &[&TensorType], check: fn(&[&TensorType]) -> Result<DType>) -> Result<DType> {
+    match inputs {
+        [x, weight, bias @ ..] if x.dtype == DType::F32 && weight.dtype.is_half() && weight.rank() == 2 => {
+            check(&[&[*x], bias].concat())
+        }
+        _ => check(inputs),
+    }
 }
 
 pub(super) fn has_dtype(role: &str, input: &TensorType, dtype: DType) -> Result<()> {
