@@ -8,7 +8,7 @@
 use std::collections::HashSet;
 
 use pelton_ir::{DType, Result};
-use pelton_tensor::Tensor;
+use pelton_tensor::{Tensor, trace};
 
 use super::types::Types;
 use super::{Body, Id, Model, Node};
@@ -17,12 +17,16 @@ use crate::value::math::Math;
 use crate::value::{Element, Value};
 
 const FLOAT16: Option<Element> = Some(Element::Plain(DType::F16));
+/// The widening of a weight with more elements is left to the program, which then holds no second copy of it.
+const MOST_FOLDED: usize = 1 << 18;
 
 /// How an operator wants an input that is in half precision.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Need {
     /// In float32, since it takes several steps.
     Wide,
+    /// The same, and folded however large it is, since the operator derives the weights that it uses from it.
+    WideOnce,
     /// It is one kernel, which rounds once. So the input is widened only for a result that is not to be rounded.
     WideUnlessRounded,
     /// As it comes. The operator only moves it, or widens no more of a table or a weight than it must.
@@ -34,7 +38,9 @@ pub(super) enum Need {
 impl Need {
     pub fn of(op: &str, input: usize) -> Self {
         match (op, input) {
-            ("MatMul" | "Gemm" | "FusedMatMul" | "FusedGemm", 1)
+            ("MatMul" | "Gemm" | "FusedMatMul" | "FusedGemm" | "GroupedMatMul", 1)
+            | ("RotaryEmbedding", 1..)
+            | ("GroupQueryAttention", 7 | 8)
             | ("EmbedLayerNormalization", 2..=4)
             | ("GatherBlockQuantized", 2)
             | ("Cast" | "CastLike", 0)
@@ -53,10 +59,11 @@ impl Need {
                 _,
             ) => Self::Declared,
             (
-                "Add" | "Conv" | "Div" | "Erf" | "Gelu" | "MatMul" | "Mul" | "Relu" | "Sigmoid" | "Sqrt" | "Sub"
-                | "Tanh" | "Where",
+                "Add" | "Div" | "Erf" | "Gelu" | "LogSoftmax" | "MatMul" | "Mul" | "Relu" | "Sigmoid" | "Softmax"
+                | "Sqrt" | "Sub" | "Tanh" | "Where",
                 _,
             ) => Self::WideUnlessRounded,
+            ("GRU" | "LSTM" | "MatMulBnb4" | "MatMulNBits" | "RNN", 1..) => Self::WideOnce,
             _ => Self::Wide,
         }
     }
@@ -79,8 +86,7 @@ pub(super) fn defer_casts(body: &mut Body, types: &Types) {
         }
         recast.extend(node.inputs.first().copied().flatten().filter(|_| is_cast));
         let needs = node.inputs.iter().zip(&node.needs);
-        widened
-            .extend(needs.filter_map(|(id, need)| id.filter(|_| matches!(need, Need::Wide | Need::WideUnlessRounded))));
+        widened.extend(needs.filter_map(|(id, need)| id.filter(|_| !matches!(need, Need::Either | Need::Declared))));
     }
 }
 
@@ -126,16 +132,20 @@ impl<'a> Precision<'a> {
                 roundings.push((self.types[id], dtype));
             }
         }
-        let mut has_widened = false;
+        let (is_traced, mut has_widened) =
+            (given().any(|(_, x)| matches!(x, Value::Tensor(x) if x.is_traced())), false);
         for ((id, input), need) in node.inputs.iter().zip(inputs).zip(&node.needs) {
             let (Some(id), Some(value)) = (*id, input) else { continue };
             match need {
                 Need::Declared => *value = self.declared(id, value.clone())?,
                 Need::WideUnlessRounded if !self.may_stay_wide(id) => {}
-                Need::Wide | Need::WideUnlessRounded if half_dtype(value).is_some() => {
-                    (*value, has_widened) = (widened(value)?, true);
+                _ if *need == Need::Either || half_dtype(value).is_none() => {}
+                _ => {
+                    let is_large = value.shape()?.element_count().known().is_ok_and(|count| count > MOST_FOLDED);
+                    let stays_narrow = is_traced && is_large && *need != Need::WideOnce;
+                    *value = if stays_narrow { trace::folding(0, || widened(value)) } else { widened(value) }?;
+                    has_widened = true;
                 }
-                _ => {}
             }
         }
         Ok(if has_widened { roundings } else { Roundings::new() })

@@ -161,27 +161,26 @@ fn is_infinite(a: &Attributes<'_>) -> Lowering {
 }
 
 fn clip(a: &Attributes<'_>) -> Lowering {
-    let fixed = (a.opset < 11).then(|| [a.float_or("min", f32::MIN), a.float_or("max", f32::MAX)]);
+    let fixed = if a.opset < 11 { [a.float("min"), a.float("max")] } else { [None; 2] };
     one(move |c| {
         let x = c.tensor(0)?;
-        let limit = |side: usize| match fixed {
-            Some(fixed) => x.number(fixed[side]).map(Some),
-            None => c.optional(1 + side)?.map(scalar_if_single).transpose(),
+        // A limit that is left out is the end of the finite numbers, so infinities are clipped all the same.
+        let largest = x.dtype().is_float().then_some(if x.dtype() == DType::F64 { f64::MAX } else { f32::MAX.into() });
+        let limit = |side: usize, sign: f64| match c.optional(1 + side)? {
+            // One of shape `(1,)` must not add an axis to a scalar.
+            Some(limit) if limit.shape().element_count() == Size::ONE => limit.scalar().map(Some),
+            Some(limit) => Ok(Some(limit)),
+            None => fixed[side].or(largest.map(|largest| sign * largest)).map(|limit| x.number(limit)).transpose(),
         };
-        clipped(&x, [limit(0)?, limit(1)?])
+        clipped(&x, [limit(0, -1.0)?, limit(1, 1.0)?])
     })
 }
 
-/// A limit of shape `(1,)` must not add an axis to a scalar.
-fn scalar_if_single(x: Tensor) -> Result<Tensor> {
-    if x.shape().element_count() == Size::ONE { x.scalar() } else { Ok(x) }
-}
-
-/// Between a lower and an upper limit. At a limit the whole gradient passes, as through PyTorch's clamp.
+/// Between a lower and an upper limit. As in PyTorch, what lies on a limit has no gradient, or half if that is learned.
 pub fn clipped(x: &Tensor, limits: [Option<Tensor>; 2]) -> Result<Tensor> {
-    let sides = [(BinaryOp::Max, CompareOp::Lt), (BinaryOp::Min, CompareOp::Gt)];
-    limits.into_iter().zip(sides).try_fold(x.clone(), |x, (limit, (extreme, is_beyond))| match limit {
-        Some(limit) if x.requires_grad() || limit.requires_grad() => x.unless(&x.compare(is_beyond, &limit)?, limit),
+    let sides = [(BinaryOp::Max, CompareOp::Le), (BinaryOp::Min, CompareOp::Ge)];
+    limits.into_iter().zip(sides).try_fold(x.clone(), |x, (limit, (extreme, reaches))| match limit {
+        Some(limit) if x.requires_grad() && !limit.requires_grad() => x.unless(&x.compare(reaches, &limit)?, limit),
         Some(limit) => x.binary(extreme, limit),
         None => Ok(x),
     })

@@ -9,6 +9,7 @@ use super::prelude::*;
 use super::sequence::stacked;
 use super::sizes::decided;
 use super::{Declared, Signature};
+use crate::value::Table;
 
 pub const OPERATORS: &[Operator] = &[
     op("If", 1..=1, branch).giving(ANY),
@@ -66,30 +67,51 @@ fn turn(c: &Call<'_>, body: Signature, counter: &Tensor, condition: &Tensor, sta
     c.context.run(body.position, leading.chain(state.into_iter().map(Ok)).collect::<Result<_>>()?)
 }
 
-/// What a loop has collected after no steps. Where the body does not declare the whole shape of each item, only a step
-/// can tell, though that may well fail where it was not meant to run. Open sizes are then zero, as in ONNX Runtime.
-fn nothing_collected(declared: &[Declared], step: impl FnOnce() -> Result<Vec<Value>>) -> Result<Vec<Tensor>> {
-    let is_whole = |item: &Declared| item.lens.as_ref().is_some_and(|lens| !lens.contains(&None));
-    if !declared.iter().all(is_whole) {
-        let tried = step().and_then(|items| items.iter().try_for_each(Value::wait).and_then(|()| tensors(&items)));
-        match tried {
-            Ok(items) => return items.iter().map(|item| item.unsqueeze(0)?.part(0, Size::ZERO, Size::ZERO)).collect(),
-            Err(error) if error.host().is_some() => return Err(error),
-            Err(_) => {}
-        }
-    }
-    let empty = |item: &Declared| {
-        let lens = [0].into_iter().chain(item.lens.iter().flatten().map(|len| len.unwrap_or(0)));
-        zeros(item.element.unwrap_or(Element::FLOAT).dtype()?, lens.collect::<Shape>())
+/// What a loop has collected after no steps. A trace of `step` tells the shapes, without the effects of a step that was
+/// not meant to run. If it fails, they are as the body declares them, with zero for an open size, as in ONNX Runtime.
+fn nothing_collected(declared: &[Declared], step: impl FnOnce() -> Result<Vec<Value>>) -> Result<Vec<Value>> {
+    let items = match discarded_trace(step) {
+        Err(error) if error.host().is_some() => return Err(error),
+        items => items.unwrap_or_default(),
     };
-    declared.iter().map(empty).collect()
+    let empty = |(at, declared): (usize, &Declared)| {
+        let (element, lens) = match items.get(at) {
+            Some(item) => (item.element()?, item.shape()?.iter().map(|len| trace::specialize(len).ok()).collect()),
+            None => (declared.element.unwrap_or(Element::FLOAT), declared.lens.clone().unwrap_or_default()),
+        };
+        let shape: Shape = [0].into_iter().chain(lens.into_iter().map(|len| len.unwrap_or(0))).collect();
+        Ok(match element {
+            Element::Plain(dtype) => zeros(dtype, shape)?.into(),
+            Element::Narrow(narrow) => Value::Codes(zeros(DType::U8, shape)?, narrow),
+            Element::String => Value::Strings(Table::new(shape, Vec::new())?),
+        })
+    };
+    declared.iter().enumerate().map(empty).collect()
+}
+
+/// Only the types of its results can be used.
+fn discarded_trace(work: impl FnOnce() -> Result<Vec<Value>>) -> Result<Vec<Value>> {
+    /// Enough for the arithmetic on shapes, which must be done at once for later shapes to be known.
+    const FOLDING_BYTES: usize = 1 << 20;
+    if trace::is_active() {
+        return work();
+    }
+    let mut results = Vec::new();
+    trace::trace(|| {
+        results = trace::folding(FOLDING_BYTES, work)?;
+        Ok(Vec::new())
+    })?;
+    Ok(results)
+}
+
+/// In a trace, a tensor of this type whose value nothing looks at.
+fn unknown(ty: TensorType) -> Result<Tensor> {
+    trace::folding(0, || Tensor::full(ty, 0))
 }
 
 fn step_by_step(c: &Call<'_>, body: Signature, mut state: Vec<Value>) -> Result<Vec<Value>> {
     let (limit, carried) = (c.maybe(0, Call::int)?.unwrap_or(i64::MAX), state.len());
     let mut goes_on = c.get(1).cloned().map_or_else(|| flag(true).map(Value::Tensor), Ok)?;
-    let step =
-        |number: i64, goes_on: Value, state: Vec<Value>| turn(c, body, &integer(number)?, &goes_on.tensor()?, state);
     let mut stacks = vec![Vec::new(); body.outputs - 1 - carried];
     for number in 0..limit {
         if !decided(&goes_on)?
@@ -97,13 +119,16 @@ fn step_by_step(c: &Call<'_>, body: Signature, mut state: Vec<Value>) -> Result<
         {
             break;
         }
-        state = step(number, goes_on, state)?;
+        state = turn(c, body, &integer(number)?, &goes_on.tensor()?, state)?;
         goes_on = state.remove(0);
         stacks.iter_mut().zip(state.split_off(carried)).for_each(|(stack, item)| stack.push(item));
     }
     let collected = if stacks.first().is_some_and(Vec::is_empty) {
-        let trial = || Ok(step(0, goes_on, state.clone())?.split_off(1 + carried));
-        as_values(&nothing_collected(&c.context.declared_outputs(body.position)[1 + carried..], trial)?)
+        let trial = || {
+            let counter = unknown(TensorType::scalar(DType::I64))?;
+            Ok(turn(c, body, &counter, &goes_on.tensor()?, state.clone())?.split_off(1 + carried))
+        };
+        nothing_collected(&c.context.declared_outputs(body.position)[1 + carried..], trial)?
     } else {
         stacks.iter().map(|items| stacked(c, items, 0)).collect::<Result<_>>()?
     };
@@ -141,10 +166,6 @@ fn courses(a: &Attributes<'_>, axes: &str, directions: &str, count: usize) -> Ve
     list(axes).into_iter().zip(list(directions)).map(|(axis, direction)| Course(axis, direction != 0)).collect()
 }
 
-fn blank_item(sequence: &Tensor) -> Result<Tensor> {
-    sequence.full_beside(TensorType::new(sequence.dtype(), &sequence.shape()[1..]), 0)
-}
-
 fn scan(a: &Attributes<'_>) -> Lowering {
     // Opset 8 has a batch axis in front of everything, and the lengths as its first input.
     let (body, has_batch) = (a.graph("body"), a.opset < 9);
@@ -168,11 +189,11 @@ fn scan(a: &Attributes<'_>) -> Lowering {
         };
         let sequences = sequences.collect::<Result<Vec<_>>>()?;
         let mut results = if sequences.iter().all(|x| x.shape()[0] == Size::ZERO) {
-            let trial = || {
-                Ok(as_values(&step(&state, &sequences.iter().map(blank_item).collect::<Result<Vec<_>>>()?)?[carried..]))
-            };
+            let item = |sequence: &Tensor| unknown(TensorType::new(sequence.dtype(), &sequence.shape()[1..]));
+            let trial =
+                || Ok(as_values(&step(&state, &sequences.iter().map(item).collect::<Result<Vec<_>>>()?)?[carried..]));
             let collected = nothing_collected(&c.context.declared_outputs(body.position)[carried..], trial)?;
-            [state, collected].concat()
+            [state, tensors(&collected)?].concat()
         } else {
             control::scan(&sequences, state, &step)?
         };

@@ -25,7 +25,7 @@ pub const OPERATORS: &[Operator] = &[
 pub fn times_weight(x: &Tensor, weight: &Value, is_transposed: bool) -> Result<Tensor> {
     let times = |x: &Tensor, weight: &Tensor| {
         let weight = if is_transposed { weight.transposed()? } else { weight.clone() };
-        // Folding would keep a float32 copy beside a weight in half precision.
+        // Folding would keep a float32 copy of a weight in half precision, beside the one that the kernel packs.
         if x.is_traced() { trace::folding(0, || x.matmul(&weight)) } else { x.matmul(&weight) }
     };
     match weight {

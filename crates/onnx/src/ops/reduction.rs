@@ -1,6 +1,7 @@
 //! Reductions and running totals.
 
 use pelton_ir::Extreme;
+use pelton_tensor::trace::Relation;
 
 use super::prelude::*;
 
@@ -11,11 +12,11 @@ pub const OPERATORS: &[Operator] = &[
     op("CumSum", 2..=2, |a| running(a, Reduction::Sum)),
     op("LogCumSumExp", 1..=1, running_log_sum_exp),
     op("ReduceL1", 1..=2, |a| reduce(a, None, |x, axes| sum(&x.abs()?, axes))),
-    op("ReduceL2", 1..=2, |a| reduce(a, None, |x, axes| root(&sum(&x.mul(x)?, axes)?))),
+    op("ReduceL2", 1..=2, |a| reduce(a, None, |x, axes| real(x).and_then(|x| root(&sum(&x.mul(&x)?, axes)?)))),
     op("ReduceLogSum", 1..=2, |a| reduce(a, None, |x, axes| real(&sum(x, axes)?)?.log())),
     op("ReduceLogSumExp", 1..=2, |a| reduce(a, None, log_sum_exp)),
     op("ReduceMax", 1..=2, |a| reduce(a, Some(Size::maximum), |x, axes| extreme(x, Reduction::Max, axes))),
-    op("ReduceMean", 1..=2, |a| reduce(a, None, |x, axes| real(x)?.mean(axes, true))),
+    op("ReduceMean", 1..=2, |a| reduce(a, None, mean)),
     op("ReduceMin", 1..=2, |a| reduce(a, Some(Size::minimum), |x, axes| extreme(x, Reduction::Min, axes))),
     op("ReduceProd", 1..=2, |a| reduce(a, Some(|a, b| a * b), |x, axes| x.reduce(Reduction::Prod, axes, true))),
     op("ReduceSum", 1..=2, |a| reduce(a, Some(|a, b| a + b), sum)),
@@ -50,6 +51,15 @@ fn sum(x: &Tensor, axes: Axes) -> Result<Tensor> {
     x.reduce(Reduction::Sum, axes, true)
 }
 
+/// Of no elements, it is zero, as in ONNX Runtime. The specification leaves that open.
+fn mean(x: &Tensor, axes: Axes) -> Result<Tensor> {
+    let (x, count) = (real(x)?, axes.iter().fold(Size::ONE, |count, axis| count * &x.shape()[axis]));
+    match trace::decide(&count, Relation::Zero) {
+        Some(false) => x.mean(axes, true),
+        _ => sum(&x, axes)?.div(count.maximum(&Size::ONE)),
+    }
+}
+
 fn real(x: &Tensor) -> Result<Tensor> {
     if x.dtype().is_float() { Ok(x.clone()) } else { x.astype(DType::F64) }
 }
@@ -57,7 +67,7 @@ fn real(x: &Tensor) -> Result<Tensor> {
 /// The square root, whose gradient at zero is zero, as that of a norm is in PyTorch.
 pub fn root(x: &Tensor) -> Result<Tensor> {
     if !x.requires_grad() {
-        return real(x)?.sqrt();
+        return x.sqrt();
     }
     let is_zero = x.eq(0)?;
     x.unless(&is_zero, 1)?.sqrt()?.unless(&is_zero, 0)

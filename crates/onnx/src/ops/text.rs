@@ -74,6 +74,7 @@ impl<'a> Ranks<'a> {
 
 fn full_match(a: &Attributes<'_>) -> Lowering {
     let pattern = a.required("pattern", Attributes::text);
+    a.support(!ignores_case(&pattern) || pattern.is_ascii() && !pattern.contains("\\x"), "ignoring case beyond ASCII");
     let compiled = Regex::new(&pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$")));
     let regex = a.checked("pattern", compiled.map_err(|cause| error!(Unsupported, "{cause}")));
     one(move |c| {
@@ -82,6 +83,11 @@ fn full_match(a: &Attributes<'_>) -> Lowering {
             x.items().iter().map(|item| u8::from(regex.as_ref().is_some_and(|regex| regex.is_match(item)))).collect();
         Tensor::from_slice(&flags, x.shape().clone())?.astype(DType::Bool)
     })
+}
+
+/// Whether the pattern has a group that sets the flag `i`, such as `(?i)` or `(?si:`.
+fn ignores_case(pattern: &str) -> bool {
+    pattern.split("(?").skip(1).any(|group| group.chars().take_while(char::is_ascii_alphabetic).any(|flag| flag == 'i'))
 }
 
 fn normalize(a: &Attributes<'_>) -> Lowering {
@@ -121,7 +127,7 @@ fn split(a: &Attributes<'_>) -> Lowering {
         if !delimiter.is_empty() {
             return text.splitn(most, &delimiter).map(Into::into).collect();
         }
-        let (mut parts, mut rest) = (Vec::new(), text.trim_start());
+        let (mut parts, mut rest) = (Vec::new(), text.trim());
         while !rest.is_empty() {
             let (part, after) =
                 rest.split_once(char::is_whitespace).filter(|_| parts.len() + 1 < most).unwrap_or((rest, ""));
