@@ -2,12 +2,11 @@
 
 #![no_main]
 
-use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
 
 use pelton_fuzz::{OPEN_SIZE, PATIENCE, confine, mutate_with, protobuf, read, small_input};
 use pelton_ir::{DType, Result, Shape, TensorType};
-use pelton_onnx::{Dimension, Element, Example, File, Model, Options, Session, Stop, Table, Value, ValueType};
+use pelton_onnx::{Dimension, Element, Example, File, Model, Options, Session, Stop, Supplied, Table, Value, ValueType};
 
 libfuzzer_sys::fuzz_target!(init: confine(), |bytes: &[u8]| {
     _ = exercise(bytes);
@@ -18,10 +17,15 @@ libfuzzer_sys::fuzz_mutator!(|data: &mut [u8], size: usize, most: usize, seed: u
 });
 
 fn exercise(bytes: &[u8]) -> Result<()> {
-    let file = Arc::new(File::from_bytes(bytes.into(), None, &HashMap::new())?);
+    let file = Arc::new(File::from_bytes(bytes.into(), None, Supplied::default())?);
     file.metadata();
-    if let Ok(saved) = file.saved(&HashMap::new(), "", Some(false)) {
-        File::from_bytes(saved.model, None, &HashMap::new()).expect("what was saved loads again");
+    if let Ok(saved) = file.saved("", Some(false)) {
+        let mut written = Vec::new();
+        saved.write_model(&mut |piece| {
+            written.extend(piece);
+            Ok(())
+        })?;
+        File::from_bytes(written, None, Supplied::default()).expect("what was saved loads again");
     }
     let model = Arc::new(Model::new(file, None)?);
     let stop = Stop::default();

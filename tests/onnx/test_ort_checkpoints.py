@@ -87,6 +87,17 @@ def test_a_large_checkpoint_has_a_second_file(most_inline, path, monkeypatch):
         load(path)
 
 
+def test_the_second_file_of_another_checkpoint_is_refused(path, monkeypatch):
+    monkeypatch.setattr(_checkpoint, "_MOST_INLINE_BYTES", 0)
+    save(state := load(THEIRS), path)
+    earlier = path.read_bytes()
+    state.parameters["b2"].data[0] += 1
+    save(state, path)
+    path.write_bytes(earlier)
+    with pytest.raises(ValueError, match="belongs to another checkpoint"):
+        load(path)
+
+
 @pytest.mark.parametrize("most_inline", [0, 2**30])
 def test_a_failed_save_leaves_the_old_files(most_inline, path, monkeypatch):
     def full(descriptor):

@@ -7,6 +7,7 @@ use pelton_runtime::sync::lock;
 
 use crate::ops;
 use crate::program::CpuProgram;
+use crate::storage::Storage;
 use crate::view::{Operand, View};
 
 /// The name of the instruction set that kernels use, or why `PELTON_ISA` cannot be followed.
@@ -77,7 +78,10 @@ impl Device for Cpu {
 
     fn download(&self, buffer: &dyn Buffer, bytes: &mut [u8]) -> Result<()> {
         let view = View::of(buffer).row_major()?;
-        with_bits!(view.dtype, T => bytes.copy_from_slice(bytemuck::cast_slice::<T, u8>(view.data())));
+        match view.storage() {
+            Storage::Mapped(mapped) if view.len() > 0 => mapped.0.copy_out(view.offset * view.dtype.bytes(), bytes),
+            _ => with_bits!(view.dtype, T => bytes.copy_from_slice(bytemuck::cast_slice::<T, u8>(view.data()))),
+        }
         Ok(())
     }
 

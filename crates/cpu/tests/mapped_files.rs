@@ -23,14 +23,12 @@ fn numbers(ty: &TensorType) -> Vec<u8> {
     (0..ty.known_elements()).flat_map(|at| ((at * at / 3 % 11) as f32 - 5.0).to_ne_bytes()).collect()
 }
 
-/// The file is replaced and deleted at once, which must do no harm.
+/// The file is written over and deleted at once, which must do no harm.
 fn mapped(name: &str, bytes: &[u8]) -> Arc<MappedFile> {
-    let [path, other] =
-        ["old", "new"].map(|age| PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("{name}.{age}")));
+    let path = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name);
     fs::write(&path, bytes).unwrap();
     let file = MappedFile::new(&File::open(&path).unwrap()).unwrap();
-    fs::write(&other, b"something else").unwrap();
-    fs::rename(other, &path).and_then(|()| fs::remove_file(path)).unwrap();
+    fs::write(&path, b"something else").and_then(|()| fs::remove_file(path)).unwrap();
     file
 }
 

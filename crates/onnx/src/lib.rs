@@ -15,7 +15,8 @@ mod train;
 mod value;
 
 pub use export::{Export, Input};
-pub use file::{File, Metadata, Saved};
+pub use file::tensor::{pack, unpack};
+pub use file::{File, Metadata, Saved, Supplied};
 pub use graph::{Dimension, Example, Model, Port, Problem, ValueType};
 pub use ops::{NEWEST_OPSET, operator_names};
 pub use session::{Options, Session, Stop};

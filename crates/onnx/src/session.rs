@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use pelton_device::{DeviceHandle, Host, Stream};
-use pelton_ir::{DType, Result, Size, TensorType, ensure, error};
+use pelton_ir::{DType, Result, Size, TensorType, ensure, error, outgrown_sizes};
 use pelton_runtime::sync::lock;
 use pelton_tensor::executable::{Call, Executable};
 use pelton_tensor::mode::Mode;
@@ -126,6 +126,8 @@ pub struct Options {
 pub struct Session {
     model: Arc<Model>,
     options: Options,
+    /// By their positions, the constants in memory that their owner may write. No trace may build in their values.
+    shared: Vec<(usize, Handle)>,
     /// The latest first.
     plans: Mutex<Vec<Arc<Plan>>>,
     compilations: AtomicUsize,
@@ -137,7 +139,14 @@ impl Session {
     pub fn new(model: Arc<Model>, options: Options) -> Result<Self> {
         model.check_runnable()?;
         let (plans, compilations, last_obstacle, last_fallback) = Default::default();
-        Ok(Self { model, options, plans, compilations, last_obstacle, last_fallback })
+        let shared = model.constants.iter().enumerate().filter_map(|(position, constant)| match &constant.value {
+            Value::Tensor(x) if x.array().is_ok_and(|array| array.is_shared()) => {
+                Some((position, Handle::new(x.clone())))
+            }
+            _ => None,
+        });
+        let shared = shared.collect();
+        Ok(Self { model, options, shared, plans, compilations, last_obstacle, last_fallback })
     }
 
     /// The first choice, unless that is the host, which needs no other.
@@ -227,7 +236,9 @@ impl Session {
     }
 
     fn constants(&self) -> Vec<Value> {
-        self.model.constants.iter().map(|constant| constant.value.clone()).collect()
+        let mut values: Vec<_> = self.model.constants.iter().map(|constant| constant.value.clone()).collect();
+        self.shared.iter().for_each(|(position, handle)| values[*position] = handle.get().into());
+        values
     }
 
     fn run_compiled(
@@ -258,22 +269,28 @@ impl Session {
         obstacle.map_or(Ok(()), Err)?;
 
         self.compilations.fetch_add(1, Relaxed);
-        let program = Arc::new(self.compile(feed, &forms, run).inspect_err(|_| *untraceable = Some(forms.clone()))?);
+        let outgrown = outgrown_sizes();
+        let mut program = self.compile(feed, &forms, run, true);
+        if outgrown_sizes() != outgrown {
+            // The formula of some size became too long, so this program is for the present sizes only.
+            program = self.compile(feed, &forms, run, false);
+        }
+        let program = Arc::new(program.inspect_err(|_| *untraceable = Some(forms.clone()))?);
         self.remember(Plan { forms, program: Ok(program.clone()) });
         program
             .run(&arguments, self.device(), run)?
             .ok_or_else(|| error!(Runtime, "the program does not suit its own example"))
     }
 
-    fn compile(&self, feed: &[Option<Value>], forms: &[Form], run: &Run) -> Result<Program> {
+    fn compile(&self, feed: &[Option<Value>], forms: &[Form], run: &Run, keeps_sizes_open: bool) -> Result<Program> {
         let (mut outputs, mut argument_count, mut symbols) = (Vec::new(), 0, HashMap::new());
         let (executable, mut handles) = trace::trace(|| {
             let mut traced_feed = Vec::new();
             for (position, ((port, given), form)) in self.model.inputs().iter().zip(feed).zip(forms).enumerate() {
                 let mut argument = |x: Tensor| {
-                    let names = size_names(position, port.ty.dimensions(), &x, &mut symbols);
+                    let names = keeps_sizes_open.then(|| size_names(position, port.ty.dimensions(), &x, &mut symbols));
                     argument_count += 1;
-                    Ok(trace::argument(&Handle::new(x.detach()), &names)?.0.get())
+                    Ok(trace::argument(&Handle::new(x.detach()), &names.unwrap_or_default())?.0.get())
                 };
                 traced_feed.push(match (given, form) {
                     (Some(value), Form::Tensor(..)) => Some(value.map_tensors(&mut argument)?),

@@ -1,8 +1,11 @@
-//! Files that are read through a mapping, so that their bytes cost memory only while they are in use.
+//! Files whose bytes cost memory only while they are in use.
+//!
+//! What is mapped is never the user's file, which anybody may cut or write over, but a private copy that has no name.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read, Seek};
 use std::ops::{Deref, Range};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once};
 
 use memmap2::Mmap;
@@ -10,25 +13,57 @@ use memmap2::Mmap;
 use crate::memory::OutOfMemory;
 use crate::pages::Pages;
 use crate::pool;
+use crate::sync::{self, Interrupt};
 
 /// A copy gives back the file's pages after each piece of this size, which is also that of a huge page.
 const PIECE_BYTES: usize = 2 << 20;
+/// While the private copy is made, Ctrl-C is looked for after so many bytes.
+const BYTES_BETWEEN_POLLS: u64 = 16 << 20;
 
-/// A file's bytes. Deleting the file or renaming another over it is harmless, but it must not be written to or cut.
-pub struct MappedFile(Mmap);
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(transparent)]
+    Memory(#[from] OutOfMemory),
+    #[error("{0}")]
+    Interrupted(Interrupt),
+}
+
+/// The bytes that a file had when this was made. Nothing that happens to the file later has a bearing on them.
+pub struct MappedFile(Snapshot);
+
+enum Snapshot {
+    OnDisk(Mmap),
+    /// The last resort, where no folder can take the copy.
+    InMemory(Pages),
+}
 
 impl MappedFile {
-    pub fn new(file: &File) -> io::Result<Arc<Self>> {
-        // SAFETY: we never write to the file. That others do not either is a documented condition of using it.
-        Ok(Arc::new(Self(unsafe { Mmap::map(file) }?)))
+    /// Copies the file to a temporary folder on a disk. A file system that can share blocks does not copy the bytes.
+    pub fn new(file: &File) -> Result<Arc<Self>, ReadError> {
+        let folders = [Some(std::env::temp_dir()), cfg!(unix).then(|| PathBuf::from("/var/tmp"))];
+        for folder in folders.into_iter().flatten() {
+            match copy_to_disk(file, &folder) {
+                // The folder is missing, full, read-only or in memory. An error of reading comes again below.
+                Err(ReadError::Io(_)) => {}
+                outcome => return outcome.map(|mapping| Arc::new(Self(Snapshot::OnDisk(mapping)))),
+            }
+        }
+        let pages = Pages::new(usize::try_from(file.metadata()?.len()).unwrap_or(usize::MAX))?;
+        // SAFETY: the pages are new, and nobody else has their address yet.
+        copy_all(file, &mut unsafe { &mut *pages.as_slice() })?;
+        Ok(Arc::new(Self(Snapshot::InMemory(pages))))
     }
 
     /// Takes these bytes out of resident memory. They can still be read.
     pub fn release(&self, range: Range<usize>) {
         #[cfg(unix)]
-        if !self[range.clone()].is_empty() {
+        if let Snapshot::OnDisk(mapping) = &self.0
+            && !self[range.clone()].is_empty()
+        {
             // SAFETY: the pages of a read-only mapping come back from the file, unchanged. A refusal changes nothing.
-            _ = unsafe { self.0.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, range.start, range.len()) };
+            _ = unsafe { mapping.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, range.start, range.len()) };
         }
         #[cfg(not(unix))]
         let _ = range;
@@ -47,8 +82,47 @@ impl Deref for MappedFile {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.0
+        match &self.0 {
+            Snapshot::OnDisk(mapping) => mapping,
+            // SAFETY: the pages are ours, and are never written again.
+            Snapshot::InMemory(pages) => unsafe { &*pages.as_slice() },
+        }
     }
+}
+
+fn copy_to_disk(file: &File, folder: &Path) -> Result<Mmap, ReadError> {
+    let mut copy = tempfile::tempfile_in(folder)?;
+    if is_in_memory(&copy) {
+        return Err(io::Error::from(io::ErrorKind::Unsupported).into());
+    }
+    copy_all(file, &mut copy)?;
+    // SAFETY: no other program can open the copy, and its only descriptor is closed here.
+    Ok(unsafe { Mmap::map(&copy) }?)
+}
+
+fn copy_all(mut file: &File, to: &mut impl io::Write) -> Result<(), ReadError> {
+    file.rewind()?;
+    while io::copy(&mut file.take(BYTES_BETWEEN_POLLS), to)? > 0 {
+        sync::poll().map_err(ReadError::Interrupted)?;
+    }
+    Ok(())
+}
+
+/// Whether the file is on a tmpfs, whose pages the system could not drop when memory is short.
+#[cfg(target_os = "linux")]
+fn is_in_memory(file: &File) -> bool {
+    use std::os::fd::AsRawFd;
+    let mut about = std::mem::MaybeUninit::<libc::statfs>::uninit();
+    // SAFETY: the descriptor is open, and a call that succeeds has filled `about`.
+    unsafe {
+        libc::fstatfs(file.as_raw_fd(), about.as_mut_ptr()) == 0
+            && i128::from(about.assume_init().f_type) == i128::from(libc::TMPFS_MAGIC)
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn is_in_memory(_: &File) -> bool {
+    false
 }
 
 /// A part of a file, at an aligned address. If the file does not have it at one, it is copied when first needed.
@@ -77,6 +151,12 @@ impl Extent {
         // SAFETY: nobody is given the address until the pages are filled.
         filled.call_once(|| self.file.move_out(self.range.start, unsafe { &mut *pages.as_slice() }));
         pages.as_slice().cast()
+    }
+
+    /// Copies the bytes from `start` on, and leaves no more of the file in memory than there was.
+    pub fn copy_out(&self, start: usize, to: &mut [u8]) {
+        assert!(start + to.len() <= self.bytes());
+        self.file.move_out(self.range.start + start, to);
     }
 
     /// Lends a part, which must begin at a multiple of the alignment, and leaves no more in memory than there was.

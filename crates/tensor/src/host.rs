@@ -4,12 +4,15 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use pelton_device::{Array, Value, transfer};
-use pelton_ir::{DType, Result, Shape, TensorType, ensure};
+use pelton_ir::{DType, Result, Shape, Span, TensorType, ensure};
 use pelton_runtime::file::MappedFile;
 use pelton_runtime::memory::SMALLEST_LISTED;
 use pelton_runtime::site;
 
 use crate::{Tensor, anywhere, host, trace};
+
+/// A tensor is read in pieces of at most this size, which stay in cache on their way to a file.
+const PIECE_BYTES: usize = 1 << 20;
 
 /// A Rust number that is the element of a dtype.
 pub trait Element: Pod {
@@ -68,6 +71,26 @@ impl Tensor {
         let here = self.on_host()?;
         let (buffer, _span) = (here.array()?.wait()?, transfer::span("to the host", self.ty()));
         host()?.download(&**buffer, bytes)
+    }
+
+    /// Gives `sink` the bytes of [`Tensor::read_into`] in small pieces, so that no copy of the whole is made.
+    pub fn read_in_pieces(&self, sink: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        self.wait()?;
+        trace::outside(|| self.on_host()?.read_along(0, &mut Vec::new(), sink))
+    }
+
+    /// The axes before `axis` have size 1, unless the tensor is small enough for one piece.
+    fn read_along(&self, axis: usize, piece: &mut Vec<u8>, sink: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let bytes = self.ty().known_bytes();
+        if bytes <= PIECE_BYTES {
+            piece.resize(bytes, 0);
+            return self.read_into(piece).and_then(|()| sink(piece));
+        }
+        let len = self.shape()[axis].known()?;
+        let step = (PIECE_BYTES / (bytes / len)).max(1);
+        (0..len).step_by(step).try_for_each(|start| {
+            self.narrow(axis, Span::new(start, step.min(len - start)))?.read_along(axis + 1, piece, sink)
+        })
     }
 
     /// The elements in row-major order, converted to `T`. It waits.

@@ -1,5 +1,6 @@
 """Brings data from Python and NumPy into tensors."""
 
+import re
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -76,13 +77,27 @@ def row_major(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def from_array(array: NDArray[Any], dtype: DType | None, share: bool) -> Tensor:
-    own = _FROM_NUMPY.get(array.dtype) or as_dtype(array.dtype)
+    if (own := _FROM_NUMPY.get(array.dtype)) is None:
+        array, own = _from_other_dtype(array, share)
     if share:
         if dtype not in (None, own):
             raise cannot_share(f"the data is {own.name}")
         if not can_share(array):
             raise cannot_share("the array is reversed, unaligned or in a foreign byte order")
     return cast(_core.from_numpy(array if share else row_major(array), own, share), dtype or own)
+
+
+def _from_other_dtype(array: NDArray[Any], share: bool) -> tuple[NDArray[Any], DType]:
+    """An array in a foreign byte order, or of a type from ml_dtypes, as the extension takes it, and its dtype."""
+    name = array.dtype.name
+    if name == bfloat16.name:
+        return array.view(np.uint16), bfloat16
+    if not re.match(r"float[468]_|u?int[124]$", name):
+        return array, as_dtype(array.dtype)
+    if share:
+        raise cannot_share(f"the data is {name}, which no tensor holds")
+    wider = as_dtype("float32" if name.startswith("float") else f"{name[:-1]}8")
+    return array.astype(wider.name), wider
 
 
 def _received(data: Any, dtype: DType | None, share: bool) -> Tensor | None:

@@ -28,7 +28,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     model = open_model(options.model, must_run=False)
     sizes, about = Shapes(model.inputs, options), model.metadata
-    found = _survey(options.model, model, sizes)
+    found = _survey(model, sizes)
     weights = _weights(model, sizes)
     inner = [
         {"name": name, "operator": operator, "node": node} | found.get(name, {"type": None, "shape": None})
@@ -61,11 +61,11 @@ def _port(port: Port) -> dict[str, Any]:
     return {"name": name, "type": "string" if element == "object" else element or declared, "shape": shape}
 
 
-def _survey(path: str, model: _core.OnnxModel, sizes: Shapes) -> dict[str, dict[str, Any]]:
+def _survey(model: _core.OnnxModel, sizes: Shapes) -> dict[str, dict[str, Any]]:
     """The type and the shape of each value that a trace gets as far as."""
     names = [value[0] for value in model.inner_values] + [port[0] for port in model.outputs]
     examples = [None if has_default else sizes.example(name) for name, _, _, has_default in model.inputs]
-    types = open_model(path, names, must_run=False).survey(examples)
+    types = model.giving(names).survey(examples)
     return {name: {"type": ty[0], "shape": ty[1]} for name, ty in zip(names, types, strict=True) if ty is not None}
 
 
@@ -74,13 +74,13 @@ def _weights(model: _core.OnnxModel, sizes: Shapes) -> _Rows:
     module = OnnxModule(Graph(model, None))
     unreached, rows = set() if model.problems else _without_gradient(module, model.inputs, sizes), []
 
-    def add(name: str, element: str, shape: Any, reason: str | None) -> None:
-        row = {"name": name, "type": element, "shape": shape, "elements": math.prod(shape)}
-        rows.append(row | {"trains": reason is None, "reason": reason})
+    def add(name: str, element: str, shape: Any, reason: str | None, in_file: str | None = None) -> None:
+        row = {"name": name, "name_in_file": in_file or name, "type": element, "shape": shape}
+        rows.append(row | {"elements": math.prod(shape), "trains": reason is None, "reason": reason})
 
     for key, weight in module._weights():
         reason = weight.role if weight.role != "parameter" else "no gradient reaches it" if key in unreached else None
-        add(key, weight.stored_dtype.name, getattr(module, key).shape, reason)
+        add(key, weight.stored_dtype.name, getattr(module, key).shape, reason, weight.name)
     for name, (element, shape) in model.stored:
         is_float = element in _core.DTYPES and _core.DTYPES[element].is_floating_point
         if not is_float and (len(shape) > 1 or math.prod(map(int, filter(None, shape))) > 64):
@@ -109,6 +109,10 @@ def _without_gradient(module: OnnxModule, ports: list[Port], sizes: Shapes) -> s
     return unreached
 
 
+def _verdict(weight: dict[str, Any]) -> str:
+    return "yes" if weight["trains"] else f"no: {weight['reason']}"
+
+
 def _print(report: dict[str, Any], weights: _Rows) -> None:
     def typed(row: dict[str, Any]) -> tuple[str, str, str]:
         return row["name"], row["type"] or "?", shape_text(row["shape"])
@@ -120,8 +124,9 @@ def _print(report: dict[str, Any], weights: _Rows) -> None:
     columns = ("name", "type", "shape")
     values = [(*typed(row), row["operator"]) for row in report.get("values", ())]
     print_table("Inner values, for pt.onnx.load(outputs=...)", (*columns, "operator"), values)
-    verdicts = [(*typed(row), "yes" if row["trains"] else f"no: {row['reason']}") for row in report.get("weights", ())]
-    print_table("Weights", (*columns, "trains"), verdicts)
+    print_table("Weights", (*columns, "trains"), [(*typed(row), _verdict(row)) for row in report.get("weights", ())])
+    renamed = [(row["name"], row["name_in_file"]) for row in report.get("weights", ())]
+    print_table("Weights named after their modules", ("name", "in the file"), [(a, b) for a, b in renamed if a != b])
     inputs = [(*typed(row), "has a default" if row["has_default"] else "") for row in report["inputs"]]
     print_table("Inputs", (*columns, ""), inputs)
     print_table("Outputs", columns, map(typed, report["outputs"]))

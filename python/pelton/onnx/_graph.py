@@ -6,11 +6,14 @@ from typing import Any, Self
 from pelton import _core
 from pelton._core import DType
 from pelton.onnx._ports import Inputs
+from pelton.onnx._storage import model_bytes, open_model
 
 
 @dataclass(frozen=True)
 class Weight:
     name: str
+    # What its module would call it, where an exporter has made up its name in the file.
+    module_name: str | None
     role: str
     stored_dtype: DType
     nodes: tuple[str, ...]
@@ -25,17 +28,17 @@ class Graph:
         self.inputs = Inputs(model.inputs)
         self.output_names = [name for name, *_ in model.outputs]
         self.weights = [
-            Weight(name, role, value.dtype, tuple(nodes), has_outputs_first)
-            for name, value, role, nodes, has_outputs_first in self.trainable.weights()
+            Weight(name, module_name, role, value.dtype, tuple(nodes), has_outputs_first)
+            for name, value, role, nodes, has_outputs_first, module_name in self.trainable.weights()
         ]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._model.to_bytes(), self._outputs)
+        return _restore, (model_bytes(self._model), self._outputs)
 
 
 def _restore(data: bytes, outputs: list[str] | None) -> Graph:
     """Pickles name this function, so it must stay where it is."""
-    return Graph(_core.OnnxModel.from_bytes(data, None, outputs, {}), outputs)
+    return Graph(open_model(data, outputs), outputs)

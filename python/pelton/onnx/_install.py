@@ -7,10 +7,19 @@ from typing import Any
 
 import pelton as pt
 from pelton.errors import Error, ExecutionError
+from pelton.onnx._ort_value import OrtValueVector
 
 # The release whose interface is followed, which is what programs want to know when they look at the version.
 _VERSION = "1.32.0"
-_EXCEPTIONS = ("Fail", "InvalidArgument", "InvalidGraph", "InvalidProtobuf", "RuntimeException", "EPFail")
+_EXCEPTIONS = (
+    *("DeviceReset", "EngineError", "EPFail", "Fail", "InvalidArgument", "InvalidGraph", "InvalidProtobuf"),
+    *("ModelLoadCanceled", "ModelLoaded", "ModelRequiresCompilation", "NoModel", "NotFound", "RuntimeException"),
+)
+# Pelton has no log of this kind, sends no telemetry, and needs none of CUDA's libraries.
+_WITHOUT_EFFECT = (
+    *("set_default_logger_callback", "set_default_logger_severity", "set_default_logger_verbosity"),
+    *("disable_telemetry_events", "enable_telemetry_events", "preload_dlls"),
+)
 
 
 def install_as_onnxruntime() -> None:
@@ -20,21 +29,27 @@ def install_as_onnxruntime() -> None:
             return
         raise ExecutionError("install_as_onnxruntime: onnxruntime is imported already; call this before that import")
     names: dict[str, Any] = {name: getattr(pt.onnx, name) for name in pt.onnx.__all__}
-    # Pelton has no log of its own, and sends no telemetry.
-    for name in ("set_default_logger_severity", "set_default_logger_verbosity", "disable_telemetry_events"):
-        names[name] = lambda *_: None
-    names.update(__version__=_VERSION, get_version_string=lambda: _VERSION, set_seed=pt.manual_seed)
-    names.update(get_build_info=lambda: f"Pelton {pt.__version__}")
-    errors = dict.fromkeys(_EXCEPTIONS, Error) | {
+    names |= dict.fromkeys(_WITHOUT_EFFECT, lambda *_, **__: None)
+    names.update(__version__=_VERSION, version=_VERSION, get_version_string=lambda: _VERSION)
+    names.update(package_name="onnxruntime", cuda_version="", has_collective_ops=lambda: False)
+    names.update(get_build_info=lambda: f"Pelton {pt.__version__}", print_debug_info=lambda: print(pt.build_info()))
+    names.update(set_seed=pt.manual_seed, set_global_thread_pool_sizes=_set_global_thread_pool_sizes)
+    inner = dict.fromkeys(_EXCEPTIONS, Error) | {
         "NoSuchFile": FileNotFoundError,
         "NotImplemented": NotImplementedError,
+        "OrtValueVector": OrtValueVector,
     }
     _add("onnxruntime", names)
     _add("onnxruntime.capi", {})
     for name in ("_pybind_state", "onnxruntime_pybind11_state", "onnxruntime_inference_collection"):
-        _add(f"onnxruntime.capi.{name}", names | errors)
+        _add(f"onnxruntime.capi.{name}", names | inner)
     for name in ("backend", "training", "training.api", "training.artifacts"):
         sys.modules[f"onnxruntime.{name}"] = sys.modules[f"pelton.onnx.{name}"]
+
+
+def _set_global_thread_pool_sizes(intra_op_num_threads: int = 0, inter_op_num_threads: int = 0) -> None:
+    if intra_op_num_threads:
+        pt.set_num_threads(intra_op_num_threads)
 
 
 def _add(name: str, contents: dict[str, Any]) -> None:

@@ -33,7 +33,8 @@ def load(path_or_bytes: Source, outputs: str | Sequence[str] | None = None) -> "
 class OnnxModule(Module):
     """What `load` returns. Its parameters and buffers are the file's float tensors, under the file's names.
 
-    A pattern is a glob. It matches a weight by its name, or by the name of a node that uses it.
+    A parameter whose name an exporter has made up, such as `onnx::MatMul_787`, is named after its module instead.
+    A pattern is a glob. It matches a weight by either name, or by the name of a node that uses it.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -43,7 +44,8 @@ class OnnxModule(Module):
         self._scales: dict[int, float] = {}
         self._keys: tuple[str, ...] = ()
         keys = []
-        for name, value, role, *_ in graph.trainable.weights():
+        for weight, (_, value, role, *_) in zip(graph.weights, graph.trainable.weights(), strict=True):
+            name = weight.module_name or weight.name
             while hasattr(self, name) or name.startswith("__") or name.endswith(("_extra_state", *_ADAPTER)):
                 name = f"onnx::{name}:"
             self._set_member(
@@ -130,17 +132,27 @@ class OnnxModule(Module):
     def _names_of_inputs(self) -> list[str]:
         return self.input_names
 
+    def _key_synonyms(self) -> dict[str, str]:
+        """A state dict may also hold a weight, and its adapter, under the file's name for it."""
+        renamed = [(weight.name, key) for key, weight in self._weights() if weight.module_name and weight.name != key]
+        pairs = [(name + suffix, key + suffix) for name, key in renamed for suffix in ("", *_ADAPTER)]
+        return {name: key for name, key in pairs if key in self._roles}
+
     # Choosing what trains.
 
     def _matching(self, pattern: str, role: str) -> list[str]:
         if not isinstance(pattern, str):
             raise DTypeError(f"a pattern is a string such as 'encoder.*', not {type(pattern).__name__}")
         return [
-            own
+            key + suffix
             for key, weight in self._weights()
-            for own in (key, *(key + suffix for suffix in _ADAPTER))
-            if self._roles.get(own) == role
-            and any(name == pattern or fnmatchcase(name, pattern) for name in (own, weight.name, *weight.nodes))
+            for suffix in ("", *_ADAPTER)
+            if self._roles.get(key + suffix) == role
+            and any(
+                name == pattern or fnmatchcase(name, pattern)
+                for name in (key + suffix, weight.name + suffix, weight.module_name, weight.name, *weight.nodes)
+                if name is not None
+            )
         ]
 
     def _refuse(self, operation: str, what: str, pattern: str) -> InvalidValueError:

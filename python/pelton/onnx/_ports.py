@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from pelton.errors import DTypeError, InvalidValueError
-from pelton.onnx._binding import unwrapped
+from pelton.onnx._ort_value import unwrapped
 from pelton.onnx._sparse import by_coordinates
 from pelton.onnx._values import NUMPY_NAMES
 

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple, TypeAlias
 from pelton import providers as registry
 from pelton._core import Device
 from pelton._devices import CPU as CPU_DEVICE
-from pelton.errors import DTypeError, ExecutionError, InvalidValueError
+from pelton.errors import DTypeError, ExecutionError, InvalidValueError, UnsupportedError
 from pelton.providers._provider import as_texts
 from pelton.providers._registry import find_device
 
 CPU = "CPUExecutionProvider"
+# The options that would change the CPU's results or its device, each with the one value that it accepts.
+_CPU_OPTIONS = {"precision": "float32", "device_id": "0"}
 Providers: TypeAlias = Sequence[str | tuple[str, dict[str, Any]]] | None
 ProviderOptions: TypeAlias = Sequence[dict[str, Any]] | None
 
@@ -44,6 +46,8 @@ def choose(providers: Providers, options: ProviderOptions) -> list[Chosen]:
         raise InvalidValueError(f"{len(options)} provider_options do not suit {len(providers)} providers")
     chosen, missing = [], {}
     for provider, own in zip(providers, options or [{}] * len(providers), strict=True):
+        if isinstance(provider, tuple) and own:
+            raise InvalidValueError(f"{provider!r} has its own options, so provider_options must not have any for it")
         name, own = provider if isinstance(provider, tuple) and len(provider) == 2 else (provider, own)
         if not isinstance(name, str) or not isinstance(own, dict):
             raise DTypeError(f"a provider is a name or a pair of a name and a dict of options, not {provider!r}")
@@ -55,12 +59,15 @@ def choose(providers: Providers, options: ProviderOptions) -> list[Chosen]:
         problem = f"the providers {[*missing]} are not available: {'; '.join(missing.values())}"
         if not chosen:
             raise ExecutionError(problem)
-        warnings.warn(problem, UserWarning, stacklevel=3)
+        warnings.warn(problem, UserWarning, stacklevel=4)
     return chosen
 
 
 def _chosen(name: str, options: dict[str, Any]) -> Chosen:
     if name in (CPU, "cpu", "cpu:0"):
+        for key, usual in _CPU_OPTIONS.items():
+            if str(options.get(key, usual)) != usual:
+                raise UnsupportedError(f"{CPU} cannot honour the option {key}={options[key]!r}; leave it out")
         return Chosen(CPU, {key: str(value) for key, value in options.items()}, CPU_DEVICE)
     # It picks a device, and so it does not tell instances apart.
     own = {key: value for key, value in options.items() if key != "device_id"}

@@ -7,15 +7,24 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pelton import _core, _files, _log
+from pelton import _core, _log
 from pelton._looking.profiler import Profile
-from pelton.errors import DTypeError, InvalidValueError
+from pelton.errors import DTypeError, ExecutionError, InvalidValueError, UnsupportedError
 from pelton.onnx import _providers, _values
-from pelton.onnx._binding import IOBinding, OrtValue, unwrapped
-from pelton.onnx._options import GraphOptimizationLevel, RunOptions, SessionOptions
+from pelton.onnx._binding import IOBinding
+from pelton.onnx._memory import RawTensor
+from pelton.onnx._options import (
+    EXTERNAL_FOLDER,
+    NO_CPU_FALLBACK,
+    SAVES_EXTERNAL_DATA,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+)
+from pelton.onnx._ort_value import OrtDevice, OrtValue, unwrapped
 from pelton.onnx._ports import Inputs, NodeArg
 from pelton.onnx._providers import ProviderOptions, Providers
-from pelton.onnx._storage import Source, open_model
+from pelton.onnx._storage import Source, model_bytes, open_model, write_model
 
 _NEVER = _core.OnnxStop()
 
@@ -38,13 +47,26 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
-def _shared(data: Any, element: str | None, subject: str) -> Any:
-    array = _values.as_array(unwrapped(data), subject)
-    return _values.from_array(array if element is None else _values.converted(array, element, subject), subject, True)
+def _as_value(data: Any, element: str | None, subject: str, share: bool = True) -> Any:
+    if isinstance(data := unwrapped(data), RawTensor) and element in (None, data.element):
+        return data.as_value(share)
+    array = _values.as_array(data, subject)
+    return _values.from_array(array if element is None else _values.converted(array, element, subject), subject, share)
 
 
 def _given_initializers(options: SessionOptions) -> dict[str, Any]:
-    return {name: _shared(value, None, repr(name)) for name, value in options._initializers.items()}
+    return {
+        name: _as_value(value, None, repr(name), share=name not in options._required)
+        for name, value in options._initializers.items()
+    }
+
+
+def _check_initializers(model: _core.OnnxModel, options: SessionOptions) -> None:
+    missing = options._initializers.keys() - set(model.initializers)
+    if unknown := missing & options._required:
+        raise InvalidValueError(f"add_external_initializers: the model has no initializers {sorted(unknown)}")
+    if missing and (inner := missing.intersection(name for name, _ in model.stored)):
+        raise UnsupportedError(f"add_initializer: {sorted(inner)} are not among the main graph's dense initializers")
 
 
 class InferenceSession:
@@ -66,23 +88,28 @@ class InferenceSession:
             raise DTypeError(f"sess_options must be a SessionOptions, not {type(options).__name__}")
         if unknown := kwargs.keys() - {"disabled_optimizers", "enable_fallback", "read_config_from_model"}:
             raise DTypeError(f"InferenceSession: unexpected keyword arguments {sorted(unknown)}")
-        if not isinstance(threads := options.intra_op_num_threads, int) or threads < 0:
-            raise InvalidValueError(f"intra_op_num_threads must be 0, for all, or a count, not {threads!r}")
+        options._check()
         self._profile = Profile() if options.enable_profiling else None
+        self._profile_start = time.time_ns() if options.enable_profiling else 0
         self._obstacle: str | None = None
-        self._providers = _providers.choose(providers, provider_options)
-        folder = options._entries.get("session.model_external_initializers_file_folder_path")
-        model = self._model = open_model(path_or_bytes, folder=folder, initializers=_given_initializers(options))
-        if unknown := options._required - set(model.initializers):
-            raise InvalidValueError(f"add_external_initializers: the model has no initializers {sorted(unknown)}")
+        self._choose(providers, provider_options)
+        folder, initializers = options._entries.get(EXTERNAL_FOLDER), _given_initializers(options)
+        model = self._model = open_model(path_or_bytes, folder=folder, initializers=initializers, files=options._files)
+        _check_initializers(model, options)
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         self._inputs, self._sizes = Inputs(model.inputs), dict(options._sizes)
         self._outputs = {name: position for position, (name, *_) in enumerate(model.outputs)}
         self._open()
         if options.optimized_model_filepath:
             # Pelton optimizes as it loads, so the best file for it is the model as it is.
-            with _files.replacing(os.fspath(options.optimized_model_filepath)) as file:
-                file.write(model.to_bytes())
+            path, external = os.fspath(options.optimized_model_filepath), options._entries.get(SAVES_EXTERNAL_DATA)
+            write_model(model.saved(os.path.basename(path), True if external else None), path)
+
+    def _choose(self, providers: Providers, provider_options: ProviderOptions) -> None:
+        chosen = _providers.choose(providers or self._options._providers, provider_options)
+        if self._options._entries.get(NO_CPU_FALLBACK) == "1" and any(each.name == _providers.CPU for each in chosen):
+            raise ExecutionError(f"{NO_CPU_FALLBACK} forbids the CPU, so name only other providers")
+        self._providers = chosen
 
     def _open(self) -> None:
         compiles = self._options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -104,7 +131,36 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
         """`run`, from and to `OrtValue`s."""
-        return [OrtValue(output) for output in self.run(output_names, input_dict_ort_values, run_options)]
+        return [OrtValue._of_output(value) for value in self._run(output_names, input_dict_ort_values, run_options)]
+
+    def run_with_ortvaluevector(
+        self,
+        run_options: RunOptions | None,
+        feed_names: Sequence[str],
+        feeds: Sequence[OrtValue],
+        fetch_names: Sequence[str],
+        fetches: list[OrtValue],
+        fetch_devices: Sequence[OrtDevice],
+    ) -> None:
+        """Writes the outputs into the values of `fetches`, or appends them to it if it is empty."""
+        if len(feeds) != len(feed_names) or len(fetches) not in (0, len(fetch_names)):
+            raise InvalidValueError("run_with_ortvaluevector: there must be as many values as names")
+        feed = dict(zip(feed_names, feeds, strict=True))
+        if not fetches:
+            fetches.extend(self.run_with_ort_values(fetch_names, feed, run_options))
+            return
+        binding = self.io_binding()
+        for name, value in feed.items():
+            binding.bind_ortvalue_input(name, value)
+        for name, value in zip(fetch_names, fetches, strict=True):
+            binding.bind_ortvalue_output(name, value)
+        self.run_with_iobinding(binding, run_options)
+
+    def create_ortvalue_from_shape_and_type(
+        self, shape: Sequence[int], element_type: Any, device_type: str, device_id: int = 0, vendor_id: int = -1
+    ) -> OrtValue:
+        """The same as `OrtValue.ortvalue_from_shape_and_type`."""
+        return OrtValue.ortvalue_from_shape_and_type(shape, element_type, device_type, device_id, vendor_id)
 
     def run_async(
         self,
@@ -141,7 +197,7 @@ class InferenceSession:
         positions = self._output_positions(names) if names else None
         if isinstance(feed, Mapping):
             feed = {name: unwrapped(data) for name, data in feed.items()}
-        given = self._inputs.feed(feed, _shared)
+        given = self._inputs.feed(feed, _as_value)
         if self._sizes:
             self._check_fixed_sizes(given)
         stop = _NEVER if options is None else options._stop
@@ -229,7 +285,7 @@ class InferenceSession:
 
     def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
         """Chooses the providers again."""
-        self._providers = _providers.choose(providers, provider_options)
+        self._choose(providers, provider_options)
         self._open()
 
     @property
@@ -243,6 +299,10 @@ class InferenceSession:
     def enable_fallback(self) -> None:
         """Accepted for compatibility: a session never changes its provider by itself."""
 
+    def get_profiling_start_time_ns(self) -> int:
+        """When profiling began, as `time.time_ns` counts. It is 0 without `enable_profiling`."""
+        return self._profile_start
+
     def end_profiling(self) -> str:
         """Saves the runs since `enable_profiling` as a trace, and gives the file's name, which is empty without one."""
         profile, self._profile = self._profile, None
@@ -255,7 +315,7 @@ class InferenceSession:
     def __getstate__(self) -> dict[str, Any]:
         """The model goes as its bytes, since its file may have changed. It is compiled again."""
         providers = [(chosen.name, chosen.options) for chosen in self._providers]
-        return vars(self) | {"_model": self._model.to_bytes(), "_providers": providers, "_session": None}
+        return vars(self) | {"_model": model_bytes(self._model), "_providers": providers, "_session": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

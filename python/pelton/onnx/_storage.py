@@ -1,6 +1,6 @@
 """Opening a model, and writing one."""
 
-import mmap
+import io
 import os
 import re
 from contextlib import suppress
@@ -11,6 +11,9 @@ from pelton.errors import DTypeError, Error
 
 Source: TypeAlias = _files.Path | bytes | bytearray | memoryview
 
+_PIECE_BYTES = 1 << 20
+_LONGEST_NAME = 1024
+
 
 def open_model(
     source: Source,
@@ -18,25 +21,33 @@ def open_model(
     *,
     folder: str | None = None,
     initializers: dict[str, Any] | None = None,
+    files: dict[str, bytes] | None = None,
     must_run: bool = True,
 ) -> _core.OnnxModel:
-    """`folder` is where a model that is given as bytes has its external data."""
+    """`folder` is where a model that is given as bytes has its external data, but for the contents in `files`."""
+    given = initializers or {}, files or {}
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
         remedy = "; use its SerializeToString()" if hasattr(source, "SerializeToString") else ""
         raise DTypeError(f"a model is a path or bytes, not {type(source).__name__}{remedy}")
     try:
         if isinstance(source, bytes | bytearray | memoryview):
             name = "the model's bytes"
-            model = _core.OnnxModel.from_bytes(bytes(source), folder, outputs, initializers or {})
+            model = _core.OnnxModel.from_bytes(bytes(source), folder, outputs, given)
         else:
             name = repr(path := os.fsdecode(source))
             os.stat(path)  # For Python's own FileNotFoundError.
-            model = _core.OnnxModel.open(path, outputs, initializers or {})
+            model = _core.OnnxModel.open(path, outputs, given)
         if must_run:
             model.check_runnable()
     except Error as error:
         raise type(error)(f"cannot load {name}: {error}") from None
     return model
+
+
+def model_bytes(model: _core.OnnxModel) -> bytes:
+    """The model as it was loaded, with its external data inside."""
+    model.saved("", False).write_model((contents := io.BytesIO()).write)
+    return contents.getvalue()
 
 
 def write_model(saved: _core.OnnxSaved, path: str) -> None:
@@ -72,5 +83,10 @@ def _data_files(path: str) -> set[str]:
     ours = [name for name in os.listdir(folder) if re.fullmatch(r".*\.[0-9a-f]{16}\.data", name)]
     if not ours:
         return set()
-    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
-        return {name for name in ours if contents.find(os.fsencode(name)) >= 0}
+    named, window = set[str](), b""
+    with open(path, "rb") as file:
+        while piece := file.read(_PIECE_BYTES):
+            # A name may lie across two pieces.
+            window = window[-_LONGEST_NAME:] + piece
+            named.update(name for name in ours if os.fsencode(name) in window)
+    return named

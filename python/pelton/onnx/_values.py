@@ -11,15 +11,20 @@ from pelton._array.host import can_share, row_major
 from pelton._core import Tensor
 from pelton.errors import DTypeError, InvalidValueError, UnsupportedError
 
-NUMPY_NAMES = {onnx_name: numpy_name for _, onnx_name, numpy_name in _core.onnx_elements()}
+NUMPY_NAMES = {onnx_name: numpy_name for _, onnx_name, numpy_name, _ in _core.onnx_elements()}
 ONNX_NAMES = {numpy_name: onnx_name for onnx_name, numpy_name in NUMPY_NAMES.items()}
-CODES = {numpy_name: code for code, _, numpy_name in _core.onnx_elements()}
+CODES = {numpy_name: code for code, _, numpy_name, _ in _core.onnx_elements()}
+BITS = {numpy_name: bits for _, _, numpy_name, bits in _core.onnx_elements()}
 STRINGS = NUMPY_NAMES["string"]
+
+
+def is_in_numpy(name: str) -> bool:
+    return name in (STRINGS, "bool") or hasattr(np, name)
 
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    if hasattr(np, name if name != STRINGS else "object_") or name == "bool":
+    if is_in_numpy(name):
         return np.dtype(name)
     try:
         import ml_dtypes  # type: ignore[import-not-found, unused-ignore]

@@ -28,7 +28,7 @@ use pelton_tensor::trace::{Guard, Relation};
 
 use self::builder::Builder;
 use crate::file::proto::{GraphProto, ModelProto, OperatorSetId, TensorProto};
-use crate::file::{Saved, tensor};
+use crate::file::{Replacement, Saved};
 
 /// The first opset with the bitwise operators, and its IR version. ONNX Runtime has had both since 1.14.
 const OPSET: i64 = 18;
@@ -52,18 +52,19 @@ pub struct Export<'a> {
 }
 
 impl Export<'_> {
-    /// See [`Saved`] for `name` and `external`.
+    /// See [`crate::File::saved`] for `name` and `external`.
     pub fn saved(&self, name: &str, external: Option<bool>) -> Result<Saved> {
         self.check()?;
+        let (graph, weights) = self.graph()?;
         let model = ModelProto {
             ir_version: Some(IR_VERSION),
             producer_name: Some("pelton".into()),
             producer_version: Some(env!("CARGO_PKG_VERSION").into()),
             opset_import: vec![OperatorSetId { domain: Some(String::new()), version: Some(OPSET) }],
-            graph: Some(self.graph()?),
+            graph: Some(graph),
             ..Default::default()
         };
-        Saved::of(model, name, external)
+        Saved::of(model, weights, name, external)
     }
 
     /// Whether the function draws random numbers. Each runtime will draw its own.
@@ -103,7 +104,8 @@ impl Export<'_> {
         interface.guards.iter().try_for_each(guards::refuse_if_pinned)
     }
 
-    fn graph(&self) -> Result<GraphProto> {
+    /// The graph, and the values of its initializers by their positions.
+    fn graph(&self) -> Result<(GraphProto, HashMap<usize, Replacement>)> {
         let (interface, graph) = (self.executable.interface(), everywhere(self.executable.graph(), &remove_dead_code)?);
         let builder = Builder::default();
         for name in self.inputs.iter().map(|(name, _)| name).chain(&self.outputs) {
@@ -147,16 +149,15 @@ impl Export<'_> {
         let outputs: Vec<_> = self.outputs.iter().cloned().zip(results).collect();
         let mut proto = builder.finish(&inputs, &outputs)?;
         // In the order of the ports, which is that of their first use.
-        let used = finish::reads(&proto.node);
+        let (used, mut values) = (finish::reads(&proto.node), HashMap::new());
         for position in 0..self.ports.len() {
             let name = by_port.get(&position).map(|wire| wire.name()).filter(|name| used.contains(name));
             if let Some((name, value)) = name.and_then(|name| weights.remove_entry(&name)) {
-                let mut initializer = TensorProto { name: Some(name), ..Default::default() };
-                tensor::encode(value, &mut initializer)?;
-                proto.initializer.push(initializer);
+                values.insert(proto.initializer.len(), Replacement::of(value));
+                proto.initializer.push(TensorProto { name: Some(name), ..Default::default() });
             }
         }
-        Ok(proto)
+        Ok((proto, values))
     }
 }
 

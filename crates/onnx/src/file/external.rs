@@ -15,7 +15,10 @@ pub struct ExternalData {
     folder: Option<PathBuf>,
     /// That folder, and the one that the model really is in, since a hub's cache links both to a folder of blobs.
     allowed: Vec<PathBuf>,
+    /// By their real paths.
     files: HashMap<PathBuf, Bytes>,
+    /// By their locations, the contents of the files that the caller has in memory.
+    given: HashMap<PathBuf, Bytes>,
 }
 
 impl ExternalData {
@@ -28,6 +31,12 @@ impl ExternalData {
         let mut data = Self::in_folder(model.parent().unwrap_or(model));
         data.allowed.extend(model.canonicalize().ok().and_then(|real| Some(real.parent()?.to_owned())));
         data
+    }
+
+    /// These contents take the place of the files at their locations.
+    pub fn with_files(self, files: Vec<(String, Vec<u8>)>) -> Self {
+        let given = files.into_iter().filter_map(|(location, bytes)| Some((plain_path(&location)?, bytes.into())));
+        Self { given: given.collect(), ..self }
     }
 
     /// Gives the tensor its data as if that were stored in it.
@@ -58,23 +67,40 @@ impl ExternalData {
     }
 
     fn file(&mut self, location: &str, sources: &mut Sources) -> Result<Bytes> {
-        let is_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
         let outside = || error!(Value, "its external data {location:?} lies outside the model's folder");
-        Path::new(location).components().all(is_inside).then_some(()).ok_or_else(outside)?;
-        let path = self.folder.as_ref().map(|folder| folder.join(location)).ok_or_else(|| {
+        let relative = plain_path(location).ok_or_else(outside)?;
+        if let Some(bytes) = self.given.get(&relative) {
+            return Ok(bytes.clone());
+        }
+        let path = self.folder.as_ref().map(|folder| folder.join(&relative)).ok_or_else(|| {
             error!(Value, "its external data is in {location:?}; load the model by its path, not as bytes")
         })?;
         let beside_target =
-            |missing| self.allowed.iter().find_map(|real| real.join(location).canonicalize().ok()).ok_or(missing);
+            |missing| self.allowed.iter().find_map(|real| real.join(&relative).canonicalize().ok()).ok_or(missing);
         let real = path.canonicalize().or_else(beside_target).map_err(|cause| {
             error!(Value, "its external data file {path:?} is missing ({cause}); it must be beside the model")
         })?;
         ensure!(self.allowed.iter().any(|folder| real.starts_with(folder)), Value, "{}", outside());
         if !self.files.contains_key(&real) {
-            let bytes =
-                sources.read(&real).map_err(|error| error.within(&format!("its external data {location:?}")))?;
+            let bytes = sources
+                .read(&real, |_, _| Ok(()))
+                .map_err(|error| error.within(&format!("its external data {location:?}")))?;
             self.files.insert(real.clone(), bytes);
         }
         Ok(self.files[&real].clone())
     }
+}
+
+/// The location without its `.` and `..`, unless it is absolute or leaves the folder that it counts from.
+fn plain_path(location: &str) -> Option<PathBuf> {
+    let mut path = PathBuf::new();
+    for part in Path::new(location).components() {
+        match part {
+            Component::Normal(name) => path.push(name),
+            Component::CurDir => {}
+            Component::ParentDir if path.pop() => {}
+            _ => return None,
+        }
+    }
+    Some(path)
 }

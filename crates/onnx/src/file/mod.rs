@@ -3,6 +3,7 @@
 mod external;
 mod order;
 pub(crate) mod proto;
+mod replacement;
 mod save;
 mod screen;
 mod sites;
@@ -20,6 +21,7 @@ use prost::Message;
 
 use self::external::ExternalData;
 use self::proto::{GraphProto, ModelProto, SparseTensorProto, TensorProto, lossy};
+pub(crate) use self::replacement::Replacement;
 pub use self::save::Saved;
 use self::sites::{Site, for_each_site};
 use self::source::Sources;
@@ -32,6 +34,18 @@ pub struct File {
     /// By site. One of a type that Pelton lacks is an error only if a node uses it.
     pub(crate) stored: Vec<Result<Value>>,
     sites: HashMap<usize, usize>,
+    /// By site, the tensors that the caller has supplied. Their messages have no data.
+    supplied: HashMap<usize, Tensor>,
+    sources: Sources,
+}
+
+/// What the caller gives in place of parts of a model.
+#[derive(Default)]
+pub struct Supplied {
+    /// By name. A tensor of plain numbers is used where it lies.
+    pub initializers: HashMap<String, Value>,
+    /// Files of external data, each as its location and its contents.
+    pub files: Vec<(String, Vec<u8>)>,
 }
 
 /// What a file says of itself.
@@ -49,28 +63,19 @@ pub struct Metadata {
 }
 
 impl File {
-    /// `supplied` has values to take the place of the initializers with these names.
-    pub fn open(path: &Path, supplied: &HashMap<String, Tensor>) -> Result<Self> {
+    pub fn open(path: &Path, supplied: Supplied) -> Result<Self> {
         let mut sources = Sources::default();
-        Self::decode(sources.read(path)?, sources, ExternalData::beside(path), supplied)
+        Self::decode(sources.read(path, screen::screen_opening)?, sources, ExternalData::beside(path), supplied)
     }
 
     /// External data is looked for in `folder`.
-    pub fn from_bytes(bytes: Vec<u8>, folder: Option<&Path>, supplied: &HashMap<String, Tensor>) -> Result<Self> {
-        Self::decode(
-            bytes.into(),
-            Sources::default(),
-            folder.map(ExternalData::in_folder).unwrap_or_default(),
-            supplied,
-        )
+    pub fn from_bytes(bytes: Vec<u8>, folder: Option<&Path>, supplied: Supplied) -> Result<Self> {
+        let external = folder.map(ExternalData::in_folder).unwrap_or_default();
+        Self::decode(bytes.into(), Sources::default(), external, supplied)
     }
 
-    fn decode(
-        bytes: Bytes,
-        mut sources: Sources,
-        mut external: ExternalData,
-        supplied: &HashMap<String, Tensor>,
-    ) -> Result<Self> {
+    fn decode(bytes: Bytes, mut sources: Sources, external: ExternalData, supplied: Supplied) -> Result<Self> {
+        let (initializers, mut external) = (supplied.initializers, external.with_files(supplied.files));
         screen::screen(&bytes)?;
         let mut proto = Box::new(
             ModelProto::decode(bytes).map_err(|cause| error!(Value, "it is corrupt, or not an ONNX model: {cause}"))?,
@@ -79,17 +84,29 @@ impl File {
             bail!(Value, "it has no graph, so it is cut short or not an ONNX model")
         };
         order::sort_graph(graph)?;
-        for stored in &mut graph.initializer {
-            supplied.get(stored.name()).map_or(Ok(()), |value| tensor::replace(value, stored))?;
+        // The main graph's initializers are the first sites.
+        let mut supplied = HashMap::new();
+        for (site, stored) in graph.initializer.iter_mut().enumerate() {
+            if let Some(value) = initializers.get(stored.name()) {
+                supplied.extend(tensor::replace(value, stored)?.map(|tensor| (site, tensor)));
+            }
         }
-        statistics::unshare(graph);
+        for (origin, copy) in statistics::unshare(graph) {
+            supplied.extend(supplied.get(&origin).map(|tensor| (copy, tensor.clone())));
+        }
         proto.functions.iter_mut().try_for_each(|function| order::sort_nodes(&mut function.node).map(drop))?;
 
         let (mut stored, mut sites, mut budget) = (Vec::new(), HashMap::new(), tensor::MOST_SPARSE_BYTES);
         for_each_site(&mut proto, &mut |site| {
             let (address, name, value) = match site {
                 Site::Dense(dense) => {
-                    let value = external.attach(dense, &mut sources).and_then(|()| tensor::decode(dense, &sources));
+                    let value = match supplied.get(&stored.len()) {
+                        Some(tensor) => Ok(tensor.clone().into()),
+                        None => external.attach(dense, &mut sources).and_then(|()| {
+                            let value = tensor::decode(dense, &sources)?;
+                            tensor::compact(dense).map(|()| value)
+                        }),
+                    };
                     (std::ptr::from_ref(dense).addr(), dense.name(), value)
                 }
                 Site::Sparse(sparse) => {
@@ -107,7 +124,7 @@ impl File {
             Ok(())
         })?;
         sources.release();
-        Ok(Self { proto, stored, sites })
+        Ok(Self { proto, stored, sites, supplied, sources })
     }
 
     pub(crate) fn graph(&self) -> &GraphProto {

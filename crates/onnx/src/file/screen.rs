@@ -11,7 +11,7 @@ const MOST_DEPTH: usize = 96;
 const MOST_PARTS: usize = 5_000_000;
 
 #[derive(Clone, Copy)]
-enum Message {
+pub enum Message {
     Model,
     Function,
     Graph,
@@ -27,7 +27,8 @@ enum Message {
 }
 
 impl Message {
-    fn field(self, tag: u64) -> Option<Self> {
+    /// The kind of message that a field holds, if loading looks into it.
+    pub fn field(self, tag: u64) -> Option<Self> {
         use Message::*;
         Some(match (self, tag) {
             (Model, 7) | (Attribute, 6) => Graph,
@@ -46,12 +47,18 @@ impl Message {
     }
 }
 
-pub fn screen(bytes: &[u8]) -> Result<()> {
-    ensure!(!bytes.is_empty(), Value, "it is empty");
-    if let Some(kind) = other_kind(bytes) {
+/// Refuses what the first bytes and the length of a file show to be no model.
+pub fn screen_opening(opening: &[u8], len: u64) -> Result<()> {
+    ensure!(len > 0, Value, "it is empty");
+    if let Some(kind) = other_kind(opening) {
         bail!(Value, "it is not an ONNX model, but {kind}");
     }
-    ensure!(bytes.len() <= MOST_BYTES, Value, "it is over protobuf's limit of 2 GiB; larger models use external data");
+    ensure!(len <= MOST_BYTES as u64, Value, "it is over protobuf's limit of 2 GiB; larger models use external data");
+    Ok(())
+}
+
+pub fn screen(bytes: &[u8]) -> Result<()> {
+    screen_opening(bytes, bytes.len() as u64)?;
     // Writers put the IR version first.
     Screen { file: bytes, parts: 0 }.message(bytes, Message::Model, 0).map_err(|error| match bytes[0] {
         0x08 => error,

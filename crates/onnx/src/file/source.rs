@@ -1,17 +1,23 @@
 //! The memory that a model's bytes are in. Tensors in a mapped file are used where they lie.
 
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use pelton_ir::{Result, TensorType, ensure, error};
+use pelton_ir::{Error, Result, TensorType, ensure, error};
+use pelton_runtime::file::ReadError;
 use pelton_tensor::{MappedFile, Tensor};
 
-/// A smaller file is read, so that its owner is free to write over it.
-const LEAST_MAPPED_BYTES: u64 = 8 << 20;
+use super::save::Sink;
 
-#[derive(Default)]
+/// A smaller file is not worth a mapping, and is read into memory.
+const LEAST_MAPPED_BYTES: u64 = 1 << 20;
+/// So many of a file's first bytes tell what kind of file it is.
+const OPENING_BYTES: u64 = 256;
+const PIECE_BYTES: usize = 1 << 20;
+
+#[derive(Default, Clone)]
 pub struct Sources(Vec<Arc<MappedFile>>);
 
 struct Owner(Arc<MappedFile>);
@@ -22,26 +28,59 @@ impl AsRef<[u8]> for Owner {
     }
 }
 
+fn failed(cause: io::Error) -> Error {
+    error!(Value, "{cause}")
+}
+
 impl Sources {
-    pub fn read(&mut self, path: &Path) -> Result<Bytes> {
-        let failed = |cause: std::io::Error| error!(Value, "{cause}");
-        let about = path.metadata().map_err(failed)?;
-        ensure!(about.is_file(), Value, "it is a folder, a pipe or a device, not a file");
-        let mut file = std::fs::File::open(path).map_err(failed)?;
-        if about.len() < LEAST_MAPPED_BYTES {
-            let mut bytes = Vec::new();
-            return file.read_to_end(&mut bytes).map(|_| bytes.into()).map_err(failed);
-        }
-        let mapped = MappedFile::new(&file).map_err(failed)?;
+    /// `check` is given the file's first bytes and its length, and can refuse it before the rest is read.
+    pub fn read(&mut self, path: &Path, check: fn(&[u8], u64) -> Result<()>) -> Result<Bytes> {
+        ensure!(path.metadata().map_err(failed)?.is_file(), Value, "it is a folder, a pipe or a device, not a file");
+        let mut file = &std::fs::File::open(path).map_err(failed)?;
+        let stamp = move || file.metadata().map(|about| (about.len(), about.modified().ok())).map_err(failed);
+        let (before @ (len, _), mut bytes) = (stamp()?, Vec::new());
+        file.take(OPENING_BYTES).read_to_end(&mut bytes).map_err(failed)?;
+        check(&bytes, len)?;
+        let bytes = match len {
+            ..LEAST_MAPPED_BYTES => file.read_to_end(&mut bytes).map(|_| bytes.into()).map_err(failed),
+            _ => self.map(file),
+        };
+        ensure!(stamp()? == before, Value, "it was written to while it was being read; load it when it is complete");
+        bytes
+    }
+
+    fn map(&mut self, file: &std::fs::File) -> Result<Bytes> {
+        let mapped = MappedFile::new(file).map_err(|error| match error {
+            ReadError::Io(cause) => failed(cause),
+            ReadError::Memory(cause) => error!(Memory, "no temporary folder has room for a copy of it, and {cause}"),
+            ReadError::Interrupted(cause) => cause.into(),
+        })?;
         self.0.push(mapped.clone());
         Ok(Bytes::from_owner(Owner(mapped)))
     }
 
+    /// The mapped file that these bytes lie in, and their offset there.
+    fn locate(&self, bytes: &[u8]) -> Option<(&Arc<MappedFile>, usize)> {
+        let file = self.0.iter().find(|file| file.as_ptr_range().contains(&bytes.as_ptr()))?;
+        Some((file, bytes.as_ptr().addr() - file.as_ptr().addr()))
+    }
+
     pub fn tensor(&self, ty: TensorType, bytes: &[u8]) -> Result<Tensor> {
-        match self.0.iter().find(|file| file.as_ptr_range().contains(&bytes.as_ptr())) {
-            Some(file) => Tensor::from_mapped(ty, file, bytes.as_ptr().addr() - file.as_ptr().addr()),
+        match self.locate(bytes) {
+            Some((file, offset)) => Tensor::from_mapped(ty, file, offset),
             None => Tensor::from_bytes(ty, bytes),
         }
+    }
+
+    /// Gives `sink` the bytes in pieces, and leaves no more of a mapped file in memory than there was.
+    pub fn read_in_pieces(&self, bytes: &[u8], sink: Sink<'_>) -> Result<()> {
+        for piece in bytes.chunks(PIECE_BYTES) {
+            sink(piece)?;
+            if let Some((file, offset)) = self.locate(piece) {
+                file.release(offset..offset + piece.len());
+            }
+        }
+        Ok(())
     }
 
     /// Gives back the pages that loading has touched.

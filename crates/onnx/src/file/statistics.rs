@@ -6,10 +6,12 @@ use std::collections::{HashMap, HashSet};
 
 use super::proto::{GraphProto, TensorProto};
 
-pub fn unshare(graph: &mut GraphProto) {
+/// For each initializer that it adds, gives the position of the one that it has copied and its own.
+pub fn unshare(graph: &mut GraphProto) -> Vec<(usize, usize)> {
+    let mut copies = Vec::new();
     let is_norm = |op: &str| op == "BatchNormalization";
     if !graph.node.iter().any(|node| is_norm(node.op_type())) {
-        return;
+        return copies;
     }
     let inputs: HashSet<_> = graph.input.iter().map(|input| input.name()).collect();
     // From each name for an initializer, its own or one that an Identity gives it, to its position.
@@ -33,8 +35,10 @@ pub fn unshare(graph: &mut GraphProto) {
                 *input = graph.initializer[origin].name().into();
             } else {
                 *input = format!("{result}::{statistic}");
+                copies.push((origin, graph.initializer.len()));
                 graph.initializer.push(TensorProto { name: Some(input.clone()), ..graph.initializer[origin].clone() });
             }
         }
     }
+    copies
 }

@@ -71,17 +71,22 @@ fn raw_bytes(tensor: &TensorProto, element: Element) -> Cow<'_, [u8]> {
     }
 }
 
-/// Codes lie end to end, from the lowest bit up.
-fn unpack(bytes: &[u8], bits: usize, count: usize) -> Vec<u8> {
+/// Codes of under a byte lie end to end, from the lowest bit up. This gives each a byte of its own.
+pub fn unpack(bytes: &[u8], bits: usize, count: usize) -> Vec<u8> {
     let pair = |at: usize| u16::from_le_bytes([bytes[at], bytes.get(at + 1).copied().unwrap_or(0)]);
     (0..count).map(|code| (pair(code * bits / 8) >> (code * bits % 8) & ((1 << bits) - 1)) as u8).collect()
 }
 
-fn pack(codes: &[u8], bits: usize) -> Vec<u8> {
-    let mut bytes = vec![0; (codes.len() * bits).div_ceil(8)];
-    for (code, bit) in codes.iter().flat_map(|code| (0..bits).map(move |bit| code >> bit & 1)).zip(0..) {
-        bytes[bit / 8] |= code << (bit % 8);
+/// The inverse of [`unpack`].
+pub fn pack(codes: &[u8], bits: usize) -> Vec<u8> {
+    let len = (codes.len() * bits).div_ceil(8);
+    let mut bytes = vec![0; len + 1];
+    for (&code, bit) in codes.iter().zip((0..).step_by(bits)) {
+        let [low, high] = ((u16::from(code) & ((1 << bits) - 1)) << (bit % 8)).to_le_bytes();
+        bytes[bit / 8] |= low;
+        bytes[bit / 8 + 1] |= high;
     }
+    bytes.truncate(len);
     bytes
 }
 
@@ -121,34 +126,55 @@ pub fn decode_sparse(sparse: &SparseTensorProto, sources: &Sources, budget: &mut
     dense.wait().map(|()| dense.into())
 }
 
-/// Replaces the data, and keeps the name and the notes.
+/// Gives it this type and no data, and keeps the name and the notes.
+pub fn declare(ty: &TensorType, tensor: &mut TensorProto) {
+    let dims = ty.shape.iter().filter_map(Size::constant).collect();
+    *tensor = TensorProto { dims, data_type: Some(Element::Plain(ty.dtype).code()), ..without_data(tensor) };
+}
+
+fn without_data(tensor: &mut TensorProto) -> TensorProto {
+    let TensorProto { dims, data_type, name, doc_string, metadata_props, .. } = std::mem::take(tensor);
+    TensorProto { dims, data_type, name, doc_string, metadata_props, ..Default::default() }
+}
+
+/// Replaces the type and the data.
 pub fn encode(value: &Tensor, tensor: &mut TensorProto) -> Result<()> {
     let mut bytes = vec![0; value.ty().known_bytes()];
     value.read_into(&mut bytes)?;
-    let TensorProto { name, doc_string, metadata_props, .. } = std::mem::take(tensor);
-    *tensor = TensorProto {
-        dims: value.shape().iter().filter_map(Size::constant).collect(),
-        data_type: Some(Element::Plain(value.dtype()).code()),
-        raw_data: Some(bytes.into()),
-        name,
-        doc_string,
-        metadata_props,
-        ..Default::default()
-    };
+    declare(value.ty(), tensor);
+    tensor.raw_data = Some(bytes.into());
     Ok(())
 }
 
-/// Likewise, by a value of the same type.
-pub fn replace(value: &Tensor, tensor: &mut TensorProto) -> Result<()> {
+/// Turns long lists of numbers into raw data, which a copy of the message shares. The tensor has been decoded.
+pub fn compact(tensor: &mut TensorProto) -> Result<()> {
+    const LEAST_BYTES: usize = 64 << 10;
+    let element = Element::from_code(tensor.data_type().into())?;
+    if element != Element::String && tensor.raw_data().is_empty() && byte_count(tensor)? >= LEAST_BYTES {
+        let raw_data = Some(raw_bytes(tensor, element).into_owned().into());
+        *tensor = TensorProto { raw_data, ..without_data(tensor) };
+    }
+    Ok(())
+}
+
+/// Drops the data of an initializer for a value of the same type. A tensor of plain numbers is not copied into the
+/// message, but given back.
+pub fn replace(value: &Value, tensor: &mut TensorProto) -> Result<Option<Tensor>> {
     let (name, (shape, _)) = (tensor.name(), shape_of(&tensor.dims)?);
     let element = Element::from_code(tensor.data_type().into())?;
     ensure!(
-        element == Element::Plain(value.dtype()) && shape == *value.shape(),
+        element == value.element()? && shape == *value.shape()?,
         Value,
         "the initializer {name:?} is {element}{shape}, and cannot be replaced by {}",
-        value.ty()
+        value.describe()
     );
-    encode(value, tensor)
+    *tensor = without_data(tensor);
+    match value {
+        Value::Codes(codes, narrow) => tensor.raw_data = Some(pack(&codes.to_vec()?, narrow.bits()).into()),
+        Value::Strings(table) => tensor.string_data = table.items().iter().map(|text| text.clone().into()).collect(),
+        _ => return value.tensor().map(Some),
+    }
+    Ok(None)
 }
 
 pub fn encode_sparse(value: &Tensor, sparse: &mut SparseTensorProto) -> Result<()> {

@@ -1,25 +1,27 @@
 //! A model whose float tensors are in handles, and so can be trained.
 
 mod contents;
+mod names;
 mod roles;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use pelton_ir::{DType, Result, ensure};
+use pelton_ir::{Result, ensure};
 use pelton_tensor::{Handle, Tensor, trace};
 
 pub use self::roles::Role;
 use self::roles::{Readers, Use};
-use crate::file::Saved;
+use crate::file::{Replacement, Saved};
 use crate::graph::{Driver, Id, Model, walk};
 use crate::value::Value;
-use crate::value::math::Elementwise;
 
 /// One of a file's float tensors.
 pub struct Weight {
     /// Unique in the model.
     pub name: String,
+    /// What its module would call it, if it is a parameter whose name an exporter has made up. It is unique too.
+    pub module_name: Option<String>,
     pub value: Tensor,
     pub role: Role,
     /// The names of the nodes that use it, and of those that only hand it on.
@@ -69,6 +71,7 @@ impl Trainable {
             let factor = reached.iter().find(|end| end.how == Use::Factor && end.is_whole && value.rank() >= 2);
             weights.push(Weight {
                 name,
+                module_name: None,
                 value: value.clone(),
                 role: trace::outside(|| readers.role(constant, value))?,
                 nodes: reached.iter().map(|end| end.node.name.clone()).filter(|name| !name.is_empty()).collect(),
@@ -78,6 +81,7 @@ impl Trainable {
                 is_shared: reached.len() > 1,
             });
         }
+        names::name_by_modules(model.file.graph(), &mut weights);
         Ok(Self { model, weights })
     }
 
@@ -113,29 +117,18 @@ impl Trainable {
         walk(&self.model, constants, feed, &Step { trainable: self, current, is_training })
     }
 
-    /// The file with these weights, each in the dtype that it had. See [`Saved`] for the rest.
+    /// The file with these weights, each in the dtype that it had. See [`crate::File::saved`] for the rest.
     pub fn saved(&self, current: &[Current], name: &str, external: Option<bool>) -> Result<Saved> {
         let mut changed = HashMap::new();
         for (weight, value) in self.weights.iter().zip(self.values(current)?) {
-            let value = match value {
-                Value::Adapted { base, left, right } if base.dtype() != DType::F64 => {
-                    Value::Adapted { base: base.astype(DType::F32)?, left, right }
-                }
-                value => value,
+            let (base, adapter) = match value {
+                Value::Adapted { base, left, right } => (base, Some([left, right])),
+                value => (value.tensor()?, None),
             };
-            let (value, name, dtype) = (value.tensor()?.detach(), &weight.name, weight.value.dtype());
-            let stored = value.astype(dtype)?;
-            if value.dtype() != dtype {
-                let infinities = |x: &Tensor| x.abs()?.eq(f64::INFINITY)?.sum_all()?.item::<i64>();
-                ensure!(
-                    infinities(&stored)? == infinities(&value)?,
-                    Overflow,
-                    "the weight {name:?} has grown too large for the file's {dtype}"
-                );
-            }
-            changed.insert(weight.site, stored);
+            let (name, dtype) = (weight.name.clone(), weight.value.dtype());
+            changed.insert(weight.site, Replacement { name, base: base.detach(), adapter, dtype });
         }
-        self.model.file.saved(&changed, name, external)
+        self.model.file.saved_with(changed, name, external)
     }
 }
 

@@ -55,6 +55,11 @@ fn is_score_bias(op: &str, input: usize) -> bool {
     matches!((op, input), ("Attention", 3 | 5) | ("MultiHeadAttention", 5) | ("GroupQueryAttention", 10))
 }
 
+/// Whether a node hands all of its first input on, as the same matrix or its transpose.
+pub(super) fn keeps_whole(op: &str) -> bool {
+    matches!(op, "Identity" | "Transpose" | "Cast" | "QuantizeLinear" | "DequantizeLinear" | "FakeQuant")
+}
+
 fn use_of(op: &str, input: usize) -> Use {
     match (op, input) {
         ("MatMul" | "Gemm" | "FusedMatMul" | "FusedGemm" | "Einsum", 0 | 1)
@@ -79,8 +84,9 @@ fn use_of(op: &str, input: usize) -> Use {
         ("Sin" | "Cos", _) => Use::Angle,
         ("Concat" | "Identity" | "SequenceConstruct", _) | ("Where", 1 | 2) => Use::Passes,
         (
-            "Cast" | "CastLike" | "Expand" | "Flatten" | "Gather" | "GatherElements" | "GatherND" | "Pad" | "Reshape"
-            | "Resize" | "Slice" | "Split" | "Squeeze" | "Tile" | "Transpose" | "Unsqueeze",
+            "QuantizeLinear" | "DequantizeLinear" | "FakeQuant" | "Cast" | "CastLike" | "Expand" | "Flatten" | "Gather"
+            | "GatherElements" | "GatherND" | "Pad" | "Reshape" | "Resize" | "Slice" | "Split" | "Squeeze" | "Tile"
+            | "Transpose" | "Unsqueeze",
             0,
         ) => Use::Passes,
         (
@@ -108,7 +114,6 @@ fn use_of(op: &str, input: usize) -> Use {
             | "Round"
             | "Sign"
             | "NonMaxSuppression"
-            | "QuantizeLinear"
             | "DynamicQuantizeLinear"
             | "OneHot"
             | "RandomNormalLike"
@@ -174,9 +179,7 @@ impl<'a> Readers<'a> {
                 found.push(Reached { node, input, how, is_whole });
                 let outputs =
                     node.outputs.iter().flatten().filter(|&&output| how == Use::Passes && seen.insert(output));
-                pending.extend(
-                    outputs.map(|&output| (output, is_whole && matches!(&*node.op, "Identity" | "Transpose" | "Cast"))),
-                );
+                pending.extend(outputs.map(|&output| (output, is_whole && keeps_whole(&node.op))));
             }
         }
         found

@@ -6,20 +6,21 @@ pub mod buffer;
 mod dlpack;
 mod foreign;
 
-use pelton_cpu::Access;
+use pelton_cpu::{Access, Loan};
 use pelton_ir::{DType, Shape, Size, TensorType};
 use pelton_tensor::{Tensor, trace};
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+use pyo3::types::PyBytes;
 
 use self::foreign::{Elements, from_any_bytes};
 use crate::arguments::{DTypeArg, Object, TensorArg};
-use crate::error::{Result, raise};
+use crate::error::{Raised, Result, raise};
 use crate::tensor::{PyTensor, wrap};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_functions!(module: from_numpy, to_bytes, read_into);
+    crate::add_functions!(module: from_numpy, to_bytes, read_into, read_in_pieces, shared_memory);
     buffer::register(module)?;
     dlpack::register(module)
 }
@@ -56,6 +57,14 @@ fn from_numpy(array: &Object<'_>, dtype: DTypeArg, share: bool) -> Result<PyTens
     }
 }
 
+/// If the elements lie in row-major order in another library's memory: their address, and whether they may be written.
+#[pyfunction]
+fn shared_memory(x: TensorArg) -> Result<Option<(usize, bool)>> {
+    let buffer = x.to_value()?.buffer;
+    let loan = (buffer.is_shared() && buffer.is_row_major()).then(|| Loan::in_place(&*buffer, &[])).flatten();
+    Ok(loan.map(|loan| (loan.start().expose_provenance(), loan.is_writable())))
+}
+
 /// The elements' own bytes, in row-major order.
 #[pyfunction]
 fn to_bytes<'py>(py: Python<'py>, x: TensorArg) -> Result<Object<'py>> {
@@ -79,6 +88,20 @@ fn read_into(x: TensorArg, target: &Object<'_>) -> Result<()> {
         x.read_into(unsafe { std::slice::from_raw_parts_mut(buffer.buf_ptr().cast(), buffer.len_bytes()) })?;
     }
     Ok(())
+}
+
+/// Calls `write` with those bytes, a small piece at a time.
+#[pyfunction]
+fn read_in_pieces(x: TensorArg, write: &Object<'_>) -> Result<()> {
+    Ok(x.read_in_pieces(&mut sink(write))?)
+}
+
+/// Hands each piece to a Python function, such as a file's `write`. Ctrl-C ends the writing between two pieces.
+pub fn sink(write: &Object<'_>) -> impl FnMut(&[u8]) -> pelton_ir::Result<()> {
+    move |piece| {
+        let written = write.call1((PyBytes::new(write.py(), piece),));
+        written.and_then(|_| write.py().check_signals()).map_err(|error| Raised::from(error).0)
+    }
 }
 
 pub fn to_numpy<'py>(py: Python<'py>, x: &Tensor) -> Result<Object<'py>> {

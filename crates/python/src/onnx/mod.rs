@@ -1,5 +1,6 @@
 //! ONNX models, sessions and trainable graphs.
 
+mod codes;
 mod export;
 mod model;
 mod session;
@@ -17,6 +18,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<trainable::OnnxSaved>()?;
     module.add("ONNX_OPSET", pelton_onnx::NEWEST_OPSET)?;
     crate::add_functions!(module: onnx_operators, onnx_elements);
+    codes::register(module)?;
     export::register(module)
 }
 
@@ -25,8 +27,8 @@ fn onnx_operators() -> Vec<String> {
     pelton_onnx::operator_names()
 }
 
-/// Each with its number, its name in ONNX and its name in NumPy.
+/// Each with its number, its name in ONNX, its name in NumPy and its bits.
 #[pyfunction]
-fn onnx_elements() -> Vec<(i32, &'static str, &'static str)> {
-    Element::all().map(|element| (element.code(), element.onnx_name(), element.numpy_name())).collect()
+fn onnx_elements() -> Vec<(i32, &'static str, &'static str, usize)> {
+    Element::all().map(|element| (element.code(), element.onnx_name(), element.numpy_name(), element.bits())).collect()
 }

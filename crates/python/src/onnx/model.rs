@@ -3,17 +3,17 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use pelton_ir::Size;
-use pelton_onnx::{Dimension, Example, File, Model, Port, Value, ValueType};
+use pelton_onnx::{Dimension, Example, File, Model, Port, Supplied, Value, ValueType};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyBytes, PyDict};
 
+use super::trainable::OnnxSaved;
 use super::value::from_python;
 use crate::arguments::Object;
 use crate::error::Result;
-use pelton_tensor::Tensor;
 
 #[pyclass(frozen, module = "pelton._core")]
-pub struct OnnxModel(pub Arc<Model>);
+pub struct OnnxModel(pub Arc<Model>, Arc<File>);
 
 #[derive(IntoPyObject)]
 enum PyDimension {
@@ -34,11 +34,16 @@ fn describe(port: &Port) -> Description {
     (port.name.clone(), port.ty.to_string(), shape, port.has_default)
 }
 
-type Given<'py> = HashMap<String, Object<'py>>;
+/// The values of initializers by their names, and the contents of files of external data by their locations.
+#[derive(FromPyObject)]
+struct Given<'py>(HashMap<String, Object<'py>>, HashMap<String, Bound<'py, PyBytes>>);
 
-fn supplied(initializers: Given<'_>) -> Result<HashMap<String, Tensor>> {
-    let own = |(name, value): (String, Object<'_>)| Ok((name, from_python(&value)?.tensor()?.unshared()?));
-    initializers.into_iter().map(own).collect()
+impl Given<'_> {
+    fn supplied(self) -> Result<Supplied> {
+        let initializers = self.0.into_iter().map(|(name, value)| Ok((name, from_python(&value)?)));
+        let files = self.1.into_iter().map(|(location, bytes)| (location, bytes.as_bytes().to_vec()));
+        Ok(Supplied { initializers: initializers.collect::<Result<_>>()?, files: files.collect() })
+    }
 }
 
 /// The element type as NumPy names it, and the shape, in which a size that depends on data is None.
@@ -54,32 +59,39 @@ fn found(value: &Value) -> Option<Found> {
 
 impl OnnxModel {
     fn of(file: pelton_ir::Result<File>, outputs: Option<Vec<String>>) -> Result<Self> {
-        Ok(Self(Arc::new(Model::new(Arc::new(file?), outputs.as_deref())?)))
+        let file = Arc::new(file?);
+        Ok(Self(Arc::new(Model::new(file.clone(), outputs.as_deref())?), file))
     }
 }
 
 #[pymethods]
 impl OnnxModel {
     #[staticmethod]
-    #[pyo3(signature = (path, outputs, initializers, /))]
-    fn open(path: PathBuf, outputs: Option<Vec<String>>, initializers: Given<'_>) -> Result<Self> {
-        Self::of(File::open(&path, &supplied(initializers)?), outputs)
+    #[pyo3(signature = (path, outputs, given, /))]
+    fn open(path: PathBuf, outputs: Option<Vec<String>>, given: Given<'_>) -> Result<Self> {
+        Self::of(File::open(&path, given.supplied()?), outputs)
     }
 
     #[staticmethod]
-    #[pyo3(signature = (data, folder, outputs, initializers, /))]
+    #[pyo3(signature = (data, folder, outputs, given, /))]
     fn from_bytes(
         data: &[u8],
         folder: Option<PathBuf>,
         outputs: Option<Vec<String>>,
-        initializers: Given<'_>,
+        given: Given<'_>,
     ) -> Result<Self> {
-        Self::of(File::from_bytes(data.into(), folder.as_deref(), &supplied(initializers)?), outputs)
+        Self::of(File::from_bytes(data.into(), folder.as_deref(), given.supplied()?), outputs)
     }
 
-    /// With its external data inside.
-    fn to_bytes(&self) -> Result<Vec<u8>> {
-        Ok(self.0.file().saved(&HashMap::new(), "", Some(false))?.model)
+    /// The part of the same file that gives these values.
+    #[pyo3(signature = (outputs, /))]
+    fn giving(&self, outputs: Vec<String>) -> Result<Self> {
+        Ok(Self(Arc::new(Model::new(self.1.clone(), Some(&outputs))?), self.1.clone()))
+    }
+
+    #[pyo3(signature = (name, external, /))]
+    fn saved(&self, name: &str, external: Option<bool>) -> Result<OnnxSaved> {
+        Ok(OnnxSaved(self.0.file().saved(name, external)?))
     }
 
     fn check_runnable(&self) -> Result<()> {

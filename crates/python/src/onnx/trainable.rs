@@ -4,13 +4,13 @@ use std::sync::Arc;
 use pelton_onnx::{Current, Model, Saved, Trainable, Value, Weight, fixed_value};
 use pelton_tensor::Tensor;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
 
 use super::model::OnnxModel;
 use super::value::{all_to_python, feed};
 use crate::arguments::{Object, TensorArg};
 use crate::autograd::same;
 use crate::error::Result;
+use crate::exchange::sink;
 use crate::tensor::PyTensor;
 
 #[pyclass(frozen, module = "pelton._core")]
@@ -32,8 +32,9 @@ impl State<'_> {
     }
 }
 
-/// The name, the stored value, the role, the names of its nodes, and `Weight::has_outputs_first`.
-type Description = (String, PyTensor, &'static str, Vec<String>, Option<bool>);
+/// The name, the stored value, the role, the names of its nodes, `Weight::has_outputs_first` and
+/// `Weight::module_name`.
+type Description = (String, PyTensor, &'static str, Vec<String>, Option<bool>, Option<String>);
 
 #[pymethods]
 impl OnnxTrainable {
@@ -44,8 +45,8 @@ impl OnnxTrainable {
     }
 
     fn weights(&self) -> Vec<Description> {
-        let describe = |Weight { name, value, role, nodes, has_outputs_first, .. }: &Weight| {
-            (name.clone(), same(value.clone()), role.name(), nodes.clone(), *has_outputs_first)
+        let describe = |Weight { name, value, role, nodes, has_outputs_first, module_name, .. }: &Weight| {
+            (name.clone(), same(value.clone()), role.name(), nodes.clone(), *has_outputs_first, module_name.clone())
         };
         self.0.weights().iter().map(describe).collect()
     }
@@ -87,24 +88,20 @@ impl OnnxTrainable {
 #[pyclass(frozen, module = "pelton._core")]
 pub struct OnnxSaved(pub Saved);
 
-fn write_in_pieces(write: &Object<'_>, bytes: &[u8]) -> PyResult<()> {
-    bytes.chunks(1 << 24).try_for_each(|piece| write.call1((PyBytes::new(write.py(), piece),)).map(drop))
-}
-
 #[pymethods]
 impl OnnxSaved {
     #[getter]
     fn data_name(&self) -> Option<&str> {
-        self.0.data.as_ref().map(|(name, _)| &**name)
+        self.0.data_name()
     }
 
     #[pyo3(signature = (write, /))]
-    fn write_model(&self, write: &Object<'_>) -> PyResult<()> {
-        write_in_pieces(write, &self.0.model)
+    fn write_model(&self, write: &Object<'_>) -> Result<()> {
+        Ok(self.0.write_model(&mut sink(write))?)
     }
 
     #[pyo3(signature = (write, /))]
-    fn write_data(&self, write: &Object<'_>) -> PyResult<()> {
-        self.0.data.iter().flat_map(|(_, pieces)| pieces).try_for_each(|piece| write_in_pieces(write, piece))
+    fn write_data(&self, write: &Object<'_>) -> Result<()> {
+        Ok(self.0.write_data(&mut sink(write))?)
     }
 }

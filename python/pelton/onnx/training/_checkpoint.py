@@ -2,9 +2,12 @@
 
 import math
 import os
+import struct
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, BinaryIO, TypeAlias, TypeVar
 
 import numpy as np
@@ -23,6 +26,9 @@ _IDENTIFIER = b"ODTC"
 _VERSION = 2
 # A FlatBuffer holds 2 GiB. Tensors that come to more than this go to a second file.
 _MOST_INLINE_BYTES = 1800 << 20
+# The two files cannot be replaced at once. So that they are never mixed, Pelton ends the first with this mark and the
+# CRC-32 of the second. Nothing in the FlatBuffer points there, so ONNX Runtime passes over it.
+_TRAILER, _MARK = struct.Struct("<12sI"), b"pelton.crc32"
 _MOST_AXES = 32
 _ELEMENTS = {code: name for name, code in _values.CODES.items() if name in _core.DTYPES}
 
@@ -95,7 +101,7 @@ def read(path: str) -> Checkpoint:
         if file.read(8)[4:] != _IDENTIFIER:
             raise RefusedError("it is not a checkpoint of ONNX Runtime's, which has ODTC at byte 4")
         file.seek(0)
-        root = _flatbuffer.Buffer(file.read()).root()
+        root = _flatbuffer.Buffer(contents := file.read()).root()
         if not 1 <= (version := root.scalar(_Root.VERSION, "i")) <= _VERSION:
             raise UnsupportedError(f"it has version {version}, but Pelton reads 1 to {_VERSION}")
         if (module := root.table(_Root.MODULE)) is None:
@@ -111,7 +117,15 @@ def read(path: str) -> Checkpoint:
             for name, data in (reader.tensor(table, is_nominal) for table in module.tables(slot))
         )
         groups = _by_name((table.text(_Group.NAME), reader.group(table)) for table in root.tables(_Root.GROUPS))
+        if external is not None and (trailer := contents[-_TRAILER.size :]).startswith(_MARK):
+            external.seek(0)
+            if trailer != _trailer(iter(lambda: external.read(1 << 20), b"")):
+                raise RefusedError("it is damaged, or belongs to another checkpoint: its checksum does not match")
         return Checkpoint(parameters, is_nominal, groups, _by_name(_properties(root.table(_Root.PROPERTIES))))
+
+
+def _trailer(external: Iterable[bytes | memoryview]) -> bytes:
+    return _TRAILER.pack(_MARK, reduce(lambda checksum, piece: zlib.crc32(piece, checksum), external, 0))
 
 
 def _by_name(items: Iterable[tuple[str, _Item]]) -> dict[str, _Item]:
@@ -195,10 +209,17 @@ def write(checkpoint: Checkpoint, path: str, *, with_optimizer: bool = False, as
     with _files.replacing(path) as file:
         file.writelines(_flatbuffer.encode(root, _IDENTIFIER))
         if external:
-            # The format fixes the second file's name. Neither is replaced until both have been written.
+            file.write(_trailer(external))
+            # The format fixes the second file's name. Neither is replaced until both are on the disk.
             file.flush()
+            os.fsync(file.fileno())
             with _files.replacing(f"{path}.data") as data:
                 data.writelines(external)
+
+
+def _viewed(x: Tensor) -> NDArray[Any]:
+    """The tensor's own memory, where NumPy has its dtype."""
+    return np.asarray(x) if _values.is_in_numpy(x.dtype.name) else _values.to_numpy(x)
 
 
 class _Writer:
@@ -207,7 +228,7 @@ class _Writer:
 
     def group(self, name: str, group: Group) -> Fields:
         states = [
-            {_NAME: parameter, _VALUE: [self.tensor(key, _values.to_numpy(moment)) for key, moment in moments.items()]}
+            {_NAME: parameter, _VALUE: [self.tensor(key, _viewed(moment)) for key, moment in moments.items()]}
             for parameter, moments in sorted(group.moments.items())
         ]
         step, rate = Scalar("q", group.step), Scalar("f", group.initial_rate)

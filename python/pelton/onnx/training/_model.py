@@ -278,18 +278,19 @@ class Model:
         )
         return TensorType(_values.CODES.get(first[0], 0), shape).declared()
 
-    def opened(self, initializers: dict[str, Any] | None = None) -> _core.OnnxModel:
-        return open_model(bytes(self), folder=self.folder, initializers=initializers)
-
-    def loaded(self, arrays: Mapping[str, NDArray[Any]] | None = None) -> OnnxModule:
+    def opened(self, arrays: Mapping[str, NDArray[Any]] | None = None, share: bool = True) -> _core.OnnxModel:
         """`arrays` become initializers, in place of any inputs of those names."""
         graph, arrays = self.graph, arrays or {}
         # Their data does not go through protobuf, which holds only 2 GiB.
         empty = {name: tensor(name, array, with_data=False) for name, array in arrays.items()}
         inputs = {name: declared for name, declared in graph.inputs.items() if name not in arrays}
-        values = {name: _values.from_array(array, repr(name), True) for name, array in arrays.items()}
+        values = {name: _values.from_array(array, repr(name), share) for name, array in arrays.items()}
         model = self.with_graph(inputs=inputs, initializers={**graph.initializers, **empty})
-        return OnnxModule(LoadedGraph(model.opened(values), None))
+        return open_model(bytes(model), folder=self.folder, initializers=values)
+
+    def loaded(self, arrays: Mapping[str, NDArray[Any]] | None = None) -> OnnxModule:
+        """The same as a module, which has copies of `arrays`."""
+        return OnnxModule(LoadedGraph(self.opened(arrays, share=False), None))
 
 
 def _survey(model: _core.OnnxModel, batch: int, size: int) -> tuple[str, list[Any]] | None:

@@ -1,6 +1,7 @@
 """A model that trains and evaluates on a checkpoint's parameters."""
 
 import copy
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -10,10 +11,11 @@ from numpy.typing import NDArray
 from pelton import _files
 from pelton.errors import DTypeError, ExecutionError
 from pelton.onnx import _values
-from pelton.onnx._binding import OrtValue
-from pelton.onnx._options import SessionOptions
+from pelton.onnx._options import EXTERNAL_FOLDER, SessionOptions
+from pelton.onnx._ort_value import OrtValue
 from pelton.onnx._providers import check_device
 from pelton.onnx._session import InferenceSession
+from pelton.onnx._storage import write_model
 from pelton.onnx.training import _rewrites
 from pelton.onnx.training._checkpoint import Checkpoint
 from pelton.onnx.training._errors import RefusedError
@@ -40,6 +42,8 @@ class Module:
         check_device(kind, int(index) if index.isdecimal() else -1 if index else 0)
         if not isinstance(session_options, SessionOptions | None):
             raise DTypeError(f"Module: session_options must be a SessionOptions, not {type(session_options).__name__}")
+        if session_options is not None:
+            session_options._check()
         self.training = True
         self._checkpoint, self._resets = checkpoint_of(state, "Module"), False
         model = read_training_model(_files.as_path(train_model_uri, "Module"), self._checkpoint.parameters)
@@ -145,7 +149,8 @@ class Module:
             raise RefusedError(f"{operation}: needs a list of at least one name, not {graph_output_names!r}")
         model = model.giving({name: model.type_of(name) for name in graph_output_names})
         entries = self._checkpoint.parameters
-        model.loaded({name: entries[name].data for name in model.graph.inputs if name in entries}).save(path)
+        weights = {name: entries[name].data for name in model.graph.inputs if name in entries}
+        write_model(model.opened(weights).saved(os.path.basename(path), None), path)
 
 
 class _Evaluation:
@@ -157,9 +162,7 @@ class _Evaluation:
             name for name in graph.inputs if not (name in self._parameters or name in graph.initializers)
         ]
         self.output_names = list(graph.outputs)
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", self.model.folder or ""
-        )
+        options.add_session_config_entry(EXTERNAL_FOLDER, self.model.folder or "")
         self._session = InferenceSession(bytes(self.model), options)
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:

@@ -11,6 +11,7 @@ from pelton import _core, _files
 from pelton._devices import CPU
 from pelton.errors import DTypeError, UnsupportedError
 from pelton.onnx import _values
+from pelton.onnx._storage import write_model
 from pelton.onnx.training import _checkpoint, _rewrites
 from pelton.onnx.training._checkpoint import Checkpoint, Entry
 from pelton.onnx.training._errors import RefusedError
@@ -84,16 +85,16 @@ def generate_artifacts(
     additional = {name: base.type_of(name) for name in _names(additional_output_names, "additional_output_names")}
     training = _with_parameters_as_inputs(_with_loss(base, loss, operands, additional), parameters)
     # Both are loaded first, so that a model which cannot run leaves no files.
-    modules = {
-        "training_model.onnx": training.with_metadata({FORMAT_KEY: FORMAT_VERSION}).loaded(),
-        "eval_model.onnx": _rewrites.for_evaluation(training).loaded(),
+    models = {
+        "training_model.onnx": training.with_metadata({FORMAT_KEY: FORMAT_VERSION}).opened(),
+        "eval_model.onnx": _rewrites.for_evaluation(training).opened(),
     }
 
     def path(name: str) -> str:
         return os.path.join(folder, f"{prefix or ''}{name}")
 
-    for name, module in modules.items():
-        module.save(path(name))
+    for name, opened in models.items():
+        write_model(opened.saved(os.path.basename(path(name)), None), path(name))
     _checkpoint.write(Checkpoint(parameters), path("checkpoint"))
     if nominal_checkpoint:
         _checkpoint.write(Checkpoint(parameters), path("nominal_checkpoint"), as_nominal=True)

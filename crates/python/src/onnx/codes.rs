@@ -1,0 +1,47 @@
+//! The element types of a byte or less, whose elements are held as codes.
+
+use pelton_onnx::{pack, unpack};
+use pelton_tensor::trace;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use super::value::from_python;
+use crate::arguments::Object;
+use crate::error::{Result, raise};
+use crate::tensor::{PyTensor, wrap};
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    crate::add_functions!(module: pack_codes, unpack_codes, decode_codes);
+    Ok(())
+}
+
+fn check_bits(bits: usize) -> Result<()> {
+    if !(1..=8).contains(&bits) {
+        raise!(Value, "a code has 1 to 8 bits, not {bits}");
+    }
+    Ok(())
+}
+
+#[pyfunction]
+#[pyo3(signature = (codes, bits, /))]
+fn pack_codes<'py>(py: Python<'py>, codes: &[u8], bits: usize) -> Result<Bound<'py, PyBytes>> {
+    check_bits(bits).map(|()| PyBytes::new(py, &pack(codes, bits)))
+}
+
+#[pyfunction]
+#[pyo3(signature = (packed, bits, count, /))]
+fn unpack_codes<'py>(py: Python<'py>, packed: &[u8], bits: usize, count: usize) -> Result<Bound<'py, PyBytes>> {
+    check_bits(bits)?;
+    if count > packed.len() * 8 / bits {
+        raise!(Value, "{} bytes do not hold {count} codes of {bits} bits", packed.len());
+    }
+    Ok(PyBytes::new(py, &unpack(packed, bits, count)))
+}
+
+/// The numbers of an element type's name and its codes, as float32 or int8.
+#[pyfunction]
+#[pyo3(signature = (value, /))]
+fn decode_codes(value: &Object<'_>) -> Result<PyTensor> {
+    let value = from_python(value)?;
+    wrap(trace::outside(|| value.numbers()))
+}
