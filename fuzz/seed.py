@@ -110,7 +110,9 @@ def editable(data):
 def safetensors_files():
     yield (TESTS / "data" / "version1.safetensors").read_bytes()
     for dtype in pt._core.DTYPES.values():
-        _serialization.write({"x": pt.ones((2, 1), dtype=dtype), "y": pt.zeros(0)}, file := io.BytesIO())
+        _serialization.write(
+            {"x": pt.ones((2, 1), dtype=dtype), "y": pt.zeros(0)}, file := io.BytesIO(), with_checksums=False
+        )
         yield file.getvalue()
 
 

@@ -11,15 +11,17 @@ import stat
 import struct
 import tracemalloc
 import zipfile
+import zlib
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
 
 import pelton as pt
-from pelton import _core, nn
+from pelton import _core, _serialization, nn
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions, links and limits")
 
@@ -57,7 +59,7 @@ def nested_file(structure, version="1"):
 
 
 def checkpoint():
-    """What tests/data/version1.safetensors holds."""
+    """What version1.safetensors and version2.safetensors hold, in tests/data."""
     return {
         "model": {
             "layer.weight": pt.asarray([[1.0, -2.5], [0.125, 3.0]]),
@@ -135,8 +137,64 @@ def test_numpy_numbers_become_python_numbers(path):
     assert exactly(pt.load(path)) == exactly({1: [0.5, math.inf, 3, True]})
 
 
-def test_a_file_of_version_1_still_loads():
-    assert exactly(pt.load(Path(__file__).parent / "data" / "version1.safetensors")) == exactly(checkpoint())
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_of_each_version_loads(version):
+    assert exactly(pt.load(Path(__file__).parent / "data" / f"version{version}.safetensors")) == exactly(checkpoint())
+
+
+@pytest.mark.parametrize("state", [{"w": np.ones(2, "f")}, {"w": np.ones(0, "f"), "v": np.int8(3)}], ids=str)
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_no_flipped_bit_goes_unnoticed(state, is_nested):
+    tensors = {name: pt.asarray(value) for name, value in state.items()}
+    _serialization.write({"model": tensors, "epoch": 3} if is_nested else tensors, file := io.BytesIO())
+    whole = file.getvalue()
+    _serialization.read(io.BytesIO(whole), len(whole))
+    for bit in range(8 * len(whole)):
+        damaged = bytearray(whole)
+        damaged[bit // 8] ^= 1 << bit % 8
+        with pytest.raises(pt.errors.InvalidValueError):
+            _serialization.read(io.BytesIO(damaged), len(whole))
+
+
+def test_the_checksum_is_the_one_that_the_manual_describes(path):
+    pt.save({"w": pt.asarray([[1, 2]], dtype=pt.uint8)}, path)
+    fields = json.loads(path.read_bytes()[8:-2])["w"]
+    assert int(fields["pelton.crc32"], 16) == zlib.crc32(b'["w","U8",[1,2]]' + bytes([1, 2]))
+    path.write_bytes(path.read_bytes()[:-1] + bytes([3]))
+    with pytest.raises(ValueError, match="checksum of the tensor 'w' does not match"):
+        pt.load(path)
+
+
+def test_a_file_that_another_tool_has_edited_has_no_stale_checksum(path):
+    pt.save({"model": {"w": pt.ones(2)}, "epoch": 3}, path)
+    with safetensors.safe_open(path, "np") as file:
+        metadata = file.metadata() | {"format": "pt"}
+    safetensors.numpy.save_file({"model.w": np.zeros(2, "f")}, path, metadata)
+    assert exactly(pt.load(path)) == exactly({"model": {"w": pt.zeros(2)}, "epoch": 3})
+
+
+def test_a_file_that_changes_while_it_is_read_is_refused(path, monkeypatch):
+    safetensors.numpy.save_file({"a": np.zeros(5000), "b": np.zeros(5000)}, path)
+    newer, from_numpy = safetensors.numpy.save({"a": np.ones(5000), "b": np.ones(5000)}), _core.from_numpy
+    os.utime(path, (0, 0))
+    monkeypatch.setattr(_core, "from_numpy", lambda *args: path.write_bytes(newer) and from_numpy(*args))
+    with pytest.raises(ValueError, match="written to while it was being read"):
+        pt.load(path)
+
+
+@pytest.mark.parametrize("convert", [pt.asarray, np.asarray])
+def test_a_large_tensor_is_written_in_pieces_whatever_its_strides(convert, path):
+    grid = np.arange(3 * 2**20, dtype=np.int32).reshape(2, 2**19, 3)
+    for axes in ((0, 1, 2), (0, 2, 1)):
+        x = convert(grid)
+        x = x if axes == (0, 1, 2) else x.mT if isinstance(x, pt.Tensor) else x.transpose(axes)
+        tracemalloc.start()
+        try:
+            pt.save({"x": x}, path)
+            assert tracemalloc.get_traced_memory()[1] < grid.nbytes / 4
+        finally:
+            tracemalloc.stop()
+        assert np.array_equal(safetensors.numpy.load_file(path)["x"], grid.transpose(axes))
 
 
 def test_a_parameter_under_two_names_saves_and_loads(path):
@@ -246,7 +304,10 @@ def test_a_pipe_is_written_to_and_not_replaced(path):
     os.mkfifo(path)
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
         pt.save({"x": pt.ones(2)}, path)
-        assert safetensors.numpy.load(pipe.read())["x"].tolist() == [1, 1]
+        contents = pipe.read()
+    assert safetensors.numpy.load(contents)["x"].tolist() == [1, 1]
+    pt.save({"x": pt.ones(2)}, ordinary := path.with_name("ordinary"))
+    assert contents == ordinary.read_bytes()
     with pytest.raises(ValueError, match="a pipe or a device"):
         pt.load(path)
 
@@ -296,7 +357,9 @@ BAD_FILES = {
     "cut short: it has 1 of its 1,000,000,000,000,000": file_of({"x": entry("U8", [10**15], [0, 10**15])}, b"\0"),
     "1 stray bytes": file_of({"x": entry()}, b"\0\0"),
     "other than 0 and 1": file_of({"x": entry("BOOL")}, b"\2"),
-    "version 2.*upgrade Pelton": nested_file("in some new form", version="2"),
+    "version 3.*upgrade Pelton": nested_file("in some new form", version="3"),
+    "checksum of pelton.structure": nested_file('{"tensor": "x"}', version="2"),
+    "middle of a byte": file_of({"x": entry("F4", [3], [0, 2])}, b"\0\0"),
     "version is 'one'": nested_file("null", version="one"),
     "structure is nested": nested_file("[" * 100_000),
     "corrupt at {'set'": nested_file('{"set": []}'),
@@ -314,10 +377,46 @@ def test_a_bad_file_is_refused_with_its_cause(cause, path):
         pt.load(path)
 
 
-def test_a_dtype_that_pelton_lacks_is_named(path):
-    path.write_bytes(file_of({"x": entry("F8_E4M3")}, b"\0"))
-    with pytest.raises(NotImplementedError, match="F8_E4M3"):
-        pt.load(path)
+NARROW_FLOATS = {
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F6_E2M3": "float6_e2m3fn",
+    "F6_E3M2": "float6_e3m2fn",
+    "F4": "float4_e2m1fn",
+}
+
+
+@pytest.mark.parametrize("code", NARROW_FLOATS)
+def test_every_value_of_a_narrow_float_loads_exactly(code, path):
+    bits = int(code[1])
+    codes = np.arange(2**bits, dtype=np.uint8).reshape(2, -1)
+    data = sum(number << bits * number for number in range(2**bits)).to_bytes(2**bits * bits // 8, "little")
+    path.write_bytes(file_of({"x": entry(code, codes.shape, (0, len(data)))}, data))
+    safetensors.deserialize(path.read_bytes())
+    expected = codes.view(getattr(ml_dtypes, NARROW_FLOATS[code])).astype(np.float32)
+    np.testing.assert_array_equal(pt.load(path)["x"].numpy(), expected, strict=True)
+
+
+def test_complex_numbers_load_as_an_array_and_save_again(path):
+    z = np.array([[1 + 2j, -3.5j]], np.complex64)
+    safetensors.numpy.save_file({"z": z}, path)
+    pt.save(pt.load(path), path)
+    for found in (pt.load(path), safetensors.numpy.load_file(path)):
+        np.testing.assert_array_equal(found["z"], z, strict=True)
+
+
+def test_a_foreign_file_may_be_unaligned_and_have_notes_of_its_own(path):
+    header = {
+        "__metadata__": {"format": "mlx", "checksum": "none", "": "\0"},
+        'wide/\n"x"': entry("F64", [], (1, 9)) | {"note": {"by": [1]}},
+        "empty": entry("F8_E4M3", [0, 2], (1, 1)),
+        "": entry(),
+    }
+    path.write_bytes(file_of(header, b"\7" + struct.pack("<d", 0.1)))
+    assert {name: x.tolist() for name, x in pt.load(path).items()} == {'wide/\n"x"': 0.1, "empty": [], "": [7]}
 
 
 @pytest.mark.parametrize("opening", [b"\x80\x02", b"<a", b'{"', b"\x1f\x8b"])

@@ -27,9 +27,17 @@ def reading(path: str, operation: str) -> Iterator[BinaryIO]:
         if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
             raise InvalidValueError("it is a pipe or a device; copy it to a file first")
         with open(path, "rb") as file:
+            before = _stamp(file)
             yield file
+            if _stamp(file) != before:
+                raise InvalidValueError("it was written to while it was being read; load it when it is complete")
     except (InvalidValueError, OutOfMemoryError, UnsupportedError) as error:
         raise type(error)(f"{operation}: cannot read {path!r}: {error}") from None
+
+
+def _stamp(file: BinaryIO) -> tuple[int, int]:
+    about = os.fstat(file.fileno())
+    return about.st_size, about.st_mtime_ns
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import accumulate
 from reprlib import repr as brief
 from typing import Any, BinaryIO, NamedTuple
@@ -12,9 +12,10 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pelton import _core
-from pelton._core import DType, Tensor
-from pelton.errors import InvalidValueError, OutOfMemoryError, UnsupportedError
+from pelton import _checksum, _core
+from pelton._checksum import Checksum
+from pelton._core import Tensor
+from pelton.errors import InvalidValueError, OutOfMemoryError
 
 METADATA_KEY = "__metadata__"
 MAX_JSON_DEPTH = 256
@@ -22,6 +23,7 @@ MAX_JSON_DEPTH = 256
 _SIZE = struct.Struct("<Q")
 _MAX_HEADER_BYTES = 100_000_000
 _MAX_RANK = 32
+_PIECE_ELEMENTS = 1 << 17
 
 _CODES = {
     "bool": "BOOL",
@@ -29,9 +31,21 @@ _CODES = {
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
     "bfloat16": "BF16",
+    # No tensor holds these, so they load as a NumPy array.
+    "complex64": "C64",
+    # Pelton has no such dtypes, so these load as float32, which holds each of their values.
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+    "float6_e2m3fn": "F6_E2M3",
+    "float6_e3m2fn": "F6_E3M2",
+    "float4_e2m1fn": "F4",
 }
-_DTYPES = {code: _core.DTYPES[name] for name, code in _CODES.items()}
-_FOREIGN_CODE = re.compile(r"C64|F4|F[68]_E\dM\d[A-Z]*")
+_ELEMENTS = {code: name for name, code in _CODES.items()}
+_BITS = {name: bits for _, _, name, bits in _core.onnx_elements()} | {"complex64": 64}
+ARRAY_DTYPES = (_core.DTYPES.keys() - {"bfloat16"}) | {"complex64"}
 
 _CONVERT = "load it with the library that wrote it, and save it with the safetensors package"
 _LOOKALIKES = (
@@ -51,14 +65,21 @@ _LOOKALIKES = (
 class Entry(NamedTuple):
     """What the header says of one tensor. Its bytes are `begin:end` of those that follow the header."""
 
-    dtype: DType
+    element: str
     shape: list[int]
     begin: int
     end: int
+    checksum: dict[str, Any]
 
 
-def write(file: BinaryIO, tensors: Mapping[str, Tensor | NDArray[Any]], metadata: Mapping[str, str]) -> None:
-    """Writes the tensors one at a time. The header keeps their order."""
+def write(
+    file: BinaryIO,
+    tensors: Mapping[str, Tensor | NDArray[Any]],
+    metadata: Mapping[str, str],
+    *,
+    with_checksums: bool = False,
+) -> None:
+    """Writes the tensors in small pieces. The header keeps their order."""
     # With the widest first, and the header padded, each is aligned for readers that map the file.
     stored = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
     entries: dict[str, Any] = dict.fromkeys(tensors)
@@ -69,8 +90,33 @@ def write(file: BinaryIO, tensors: Mapping[str, Tensor | NDArray[Any]], metadata
             raise InvalidValueError(f"{name!r} has {len(shape)} axes, and the limit is {_MAX_RANK}")
         begin, end = end, end + math.prod(shape) * dtype.itemsize
         entries[name] = {"dtype": _CODES[dtype.name], "shape": shape, "data_offsets": (begin, end)}
+        # Until the real one is known, any checksum keeps its place.
+        entries[name] |= Checksum().fields() if with_checksums else {}
     if metadata:
         entries = {METADATA_KEY: dict(metadata), **entries}
+
+    def read_with_checksums(*sinks: Callable[[bytes], object]) -> None:
+        for name in stored:
+            checksum = Checksum(name, entries[name]["dtype"], entries[name]["shape"])
+            _read_in_pieces(tensors[name], checksum.update, *sinks)
+            entries[name] |= checksum.fields()
+
+    if with_checksums and file.seekable():
+        start = file.tell()
+        file.write(_encode_header(entries))
+        read_with_checksums(file.write)
+        file.seek(start)
+        file.write(_encode_header(entries))
+        return
+    if with_checksums:
+        # The header of a pipe cannot be put right afterwards, so the tensors are read twice.
+        read_with_checksums()
+    file.write(_encode_header(entries))
+    for name in stored:
+        _read_in_pieces(tensors[name], file.write)
+
+
+def _encode_header(entries: dict[str, Any]) -> bytes:
     header = json.dumps(entries, ensure_ascii=False, separators=(",", ":")).encode()
     header += b" " * (-len(header) % _SIZE.size)
     if len(header) > _MAX_HEADER_BYTES:
@@ -78,15 +124,22 @@ def write(file: BinaryIO, tensors: Mapping[str, Tensor | NDArray[Any]], metadata
             f"the names, strings and numbers take {len(header):,} bytes, and the limit is {_MAX_HEADER_BYTES:,}; "
             "put long lists of numbers in tensors"
         )
-    file.write(_SIZE.pack(len(header)) + header)
-    for name in stored:
-        file.write(_bytes_of(tensors[name]).data)
+    return _SIZE.pack(len(header)) + header
 
 
-def _bytes_of(x: Tensor | NDArray[Any]) -> NDArray[np.uint8]:
+def _read_in_pieces(x: Tensor | NDArray[Any], *sinks: Callable[[bytes], object]) -> None:
+    def give(piece: bytes) -> None:
+        for sink in sinks:
+            sink(piece)
+
     if isinstance(x, Tensor):
-        return _core.to_bytes(x).reshape(-1)
-    return np.ascontiguousarray(x != 0 if x.dtype == bool else x, x.dtype.newbyteorder("<")).reshape(-1).view(np.uint8)
+        _core.read_in_pieces(x, give)
+        return
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    pieces: Any = np.nditer(x, flags, op_dtypes=[x.dtype.newbyteorder("<")], order="C", buffersize=_PIECE_ELEMENTS)
+    for piece in pieces:
+        # NumPy lets a bool hold any byte.
+        give((piece != 0 if x.dtype == bool else piece).tobytes())
 
 
 class Reader:
@@ -101,16 +154,27 @@ class Reader:
         _check_layout(self.entries, end - self._start)
 
     def tensor(self, name: str) -> Tensor:
-        return Tensor(_core.from_numpy(self._words(name), self.entries[name].dtype, False))
+        element, shape, *_ = self.entries[name]
+        if element == "complex64":
+            raise InvalidValueError(f"{brief(name)} is marked as a tensor, but no tensor holds complex numbers")
+        raw = self._bytes(name)
+        if (dtype := _core.DTYPES.get(element)) is not None:
+            return Tensor(_core.from_numpy(raw.view(f"<u{dtype.itemsize}").reshape(shape), dtype, False))
+        if (bits := _BITS[element]) < 8:
+            raw = np.frombuffer(_core.unpack_codes(raw.tobytes(), bits, math.prod(shape)), np.uint8)
+        return _core.decode_codes((element, _core.from_numpy(raw.reshape(shape), _core.DTYPES["uint8"], False)))
 
     def array(self, name: str) -> NDArray[Any]:
-        dtype = self.entries[name].dtype.name
-        if dtype == "bfloat16":
-            raise InvalidValueError(f"{brief(name)} is marked as a NumPy array, but NumPy has no bfloat16")
-        return self._words(name).view(dtype)
+        element, shape, *_ = self.entries[name]
+        if element not in ARRAY_DTYPES:
+            raise InvalidValueError(f"{brief(name)} is marked as a NumPy array, but NumPy has no {element}")
+        return self._bytes(name).view(element).reshape(shape)
 
-    def _words(self, name: str) -> NDArray[Any]:
-        dtype, shape, begin, end = self.entries[name]
+    def tensor_or_array(self, name: str) -> Tensor | NDArray[Any]:
+        return self.array(name) if self.entries[name].element == "complex64" else self.tensor(name)
+
+    def _bytes(self, name: str) -> NDArray[np.uint8]:
+        element, shape, begin, end, stored = self.entries[name]
         try:
             raw = np.empty(end - begin, np.uint8)
         except MemoryError:
@@ -118,9 +182,13 @@ class Reader:
         self._file.seek(self._start + begin)
         if self._file.readinto(raw) != raw.size:  # type: ignore[attr-defined]
             raise InvalidValueError("the file was cut short while it was being read")
-        if dtype.name == "bool" and raw.max(initial=0) > 1:
+        if stored:
+            checksum = Checksum(name, _CODES[element], shape)
+            checksum.update(raw.data)
+            checksum.verify(stored, f"the tensor {brief(name)}")
+        if element == "bool" and raw.max(initial=0) > 1:
             raise InvalidValueError(f"the bool tensor {brief(name)} is corrupt: it has bytes other than 0 and 1")
-        return raw.view(f"<u{dtype.itemsize}").reshape(shape)
+        return raw
 
 
 def parse_json(text: str, what: str) -> Any:
@@ -188,28 +256,28 @@ def _parse_metadata(metadata: object) -> dict[str, str]:
     return metadata
 
 
-def _parse_entry(name: str, fields: object) -> Entry:
+def _parse_entry(name: str, fields: Any) -> Entry:
     match fields:
         case {"dtype": str(code), "shape": list(shape), "data_offsets": [begin, end]}:
             pass
         case _:
             raise InvalidValueError(f"{brief(name)} needs a dtype, a shape and two data_offsets, not {brief(fields)}")
-    if _FOREIGN_CODE.fullmatch(code):
-        raise UnsupportedError(f"{brief(name)} has the dtype {code}, which Pelton lacks; convert the file to BF16")
-    if code not in _DTYPES:
+    if code not in _ELEMENTS:
         raise InvalidValueError(f"{brief(name)} has the unknown dtype {brief(code)}")
     if len(shape) > _MAX_RANK:
         raise InvalidValueError(f"{brief(name)} has {len(shape)} axes, and the limit is {_MAX_RANK}")
-    dtype = _DTYPES[code]
+    element = _ELEMENTS[code]
     # A size of zero must not hide others whose product overflows.
-    if not all(map(_is_size, shape)) or not _is_size(math.prod(filter(None, shape)) * dtype.itemsize):
+    if not all(map(_is_size, shape)) or not _is_size(math.prod(filter(None, shape)) * -(-_BITS[element] // 8)):
         raise InvalidValueError(f"{brief(name)} has the impossible shape {brief(shape)}")
-    needed = math.prod(shape) * dtype.itemsize
+    needed, spare_bits = divmod(math.prod(shape) * _BITS[element], 8)
+    if spare_bits:
+        raise InvalidValueError(f"{brief(name)} is {code} of shape {shape}, which ends in the middle of a byte")
     if not (_is_size(begin) and _is_size(end)) or end - begin != needed:
         raise InvalidValueError(
             f"{brief(name)} needs {needed:,} bytes for {code} of shape {shape}, but has offsets {brief([begin, end])}"
         )
-    return Entry(dtype, shape, begin, end)
+    return Entry(element, shape, begin, end, _checksum.stored_in(fields))
 
 
 def _is_size(value: object) -> bool:

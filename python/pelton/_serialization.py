@@ -1,7 +1,8 @@
 """`save` and `load`: nested state in a safetensors file.
 
-A dict of tensors is an ordinary file. Anything else adds the metadata `pelton.version` and `pelton.structure`. The
-structure is JSON, in which null, bools, strings, numbers and lists stand for themselves, and each object has one key:
+A dict of tensors is an ordinary file. Anything else adds the metadata `pelton.structure`, with a version and a
+checksum. The structure is JSON, in which null, bools, strings, numbers and lists stand for themselves, and each object
+has one key:
 
     {"tensor": name}   {"array": name}   {"tuple": [item, ...]}   {"dict": [[key, value], ...]}   {"float": "inf"}
 """
@@ -16,12 +17,14 @@ from typing import Any, BinaryIO, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from pelton import _core, _files, _safetensors
+from pelton import _checksum, _files, _safetensors
+from pelton._checksum import VERSION_KEY, Checksum
 from pelton._core import Tensor
+from pelton._messages import not_a_tensor
 from pelton.errors import DTypeError, InvalidValueError
 
-_VERSION = 1
-_VERSION_KEY = "pelton.version"
+# Version 1 is the same, but without checksums.
+_UNCHECKED = {VERSION_KEY: "1"}
 _STRUCTURE_KEY = "pelton.structure"
 # A dict takes three levels of JSON.
 _MAX_DEPTH = _safetensors.MAX_JSON_DEPTH // 4
@@ -30,7 +33,7 @@ _Place: TypeAlias = tuple[str | int, ...]
 
 
 def save(state: Any, path: _files.Path) -> None:
-    """Writes `state` as a safetensors file. Whatever goes wrong, an earlier file at `path` stays whole.
+    """Writes `state` as a safetensors file with checksums. Whatever goes wrong, an earlier file at `path` stays whole.
 
     `state` is made of tensors, NumPy arrays, dicts with str or int keys, lists, tuples, None, strings, bools and
     numbers. A dict of tensors becomes an ordinary file under the same names. Only values are saved: a tensor that
@@ -40,17 +43,21 @@ def save(state: Any, path: _files.Path) -> None:
         write(state, file)
 
 
-def write(state: Any, file: BinaryIO) -> None:
+def write(state: Any, file: BinaryIO, *, with_checksums: bool = True) -> None:
     flattener = _Flattener()
     structure = flattener.describe(state, ())
     metadata = {}
     if structure != {"dict": [[name, {"tensor": name}] for name in flattener.tensors]}:
-        metadata = {_VERSION_KEY: str(_VERSION), _STRUCTURE_KEY: json.dumps(structure, separators=(",", ":"))}
-    _safetensors.write(file, flattener.tensors, metadata)
+        text = json.dumps(structure, separators=(",", ":"))
+        metadata = (Checksum(text).fields() if with_checksums else _UNCHECKED) | {_STRUCTURE_KEY: text}
+    _safetensors.write(file, flattener.tensors, metadata, with_checksums=with_checksums)
 
 
 def load(path: _files.Path) -> Any:
-    """Reads what `save` wrote, or any other safetensors file as a dict of tensors. It never runs code from the file."""
+    """Reads what `save` wrote and verifies its checksums, or any other safetensors file as a dict of tensors.
+
+    Floats of 8 bits and fewer become float32, and complex numbers a NumPy array. It never runs code from the file.
+    """
     with _files.reading(_files.as_path(path, "load(path)"), "load") as file:
         return read(file, os.fstat(file.fileno()).st_size)
 
@@ -58,9 +65,9 @@ def load(path: _files.Path) -> Any:
 def read(file: BinaryIO, end: int) -> Any:
     """What lies between the file's position and `end`."""
     reader = _safetensors.Reader(file, end)
-    if _VERSION_KEY in reader.metadata or _STRUCTURE_KEY in reader.metadata:
+    if VERSION_KEY in reader.metadata or _STRUCTURE_KEY in reader.metadata:
         return _load_nested(reader)
-    return {name: reader.tensor(name) for name in reader.entries}
+    return {name: reader.tensor_or_array(name) for name in reader.entries}
 
 
 class _Flattener:
@@ -82,7 +89,7 @@ class _Flattener:
             case Tensor():
                 # A handle of its own, so that another thread cannot change it between the header and the data.
                 return {"tensor": self._add(Tensor(value), place)}
-            case np.ndarray() if value.dtype.name in _core.DTYPES.keys() - {"bfloat16"} and not hasattr(value, "mask"):
+            case np.ndarray() if value.dtype.name in _safetensors.ARRAY_DTYPES and not hasattr(value, "mask"):
                 return {"array": self._add(np.asarray(value), place)}
             case list() | tuple():
                 items = [self.describe(item, (*place, index)) for index, item in enumerate(value)]
@@ -90,7 +97,7 @@ class _Flattener:
             case Mapping():
                 pairs = [(_plain_key(key, place), item) for key, item in value.items()]
                 return {"dict": [[key, self.describe(item, (*place, key))] for key, item in pairs]}
-        kind = f"{type(value).__name__} of {value.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
+        kind = f"{type(value).__name__} of {value.dtype}" if isinstance(value, np.ndarray) else not_a_tensor(value)
         remedy = (
             "save its state_dict() instead"
             if hasattr(value, "state_dict")
@@ -120,14 +127,10 @@ def _spell(place: _Place) -> str:
 
 
 def _load_nested(reader: _safetensors.Reader) -> Any:
-    version = reader.metadata.get(_VERSION_KEY, "")
-    if version != str(_VERSION):
-        if version.isdecimal() and len(version) < 10 and int(version) > _VERSION:
-            raise InvalidValueError(
-                f"it has format version {version}, and this Pelton reads {_VERSION}; upgrade Pelton"
-            )
-        raise InvalidValueError(f"the metadata is corrupt: {_VERSION_KEY} is {brief(version)}")
-    structure = _safetensors.parse_json(reader.metadata.get(_STRUCTURE_KEY, ""), _STRUCTURE_KEY)
+    text = reader.metadata.get(_STRUCTURE_KEY, "")
+    if (stored := _checksum.stored_in(reader.metadata)) != _UNCHECKED:
+        Checksum(text).verify(stored, _STRUCTURE_KEY)
+    structure = _safetensors.parse_json(text, _STRUCTURE_KEY)
     unread = set(reader.entries)
 
     def build(node: Any) -> Any:

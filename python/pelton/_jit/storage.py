@@ -1,4 +1,4 @@
-"""An executable as a file: `_MAGIC`, the version, what `pelton.save` writes, and the SHA-256 of all that.
+"""An executable as a file: `_MAGIC`, the version, version 1 of what `pelton.save` writes, and a SHA-256 of it all.
 
 The saved dict holds the program's bytes, the values of its state, and how calls relate to them. It needs no code.
 """
@@ -56,7 +56,7 @@ def save(contents: dict[str, Any], path: str) -> None:
     with _files.replacing(path) as file:
         hashing = _Hashing(file)
         hashing.write(_OPENING.pack(_MAGIC, _VERSION))
-        _serialization.write(contents, cast(BinaryIO, hashing))
+        _serialization.write(contents, cast(BinaryIO, hashing), with_checksums=False)
         file.write(hashing.hash.digest())
 
 
