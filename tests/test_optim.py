@@ -266,6 +266,15 @@ def test_a_state_that_no_longer_fits_a_later_parameter_stops_the_whole_step(dtyp
     assert values_in(optimizer) == before
 
 
+def test_state_that_memory_cannot_hold_stops_the_whole_step():
+    small, vast = leaf([1.0]), pt.Tensor(pt.ones(1).expand(1 << 46), True)
+    small.grad, vast.grad = pt.ones(1), vast.detach()
+    optimizer = Adam([small, vast])
+    with pytest.raises(MemoryError):
+        optimizer.step()
+    assert small.item() == 1 and vast not in optimizer.state
+
+
 def test_an_anomaly_in_a_later_update_undoes_the_whole_step():
     first, second = leaf([1.0]), leaf([3e38])
     optimizer = SGD([first, second], lr=1, momentum=0.5)

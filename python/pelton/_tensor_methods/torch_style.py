@@ -313,8 +313,9 @@ def unrounded(value: Any) -> Any:
 def _with_scaled(operation: str, x: Tensor, other: Operand, factor: Number) -> Tensor:
     term = scaled(other, factor)
     result = _core.binary(operation, x, term)
-    is_widened = term is not other and isinstance(other, Tensor) and other.dtype in dtypes.HALVES
-    return cast(result, dtypes.result_type(x, other)) if is_widened else result
+    if term is not other and isinstance(other, Tensor) and other.dtype in dtypes.HALVES:
+        return cast(result, dtypes.result_type(x, other))
+    return result
 
 
 def scaled(value: Operand, factor: Number) -> Operand:

@@ -162,7 +162,7 @@ class Transport:
 
     def _tell(self, sender: int, waiters: dict[int, _Waiter], told: int) -> int:
         """Tells the sender which ranks are stuck behind this one, unless it has been `told` so. Returns those ranks."""
-        stuck = 1 << self.rank
+        stuck: int = 1 << self.rank
         for waiter in waiters.values():
             stuck |= waiter.stuck
         if stuck != told:

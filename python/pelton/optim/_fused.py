@@ -88,12 +88,15 @@ class FusedOptimizer(Optimizer):
                     shape, dtype = ((), float32) if key == "step" else (param.shape, self._state_dtype(param))
                     fresh[key] = _core.full(shape, 0, dtype, param.device)
                     _core.mark_state(fresh[key])
+                    # If memory runs out, that must stop the step here, and not spoil this parameter's state for good.
+                    if not _core.is_tracing():
+                        _core.wait_for(fresh[key])
             if fresh:
                 # One call adds it all, so that Ctrl-C cannot leave a part of it.
                 self.state[param].update(fresh)
 
     def _operands(self, group: Group, gradients: Gradients) -> list[Operands]:
-        keys, operands = self._state_keys(group), []
+        keys, operands = self._state_keys(group), list[Operands]()
         for param, grad in gradients:
             state = self.state.get(param, {})
             operands.append((param, state[MASTER] if param.dtype in HALVES else None, [state[k] for k in keys], grad))
