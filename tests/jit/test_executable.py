@@ -165,3 +165,44 @@ def test_a_warm_call_allocates_only_its_outputs():
     # The weights and moments are updated where they lie. Step counts and running statistics are new outputs.
     small_state = len([*learner.model.parameters(), *learner.model.buffers()])
     assert pt.memory_stats()["allocations"] - before <= 1 + small_state
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda models: models[0].eval(), r"train\(\) or eval\(\)"),
+        (lambda models: models[0][0].weight.requires_grad_(False), "Linear.weight is frozen"),
+        (lambda models: models[0].register_forward_hook(lambda *_: None), "hooks"),
+        (lambda models: models[0][0].bias.register_hook(lambda grad: grad), "hooks"),
+        (lambda models: models.insert(0, nn.Tanh()), "models changed"),
+    ],
+)
+def test_it_raises_when_its_guards_no_longer_hold(change, reason):
+    models, x = [nn.Sequential(nn.Linear(2, 2), nn.Dropout())], pt.ones(2)
+    exe = pt.jit(lambda x: models[0](x)).compile(x)
+    exe(x)
+    change(models)
+    for call in (lambda: exe(x), lambda: exe.execute([x]), lambda: exe.execute_sharded([[x]], exe.devices[:1])):
+        with pytest.raises(RuntimeError, match=reason):
+            call()
+
+
+def test_it_raises_under_another_autocast_mode():
+    exe = pt.jit(nn.Linear(2, 2)).compile(pt.ones(2))
+    with pt.autocast(dtype=pt.bfloat16), pytest.raises(RuntimeError, match=r"autocast.*compile it again"):
+        exe(pt.ones(2))
+
+
+def test_it_may_count_its_calls(tmp_path):
+    calls = 0
+
+    def function(x):
+        nonlocal calls
+        calls += 1
+        return x / calls
+
+    exe = pt.jit(function).compile(pt.ones(()))
+    assert calls == 0
+    assert [exe(pt.ones(())).item() for _ in range(2)] == [1, 0.5] and calls == 2
+    with pytest.raises(NotImplementedError, match="changes Python values in calls"):
+        exe.save(tmp_path / "counter")

@@ -209,3 +209,31 @@ def test_the_tape_follows_dynamic_and_measured_sizes():
 def test_bad_declarations(dynamic, message):
     with pytest.raises(pt.Error, match=message):
         pt.jit(lambda x: x, dynamic=dynamic)(pt.ones(2))
+
+
+def windowed_stages(x):
+    """Each stage pads to a multiple of a window and halves, which multiplies the length of the size's formula."""
+    for _ in range(5):
+        n = x.shape[0]
+        x = F.pad(x, (0, (7 - n % 7) % 7)).reshape(-1, 7).softmax(-1).reshape(-1)[:n]
+        x = F.pad(x, (0, n % 2))[::2]
+    return x
+
+
+def test_a_size_whose_formula_grows_too_long_becomes_fixed():
+    compiled = pt.jit(windowed_stages, dynamic={"x": {0: "n"}})
+    for n in (256, 100, 256):
+        x = pt.randn(n)
+        assert_same(compiled(x), windowed_stages(x))
+    assert compiled.traces == 2
+
+
+def test_such_a_size_cannot_become_fixed_if_it_depends_on_data():
+    def function(x):
+        n = x[x > 0].shape[0]
+        for _ in range(9):
+            n = n // 3 + n // 5
+        return pt.ones(n)
+
+    with pytest.raises(NotImplementedError, match="too long to follow"):
+        pt.jit(function)(pt.ones(4))

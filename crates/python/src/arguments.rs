@@ -72,7 +72,9 @@ pub fn try_operand(object: &Object<'_>, beside: Option<DType>) -> Result<Option<
     if let Ok(tensor) = object.cast::<PyTensor>() {
         return Ok(Some(tensor.get().0.get().into()));
     }
-    if let Some(number) = number(object)? {
+    // Beside floats a count can stay open, where reading it as a number would fix it.
+    let is_open = beside.is_some_and(DType::is_float) && symbolic::is_count(object)?;
+    if !is_open && let Some(number) = number(object)? {
         return Ok(Some(number.into()));
     }
     if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {

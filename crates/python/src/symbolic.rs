@@ -63,11 +63,18 @@ pub fn is_float(object: &Object<'_>) -> Result<bool> {
     Ok(object.get_type().is(CLASS.import(object.py(), NUMBERS, "TracedFloat")?))
 }
 
-/// A float that changes from call to call, such as a learning rate.
+/// An integer that changes from call to call, such as a count of steps.
+#[inline]
+pub fn is_count(object: &Object<'_>) -> Result<bool> {
+    static CLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    Ok(trace::is_active() && object.get_type().is(CLASS.import(object.py(), NUMBERS, "HostInt")?))
+}
+
+/// A float that changes from call to call, such as a learning rate, or a count that is to act as one.
 pub fn float_as_tensor(object: &Object<'_>, dtype: DType) -> Result<Option<Tensor>> {
     let convert =
         || Ok(object.call_method1("as_tensor", (PyDType::of(object.py(), dtype)?,))?.extract::<TensorArg>()?.0);
-    is_float(object)?.then(convert).transpose()
+    (is_float(object)? || is_count(object)?).then(convert).transpose()
 }
 
 #[pyfunction]

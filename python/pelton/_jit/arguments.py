@@ -12,7 +12,9 @@ import numpy as np
 
 from pelton import _core, _tree
 from pelton._core import Tensor
-from pelton._jit.places import same_value
+from pelton._jit import numbers
+from pelton._jit.libraries import has_watched_attributes
+from pelton._jit.values import Variable, describe, has_become_another_number, is_plain_number, matches
 from pelton.errors import AxisError, DTypeError, InvalidValueError
 from pelton.nn import Module
 
@@ -81,10 +83,10 @@ class Signature:
     tensors: list[tuple[int, int]] = field(default_factory=list)
     # With their symbols.
     integers: list[tuple[int, str]] = field(default_factory=list)
-    # With their values.
+    # With their values, or with a `Variable` for a number that has become an input.
     frozen: list[tuple[int, Any]] = field(default_factory=list)
 
-    def declare(self, leaf: Any, name: str, dynamic: Any) -> Any:
+    def declare(self, leaf: Any, name: str, dynamic: Any, is_input: bool) -> Any:
         """Adds the next leaf during a trace, and gives what the function gets for it."""
         at = len(self.names)
         self.names.append(name)
@@ -98,7 +100,12 @@ class Signature:
         if dynamic is not None and leaf >= 0:
             self.integers.append((at, dynamic))
             return _core.trace_integer(dynamic, leaf)
-        self.frozen.append((at, leaf if isinstance(leaf, Hashable) else _Copy(leaf)))
+        # An int is more often an axis or a size than a count, and `dynamic` is there for a count.
+        if is_input and is_plain_number(leaf) and not isinstance(leaf, int | np.integer):
+            self.frozen.append((at, Variable(leaf)))
+            return numbers.variable(self.frozen[-1][1], f"the argument {name}")
+        is_kept = isinstance(leaf, Hashable) or has_watched_attributes(type(leaf))
+        self.frozen.append((at, leaf if is_kept else _Copy(leaf)))
         return leaf
 
     def difference(self, leaves: list[Any], structure: _tree.Structure) -> str | None:
@@ -113,11 +120,21 @@ class Signature:
             if not (
                 _is_integer(leaves[at]) and leaves[at] >= 0 and values.setdefault(symbol, leaves[at]) == leaves[at]
             ):
-                return f"the argument {self.names[at]} is {_brief(leaves[at])}, which cannot be the size {symbol}"
+                return f"the argument {self.names[at]} is {describe(leaves[at])}, which cannot be the size {symbol}"
         for at, value in self.frozen:
-            if not (value.matches(leaves[at]) if isinstance(value, _Copy) else same_value(value, leaves[at])):
-                return f"the argument {self.names[at]} changed from {brief(value)} to {_brief(leaves[at])}"
+            if not (value.matches(leaves[at]) if isinstance(value, _Copy) else matches(value, leaves[at])):
+                return f"the argument {self.names[at]} changed from {brief(value)} to {describe(leaves[at])}"
         return None
+
+    @property
+    def has_inputs(self) -> bool:
+        """Whether some Python number among the arguments is an input."""
+        return any(type(value) is Variable for _, value in self.frozen)
+
+    def changed_numbers(self, leaves: list[Any], structure: _tree.Structure) -> list[str]:
+        """The names of the arguments that were one number, and are another now."""
+        frozen = self.frozen if structure == self.structure else []
+        return [self.names[at] for at, value in frozen if has_become_another_number(value, leaves[at])]
 
     def sizes(self, leaves: list[Any]) -> list[tuple[str, int]]:
         return [(symbol, operator.index(leaves[at])) for at, symbol in self.integers]
@@ -134,10 +151,6 @@ class _Copy:
 
     def __repr__(self) -> str:
         return repr(self._value)
-
-
-def _brief(leaf: Any) -> str:
-    return "a tensor" if isinstance(leaf, Tensor) else brief(leaf)
 
 
 def _is_integer(leaf: Any) -> bool:

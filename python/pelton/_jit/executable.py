@@ -20,6 +20,7 @@ from pelton._jit.trace import Started, Trace
 from pelton.errors import DTypeError, Error, ExecutionError, InvalidValueError, UnsupportedError
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_REMEDY = "compile it again, or call the compiled function, which traces again by itself"
 # As keys, so that they keep the order of their creation.
 _LIVE: "weakref.WeakKeyDictionary[Executable, None]" = weakref.WeakKeyDictionary()
 
@@ -39,7 +40,7 @@ def load_executable(path: _files.Path, device: DeviceLike = None) -> "Executable
 class Executable:
     """One program, from `compile` or `load_executable`. Calls return at once, and may come from many threads.
 
-    It never traces again: modes and Python attributes stay as they were, while tensors and settings stay current.
+    It never traces again. Tensors and settings stay current, and a call for which `jit` would need a new trace raises.
     """
 
     def __init__(self, trace: Trace, listed: bool = True) -> None:
@@ -141,9 +142,13 @@ class Executable:
     def _start(self, leaves: list[Any], device: Device | None = None) -> Started:
         if _core.is_tracing():
             raise UnsupportedError("executable: it cannot become part of a trace; call it outside jit")
-        started = self._alive.start(leaves, False, self._kept, device)
+        trace = self._alive
+        if trace.function is not None and (change := trace.autocast_change()):
+            raise ExecutionError(f"executable: {change}; {_REMEDY}")
+        started = trace.start(leaves, False, self._kept, device)
         if isinstance(started, Exception):
-            raise type(started)(f"executable: {started}")
+            remedy = f"; {_REMEDY}" if type(started) is ExecutionError else ""
+            raise type(started)(f"executable: {started}{remedy}")
         return started
 
     @property
@@ -185,11 +190,21 @@ class Executable:
 
     def save(self, path: _files.Path) -> None:
         """Writes the program and the present values of its state. An earlier file stays whole if that fails."""
-        storage.save(storage.describe(self._alive, len(self._leading)), _files.as_path(path, "save(path)"))
+        storage.save(self._contents(), _files.as_path(path, "save(path)"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As `save` and `load_executable`, but it shares its tensors with a model that is pickled along with it."""
-        return _restore, (storage.describe(self._alive, len(self._leading)), self._home)
+        return _restore, (self._contents(), self._home)
+
+    def _contents(self) -> dict[str, Any]:
+        trace = self._alive
+        for rebinding in trace.rebindings:
+            if rebinding.appends or any(map(callable, rebinding.kept)):
+                raise UnsupportedError(
+                    f"save: each call changes Python values in {rebinding.place.label}, but a file holds no code; "
+                    "keep that state in a tensor"
+                )
+        return storage.describe(trace, len(self._leading))
 
     def keep_alive(self, obj: object) -> None:
         """Holds `obj` until this executable is gone and its runs have ended."""

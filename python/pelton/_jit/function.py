@@ -12,15 +12,18 @@ from pelton import _core, _log, _pickling, _tree
 from pelton._jit import session
 from pelton._jit.arguments import Dynamic, Parameters, flatten_call
 from pelton._jit.executable import Executable
+from pelton._jit.history import History
 from pelton._jit.locks import Locks
+from pelton._jit.retirement import Retirement
 from pelton._jit.trace import Started, Trace
 from pelton._jit.tracer import trace_call
-from pelton._jit.watcher import Growth
 from pelton.errors import DTypeError, ExecutionError
 from pelton.nn import Module
 
 MOST_CACHED_TRACES = 32
 TRACES_BEFORE_WARNING = 10
+# A new trace may not suit its own call, if another thread has changed what it read meanwhile.
+_MOST_TRIES = 3
 
 
 class _AnotherIsTracing(Exception):
@@ -47,7 +50,7 @@ class CompiledFunction:
         self._function = function
         self._parameters = Parameters(function, dynamic)
         self._cache: list[Executable] = []
-        self._growth: Growth = {}
+        self._history, self._retirement = History(), Retirement()
         self._reasons: deque[str] = deque(maxlen=100)
         self._traces = 0
 
@@ -80,7 +83,16 @@ class CompiledFunction:
         if _core.is_tracing():
             raise ExecutionError("jit: compile() cannot be called during a trace; call the function itself")
         leaves, structure = flatten_call(args, kwargs)
-        return Executable(self._find(leaves, structure, lambda trace: trace.check(leaves), listed=False)[0])
+
+        def check(trace: Trace) -> Exception | None:
+            if trace.signature.has_inputs:
+                return ExecutionError("an executable has its Python arguments fixed")
+            counters = (one.place for one in trace.rebindings if self._history.inputs(one.place.key))
+            if place := next((it for it in counters if it in trace.moving and not it.has_inputs), None):
+                return ExecutionError(f"each call changes {place.label}, which is not an input yet")
+            return trace.check(leaves)
+
+        return Executable(self._find(leaves, structure, check, listed=False, opens_arguments=False)[0])
 
     def _find(
         self,
@@ -89,24 +101,37 @@ class CompiledFunction:
         use: Callable[[Trace], Any],
         listed: bool,
         may_wait: bool = True,
+        opens_arguments: bool = True,
     ) -> tuple[Trace, Any]:
         """A trace that `use` accepts by returning no exception, from the cache or new, and what `use` returned."""
-        for is_second_search in (False, True):
-            found = self._search(leaves, structure, use)
-            if isinstance(found, tuple):
-                return found
+        has_waited, tries = False, 0
+        while not isinstance(found := self._search(leaves, structure, use), tuple):
             with Locks.tracing if may_wait else _without_waiting():
                 # Another thread may have made it meanwhile.
-                found = found if is_second_search else self._search(leaves, structure, lambda it: it.check(leaves))
-                if isinstance(found, str):
-                    trace = trace_call(self._function, self._parameters, self._growth, leaves, structure)
-                    self._cache = [Executable(trace, listed), *self._cache][:MOST_CACHED_TRACES]
-                    self._count(found)
-                    break
-        outcome = use(trace)
-        if isinstance(outcome, Exception):
-            raise outcome
-        return trace, outcome
+                if not has_waited and isinstance(self._search(leaves, structure, lambda it: it.check(leaves)), tuple):
+                    has_waited = True
+                    continue
+                trace, has_waited = self._trace(leaves, structure, listed, opens_arguments), True
+                self._count(found)
+            if not isinstance(outcome := use(trace), Exception):
+                return trace, outcome
+            if (tries := tries + 1) == _MOST_TRIES or type(outcome) is not ExecutionError:
+                raise outcome
+        return found
+
+    def _trace(self, leaves: list[Any], structure: _tree.Structure, listed: bool, opens_arguments: bool) -> Trace:
+        traces = {entry: trace for entry in self._cache if (trace := entry._trace) is not None}
+        for trace in traces.values():
+            for name in trace.signature.changed_numbers(leaves, structure):
+                self._history.note_change(name, 0)
+            for place in trace.suspects():
+                for leaf in place.changed_numbers():
+                    self._history.note_change(place.key, leaf)
+        new = trace_call(self._function, self._parameters, self._history, leaves, structure, opens_arguments)
+        retired = self._retirement.choose([*traces.values()], new)
+        kept = [entry for entry, trace in traces.items() if id(trace) not in retired]
+        self._cache = [*([Executable(new, listed)] if new.is_reusable else ()), *kept][:MOST_CACHED_TRACES]
+        return new
 
     def _search(
         self, leaves: list[Any], structure: _tree.Structure, use: Callable[[Trace], Any]
@@ -157,7 +182,7 @@ class CompiledFunction:
 class _CompiledModule(CompiledFunction):
     """It passes for its module, so that another can hold it as a child and find its parameters."""
 
-    _OWN = ("_function", "_parameters", "_cache", "_growth", "_reasons", "_traces")
+    _OWN = ("_function", "_parameters", "_cache", "_history", "_retirement", "_reasons", "_traces")
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

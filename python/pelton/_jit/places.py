@@ -1,43 +1,37 @@
-"""The attributes of modules and optimizers that a trace used, and how a later call finds out what they hold then."""
+"""The variables and attributes that a trace used, and how a later call finds out what they hold then."""
 
 import numbers
 import operator
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from itertools import chain
+from functools import partial
 from reprlib import repr as brief
-from typing import Any
+from typing import Any, TypeAlias
 
 from pelton import _core, _tree
 from pelton._core import Tensor
+from pelton._jit.values import (
+    MISSING,
+    STAND_INS,
+    Contents,
+    Marker,
+    Variable,
+    has_become_another_number,
+    matches,
+    original,
+)
+from pelton._jit.values import TENSOR as TENSOR
+from pelton.nn import Module
 
+# A dict and a key in it, or a function and its argument, with the object that they gave.
+Lookup: TypeAlias = tuple[Any, Any, Any]
 
-class _Marker:
-    def __init__(self, text: str) -> None:
-        self._text = text
-
-    def __repr__(self) -> str:
-        return self._text
-
-
-MISSING, TENSOR, _NUMBER = _Marker("unset"), _Marker("a tensor"), _Marker("a number")
+_NUMBER, _UNREACHABLE = Marker("a number"), Marker("nothing")
+# The structure of a container that is no tree. Its own items are the leaves.
+SHALLOW = "shallow"
 # Making a scheduler adds these to an optimizer's groups, and only schedulers read them.
 _SCHEDULER_KEYS = frozenset(("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum"))
-
-
-def same_value(a: Any, b: Any) -> bool:
-    """Whether a trace that saw `a` is good for `b`. So 1 is not 1.0, 0.0 is not -0.0, and NaN is NaN."""
-    if a is b:
-        return True
-    if type(a) is not type(b) or isinstance(a, Tensor) or not isinstance(a, Hashable):
-        return False
-    return repr(a) == repr(b) if isinstance(a, numbers.Number) else bool(a == b)
-
-
-def as_guarded(leaf: Any) -> Any:
-    """What a trace keeps of a leaf, to tell later whether that has changed."""
-    return TENSOR if isinstance(leaf, Tensor) else frozenset(leaf) if isinstance(leaf, set) else leaf
 
 
 def is_setting(value: Any) -> bool:
@@ -49,30 +43,70 @@ def is_setting(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-@dataclass
+def flatten(value: Any, mutable: list[Any] | None = None) -> tuple[list[Any], _tree.Structure]:
+    """As `_tree.flatten`, but it also takes a container that holds itself, or that cannot be copied."""
+    found: list[Any] = []
+    try:
+        leaves, structure = _tree.flatten(value, found)
+    except Exception:
+        entries = value if isinstance(value, dict | list | tuple | deque) else vars(value)
+        leaves, structure = [*entries, *(dict.values(entries) if isinstance(entries, dict) else ())], SHALLOW
+        found = [] if isinstance(entries, tuple) else [entries]
+    if mutable is not None:
+        mutable += found + [leaf for leaf in leaves if issubclass(type(leaf), set)]
+    return leaves, structure
+
+
+@dataclass(eq=False)
 class Place:
-    """One attribute, as the trace found it."""
+    """One attribute in the dict of an object, as the trace found it. Each other kind of place is a subclass."""
 
     owner: Any
     name: str
     # The place holds parameter groups, whose settings do not count.
-    has_settings: bool
+    has_settings: bool = False
     structure: _tree.Structure = None
-    # Each `as_guarded`.
+    # Each `as_guarded`, or a `Variable`.
     leaves: tuple[Any, ...] = ()
     # For each leaf, where the trace used it, if it did.
     positions: tuple[int | None, ...] = ()
-    # The value itself, briefly, for explanations.
-    text: str = ""
+
+    @property
+    def key(self) -> Hashable:
+        """The same for this place in every trace."""
+        return id(self.owner), self.name
 
     @property
     def label(self) -> str:
         return f"{type(self.owner).__name__}.{self.name}"
 
+    @property
+    def has_inputs(self) -> bool:
+        """Whether some Python number there is an input."""
+        return any(type(leaf) is Variable for leaf in self.leaves)
+
+    def paths(self) -> list[str]:
+        """How Python would spell each leaf."""
+        return [self.label] * len(self.leaves) if self.structure == SHALLOW else _tree.paths(self.structure, self.label)
+
+    def entries(self) -> Any:
+        return object.__getattribute__(self.owner, "__dict__")
+
     def value(self) -> Any:
-        return object.__getattribute__(self.owner, "__dict__").get(self.name, MISSING)
+        return self.entries().get(self.name, MISSING)
+
+    def write(self, value: Any) -> None:
+        """Runs none of the owner's code. `MISSING` deletes."""
+        _set_entry(self.entries(), self.name, value)
+
+    def lookups(self) -> list[Lookup]:
+        """While each gives the same object, so does `value`."""
+        found = [(self.entries(), self.name, self.value())]
+        # Some classes, such as Pydantic's, replace the whole dict to assign an attribute.
+        return found if isinstance(self.owner, Module) else [*found, (vars, self.owner, self.entries())]
 
     def flatten(self, mutable: list[Any] | None = None) -> tuple[list[Any], _tree.Structure]:
+        """What it holds, as it would be without the stand-ins of any trace that is running."""
         value = self.value()
         if self.has_settings:
             value = [
@@ -83,91 +117,245 @@ class Place:
                 }
                 for group in value
             ]
-        return _tree.flatten(value, mutable)
-
-    def describe(self) -> str:
-        leaves, structure = self.flatten()
-        return brief(_tree.unflatten(structure, [TENSOR if isinstance(leaf, Tensor) else leaf for leaf in leaves]))
+        leaves, structure = flatten(value, mutable)
+        return [*map(original, leaves)] if STAND_INS else leaves, structure
 
     def follow(self, found: dict[int, Tensor]) -> str | None:
         """Adds the present tensors to `found` by position, or says how the place no longer suits the trace."""
         leaves, structure = self.flatten()
-        if structure != self.structure:
-            return self._change()
-        for leaf, traced, position in zip(leaves, self.leaves, self.positions, strict=True):
-            if not same_value(traced, as_guarded(leaf)):
-                return self._change()
+        if structure != self.structure or len(leaves) != len(self.leaves):
+            return self._change(leaves, structure)
+        for leaf, guarded, position in zip(leaves, self.leaves, self.positions, strict=True):
+            if not matches(guarded, leaf):
+                is_edited = type(guarded) is Contents and guarded.buffer is leaf
+                return f"the elements of {self.label} changed" if is_edited else self._change(leaves, structure)
             if position is not None and _core.handle_id(found.setdefault(position, leaf)) != _core.handle_id(leaf):
-                return f"{self.label} no longer holds the same tensor as another attribute"
+                return f"{self.label} no longer holds the same tensor as another variable or attribute"
         return None
 
-    def _change(self) -> str:
+    def changed_numbers(self) -> list[int]:
+        """The leaves that were one number, and are another now."""
+        leaves, structure = self.flatten()
+        pairs = zip(self.leaves, leaves, strict=False) if structure == self.structure else ()
+        return [at for at, pair in enumerate(pairs) if has_become_another_number(*pair)]
+
+    def _change(self, leaves: list[Any], structure: _tree.Structure) -> str:
         if self.name == "_hooks":
             return f"the hooks of {type(self.owner).__name__} changed"
         if self.name == "_autocast":
             return f"the autocast mode of {type(self.owner).__name__} changed"
-        cause = ", by train() or eval()" if self.name == "training" else ""
-        return f"{self.label} changed from {self.text} to {self.describe()}{cause}"
+        before, after = _describe([*self.leaves], self.structure), _describe(leaves, structure)
+        if before == after:
+            return f"{self.label} now holds another object"
+        cause = ", by train() or eval()" if self.name == "training" and isinstance(self.owner, Module) else ""
+        return f"{self.label} changed from {before} to {after}{cause}"
 
 
-class Snapshot:
-    """Tells at C speed that nothing at all has been assigned in some places, which is the usual case."""
+def _describe(leaves: list[Any], structure: _tree.Structure) -> str:
+    """Every miss in the cache comes here, so it must be quick even for a whole model."""
+    if structure == SHALLOW or len(leaves) > 16:
+        return f"{len(leaves)} items"
+    shown = [
+        leaf
+        if isinstance(leaf, str | numbers.Number | Marker | Variable | Contents)
+        else TENSOR
+        if isinstance(leaf, Tensor)
+        else Marker(f"<{type(leaf).__name__}>")
+        for leaf in leaves
+    ]
+    try:
+        return brief(_tree.unflatten(structure, shown))
+    except Exception:
+        return brief(shown)
 
-    def __init__(self, places: Iterable[Place]) -> None:
-        self._dicts: list[dict[str, Any]] = []
-        self._keys: list[str] = []
-        self._sized: list[Any] = []
-        for place in places:
-            self._add(vars(place.owner), place.name, not place.has_settings)
-            for group in place.value() if place.has_settings else ():
-                self._sized += [place.value(), group]
-                for key, item in group.items():
-                    if not is_setting(item):
-                        self._add(group, key, True)
-        self._lengths, self._objects = [*map(len, self._sized)], self._read()
 
-    def _add(self, entries: dict[str, Any], key: str, deep: bool) -> None:
-        self._dicts.append(entries)
-        self._keys.append(key)
-        mutable: list[Any] = []
-        if deep:
-            mutable += [leaf for leaf in _tree.flatten(entries.get(key), mutable)[0] if isinstance(leaf, set)]
-        self._sized += mutable + [container.values() for container in mutable if isinstance(container, dict)]
+def _set_entry(entries: dict[Any, Any], key: Any, value: Any) -> None:
+    if value is MISSING:
+        entries.pop(key, None)
+    else:
+        entries[key] = value
 
-    def _read(self) -> list[Any]:
-        # An attribute that is unset reads as its own name.
-        return [*map(dict.get, self._dicts, self._keys, self._keys), *chain.from_iterable(self._sized)]
 
-    def holds(self) -> bool:
-        return [*map(len, self._sized)] == self._lengths and all(map(operator.is_, self._read(), self._objects))
+class Global(Place):
+    """The owner is the dict of a Python module."""
+
+    @property
+    def label(self) -> str:
+        module = self.owner.get("__name__", "__main__")
+        return self.name if module == "__main__" else f"{module}.{self.name}"
+
+    def entries(self) -> Any:
+        return self.owner
+
+    def lookups(self) -> list[Lookup]:
+        return [(self.entries(), self.name, self.value())]
+
+
+class ClassAttribute(Global):
+    """What one class defines itself, apart from its bases."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.owner.__name__}.{self.name}"
+
+    def entries(self) -> Any:
+        return vars(self.owner)
+
+    def write(self, value: Any) -> None:
+        if value is MISSING:
+            type.__delattr__(self.owner, self.name)
+        else:
+            type.__setattr__(self.owner, self.name, value)
+
+
+class Field(Place):
+    """An attribute of an object that is not written in Python, such as the defaults of a function."""
+
+    @property
+    def label(self) -> str:
+        return f"{getattr(self.owner, '__qualname__', type(self.owner).__name__)}.{self.name}"
+
+    def entries(self) -> Any:
+        return None
+
+    def value(self) -> Any:
+        get, argument = self._getter()
+        try:
+            return get(argument)
+        except (AttributeError, ValueError):
+            return MISSING
+
+    def write(self, value: Any) -> None:
+        if value is MISSING:
+            delattr(self.owner, self.name)
+        else:
+            setattr(self.owner, self.name, value)
+
+    def lookups(self) -> list[Lookup]:
+        return [(*self._getter(), self.value())]
+
+    def _getter(self) -> tuple[Callable[[Any], Any], Any]:
+        return operator.attrgetter(self.name), self.owner
+
+
+class Slot(Field):
+    def write(self, value: Any) -> None:
+        descriptor = getattr(type(self.owner), self.name)
+        if value is MISSING:
+            descriptor.__delete__(self.owner)
+        else:
+            descriptor.__set__(self.owner, value)
+
+    def _getter(self) -> tuple[Callable[[Any], Any], Any]:
+        return partial(object.__getattribute__, self.owner), self.name
+
+
+class Cell(Field):
+    """A variable of an enclosing function."""
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    def write(self, value: Any) -> None:
+        if value is MISSING:
+            del self.owner.cell_contents
+        else:
+            self.owner.cell_contents = value
+
+    def _getter(self) -> tuple[Callable[[Any], Any], Any]:
+        return operator.attrgetter("cell_contents"), self.owner
+
+
+class Container(Field):
+    """A container that the trace came upon without a variable or an attribute that holds it."""
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    def value(self) -> Any:
+        return self.owner
+
+    def write(self, value: Any) -> None:
+        raise AttributeError(f"{self.name} cannot be replaced")
+
+    def lookups(self) -> list[Lookup]:
+        return []
+
+
+class Item(Place):
+    """One entry of the dict, dataclass or namespace in another place. The other entries may change freely."""
+
+    def __init__(self, parent: Place, item: Any) -> None:
+        super().__init__(parent.owner, str(item))
+        self.parent, self.item, self._kind = parent, item, type(parent.value())
+
+    @property
+    def key(self) -> Hashable:
+        return self.parent.key, self.item
+
+    @property
+    def label(self) -> str:
+        return self.parent.label + (f"[{self.item!r}]" if issubclass(self._kind, dict) else f".{self.item}")
+
+    def entries(self) -> Any:
+        if type(container := self.parent.value()) is not self._kind:
+            return None
+        return container if isinstance(container, dict) else object.__getattribute__(container, "__dict__")
+
+    def value(self) -> Any:
+        return _UNREACHABLE if (entries := self.entries()) is None else dict.get(entries, self.item, MISSING)
+
+    def write(self, value: Any) -> None:
+        if (entries := self.entries()) is not None:
+            _set_entry(entries, self.item, value)
+
+    def lookups(self) -> list[Lookup]:
+        own = [] if (entries := self.entries()) is None else [(entries, self.item, self.value())]
+        return self.parent.lookups() + own
 
 
 @dataclass
 class Rebinding:
-    """An attribute that each call points at new tensors."""
+    """A place that each call changes as the function did."""
 
     place: Place
     structure: _tree.Structure
-    # For each new leaf: the old leaf that it is, or None for the next result.
-    kept: tuple[int | None, ...]
+    # For each new leaf: the number of the old leaf that it is, None for the next result, or a function that makes it.
+    kept: tuple[int | Callable[[], Any] | None, ...]
     # The function changed a list or dict where it was.
     in_place: bool
+    # The new value is a list of what the function appended.
+    appends: bool = False
 
     def new_value(self, results: Iterator[Tensor]) -> Any:
-        old = self.place.flatten()[0]
-        return _tree.unflatten(self.structure, [next(results) if at is None else old[at] for at in self.kept])
+        old = self.place.flatten()[0] if any(isinstance(at, int) for at in self.kept) else []
+        leaves = [next(results) if at is None else old[at] if isinstance(at, int) else at() for at in self.kept]
+        value = _tree.unflatten(self.structure, leaves)
+        return (len(self.place.value()), value) if self.appends else value
 
     def store(self, value: Any) -> None:
-        if self.in_place:
-            _overwrite(self.place.value(), value)
-        else:
+        """It can be repeated."""
+        if self.appends:
+            length, added = value
+            self.place.value()[length:] = added
+        elif self.in_place:
+            overwrite(self.place.value(), value)
+        elif type(self.place) is Place and isinstance(self.place.owner, Module):
             setattr(self.place.owner, self.place.name, value)
+        elif self.place.value() is not value:
+            self.place.write(value)
 
 
 def refill(container: Any, contents: Any) -> None:
-    """Changes no more of a list, deque or dict than it must, since other threads may be reading it."""
+    """Changes no more of a list, deque, set or dict than it must, since other threads may be reading it."""
     if isinstance(container, list):
         container[:] = contents
+        return
+    if isinstance(container, set):
+        container &= contents
+        container |= contents
         return
     if len(container) > len(contents) or not all(map(operator.is_, container, contents)):
         container.clear()
@@ -179,18 +367,20 @@ def refill(container: Any, contents: Any) -> None:
             container[key] = item
 
 
-def _overwrite(old: Any, new: Any) -> Any:
+def overwrite(old: Any, new: Any) -> Any:
     """`new`, held in the lists and dicts of `old` where they correspond, so that others who hold those see it."""
-    if type(old) is not type(new):
+    if old is new or type(old) is not type(new):
         return new
-    if isinstance(old, list | deque):
-        refill(old, [*map(_overwrite, old, new), *[*new][len(old) :]])
+    if isinstance(old, set):
+        refill(old, new)
+    elif isinstance(old, list | deque):
+        refill(old, [*map(overwrite, old, new), *[*new][len(old) :]])
     elif isinstance(old, tuple) and len(old) == len(new):
-        items = [*map(_overwrite, old, new)]
+        items = [*map(overwrite, old, new)]
         return old if all(map(operator.is_, old, items)) else new
     elif isinstance(old, dict) or _tree.is_record(old):
         entries, given = (old, new) if isinstance(old, dict) else (vars(old), vars(new))
-        refill(entries, {key: _overwrite(entries.get(key), item) for key, item in given.items()})
+        refill(entries, {key: overwrite(entries.get(key), item) for key, item in given.items()})
     else:
         return new
     return old

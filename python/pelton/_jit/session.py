@@ -8,14 +8,13 @@ from typing import Any
 
 from pelton import _core
 from pelton._core import Tensor
+from pelton.errors import ExecutionError
 
 
 class Session:
-    def __init__(self, refresh: Callable[[object], None], is_new: Callable[[object], bool]) -> None:
-        # Takes a new look at an owner's attributes, which have changed outside the trace.
-        self.refresh = refresh
-        # Whether an owner was made during the trace.
-        self.is_new = is_new
+    """The tracer defines the methods that need to know of Python's state."""
+
+    def __init__(self) -> None:
         # Hidden inputs that Python makes anew for each call, by position.
         self.computed: dict[int, Callable[[], Tensor]] = {}
         # Each has a question, the answer that the trace relies on, and what the question is about.
@@ -23,6 +22,28 @@ class Session:
         self.callbacks: list[Callable[..., list[Tensor]]] = []
         # How many branches and loops are being traced.
         self.open_regions = 0
+        self.fault: Exception | None = None
+
+    def refuse(self, reason: str) -> Exception:
+        """Makes the trace fail at its end, even if the function catches the exception that this returns."""
+        self.fault = self.fault or ExecutionError(f"jit: {reason}")
+        return self.fault
+
+    def is_new(self, owner: object) -> bool:
+        """Whether an owner was made during the trace."""
+        raise NotImplementedError
+
+    def refresh(self, owner: object) -> None:
+        """Takes a new look at an owner's attributes, which have changed outside the trace."""
+        raise NotImplementedError
+
+    def is_side_effect(self, frame: Any) -> bool:
+        """Whether this frame works for a logger, a progress bar or the like."""
+        raise NotImplementedError
+
+    def watch_region(self) -> Callable[[], None]:
+        """Gives a function that raises if Python's state has changed since."""
+        raise NotImplementedError
 
 
 class _Current(threading.local):
@@ -64,9 +85,11 @@ def region() -> Iterator[None]:
     if session is None:
         yield
         return
+    check = session.watch_region()
     session.open_regions += 1
     try:
         yield
+        check()
     finally:
         session.open_regions -= 1
 

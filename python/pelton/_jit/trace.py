@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from pelton import _core, _tree
@@ -10,8 +11,10 @@ from pelton._core import Device, Tensor
 from pelton._devices import get_default_device
 from pelton._jit import session
 from pelton._jit.arguments import Signature, unflatten_call
+from pelton._jit.guards import Guards
 from pelton._jit.locks import with_claim_on
-from pelton._jit.places import Place, Rebinding, Snapshot
+from pelton._jit.places import Place, Rebinding
+from pelton._jit.values import same_value
 from pelton.errors import ExecutionError, InvalidValueError
 
 
@@ -46,7 +49,7 @@ class Trace:
     program: _core.Executable
     signature: Signature
     results: Results
-    # By position: the hidden tensors, and None for those that each call supplies.
+    # By position: the hidden tensors as they were traced, and None for those that each call supplies.
     hidden: list[Tensor | None]
     labels: list[str]
     # None if it was loaded from a file.
@@ -60,52 +63,57 @@ class Trace:
     steady: list[Place] = field(default_factory=list)
     moving: list[Place] = field(default_factory=list)
     rebindings: list[Rebinding] = field(default_factory=list)
-    _snapshot: Snapshot | None = None
+    # False if it is good for the call that made it, and for no other.
+    is_reusable: bool = True
+
+    @cached_property
+    def _guards(self) -> Guards:
+        return Guards(self.steady, self.moving, self.hidden)
+
+    def suspects(self) -> list[Place]:
+        """The places that may hold something else than when it was traced."""
+        return self._guards.suspects()
 
     def differences(self, leaves: list[Any], structure: _tree.Structure) -> list[str]:
         """How the Python arguments and the modes of a call do not suit the trace."""
         found = [difference] if (difference := self.signature.difference(leaves, structure)) else []
         if self.modes[0] is not _core.is_grad_enabled():
             found.append(f"grad mode was turned {'off, by no_grad' if self.modes[0] else 'on'}")
-        if self.modes[1] is not _core.get_autocast():
-            found.append(f"the autocast mode changed from {self.modes[1] or 'off'} to {_core.get_autocast() or 'off'}")
+        if change := self.autocast_change():
+            found.append(change)
         if self.default_device != get_default_device():
             found.append(f"the default device changed from {self.default_device} to {get_default_device()}")
         return found
+
+    def autocast_change(self) -> str | None:
+        if (mode := _core.get_autocast()) is self.modes[1]:
+            return None
+        return f"the autocast mode changed from {self.modes[1] or 'off'} to {mode or 'off'}"
 
     def state(self, strict: bool) -> list[Any] | str:
         """The tensors by position, arguments aside, or how Python's state no longer suits the trace.
 
         If not `strict`, attributes that have changed beyond recognition keep their last tensors.
         """
-        if self._snapshot is None or not self._snapshot.holds():
-            snapshot, found = Snapshot(self.steady), dict[int, Tensor]()
-            changes = [change for place in self.steady if (change := place.follow(found))]
-            if len(set(map(_core.handle_id, found.values()))) < len(found):
-                changes.append("two attributes that held different tensors now hold the same one")
-            if changes and strict:
-                return changes[0]
-            self.hidden = [found.get(position, tensor) for position, tensor in enumerate(self.hidden)]
-            self._snapshot = None if changes else snapshot
-        tensors, found = self.hidden.copy(), {}
-        for place in self.moving:
-            if change := place.follow(found):
-                return change
+        if isinstance(tensors := self._guards.tensors(strict), str):
+            return tensors
         for question, answer, source in self.guards:
-            if question() != answer:
-                return f"{source} changed, and the function reads it as a Python number"
-        for position, tensor in found.items():
-            tensors[position] = tensor
+            if not _is_answer(question(), answer):
+                return f"{source} changed, and the function reads it as a Python value"
         for position, make in self.computed.items():
             tensors[position] = make()
         return tensors
 
-    def operands(self, leaves: list[Any], strict: bool) -> list[Tensor] | Exception:
-        tensors = self.state(strict)
+    def operands(self, leaves: list[Any], is_exact: bool) -> list[Tensor] | Exception:
+        """The tensors by position. If not `is_exact`, the program will not check their tape, so this does."""
+        tensors = self.state(True)
         if isinstance(tensors, str):
             return ExecutionError(tensors)
         for at, position in self.signature.tensors:
             tensors[position] = leaves[at]
+        # One that was loaded from a file passes no gradient.
+        if not is_exact and self.function is not None and (mismatch := self.program.check_tape(tensors)):
+            return self.error(mismatch)
         return tensors
 
     def check(self, leaves: list[Any]) -> Exception | None:
@@ -117,13 +125,16 @@ class Trace:
         return None if mismatch is None else self.error(mismatch)
 
     def start(
-        self, leaves: list[Any], strict: bool, kept: list[Any], device: Device | None = None
+        self, leaves: list[Any], is_exact: bool, kept: list[Any], device: Device | None = None
     ) -> Started | Exception:
-        """Starts a run on leaves that suit the signature, or gives the reason not to. `kept` lives until it ends."""
+        """Starts a run on leaves that suit the signature, or gives the reason not to. `kept` lives until it ends.
+
+        With `is_exact`, the tensors must be on the devices that they were traced on.
+        """
         if not self.rebindings:
-            return self._start(leaves, strict, kept, device)
+            return self._start(leaves, is_exact, kept, device)
         owners = [rebinding.place.owner for rebinding in self.rebindings]
-        return with_claim_on(owners, lambda: self._rebind(self._start(leaves, strict, kept, device)))
+        return with_claim_on(owners, lambda: self._rebind(self._start(leaves, is_exact, kept, device)))
 
     def _rebind(self, started: Started | Exception) -> Started | Exception:
         """Ctrl-C leaves all the attributes old, or all new."""
@@ -138,24 +149,35 @@ class Trace:
 
         return with_cleanup(lambda: Started(started.results[: self.results.count], started.token), store_all)
 
-    def _start(self, leaves: list[Any], strict: bool, kept: list[Any], device: Device | None) -> Started | Exception:
-        tensors = self.operands(leaves, strict)
+    def _start(self, leaves: list[Any], is_exact: bool, kept: list[Any], device: Device | None) -> Started | Exception:
+        tensors = self.operands(leaves, is_exact)
         if isinstance(tensors, Exception):
             return tensors
         host = Host(self.callbacks, kept) if self.callbacks or kept else None
         can_rerun = self.program.has_backward and not self.rebindings
-        rerun = (lambda: self._rerun(leaves)) if can_rerun else None
-        outcome = self.program.call(tensors, self.signature.sizes(leaves), strict, host, rerun, device)
+        rerun = (lambda: self._rerun(leaves, tensors)) if can_rerun else None
+        outcome = self.program.call(tensors, self.signature.sizes(leaves), is_exact, host, rerun, device)
         return Started(*outcome) if isinstance(outcome, tuple) else self.error(outcome)
 
-    def _rerun(self, leaves: list[Any]) -> list[Tensor]:
+    def _rerun(self, leaves: list[Any], tensors: list[Tensor]) -> list[Tensor]:
         assert self.function is not None
+        self.signature.difference(leaves, self.signature.structure)  # This gives the inputs among them their values.
+        present = self.operands(leaves, True)
+        if isinstance(present, Exception) or [*map(_core.handle_id, present)] != [*map(_core.handle_id, tensors)]:
+            raise ExecutionError(
+                "jit: a second derivative runs the function again, but what it reads has changed since the call; "
+                "take the derivative first"
+            )
         args, kwargs = unflatten_call(self.signature.structure, leaves)
         results = zip(_tree.leaves(self.function(*args, **kwargs)), self.results.leaves, strict=True)
         return [leaf if kind == "tensor" else _as_result(leaf) for leaf, kind in results if isinstance(kind, str)]
 
     def error(self, mismatch: _core.Mismatch) -> Exception:
         return mismatch.error("" if mismatch.position is None else f"{self.labels[mismatch.position]} ")
+
+
+def _is_answer(found: Any, expected: Any) -> bool:
+    return found == expected if type(expected) is list else same_value(found, expected)
 
 
 def _as_result(number: float) -> Tensor:

@@ -1,70 +1,205 @@
 """Runs a function once without values, and makes a `Trace` of it."""
 
-from collections.abc import Callable
+import gc
+import os
+import threading
+from collections.abc import Callable, Iterable
+from types import FunctionType, ModuleType
 from typing import Any
 
 from pelton import _core, _tree
+from pelton._cleanup import with_cleanup
 from pelton._core import Tensor
 from pelton._jit import numbers, session
 from pelton._jit.arguments import Parameters, Signature, unflatten_call
-from pelton._jit.places import Rebinding, same_value
+from pelton._jit.changes import Changes, Output
+from pelton._jit.explorer import Explorer
+from pelton._jit.history import History
+from pelton._jit.locks import Claim
 from pelton._jit.trace import Results, Trace
-from pelton._jit.watcher import Growth, Watcher
-from pelton.errors import ExecutionError
+from pelton._jit.values import original, same_value
+from pelton._jit.watcher import Watcher, inside_region
+from pelton.errors import ExecutionError, UnsupportedError
+from pelton.nn import Module
 
 
 def trace_call(
-    function: Callable[..., Any], parameters: Parameters, growth: Growth, leaves: list[Any], structure: _tree.Structure
+    function: Callable[..., Any],
+    parameters: Parameters,
+    history: History | None,
+    leaves: list[Any],
+    structure: _tree.Structure,
+    opens_arguments: bool = False,
 ) -> Trace:
-    """The caller holds `Locks.tracing`."""
-    watcher, signature, results = Watcher(growth), Signature(structure), Results(None, [])
-    collected, outer = session.Session(watcher.refresh, watcher.is_new), session.current.session
-    modes = (_core.is_grad_enabled(), _core.get_autocast())
-    rebindings: list[Rebinding] = []
+    """The caller holds `Locks.tracing`. Without a history, the trace is one to export and not to call.
 
-    def run() -> list[tuple[Tensor, int | None]]:
-        given = [
-            signature.declare(leaf, *about) for leaf, about in zip(leaves, parameters.describe(structure), strict=True)
-        ]
-        args, kwargs = unflatten_call(structure, given)
-        returned, results.structure = _tree.flatten(function(*args, **kwargs))
-        _check_containers_unchanged(given, structure, (args, kwargs or None))
-        tensors = _split_results(returned, results.leaves)
-        changed, new_values = watcher.rebindings()
-        rebindings.extend(changed)
-        return [(tensor, None) for tensor in tensors] + new_values
+    What a trace leaves open is a matter of speed alone. So where it cannot leave it open, it starts again without.
+    """
+    is_called, history = bool(history), history or History()
+    while True:
+        tracer, outgrown = _Tracer(history, is_called, opens_arguments), _core.outgrown_sizes()
+        try:
+            trace = tracer.trace(function, parameters, leaves, structure)
+        except Exception as error:
+            if _core.outgrown_sizes() == outgrown and not tracer.watcher.opened:
+                raise
+            if _core.outgrown_sizes() == outgrown:
+                return _trace_without_inputs(
+                    tracer, lambda: trace_call(function, parameters, history, leaves, structure)
+                )
+            if history.has_fixed_sizes or not is_called:
+                raise UnsupportedError(
+                    "jit: the formula of a size that stays open has become too long to follow; declare fewer sizes "
+                    "as dynamic, or compile the parts before and after a size that depends on data apart"
+                ) from error
+        else:
+            if _core.outgrown_sizes() == outgrown or history.has_fixed_sizes or not is_called:
+                return trace
+        history.has_fixed_sizes = True
 
-    session.current.session = collected
+
+def _trace_without_inputs(failed: "_Tracer", trace: Callable[[], Trace]) -> Trace:
+    """If this fails too, the numbers were not at fault, and may be inputs again."""
+    history, opened = failed.watcher.history, failed.watcher.opened
+    history.fixed |= opened
     try:
-        program, tensors = watcher.watch(leaves, lambda: _core.trace_function(run))
-    finally:
-        session.current.session = outer
+        return trace()
+    except BaseException as error:
+        history.fixed -= opened
+        error.__suppress_context__ = True
+        raise
 
-    labels = {position: f"the argument {signature.names[at]}" for at, position in signature.tensors}
-    supplied = {*labels, *collected.computed}
-    places = watcher.locate(tensors, supplied.__contains__)
-    for place in reversed(places):
-        for path, position in zip(_tree.paths(place.structure, place.label), place.positions, strict=True):
-            if position is not None and (position not in labels or path == place.label):
-                labels[position] = path
-    rebound = {id(rebinding.place) for rebinding in rebindings}
-    moving = [place for place in places if id(place) in rebound]
-    supplied.update(position for place in moving for position in place.positions if position is not None)
-    return Trace(
-        program,
-        signature,
-        results,
-        hidden=[None if position in supplied else tensor for position, tensor in enumerate(tensors)],
-        labels=[labels.get(position, "a tensor that the function closes over") for position in range(len(tensors))],
-        function=function,
-        modes=modes,
-        computed=collected.computed,
-        guards=collected.guards,
-        callbacks=collected.callbacks,
-        steady=[place for place in places if id(place) not in rebound],
-        moving=moving,
-        rebindings=rebindings,
-    )
+
+class _Tracer(session.Session):
+    def __init__(self, history: History, is_called: bool, opens_arguments: bool) -> None:
+        super().__init__()
+        self._is_called, self._opens_arguments, self._claim = is_called, opens_arguments, Claim()
+        self.watcher = Watcher(history, self._claim)
+        self._explorer = Explorer(self.watcher, self)
+        self._changes: Changes
+        self._has_seen_all = False
+
+    def is_new(self, owner: object) -> bool:
+        return self._explorer.is_new(owner)
+
+    def refresh(self, owner: object) -> None:
+        self._explorer.unobserved(self.watcher.refresh, owner)
+
+    def is_side_effect(self, frame: Any) -> bool:
+        return self._explorer.is_side_effect(frame)
+
+    def watch_region(self) -> Callable[[], None]:
+        before = self._explorer.unobserved(self.watcher.changes)
+
+        def check() -> None:
+            for seen, (leaves, structure) in self.watcher.changes().items():
+                old, old_structure = before.get(seen, ((), None))
+                is_same = seen in before and structure == old_structure and all(map(same_value, old, leaves))
+                if seen.is_old and not is_same:
+                    raise ExecutionError(inside_region(seen.place))
+
+        return lambda: self._explorer.unobserved(check)
+
+    def undo(self) -> None:
+        """It works from any moment of the trace, and can be repeated."""
+        self._explorer.stop()
+        self.watcher.undo()
+        _at_work.pop(self, None)
+
+    def trace(
+        self, function: Callable[..., Any], parameters: Parameters, leaves: list[Any], structure: _tree.Structure
+    ) -> Trace:
+        signature, results = Signature(structure), Results(None, [])
+        modes, outer = (_core.is_grad_enabled(), _core.get_autocast()), session.current.session
+
+        def work() -> tuple[_core.Executable, list[Tensor]]:
+            _at_work[self], session.current.session = threading.get_ident(), self
+            return _core.trace_function(lambda: self._run(function, parameters, leaves, signature, results))
+
+        def clean_up() -> None:
+            session.current.session = outer
+            self.undo()
+
+        program, tensors = self._claim.hold(lambda: with_cleanup(work, clean_up))
+        if self.fault is not None:
+            raise self.fault
+        if self.watcher.opened and (self._explorer.tests_number_types or _holds_open_number(self.callbacks)):
+            raise UnsupportedError("jit: the function needs its numbers as they are")
+
+        labels = {position: f"the argument {signature.names[at]}" for at, position in signature.tensors}
+        supplied = {*labels, *self.computed}
+        places = self._changes.locate(tensors, supplied.__contains__)
+        for place in reversed(places):
+            if any(position is not None for position in place.positions):
+                for path, position in zip(place.paths(), place.positions, strict=True):
+                    if position is not None and (position not in labels or path == place.label):
+                        labels[position] = path
+        rebound = {rebinding.place for rebinding in self._changes.rebindings}
+        steady, moving = ([place for place in places if (place in rebound) is moves] for moves in (False, True))
+        held = {position for place in steady for position in place.positions}
+        supplied.update(position for place in moving for position in place.positions if position not in held)  # type: ignore[misc]
+        return Trace(
+            program,
+            signature,
+            results,
+            hidden=[None if position in supplied else tensor for position, tensor in enumerate(tensors)],
+            labels=[labels.get(position, "a tensor that the function closes over") for position in range(len(tensors))],
+            function=function,
+            modes=modes,
+            computed=self.computed,
+            guards=self.guards,
+            callbacks=self.callbacks,
+            steady=steady,
+            moving=moving,
+            rebindings=self._changes.rebindings,
+            is_reusable=self._has_seen_all and self._changes.can_be_repeated,
+        )
+
+    def _run(
+        self,
+        function: Callable[..., Any],
+        parameters: Parameters,
+        leaves: list[Any],
+        signature: Signature,
+        results: Results,
+    ) -> list[Output]:
+        history, given = self.watcher.history, []
+        for leaf, (name, dynamic) in zip(leaves, parameters.describe(signature.structure), strict=True):
+            is_input = self._opens_arguments and bool(history.inputs(name))
+            given.append(signature.declare(leaf, name, None if history.has_fixed_sizes else dynamic, is_input))
+            if numbers.is_host_number(given[-1]):
+                self.watcher.opened.add(name)
+            elif given[-1] is leaf:
+                given[-1] = self.watcher.stand_in_for_argument(leaf, f"the argument {name}")
+        args, kwargs = unflatten_call(signature.structure, given)
+        self.watcher.ignore((args, kwargs))
+        self._explorer.start([function, *(leaf for leaf in leaves if not isinstance(leaf, Tensor))])
+        returned = function(*args, **kwargs)
+        return self._explorer.unobserved(self._finish, returned, results, given, (args, kwargs or None), signature)
+
+    def _finish(
+        self, returned: Any, results: Results, given: list[Any], call: Any, signature: Signature
+    ) -> list[Output]:
+        self._has_seen_all = self._explorer.finish()
+        _check_containers_unchanged(given, signature.structure, call)
+        leaves, results.structure = _tree.flatten(returned)
+        tensors = _split_results(leaves, results.leaves)
+        self._changes = Changes(self.watcher, self._explorer, self._is_called)
+        return [(tensor, None) for tensor in tensors] + self._changes.outputs
+
+
+# The tracers that are at work, with their threads.
+_at_work: dict[_Tracer, int] = {}
+
+
+def _undo_traces_of_other_threads() -> None:
+    for tracer, thread in reversed([*_at_work.items()]):
+        if thread != threading.get_ident():
+            tracer.undo()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_undo_traces_of_other_threads)
 
 
 def _split_results(returned: list[Any], kinds: list[Any]) -> list[Tensor]:
@@ -77,7 +212,7 @@ def _split_results(returned: list[Any], kinds: list[Any]) -> list[Tensor]:
             kinds.append("number")
             tensors.append(numbers.as_tensor(leaf))
         else:
-            kinds.append((leaf,))
+            kinds.append((original(leaf),))
     return tensors
 
 
@@ -88,3 +223,17 @@ def _check_containers_unchanged(given: list[Any], structure: _tree.Structure, ca
             "jit: the function changed a list, dict or dataclass among its arguments, of which it has only a copy; "
             "return the new values, or change the tensors in place"
         )
+
+
+def _holds_open_number(callbacks: Iterable[Any]) -> bool:
+    """A callback runs later and on another thread, where an input that it closes over has no value."""
+    visited, pending = set(), [*callbacks]
+    while pending:
+        value = pending.pop()
+        if numbers.is_host_number(value):
+            return True
+        if id(value) not in visited and not issubclass(type(value), type | ModuleType | Module | Tensor):
+            visited.add(id(value))
+            is_function = type(value) is FunctionType
+            pending += (value.__closure__, value.__defaults__) if is_function else gc.get_referents(value)
+    return False

@@ -1,118 +1,193 @@
-"""Sees which attributes a trace reads and assigns, and undoes the assignments afterwards.
+"""Keeps each place that a trace uses as it found it, tells what the function changed there, and undoes that."""
 
-It watches modules, optimizers, the user's objects among the arguments, and those that any of these hold.
-Attribute access is intercepted only while a trace runs, so that eager code pays nothing for it.
-"""
-
-import os
-import sys
-import threading
-from collections.abc import Callable, Iterable
-from enum import Enum
-from typing import Any, TypeAlias, TypeVar
+import operator
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from enum import Enum, auto
+from functools import partial
+from typing import Any
 
 from pelton import _core, _tree
-from pelton._cleanup import with_cleanup
 from pelton._core import Tensor
-from pelton._jit import session
+from pelton._jit import numbers, session, stand_ins
+from pelton._jit.history import History
 from pelton._jit.locks import Claim
-from pelton._jit.numbers import TracedFloat
-from pelton._jit.places import MISSING, Place, Rebinding, as_guarded, is_setting, refill, same_value
+from pelton._jit.places import SHALLOW, Cell, Global, Item, Place, Slot, flatten, is_setting, overwrite, refill
+from pelton._jit.values import STAND_INS, Contents, Variable, as_guarded, is_plain_number, original, same_value
 from pelton.errors import ExecutionError
-from pelton.nn import Module, Parameter
-from pelton.optim import Optimizer
 
-# By the owner's id and the attribute's name: the axes that an earlier trace saw change, for each tensor there.
-Growth: TypeAlias = dict[tuple[int, str], list[set[int]]]
-_Result = TypeVar("_Result")
+# Comparing an array of this many bytes takes a few microseconds.
+_LARGE_ARRAY = 1 << 16
 
 
-class _Seen:
-    """A place, and all that it takes to put it back."""
+class Access(Enum):
+    READ = auto()
+    # It is read, and perhaps assigned in a way that the bytecode does not show.
+    ANY = auto()
+    # Only some elements of the array there are read.
+    PARTS = auto()
+    APPEND = auto()
+    # The code has an assignment, which may not be reached.
+    MAY_ASSIGN = auto()
+    ASSIGNED = auto()
 
-    def __init__(self, place: Place, is_read: bool) -> None:
-        self.place, self.is_read, self.value = place, is_read, place.value()
-        # What the function overwrites without a look may hold anything.
-        self.is_guarded = True
+
+class Seen:
+    """A place, how the function has used it, and all that it takes to put it back."""
+
+    def __init__(self, place: Place, is_old: bool, is_whole: bool) -> None:
+        self.place, self.is_old = place, is_old
+        self.is_read = self.is_assigned = self.is_appended_to = self.is_explored = False
+        # Another thread may assign a variable meanwhile. That is not for the trace to undo, or to repeat.
+        self.may_be_assigned = not isinstance(place, Global | Cell)
+        self.entries, self.value = place.entries(), original(place.value())
         mutable: list[Any] = []
-        self.leaves, self.structure = _tree.flatten(self.value, mutable)
-        self.contents = [(container, container.copy()) for container in mutable]
-        self.guarded, place.structure = place.flatten()
-        place.leaves = tuple(map(as_guarded, self.guarded))
-        place.text = place.describe()
+        self.leaves, self.structure = flatten(self.value, mutable)
+        self.contents = [(container, _shallow_copy(container)) for container in mutable]
+        self.guarded, place.structure = place.flatten() if place.has_settings else (self.leaves, self.structure)
+        place.leaves = tuple(map(as_guarded, self.guarded)) if is_whole else (Contents(self.value, False),)
+        # What the function finds there, with stand-ins.
+        self.given, self.given_leaves = place.value(), self.leaves
+
+    @property
+    def is_attribute(self) -> bool:
+        place = self.place
+        while isinstance(place, Item):
+            place = place.parent
+        return type(place) in (Place, Slot)
+
+    @property
+    def is_replaced(self) -> bool:
+        return self.place.value() is not self.given
+
+    @property
+    def is_side_effect(self) -> bool:
+        """Whether all that the function does with the place is to append to it."""
+        return self.is_appended_to and not self.is_read and not self.is_replaced
+
+    def shares_storage(self, other: "Seen") -> bool:
+        own, others = ({id(container) for container, _ in seen.contents} for seen in (self, other))
+        is_same = self.entries is not None and self.entries is other.entries and self.place.name == other.place.name
+        return is_same or not own.isdisjoint({*others, id(other.entries)}) or id(self.entries) in others
 
     def restore(self) -> None:
-        entries = object.__getattribute__(self.place.owner, "__dict__")
-        if self.value is MISSING:
-            entries.pop(self.place.name, None)
-        else:
-            entries[self.place.name] = self.value
+        if not self.is_old or self.is_side_effect:
+            return
+        if self.place.value() is not self.value and (self.may_be_assigned or not self.is_replaced):
+            self.place.write(self.value)
         for container, contents in self.contents:
-            refill(container, contents)
+            if _differs(container, contents):
+                refill(container, contents)
 
 
 class Watcher:
-    def __init__(self, growth: Growth) -> None:
-        self._growth = growth
-        self._seen: dict[tuple[int, str], _Seen] = {}
-        self._newborn: dict[int, object] = {}
+    def __init__(self, history: History, claim: Claim) -> None:
+        self.history, self._claim = history, claim
+        self.seen: dict[Hashable, Seen] = {}
+        # The keys of the places and arguments whose numbers have become inputs.
+        self.opened: set[Hashable] = set()
+        # By id, each container that has been seen, with what it held at first.
+        self._first: dict[int, tuple[Any, Any]] = {}
+        # By the id of a container, the key of the place through which single items of it are read.
+        self._entrances: dict[int, Hashable] = {}
+        self._read_whole: set[int] = set()
+        self._items: set[tuple[int, str]] = set()
+        # By id, each stand-in with the place that it was made for.
+        self._stand_ins: dict[int, Seen | None] = {}
+        self._by_object: dict[int, Any] = {}
         self._names_by_size: dict[int, str] = {}
-        # For each class that is being intercepted, the methods that it had of its own.
-        self._own_methods: dict[type, dict[str, Any]] = {}
-        self._claim = Claim()
+        self._kept: list[object] = []
 
-    def watch(self, arguments: Iterable[object], work: Callable[[], _Result]) -> _Result:
-        """One thread at a time may do this."""
+    def keep(self, value: object) -> None:
+        """Keeps an object whose id is in use as a key."""
+        self._kept.append(value)
 
-        def watched() -> _Result:
-            _watching[self] = threading.get_ident()
-            self._include([Module, Optimizer, *map(type, filter(_is_plain_object, arguments))])
-            return work()
+    def ignore(self, arguments: Any) -> None:
+        """The containers among the arguments are copies, which the signature guards."""
+        mutable: list[Any] = []
+        flatten(arguments, mutable)
+        self._read_whole.update(map(id, mutable))
+        self.keep(mutable)
 
-        return self._claim.hold(lambda: with_cleanup(watched, self.undo))
+    def is_read(self, place: Place) -> bool:
+        return (seen := self.seen.get(place.key)) is not None and seen.is_read
 
-    def undo(self) -> None:
-        """It works from any moment of the trace, and can be repeated."""
-        for cls, own in reversed(self._own_methods.items()):
-            for name in _INTERCEPTED:
-                if name in own:
-                    setattr(cls, name, own[name])
-                elif name in vars(cls):
-                    delattr(cls, name)
-        for seen in reversed(self._seen.values()):
-            seen.restore()
-        _watching.pop(self, None)
+    def may_enter(self, place: Place) -> bool:
+        """Whether single items of the container there can be places. That takes a container with one way to it."""
+        entries = _entries(place.value())
+        if place.key in self.seen or id(entries) in self._read_whole:
+            return False
+        if self._entrances.setdefault(id(entries), place.key) != place.key:
+            return False
+        self._claim.take(place.owner)
+        if id(entries) not in self._first:
+            self._first[id(entries)] = entries, _shallow_copy(entries)
+        return True
 
-    def _include(self, classes: Iterable[type]) -> None:
-        for cls in classes:
-            if cls not in self._own_methods:
-                self._own_methods[cls] = {name: vars(cls)[name] for name in _INTERCEPTED if name in vars(cls)}
-                for name in _INTERCEPTED:
-                    _intercept(cls, name, self._note)
+    def note(self, place: Place, access: Access, is_old: bool) -> Seen | None:
+        """Called before the function uses a place. Gives None if another place covers it."""
+        if (seen := self.seen.get(place.key)) is None:
+            if type(place) is Place and self._is_entry_of_a_container(place):
+                return None
+            seen = self._add(place, access, is_old)
+        seen.may_be_assigned |= access in (Access.ANY, Access.MAY_ASSIGN)
+        if access is Access.ASSIGNED:
+            seen.is_assigned = True
+        elif access is Access.APPEND:
+            seen.is_appended_to = True
+        elif access is not Access.MAY_ASSIGN and not seen.is_replaced:
+            self._read(seen, access)
+        return seen
 
-    def _note(self, method: str, owner: object, name: str = "", value: Any = MISSING) -> None:
-        if method == "__init__":
-            self._newborn[id(owner)] = owner
-        if self.is_new(owner) or name.startswith("__"):
+    def _is_entry_of_a_container(self, place: Place) -> bool:
+        """Whether the attribute belongs to a dataclass or namespace that another place holds."""
+        entries = id(place.entries())
+        return entries in self._read_whole or (entries, place.name) in self._items
+
+    def _add(self, place: Place, access: Access, is_old: bool) -> Seen:
+        self._claim.take(place.owner)
+        is_whole = access is not Access.PARTS or place.value().nbytes < _LARGE_ARRAY
+        seen = Seen(place, is_old, is_whole)
+        if any(id(container) in self._first for container, _ in seen.contents):
+            seen = self._as_at_first(partial(Seen, place, is_old, is_whole))
+        self.seen[place.key] = seen
+        for container, contents in seen.contents:
+            self._first.setdefault(id(container), (container, contents))
+        if isinstance(place, Item):
+            self._items.add((id(seen.entries), place.name))
+        if place.key in self._entrances.values():
+            # Items of what it holds have been read.
+            self._read(seen, Access.READ)
+        return seen
+
+    def _as_at_first(self, look: Callable[[], Seen]) -> Seen:
+        """The function may have changed a container already, which it reached through another place."""
+        changed = [(each, _shallow_copy(each), first) for each, first in self._first.values() if _differs(each, first)]
+        try:
+            for container, _, first in changed:
+                refill(container, first)
+            return look()
+        finally:
+            for container, present, _ in changed:
+                refill(container, present)
+
+    def _read(self, seen: Seen, access: Access) -> None:
+        place = seen.place
+        if access is not Access.PARTS and type(seen.given) is stand_ins.IndexedArray:
+            place.leaves[0].include_all()
+            self._give(seen, [seen.value])
+        if seen.is_read:
             return
-        if (id(owner), name) not in self._seen:
-            self._watch(owner, name, is_read=method != "__setattr__")
-        if method != "__getattribute__":
-            _check_outside_regions(self._seen[id(owner), name].place, value)
-
-    def is_new(self, owner: object) -> bool:
-        return id(owner) in self._newborn
-
-    def _watch(self, owner: object, name: str, is_read: bool) -> None:
-        self._claim.take(owner)
-        place = Place(owner, name, name == "param_groups" and issubclass(type(owner), Optimizer))
-        seen = self._seen[id(owner), name] = _Seen(place, is_read)
+        seen.is_read = True
+        for container, _ in seen.contents:
+            self._read_whole.add(id(container))
         if place.has_settings:
-            _open_settings(owner, seen.value)
-            seen.leaves, seen.structure = _tree.flatten(seen.value)
-        self._include([type(leaf) for leaf in seen.leaves if _is_plain_object(leaf)])
+            self._open_settings(seen)
+        elif seen.is_old and seen.structure != SHALLOW:
+            self._put_stand_ins(seen)
         tensors = [leaf for leaf in seen.leaves if isinstance(leaf, Tensor)]
-        for tensor, axes in zip(tensors, self._growth.get((id(owner), name), ()), strict=False):
+        growth = () if self.history.has_fixed_sizes else self.history.growth.get(place.key, ())
+        for tensor, axes in zip(tensors, growth, strict=False):
             shape = _core.outside_trace(lambda tensor=tensor: tensor.shape)  # type: ignore[misc]
             _core.trace_declare(tensor, [self._name_for(n) if at in axes else None for at, n in enumerate(shape)])
 
@@ -120,142 +195,164 @@ class Watcher:
         """Caches that are equally long now are taken to grow together."""
         return self._names_by_size.setdefault(size, f"cached_{len(self._names_by_size)}")
 
-    def refresh(self, owner: object) -> None:
-        for key, seen in self._seen.items():
-            if seen.place.owner is owner and not seen.place.has_settings:
-                self._seen[key] = _Seen(seen.place, seen.is_read)
+    # Stand-ins.
 
-    def rebindings(self) -> tuple[list[Rebinding], list[tuple[Tensor, int | None]]]:
-        """The attributes that now hold other tensors, and those tensors, each with the position that it replaces."""
-        rebindings, results = [], []
-        for key, seen in self._seen.items():
-            place, old = seen.place, seen.leaves
-            leaves, structure = _tree.flatten(place.value())
-            is_reset = not seen.is_read and all(isinstance(leaf, Tensor) for leaf in leaves)
-            if structure == seen.structure and all(map(same_value, old, leaves)) and not is_reset:
+    def _put_stand_ins(self, seen: Seen) -> None:
+        place, guarded = seen.place, [*seen.place.leaves]
+        inputs = self.history.inputs(place.key)
+        present, structure = flatten(seen.given)
+        if structure != seen.structure:
+            return
+        given = [*present]
+        for at, (old, leaf) in enumerate(zip(seen.leaves, present, strict=True)):
+            if original(leaf) is not old or isinstance(old, Tensor | str):
                 continue
-            _check_only_tensors_changed(place, old, leaves, is_reset)
-            at_by_id = {id(leaf): at for at, leaf in enumerate(old) if seen.is_read}
-            others = (at for at, leaf in enumerate(old) if not isinstance(leaf, Tensor))
-            kept = tuple(at_by_id.get(id(leaf)) if isinstance(leaf, Tensor) else next(others) for leaf in leaves)
-            rebindings.append(Rebinding(place, structure, kept, place.value() is seen.value and not is_reset))
-            seen.is_guarded = not is_reset
-            replaced = old if structure == seen.structure and not is_reset else [None] * len(leaves)
-            for leaf, at, before in zip(leaves, kept, replaced, strict=True):
-                if at is None:
-                    results.append((leaf, None if before is None else _core.trace_position(before)))
-            growth = [
-                _changed_axes(*pair) for pair in zip(replaced, leaves, strict=True) if isinstance(pair[1], Tensor)
-            ]
-            if any(growth):
-                self._growth[key] = growth
-        return rebindings, results
+            if at in inputs and is_plain_number(old):
+                guarded[at] = Variable(old)
+                given[at] = numbers.variable(guarded[at], place.label) if leaf is old else leaf
+            elif leaf is old and type(guarded[at]) is Contents and not guarded[at].is_whole:
+                given[at] = stand_ins.IndexedArray.of(guarded[at])
+            elif leaf is old and type(old) not in (int, float, bool):
+                given[at] = self._stand_in_for(old, place.label)
+        made = [(new, old) for new, old in zip(given, present, strict=True) if new is not old]
+        for stand_in, old in made:
+            self._register(stand_in, old, seen)
+        # Some places, such as the arguments of a `partial`, cannot be written.
+        with suppress(AttributeError, TypeError):
+            if made:
+                self._give(seen, given)
+            place.leaves = tuple(guarded)
+            if any(type(leaf) is Variable for leaf in guarded):
+                self.opened.add(place.key)
 
-    def locate(self, tensors: list[Tensor], is_argument: Callable[[int], bool]) -> list[Place]:
-        """The places to guard, with the positions of their tensors. Puts those very objects into `tensors`."""
-        by_slot = {_core.handle_id(tensor): at for at, tensor in enumerate(tensors) if not is_argument(at)}
-        guarded = [seen for seen in self._seen.values() if seen.is_guarded]
-        for seen in guarded:
-            positions = [
-                by_slot.get(_core.handle_id(leaf)) if isinstance(leaf, Tensor) else None for leaf in seen.guarded
-            ]
-            seen.place.positions = tuple(positions)
-            for position, leaf in zip(positions, seen.guarded, strict=True):
-                if position is not None:
-                    tensors[position] = leaf
-        return [seen.place for seen in guarded]
-
-
-# Those at work, with their threads.
-_watching: dict[Watcher, int] = {}
-
-
-def _undo_traces_of_other_threads() -> None:
-    for watcher, thread in reversed([*_watching.items()]):
-        if thread != threading.get_ident():
-            watcher.undo()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_undo_traces_of_other_threads)
-
-_INTERCEPTED = ("__getattribute__", "__setattr__", "__delattr__", "__init__")
-_IMMUTABLE_TYPE = 1 << 8
-
-
-def _is_plain_object(value: object) -> bool:
-    """One of a class written in Python, which counts as the same argument whatever its attributes become."""
-    cls = type(value)
-    # Loggers, queues and Pelton's own objects change themselves as they are used, and no result depends on that.
-    package = cls.__module__.partition(".")[0]
-    if (
-        package == "pelton"
-        or package in sys.stdlib_module_names
-        or issubclass(cls, Module | Optimizer | Tensor | Enum | type)
-    ):
-        return False
-    return bool(cls.__dictoffset__) and not cls.__flags__ & _IMMUTABLE_TYPE and cls.__eq__ is object.__eq__
-
-
-def _intercept(cls: type, method: str, note: Callable[..., None]) -> None:
-    """Makes `method` report to `note` first, on the tracing thread."""
-    original = getattr(cls, method)
-
-    def intercepted(self: object, /, *args: Any, **kwargs: Any) -> Any:
-        if session.active():
-            note(method, self, *(() if method == "__init__" else args))
-        return original(self, *args, **kwargs)
-
-    setattr(cls, method, intercepted)
-
-
-def _open_settings(optimizer: Any, groups: list[dict[str, Any]]) -> None:
-    """Replaces the numbers in the groups by ones that each call looks up again."""
-
-    def opened(number: int, key: str, part: int | None, example: Any) -> TracedFloat:
-        def value() -> Any:
-            entry = vars(optimizer)["param_groups"][number][key]
-            entry = entry if part is None else entry[part]
-            # While this trace runs, the group holds the stand-in itself.
-            entry = example if entry is stand_in else entry
-            return _core.outside_trace(entry.item) if isinstance(entry, Tensor) else entry
-
-        stand_in = TracedFloat(value, f"{type(optimizer).__name__}.param_groups[{number}][{key!r}]")
+    def stand_in_for_argument(self, value: Any, label: str) -> Any:
+        if (stand_in := self._stand_in_for(value, label)) is not value:
+            self._register(stand_in, value, None)
         return stand_in
 
-    for number, group in enumerate(groups):
-        for key, entry in group.items():
-            if is_setting(entry) and isinstance(entry, tuple | list):
-                group[key] = tuple(opened(number, key, part, item) for part, item in enumerate(entry))
-            elif is_setting(entry):
-                group[key] = opened(number, key, None, entry)
+    def _stand_in_for(self, value: Any, label: str) -> Any:
+        """One object gets one stand-in, so that `is` keeps its answers."""
+        if id(value) not in self._by_object:
+            self._by_object[id(value)] = stand_ins.for_object(value, label, bool(self.history.changing))
+        return self._by_object[id(value)]
+
+    def _register(self, stand_in: Any, value: Any, seen: Seen | None) -> None:
+        self._stand_ins[id(stand_in)] = seen
+        STAND_INS[id(stand_in)] = stand_in, value
+
+    def _give(self, seen: Seen, leaves: list[Any]) -> None:
+        value = overwrite(seen.given, _tree.unflatten(seen.structure, leaves))
+        if value is not seen.given:
+            former, seen.given = seen.given, value
+            try:
+                seen.place.write(value)
+            except (AttributeError, TypeError):
+                seen.given = former
+                raise
+        seen.given_leaves = leaves
+
+    def _open_settings(self, seen: Seen) -> None:
+        """Replaces the numbers in an optimizer's groups by ones that each call looks up again."""
+        optimizer = seen.place.owner
+
+        def opened(number: int, key: str, part: int | None, example: Any) -> numbers.TracedFloat:
+            def value() -> Any:
+                entry = object.__getattribute__(optimizer, "__dict__")["param_groups"][number][key]
+                # While a trace runs, the group holds a stand-in.
+                entry = original(entry if part is None else entry[part])
+                return _core.outside_trace(entry.item) if isinstance(entry, Tensor) else entry
+
+            stand_in = numbers.TracedFloat(value, f"{type(optimizer).__name__}.param_groups[{number}][{key!r}]")
+            self._register(stand_in, original(example), seen)
+            return stand_in
+
+        for number, group in enumerate(seen.value):
+            for key, entry in group.items():
+                if is_setting(entry) and isinstance(entry, tuple | list):
+                    parts = (opened(number, key, part, item) for part, item in enumerate(entry))
+                    group[key] = [*parts] if isinstance(entry, list) else tuple(parts)
+                elif is_setting(entry):
+                    group[key] = opened(number, key, None, entry)
+        seen.given_leaves = _tree.leaves(seen.value)
+
+    # Changes.
+
+    def is_unchanged(self, seen: Seen, at: int, leaf: Any) -> bool:
+        """Whether the function has left this leaf as it found it."""
+        if leaf is seen.given_leaves[at]:
+            return not isinstance(leaf, set) or all(each is not leaf or leaf == first for each, first in seen.contents)
+        if (maker := self._stand_ins.get(id(leaf))) is not None:
+            is_shared = maker is not seen and seen.shares_storage(maker)
+            return original(leaf) is seen.leaves[at] and (is_shared or not numbers.is_open(leaf))
+        # An input that is assigned its present value has changed for the other values.
+        return not numbers.is_open(seen.given_leaves[at]) and same_value(seen.leaves[at], leaf)
+
+    def changes(self) -> dict[Seen, tuple[list[Any], _tree.Structure]]:
+        """The places that the function has changed so far, with what they hold now."""
+        found = {}
+        for seen in self.seen.values():
+            is_replaced = seen.is_replaced
+            if not (is_replaced or seen.contents) or seen.is_side_effect or self.is_covered(seen.place):
+                continue
+            if is_replaced and not seen.may_be_assigned:
+                continue
+            leaves, structure = flatten(seen.place.value())
+            is_alike = structure == seen.structure and len(leaves) == len(seen.leaves)
+            if not is_alike or not all(self.is_unchanged(seen, at, leaf) for at, leaf in enumerate(leaves)):
+                found[seen] = leaves, structure
+        return found
+
+    def is_covered(self, place: Place) -> bool:
+        """Whether it is an item of a container that has since become a place as a whole."""
+        return isinstance(place, Item) and (place.parent.key in self.seen or self.is_covered(place.parent))
+
+    def check_outside_regions(self, place: Place, value: Any) -> None:
+        tracing = session.active()
+        if tracing is not None and tracing.open_regions and value is not place.value():
+            raise ExecutionError(inside_region(place))
+
+    def refresh(self, owner: object) -> None:
+        """Takes a new look at the attributes of an object, which have changed outside the trace."""
+        for seen in self.seen.values():
+            if seen.place.owner is owner and not seen.place.has_settings:
+                fresh = Seen(seen.place, seen.is_old, True)
+                for name in ("value", "leaves", "structure", "contents", "guarded", "given", "given_leaves"):
+                    setattr(seen, name, getattr(fresh, name))
+                self._first |= {id(container): (container, contents) for container, contents in fresh.contents}
+
+    def undo(self) -> None:
+        """It works from any moment of the trace, and can be repeated."""
+        for seen in reversed(self.seen.values()):
+            if seen.is_side_effect and type(seen.value) is list:
+                # What was appended outlives the trace, so it gets the numbers of this call.
+                for at in range(len(seen.contents[0][1]), len(seen.value)):
+                    if numbers.is_host_number(item := seen.value[at]):
+                        seen.value[at] = numbers.present(item)
+            seen.restore()
+        for key in self._stand_ins:
+            STAND_INS.pop(key, None)
 
 
-def _check_outside_regions(place: Place, value: Any) -> None:
-    tracing = session.active()
-    if tracing is not None and tracing.open_regions and value is not place.value():
-        raise ExecutionError(
-            f"jit: {place.label} cannot be assigned inside cond or while_loop; return the value from there, "
-            "or change the tensor in place"
-        )
-
-
-def _check_only_tensors_changed(place: Place, old: list[Any], new: list[Any], is_reset: bool) -> None:
-    before, after = (
-        [leaf for leaf in side if not isinstance(leaf, Tensor) and leaf is not MISSING] for side in (old, new)
+def inside_region(place: Place) -> str:
+    return (
+        f"jit: {place.label} cannot be assigned inside cond or while_loop; return the value from there, "
+        "or change the tensor in place"
     )
-    known = set(map(id, old))
-    if any(isinstance(leaf, Parameter) and id(leaf) not in known for leaf in new):
-        raise ExecutionError(f"jit: {place.label} got a new Parameter during the trace; create it before the call")
-    keeps_the_rest = is_reset or (len(before) == len(after) and all(map(same_value, before, after)))
-    if place.has_settings or place.value() is MISSING or not keeps_the_rest:
-        raise ExecutionError(
-            f"jit: {place.label} was changed during the trace, which would happen once and not at each call; "
-            "only tensors can change in a compiled function, so keep it in a tensor, or change it outside"
-        )
 
 
-def _changed_axes(old: Tensor | None, new: Tensor) -> set[int]:
-    if not isinstance(old, Tensor) or old.ndim != new.ndim:
-        return set()
-    return {axis for axis, (a, b) in enumerate(zip(old.shape, new.shape, strict=True)) if repr(a) != repr(b)}
+def _entries(container: Any) -> Any:
+    return container if isinstance(container, dict) else vars(container)
+
+
+def _shallow_copy(container: Any) -> Any:
+    return (
+        {**container} if isinstance(container, dict) else {*container} if isinstance(container, set) else [*container]
+    )
+
+
+def _differs(container: Any, copy: Any) -> bool:
+    if isinstance(container, set):
+        return bool(container != copy)
+    if len(container) != len(copy) or not all(map(operator.is_, container, copy)):
+        return True
+    return isinstance(container, dict) and not all(map(operator.is_, container.values(), copy.values()))

@@ -1,0 +1,148 @@
+"""What a function's bytecode says about the state that it may use.
+
+An instruction that is not recognised here counts as a use of the whole value. So a new version of Python can only make
+the guards wider than they need to be.
+"""
+
+import dis
+from collections.abc import Sequence
+from enum import Enum, auto
+from functools import lru_cache
+from types import CodeType
+from typing import Any, NamedTuple
+
+
+class Step(NamedTuple):
+    """`.key` or `[key]`, with a constant key."""
+
+    is_attribute: bool
+    key: Any
+
+
+class Use(Enum):
+    WHOLE = auto()
+    ASSIGN = auto()
+    # `value[...]`, with a key that is worked out.
+    INDEX = auto()
+    # `len(value)`, or `value is None`.
+    OUTLINE = auto()
+    # `value.get(key)`, where the key is the last step.
+    GET = auto()
+
+
+class Path(NamedTuple):
+    """What the code does with a value: it takes some steps, and uses what it finds there."""
+
+    steps: tuple[Step, ...] = ()
+    use: Use = Use.WHOLE
+
+
+class Summary(NamedTuple):
+    # Each has a variable's name.
+    globals: list[tuple[str, Path]]
+    cells: list[tuple[str, Path]]
+    # By the offset of the instruction that loads an attribute: its name, and what follows.
+    attributes: dict[int, tuple[str, Path]]
+    # All that could name an attribute.
+    names: frozenset[str]
+    # With the number of dots in front.
+    imports: list[tuple[str, int]]
+    # Whether it asks something like `type(x) is float`.
+    tests_number_types: bool
+
+
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_CELL_LOADS = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_CALLS = ("PRECALL", "CALL")
+_LONGEST_KEY = 40
+
+
+@lru_cache(maxsize=4096)
+def summarize(code: CodeType) -> Summary:
+    program = [one for one in dis.get_instructions(code) if one.opname not in ("EXTENDED_ARG", "NOP")]
+    globals_, cells, attributes, imports = [], [], {}, []
+    names = {constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier()}
+    tests_number_types = False
+    for at, one in enumerate(program):
+        name = one.argval
+        if one.opname in _GLOBAL_LOADS:
+            globals_.append((name, _path_after(program, at)))
+            if name == "type":
+                tests_number_types |= any(later.argval in ("float", "int") for later in program[at : at + 10])
+        elif one.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+            globals_.append((name, Path((), Use.ASSIGN)))
+        elif one.opname in _CELL_LOADS and name in code.co_freevars:
+            cells.append((name, _path_after(program, at)))
+        elif one.opname in ("STORE_DEREF", "DELETE_DEREF") and name in code.co_freevars:
+            cells.append((name, Path((), Use.ASSIGN)))
+        elif one.opname in _ATTRIBUTE_LOADS:
+            attributes[one.offset] = (name, _path_after(program, at))
+            names.add(name)
+        elif one.opname in ("STORE_ATTR", "DELETE_ATTR", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
+            names.add(name)
+        elif one.opname == "IMPORT_NAME":
+            imports.append((name, program[at - 2].argval if program[at - 2].opname in _CONSTANTS else 0))
+    # A pattern such as `case Config(mode=...)` has its names in a tuple.
+    names.update(item for each in code.co_consts if type(each) is tuple for item in each if isinstance(item, str))
+    return Summary(
+        [*dict.fromkeys(globals_)], [*dict.fromkeys(cells)], attributes, frozenset(names), imports, tests_number_types
+    )
+
+
+def _path_after(program: Sequence[dis.Instruction], start: int) -> Path:
+    """Follows the value that the instruction at `start` loads. Code never ends with a load, so one always follows."""
+    steps, at = list[Step](), start + 1
+    while True:
+        one = program[at]
+        if one.opname in _ATTRIBUTE_LOADS and one.argval == "get" and _takes_a_constant_key(program[at + 1 : at + 4]):
+            return Path((*steps, Step(False, program[at + 1].argval)), Use.GET)
+        if one.opname in _ATTRIBUTE_LOADS:
+            steps.append(Step(True, one.argval))
+            at += 1
+        elif _is_key(one) and _is_subscript(program[at + 1]):
+            steps.append(Step(False, one.argval))
+            at += 2
+        elif one.opname == "STORE_ATTR":
+            return Path((*steps, Step(True, one.argval)), Use.ASSIGN)
+        elif _is_key(one) and program[at + 1].opname == "STORE_SUBSCR":
+            return Path((*steps, Step(False, one.argval)), Use.ASSIGN)
+        elif one.opname.endswith("_NONE") or (one.opname in _CALLS and one.arg == 1 and _follows_len(program, start)):
+            return Path(tuple(steps), Use.OUTLINE)
+        else:
+            return Path(tuple(steps), Use.INDEX if _is_indexed(program[at : at + _LONGEST_KEY]) else Use.WHOLE)
+
+
+def _is_key(one: dis.Instruction) -> bool:
+    return one.opname in _CONSTANTS and type(one.argval) in (str, int)
+
+
+def _is_subscript(one: dis.Instruction) -> bool:
+    return one.opname == "BINARY_SUBSCR" or (one.opname == "BINARY_OP" and one.argrepr == "[]")
+
+
+def _takes_a_constant_key(following: Sequence[dis.Instruction]) -> bool:
+    """Whether these instructions finish `get("key")` or `get("key", constant)`."""
+    count = 2 if len(following) == 3 and following[1].opname in _CONSTANTS else 1
+    return _is_key(following[0]) and following[count].opname in _CALLS and following[count].arg == count
+
+
+def _follows_len(program: Sequence[dis.Instruction], start: int) -> bool:
+    """For an attribute, the load of its owner comes in between."""
+    before = program[start - 2 if program[start].opname in _ATTRIBUTE_LOADS and start >= 2 else start - 1]
+    return before.opname == "LOAD_GLOBAL" and before.argval == "len"
+
+
+def _is_indexed(following: Sequence[dis.Instruction]) -> bool:
+    """Whether these instructions build a key above the value on the stack, and then subscript the value with it."""
+    depth = 0
+    for one in following:
+        if (depth == 1 and _is_subscript(one)) or (depth == 2 and one.opname == "BINARY_SLICE"):
+            return True
+        if one.opcode in dis.hasjrel or one.opname in ("COPY", "SWAP"):
+            return False
+        depth += dis.stack_effect(one.opcode, one.arg)
+        if depth < 1:
+            return False
+    return False
