@@ -90,7 +90,8 @@ def _adaptive_avg_pool(axes: int, x: Tensor, output_size: OutputSize) -> Tensor:
             axes, x, [old // new for old, new in zip(y.shape[2:], sizes, strict=True)], None, 0, False, True, None
         )
     y = widened(y)
-    for axis, count in enumerate(sizes, 2):
+    # Axes that grow go last, so that no step gives much more than the input or the result holds.
+    for axis, count in sorted(enumerate(sizes, 2), key=lambda new: is_known and new[1] > y.shape[new[0]]):
         positions, ends = _adaptive_windows(y.shape[axis], count)
         inside = (positions < ends).reshape(positions.shape + (1,) * (y.ndim - 1 - axis))
         windows = where(inside, _core.take(y, _core.binary("minimum", positions, ends - 1), axis), 0)

@@ -1,10 +1,10 @@
-//! Convolution and pooling, on tensors of `(batch, channels, space...)`.
+//! Convolution, on tensors of `(batch, channels, space...)`.
 
-use pelton_ir::{BinaryOp, Convolution, Op, Pooling, Result, Shape, Size, Sliding, TensorType, ensure};
+use pelton_ir::{BinaryOp, Convolution, Op, Result, Shape, Size, Sliding, ensure};
 
 use super::product::factors;
-use crate::dispatch::{apply, apply_one, is_recorded};
-use crate::{Tensor, autograd, trace};
+use crate::dispatch::{apply_one, is_recorded};
+use crate::{Tensor, autograd};
 
 /// A convolution or its transpose, plus a bias for each channel.
 fn with_bias(op: &Op, operands: [&Tensor; 2], bias: Option<&Tensor>) -> Result<Tensor> {
@@ -79,60 +79,5 @@ impl Tensor {
         let (channels, given) = (&result.shape()[1..2], self.shape());
         ensure!(given.may_equal(channels), Value, "conv: the bias {given} does not suit {} channels", channels[0]);
         self.reshape(channels.iter().chain(std::iter::repeat_n(&Size::ONE, result.rank() - 2)).collect::<Shape>())
-    }
-
-    /// The maxima, and their row-major positions in each channel.
-    pub fn max_pool(&self, pooling: &Pooling, ceil_mode: bool) -> Result<[Self; 2]> {
-        let results = apply(&Op::MaxPool(self.covering(pooling, ceil_mode)?), &[self])?;
-        Ok(std::array::from_fn(|at| results[at].clone()))
-    }
-
-    /// Divides each window's sum by `divisor`, or else by the number of its elements, with or without the padding.
-    pub fn avg_pool(
-        &self,
-        pooling: &Pooling,
-        ceil_mode: bool,
-        count_padding: bool,
-        divisor: Option<i64>,
-    ) -> Result<Self> {
-        ensure!(divisor != Some(0), Value, "avg_pool: the divisor must not be zero");
-        let (x, covering) = (self.as_float()?, self.covering(pooling, ceil_mode)?);
-        let sums = x.astype(x.dtype().widened())?.window_sums(&covering)?;
-        if let Some(divisor) = divisor {
-            return sums.div(divisor)?.astype(x.dtype());
-        }
-        let (mut counted, mut uncounted) = (Shape::from([Size::ONE, Size::ONE]), covering);
-        for (len, (given, axis)) in self.shape()[2..].iter().zip(pooling.axes.iter().zip(&mut uncounted.axes)) {
-            let (before, after) = if count_padding { (given.pad_before, given.pad_after) } else { (0, 0) };
-            counted.push(len + Size::from(before + after));
-            (axis.pad_before, axis.pad_after) = (axis.pad_before - before, axis.pad_after - after);
-        }
-        sums.div(self.full_beside(TensorType::new(sums.dtype(), counted), 1)?.window_sums(&uncounted)?)?
-            .astype(x.dtype())
-    }
-
-    fn window_sums(&self, pooling: &Pooling) -> Result<Self> {
-        let channels = trace::specialize(&self.shape()[1])? as usize;
-        let filters: Shape = [channels, channels.min(1)].into_iter().chain(pooling.kernel.iter().copied()).collect();
-        let conv = Convolution { axes: pooling.axes.clone(), groups: channels.max(1) };
-        let ones = Self::full(TensorType::new(self.dtype(), filters), 1)?;
-        apply_one(&Op::Conv(conv), &[self, &ones])
-    }
-
-    /// In ceil mode a last window that starts before the trailing padding counts, though it runs past the end.
-    fn covering(&self, pooling: &Pooling, ceil_mode: bool) -> Result<Pooling> {
-        let (mut covering, shape) = (pooling.clone(), self.shape());
-        ensure!(
-            [pooling.axes.len() + 2, pooling.kernel.len() + 2] == [self.rank(); 2],
-            Value,
-            "pool: a kernel {:?} does not suit the input {shape}, which must be (batch, channels, space...)",
-            pooling.kernel
-        );
-        for (axis, &kernel) in covering.axes.iter_mut().zip(&pooling.kernel).filter(|_| ceil_mode) {
-            let past_first_tap = kernel.saturating_sub(1).saturating_mul(axis.dilation);
-            let rounded_up = axis.pad_after.saturating_add(axis.stride.saturating_sub(1));
-            axis.pad_after = rounded_up.min(past_first_tap).max(axis.pad_after);
-        }
-        Ok(covering)
     }
 }

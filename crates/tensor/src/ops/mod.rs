@@ -7,6 +7,7 @@ mod index;
 mod nn;
 mod optim;
 mod pad;
+mod pool;
 mod product;
 mod reduce;
 mod shape;
