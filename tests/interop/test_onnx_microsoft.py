@@ -342,6 +342,19 @@ def test_group_query_attention_with_a_padded_prompt_and_rubbish_in_its_buffer():
         assert_same([y[row, ..., :end, :] for y in run(case)], [y[row, ..., :end, :] for y in expected])
 
 
+@pytest.mark.parametrize("has_positions", [False, True])
+def test_group_query_attention_with_a_padded_chunk(has_positions):
+    """The total is then only a bound, which may equal the chunk's length by chance."""
+    counts, ids = np.int32([2, 3]), integers(0, 9, 2, 4) if has_positions else None
+    operands = [*(normal(2, 4, width) for width in (64, 32, 32)), *normal(2, 2, 2, 8, 16), np.int32([3, 2])]
+    for total in (4, 8):
+        inputs = [*operands, np.int32(total), *rotary_tables(8), ids, *[None] * 6, counts]
+        case = ms("GroupQueryAttention", *inputs, num_heads=4, kv_num_heads=2, do_rotary=1, outputs=3)
+        (ours, *_), (theirs, *_) = run(case), runtime(case.model).run(None, case.feed)
+        for row, count in enumerate(counts):
+            assert_same([ours[row, :count]], [theirs[row, :count]])
+
+
 def test_group_query_attention_refuses_a_length_beyond_the_total():
     case = grouped(1, 1, [4])
     case.feed["x5"] += 3
@@ -430,6 +443,18 @@ def test_products_of_integers(dtype, each):
     gemm = [scale(), left_zero, stored(matrix.array.T), scales, zero, stored(integers(-99, 99, 6), np.int32)]
     for output, tolerance in ([], None), ([stored(0.2, np.float32), left_zero], 1):
         agree(ms("QGemm", codes(np.uint8, 5, 16), *gemm, *output, transB=1, alpha=0.5), tolerance=tolerance)
+
+
+@pytest.mark.parametrize("shapes", [((5,), ()), ((1, 5), (1,)), ((), (5, 1)), ((5, 1), (5,))], ids=str)
+def test_either_scale_of_an_integer_product_may_go_by_column_or_by_row(shapes):
+    agree(
+        ms(
+            "MatMulIntegerToFloat",
+            codes(np.uint8, 5, 4),
+            stored(codes(np.uint8, 4, 5)),
+            *(scale(*each) for each in shapes),
+        )
+    )
 
 
 @pytest.mark.parametrize("each", [(), (20,)])

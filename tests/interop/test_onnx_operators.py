@@ -6,6 +6,8 @@ from itertools import product
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 import onnx
@@ -15,6 +17,7 @@ from interop.onnx_oracle import (
     agree,
     assert_same,
     check_gradients,
+    gradients,
     integers,
     node,
     normal,
@@ -440,3 +443,100 @@ def test_dequantize_packed_names_what_it_cannot_decode():
     short = node("DequantizePacked", x, format="gguf:q4_0", shape=[64], opset=29)
     with pytest.raises(ValueError, match="32 elements in 18 bytes"):
         pt.onnx.InferenceSession(short.model).run(None, short.feed)
+
+
+@pytest.mark.parametrize("opset", [12, 19])
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [("MaxPool", {"outputs": 2}), ("LpPool", {}), ("AveragePool", {}), ("AveragePool", {"count_include_pad": 1})],
+    ids=str,
+)
+def test_an_input_that_is_shorter_than_the_window(op, options, opset):
+    """It has one window if it falls short by less than a stride, and else none."""
+    pool = partial(node, op, kernel_shape=[7, 2], strides=[3, 2], pads=[1, 0, 0, 0], opset=opset, **options)
+    agree(*(pool(normal(2, 3, height, 5)) for height in (9, 5, 4, 3, 12)), compilations=4)
+
+
+def half_way_points():
+    return integers(-6, 7, 2, 5, 5, 2).astype(np.float32) / 4
+
+
+CORNERS = {
+    "ceil_mode without padding": lambda: node(
+        "MaxPool", image(), kernel_shape=[2, 2], strides=[2, 3], auto_pad="VALID", ceil_mode=1
+    ),
+    "a window that misses the input": lambda: node(
+        "AveragePool", normal(1, 2, 5), kernel_shape=[2], dilations=[6], pads=[1, 1]
+    ),
+    "nothing but output padding": lambda: node(
+        "ConvTranspose", normal(1, 1, 1), normal(1, 1, 1), normal(1), strides=[2], output_padding=[1], pads=[1, 0]
+    ),
+    "ties that are reflected": lambda: node(
+        "GridSample", normal(2, 1, 4, 4), half_way_points(), mode="nearest", padding_mode="reflection"
+    ),
+    "a scale that is off in float32": lambda: node(
+        "Resize", normal(1, 1, 8, 9), None, floats(1, 1, 0.6, 1.3), nearest_mode="floor"
+    ),
+    "no variance": lambda: node("MeanVarianceNormalization", image(), normalize_variance=0, opset=8),
+    "across channels": lambda: node("MeanVarianceNormalization", image(), across_channels=1, opset=8),
+    "within channels": lambda: node("MeanVarianceNormalization", image(), opset=8),
+}
+
+
+@pytest.mark.parametrize("name", CORNERS)
+def test_corners_of_layers(name):
+    agree(CORNERS[name]())
+
+
+def test_old_batch_normalization_trains_only_if_it_names_its_statistics():
+    """ONNX Runtime crashes on outputs that are left out, so its answer is that for the node without them."""
+    normalize = partial(node, "BatchNormalization", image(), *per_channel(4), opset=9)
+    agree(normalize(outputs=["y", "", "", "", ""]), oracle=lambda _: runtime(normalize().model))
+
+
+def sampled_at_the_corners(padding):
+    corners = np.float32([[[[-1, -1], [1, 1], [-1, 0.3]]]])
+    case = node("GridSample", stored(normal(1, 1, 3, 4)), corners, padding_mode=padding, align_corners=1)
+    picture = torch.tensor(onnx.numpy_helper.to_array(onnx.load_from_string(case.model).graph.initializer[0]))
+    return case, lambda grid: F.grid_sample(picture, grid, padding_mode=padding, align_corners=True)
+
+
+PLATEAUS = np.float32([[[[0, 0, 2, 2], [0, 0, 2, 1]]]])
+KINKS = {
+    "LpPool": lambda: (
+        node("LpPool", PLATEAUS, kernel_shape=[2, 2], strides=[2, 2], p=3),
+        partial(F.lp_pool2d, norm_type=3, kernel_size=2),
+    ),
+    "GlobalLpPool": lambda: (node("GlobalLpPool", PLATEAUS * 0, p=3), partial(torch.linalg.vector_norm, ord=3)),
+    "MaxPool": lambda: (
+        node("MaxPool", PLATEAUS, kernel_shape=[2, 2], strides=[2, 2]),
+        partial(F.max_pool2d, kernel_size=2),
+    ),
+    "GlobalMaxPool": lambda: (node("GlobalMaxPool", PLATEAUS), partial(F.adaptive_max_pool2d, output_size=1)),
+    "MaxRoiPool": lambda: (
+        node("MaxRoiPool", PLATEAUS, stored([[0, 0, 0, 3, 1]], np.float32), pooled_shape=[1, 2]),
+        partial(F.max_pool2d, kernel_size=2),
+    ),
+    "GridSample at the border": lambda: sampled_at_the_corners("border"),
+    "GridSample at a mirror": lambda: sampled_at_the_corners("reflection"),
+}
+
+
+@pytest.mark.parametrize("name", KINKS)
+def test_gradients_at_kinks_are_those_of_pytorch(name):
+    case, theirs = KINKS[name]()
+    ((port, x),) = case.feed.items()
+    x = torch.tensor(x, requires_grad=True)
+    theirs(x).sum().backward()
+    for jit in (False, True):
+        ours = gradients(pt.onnx.load(case.model), case.feed, lambda results: results[0].sum(), jit)
+        np.testing.assert_allclose(ours[port], x.grad, atol=1e-6)
+
+
+def test_gradients_of_what_goes_in_chunks():
+    boxes = stored([[0.3, 1.2, 4.1, 3.5], [1.1, 1.3, 1.9, 4.7]], np.float32)
+    check_gradients(node("RoiAlign", image(), boxes, stored([1, 0]), output_height=2, output_width=3))
+    shifts, weights = uniform(0.2, 0.8, 2, 8, 4, 5), uniform(0, 1, 2, 4, 4, 5)
+    deformed = node("DeformConv", image(), stored(normal(3, 4, 2, 2)), shifts, None, weights, opset=22)
+    agree(deformed)
+    check_gradients(deformed)

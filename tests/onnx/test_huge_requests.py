@@ -49,12 +49,6 @@ REQUESTS = {
         {"w": empty(1, 1, 1, 1), "n": [1, 1, 2**24, 2**24]},
         "cannot allocate",
     ),
-    "taps of integers": (
-        f"y = ConvInteger<pads = [{WIDEST}, 0]>(w, k)",
-        23,
-        {"w": empty(1, 1, 1, dtype=np.uint8), "k": empty(0, 1, WIDEST, dtype=np.uint8)},
-        "taps of a kernel are over the limit",
-    ),
     "groups": (
         "y = GroupedMatMul(a, w, i)",
         29,

@@ -233,7 +233,8 @@ impl<'a> Resolver<'a> {
         }
         let opset = operator.as_ref().map_or(0, |(_, opset)| *opset);
         let are_given = inputs.iter().map(Option::is_some).collect();
-        let attributes = Attributes::new(self.file, opset, given, signatures, are_given, node.output.len());
+        let are_named = node.output.iter().map(|name| !name.is_empty()).collect();
+        let attributes = Attributes::new(self.file, opset, given, signatures, are_given, are_named);
         if let (Ok((ops::Operator { name: "Constant", .. }, _)), [name]) = (&operator, &node.output[..]) {
             let (value, site) = ops::constant(&attributes);
             let id = self.constant(&format!("{}{name}", place.prefix), value, site, false);

@@ -25,7 +25,8 @@ pub struct Attributes<'a> {
     graphs: Vec<(&'a str, Signature)>,
     /// Whether each is given.
     inputs: Vec<bool>,
-    output_count: usize,
+    /// Whether each has a name.
+    outputs: Vec<bool>,
     errors: RefCell<Vec<Error>>,
 }
 
@@ -36,10 +37,10 @@ impl<'a> Attributes<'a> {
         given: Vec<(&'a str, &'a AttributeProto)>,
         graphs: Vec<(&'a str, Signature)>,
         inputs: Vec<bool>,
-        output_count: usize,
+        outputs: Vec<bool>,
     ) -> Self {
         let given = given.into_iter().map(|(name, attribute)| (name, attribute, Cell::new(false))).collect();
-        Self { opset, file, given, graphs, inputs, output_count, errors: RefCell::default() }
+        Self { opset, file, given, graphs, inputs, outputs, errors: RefCell::default() }
     }
 
     pub(crate) fn finish(self) -> Vec<Error> {
@@ -58,7 +59,11 @@ impl<'a> Attributes<'a> {
     }
 
     pub fn output_count(&self) -> usize {
-        self.output_count
+        self.outputs.len()
+    }
+
+    pub fn has_output(&self, output: usize) -> bool {
+        self.outputs.get(output) == Some(&true)
     }
 
     /// Notes that the node is invalid, unless the condition holds.

@@ -84,6 +84,7 @@ const MICROSOFT: &[(i64, &str, &str)] = &[
     (1, "T Q Q T _ T T T T Q T Q > T", "DynamicQuantizeLSTM"),
     (1, "T Q T Q T > T", "DynamicQuantizeMatMul"),
     (1, "_ _ T T T T T _ > T int32 T", "EmbedLayerNormalization"),
+    (1, "T > T bool", "FakeQuant"),
     (1, "Q _ T Q > T", "GatherBlockQuantized"),
     (1, "T T T C C _ _ T T _ T T _ _ T T _ > T C|T C|T T", "GroupQueryAttention"),
     (1, "T _ T > T", "MatMulBnb4"),

@@ -2,6 +2,7 @@
 
 use pelton_ir::{Activation, Combine, Convolution, Sliding};
 
+use super::chunks::Chunked;
 use super::prelude::*;
 use super::sampling::{Padding, Taps, sample};
 use super::sliding::{Geometry, tap_coordinates};
@@ -24,9 +25,7 @@ fn conv(a: &Attributes<'_>) -> Lowering {
 }
 
 fn plus_bias(x: Tensor, bias: Option<Tensor>) -> Result<Tensor> {
-    bias.map_or(Ok(x.clone()), |bias| {
-        x.add(bias.reshape(&x.shape()[1..2])?.astype(x.dtype())?.along_axis(1, x.rank())?)
-    })
+    bias.map_or(Ok(x.clone()), |bias| x.add(bias.reshape(&x.shape()[1..2])?.along_axis(1, x.rank())?))
 }
 
 fn transposed(a: &Attributes<'_>) -> Lowering {
@@ -46,7 +45,7 @@ fn transposed(a: &Attributes<'_>) -> Lowering {
             weight.shape(),
             x.shape()
         );
-        let mut beyond = Vec::new();
+        let (mut output_padding, mut beyond) = (Vec::new(), Vec::new());
         for (at, axis) in axes.iter_mut().enumerate() {
             let (len, stride, extra) =
                 (&x.shape()[2 + at], axis.stride as i64, extras.get(at).map_or(0, |&extra| extra as i64));
@@ -65,9 +64,10 @@ fn transposed(a: &Attributes<'_>) -> Lowering {
             // No tap reaches past the natural end, so what lies there is zero.
             let after = trace::specialize(&after)? - extra;
             (axis.pad_before, axis.pad_after) = (before.known()?, after.max(0) as usize);
-            beyond.push((-after).max(0));
+            output_padding.push((-after).clamp(0, stride - 1) as usize);
+            beyond.push((-after - (stride - 1)).max(0));
         }
-        let y = x.conv_transpose(&weight, None, Convolution { axes: axes.into(), groups }, &vec![0; rank])?;
+        let y = x.conv_transpose(&weight, None, Convolution { axes: axes.into(), groups }, &output_padding)?;
         plus_bias(
             (2..).zip(beyond).try_fold(y, |y, (axis, len)| y.pad_axis(axis, Size::ZERO, len, 0.into()))?,
             c.optional(2)?,
@@ -93,13 +93,12 @@ fn causal(a: &Attributes<'_>) -> Lowering {
         if len == Size::ZERO {
             return Ok(vec![x, state]);
         }
-        let bias = c.optional(2)?.map(|bias| bias.widened()).transpose()?;
-        let y = joined.widened()?.conv(
-            &weight.widened()?,
-            bias.as_ref(),
+        let y = joined.conv(
+            &weight,
+            c.optional(2)?.as_ref(),
             Convolution { axes: [axis].into_iter().collect(), groups },
         )?;
-        Ok(vec![if has_silu { y.activation(Activation::Silu)? } else { y }.astype(x.dtype())?, state])
+        Ok(vec![if has_silu { y.activation(Activation::Silu)? } else { y }, state])
     })
 }
 
@@ -110,31 +109,31 @@ fn deformed(a: &Attributes<'_>) -> Lowering {
         let (weight, offsets) = (c.tensor(1)?, c.tensor(2)?);
         let kernel = geometry.kernel_of(&weight)?;
         let (x, axes) = geometry.fit(&c.tensor(0)?, &kernel, None)?;
-        let (batch, space, taps) = (&x.shape()[0], &x.shape()[2..], &weight.shape()[2..]);
-        let positions = Sliding::positions(&axes, space, taps)?;
+        let (batch, channels, taps) = (&x.shape()[0], &x.shape()[1], &weight.shape()[2..]);
+        let positions = Sliding::positions(&axes, &x.shape()[2..], taps)?;
         let (rows, taps, count) = (batch * &offset_groups, Shape::product(taps), positions.element_count());
-        let offsets = offsets.reshape([&rows, &taps, &kernel.len().into(), &count])?.widened()?;
-        let along = |(at, (start, len)): (usize, (Tensor, &Size))| {
-            Taps::linear(&offsets.at(2, at)?.add(start)?.merge_axes(1..3)?, len, Padding::Zeros)
-        };
-        let points = tap_coordinates(&kernel, &axes, &positions)?
-            .into_iter()
-            .zip(space)
-            .enumerate()
-            .map(along)
-            .collect::<Result<Vec<_>>>()?;
-        let planes =
-            x.split_axis(1, &[offset_groups.clone(), x.shape()[1].floor_div(&offset_groups)])?.merge_axes(0..2)?;
-        let mut columns = sample(&planes.widened()?, &points, pelton_ir::BinaryOp::Add)?;
-        if let Some(mask) = c.optional(4)? {
-            columns = columns.mul(mask.reshape([rows, Size::ONE, &taps * &count])?)?;
-        }
-        let columns = columns.reshape([batch, &groups, &(&weight.shape()[1] * taps), &count])?;
+        let starts = stack(&tap_coordinates(&kernel, &axes, &positions)?, 1)?;
+        let points = offsets.reshape([&rows, &taps, &kernel.len().into(), &count])?.add(starts)?;
+        let planes = x.split_axis(1, &[offset_groups.clone(), channels.floor_div(&offset_groups)])?.merge_axes(0..2)?;
         let filters = weight
             .merge_axes(1..weight.rank())?
             .split_axis(0, &[groups.clone(), weight.shape()[0].floor_div(&groups)])?;
-        let y = filters.widened()?.matmul(&columns)?.merge_axes(1..3)?.split_axis(2, &positions)?;
-        plus_bias(y, c.optional(3)?)?.astype(x.dtype())
+        let mut operands = vec![planes, filters, points];
+        operands.extend(c.optional(4)?.map(|mask| mask.reshape([&rows, &taps, &count])).transpose()?);
+        let (chunked, batch) =
+            (Chunked { axis: 2, len: &count, elements_each: batch * channels * taps, shortest: 256 }, batch.clone());
+        let y = chunked.map(&operands, move |operands, chunk| {
+            let (planes, filters, points) = (&operands[0], &operands[1], chunk.of(&operands[2], 3)?);
+            let along = |(at, len)| Taps::linear(&points.at(2, at)?.merge_axes(1..3)?, len, Padding::Zeros);
+            let taps = planes.shape()[2..].iter().enumerate().map(along).collect::<Result<Vec<_>>>()?;
+            let mut columns = sample(planes, &taps, pelton_ir::BinaryOp::Add)?;
+            if let Some(mask) = operands.get(3) {
+                columns = columns.mul(chunk.of(mask, 2)?.merge_axes(1..3)?.unsqueeze(1)?)?;
+            }
+            let columns = columns.reshape([&batch, &filters.shape()[0], &filters.shape()[2], &points.shape()[3]])?;
+            filters.matmul(&columns)?.merge_axes(1..3)
+        })?;
+        plus_bias(y.split_axis(2, &positions)?, c.optional(3)?)
     })
 }
 

@@ -3,6 +3,7 @@
 use pelton_ir::{BinaryOp, Extreme};
 use pelton_tensor::control;
 
+use super::chunks::Chunked;
 use super::prelude::*;
 use super::sampling::{Padding, Taps, sample};
 
@@ -25,7 +26,7 @@ fn most(counts: &Tensor) -> Result<Size> {
 fn non_max_suppression(a: &Attributes<'_>) -> Lowering {
     let has_centers = a.flag("center_point_box");
     one(move |c| {
-        let (boxes, scores) = (c.tensor(0)?.detach().widened()?, c.tensor(1)?.detach());
+        let (boxes, scores) = (c.tensor(0)?.detach(), c.tensor(1)?.detach());
         let [batch, classes, count] = scores.sizes("the scores")?;
         let setting = |input, default: Tensor| c.optional(input)?.map_or(Ok(default), |given| given.detach().scalar());
         let (limit, overlap_limit) = (setting(2, integer(0usize)?)?, setting(3, boxes.number(0)?)?);
@@ -65,79 +66,123 @@ fn non_max_suppression(a: &Attributes<'_>) -> Lowering {
     })
 }
 
+#[derive(Clone, Copy)]
+struct RoiAlign {
+    bins: [usize; 2],
+    /// The samples along each side of a bin. Unless it is positive, there is one for each pixel.
+    ratio: i64,
+    /// What is taken off each coordinate.
+    shift: f64,
+    takes_maxima: bool,
+}
+
 fn roi_align(a: &Attributes<'_>) -> Lowering {
     let shifts = [("half_pixel", 0.5), ("output_half_pixel", 0.0)];
-    let shift = if a.opset < 16 && !a.has("coordinate_transformation_mode") {
-        0.0
-    } else {
-        a.choice("coordinate_transformation_mode", &shifts)
+    let is_old = a.opset < 16 && !a.has("coordinate_transformation_mode");
+    let align = RoiAlign {
+        bins: ["output_height", "output_width"].map(|name| a.count(name).unwrap_or(1)),
+        ratio: a.int_or("sampling_ratio", 0),
+        shift: if is_old { 0.0 } else { a.choice("coordinate_transformation_mode", &shifts) },
+        takes_maxima: a.choice("mode", &[("avg", false), ("max", true)]),
     };
-    let bins = ["output_height", "output_width"].map(|name| a.count(name).unwrap_or(1));
-    let (ratio, scale) = (a.int_or("sampling_ratio", 0), a.float_or("spatial_scale", 1.0));
-    let (combine, reduction) =
-        a.choice("mode", &[("avg", (BinaryOp::Add, Reduction::Sum)), ("max", (BinaryOp::Max, Reduction::Max))]);
+    let scale = a.float_or("spatial_scale", 1.0);
     one(move |c| {
-        let (x, corners) = (c.tensor(0)?, c.tensor(1)?.widened()?.mul(scale)?.sub(shift)?);
-        let ([batch, _, height, width], [regions, _]) = (x.sizes("the input")?, corners.sizes("the regions")?);
+        let (x, corners) = (c.tensor(0)?, c.tensor(1)?.mul(scale)?.sub(align.shift)?);
+        let ([batch, channels, ..], [regions, _]) = (x.sizes::<4>("the input")?, corners.sizes("the regions")?);
+        let images = c.tensor(2)?.check_indices(batch, false)?.broadcast_to([&regions].into())?;
+        let [rows, columns] = [0, 1].map(|axis| align.bins_along(&corners, axis));
+        let elements_each =
+            channels * rows?.most_samples * columns?.most_samples * align.bins[0] as i64 * align.bins[1] as i64;
+        // The images of a channel lie side by side, so that one number names a pixel of any of them.
+        let planes = x.swap_axes(0, 1)?;
+        let planes = planes.merge_axes(1..4)?.reshape(planes.with_rank(5)?.shape().clone())?;
+        let chunked = Chunked { axis: 0, len: &regions, elements_each, shortest: 1 };
+        chunked.map(&[planes, corners, images], move |operands, chunk| {
+            align.pool(&operands[0], &chunk.of(&operands[1], 0)?, &chunk.of(&operands[2], 0)?)
+        })
+    })
+}
+
+/// How regions are divided along one axis. Each tensor has an element for each region.
+struct Bins {
+    start: Tensor,
+    len: Tensor,
+    samples: Tensor,
+    most_samples: Size,
+}
+
+impl RoiAlign {
+    fn bins_along(self, corners: &Tensor, axis: usize) -> Result<Bins> {
+        let (start, end) = (corners.at(1, 1 - axis)?.along_axis(0, 5)?, corners.at(1, 3 - axis)?.along_axis(0, 5)?);
+        let extent = if self.shift == 0.0 { end.sub(&start)?.maximum(1)? } else { end.sub(&start)? };
+        let len = extent.div(self.bins[axis] as i64)?;
+        let samples = if self.ratio > 0 { len.number(self.ratio)? } else { len.detach().ceil()? };
+        let most_samples = if self.ratio > 0 { self.ratio.into() } else { most(&samples)?.maximum(&Size::ONE) };
+        Ok(Bins { start, len, samples, most_samples })
+    }
+
+    /// From `(1, channels, images, height, width)` to `(regions, channels, rows, columns)`.
+    fn pool(self, planes: &Tensor, corners: &Tensor, images: &Tensor) -> Result<Tensor> {
         // The points lie along (region, row, column, sample of the row, sample of the column).
         let (mut axes, mut is_used, mut counts) =
             (Vec::new(), integer(1usize)?.astype(DType::Bool)?, corners.number(1)?);
-        let mut grid = Shape::from([regions, bins[0].into(), bins[1].into()]);
-        for (axis, len) in [height, width].into_iter().enumerate() {
-            let (start, end) = (corners.at(1, 1 - axis)?.along_axis(0, 5)?, corners.at(1, 3 - axis)?.along_axis(0, 5)?);
-            let bin =
-                if shift == 0.0 { end.sub(&start)?.maximum(1)? } else { end.sub(&start)? }.div(bins[axis] as i64)?;
-            let samples = if ratio > 0 { bin.number(ratio)? } else { bin.detach().ceil()? };
-            grid.push(if ratio > 0 { ratio.into() } else { most(&samples)?.maximum(&Size::ONE) });
-            let numbers = arange(&grid[3 + axis])?.along_axis(3 + axis, 5)?;
-            let within = numbers.add(0.5)?.mul(&bin)?.div(samples.maximum(1)?)?;
-            axes.push((start.add(arange(bins[axis])?.along_axis(1 + axis, 5)?.mul(&bin)?)?.add(within)?, len));
+        let mut grid = Shape::from([corners.shape()[0].clone(), self.bins[0].into(), self.bins[1].into()]);
+        for axis in 0..2 {
+            let Bins { start, len, samples, most_samples } = self.bins_along(corners, axis)?;
+            let numbers = arange(&most_samples)?.along_axis(3 + axis, 5)?;
+            let within = numbers.add(0.5)?.mul(&len)?.div(samples.maximum(1)?)?;
+            axes.push(start.add(arange(self.bins[axis])?.along_axis(1 + axis, 5)?.mul(&len)?)?.add(within)?);
             (is_used, counts) = (is_used.and(numbers.lt(&samples)?)?, counts.mul(samples)?);
+            grid.push(most_samples);
         }
         let row = |x: &Tensor| x.broadcast_to(grid.clone())?.flat()?.unsqueeze(0);
-        let images = row(&c.tensor(2)?.check_indices(batch, false)?.along_axis(0, 5)?)?;
-        let mut taps = vec![Taps(vec![(images, corners.number(1)?)])];
-        for (at, len) in &axes {
+        let mut taps = vec![Taps(vec![(row(&images.along_axis(0, 5)?)?, corners.number(1)?)])];
+        for (at, len) in axes.iter().zip(&planes.shape()[3..]) {
             let (at, Taps(mut pair)) = (row(at)?, Taps::linear(&row(at)?, len, Padding::Border)?);
             let is_outside = at.lt(-1)?.or(at.gt(len.clone())?)?;
             pair.iter_mut().try_for_each(|(_, weight)| weight.unless(&is_outside, 0).map(|kept| *weight = kept))?;
             taps.push(Taps(pair));
         }
-        let points = sample(&x.widened()?.swap_axes(0, 1)?.unsqueeze(0)?, &taps, combine)?
-            .at(0, 0usize)?
-            .split_axis(1, &grid)?;
-        let idle = if reduction == Reduction::Max { f64::NEG_INFINITY } else { 0.0 };
-        let totals = is_used.choose(points, idle)?.reduce(reduction, [4, 5].into_iter().collect(), true)?;
-        let pooled = if reduction == Reduction::Max {
-            totals.unless(&counts.le(0)?, 0)?
+        let combine = if self.takes_maxima { BinaryOp::Max } else { BinaryOp::Add };
+        let (points, in_bin) = (sample(planes, &taps, combine)?.at(0, 0usize)?.split_axis(1, &grid)?, (4..6).collect());
+        let pooled = if self.takes_maxima {
+            is_used
+                .choose(points, f64::NEG_INFINITY)?
+                .reduce(Reduction::Max, in_bin, true)?
+                .unless(&counts.le(0)?, 0)?
         } else {
-            totals.div(counts.maximum(1)?)?
+            is_used.choose(points, 0)?.reduce(Reduction::Sum, in_bin, true)?.div(counts.maximum(1)?)?
         };
-        pooled.merge_axes(3..6)?.swap_axes(0, 1)?.astype(x.dtype())
-    })
+        pooled.merge_axes(3..6)?.swap_axes(0, 1)
+    }
 }
 
 fn max_roi_pool(a: &Attributes<'_>) -> Lowering {
     let (bins, scale) = (a.counts("pooled_shape", 1).unwrap_or_default(), a.float_or("spatial_scale", 1.0));
     a.require(bins.len() == 2, "the attribute \"pooled_shape\" must have 2 elements");
     one(move |c| {
-        let (x, regions) = (c.tensor(0)?, c.tensor(1)?.detach().widened()?);
+        let (x, regions) = (c.tensor(0)?, c.tensor(1)?.detach());
         let [batch, ..] = x.sizes::<4>("the input")?;
         let one_region = |_: &[Tensor], region: &[Tensor]| {
             let mut pooled =
                 x.take(&region[0].at(0, 0usize)?.astype(DType::I64)?.check_indices(batch.clone(), false)?, 0)?;
             let scaled = region[0].mul(scale)?;
             let corners = scaled.abs()?.add(0.5)?.floor()?.binary(BinaryOp::CopySign, scaled)?;
-            for (axis, &count) in (1..).zip(&bins) {
+            // The columns go first, so that the gradient of a tie goes to the first maximum in row-major order.
+            for axis in [2, 1] {
+                let (count, len) = (bins[axis - 1], pooled.shape()[axis].clone());
                 let (start, end) = (corners.at(0, 3 - axis)?, corners.at(0, 5 - axis)?);
-                let (bin, numbers) =
-                    (end.sub(&start)?.add(1)?.maximum(1)?.div(count as i64)?, arange(count)?.along_axis(axis, 4)?);
-                let places = arange(&pooled.shape()[axis])?.along_axis(axis + 1, 4)?.sub(start)?;
-                let is_in =
-                    places.ge(numbers.mul(&bin)?.floor()?)?.and(places.lt(numbers.add(1)?.mul(&bin)?.ceil()?)?)?;
-                pooled = is_in.choose(pooled.unsqueeze(axis)?, f64::NEG_INFINITY)?.fold(Reduction::Max, axis + 1)?;
+                let bin = end.sub(&start)?.add(1)?.maximum(1)?.div(count as i64)?;
+                let numbers = arange(count)?.unsqueeze(1)?;
+                let edge = |offsets: Tensor| offsets.add(&start)?.clamp(0, len.clone())?.astype(DType::I64);
+                let (firsts, ends) = (edge(numbers.mul(&bin)?.floor()?)?, edge(numbers.add(1)?.mul(&bin)?.ceil()?)?);
+                // A bin that is shorter than the longest repeats its last pixel.
+                let places = firsts.add(arange(most(&ends.sub(&firsts)?)?.maximum(&Size::ONE))?)?;
+                let pixels = pooled.take(&places.minimum(ends.sub(1)?)?.maximum(0)?, axis)?;
+                let best = pixels.take_along_axis(&pixels.arg_reduce(Extreme::Max, axis + 1, true)?, axis + 1)?;
+                pooled = best.at(axis + 1, 0usize)?.unless(&ends.le(firsts)?.along_axis(axis, 3)?, 0)?;
             }
-            Ok(vec![pooled.unless(&pooled.eq(f64::NEG_INFINITY)?, 0)?])
+            Ok(vec![pooled])
         };
         Ok(control::scan(&[regions], Vec::new(), &one_region)?.remove(0))
     })

@@ -6,6 +6,7 @@ mod attention;
 mod attributes;
 mod call;
 mod cast;
+mod chunks;
 mod constraints;
 mod control;
 mod convolution;
@@ -36,6 +37,7 @@ mod signal;
 mod sizes;
 mod sliding;
 mod sorting;
+mod straight_through;
 mod text;
 
 use std::ops::RangeInclusive;
@@ -125,7 +127,7 @@ impl Operator {
         attributes.require(self.inputs.contains(&inputs), format_args!("{} cannot have {inputs} inputs", self.name));
         attributes.require(outputs <= self.most_outputs, format_args!("{} cannot have {outputs} outputs", self.name));
         let (lowering, errors) = ((self.read)(&attributes), attributes.finish());
-        if errors.is_empty() { Ok(lowering) } else { Err(errors) }
+        if errors.is_empty() { Ok(straight_through::in_arithmetic(self.name, lowering)) } else { Err(errors) }
     }
 }
 

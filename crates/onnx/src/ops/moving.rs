@@ -4,6 +4,7 @@
 
 use super::limits::check_room;
 use super::prelude::*;
+use super::straight_through::carrying;
 use crate::value::{MOST_SIZES, Table};
 
 /// Which inputs hold the elements.
@@ -12,6 +13,10 @@ pub const FIRST: Data = |input| input == 0;
 pub const FIRST_AND_THIRD: Data = |input| input == 0 || input == 2;
 
 pub fn moving(is_data: Data, lowering: Lowering) -> Lowering {
+    carrying(is_data, on_any_kind(is_data, lowering))
+}
+
+fn on_any_kind(is_data: Data, lowering: Lowering) -> Lowering {
     values(move |c| {
         let data =
             || c.inputs.iter().enumerate().filter(|(at, _)| is_data(*at)).filter_map(|(_, input)| input.as_ref());

@@ -30,7 +30,7 @@ fn stash(a: &Attributes<'_>) -> DType {
 fn batch(a: &Attributes<'_>) -> Lowering {
     a.support(a.opset >= 7, "BatchNormalization before opset 7");
     let (epsilon, momentum, is_spatial) = (epsilon(a), a.float_or("momentum", 0.9), a.flag_or("spatial", true));
-    let trains = if a.opset >= 14 { a.flag("training_mode") } else { a.output_count() > 1 };
+    let trains = if a.opset >= 14 { a.flag("training_mode") } else { (1..5).any(|output| a.has_output(output)) };
     several(move |c| {
         let given = c.tensor(0)?;
         let x = match given.rank() {
@@ -41,15 +41,15 @@ fn batch(a: &Attributes<'_>) -> Lowering {
         let [scale, bias, mean, variance] = [1, 2, 3, 4].map(|input| c.tensor(input)?.reshape(&x.shape()[1..2]));
         let (scale, bias, old) = (scale?, bias?, [mean?, variance?]);
         if !c.context.training().unwrap_or(trains) {
-            let factor = scale.widened()?.div(old[1].widened()?.add(epsilon)?.sqrt()?)?;
-            let shift = bias.widened()?.sub(old[0].mul(&factor)?)?;
+            let factor = scale.div(old[1].add(epsilon)?.sqrt()?)?;
+            let shift = bias.sub(old[0].mul(&factor)?)?;
             let y = x.mul(factor.along_axis(1, x.rank())?)?.add(shift.along_axis(1, x.rank())?)?;
             return Ok([&[y.astype(x.dtype())?.reshape(given.shape().clone())?], &old[..], &old[..]].concat());
         }
         let [y, statistics @ ..] = x.batch_norm(Some(&scale), Some(&bias), epsilon)?;
         let mut results = vec![y.reshape(given.shape().clone())?];
         for (input, (old, new)) in (3..).zip(old.iter().zip(&statistics)) {
-            let running = old.widened()?.mul(momentum)?.add(new.detach().mul(1.0 - momentum)?)?.astype(old.dtype())?;
+            let running = old.mul(momentum)?.add(new.detach().mul(1.0 - momentum)?)?.astype(old.dtype())?;
             results.push(running.reshape(c.value(input)?.shape()?.clone())?);
             c.context.update(input, &results[input - 2])?;
         }
@@ -73,15 +73,14 @@ pub fn normalized(
         return x.layer_norm(norm, axes, Some(weight), bias, epsilon);
     }
     [weight].into_iter().chain(bias).try_for_each(|parameter| parameter.shape().check_broadcasts_to(x.shape()))?;
-    let scaled = x.widened()?.layer_norm(norm, axes, None, None, epsilon)?.mul(weight)?;
+    let scaled = x.layer_norm(norm, axes, None, None, epsilon)?.mul(weight)?;
     bias.map_or(Ok(scaled.clone()), |bias| scaled.add(bias))?.astype(x.dtype())
 }
 
 /// The mean, and the reciprocal of the deviation.
 pub fn statistics(x: &Tensor, norm: Norm, axes: Axes, epsilon: f64) -> Result<[Tensor; 2]> {
-    let x = x.widened()?;
     let mean = x.mean(axes, true)?;
-    let centered = if norm == Norm::Rms { x } else { x.sub(&mean)? };
+    let centered = if norm == Norm::Rms { x.clone() } else { x.sub(&mean)? };
     Ok([mean, centered.mul(&centered)?.mean(axes, true)?.add(epsilon)?.sqrt()?.reciprocal()?])
 }
 
@@ -107,7 +106,7 @@ pub fn by_groups(x: &Tensor, groups: &Size, scale: &Tensor, bias: &Tensor, epsil
     x.check_rank_from(2, "the input")?;
     let channels = &x.shape()[1];
     let each = channels.floor_div(groups);
-    let rows = x.widened()?.split_axis(1, &[groups.clone(), each.clone()])?.merge_axes(2..x.rank() + 1)?;
+    let rows = x.split_axis(1, &[groups.clone(), each.clone()])?.merge_axes(2..x.rank() + 1)?;
     let per_channel = |parameter: &Tensor| {
         let is_per_group = parameter.shape()[..] == [groups.clone()];
         if is_per_group { parameter.repeat_each(0, &each)? } else { parameter.reshape([channels])? }
@@ -146,15 +145,15 @@ fn local_response(a: &Attributes<'_>) -> Lowering {
     let size = a.required("size", Attributes::count).max(1);
     let (alpha, beta, bias) = (a.float_or("alpha", 1e-4), a.float_or("beta", 0.75), a.float_or("bias", 1.0));
     one(move |c| {
-        let given = c.tensor(0)?;
-        given.check_rank_from(2, "the input")?;
-        let (x, channels) = (given.widened()?, trace::specialize(&given.shape()[1])? as usize);
+        let x = c.tensor(0)?;
+        x.check_rank_from(2, "the input")?;
+        let channels = trace::specialize(&x.shape()[1])? as usize;
         let (before, after) = (((size - 1) / 2).min(channels), (size / 2).min(channels));
         check_steps(&(before + after).into(), "neighbouring channels")?;
         let squares = x.mul(&x)?.pad_axis(1, before, after, 0.into())?;
         let sums = (1..=before + after)
             .try_fold(squares.part(1, Size::ZERO, channels)?, |sums, at| sums.add(squares.part(1, at, channels)?))?;
-        x.div(sums.mul(alpha / size as f64)?.add(bias)?.pow(beta)?)?.astype(given.dtype())
+        x.div(sums.mul(alpha / size as f64)?.add(bias)?.pow(beta)?)
     })
 }
 
@@ -162,20 +161,28 @@ fn unit_length(a: &Attributes<'_>) -> Lowering {
     let (axis, p) = (a.int_or("axis", -1), a.count("p").unwrap_or(2));
     one(move |c| {
         let x = c.tensor(0)?;
-        let length =
-            super::pooling::norm(&x.widened()?, p, |powers| powers.reduce(Reduction::Sum, x.axes(&[axis])?, true))?;
-        x.div(length.unless(&length.eq(0)?, 1)?)?.astype(x.dtype())
+        let length = super::pooling::norm(&x, p, |powers| powers.reduce(Reduction::Sum, x.axes(&[axis])?, true))?;
+        x.div(length.unless(&length.eq(0)?, 1)?)
     })
 }
 
 fn mean_variance(a: &Attributes<'_>) -> Lowering {
-    let (axes, epsilon) = (a.ints("axes").unwrap_or_else(|| vec![0, 2, 3]), a.float_or("epsilon", 1e-9));
+    // Before opset 9 it was an experimental operator with other attributes.
+    let (axes, divides) = match a.opset {
+        ..9 => (
+            if a.flag("across_channels") { vec![0, 1, 2, 3] } else { vec![0, 2, 3] },
+            a.flag_or("normalize_variance", true),
+        ),
+        _ => (a.ints("axes").unwrap_or_else(|| vec![0, 2, 3]), true),
+    };
+    let epsilon = a.float_or("epsilon", 1e-9);
     one(move |c| {
-        let given = c.tensor(0)?;
-        let (x, axes) = (given.widened()?, if axes.is_empty() { Axes::all(given.rank()) } else { given.axes(&axes)? });
+        let x = c.tensor(0)?;
+        let axes = if axes.is_empty() { Axes::all(x.rank()) } else { x.axes(&axes)? };
         let centered = x.sub(x.mean(axes, true)?)?;
-        centered
-            .div(super::reduction::root(&centered.mul(&centered)?.mean(axes, true)?)?.add(epsilon)?)?
-            .astype(given.dtype())
+        if !divides {
+            return Ok(centered);
+        }
+        centered.div(super::reduction::root(&centered.mul(&centered)?.mean(axes, true)?)?.add(epsilon)?)
     })
 }

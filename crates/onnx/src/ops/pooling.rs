@@ -1,9 +1,12 @@
 //! Pooling, and its inverse.
 
-use pelton_ir::{Combine, Pooling};
+use pelton_ir::{Combine, Extreme, Pooling};
+use pelton_tensor::trace::Relation;
 
+use super::moving::FIRST;
 use super::prelude::*;
-use super::sliding::{AutoPad, Geometry};
+use super::sliding::Geometry;
+use super::straight_through::carrying;
 
 pub const OPERATORS: &[Operator] = &[
     op("AveragePool", 1..=1, average),
@@ -12,9 +15,9 @@ pub const OPERATORS: &[Operator] = &[
         let p = a.count("p").unwrap_or(2);
         global(move |x, space| norm(x, p, |powers| powers.reduce(Reduction::Sum, space, true)))
     }),
-    op("GlobalMaxPool", 1..=1, |_| global(|x, space| x.reduce(Reduction::Max, space, true))),
+    op("GlobalMaxPool", 1..=1, |_| global(global_maximum)),
     op("LpPool", 1..=1, power_average),
-    op("MaxPool", 1..=1, maximum).giving(2),
+    op("MaxPool", 1..=1, |a| carrying(FIRST, maximum(a))).giving(2),
     op("MaxUnpool", 2..=3, unpool),
 ];
 
@@ -22,6 +25,8 @@ struct Windows {
     geometry: Geometry,
     kernel: Vec<usize>,
     rounds_up: bool,
+    /// Whether what a window that is longer than the padded input hangs over counts as padding.
+    pads_overhang: bool,
 }
 
 impl Windows {
@@ -31,13 +36,49 @@ impl Windows {
 
     fn new(a: &Attributes<'_>, geometry: Geometry) -> Self {
         a.require(geometry.kernel.is_some(), "the attribute \"kernel_shape\" is missing");
-        let rounds_up = a.flag("ceil_mode") && geometry.auto_pad == AutoPad::Given;
-        Self { kernel: geometry.kernel.clone().unwrap_or_default(), geometry, rounds_up }
+        let rounds_up = a.flag("ceil_mode") && !geometry.auto_pad.is_same();
+        Self {
+            kernel: geometry.kernel.clone().unwrap_or_default(),
+            geometry,
+            rounds_up,
+            pads_overhang: a.opset < 19 && !rounds_up,
+        }
     }
 
-    fn fit(&self, x: &Tensor, filler: Option<Scalar>) -> Result<(Tensor, Pooling)> {
+    /// What `pool` gives for the input and its windows.
+    ///
+    /// The count of windows is rounded toward zero, as in ONNX Runtime and ONNX's shape inference. So an input that
+    /// falls short of the kernel by less than a stride has one window, and by less than two strides none.
+    fn pool<const N: usize>(
+        &self,
+        x: &Tensor,
+        filler: Option<Scalar>,
+        pool: impl FnOnce(&Tensor, &Pooling) -> Result<[Tensor; N]>,
+    ) -> Result<Vec<Tensor>> {
         let (x, axes) = self.geometry.fit(x, &self.kernel, filler)?;
-        Ok((x, Pooling { axes: axes.into(), kernel: self.kernel.as_slice().into() }))
+        let (mut pooling, mut emptied) = (Pooling { axes: axes.into(), kernel: self.kernel[..].into() }, Vec::new());
+        for (axis, (sliding, taps)) in (2..).zip(pooling.axes.iter_mut().zip(&mut pooling.kernel)) {
+            let padded = &x.shape()[axis] + Size::from(sliding.pad_before + sliding.pad_after);
+            let (room, stride) = (&padded - sliding.reach(&(*taps).into()), sliding.stride as i64);
+            let allowed = if self.rounds_up { stride - 1 } else { 0 };
+            if self.geometry.auto_pad.is_same()
+                || trace::decide(&(&room + allowed), Relation::NotNegative) != Some(false)
+            {
+                continue;
+            }
+            let (padded, overhang) = (trace::specialize(&padded)? as usize, -trace::specialize(&room)?);
+            if padded == 0 || overhang >= 2 * stride {
+                continue;
+            }
+            emptied.extend((overhang >= stride).then_some(axis));
+            if self.pads_overhang {
+                sliding.pad_after += overhang as usize;
+            } else {
+                (*taps, sliding.stride) = (padded.div_ceil(sliding.dilation), sliding.stride.max(sliding.dilation));
+            }
+        }
+        let without_windows = |y| emptied.iter().try_fold(y, |y: Tensor, &axis| y.part(axis, Size::ZERO, Size::ZERO));
+        pool(&x, &pooling)?.into_iter().map(without_windows).collect()
     }
 }
 
@@ -45,29 +86,51 @@ fn global(pool: impl Fn(&Tensor, Axes) -> Result<Tensor> + Send + Sync + 'static
     one(move |c| c.tensor(0).and_then(|x| pool(&x, (2..x.rank()).collect())))
 }
 
+fn global_maximum(x: &Tensor, space: Axes) -> Result<Tensor> {
+    if !x.requires_grad() || x.rank() < 3 {
+        return x.reduce(Reduction::Max, space, true);
+    }
+    // In a pooling the first maximum gets the whole gradient, as in PyTorch, whereas a reduction shares it out.
+    let pixels = x.merge_axes(2..x.rank())?;
+    pixels.take_along_axis(&pixels.arg_reduce(Extreme::Max, 2, true)?, 2)?.reshape(x.shape().reduced(space, true))
+}
+
 /// The p-norm, given how to sum.
 pub fn norm(x: &Tensor, p: usize, sum: impl FnOnce(Tensor) -> Result<Tensor>) -> Result<Tensor> {
-    let sums = sum(x.widened()?.abs()?.pow(p as f64)?)?;
-    if p == 2 { super::reduction::root(&sums)? } else { sums.pow(1.0 / p as f64)? }.astype(x.dtype())
+    let sums = sum(x.abs()?.pow(p as f64)?)?;
+    let root = |sums: &Tensor| if p == 2 { sums.sqrt() } else { sums.pow(1.0 / p as f64) };
+    if !sums.requires_grad() {
+        return root(&sums);
+    }
+    // The gradient of a norm of zeros is zero, as in PyTorch, though the root has no derivative there.
+    let is_zero = sums.eq(0)?;
+    root(&sums.unless(&is_zero, 1)?)?.unless(&is_zero, 0)
 }
 
 fn average(a: &Attributes<'_>) -> Lowering {
     let (windows, counts_padding) = (Windows::read(a), a.flag("count_include_pad"));
-    one(move |c| {
-        let (x, pooling) = windows.fit(&c.tensor(0)?, counts_padding.then(|| 0.into()))?;
-        // Where a last window hangs over the padding, ONNX's reference counts that too, but the frameworks that models
-        // come from do not. They have no dilations, so each is followed where it is the authority.
-        let is_dilated = pooling.axes.iter().any(|axis| axis.dilation > 1);
-        let taps = pooling.kernel.iter().copied().collect::<Shape>().element_count().constant();
-        x.avg_pool(&pooling, windows.rounds_up, counts_padding, taps.filter(|_| counts_padding && is_dilated))
+    several(move |c| {
+        windows.pool(&c.tensor(0)?, counts_padding.then(|| 0.into()), |x, pooling| {
+            // Where a last window hangs over the padding, ONNX's reference counts that too, but the frameworks that
+            // models come from do not. They have no dilations, so each is followed where it is the authority.
+            let is_dilated = pooling.axes.iter().any(|axis| axis.dilation > 1);
+            let taps = pooling.kernel.iter().copied().collect::<Shape>().element_count().constant();
+            Ok([x.avg_pool(
+                pooling,
+                windows.rounds_up,
+                counts_padding,
+                taps.filter(|_| counts_padding && is_dilated),
+            )?])
+        })
     })
 }
 
 fn power_average(a: &Attributes<'_>) -> Lowering {
     let (windows, p) = (Windows::read(a), a.count("p").unwrap_or(2));
-    one(move |c| {
-        let (x, pooling) = windows.fit(&c.tensor(0)?, Some(0.into()))?;
-        norm(&x, p, |powers| powers.avg_pool(&pooling, windows.rounds_up, true, Some(1)))
+    several(move |c| {
+        windows.pool(&c.tensor(0)?, Some(0.into()), |x, pooling| {
+            Ok([norm(x, p, |powers| powers.avg_pool(pooling, windows.rounds_up, true, Some(1)))?])
+        })
     })
 }
 
@@ -75,9 +138,9 @@ fn maximum(a: &Attributes<'_>) -> Lowering {
     let (windows, is_column_major) = (Windows::read(a), a.flag("storage_order"));
     several(move |c| {
         let (x, wants_places) = (c.tensor(0)?, c.context.wants(1));
-        let (x, pooling) =
-            windows.fit(&x, (x.dtype().is_float() && !wants_places).then(|| f64::NEG_INFINITY.into()))?;
-        let [maxima, mut places] = x.max_pool(&pooling, windows.rounds_up)?;
+        let filler = (x.dtype().is_float() && !wants_places).then(|| f64::NEG_INFINITY.into());
+        let pooled = windows.pool(&x, filler, |x, pooling| x.max_pool(pooling, windows.rounds_up))?;
+        let (maxima, mut places) = (pooled[0].clone(), pooled[1].clone());
         if !wants_places {
             return Ok(vec![maxima]);
         }
@@ -98,8 +161,8 @@ fn unpool(a: &Attributes<'_>) -> Lowering {
     let windows = Windows::new(a, Geometry::read_any_rank(a));
     one(move |c| {
         let x = c.tensor(0)?;
-        let (_, Pooling { axes, kernel }) = windows.fit(&x, None)?;
-        let spread = x.shape()[2..].iter().zip(axes.iter().zip(kernel)).map(|(len, (axis, taps))| {
+        let (_, axes) = windows.geometry.fit(&x, &windows.kernel, None)?;
+        let spread = x.shape()[2..].iter().zip(axes.iter().zip(&windows.kernel)).map(|(len, (axis, &taps))| {
             (len - 1) * axis.stride as i64 + taps as i64 - (axis.pad_before + axis.pad_after) as i64
         });
         let shape: Shape = c

@@ -3,6 +3,7 @@
 use pelton_tensor::control;
 
 use super::activation::Function;
+use super::arithmetic::clipped;
 use super::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
@@ -34,7 +35,7 @@ pub struct Layer {
 fn layer(a: &Attributes<'_>, cell: Cell) -> Lowering {
     let layer = Layer::read(a, cell);
     several(move |c| {
-        let (weights, recurrences) = (c.tensor(1)?.widened()?, c.tensor(2)?.widened()?);
+        let (weights, recurrences) = (c.tensor(1)?, c.tensor(2)?);
         let [_, _, width] = recurrences.sizes("R")?;
         let times = |weights: &Tensor, x: &Tensor, direction, [start, len]: [Size; 2]| {
             let expected = [layer.directions.len().into(), &width * layer.gates(), weights.sizes::<3>("W")?[2].clone()];
@@ -99,8 +100,7 @@ impl Layer {
             "hidden_size differs from the weights' {width}"
         );
         let time_first = |x: Tensor| if self.has_batch_first { x.swap_axes(0, 1) } else { Ok(x) };
-        let (given, all) = (c.tensor(0)?, width * self.gates());
-        let x = time_first(given.widened()?)?;
+        let (x, all) = (time_first(c.tensor(0)?)?, width * self.gates());
         let [steps, batch, _] = x.sizes("X")?;
         let is_within = c.optional(4)?.map(|lens| {
             arange(&steps)?
@@ -115,7 +115,7 @@ impl Layer {
             let own = |input: usize, shape: &[Size]| {
                 let given =
                     c.optional(input)?.map(|x| if shape.len() == 2 { time_first(x) } else { Ok(x) }).transpose()?;
-                given.map(|x| x.widened()?.at(0, direction)?.reshape(shape)).transpose()
+                given.map(|x| x.at(0, direction)?.reshape(shape)).transpose()
             };
             let start = |input| {
                 own(input, &[batch.clone(), width.clone()])?.map_or_else(|| zeros(x.dtype(), [&batch, width]), Ok)
@@ -152,12 +152,11 @@ impl Layer {
         }
         let joined = |output: usize| {
             let parts: Vec<_> = by_direction.iter().map(|results| results[output].clone()).collect();
-            let joined = match (output, self.has_batch_first) {
+            match (output, self.has_batch_first) {
                 (0, true) => stack(&parts, 1)?.move_axis(2, 0),
                 (0, false) | (_, true) => stack(&parts, 1),
                 (_, false) => stack(&parts, 0),
-            };
-            joined?.astype(given.dtype())
+            }
         };
         (0..by_direction[0].len()).map(joined).collect()
     }
@@ -188,7 +187,8 @@ impl Step<'_> {
     }
 
     fn activate(&self, number: usize, of: usize, x: Tensor) -> Result<Tensor> {
-        self.apply(number, of, &self.layer.clip.map_or(Ok(x.clone()), |clip| x.clamp(-clip, clip))?)
+        let Some(clip) = self.layer.clip else { return self.apply(number, of, &x) };
+        self.apply(number, of, &clipped(&x, [Some(x.number(-clip)?), Some(x.number(clip)?)])?)
     }
 
     fn next(&self, state: &[Tensor], x: &Tensor) -> Result<Vec<Tensor>> {

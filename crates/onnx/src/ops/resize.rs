@@ -1,7 +1,9 @@
 //! Resizing, one axis after the other.
 
+use super::moving::{FIRST, moving};
 use super::prelude::*;
 use super::sampling::cubic;
+use super::straight_through::carrying;
 
 pub const OPERATORS: &[Operator] = &[op("Resize", 1..=4, resize), op("Upsample", 1..=2, resize)];
 
@@ -119,16 +121,19 @@ fn resize(a: &Attributes<'_>) -> Lowering {
     let moves_only = resize.mode == Mode::Nearest && resize.mapping != Crop;
     let lowering = one(move |c| {
         let x = c.tensor(0)?;
-        let stretches = stretches(c, &x)?;
+        let mut stretches = stretches(c, &x)?;
+        // Axes that grow go after the others, so that no step gives more than the input or the result holds. Otherwise
+        // the last axis goes first, while it has the fewest rows to gather in.
+        stretches.reverse();
+        stretches.sort_by_key(|Stretch { axis, len, .. }| (x.shape()[*axis].surely_at_most(len), *len != Size::ONE));
         if resize.mode == Mode::Nearest {
-            // The last axis goes first, while it has the fewest rows to gather in.
-            return stretches.iter().rev().try_fold(x, |x, stretch| resize.along(x, stretch));
+            return stretches.iter().try_fold(x, |x, stretch| resize.along(x, stretch));
         }
-        let wide = if x.dtype().is_float() { x.widened()? } else { x.astype(DType::F64)? };
-        let y = stretches.iter().rev().try_fold(wide, |x, stretch| resize.along(x, stretch))?;
+        let wide = if x.dtype().is_float() { x.clone() } else { x.astype(DType::F64)? };
+        let y = stretches.iter().try_fold(wide, |x, stretch| resize.along(x, stretch))?;
         if x.dtype().is_float() { y } else { y.round()? }.astype(x.dtype())
     });
-    if moves_only { super::moving::moving(super::moving::FIRST, lowering) } else { lowering }
+    if moves_only { moving(FIRST, lowering) } else { carrying(FIRST, lowering) }
 }
 
 type Target = (Size, Option<Tensor>);
@@ -182,8 +187,6 @@ impl Resize {
         let at = self.sources(stretch, &old, &over, &under)?;
         let take = |places: &Tensor| x.take(&places.clamp(0, &old - 1)?.astype(DType::I64)?, axis);
         let y = if self.mode == Mode::Nearest {
-            // A scale such as 1.3 is a little off in float32, which must not decide a tie.
-            let at = if stretch.scale.is_some() { at.astype(DType::F32)? } else { at.clone() };
             take(&match self.rounding {
                 Rounding::HalfDown => at.sub(0.5)?.ceil()?,
                 Rounding::HalfUp => at.add(0.5)?.floor()?,
@@ -237,7 +240,10 @@ impl Resize {
     fn sources(&self, stretch: &Stretch, old: &Size, over: &Tensor, under: &Tensor) -> Result<Tensor> {
         let (len, steps) = (&stretch.len, (&stretch.len - 1).maximum(&Size::ONE));
         let new = arange(len)?.astype(DType::F64)?;
-        let (unscaled, is_single) = (|at: &Tensor| at.mul(under)?.div(over), integer(len)?.eq(1)?);
+        // A scale such as 1.3 is a little off in float32, which must not decide a tie between two nearest pixels.
+        let precision = if self.mode == Mode::Nearest && stretch.scale.is_some() { DType::F32 } else { DType::F64 };
+        let unscaled = |at: &Tensor| at.mul(under)?.div(over)?.astype(precision);
+        let is_single = integer(len)?.eq(1)?;
         let centered = || unscaled(&new.add(0.5)?)?.sub(0.5);
         match (self.mapping, &stretch.region) {
             (_, Some([start, end])) => {

@@ -28,15 +28,20 @@ pub fn cubic(distance: &Tensor, a: f64) -> Result<Tensor> {
     x.le(1)?.choose(near, far.unless(&x.ge(2)?, 0)?)
 }
 
+/// Clamps coordinates to an axis. Those right on its ends get no gradient either, as in PyTorch.
+fn to_border(at: &Tensor, len: &Size) -> Result<Tensor> {
+    at.unless(&at.le(0)?, 0)?.unless(&at.ge(len - 1)?, len - 1)
+}
+
 impl Padding {
     /// Brings coordinates into the axis, except where zeros lie outside.
     fn bring_in(self, at: &Tensor, len: &Size) -> Result<Tensor> {
         let Self::Reflection { about_middles } = self else {
-            return if self == Self::Border { at.clamp(0, len - 1) } else { Ok(at.clone()) };
+            return if self == Self::Border { to_border(at, len) } else { Ok(at.clone()) };
         };
         let (start, span) = if about_middles { (0.0, (len - 1).maximum(&Size::ONE)) } else { (-0.5, len.clone()) };
         let phase = at.sub(start)?.rem(&span * 2)?;
-        phase.unless(&phase.gt(span.clone())?, phase.subtracted_from(span * 2)?)?.add(start)?.clamp(0, len - 1)
+        to_border(&phase.unless(&phase.gt(span.clone())?, phase.subtracted_from(span * 2)?)?.add(start)?, len)
     }
 }
 
@@ -51,7 +56,7 @@ impl Taps {
     }
 
     pub fn nearest(at: &Tensor, len: &Size, padding: Padding) -> Result<Self> {
-        Self::new([Ok((padding.bring_in(at, len)?.round()?, at.number(1)?))], len, padding)
+        Self::new([Ok((at.round()?, at.number(1)?))], len, padding)
     }
 
     pub fn linear(at: &Tensor, len: &Size, padding: Padding) -> Result<Self> {
@@ -101,7 +106,7 @@ fn grid_sample(a: &Attributes<'_>) -> Lowering {
     ];
     let (padding, taps) = (a.choice("padding_mode", &paddings), a.choice("mode", &modes));
     one(move |c| {
-        let (x, grid) = (c.tensor(0)?, c.tensor(1)?.widened()?);
+        let (x, grid) = (c.tensor(0)?, c.tensor(1)?);
         x.check_rank_from(3, "the input")?;
         let (rank, space) = (x.rank(), &x.shape()[2..]);
         ensure!(grid.rank() == rank, Value, "the grid {} does not suit the input {}", grid.shape(), x.shape());
@@ -115,7 +120,7 @@ fn grid_sample(a: &Attributes<'_>) -> Lowering {
             )
         };
         let axes = space.iter().enumerate().map(along).collect::<Result<Vec<_>>>()?;
-        let pixels = if x.dtype().is_float() { x.widened()? } else { x.astype(DType::F64)? };
+        let pixels = if x.dtype().is_float() { x.clone() } else { x.astype(DType::F64)? };
         sample(&pixels, &axes, BinaryOp::Add)?.split_axis(2, &grid.shape()[1..rank - 1])?.astype(x.dtype())
     })
 }
@@ -126,7 +131,7 @@ fn affine_grid(a: &Attributes<'_>) -> Lowering {
         let (theta, sizes) = (c.tensor(0)?, c.sizes(1)?);
         ensure!(matches!(sizes.len(), 4 | 5), Value, "the size must have 4 or 5 elements, not {}", sizes.len());
         let (space, rank) = (Shape::from(&sizes[2..]), sizes.len() - 2);
-        let matrices = theta.widened()?.reshape([&sizes[0], &rank.into(), &(rank + 1).into()])?;
+        let matrices = theta.reshape([&sizes[0], &rank.into(), &(rank + 1).into()])?;
         let along = |(axis, len): (usize, &Size)| {
             let doubled = arange(len)?.mul(2)?.sub(len - 1)?.astype(matrices.dtype())?;
             doubled
@@ -136,6 +141,6 @@ fn affine_grid(a: &Attributes<'_>) -> Lowering {
         let columns = space.iter().enumerate().rev().map(along).chain([matrices.number(1)]);
         let points =
             stack(&columns.map(|column| column?.broadcast_to(space.clone())?.flat()).collect::<Result<Vec<_>>>()?, 1)?;
-        points.matmul(&matrices.transposed()?)?.split_axis(1, &space)?.astype(theta.dtype())
+        points.matmul(&matrices.transposed()?)?.split_axis(1, &space)
     })
 }

@@ -36,14 +36,14 @@ impl Complex {
             "the last axis of shape {} must hold 1 or 2 parts of a number",
             x.shape()
         );
-        let part = |at: usize| x.widened()?.at(x.rank() - 1, at);
+        let part = |at: usize| x.at(x.rank() - 1, at);
         Ok(Self { real: part(0)?, imaginary: (parts == 2).then(|| part(1)).transpose()? })
     }
 
-    fn stacked(&self, dtype: DType) -> Result<Tensor> {
+    fn stacked(&self) -> Result<Tensor> {
         let imaginary =
             self.imaginary.clone().map_or_else(|| zeros(self.real.dtype(), self.real.shape().clone()), Ok)?;
-        stack(&[self.real.clone(), imaginary], self.real.rank())?.astype(dtype)
+        stack(&[self.real.clone(), imaginary], self.real.rank())
     }
 
     /// `exp(-2 pi i turns / whole)`
@@ -134,14 +134,14 @@ fn dft(a: &Attributes<'_>) -> Lowering {
         )?;
         let y = match (is_inverse, is_one_sided) {
             (false, _) => {
-                signal.resized(len)?.transform(len, if is_one_sided { len / 2 + 1 } else { len })?.stacked(x.dtype())?
+                signal.resized(len)?.transform(len, if is_one_sided { len / 2 + 1 } else { len })?.stacked()?
             }
-            (true, false) => signal.resized(len)?.inverse(len)?.stacked(x.dtype())?,
+            (true, false) => signal.resized(len)?.inverse(len)?.stacked()?,
             (true, true) => {
                 // Each term that has a mirror image counts twice.
                 let counts = arange(len / 2 + 1)?.mul(2)?.rem(len)?.eq(0)?.choose(1, 2)?;
                 let real = signal.resized(len / 2 + 1)?.map(|x| x.mul(&counts))?.resized(len)?.inverse(len)?.real;
-                real.unsqueeze(real.rank())?.astype(x.dtype())?
+                real.unsqueeze(real.rank())?
             }
         };
         y.move_axis(x.rank() - 2, axis)
@@ -169,7 +169,7 @@ fn stft(a: &Attributes<'_>) -> Lowering {
             let frames = part.take(&places, 1)?;
             window.as_ref().map_or(Ok(frames.clone()), |window| frames.mul(window.reshape([len])?))
         })?;
-        frames.transform(len, if is_one_sided { len / 2 + 1 } else { len })?.stacked(x.dtype())
+        frames.transform(len, if is_one_sided { len / 2 + 1 } else { len })?.stacked()
     })
 }
 

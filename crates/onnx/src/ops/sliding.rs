@@ -3,8 +3,10 @@
 use pelton_ir::{Sliding, Span};
 use pelton_tensor::ops::PadMode;
 
-use super::limits::check_steps;
 use super::prelude::*;
+
+/// Padding is put into the input only for a kernel that spans at most so many elements.
+const MOST_FILLED: i64 = 1 << 12;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum AutoPad {
@@ -91,6 +93,8 @@ impl Geometry {
     pub fn fit(&self, x: &Tensor, kernel: &[usize], filler: Option<Scalar>) -> Result<(Tensor, Vec<Sliding>)> {
         ensure!(x.rank() == kernel.len() + 2, Value, "the kernel {kernel:?} does not suit the input {}", x.shape());
         let (mut x, mut axes) = (x.clone(), self.axes(kernel.len())?);
+        let span: Shape = axes.iter().zip(kernel).map(|(sliding, &taps)| sliding.reach(&taps.into())).collect();
+        let filler = filler.filter(|_| span.element_count().surely_at_most(&MOST_FILLED.into()));
         for (axis, (sliding, &taps)) in (2..).zip(axes.iter_mut().zip(kernel)).filter(|_| self.auto_pad.is_same()) {
             let (len, stride) = (&x.shape()[axis], sliding.stride as i64);
             let total = ((len.ceil_div(stride) - 1) * stride + sliding.reach(&taps.into()) - len).maximum(&Size::ZERO);
@@ -111,7 +115,6 @@ impl Geometry {
 pub fn under_taps(x: &Tensor, kernel: &[usize], axes: &[Sliding], filler: Scalar) -> Result<Vec<Tensor>> {
     let taps: Shape = kernel.iter().copied().collect();
     let positions = Sliding::positions(axes, &x.shape()[1..x.rank() - 1], &taps)?;
-    check_steps(&taps.element_count(), "taps of a kernel")?;
     let pads = axes.iter().map(|axis| (axis.pad_before.into(), axis.pad_after.into()));
     let widths: Vec<_> = [(Size::ZERO, Size::ZERO)].into_iter().chain(pads).chain([(Size::ZERO, Size::ZERO)]).collect();
     let mut parts = vec![x.pad(&widths, &PadMode::Constant(filler))?];

@@ -3,6 +3,7 @@
 mod element;
 pub(crate) mod math;
 mod narrow;
+mod rounded;
 mod sparse;
 
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use pelton_tensor::{Tensor, ops, trace};
 pub use self::element::{Element, Narrow};
 use self::math::Math;
 pub(crate) use self::narrow::Rounding;
+pub use self::rounded::Rounded;
 pub use self::sparse::Sparse;
 
 /// Integer tensors of up to so many elements are followed as sizes.
@@ -27,6 +29,8 @@ pub enum Value {
     /// Integers or flags that follow from symbolic sizes. There are none outside a trace.
     Sizes(Table<Size>, DType),
     Codes(Tensor, Narrow),
+    /// Quantized from numbers on the tape. There are none where no gradient is wanted.
+    Rounded(Arc<Rounded>),
     Strings(Table<String>),
     /// A weight that stands for `base + left @ right`, which a product need not form.
     Adapted {
@@ -92,6 +96,7 @@ impl Value {
             }
             Self::Adapted { base, left, right } => base.add(left.matmul(right)?.reshape(base.shape().clone())?),
             Self::Sparse(sparse) => sparse.dense(),
+            Self::Rounded(rounded) => rounded.stored.tensor(),
             _ => bail!(DType, "needs a tensor of plain numbers, not {}", self.describe()),
         }
     }
@@ -110,6 +115,7 @@ impl Value {
             Self::Sparse(sparse) => Element::Plain(sparse.values.dtype()),
             Self::Sizes(_, dtype) => Element::Plain(*dtype),
             Self::Codes(_, narrow) => Element::Narrow(*narrow),
+            Self::Rounded(rounded) => rounded.stored.element()?,
             Self::Strings(_) => Element::String,
             Self::Sequence(_) | Self::Absent => bail!(DType, "needs a tensor, not a sequence or an empty optional"),
         })
@@ -120,13 +126,14 @@ impl Value {
             Self::Tensor(tensor) | Self::Codes(tensor, _) | Self::Adapted { base: tensor, .. } => tensor.shape(),
             Self::Sizes(Table { shape, .. }, _) | Self::Strings(Table { shape, .. }) => shape,
             Self::Sparse(sparse) => &sparse.shape,
+            Self::Rounded(rounded) => rounded.stored.shape()?,
             Self::Sequence(_) | Self::Absent => bail!(DType, "needs a tensor, not a sequence or an empty optional"),
         })
     }
 
     /// Its numbers, with those of a narrow type decoded.
     pub fn numbers(&self) -> Result<Tensor> {
-        if let Self::Codes(codes, narrow) = self { narrow.decode(codes) } else { self.tensor() }
+        if let Self::Codes(codes, narrow) = self.stored() { narrow.decode(codes) } else { self.tensor() }
     }
 
     /// The elements of an integer or bool tensor, unless they are known only when a program runs, or are too many.
@@ -179,6 +186,7 @@ impl Value {
                 let (values, coordinates) = (change(sparse.values.clone())?, change(sparse.coordinates.clone())?);
                 Self::Sparse(Arc::new(Sparse { values, coordinates, shape: sparse.shape.clone() }))
             }
+            Self::Rounded(rounded) => rounded.stored.map_tensors(change)?,
             Self::Strings(_) | Self::Absent => self.clone(),
             _ => change(self.tensor()?)?.into(),
         })

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from pelton.onnx._values import CODES
 from pelton.onnx.training._model import MICROSOFT, Model, Node, attribute
 
 # ONNX Runtime's variants that also give what their gradients need: the standard operator, and its count of outputs.
@@ -51,7 +50,6 @@ def for_evaluation(model: Model) -> Model:
 
 def for_training(model: Model) -> Model:
     """The forward part of a training model, in standard operators, for a module that is in training mode."""
-    makers = model.graph.makers()
 
     def rewrite(node: Node) -> Iterable[Node]:
         if node.domain == MICROSOFT and node.op in _STANDARD:
@@ -59,12 +57,8 @@ def for_training(model: Model) -> Model:
             return [replace(node.without("training_mode"), op=op, domain="", outputs=node.outputs[:outputs])]
         if not node.outputs:
             return []
-        if (node.domain, node.op) == (MICROSOFT, "FakeQuant"):
-            return _fake_quantization(node)
         if (node.domain, node.op) == ("", "Dropout"):
             return _dropout(node)
-        if node.op == "DequantizeLinear" and (maker := makers.get(node.input(0))) and maker.op == "QuantizeLinear":
-            return _requantization(maker, node)
         return [_ignoring_minus_one(node)]
 
     return model.rewritten(rewrite)
@@ -87,35 +81,6 @@ def _dropout(node: Node) -> list[Node]:
     if any(node.outputs[1:]):
         return [replace(node, inputs=[x], attributes={"ratio": attribute("ratio", 0.0)})]
     return [Node.new("Identity", [x], node.outputs[0])]
-
-
-def _fake_quantization(node: Node) -> list[Node]:
-    steps, (x, scale, zero) = Steps(node.outputs[0]), map(node.input, range(3))
-    level = steps("Add", steps("Round", steps("Div", x, scale)), zero)
-    level = steps("Min", steps("Max", level, node.number("quant_min", 0)), node.number("quant_max", 255))
-    return _straight_through(steps, x, steps("Mul", steps("Sub", level, zero), scale), scale)
-
-
-def _requantization(quantize: Node, dequantize: Node) -> list[Node]:
-    steps, x = Steps(dequantize.outputs[0]), quantize.input(0)
-    rounded, ones, spacing = (f"{dequantize.outputs[0]}::{part}" for part in ("rounded", "ones", "spacing"))
-    one = Steps(ones)
-    one("Cast", one("Equal", x, x), to=CODES["int32"])
-    return [
-        replace(dequantize, outputs=[rounded]),
-        *one.finished(),
-        replace(dequantize, inputs=[ones, dequantize.input(1)], outputs=[spacing]),
-        *_straight_through(steps, x, rounded, spacing),
-    ]
-
-
-def _straight_through(steps: Steps, x: str, rounded: str, spacing: str) -> list[Node]:
-    """It has the value of `rounded`, and the gradient of `x` wherever that was not clipped."""
-    is_inside = steps("LessOrEqual", steps("Abs", steps("Sub", x, rounded)), steps("Mul", spacing, 0.5001))
-    # ONNX has no operator that only stops a gradient. Rounding does so, and changes nothing when it is this fine.
-    held = steps("Div", steps("Round", steps("Mul", x, 2.0**48)), 2.0**48)
-    steps("Add", rounded, steps("Where", is_inside, steps("Sub", x, held), 0.0))
-    return steps.finished()
 
 
 def with_own_statistics(model: Model) -> tuple[Model, Mapping[str, tuple[str, bool]]]:

@@ -2,7 +2,7 @@
 
 use super::integer::real_product;
 use super::plus_bias;
-use crate::ops::attention::{Scoring, join_heads, split_heads};
+use crate::ops::attention::{Scoring, Window, join_heads, split_heads};
 use crate::ops::movement::cut;
 use crate::ops::prelude::*;
 use crate::ops::product::times_weight;
@@ -50,7 +50,6 @@ impl Heads {
 
     /// The output, all keys, all values and, if they are wanted, the scores.
     fn attend(&self, c: &Call<'_>, [query, key, value]: [Tensor; 3], extras: Extras) -> Result<Vec<Tensor>> {
-        let (dtype, query) = (query.dtype(), query.widened()?);
         let offset = match &extras.past {
             Some([past, _]) => past.sizes::<4>("the past")?[2].clone(),
             None => Size::ZERO,
@@ -59,20 +58,20 @@ impl Heads {
             Some([past_key, past_value]) => [concat(&[past_key, key], 2)?, concat(&[past_value, value], 2)?],
             None => [key, value],
         };
-        let (key, mut scoring) = (keys.widened()?, Scoring { scale: self.scale, ..Scoring::default() });
+        let mut scoring = Scoring { scale: self.scale, ..Scoring::default() };
         if let Some(mask) = &extras.mask {
-            let is_seen = seen_keys(mask, &query.shape()[0], &key.shape()[2])?;
-            scoring.mask(&is_seen.choose(query.number(0)?, self.hiding)?, query.dtype())?;
+            let is_seen = seen_keys(mask, &query.shape()[0], &keys.shape()[2])?;
+            scoring.mask(&is_seen.choose(query.number(0)?, self.hiding)?)?;
         }
-        extras.bias.iter().try_for_each(|bias| scoring.mask(bias, query.dtype()))?;
+        extras.bias.iter().try_for_each(|bias| scoring.mask(bias))?;
         // A lone query is the latest, whether the earlier keys came as the past or not.
         if self.is_causal && query.shape()[2] != Size::ONE {
-            scoring.is_causal = offset == Size::ZERO && query.shape()[2] == key.shape()[2];
-            let offset = integer(&query.shape()[2])?.eq(1)?.choose(integer(&key.shape()[2])?, integer(offset)?)?;
-            scoring.window([&query, &key], &offset, None, (!scoring.is_causal).then_some(0))?;
+            let is_square = offset == Size::ZERO && query.shape()[2] == keys.shape()[2];
+            let offset = || integer(&query.shape()[2])?.eq(1)?.choose(integer(&keys.shape()[2])?, integer(offset)?);
+            scoring.window = Window { offset: (!is_square).then(offset).transpose()?, before: None, after: Some(0) };
         }
-        let y = join_heads(&scoring.attend(&query, &key, &values)?)?.astype(dtype);
-        let scores = c.context.wants(3).then(|| scoring.stages(&query, &key)?[2].astype(dtype));
+        let y = join_heads(&scoring.attend(&query, &keys, &values)?);
+        let scores = c.context.wants(3).then(|| Ok(scoring.stages(&query, &keys)?[2].clone()));
         [y, Ok(keys), Ok(values)].into_iter().chain(scores).collect()
     }
 

@@ -75,7 +75,7 @@ fn product(a: &Attributes<'_>) -> Lowering {
         };
         let weight = codes.astype(DType::F32)?.sub(zero)?.mul(spread(c.tensor(2)?)?)?;
         let weight = weight.merge_axes(1..3)?.part(1, Size::ZERO, depth)?;
-        plus_bias(x.widened()?.linear(&weight, None)?, c, 5)?.astype(x.dtype())
+        plus_bias(x.linear(&weight, None)?, c, 5)
     })
 }
 
@@ -88,14 +88,14 @@ fn coded_product(a: &Attributes<'_>) -> Lowering {
     let signed = [1.0, -1.0].into_iter().flat_map(|sign| FLOAT4.map(|twelfths| sign * twelfths / 12.0));
     let numbers: Vec<_> = if kind == 0 { signed.collect() } else { NORMAL4.into() };
     one(move |c| {
-        let (x, scales, count) = (c.tensor(0)?, c.tensor(2)?.flat()?.widened()?, depth * width);
+        let (x, scales, count) = (c.tensor(0)?, c.tensor(2)?.flat()?, depth * width);
         // The high half of a byte comes first.
         let codes = bit_fields(&c.tensor(1)?.flat()?.unsqueeze(1)?, 4, 1)?.flip(1)?.flat()?;
         let numbers = Tensor::from_slice(&numbers, [numbers.len()])?.astype(DType::F32)?;
         let first = |all: Tensor| all.part(0, Size::ZERO, count);
-        let weight = numbers.take(&first(codes)?, 0)?.mul(first(scales.repeat_each(0, block)?)?)?;
+        let weight = numbers.take(&first(codes)?, 0)?.mul(first(scales.repeat_each(0, block.min(count))?)?)?;
         let weight = weight.reshape([width, depth])?;
-        x.widened()?.matmul(&if is_transposed { weight.transposed()? } else { weight })?.astype(x.dtype())
+        x.matmul(&if is_transposed { weight.transposed()? } else { weight })?.astype(x.dtype())
     })
 }
 

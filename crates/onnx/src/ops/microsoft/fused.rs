@@ -16,7 +16,7 @@ pub const OPERATORS: &[Operator] = &[
     op("Gelu", 1..=1, |_| gelu(Activation::Gelu)),
     op("QuickGelu", 1..=1, |a| {
         let alpha = a.float_or("alpha", 1.702);
-        one(move |c| c.tensor(0).and_then(|x| swish(&x.widened()?, alpha)?.astype(x.dtype())))
+        one(move |c| swish(&c.tensor(0)?, alpha))
     }),
 ];
 

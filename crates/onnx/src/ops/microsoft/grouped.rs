@@ -4,7 +4,7 @@ use pelton_ir::Combine;
 
 use super::attention::scale;
 use super::rows_at;
-use crate::ops::attention::{Scoring, join_heads, rotate, split_heads};
+use crate::ops::attention::{Scoring, Window, join_heads, rotate, split_heads};
 use crate::ops::movement::cut;
 use crate::ops::prelude::*;
 
@@ -93,18 +93,21 @@ impl Grouped {
 
     fn run(&self, c: &Call<'_>) -> Result<Vec<Tensor>> {
         let [mut query, mut key, value] = self.operands(c)?;
-        let ([batch, _, len, _], total, dtype) = (query.sizes("the query")?, c.size(6)?, query.dtype());
+        let ([batch, _, len, _], total) = (query.sizes("the query")?, c.size(6)?);
         // For each row, where its new tokens end and begin. A prompt may be padded on the right.
         let ends = c.tensor(5)?.reshape([&batch, &Size::ONE])?.check_indices(total.clone(), false)?.add(1)?;
         let counts = c.optional(16)?.map_or_else(|| ends.minimum(len.clone()), |counts| counts.along_axis(0, 2))?;
-        let starts = ends.sub(counts)?;
+        let starts = ends.sub(&counts)?;
         let places = starts.add(arange(&len)?)?;
 
         if let Some(is_interleaved) = self.rotation {
-            // Of a prompt's positions, only the very first counts.
-            let given =
-                |ids: Tensor| integer(&total - &len)?.eq(0)?.choose(places.add(ids.flat()?.at(0, 0usize)?)?, ids);
-            let positions = c.optional(9)?.map_or(Ok(places.clone()), given)?;
+            // Of a prompt's positions, only the very first counts. With query_seqlens, no step is taken for a prompt.
+            let given = |ids: Tensor| match c.get(16) {
+                Some(_) => Ok(ids),
+                None => integer(&total - &len)?.eq(0)?.choose(places.add(ids.flat()?.at(0, 0usize)?)?, ids),
+            };
+            // Padding may lie past the end of the tables.
+            let positions = c.optional(9)?.map_or(Ok(places.clone()), given)?.unless(&arange(&len)?.ge(&counts)?, 0)?;
             let (cos, sin) = (rows_at(&c.tensor(7)?, &positions)?, rows_at(&c.tensor(8)?, &positions)?);
             let turned = |x: &Tensor| {
                 let own = |table: &Tensor| table.part(1, Size::ZERO, &x.shape()[2]);
@@ -126,17 +129,16 @@ impl Grouped {
                 .unless(&is_unused, 0)
         };
         let (keys, values) = (cached(&key, 3)?, cached(&value, 4)?);
-        let used = |cache: &Tensor| cache.part(2, Size::ZERO, &total)?.widened();
-        let (query, key) = (query.widened()?, used(&keys)?);
+        let used = |cache: &Tensor| cache.part(2, Size::ZERO, &total);
 
         let sink = c.optional(11)?.or(self.is_smooth.then(|| query.number(0)).transpose()?);
-        let mut scoring = Scoring { scale: self.scale, softcap: self.softcap, sink, ..Scoring::default() };
-        let before = self.window.map(|len| len - 1);
-        scoring.window([&query, &key], &starts.along_axis(0, 4)?, before, self.is_causal.then_some(0))?;
-        scoring.mask(&arange(&total)?.lt(ends.along_axis(0, 4)?)?, query.dtype())?;
+        let (before, after) = (self.window.map(|len| len - 1), self.is_causal.then_some(0));
+        let window = Window { offset: Some(starts.along_axis(0, 4)?), before, after };
+        let mut scoring = Scoring { scale: self.scale, softcap: self.softcap, window, sink, masks: Vec::new() };
+        scoring.mask(&arange(&total)?.lt(ends.along_axis(0, 4)?)?)?;
         if let Some(bias) = c.optional(10)? {
-            scoring.mask(&bias.part(3, Size::ZERO, &total)?, query.dtype())?;
+            scoring.mask(&bias.part(3, Size::ZERO, &total)?)?;
         }
-        Ok(vec![join_heads(&scoring.attend(&query, &key, &used(&values)?)?)?.astype(dtype)?, keys, values])
+        Ok(vec![join_heads(&scoring.attend(&query, &used(&keys)?, &used(&values)?)?)?, keys, values])
     }
 }

@@ -2,7 +2,7 @@
 
 use super::plus_bias;
 use crate::ops::prelude::*;
-use crate::ops::quantized::{Quantized, by_row, product, quantize, quantize_dynamically};
+use crate::ops::quantized::{Quantized, biased_sums, product, quantize, quantize_dynamically};
 use crate::ops::recurrent::{Cell, Layer};
 
 pub const OPERATORS: &[Operator] = &[
@@ -19,16 +19,15 @@ pub const OPERATORS: &[Operator] = &[
     op("QGemm", 6..=9, gemm),
 ];
 
-/// In the dtype of the scales.
+/// Both scales broadcast to the result, since ONNX Runtime's optimizer may put either one first.
 pub fn real_product([a, b]: [&Quantized; 2], [a_scale, b_scale]: [Tensor; 2]) -> Result<Tensor> {
-    let sums = product(a, b)?;
-    let factor = by_row(&a_scale.widened()?)?.mul(b_scale)?;
-    sums.astype(DType::F32)?.mul(factor)?.reshape(sums.shape().clone())?.astype(a_scale.dtype())
+    let sums = product(a, b)?.levels()?;
+    sums.mul(a_scale.mul(b_scale)?)?.reshape(sums.shape().clone())
 }
 
 fn dynamic_product(x: &Tensor, weight: &Quantized, weight_scale: Tensor) -> Result<Tensor> {
     let [integers, scale, zero] = quantize_dynamically(x)?;
-    real_product([&Quantized::new(integers, Some(zero))?, weight], [scale, weight_scale])
+    real_product([&Quantized::new(&integers, Some(zero.tensor()?))?, weight], [scale.tensor()?, weight_scale])
 }
 
 fn lstm(a: &Attributes<'_>) -> Lowering {
@@ -38,7 +37,7 @@ fn lstm(a: &Attributes<'_>) -> Lowering {
         // An LSTM takes all its gates in one product.
         let times = |x: &Tensor, direction: usize, [weight, scale, zero]: [usize; 3]| {
             let own = |input| c.tensor(input)?.at(0, direction);
-            dynamic_product(x, &Quantized::new(own(weight)?, Some(own(zero)?))?, own(scale)?)
+            dynamic_product(x, &Quantized::new(&own(weight)?.into(), Some(own(zero)?))?, own(scale)?)
         };
         layer.run(c, &width, [&|x, at, _| times(x, at, [1, 8, 9]), &|x, at, _| times(x, at, [2, 10, 11])])
     })
@@ -49,14 +48,12 @@ fn gemm(a: &Attributes<'_>) -> Lowering {
     a.require(a.has_input(7) == a.has_input(8), "y_scale and y_zero_point go together");
     one(move |c| {
         let factor = |input: usize, turns: bool| {
-            let x = c.tensor(input)?;
-            x.sizes::<2>("a factor")?;
-            Quantized::new(if turns { x.transposed()? } else { x }, c.optional(input + 2)?)
+            c.tensor(input)?.sizes::<2>("a factor")?;
+            Quantized::read(c, input, input + 2).and_then(|x| if turns { x.transposed() } else { Ok(x) })
         };
-        let sums = product(&factor(0, turns_a)?, &factor(3, turns_b)?)?;
-        let sums = c.optional(6)?.map_or(Ok(sums.clone()), |bias| sums.add(bias))?.astype(DType::F32)?;
+        let sums = biased_sums(&product(&factor(0, turns_a)?, &factor(3, turns_b)?)?, c.get(6), Ok)?;
         let scale = c.tensor(1)?.scalar()?.mul(alpha)?.mul(c.tensor(4)?)?;
-        let Some(zero) = c.optional(8)? else { return sums.mul(scale) };
+        let Some(zero) = c.optional(8)? else { return Ok(sums.mul(scale)?.into()) };
         quantize(&sums.mul(scale.div(c.tensor(7)?.scalar()?)?)?, Some(&zero.scalar()?), zero.dtype())
     })
 }

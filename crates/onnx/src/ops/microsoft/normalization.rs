@@ -22,14 +22,14 @@ fn skip(a: &Attributes<'_>, norm: Norm) -> Lowering {
     several(move |c| {
         let (x, skipped) = (c.tensor(0)?, c.tensor(1)?);
         skipped.shape().check_broadcasts_to(x.shape())?;
-        let sum = plus_bias(x.widened()?, c, 3 + usize::from(has_shift))?.add(skipped)?;
+        let sum = plus_bias(x, c, 3 + usize::from(has_shift))?.add(skipped)?;
         let (last, shift) = (sum.axis(-1)?, c.optional(3)?.filter(|_| has_shift));
-        let y = normalized(&sum, norm, 1, &c.tensor(2)?, shift.as_ref(), epsilon)?.astype(x.dtype())?;
+        let y = normalized(&sum, norm, 1, &c.tensor(2)?, shift.as_ref(), epsilon)?;
         let [mean, sharpness] = match c.context.wants(1) || c.context.wants(2) {
             true => statistics(&sum, norm, Axes::one(last), epsilon)?,
             false => [y.clone(), y.clone()],
         };
-        Ok(vec![y, mean, sharpness, sum.astype(x.dtype())?])
+        Ok(vec![y, mean, sharpness, sum])
     })
 }
 

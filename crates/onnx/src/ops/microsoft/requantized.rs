@@ -2,10 +2,11 @@
 
 use super::standard;
 use crate::ops::prelude::*;
-use crate::ops::quantized::{dequantize_linear, quantize, quantize_linear};
+use crate::ops::quantized::{dequantize_linear, quantize, quantize_linear, to_levels};
 
 pub const OPERATORS: &[Operator] = &[
     op("DequantizeLinear", 2..=3, dequantize_linear),
+    op("FakeQuant", 3..=3, fake_quantization).giving(2),
     op("QLinearAdd", 7..=8, |a| elementwise(a, "Add", 2)),
     op("QLinearAveragePool", 4..=5, |a| pool(a, "AveragePool")),
     op("QLinearConcat", 5..=ANY, join),
@@ -20,14 +21,25 @@ pub const OPERATORS: &[Operator] = &[
 
 /// An input, which its scale and its zero point follow, as floats.
 fn real(c: &Call<'_>, input: usize) -> Result<Tensor> {
-    let x = c.tensor(input)?.astype(DType::F32)?;
+    let x = c.value(input)?.levels()?;
     c.optional(input + 2)?.map_or(Ok(x.clone()), |zero| x.sub(zero.scalar()?))?.mul(c.tensor(input + 1)?.scalar()?)
 }
 
 /// As integers of the dtype of the input `like`. The zero point follows the scale.
-fn stored(y: &Tensor, c: &Call<'_>, scale: usize, like: usize) -> Result<Tensor> {
+fn stored(y: &Tensor, c: &Call<'_>, scale: usize, like: usize) -> Result<Value> {
     let zero = c.optional(scale + 1)?.map(|zero| zero.scalar()).transpose()?;
     quantize(&y.div(c.tensor(scale)?.scalar()?)?, zero.as_ref(), c.tensor(like)?.dtype())
+}
+
+/// A quantization and its dequantization in one, for quantization-aware training. It also gives where it did not clip.
+fn fake_quantization(a: &Attributes<'_>) -> Lowering {
+    let range = [a.int_or("quant_min", 0), a.int_or("quant_max", 255)];
+    several(move |c| {
+        let (x, scale, zero) = (c.tensor(0)?, c.tensor(1)?.scalar()?, c.tensor(2)?.detach().scalar()?);
+        let scaled = x.div(&scale)?;
+        let steps = to_levels(&scaled, Some(&zero), range, |levels| Ok(levels.clone().into()))?.tensor()?.sub(zero)?;
+        Ok(vec![steps.mul(scale)?, steps.eq(scaled.round()?)?])
+    })
 }
 
 fn elementwise(a: &Attributes<'_>, name: &str, operands: usize) -> Lowering {
@@ -51,8 +63,8 @@ fn join(a: &Attributes<'_>) -> Lowering {
     let axis = a.required("axis", Attributes::int);
     a.require(a.input_count() % 3 == 2, "each part needs a scale and a zero point");
     one(move |c| {
-        let part = |input| stored(&real(c, input)?, c, 0, 1);
-        concat(&(2..c.inputs.len()).step_by(3).map(part).collect::<Result<Vec<_>>>()?, axis)
+        let parts = (2..c.inputs.len()).step_by(3).map(|input| real(c, input)).collect::<Result<Vec<_>>>()?;
+        stored(&concat(&parts, axis)?, c, 0, 1)
     })
 }
 
