@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional as F
 
 import pelton as pt
-from interop.onnx_oracle import Case, agree, gradients, node, normal, seeded, stored  # noqa: F401
-from onnx import parser
+from interop.onnx_oracle import Case, agree, gradients, integers, node, normal, reference, seeded, stored  # noqa: F401
+from onnx import helper, parser
 
 f32, LARGEST = np.float32, 2**63 - 1
 
@@ -66,6 +66,21 @@ def test_strings():
     agree(node("StringSplit", np.array([" a b c ", ""], object), maxsplit=1, outputs=2), compilations=None)
     with pytest.raises(NotImplementedError, match="ignoring case beyond ASCII"):
         pt.onnx.InferenceSession(node("RegexFullMatch", np.array(["é"], object), pattern="(?i)É").model)
+
+
+@pytest.mark.parametrize("word", [np.uint8, np.uint32])
+@pytest.mark.parametrize(
+    "layout",
+    [{"bits": 1}, {"bits": 3}, {"bits": 8}, {"radix": 3, "group_size": 5}, {"radix": 5, "group_size": 27}],
+    ids=str,
+)
+def test_codes_that_straddle_words(layout, word):
+    codes = integers(0, layout.get("radix") or 1 << layout["bits"], 61, 2, dtype=np.uint8)
+    output_type = helper.np_dtype_to_tensor_dtype(np.dtype(word))
+    packing = node("Pack", codes, axis=0, output_type=output_type, opset=29, **layout)
+    agree(packing, oracle=reference)
+    (words,) = reference(packing.model).run(None, packing.feed)
+    agree(node("Unpack", words, stored(61), axis=0, opset=29, **layout), oracle=reference)
 
 
 def test_multinomial_draws_each_row_by_its_own_probabilities():

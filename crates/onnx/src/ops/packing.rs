@@ -48,14 +48,28 @@ fn to_digits(x: &Tensor, radix: i64, count: i64) -> Result<Tensor> {
     x.unsqueeze(x.rank())?.floor_div(powers(radix, count)?)?.rem(radix)?.merge_axes(x.rank() - 1..x.rank() + 1)
 }
 
-/// The inverse, giving `len` numbers. Digits that are missing are zero, and those left over are ignored.
-fn from_digits(x: &Tensor, radix: i64, count: i64, len: Option<Size>) -> Result<Tensor> {
+/// The inverse. Digits that are missing from the last number are zero.
+fn from_digits(x: &Tensor, radix: i64, count: i64) -> Result<Tensor> {
     let (last, own) = (x.rank() - 1, &x.shape()[x.rank() - 1]);
-    let len = len.unwrap_or_else(|| own.ceil_div(count));
-    let (needed, sizes) = (&len * count, [len, count.into()]);
-    let padded = x.pad_axis(last, Size::ZERO, (&needed - own).maximum(&Size::ZERO), 0.into())?;
-    let digits = padded.part(last, Size::ZERO, needed)?.split_axis(last, &sizes)?;
+    let sizes = [own.ceil_div(count), count.into()];
+    let digits = x.pad_axis(last, Size::ZERO, &sizes[0] * count - own, 0.into())?.split_axis(last, &sizes)?;
     digits.mul(powers(radix, count)?)?.fold(Reduction::Sum, last + 1)
+}
+
+/// Along the last axis, lays fields of `from` bits end to end, and cuts them into `len` fields of `to` bits.
+fn recut(x: &Tensor, from: i64, to: i64, len: Size) -> Result<Tensor> {
+    let (last, mask) = (x.rank() - 1, |bits: i64| i64::MAX >> (63 - bits));
+    let most_touched = (to + from - 1) / from + i64::from(from % to != 0 && to % from != 0);
+    let fields = x.and(mask(from))?.pad_axis(last, Size::ZERO, most_touched, 0.into())?;
+    let first_bits = arange(len)?.mul(to)?;
+    let mut result = integer(0usize)?;
+    for touched in 0..most_touched {
+        let positions = first_bits.floor_div(from)?.add(touched)?;
+        let offsets = positions.mul(from)?.sub(&first_bits)?;
+        let moved = fields.take(&positions, last)?.shl(offsets.clamp(0, 63)?)?.shr(offsets.neg()?.maximum(0)?)?;
+        result = result.or(moved)?;
+    }
+    result.and(mask(to))
 }
 
 fn pack(a: &Attributes<'_>) -> Lowering {
@@ -64,10 +78,9 @@ fn pack(a: &Attributes<'_>) -> Lowering {
     one(move |c| {
         let x = c.tensor(0)?;
         let (axis, last) = (x.axis(axis)?, x.axis(-1)?);
-        let groups = from_digits(&x.astype(DType::I64)?.move_axis(axis, last)?, radix, group, None)?;
-        from_digits(&to_digits(&groups, 2, bits)?, 2, 8 * dtype.bytes() as i64, None)?
-            .move_axis(last, axis)?
-            .astype(dtype)
+        let groups = from_digits(&x.astype(DType::I64)?.move_axis(axis, last)?, radix, group)?;
+        let word = 8 * dtype.bytes() as i64;
+        recut(&groups, bits, word, (&groups.shape()[last] * bits).ceil_div(word))?.move_axis(last, axis)?.astype(dtype)
     })
 }
 
@@ -84,8 +97,7 @@ fn unpack(a: &Attributes<'_>) -> Lowering {
         );
         let words =
             x.reshape(x.shape().with(axis, (count.ceil_div(group) * bits).ceil_div(word)))?.astype(DType::I64)?;
-        let groups =
-            from_digits(&to_digits(&words.move_axis(axis, last)?, 2, word)?, 2, bits, Some(count.ceil_div(group)))?;
+        let groups = recut(&words.move_axis(axis, last)?, word, bits, count.ceil_div(group))?;
         to_digits(&groups, radix, group)?.part(last, Size::ZERO, count)?.move_axis(last, axis)?.astype(DType::U8)
     })
 }
