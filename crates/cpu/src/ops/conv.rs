@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use bytemuck::Pod;
 use pelton_ir::{Convolution, DType, Result, Shape, Sliding, TensorType};
 use pelton_kernels::conv::winograd::{self, Winograd};
 use pelton_kernels::conv::{self, Axis, Geometry, Weights};
-use pelton_kernels::gemm::{Epilogue, Extras};
+use pelton_kernels::gemm::{Epilogue, Extras, Float};
+use pelton_runtime::memory::OutOfMemory;
 
 use crate::layout::{Layout, dims_of};
 use crate::packings::Role;
@@ -26,27 +28,49 @@ pub(super) fn convolve(
     let (x, y): (&Layout, &Layout) = if is_backward { (&target, &source) } else { (&source, &target) };
     let geometry = &geometry(conv, x, weight, y);
     let gains = geometry.gains_from_packing() || (weight.is_mapped() && weight.len() > 0);
-    if let Some(method) = Winograd::choose(geometry, is_backward).filter(|_| result.dtype == DType::F32) {
-        let pack = |data: &[f32]| method.pack(geometry, is_backward, weights(weight, data));
-        let kept = if gains { weight.packed(Role::Points { method, is_backward }, pack) } else { None };
-        let packed = kept.map_or_else(|| pack(weight.data()).map(Arc::new), Ok).map_err(out_of_memory)?;
-        let kernel = if is_backward { conv::input_gradient } else { conv::forward };
-        let direct =
-            |out: &mut [f32]| kernel(geometry, source.data(), weights(weight, weight.data()), Extras::default(), out);
-        let done =
-            method.convolve((geometry, is_backward), [source.data(), &packed], &direct, epilogue, target.data_mut());
-        return done.map(|()| target.finish()).map_err(out_of_memory);
+    let filters = Filters { conv, is_backward, geometry, weight, gains };
+    let Some(method) = Winograd::choose(geometry, is_backward).filter(|_| result.dtype == DType::F32) else {
+        with_real!(result.dtype, T => {
+            let kernel = if is_backward { conv::input_gradient::<T> } else { conv::forward::<T> };
+            filters.sum(epilogue, |weights, extras| kernel(geometry, source.data(), weights, extras, target.data_mut()))?;
+        });
+        return Ok(target.finish());
+    };
+    let pack = |data: &[f32]| method.pack(geometry, is_backward, weights(weight, data));
+    let kept = if gains { weight.packed(Role::Points { method, is_backward }, pack) } else { None };
+    let packed = kept.map_or_else(|| pack(weight.data()).map(Arc::new), Ok).map_err(out_of_memory)?;
+    let remainder = method.convolve((geometry, is_backward), [source.data(), &packed], epilogue, target.data_mut());
+    let remainder = remainder.map_err(out_of_memory)?;
+    if !remainder.is_empty() {
+        filters.sum(epilogue, |weights, extras| remainder.sum(source.data(), weights, extras, target.data_mut()))?;
     }
-    with_real!(result.dtype, T => {
-        let role = Role::Filters { conv: conv.clone(), is_backward };
+    Ok(target.finish())
+}
+
+/// The weights of a direct sum.
+struct Filters<'a> {
+    conv: &'a Convolution,
+    is_backward: bool,
+    geometry: &'a Geometry,
+    weight: &'a View,
+    /// Whether keeping them packed saves time or memory.
+    gains: bool,
+}
+
+impl Filters<'_> {
+    /// Runs a kernel with them, in their packed form if that is kept.
+    fn sum<T: Float + Pod>(
+        &self,
+        epilogue: Option<Epilogue>,
+        kernel: impl FnOnce(Weights<T>, Extras<T>) -> Result<(), OutOfMemory>,
+    ) -> Result<()> {
+        let &Self { conv, is_backward, geometry, weight, gains } = self;
         let pack = |data: &[T]| conv::pack(geometry, is_backward, weights(weight, data));
-        let packed = if gains { weight.packed(role, pack) } else { None };
+        let packed = if gains { weight.packed(Role::Filters { conv: conv.clone(), is_backward }, pack) } else { None };
         let weights = weights(weight, if packed.is_some() { &[] } else { weight.data() });
         let extras = Extras { bias: None, packed: packed.as_ref().map(|packed| &packed[..]), epilogue };
-        let kernel = if is_backward { conv::input_gradient } else { conv::forward };
-        kernel(geometry, source.data(), weights, extras, target.data_mut()).map_err(out_of_memory)?;
-    });
-    Ok(target.finish())
+        kernel(weights, extras).map_err(out_of_memory)
+    }
 }
 
 /// Whether it is pointwise, and turning its channels-first input would cost more than turning its result later.

@@ -24,7 +24,7 @@ pub(super) fn run<T: Float>(
     extras: Extras<T>,
     target: &mut [T],
 ) -> Result<(), OutOfMemory> {
-    let Extras { bias, packed, epilogue } = extras;
+    let bias = extras.bias;
     if target.is_empty() {
         return Ok(());
     }
@@ -35,7 +35,6 @@ pub(super) fn run<T: Float>(
         return Ok(());
     }
     let sweep = &Sweep::new(geometry, is_backward)?;
-    assert!(bias.is_none_or(|bias| bias.len() == sweep.groups * sweep.group_targets));
     let routines = T::routines();
     let (groups, group_targets) = sweep.column_groups();
     let mut task_targets = routines.padded(group_targets.min(MOST_TASK_TARGETS));
@@ -53,6 +52,67 @@ pub(super) fn run<T: Float>(
     let cuts = wanted_tasks.div_ceil(tasks(all_positions, task_targets)).max(1);
     let regions = Regions::new::<T>(sweep, positions.min(all_positions.div_ceil(cuts)), window_channels);
 
+    let counts = [regions.count(), groups, group_targets.div_ceil(task_targets)];
+    let grain = TASK_WORK.div_ceil(position_work(task_targets).saturating_mul(regions.most_positions()));
+    let task = |task| {
+        let [region, group, block] = unravel(task, counts);
+        let targets = block * task_targets..group_targets.min((block + 1) * task_targets);
+        Task { region: regions.get(region), group, targets, upcoming: regions.source_of(region + 1, source) }
+    };
+    run_tasks((sweep, &regions), ([product(counts), grain], &task), source, weights, extras, target)
+}
+
+/// Some target channels in a region of a convolution that has one group.
+pub(super) struct Part {
+    pub region: Region,
+    /// They begin where a panel does.
+    pub channels: Range<usize>,
+}
+
+impl Part {
+    pub fn len(&self) -> usize {
+        product(self.region.sizes) * self.channels.len()
+    }
+}
+
+/// As [`run`], but only for parts of the target, which must not overlap.
+pub(super) fn run_parts<T: Float>(
+    (geometry, is_backward): (&Geometry, bool),
+    parts: &[Part],
+    source: &[T],
+    weights: Weights<T>,
+    extras: Extras<T>,
+    target: &mut [T],
+) -> Result<(), OutOfMemory> {
+    let sweep = &Sweep::new(geometry, is_backward)?;
+    let largest = std::array::from_fn(|axis| parts.iter().map(|part| part.region.sizes[axis]).fold(1, usize::max));
+    let regions = Regions::of_size(sweep, largest, sweep.source_block());
+    let grain =
+        TASK_WORK.div_ceil(product([sweep.taps.len(), sweep.group_sources, parts.first().map_or(1, Part::len)]));
+    let task =
+        |at: usize| Task { region: parts[at].region, group: 0, targets: parts[at].channels.clone(), upcoming: &[] };
+    run_tasks((sweep, &regions), ([parts.len(), grain], &task), source, weights, extras, target)
+}
+
+/// Some of a group's target channels in a region. A depthwise convolution counts as one group.
+struct Task<'a, T> {
+    region: Region,
+    group: usize,
+    targets: Range<usize>,
+    /// The part of the source that the next task reads.
+    upcoming: &'a [T],
+}
+
+/// Runs `count` tasks, `grain` at a time. No two may share a result.
+fn run_tasks<'a, T: Float>(
+    (sweep, regions): (&Sweep, &Regions),
+    ([count, grain], task): ([usize; 2], &(dyn Fn(usize) -> Task<'a, T> + Sync)),
+    source: &'a [T],
+    weights: Weights<T>,
+    Extras { bias, packed, epilogue }: Extras<T>,
+    target: &mut [T],
+) -> Result<(), OutOfMemory> {
+    assert!(bias.is_none_or(|bias| bias.len() == sweep.groups * sweep.group_targets));
     let start = bias.map_or(Start::Zero, Start::Bias);
     let packed_now;
     let packed = match packed {
@@ -63,17 +123,14 @@ pub(super) fn run<T: Float>(
         }
     };
     let filters = Filters::new(sweep, packed);
-    let job = Job { sweep, regions: &regions, source, filters, start, target: DisjointSlice::new(target) };
-    let counts = [regions.count(), groups, group_targets.div_ceil(task_targets)];
-    let grain = TASK_WORK.div_ceil(position_work(task_targets).saturating_mul(regions.most_positions()));
-    regions.for_each_task([product(counts), grain], 0, |task, _, room| {
-        let [region, group, block] = unravel(task, counts);
-        let targets = block * task_targets..group_targets.min((block + 1) * task_targets);
+    let job = Job { sweep, regions, source, filters, start, target: DisjointSlice::new(target) };
+    regions.for_each_task([count, grain], 0, |index, _, room| {
+        let task = task(index);
         // SAFETY: no other task has these channels of this region.
-        unsafe { job.compute(region, group, targets.clone(), room) };
+        unsafe { job.compute(&task, room) };
         if let Some(epilogue) = epilogue {
-            let first = group * group_targets;
-            job.complete(regions.get(region), first + targets.start..first + targets.end, epilogue);
+            let first = task.group * sweep.column_groups().1;
+            job.complete(task.region, first + task.targets.start..first + task.targets.end, epilogue);
         }
     })
 }
@@ -115,11 +172,10 @@ impl<T: Float> Job<'_, T> {
         report(run);
     }
 
-    /// Computes some of a group's target channels in region `index`. A depthwise convolution counts as one group.
-    ///
     /// # Safety
-    /// Nothing else uses that part of the target.
-    unsafe fn compute(&self, index: usize, group: usize, targets: Range<usize>, room: &mut [T]) {
+    /// Nothing else uses the task's part of the target.
+    unsafe fn compute(&self, task: &Task<T>, room: &mut [T]) {
+        let &Task { region, group, ref targets, upcoming } = task;
         let (sweep, routines) = (self.sweep, T::routines());
         let target_strides @ [image_stride, spatial @ ..] = sweep.target_strides();
         let [depth, row, col] = [0, 1, 2].map(|axis| sweep.lines[axis].target_step.wrapping_mul(spatial[axis]));
@@ -127,8 +183,7 @@ impl<T: Float> Job<'_, T> {
         let (first_source, first_target) = (group * sweep.group_sources, group * sweep.group_targets);
         let (mut a_rows, mut c_rows, mut runs) = (Vec::new(), Vec::new(), Vec::new());
         let mut listed = None;
-        let region = self.regions.get(index);
-        let mut upcoming = Upcoming::new([self.regions.source_of(index + 1, self.source), &[]]);
+        let mut upcoming = Upcoming::new([upcoming, &[]]);
         let form = self.filters.form;
         let step_terms = if form == Form::Narrow { routines.piece_lanes() } else { 1 };
         for sources in spans(0..sweep.group_sources, sweep.source_block()) {
@@ -152,7 +207,7 @@ impl<T: Float> Job<'_, T> {
                 let corner = offset(region.first, position_strides) + offset([0, depth, row, col], target_strides);
                 for (cols, panel, width) in self.filters.panels(group, targets.clone(), &sources, &phase.taps) {
                     if sweep.phases.len() == 1 {
-                        upcoming.expect_panel(self.filters.after(group, &targets, &cols, &sources), a_rows.len());
+                        upcoming.expect_panel(self.filters.after(group, targets, &cols, &sources), a_rows.len());
                     }
                     let strip = Strip {
                         a: window.data.as_ptr(),

@@ -29,19 +29,11 @@ impl<'a> Regions<'a> {
     /// Regions of at most `most_positions`, whose windows hold up to `channels` channels.
     pub fn new<T>(sweep: &'a Sweep, most_positions: usize, channels: usize) -> Self {
         let all = sweep.positions([0; 3]);
-        let in_place = sweep.lines.iter().all(|line| {
-            let (least, greatest) = line.shift_bounds();
-            least >= 0 && (line.positions(0) - 1) * line.source_step + (greatest as usize) < line.source
-        });
-        let window_len = |sizes: [usize; 4]| {
-            let [depth, height, width] = [0, 1, 2].map(|axis| Extent::new(&sweep.lines[axis], sizes[axis + 1]).len);
-            if in_place { 0 } else { product([sizes[0], depth, height, width, channels]) }
-        };
         let mut largest = all;
         for axis in 0..4 {
             largest[axis] = 1;
             largest[axis] = (most_positions / product(largest)).clamp(1, all[axis]);
-            while largest[axis] > 1 && window_len(largest) > WORKSPACE_BYTES / 2 / size_of::<T>() {
+            while largest[axis] > 1 && window_len(sweep, largest, channels) > WORKSPACE_BYTES / 2 / size_of::<T>() {
                 largest[axis] = largest[axis].div_ceil(2);
             }
             largest[axis] = all[axis].div_ceil(all[axis].div_ceil(largest[axis]));
@@ -49,7 +41,12 @@ impl<'a> Regions<'a> {
                 break;
             }
         }
-        Self { sweep, all, largest, window_len: window_len(largest) }
+        Self::of_size(sweep, largest, channels)
+    }
+
+    /// Regions of these sizes. Their windows have room for any other region that is no larger.
+    pub fn of_size(sweep: &'a Sweep, largest: [usize; 4], channels: usize) -> Self {
+        Self { sweep, all: sweep.positions([0; 3]), largest, window_len: window_len(sweep, largest, channels) }
     }
 
     fn counts(&self) -> [usize; 4] {
@@ -137,6 +134,15 @@ impl<'a> Regions<'a> {
             taps: taps.iter().map(|tap| offset(places(tap), spatial)).collect(),
         }
     }
+}
+
+fn window_len(sweep: &Sweep, sizes: [usize; 4], channels: usize) -> usize {
+    let in_place = sweep.lines.iter().all(|line| {
+        let (least, greatest) = line.shift_bounds();
+        least >= 0 && (line.positions(0) - 1) * line.source_step + (greatest as usize) < line.source
+    });
+    let [depth, height, width] = [0, 1, 2].map(|axis| Extent::new(&sweep.lines[axis], sizes[axis + 1]).len);
+    if in_place { 0 } else { product([sizes[0], depth, height, width, channels]) }
 }
 
 /// At a position of the region, tap `t` finds its channels side by side from `offset(position) + taps[t]` on.

@@ -7,9 +7,11 @@ use pelton_runtime::memory::{OutOfMemory, Scratch};
 use pelton_runtime::sync::lock;
 use pelton_runtime::{DisjointSlice, pool};
 
+use super::bounds::{self, LOWER, UPPER, Windows};
 use super::tiles::{Points, Tiles};
 use super::transforms::{Kernel, Source, Target, Transform};
 use crate::conv::Weights;
+use crate::conv::correlate::Part;
 use crate::conv::filters::pack_block;
 use crate::gemm::{Epilogue, Form, Matrix, Patch, Start, Strip, Term, Upcoming, spans};
 use crate::simd::{Vector, dispatch};
@@ -17,11 +19,10 @@ use crate::simd::{Vector, dispatch};
 /// The tiles of one task: enough to repay fetching the weights, and few enough for their points to stay in L2.
 const MOST_TILES: usize = 32;
 const WIDEST_PANEL: usize = 64;
+/// The products beside those of the points: one for each bound.
+const BOUNDS: usize = 2;
 
-/// Writes the whole target by the direct sum.
-pub type Direct<'a> = &'a dyn Fn(&mut [f32]) -> Result<(), OutOfMemory>;
-
-/// Laid out by panel of target channels, point, source channel and target channel.
+/// Laid out by panel of target channels, bound or point, source channel and target channel.
 pub(super) fn pack(tiles: &Tiles, is_backward: bool, weights: Weights<f32>) -> Result<Scratch<f32>, OutOfMemory> {
     const SOURCES: usize = 16;
     let (routines, rows, cols) = (f32::routines(), tiles.source.channels, tiles.target.channels);
@@ -32,7 +33,8 @@ pub(super) fn pack(tiles: &Tiles, is_backward: bool, weights: Weights<f32>) -> R
         taps.reverse();
         (all.row_stride, all.col_stride) = (output_stride, input_stride);
     }
-    let mut packed = Scratch::<f32>::new(routines.padded(cols).saturating_mul(rows).saturating_mul(tiles.points()))?;
+    let matrices = BOUNDS + tiles.points();
+    let mut packed = Scratch::<f32>::new(routines.padded(cols).saturating_mul(rows).saturating_mul(matrices))?;
     let (shared, blocks, panel_cols) = (DisjointSlice::new(&mut packed), rows.div_ceil(SOURCES), routines.panel_cols());
     pool::for_each(cols.div_ceil(panel_cols) * blocks, |task| {
         let (col, row) = (task / blocks * panel_cols, task % blocks * SOURCES);
@@ -40,7 +42,7 @@ pub(super) fn pack(tiles: &Tiles, is_backward: bool, weights: Weights<f32>) -> R
         let width = routines.padded(block.cols);
         let kernels = &mut [0.0; 9 * SOURCES * WIDEST_PANEL][..9 * block.rows * width];
         pack_block(block, &taps, Form::General, kernels);
-        let to = shared.as_ptr().wrapping_add(col * rows * tiles.points() + row * width);
+        let to = shared.as_ptr().wrapping_add(col * rows * matrices + row * width);
         let transform = if tiles.side == 2 { transform_kernels::<Kernel<2>> } else { transform_kernels::<Kernel<4>> };
         // SAFETY: each task has its own rows of its own panel, at every point.
         unsafe { transform(kernels, to, rows * width) };
@@ -48,7 +50,7 @@ pub(super) fn pack(tiles: &Tiles, is_backward: bool, weights: Weights<f32>) -> R
     Ok(packed)
 }
 
-/// `kernels` has an equal part for each tap, and each point gets as many numbers.
+/// `kernels` has an equal part for each tap, and each bound and each point gets as many numbers.
 unsafe fn transform_kernels<T: Transform>(kernels: &[f32], to: *mut f32, point_stride: usize) {
     let len = kernels.len() / 9;
     dispatch!(|V| for lanes in spans(0..len, V::LANES) {
@@ -57,21 +59,30 @@ unsafe fn transform_kernels<T: Transform>(kernels: &[f32], to: *mut f32, point_s
             #[inline(always)]
             |tap| unsafe { V::read(kernels.as_ptr().add(tap * len + lanes.start), lanes.len()) },
             #[inline(always)]
-            |point, value| unsafe { value.write(to.add(point * point_stride + lanes.start), lanes.len()) },
+            |point, value| unsafe { value.write(to.add((BOUNDS + point) * point_stride + lanes.start), lanes.len()) },
         );
+        // SAFETY: the same holds for the bounds.
+        let factors = bounds::of_kernel(
+            #[inline(always)]
+            |tap| unsafe { V::read(kernels.as_ptr().add(tap * len + lanes.start), lanes.len()) },
+        );
+        for bound in [UPPER, LOWER] {
+            // SAFETY: as above.
+            unsafe { factors[bound].write(to.add(bound * point_stride + lanes.start), lanes.len()) };
+        }
     });
 }
 
+/// Gives the parts of the target that are left for the direct sum.
 pub(super) fn run(
     tiles: &Tiles,
     source: &[f32],
     packed: &[f32],
-    direct: Direct,
     epilogue: Option<Epilogue>,
     target: &mut [f32],
-) -> Result<(), OutOfMemory> {
-    let (routines, targets, len) = (f32::routines(), tiles.target.channels, target.len());
-    assert_eq!(packed.len(), routines.padded(targets) * tiles.source.channels * tiles.points());
+) -> Result<Vec<Part>, OutOfMemory> {
+    let (routines, targets, matrices) = (f32::routines(), tiles.target.channels, BOUNDS + tiles.points());
+    assert_eq!(packed.len(), routines.padded(targets) * tiles.source.channels * matrices);
     // The cut does not change the order of any sum, so it may follow the threads.
     let (threads, fewest) = (pool::threads(), tiles.count().div_ceil(MOST_TILES));
     let shares_channels = fewest < threads && targets >= 2 * routines.panel_cols();
@@ -82,8 +93,8 @@ pub(super) fn run(
         let (tile, channel) = (task % down * task_tiles, task / down * task_targets);
         (tile..tiles.count().min(tile + task_tiles), channel..targets.min(channel + task_targets))
     };
-    let factors = Points::new(tiles.points(), tiles.source.channels);
-    let products = Points::new(tiles.points(), targets.min(routines.panel_cols()));
+    let factors = Points::new(matrices, tiles.source.channels);
+    let products = Points::new(matrices, targets.min(routines.panel_cols()));
     let job = Job { tiles, source, packed, factors, products, target: DisjointSlice::new(target) };
     let complete = |rows: Range<usize>, cols: Range<usize>| {
         if let Some(epilogue) = epilogue {
@@ -95,34 +106,37 @@ pub(super) fn run(
         }
     };
 
-    let spoilt = Mutex::new(Vec::new());
+    let remainder = Mutex::new(Vec::new());
     let room = || Scratch::new(task_tiles * (factors.tile_stride + products.tile_stride));
     pool::for_each_range_in(down * targets.div_ceil(task_targets), 1, room, |task, room| {
         let (own, channels) = part(task.start);
         // SAFETY: no other task has these channels of these tiles.
-        match unsafe { job.compute(own.clone(), channels.clone(), room) } {
-            true => tiles.for_each_run(own, |rows| complete(rows, channels.clone())),
-            false => lock(&spoilt).push((own, channels)),
+        let refused = unsafe { job.compute(own.clone(), channels.clone(), room) };
+        if refused.is_empty() {
+            return tiles.for_each_run(own, |rows| complete(rows, channels.clone()));
+        }
+        for cols in spans(channels, routines.panel_cols()) {
+            let verdicts = refused.iter().find(|(panel, _)| *panel == cols).map_or([true; MOST_TILES], |found| found.1);
+            let mut first = own.start;
+            for alike in verdicts[..own.len()].chunk_by(|a, b| a == b) {
+                let some = first..first + alike.len();
+                first = some.end;
+                if alike[0] {
+                    tiles.for_each_run(some, |rows| complete(rows, cols.clone()));
+                } else {
+                    lock(&remainder).extend(tiles.regions(some).map(|region| Part { region, channels: cols.clone() }));
+                }
+            }
         }
     })?;
-
-    let spoilt = std::mem::take(&mut *lock(&spoilt));
-    if !spoilt.is_empty() {
-        let mut sums = Scratch::new(len)?;
-        direct(&mut sums)?;
-        for (own, channels) in spoilt {
-            tiles.for_each_run(own, |rows| {
-                for row in rows.clone().map(|row| row * targets + channels.start..row * targets + channels.end) {
-                    // SAFETY: the tasks have ended.
-                    let pairs = unsafe { job.target.slice(row.clone()) }.iter_mut().zip(&sums[row]);
-                    pairs.filter(|(value, _)| !value.is_finite()).for_each(|(value, &sum)| *value = sum);
-                }
-                complete(rows, channels.clone());
-            });
-        }
-    }
-    Ok(())
+    let mut remainder = std::mem::take(&mut *lock(&remainder));
+    // Parts that read the same weights follow one another.
+    remainder.sort_unstable_by_key(|part| (part.channels.start, part.region.first));
+    Ok(remainder)
 }
+
+/// For each tile of a task, whether its results in one panel are accurate.
+type Verdicts = [bool; MOST_TILES];
 
 struct Job<'a> {
     tiles: &'a Tiles,
@@ -134,26 +148,37 @@ struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// Computes some channels of some tiles, and tells whether all are finite.
+    /// Computes some channels of some tiles. Gives the panels in which some of those are not accurate.
     ///
     /// # Safety
     /// Nothing else uses that part of the target.
-    unsafe fn compute(&self, own: Range<usize>, channels: Range<usize>, room: &mut [f32]) -> bool {
+    unsafe fn compute(
+        &self,
+        own: Range<usize>,
+        channels: Range<usize>,
+        room: &mut [f32],
+    ) -> Vec<(Range<usize>, Verdicts)> {
         let (&Self { tiles, factors, products, .. }, routines) = (self, f32::routines());
         let (sources, (a, c)) = (tiles.source.channels, room.split_at_mut(own.len() * factors.tile_stride));
-        let gather = if tiles.side == 2 { Tiles::gather::<Source<2>> } else { Tiles::gather::<Source<4>> };
+        let gather = if tiles.side == 2 {
+            Tiles::gather::<Source<2>, Windows<2>>
+        } else {
+            Tiles::gather::<Source<4>, Windows<4>>
+        };
         let scatter = if tiles.side == 2 { Tiles::scatter::<Target<2>> } else { Tiles::scatter::<Target<4>> };
         gather(tiles, (tiles.source, self.source), own.clone(), 0..sources, (factors, a));
 
         let [a_rows, c_rows] =
             [factors, products].map(|of| std::array::from_fn::<_, MOST_TILES, _>(|tile| tile * of.tile_stride));
         let mut upcoming = Upcoming::new([tiles.under(tiles.source, self.source, own.end..own.end + own.len()), &[]]);
-        let mut is_finite = true;
+        let (mut refused, matrices) = (Vec::new(), BOUNDS + tiles.points());
         for cols in spans(channels, routines.panel_cols()) {
             let width = routines.padded(cols.len());
-            for point in 0..tiles.points() {
+            // The weights have their bounds first, as those are needed first. The tiles have them last.
+            let mut multiply = |matrix: usize, c: &mut [f32]| {
+                let point = matrix.checked_sub(BOUNDS).unwrap_or(tiles.points() + matrix);
                 let (b, later) =
-                    self.packed[(cols.start * tiles.points() + point * width) * sources..].split_at(sources * width);
+                    self.packed[(cols.start * matrices + matrix * width) * sources..].split_at(sources * width);
                 upcoming.expect_panel(&later[..b.len().min(later.len())], own.len());
                 let strip = Strip {
                     a: a[point * factors.point_stride..].as_ptr(),
@@ -171,10 +196,22 @@ impl Job<'_> {
                 };
                 // SAFETY: the room has a row of each matrix for each tile, and the panel one for each source channel.
                 unsafe { routines.multiply(&strip, Form::General, &mut upcoming) };
+            };
+            (0..BOUNDS).for_each(|bound| multiply(bound, c));
+            let mut verdicts = [false; MOST_TILES];
+            for (verdict, sums) in verdicts[..own.len()].iter_mut().zip(c.chunks(products.tile_stride)) {
+                let bound = |bound: usize| &sums[(tiles.points() + bound) * products.point_stride..][..cols.len()];
+                *verdict = bounds::are_within(bound(UPPER), bound(LOWER));
             }
-            // SAFETY: as the caller promises.
-            is_finite &= unsafe { scatter(tiles, (products, c), own.clone(), cols, self.target.as_ptr()) };
+            if verdicts[..own.len()].contains(&false) {
+                refused.push((cols.clone(), verdicts));
+            }
+            if verdicts.contains(&true) {
+                (BOUNDS..matrices).for_each(|matrix| multiply(matrix, c));
+                // SAFETY: as the caller promises.
+                unsafe { scatter(tiles, (products, c), own.clone(), cols, self.target.as_ptr()) };
+            }
         }
-        is_finite
+        refused
     }
 }

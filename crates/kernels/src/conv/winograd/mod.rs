@@ -2,8 +2,15 @@
 //!
 //! The source under each tile of the target is transformed to a square of points, and so is each kernel. At each point,
 //! the sum over channels is a plain matrix product, with a row for each tile. A last transform gives the tile.
-//! An error is relative to the largest value under its tile, and a few times that of the direct sum.
+//! Where that would be inaccurate, as `bounds` tells, the direct sum takes over.
 
+/// A loop of up to six steps. The compiler would not unroll the large ones, and their values would go through memory.
+macro_rules! unrolled {
+    ($index:ident < $count:expr, $body:block) => { unrolled!($index, $count, $body, 0 1 2 3 4 5) };
+    ($index:ident, $count:expr, $body:block, $($at:literal)*) => {{ $(if $at < $count { let $index = $at; $body })* }};
+}
+
+mod bounds;
 mod correlate;
 mod tiles;
 mod transforms;
@@ -11,10 +18,10 @@ mod weight_gradient;
 
 use pelton_runtime::memory::{OutOfMemory, Scratch};
 
-pub use self::correlate::Direct;
 use self::tiles::Tiles;
+use super::correlate::{Part, run_parts};
 use super::{Axis, Geometry, Weights};
-use crate::gemm::Epilogue;
+use crate::gemm::{Epilogue, Extras};
 
 /// With fewer channels on either side, the transforms cost more than they save.
 const FEWEST_CHANNELS: usize = 16;
@@ -67,8 +74,7 @@ impl Winograd {
         correlate::pack(&Tiles::new(geometry, is_backward, self as usize), is_backward, weights)
     }
 
-    /// The convolution, or its transpose. Since the transforms spread an infinity over its tile, whatever is not
-    /// finite is taken from `direct`.
+    /// The convolution, or its transpose. The target is complete once the remainder has been summed too.
     ///
     /// # Panics
     /// If a slice's length disagrees with the geometry.
@@ -76,12 +82,48 @@ impl Winograd {
         self,
         (geometry, is_backward): (&Geometry, bool),
         [source, packed]: [&[f32]; 2],
-        direct: Direct,
         epilogue: Option<Epilogue>,
         target: &mut [f32],
-    ) -> Result<(), OutOfMemory> {
+    ) -> Result<Remainder, OutOfMemory> {
         assert_eq!(target.len(), if is_backward { geometry.input_len() } else { geometry.output_len() });
-        correlate::run(&Tiles::new(geometry, is_backward, self as usize), source, packed, direct, epilogue, target)
+        let tiles = Tiles::new(geometry, is_backward, self as usize);
+        let parts = correlate::run(&tiles, source, packed, epilogue, target)?;
+        Ok(Remainder { geometry: *geometry, is_backward, parts })
+    }
+}
+
+/// The results that the method could not give accurately, and that the epilogue has not seen.
+#[must_use]
+pub struct Remainder {
+    geometry: Geometry,
+    is_backward: bool,
+    parts: Vec<Part>,
+}
+
+impl Remainder {
+    /// How many results it has.
+    pub fn len(&self) -> usize {
+        self.parts.iter().map(Part::len).sum()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.parts.is_empty()
+    }
+
+    /// Writes them by the direct sum, whose operands these are.
+    ///
+    /// # Panics
+    /// If a slice's length disagrees with the geometry.
+    pub fn sum(
+        self,
+        source: &[f32],
+        weights: Weights<f32>,
+        extras: Extras<f32>,
+        target: &mut [f32],
+    ) -> Result<(), OutOfMemory> {
+        let lens = if self.is_backward { [target.len(), source.len()] } else { [source.len(), target.len()] };
+        assert_eq!(lens, [self.geometry.input_len(), self.geometry.output_len()]);
+        run_parts((&self.geometry, self.is_backward), &self.parts, source, weights, extras, target)
     }
 }
 
@@ -95,11 +137,9 @@ pub fn weight_gradient(
     output_gradient: &[f32],
     gradient: &mut [f32],
 ) -> Result<(), OutOfMemory> {
-    if Winograd::choose(geometry, false) == Some(Winograd::Four) {
-        assert_eq!(gradient.len(), geometry.weight_len());
-        if weight_gradient::run(&Tiles::new(geometry, false, 4), input, output_gradient, gradient)? {
-            return Ok(());
-        }
+    if Winograd::choose(geometry, false) != Some(Winograd::Four) {
+        return super::weight_gradient(geometry, input, output_gradient, gradient);
     }
-    super::weight_gradient(geometry, input, output_gradient, gradient)
+    assert_eq!(gradient.len(), geometry.weight_len());
+    weight_gradient::run(geometry, input, output_gradient, gradient)
 }

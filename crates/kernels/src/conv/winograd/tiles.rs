@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
+use super::bounds::Measure;
 use super::transforms::Transform;
 use crate::conv::Geometry;
+use crate::conv::window::Region;
 use crate::gemm::spans;
 use crate::simd::{MOST_LANES, Vector, dispatch};
 
@@ -85,14 +87,28 @@ impl Tiles {
         })
     }
 
+    /// The rows and columns of the target from a corner on, up to a tile's height and `count` tiles' width.
+    #[inline(always)]
+    fn inside(&self, [_, top, left]: [usize; 3], count: usize) -> [usize; 2] {
+        [self.side.min(self.target.height - top), (count * self.side).min(self.target.width - left)]
+    }
+
+    /// The positions of some tiles, as one region for each row of tiles.
+    pub fn regions(&self, mut tiles: Range<usize>) -> impl Iterator<Item = Region> {
+        std::iter::from_fn(move || {
+            let corner @ [image, top, left] = self.corners(tiles.clone()).next()?;
+            let count = (self.across - tiles.start % self.across).min(tiles.len());
+            let [rows, cols] = self.inside(corner, count);
+            tiles.start += count;
+            Some(Region { first: [image, 0, top, left], sizes: [1, 1, rows, cols] })
+        })
+    }
+
     /// Calls `visit` with runs of the target's positions that together are those of the tiles.
     pub fn for_each_run(&self, tiles: Range<usize>, mut visit: impl FnMut(Range<usize>)) {
-        let Images { height, width, .. } = self.target;
-        let (mut first, mut run) = (tiles.start, 0..0);
-        while first < tiles.end {
-            let count = (self.across - first % self.across).min(tiles.end - first);
-            let [image, top, left] = self.corners(first..tiles.end).next().expect("a tile is left");
-            for row in top..height.min(top + self.side) {
+        let (Images { height, width, .. }, mut run) = (self.target, 0..0);
+        for Region { first: [image, _, top, left], sizes: [.., rows, cols] } in self.regions(tiles) {
+            for row in top..top + rows {
                 let start = (image * height + row) * width + left;
                 if start != run.end {
                     Some(std::mem::replace(&mut run, start..start))
@@ -100,9 +116,8 @@ impl Tiles {
                         .filter(|run| !run.is_empty())
                         .for_each(&mut visit);
                 }
-                run.end += (count * self.side).min(width - left);
+                run.end += cols;
             }
-            first += count;
         }
         visit(run);
     }
@@ -117,8 +132,8 @@ impl Tiles {
         &data[start(tiles.start)..start(tiles.end)]
     }
 
-    /// Transforms some channels of what lies under some tiles.
-    pub fn gather<T: Transform>(
+    /// Transforms some channels of what lies under some tiles. Their measures follow their points.
+    pub fn gather<T: Transform, M: Measure>(
         &self,
         (images, data): (Images, &[f32]),
         tiles: Range<usize>,
@@ -127,9 +142,10 @@ impl Tiles {
     ) {
         assert!(tiles.end <= self.count() && data.len() == self.batch * images.height * images.width * images.channels);
         assert!(channels.end <= images.channels && channels.len() <= points.point_stride);
-        assert!(T::OUTPUTS.pow(2) * points.point_stride <= points.tile_stride);
+        assert!((T::OUTPUTS.pow(2) + M::OUTPUTS) * points.point_stride <= points.tile_stride);
         let out = &mut out[..tiles.len() * points.tile_stride];
         dispatch!(|V| for (corner, out) in self.corners(tiles).zip(out.chunks_exact_mut(points.tile_stride)) {
+            let inside = self.inside(corner, 1);
             for stripe in spans(channels.clone(), STRIPE) {
                 let places = images.places(corner, T::INPUTS, data[stripe.start..].as_ptr(), ZEROS.as_ptr());
                 let out = out[stripe.start - channels.start..].as_mut_ptr();
@@ -143,12 +159,23 @@ impl Tiles {
                             value.write(out.add(point * points.point_stride + lanes.start), V::LANES)
                         },
                     );
+                    // SAFETY: the same holds for the measures.
+                    M::square::<V>(
+                        #[inline(always)]
+                        |place| unsafe { V::read(places[place].add(lanes.start), lanes.len()) },
+                        inside,
+                        #[inline(always)]
+                        |measure, value| unsafe {
+                            let point = T::OUTPUTS.pow(2) + measure;
+                            value.write(out.add(point * points.point_stride + lanes.start), V::LANES)
+                        },
+                    );
                 }
             }
         });
     }
 
-    /// Transforms the points' values into some channels of some tiles of the target, and tells whether all are finite.
+    /// Transforms the points' values into some channels of some tiles of the target.
     ///
     /// # Safety
     /// `target` points to the whole target, and nothing else uses that part of it.
@@ -158,33 +185,25 @@ impl Tiles {
         tiles: Range<usize>,
         channels: Range<usize>,
         target: *mut f32,
-    ) -> bool {
+    ) {
         assert!(tiles.end <= self.count() && channels.end <= self.target.channels);
         assert!(channels.len() <= points.point_stride.min(STRIPE));
         assert!(T::INPUTS.pow(2) * points.point_stride <= points.tile_stride);
         let (values, mut beyond) = (&values[..tiles.len() * points.tile_stride], [0f32; STRIPE]);
         let (start, beyond) = (target.wrapping_add(channels.start), beyond.as_mut_ptr());
-        dispatch!(|V| {
-            let mut total = V::zero();
-            for (corner, values) in self.corners(tiles).zip(values.chunks_exact(points.tile_stride)) {
-                let places = self.target.places(corner, T::OUTPUTS, start, beyond);
-                for lanes in spans(0..channels.len(), V::LANES) {
-                    let (values, mut sum) = (values[lanes.start..].as_ptr(), V::zero());
-                    // SAFETY: each point has the channels, and so has each place, which the caller lends.
-                    T::square::<V>(
-                        #[inline(always)]
-                        |point| unsafe { V::read(values.add(point * points.point_stride), lanes.len()) },
-                        #[inline(always)]
-                        |place, value| unsafe {
-                            sum = sum + value;
-                            value.write(places[place].add(lanes.start).cast_mut(), lanes.len());
-                        },
-                    );
-                    total = sum.mul_add(V::zero(), total);
-                }
+        dispatch!(|V| for (corner, values) in self.corners(tiles).zip(values.chunks_exact(points.tile_stride)) {
+            let places = self.target.places(corner, T::OUTPUTS, start, beyond);
+            for lanes in spans(0..channels.len(), V::LANES) {
+                let values = values[lanes.start..].as_ptr();
+                // SAFETY: each point has the channels, and so has each place, which the caller lends.
+                T::square::<V>(
+                    #[inline(always)]
+                    |point| unsafe { V::read(values.add(point * points.point_stride), lanes.len()) },
+                    #[inline(always)]
+                    |place, value| unsafe { value.write(places[place].add(lanes.start).cast_mut(), lanes.len()) },
+                );
             }
-            V::all(total.eq(V::zero()))
-        })
+        });
     }
 }
 

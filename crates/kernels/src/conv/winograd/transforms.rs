@@ -21,11 +21,6 @@ pub(super) trait Transform {
     /// Applies it along both axes. Places are numbered in row-major order.
     #[inline(always)]
     fn square<V: Vector>(load: impl Fn(usize) -> V, mut store: impl FnMut(usize, V)) {
-        // Loops of this size would not be unrolled, and their values would then go through memory.
-        macro_rules! unrolled {
-            ($index:ident < $count:expr, $body:block) => { unrolled!($index, $count, $body, 0 1 2 3 4 5) };
-            ($index:ident, $count:expr, $body:block, $($at:literal)*) => {$(if $at < $count { let $index = $at; $body })*};
-        }
         let mut halfway = [[V::zero(); 6]; 6];
         unrolled!(row < Self::INPUTS, {
             unrolled!(col < Self::INPUTS, { halfway[row][col] = load(row * Self::INPUTS + col) });
