@@ -1,7 +1,9 @@
 """Random programs give the same values and gradients compiled as eagerly, at every size of one trace."""
 
+import math
 import random
 
+import numpy as np
 import pytest
 
 import pelton as pt
@@ -10,6 +12,7 @@ from twins import assert_same
 
 WIDTH = 6
 SIZES = ((3, 5), (1, 1), (2, 17), (4, 4), (9, 70))
+EXTREMES = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1e10, -1e9, 1e-30, 1e30, -3e38)
 
 
 def looped(a, b):
@@ -25,6 +28,16 @@ def assigned(a, b):
 def attention_written_out(a, b):
     hidden = pt.arange(a.shape[1])[:, None] < pt.arange(a.shape[1])
     return pt.softmax((a @ b.mT / WIDTH**0.5).masked_fill(hidden, -float("inf"))) @ b
+
+
+def attention_beside_extremes(a, b, fill):
+    hidden = ~(pt.abs(b) < 100).all(axis=-1)[:, None]
+    return pt.softmax((a @ b.mT).masked_fill(hidden, fill)) @ pt.tanh(a)
+
+
+def softmax_written_out(a):
+    powers = pt.exp(a - a.max(axis=-1, keepdims=True))
+    return powers / powers.sum(axis=-1, keepdims=True)
 
 
 def norm_written_out(a, w):
@@ -65,6 +78,12 @@ STEPS = [
     lambda a, b, w, axis: norm_written_out(a, w),
     lambda a, b, w, axis: F.scaled_dot_product_attention(a, b, a, is_causal=axis == 1),
     lambda a, b, w, axis: attention_written_out(a, b),
+    lambda a, b, w, axis: attention_beside_extremes(a, b, (-math.inf, -1e9, -3e38)[axis]),
+    lambda a, b, w, axis: F.scaled_dot_product_attention(a, b, a, b[..., 0][:, None] < 1, dropout_p=0.25),
+    lambda a, b, w, axis: softmax_written_out(a) * b,
+    lambda a, b, w, axis: a * pt.sigmoid(a) + 0.5 * b * (1 + pt.erf(b / math.sqrt(2))),
+    lambda a, b, w, axis: a * pt.rsqrt((a * a).mean(axis=-1, keepdims=True) + 1e-2) * w[0],
+    lambda a, b, w, axis: pt.where(pt.isfinite(a), a, b),
     lambda a, b, w, axis: F.dropout(a, 0.25),
     lambda a, b, w, axis: assigned(a, b),
     lambda a, b, w, axis: pt.checkpoint(lambda a, b: pt.cos(a @ w) * b, a, b),
@@ -100,3 +119,22 @@ def test_compiled_equals_eager(seed):
         pt.set_rng_state(stream)
         assert_same((compiled if seed % 2 else differentiated(compiled))(*arguments), expected, tolerance)
     assert compiled.traces == 1, compiled.explain()
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_extreme_values_spread_as_they_do_eagerly(seed):
+    rng, step = np.random.default_rng(seed), STEPS[seed % len(STEPS)]
+
+    def function(x, y, w):
+        return step(x, y, w, seed % 3)
+
+    compiled = pt.jit(function)
+    for extreme in EXTREMES:
+        x, y = operands = rng.standard_normal((2, 4, 5, WIDTH), np.float32)
+        operands[rng.random(operands.shape) < 0.01] = extreme
+        operands[rng.random(operands.shape[:-1]) < 0.04] = extreme
+        arguments = map(pt.asarray, (x, y, rng.standard_normal((WIDTH, WIDTH), np.float32) / 2))
+        arguments, stream = list(arguments), pt.get_rng_state()
+        expected = function(*arguments)
+        pt.set_rng_state(stream)
+        assert_same(compiled(*arguments), expected, 1e-3)

@@ -26,10 +26,11 @@ impl Dice {
         choices[self.below(choices.len())].clone()
     }
 
-    /// Multiples of 1/8, among which zeros of both signs are common.
+    /// Multiples of 1/8, among which zeros of both signs are common. The special ones are not finite, or huge, or tiny.
     fn number(&mut self, has_specials: bool) -> f64 {
         match self.below(32) {
             0 if has_specials => self.pick(&[f64::NAN, f64::INFINITY, f64::NEG_INFINITY]),
+            1 if has_specials => self.pick(&[3e38, -3e38, 1e20, -1e9, 65504.0, 1e300, 1e-40, -1e-7]),
             0..4 => self.pick(&[0.0, -0.0]),
             _ => self.below(49) as f64 / 8.0 - 3.0,
         }

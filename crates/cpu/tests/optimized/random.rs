@@ -28,8 +28,11 @@ impl Author {
     }
 
     fn full(&mut self, dtype: DType, shape: Shape) -> ValueId {
-        let numbers: &[f64] =
-            if dtype.is_float() { &[0.0, -0.0, 1.0, 1.0, 0.5, -2.0, f64::NAN] } else { &[0.0, 1.0, 3.0] };
+        let numbers: &[f64] = if dtype.is_float() {
+            &[0.0, -0.0, 1.0, 1.0, 0.5, -2.0, f64::NAN, f64::INFINITY, -3e38, 1e-40]
+        } else {
+            &[0.0, 1.0, 3.0]
+        };
         apply(
             &mut self.builder,
             Op::Full { value: self.dice.pick(numbers).into(), ty: TensorType::new(dtype, shape) },
@@ -104,12 +107,12 @@ impl Author {
             }
             // A sum in another order has the same bits only if no addition rounds, so the terms are made whole and small.
             _ => {
-                let small = apply(&mut self.builder, Op::Cast(I8), &[x]);
-                let terms = apply(&mut self.builder, Op::Cast(F32), &[small]);
                 let axes: Axes = (0..rank).filter(|&at| at == axis || self.dice.below(3) == 0).collect();
                 let is_filled = axes.iter().all(|at| Size::ZERO.surely_less(&shape[at]));
                 let reductions = [Reduction::Sum, Reduction::Max, Reduction::Min];
                 let reduction = self.dice.pick(&reductions[..if is_filled { 3 } else { 1 }]);
+                let whole = if reduction == Reduction::Sum { apply(&mut self.builder, Op::Cast(I8), &[x]) } else { x };
+                let terms = apply(&mut self.builder, Op::Cast(F32), &[whole]);
                 return (Op::Reduce { reduction, axes, keep_dims: self.dice.below(2) == 0 }, vec![terms]);
             }
         };
