@@ -241,7 +241,13 @@ def cross_entropy(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor:
 
 # (..., length, width), with leading axes that broadcast. A bool mask is true where a query may look.
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, causal: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    masks: Sequence[Tensor],
+    scale: float | None,
+    causal: bool,
+    dropout: float,
 ) -> Tensor: ...
 
 # State. If an in-place update of a tensor that is marked as state fails, the tensor keeps its old value.

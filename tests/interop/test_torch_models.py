@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
+from torch.nn import functional as F
 
 import pelton as pt
 from interop.torch_oracle import assert_same, compiled, without_fallback
@@ -46,6 +47,33 @@ def test_bert_trains_on_any_size_with_one_compilation(new_programs):
     forward, backward = new_programs()
     assert_kernels(forward, "attention", "layer_norm", "linear")
     assert_kernels(backward, "attention_grad", "norm_grad")
+
+
+def test_attention_with_dropout_drops_the_same_weights_in_both_directions(new_programs):
+    q, k, v = (x.requires_grad_() for x in (torch.randn(2, 30, 8), torch.randn(2, 20, 8), torch.eye(20)))
+    visible, grad = torch.arange(20) % 5 > 0, torch.randn(2, 30, 20)
+    # With the identity for its values, the result shows the weights.
+    twin = compiled(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, visible[None], dropout_p=0.25))
+    torch.manual_seed(1)
+    dropped, other = twin(q, k, v), twin(q, k, v)
+    torch.manual_seed(1)
+    assert torch.equal(twin(q, k, v), dropped) and not torch.equal(other, dropped)
+    assert 0.7 < dropped[..., visible].bool().float().mean() < 0.8
+    expected = ((q @ k.mT / 8**0.5).masked_fill(~visible, -torch.inf).softmax(-1) * dropped.bool() / 0.75) @ v
+    torch.testing.assert_close(*((y, torch.autograd.grad(y, (q, k, v), grad)) for y in (dropped, expected)))
+    assert not any("softmax" in program for program in new_programs())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_layer_keeps_its_attention_whole_under_dropout(new_programs, dtype):
+    layer = torch.nn.MultiheadAttention(8, 2, dropout=0.1, dtype=dtype)
+    twin = compiled(lambda x: layer(x * 500, x * 500, x, need_weights=False)[0], dynamic=True)
+    for length in (5, 9):
+        y = twin(torch.randn(length, 3, 8, dtype=dtype))
+        y.sum().backward()
+        assert y.isfinite().all()
+    forward, backward = new_programs()
+    assert "attention(" in forward and "attention_grad(" in backward
 
 
 def test_gpt2_trains_and_infers(new_programs):

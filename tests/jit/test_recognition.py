@@ -335,11 +335,39 @@ def test_autocast_keeps_its_roundings():
 @pytest.mark.parametrize("mask", [hiding, adding])
 def test_a_query_that_sees_nothing_gives_nan_where_it_did(mask):
     function, arrays = attend(mask(BLIND)), samples(*QKV)
-    query, key = map(pt.asarray, arrays[:2])
-    assert "attention" in check(with_gradients(lambda value: function(query, key, value)), arrays[2:])
-    if mask is hiding:
-        check(with_gradients(function), arrays)
+    assert "attention" in check(with_gradients(function), arrays)
     assert np.isnan(pt.jit(function)(*map(pt.asarray, arrays)).numpy()).sum() == 2 * 4
+
+
+@pytest.mark.parametrize("junk", [math.nan, math.inf, 1e10, 1e30])
+@pytest.mark.parametrize("fill", [-math.inf, LOWEST, -1e9])
+def test_what_a_hidden_key_holds_matters_only_where_it_did(junk, fill):
+    hidden = np.arange(5) >= 3
+    for operand in (1, 2):
+        arrays = samples(*QKV)
+        arrays[operand][..., 3:, :] = junk
+        assert "attention_grad" in check(with_gradients(attend(hiding(hidden, fill))), arrays)
+        # A sum hides nothing from a NaN.
+        assert "attention" in check(attend(adding(hidden, fill)), arrays)
+
+
+@pytest.mark.parametrize("operand", [0, 1])
+def test_a_key_that_takes_all_the_weight_leaves_the_scores_no_gradient(operand):
+    arrays = samples(*QKV)
+    arrays[operand][..., 2, :] *= 1e10
+    assert "attention_grad" in check(with_gradients(attend(hiding(FUTURE))), arrays)
+
+
+def test_masks_apply_in_their_order():
+    def change(scores):
+        return (scores + constant([1e9, 0, 0, 0, math.nan])).masked_fill(pt.arange(5) == 4, -1e9) + constant(-1e9)
+
+    assert "attention_grad" in check(with_gradients(attend(change)), samples(*QKV))
+
+
+def test_a_scale_that_keeps_the_product_in_range_stays_on_its_factor():
+    q, k, v = samples(*QKV)
+    assert "attention" in check(lambda q, k, v: pt.softmax((q * 1e-20) @ (k * 1e-20).mT) @ v, [q * 1e20, k * 1e20, v])
 
 
 def test_a_guard_against_nan_gives_zeros():
@@ -351,8 +379,7 @@ def test_a_guard_against_nan_gives_zeros():
 def test_a_finite_fill_competes_with_the_padding_of_a_whole_row():
     padding = constant([LOWEST, LOWEST, 0, 0, 0])
     function, arrays = attend(lambda scores: hiding(FUTURE, LOWEST)(scores) + padding), samples(*QKV)
-    assert "attention" in check(lambda *qkv: function(*map(pt.Tensor.detach, qkv)), arrays)
-    check(with_gradients(function), arrays)
+    assert "attention" in check(with_gradients(function), arrays)
 
 
 def test_a_mild_added_mask_leaves_a_row_its_scores():

@@ -140,8 +140,18 @@ fn a_target_out_of_range_is_an_index_error() {
 #[test]
 fn attention() {
     let hiding = upload(DType::F32, &[5, 1], &[0.0, f32::NEG_INFINITY, 1.0, 0.0, 0.0]);
-    let masks =
-        [None, Some(dense(5, &[2, 1, 1, 7])), Some(tensor(5, &[5, 7], &[1, 0])), Some(hiding), Some(dense(5, &[]))];
+    let visible = upload(DType::Bool, &[7], &[1u8, 0, 1, 1, 0, 0, 1]);
+    let (number, state) = (|value: f32| upload(DType::F32, &[], &[value]), upload(DType::U64, &[2], &[3u64, 4]));
+    let masks = [
+        vec![],
+        vec![dense(5, &[2, 1, 1, 7])],
+        vec![tensor(5, &[5, 7], &[1, 0])],
+        vec![hiding.clone()],
+        vec![dense(5, &[])],
+        vec![visible.clone(), number(f32::NEG_INFINITY), state.clone(), number(0.5)],
+        vec![hiding, visible, number(-2.0), dense(5, &[7])],
+        vec![state, number(0.0)],
+    ];
     for (case, order) in orders(4).into_iter().enumerate() {
         let (scale, causal, mask) = (0.6, case % 2 == 0, masks[case % masks.len()].as_slice());
         let [batch, key_width, value_width] =

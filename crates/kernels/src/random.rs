@@ -48,6 +48,23 @@ impl Stream {
         );
     }
 
+    /// The elements of a uniform float32 draw from position `first` on, without the pool.
+    pub(crate) fn uniform_from(self, first: u64, out: &mut [f32]) {
+        const AT_ONCE: usize = 256;
+        // Blocks are made in whole vectors, which is faster than making only those that are needed.
+        const VECTOR: usize = 8;
+        let (mut blocks, skipped) = ([[0; 4]; AT_ONCE / 4 + VECTOR], (first % 4) as usize);
+        for (part, out) in out.chunks_mut(AT_ONCE).enumerate() {
+            let blocks = &mut blocks[..(skipped + out.len()).div_ceil(4).next_multiple_of(VECTOR)];
+            self.fill_blocks(first / 4 + (part * AT_ONCE / 4) as u64, blocks);
+            let words = &blocks.as_flattened()[skipped..];
+            vectorized(
+                #[inline(always)]
+                move || out.iter_mut().zip(words).for_each(|(out, &word)| *out = unit_f32(word)),
+            );
+        }
+    }
+
     /// Calls `convert` on each tile of `out` with `WORDS` words for each element, rounded up to whole blocks.
     fn tiles<T: Send, const WORDS: usize>(self, out: &mut [T], convert: impl Fn(&[[u32; WORDS]], &mut [T]) + Sync) {
         pool::for_each_chunk(out, GRAIN / WORDS, |first, out| {

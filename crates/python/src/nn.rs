@@ -189,11 +189,14 @@ fn attention(
     query: TensorArg,
     key: TensorArg,
     value: TensorArg,
-    mask: Option<TensorArg>,
+    masks: Vec<TensorArg>,
     scale: Option<Real>,
     causal: Flag,
+    dropout: Real,
 ) -> Result<PyTensor> {
-    wrap(ops::attention([&query, &key, &value], mask.as_deref(), scale.as_deref().copied(), *causal))
+    let masks = masks.iter().map(|mask| Tensor::clone(mask).into()).collect();
+    let attention = ops::Attention { masks, scale: scale.as_deref().copied(), causal: *causal, dropout: *dropout };
+    wrap(attention.apply([&query, &key, &value]))
 }
 
 #[pyfunction]

@@ -52,10 +52,16 @@ pub fn draw(distribution: Distribution, ty: TensorType, device: &DeviceHandle) -
 
 /// The state stays on the host, so that all devices draw from one stream.
 pub fn draw_from(stream: &Handle, distribution: Distribution, ty: TensorType, device: &DeviceHandle) -> Result<Tensor> {
-    let (op, step, mut state) = (Op::Random { distribution, ty }, pair(0, 1)?, None);
-    op.infer(&[step.ty()])?;
+    let op = Op::Random { distribution, ty };
+    op.infer(&[&TensorType::new(DType::U64, [2usize])])?;
+    advance(stream)?.to_device(device)?.then(&op)
+}
+
+/// The state for one draw, which no other draw gets.
+pub(crate) fn advance(stream: &Handle) -> Result<Tensor> {
+    let (step, mut state) = (pair(0, 1)?, None);
     Handle::update_all(&[stream], true, &Op::Binary(BinaryOp::Add), &[&step], |old| state = old.first().cloned())?;
-    state.expect("an update shows the old value").to_device(device)?.then(&op)
+    Ok(state.expect("an update shows the old value"))
 }
 
 /// Call it before each fork.

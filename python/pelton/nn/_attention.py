@@ -1,6 +1,7 @@
 """Scaled dot-product attention, and the layer that projects into its heads."""
 
 import math
+from collections.abc import Sequence
 
 import pelton as pt
 from pelton import _core
@@ -15,6 +16,8 @@ from pelton.nn._module import Module
 from pelton.nn._parameter import Parameter, new_parameter
 
 _SDPA = "scaled_dot_product_attention"
+# Up to this many queries, a mask is smaller than the keys that it covers.
+_FEW_QUERIES = 64
 
 
 def scaled_dot_product_attention(
@@ -30,57 +33,72 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """`softmax(query @ key.mT * scale + mask) @ value`, for operands of (..., length, width).
 
-    A bool mask is true where a query may look, and a query that may look nowhere gives zeros. `scale` defaults to
-    `1 / sqrt(width)`. With `enable_gqa`, each head of the key and value serves a run of the query's heads.
+    A bool mask is true where a query may look. What it or `is_causal` hides has no bearing on the weights, even if it
+    is NaN, and a query that may look nowhere gives zeros. `scale` defaults to `1 / sqrt(width)`. With `enable_gqa`,
+    each head of the key and value serves a run of the query's heads.
     """
-    if enable_gqa:
-        key, value = _repeat_heads(key, query), _repeat_heads(value, query)
-    if not dropout_p:
-        return _core.attention(query, key, value, attn_mask, scale, is_causal)
     check_probability(_SDPA, "dropout_p", dropout_p)
-    return dropout(_attention_weights(query, key, attn_mask, scale, is_causal), dropout_p) @ value
+    masks = [] if attn_mask is None else [attn_mask]
+    if enable_gqa:
+        if _can_share_heads(query, key, value, attn_mask):
+            groups = key.shape[-3]
+            query, key, value, *masks = (_in_groups(x, groups) for x in (query, key, value, *masks))
+            grouped = _core.attention(query, key, value, masks, scale, is_causal, dropout_p)
+            return grouped.flatten(-4, -3)
+        key, value = _repeat_heads(key, query), _repeat_heads(value, query)
+    return _core.attention(query, key, value, masks, scale, is_causal, dropout_p)
+
+
+def _can_share_heads(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """Whether to read the shared heads in place. That may copy a mask for each group, which a large one must not be."""
+    for x in (key, value):
+        if min(x.ndim, query.ndim) < 3 or not x.shape[-3] or query.shape[-3] % x.shape[-3]:
+            raise InvalidValueError(
+                f"{_SDPA}: enable_gqa needs (..., heads, length, width), where the heads of {x.shape} "
+                f"divide those of the query {query.shape}"
+            )
+    if key.shape[-3] != value.shape[-3]:
+        return False
+    if mask is None or mask.ndim < 3:
+        return True
+    # A dynamic number of rows is not compared, which would fix the trace to one answer.
+    heads, rows = mask.shape[-3:-1]
+    return heads in (1, query.shape[-3]) and isinstance(rows, int) and rows <= _FEW_QUERIES
+
+
+def _in_groups(x: Tensor, groups: int) -> Tensor:
+    """From (..., heads, rows, columns) to (..., groups, heads in a group, rows, columns). One head stays one."""
+    if x.ndim < 3:
+        return x
+    *batch, heads, rows, columns = x.shape
+    return x[..., None, :, :] if heads == 1 else x.reshape(*batch, groups, heads // groups, rows, columns)
 
 
 def _repeat_heads(x: Tensor, query: Tensor) -> Tensor:
-    if min(x.ndim, query.ndim) < 3 or not x.shape[-3] or query.shape[-3] % x.shape[-3]:
-        raise InvalidValueError(
-            f"{_SDPA}: enable_gqa needs (..., heads, length, width), where the heads of {x.shape} "
-            f"divide those of the query {query.shape}"
-        )
     *batch, heads, length, width = x.shape
     wanted = query.shape[-3]
     repeated = _core.broadcast_to(x[..., None, :, :], (*batch, heads, wanted // heads, length, width))
     return repeated.reshape(*batch, wanted, length, width)
 
 
-def _additive(operation: str, mask: Tensor, hidden: bool, dtype: DType) -> Tensor:
-    """A mask to add to the scores, from a float mask, or a bool mask that equals `hidden` where none may look."""
-    if mask.dtype is pt.bool:
-        return where(mask == hidden, -math.inf, _core.full((), 0, dtype))
-    if not mask.dtype.is_floating_point:
-        raise DTypeError(f"{operation}: a mask must be bool or floating-point, not {mask.dtype.name}")
-    return mask
+def _past(queries: int, keys: int) -> Tensor:
+    return _core.arange(queries)[:, None] >= _core.arange(keys)
 
 
-def _future(queries: int, keys: int) -> Tensor:
-    return _core.arange(queries)[:, None] < _core.arange(keys)
-
-
-def _attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, scale: float | None, causal: bool) -> Tensor:
+def _attention_weights(query: Tensor, key: Tensor, masks: Sequence[Tensor]) -> Tensor:
     """The probabilities, which the fused kernel never holds in full."""
-    if min(query.ndim, key.ndim) < 2 or query.shape[-1] != key.shape[-1]:
-        raise InvalidValueError(
-            f"{_SDPA}: the query {query.shape} and the key {key.shape} must be (..., length, width) of one width"
-        )
-    products = (query * (larger(query.shape[-1], 1) ** -0.5 if scale is None else scale)) @ key.swapaxes(-1, -2)
-    scores = widened(products)
-    if causal:
-        scores = where(_future(*scores.shape[-2:]), -math.inf, scores)
-    if mask is None or not scores.shape[-1]:
-        return in_dtype_of(_core.softmax(scores, -1, False), products)
-    scores = scores + _core.broadcast_to(_additive(_SDPA, mask, False, scores.dtype), scores.shape)
+    scores = (query * larger(query.shape[-1], 1) ** -0.5) @ key.swapaxes(-1, -2)
+    for mask in masks:
+        scores = where(mask, scores, -math.inf) if mask.dtype is pt.bool else scores + in_dtype_of(mask, scores)
+    if not masks or not scores.shape[-1]:
+        return _core.softmax(scores, -1, False)
     blind = _core.reduce("max", scores.detach(), -1, True) == -math.inf
-    return in_dtype_of(where(blind, 0, _core.softmax(where(blind, 0, scores), -1, False)), products)
+    return where(blind, 0, _core.softmax(where(blind, 0, scores), -1, False))
+
+
+def _with_visible_keys(mask: Tensor, before: int, after: int) -> Tensor:
+    widths = [(0, 0)] * (mask.ndim - 1) + [(before, after)]
+    return _core.pad(mask, widths, "constant", mask.dtype is pt.bool) if before or after else mask
 
 
 class MultiheadAttention(Module):
@@ -158,26 +176,39 @@ class MultiheadAttention(Module):
         self._check_operands(query, key, value)
         batched = query.ndim == 3
         q, k, v = (self._to_heads(x) for x in self._project(query, key, value))
-        keys = k.shape[2]
-        k, v = self._extend(k, self.bias_k), self._extend(v, self.bias_v)
-        extra = k.shape[2] - keys
-        if is_causal:
-            attn_mask = _future(q.shape[2], keys) if extra else None
-        mask = self._merge_masks(attn_mask, key_padding_mask, q, keys, batched)
-        if mask is not None and extra:
-            mask = _core.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, extra)], "constant", 0)
-
-        causal, dropout_p = is_causal and not extra, self.dropout if self.training else 0.0
-        weights = None
+        masks = self._masks(None if is_causal else attn_mask, key_padding_mask, q, k.shape[2], batched)
+        dropout_p, weights = self.dropout if self.training else 0.0, None
         if need_weights:
-            weights = dropout(_attention_weights(q, k, mask, None, causal), dropout_p)
-            mixed = weights @ v
-            weights = weights.mean(axis=1) if average_attn_weights else weights
+            mixed, weights = self._attend_with_weights(q, k, v, masks, dropout_p, is_causal)
+            weights = in_dtype_of(weights.mean(axis=1) if average_attn_weights else weights, mixed)
             weights = weights if batched else weights[0]
         else:
-            mixed = scaled_dot_product_attention(q, k, v, mask, dropout_p, causal)
+            mixed = self._attend(q, k, v, masks, dropout_p, is_causal)
         merged = _core.permute_dims(mixed, (0, 2, 1, 3) if self.batch_first else (2, 0, 1, 3))
         return self.out_proj(merged.reshape(query.shape)), weights
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, masks: list[Tensor], dropout_p: float, causal: bool) -> Tensor:
+        keys, values = self._extra_positions(k, self.bias_k), self._extra_positions(v, self.bias_v)
+        if not keys:
+            return _core.attention(q, k, v, masks, None, causal, dropout_p)
+        # The extra keys come first, with as many queries that are thrown away, so that no causal mask is written out.
+        extra, k, v = len(keys), _core.concat([*keys, k], 2), _core.concat([*values, v], 2)
+        q = _core.pad(q, [(0, 0), (0, 0), (extra, 0), (0, 0)], "constant", 0) if causal else q
+        mixed = _core.attention(q, k, v, [_with_visible_keys(x, extra, 0) for x in masks], None, causal, dropout_p)
+        return mixed[:, :, extra:] if causal else mixed
+
+    def _attend_with_weights(
+        self, q: Tensor, k: Tensor, v: Tensor, masks: list[Tensor], dropout_p: float, causal: bool
+    ) -> tuple[Tensor, Tensor]:
+        """As in the fused kernel, the scores and weights of 16-bit operands are float32."""
+        keys, values = self._extra_positions(k, self.bias_k), self._extra_positions(v, self.bias_v)
+        masks = [*masks, _past(q.shape[2], k.shape[2])] if causal else masks
+        if keys:
+            k, v = _core.concat([k, *keys], 2), _core.concat([v, *values], 2)
+            masks = [_with_visible_keys(mask, 0, len(keys)) for mask in masks]
+        with pt.autocast(enabled=False):
+            weights = dropout(_attention_weights(widened(q), widened(k), masks), dropout_p)
+            return in_dtype_of(weights @ widened(v), v), weights
 
     def _check_operands(self, query: Tensor, key: Tensor, value: Tensor) -> None:
         axis = 0 if self.batch_first else 1
@@ -216,25 +247,25 @@ class MultiheadAttention(Module):
             return heads.swapaxes(0, 1)[None]
         return _core.permute_dims(heads, (0, 2, 1, 3) if self.batch_first else (1, 2, 0, 3))
 
-    def _extend(self, x: Tensor, learned: Tensor | None) -> Tensor:
-        """Appends the learned position and the zero position, which every query may see."""
-        if learned is not None:
-            position = in_dtype_of(learned, x).reshape(self.num_heads, 1, self.head_dim)
-            x = _core.concat([x, _core.broadcast_to(position, (x.shape[0], *position.shape))], 2)
-        return _core.pad(x, [(0, 0), (0, 0), (0, 1), (0, 0)], "constant", 0) if self.add_zero_attn else x
+    def _extra_positions(self, x: Tensor, learned: Tensor | None) -> list[Tensor]:
+        """The learned position and the zero position, which every query may see."""
+        shape = (x.shape[0], self.num_heads, 1, self.head_dim)
+        positions = [] if learned is None else [_core.broadcast_to(in_dtype_of(learned, x).reshape(shape[1:]), shape)]
+        return [*positions, _core.full(shape, 0, x.dtype, x.device)] if self.add_zero_attn else positions
 
-    def _merge_masks(
+    def _masks(
         self, attn_mask: Tensor | None, padding: Tensor | None, q: Tensor, keys: int, batched: bool
-    ) -> Tensor | None:
-        name = "MultiheadAttention"
+    ) -> list[Tensor]:
+        """As `scaled_dot_product_attention` takes one. They stay apart, as their union would be larger."""
+        name, masks = "MultiheadAttention", []
         batch, heads, queries, _ = q.shape
-        mask = None
         if attn_mask is not None:
             check_shape(name, "attn_mask", attn_mask, (queries, keys), (batch * heads, queries, keys))
-            mask = _additive(name, attn_mask, True, q.dtype)
-            mask = mask if mask.ndim == 2 else mask.reshape(batch, heads, queries, keys)
+            masks.append(attn_mask if attn_mask.ndim == 2 else attn_mask.reshape(batch, heads, queries, keys))
         if padding is not None:
             check_shape(name, "key_padding_mask", padding, (batch, keys) if batched else (keys,))
-            padding = _additive(name, padding, True, q.dtype).reshape(batch, 1, 1, keys)
-            mask = padding if mask is None else mask + padding
-        return mask
+            masks.append(padding.reshape(batch, 1, 1, keys))
+        for mask in masks:
+            if mask.dtype is not pt.bool and not mask.dtype.is_floating_point:
+                raise DTypeError(f"{name}: a mask must be bool or floating-point, not {mask.dtype.name}")
+        return [~mask if mask.dtype is pt.bool else mask for mask in masks]

@@ -11,9 +11,9 @@ from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node, subgraph_rewriter
 from torch.nn import functional
 
-_LIBRARY = torch.library.Library("pelton", "DEF")
-_LIBRARY.define("cross_entropy(Tensor logits, Tensor targets, int ignore_index) -> (Tensor, Tensor)")
-_LIBRARY.define(
+LIBRARY = torch.library.Library("pelton", "DEF")
+LIBRARY.define("cross_entropy(Tensor logits, Tensor targets, int ignore_index) -> (Tensor, Tensor)")
+LIBRARY.define(
     "cross_entropy_backward(Tensor grad, Tensor logits, Tensor targets, Tensor log_sum_exp, int ignore_index) -> Tensor"
 )
 # The loss of each row of (rows, classes), and its log-sum-exp.
@@ -43,11 +43,11 @@ def _pull(ctx: Any, grad: torch.Tensor, _of_log_sum_exp: torch.Tensor) -> tuple[
     return CROSS_ENTROPY_BACKWARD(grad, *ctx.saved_tensors, ctx.ignore_index), None, None
 
 
-_LIBRARY.impl("cross_entropy", _losses, "CPU")
-_LIBRARY.impl("cross_entropy_backward", _gradient, "CPU")
-torch.library.register_fake(CROSS_ENTROPY, lambda logits, *_: (logits.sum(1), logits.sum(1)), lib=_LIBRARY)
-torch.library.register_fake(CROSS_ENTROPY_BACKWARD, lambda _, logits, *__: logits.new_empty(logits.shape), lib=_LIBRARY)
-torch.library.register_autograd(CROSS_ENTROPY, _pull, setup_context=_save, lib=_LIBRARY)
+LIBRARY.impl("cross_entropy", _losses, "CPU")
+LIBRARY.impl("cross_entropy_backward", _gradient, "CPU")
+torch.library.register_fake(CROSS_ENTROPY, lambda logits, *_: (logits.sum(1), logits.sum(1)), lib=LIBRARY)
+torch.library.register_fake(CROSS_ENTROPY_BACKWARD, lambda _, logits, *__: logits.new_empty(logits.shape), lib=LIBRARY)
+torch.library.register_autograd(CROSS_ENTROPY, _pull, setup_context=_save, lib=LIBRARY)
 
 
 def _cross_entropy(

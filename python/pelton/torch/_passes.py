@@ -10,6 +10,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
+from pelton.torch._attention import keeping_attention_whole
 from pelton.torch._composites import keep_composites
 from pelton.torch._exchange import align
 from pelton.torch._operators.table import aten, lowering_of
@@ -30,13 +31,15 @@ def compile_graph(graph: GraphModule, example_inputs: Sequence[Any], freezing: b
         align(value)
     keep_composites(graph)
     passes = _Passes(freezing)
-    compiled: Callable[..., Any] = aot_autograd(
+    compile_passes = aot_autograd(
         inference_compiler=passes.inference,
         fw_compiler=passes.forward,
         bw_compiler=passes.backward,
         partition_fn=passes.split,
         decompositions=_decompositions(),
-    )(graph, example_inputs)
+    )
+    with keeping_attention_whole():
+        compiled: Callable[..., Any] = compile_passes(graph, example_inputs)
     return compiled
 
 

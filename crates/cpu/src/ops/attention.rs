@@ -1,7 +1,9 @@
-use pelton_ir::{DType, Outputs, Result, TensorType};
-use pelton_kernels::attention::{Attention, Gradients, Heads, Sizes};
-use smallvec::smallvec;
+use bytemuck::Pod;
+use pelton_ir::{AttentionOptions, DType, Mask, Outputs, Result, TensorType};
+use pelton_kernels::attention::{self as kernel, Attention, Dropout, Gradients, Heads, Sizes};
+use smallvec::{SmallVec, smallvec};
 
+use super::random::stream;
 use crate::layout::dims_of;
 use crate::view::{Operand, Output, View, out_of_memory};
 
@@ -11,9 +13,10 @@ pub(super) fn forward(
     inputs: &[Operand<'_>],
     results: &[&TensorType],
 ) -> Result<Outputs<View>> {
-    let operands = Operands::new(&inputs[..3], inputs.get(3))?;
+    let operands = Operands::new(&inputs[..3], &inputs[3..])?;
+    let masks = operands.masks();
     let (mut result, mut log_sum_exp) = (by_position(results[0])?, Output::of(results[1])?);
-    operands.kernel(scale, causal).forward(result.data_mut(), log_sum_exp.data_mut()).map_err(out_of_memory)?;
+    operands.kernel(&masks, scale, causal).forward(result.data_mut(), log_sum_exp.data_mut()).map_err(out_of_memory)?;
     Ok(smallvec![result.finish(), log_sum_exp.finish()])
 }
 
@@ -23,12 +26,13 @@ pub(super) fn backward(
     inputs: &[Operand<'_>],
     results: &[&TensorType],
 ) -> Result<Outputs<View>> {
-    let operands = Operands::new(&inputs[1..4], inputs.get(6))?;
+    let operands = Operands::new(&inputs[1..4], &inputs[6..])?;
+    let masks = operands.masks();
     let (grad, result, log_sum_exp) =
         (with_dense_rows(&inputs[0])?, with_dense_rows(&inputs[4])?, inputs[5].row_major()?);
     let mut outputs = [by_position(results[0])?, by_position(results[1])?, by_position(results[2])?];
     let [query, key, value] = outputs.each_mut().map(Output::data_mut);
-    let (kernel, out) = (operands.kernel(scale, causal), Gradients { query, key, value });
+    let (kernel, out) = (operands.kernel(&masks, scale, causal), Gradients { query, key, value });
     kernel.backward(heads(&grad), heads(&result), log_sum_exp.data(), out).map_err(out_of_memory)?;
     Ok(outputs.into_iter().map(Output::finish).collect())
 }
@@ -37,18 +41,37 @@ struct Operands {
     query: View,
     key: View,
     value: View,
-    mask: Option<View>,
+    /// Each has the shape of the scores.
+    masks: SmallVec<[Mask<View>; 2]>,
+    dropout: Option<Dropout>,
 }
 
 impl Operands {
-    fn new(inputs: &[Operand<'_>], mask: Option<&Operand<'_>>) -> Result<Self> {
+    fn new(inputs: &[Operand<'_>], options: &[Operand<'_>]) -> Result<Self> {
         let (query, key, value) =
             (with_dense_rows(&inputs[0])?, with_dense_rows(&inputs[1])?, with_dense_rows(&inputs[2])?);
         let scores = [query.dims[0], query.dims[1], query.dims[2], key.dims[2]];
-        Ok(Self { query, key, value, mask: mask.map(|mask| mask.viewed(mask.broadcast_to(&scores))) })
+        let spread = |mask: &View| mask.viewed(mask.broadcast_to(&scores));
+        let options = AttentionOptions::parse(options, |option| option.dtype);
+        let masks = options.masks.iter().map(|mask| match *mask {
+            Mask::Added(addend) => Mask::Added(spread(addend)),
+            Mask::Selecting { visible, fill } => Mask::Selecting { visible: spread(visible), fill: View::clone(fill) },
+        });
+        let dropout = options.dropout.map(|given| Dropout { stream: stream(given.state), kept: given.kept.data()[0] });
+        Ok(Self { query, key, value, masks: masks.collect(), dropout })
     }
 
-    fn kernel(&self, scale: f64, causal: bool) -> Attention<'_> {
+    fn masks(&self) -> SmallVec<[kernel::Mask<'_>; 2]> {
+        let masks = self.masks.iter().map(|mask| match mask {
+            Mask::Added(addend) => kernel::Mask::Added(heads(addend)),
+            Mask::Selecting { visible, fill } => {
+                kernel::Mask::Selecting { visible: heads(visible), fill: fill.data()[0] }
+            }
+        });
+        masks.collect()
+    }
+
+    fn kernel<'a>(&'a self, masks: &'a [kernel::Mask<'a>], scale: f64, causal: bool) -> Attention<'a> {
         let (query, value) = (&self.query.dims, &self.value.dims);
         Attention {
             sizes: Sizes {
@@ -62,7 +85,8 @@ impl Operands {
             query: heads(&self.query),
             key: heads(&self.key),
             value: heads(&self.value),
-            mask: self.mask.as_ref().map(heads),
+            masks,
+            dropout: self.dropout,
             scale: scale as f32,
             causal,
         }
@@ -73,7 +97,7 @@ fn with_dense_rows(operand: &View) -> Result<View> {
     if operand.strides[3] == 1 { Ok(operand.clone()) } else { operand.row_major() }
 }
 
-fn heads(view: &View) -> Heads<'_> {
+fn heads<T: Pod>(view: &View) -> Heads<'_, T> {
     // An empty view has no memory for its strides to reach into.
     let strides = if view.len() == 0 { [0, 0, 0, 1] } else { std::array::from_fn(|axis| view.strides[axis]) };
     Heads { data: view.data(), strides }

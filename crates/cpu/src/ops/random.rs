@@ -11,8 +11,12 @@ macro_rules! with_float {
     };
 }
 
+pub(super) fn stream(state: &View) -> Stream {
+    Stream { key: state.data()[0], offset: state.data()[state.strides[0]] }
+}
+
 pub(super) fn random(distribution: Distribution, state: &View, result: &TensorType) -> Result<View> {
-    let stream = Stream { key: state.data()[0], offset: state.data()[state.strides[0]] };
+    let stream = stream(state);
     let mut output = Output::of(result)?;
     match distribution {
         Distribution::Uniform => with_float!(result.dtype, T => T::uniform(stream, output.data_mut())),

@@ -1,12 +1,14 @@
 //! What each composite means, in simpler operations.
 
+mod attention;
 mod sketch;
 mod sparse;
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
+use self::attention::Attention;
 use self::sketch::{Expr, Sketch};
-use crate::CompareOp::{Eq, Le, Lt};
+use crate::CompareOp::{Eq, Le};
 use crate::{Activation, Axes, BinaryOp, Composite, Graph, Norm, Op, Result, Shape, TensorType, UnaryOp};
 
 const SQRT_2_OVER_PI: f64 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
@@ -55,14 +57,11 @@ impl Composite {
                 let error = logits.then(Self::Softmax { log: false }) - chosen;
                 vec![(error * grad.unsqueeze_last()).unless(targets.is(Eq, ignore_index), 0.0)]
             }
-            (Self::Attention { scale, causal }, &[query, key, value, ref mask @ ..]) => {
-                let (weights, log_sum_exp) = attention_weights(query, key, mask, scale, causal);
-                vec![weights.matmul(value), log_sum_exp.reshape(&query.shape()[..3])]
+            (Self::Attention { scale, causal }, &[query, key, value, ref options @ ..]) => {
+                Attention::new([query, key, value], options, scale, causal).forward()
             }
-            (Self::AttentionGrad { scale, causal }, &[grad, query, key, value, _, _, ref mask @ ..]) => {
-                let (weights, _) = attention_weights(query, key, mask, scale, causal);
-                let scores = softmax_grad(grad.matmul(value.transposed()), weights) * scale;
-                vec![scores.matmul(key), scores.transposed().matmul(query), weights.transposed().matmul(grad)]
+            (Self::AttentionGrad { scale, causal }, &[grad, query, key, value, _, _, ref options @ ..]) => {
+                Attention::new([query, key, value], options, scale, causal).backward(grad)
             }
             (Self::Adam { decoupled_decay }, &[weight, mean, square, ref most @ .., step, grad, settings]) => {
                 adam([weight, mean, square, step, grad, settings], most.first().copied(), decoupled_decay)
@@ -195,25 +194,6 @@ fn cross_entropy<'a>(logits: Expr<'a>, targets: Expr<'a>, ignore_index: i64) -> 
     let log_total = shifted.exp().sum(classes).unary(UnaryOp::Log);
     let loss = log_total - shifted.beside(Op::Gather { axis: 1 }, &[shifted, columns]);
     vec![loss.reshape(targets.shape()).unless(ignored, 0.0), (top + log_total).reshape(targets.shape())]
-}
-
-fn attention_weights<'a>(
-    query: Expr<'a>,
-    key: Expr<'a>,
-    mask: &[Expr<'a>],
-    scale: f64,
-    causal: bool,
-) -> (Expr<'a>, Expr<'a>) {
-    let mut scores = plus(query.matmul(key.transposed()) * scale, mask);
-    if causal {
-        let future = query.iota(&query.shape()[2]).unsqueeze_last().compare(Lt, key.iota(&key.shape()[2]));
-        scores = scores.unless(future, f64::NEG_INFINITY);
-    }
-    let top = scores.max(scores.last_axis());
-    let blind = top.is(Eq, f64::NEG_INFINITY);
-    let powers = (scores - top.unless(blind, 0.0)).exp();
-    let total = powers.sum(scores.last_axis()).unless(blind, 1.0);
-    (powers / total, top + total.unary(UnaryOp::Log))
 }
 
 fn adam<'a>(operands: [Expr<'a>; 6], max_square: Option<Expr<'a>>, decoupled_decay: bool) -> Vec<Expr<'a>> {

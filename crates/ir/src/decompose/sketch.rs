@@ -98,9 +98,13 @@ impl<'a> Expr<'a> {
         self.compare(op, self.number(value))
     }
 
+    pub fn select(self, if_true: Self, if_false: Self) -> Self {
+        self.beside(Op::Select, &[self, if_true, if_false])
+    }
+
     /// This, but `value` where the condition holds.
     pub fn unless(self, condition: Self, value: impl Into<Scalar>) -> Self {
-        self.beside(Op::Select, &[condition, self.number(value), self])
+        condition.select(self.number(value), self)
     }
 
     pub fn reshape(self, shape: impl Into<Shape>) -> Self {

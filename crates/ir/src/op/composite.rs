@@ -5,6 +5,7 @@
 
 use smallvec::smallvec;
 
+use super::attention;
 use super::infer::{has_dtype, product_dtype, same_float};
 use super::sparse::{self, Compressed};
 use crate::{DType, Outputs, Result, Shape, Size, TensorType, bail, ensure};
@@ -58,11 +59,11 @@ pub enum Composite {
     CrossEntropy { ignore_index: i64 },
     /// `(grad: (rows,), logits, targets, log_sum_exp)`
     CrossEntropyGrad { ignore_index: i64 },
-    /// `(query, key, value, [mask])`, each `(batch, heads, length, width)`, gives the result and the widened
-    /// log-sum-exp `(batch, heads, queries)`. The mask broadcasts to the scores and is added to them. If causal,
-    /// query `i` sees keys `0..=i`. A query that sees nothing gives zeros and a log-sum-exp of minus infinity.
+    /// `(query, key, value, options...)` gives the result and the widened log-sum-exp `(batch, heads, queries)`. The
+    /// first three are `(batch, heads, length, width)`, and the rest are [`AttentionOptions`](crate::AttentionOptions).
+    /// If causal, query `i` sees keys `0..=i`. A query that sees nothing gives zeros and a log-sum-exp of minus infinity.
     Attention { scale: f64, causal: bool },
-    /// `(grad, query, key, value, result, log_sum_exp, [mask])` gives the gradients of query, key and value.
+    /// `(grad, query, key, value, result, log_sum_exp, options...)` gives the gradients of query, key and value.
     AttentionGrad { scale: f64, causal: bool },
     /// `(weight, mean, square, [max_square], step: float32 (), grad, settings)` gives all but the last two, updated.
     /// The settings are float64 `(lr, beta1, beta2, eps, weight_decay)`; `step` counts the updates made so far.
@@ -131,14 +132,12 @@ impl Composite {
                 match_results(&cross_entropy(logits, targets)?, [grad, log_sum_exp])?;
                 copies(&[logits])
             }
-            (Self::Attention { .. }, [query, key, value, mask @ ..]) if mask.len() <= 1 => {
-                attention([query, key, value], mask)?
+            (Self::Attention { .. }, [query, key, value, options @ ..]) => {
+                attention::infer([query, key, value], options)?
             }
-            (Self::AttentionGrad { .. }, [grad, query, key, value, result, log_sum_exp, mask @ ..])
-                if mask.len() <= 1 =>
-            {
+            (Self::AttentionGrad { .. }, [grad, query, key, value, result, log_sum_exp, options @ ..]) => {
                 alike(&[grad, result])?;
-                match_results(&attention([query, key, value], mask)?, [result, log_sum_exp])?;
+                match_results(&attention::infer([query, key, value], options)?, [result, log_sum_exp])?;
                 copies(&[query, key, value])
             }
             (Self::Adam { .. }, [state @ .., step, grad, settings]) if (3..=4).contains(&state.len()) => {
@@ -223,26 +222,6 @@ fn cross_entropy(logits: &TensorType, targets: &TensorType) -> Result<Outputs<Te
     );
     let dtype = same_float(&[logits])?;
     Ok([dtype, dtype.widened()].into_iter().map(|dtype| TensorType::new(dtype, &logits.shape[..1])).collect())
-}
-
-fn attention(operands: [&TensorType; 3], mask: &[&TensorType]) -> Result<Outputs<TensorType>> {
-    let dtype = same_float(&[&operands, mask].concat())?;
-    let [query, key, value] = operands.map(|operand| &operand.shape);
-    ensure!(
-        operands.iter().all(|operand| operand.rank() == 4)
-            && query.with(2, key[2].clone()).may_equal(key)
-            && key.with(3, value[3].clone()).may_equal(value),
-        Value,
-        "query {query}, key {key} and value {value} must be (batch, heads, L, E), (batch, heads, S, E) and \
-         (batch, heads, S, V)"
-    );
-    for mask in mask {
-        mask.shape.check_broadcasts_to(&query.with(3, key[2].clone())).map_err(|error| error.within("the mask"))?;
-    }
-    Ok(smallvec![
-        TensorType::new(dtype, query.with(3, value[3].clone())),
-        TensorType::new(dtype.widened(), &query[..3])
-    ])
 }
 
 fn check_update(state: &[&TensorType], grad: &TensorType, settings: &TensorType, count: usize) -> Result<()> {

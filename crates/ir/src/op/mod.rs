@@ -2,6 +2,7 @@
 //!
 //! Operands of one operation share a dtype unless its description says otherwise: promotion happens above.
 
+mod attention;
 mod composite;
 mod elementwise;
 mod fused;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+pub use self::attention::{AttentionOptions, Dropout, Mask};
 pub use self::composite::{Activation, Composite, Norm};
 pub use self::elementwise::{BinaryOp, CompareOp, UnaryOp};
 pub use self::fused::{Fused, Step};

@@ -6,12 +6,15 @@ use pelton_runtime::memory::{OutOfMemory, Scratch};
 use pelton_runtime::pool;
 
 use super::forward::{self, RunningSoftmax};
-use super::head::{Buffers, FEW_QUERIES, Head, Horizon, STAIR, comes_in_fours, pack, padded, take_rows, tile_len};
+use super::head::{
+    Buffers, FEW_QUERIES, Head, Horizon, LONGEST_TILE, STAIR, comes_in_fours, pack, padded, take_rows, tile_len,
+};
+use super::masks::{Scores, multiply};
 use super::{Attention, Gradients, Heads, Output, Sizes, for_each_task};
 use crate::gemm::{Matrix, Start, multiply_serial, spans};
 use crate::math::lanes::{EXP_NORMAL, exp_above};
 use crate::rows::{COARSE_LOG_SUM_EXP, TASK_ELEMENTS, row};
-use crate::simd::{Four, Lanes, Vector, dispatch, for_lanes};
+use crate::simd::{Four, Lanes, Vector, dispatch, for_lanes, vectorized};
 
 /// The queries whose weights for one tile are held at once.
 const BLOCK: usize = 192;
@@ -46,8 +49,9 @@ impl Attention<'_> {
                     let (head, log_sum_exp) = (self.head(index), row(log_sum_exp, index, queries));
                     let [grad, result] = [grad, result].map(|of| sizes.dense_rows(of, index, queries, value_width));
                     let mut all = Queries::new(head, grad, result, log_sum_exp, for_queries);
-                    if log_sum_exp.iter().any(|value| value.is_finite() && value.abs() >= COARSE_LOG_SUM_EXP) {
+                    if log_sum_exp.iter().any(is_coarse) {
                         all.recompute_softmax(sizes)?;
+                        all.refine_expected(log_sum_exp, tile, for_tile);
                     }
                     for keys in spans(0..keys, tile).skip(share).step_by(shares) {
                         let [key_sums, value_sums] = all.meet(keys.clone(), tile, for_tile);
@@ -71,6 +75,10 @@ impl Attention<'_> {
         }
         Ok(())
     }
+}
+
+fn is_coarse(log_sum_exp: &f32) -> bool {
+    log_sum_exp.is_finite() && log_sum_exp.abs() >= COARSE_LOG_SUM_EXP
 }
 
 impl Output<'_> {
@@ -136,12 +144,71 @@ impl<'a> Queries<'a> {
     fn recompute_softmax(&mut self, sizes: Sizes) -> Result<(), OutOfMemory> {
         let mut softmax = RunningSoftmax::new(sizes)?;
         for block in spans(0..sizes.queries, forward::BLOCK) {
-            let sums = softmax.run(&self.head, block.clone());
+            let sums = softmax.run(&Head { dropout: None, ..self.head }, block.clone(), None);
             for (place, query) in block.enumerate() {
-                (self.tops[query], self.log_totals[query]) = (sums.tops[place], sums.totals[place].max(1.0).ln());
+                let total = sums.totals[place];
+                (self.tops[query], self.log_totals[query]) =
+                    (sums.tops[place], if total == 0.0 { 0.0 } else { total.ln() });
             }
         }
         Ok(())
+    }
+
+    /// Huge scores give one key all the weight. Its gradient is then zero only if `expected` has the very bits of its
+    /// weight's gradient, and any other rounding would be multiplied by a huge key or query. The gradients of a query's
+    /// scores should sum to zero, so their sum tells what `expected` lacks.
+    fn refine_expected(&mut self, log_sum_exp: &[f32], stride: usize, buffers: &mut Buffers<7>) {
+        let [_, flipped_key, flipped_value, weights, score_grads, ..] = buffers.split();
+        let (head, mut sums) = (self.head, [0.0; BLOCK]);
+        let has_coarse = |queries: &Range<usize>| log_sum_exp[queries.clone()].iter().any(is_coarse);
+        for block in spans(0..self.grad.rows, BLOCK).filter(has_coarse) {
+            sums.fill(0.0);
+            for tile in spans(0..head.seen(block.end - 1, &(0..head.key.rows)), stride) {
+                let columns = self.columns(&tile, [flipped_key, flipped_value]);
+                for (strip, keys) in head.strips(&block, tile).filter(|(strip, _)| has_coarse(strip)) {
+                    self.pair(&strip, &keys, columns, [weights, score_grads], stride);
+                    for (query, grads) in strip.zip(score_grads.chunks(stride)) {
+                        sums[query - block.start] += grads[..keys.len()].iter().sum::<f32>();
+                    }
+                }
+            }
+            for (query, lack) in block.zip(sums.map(|sum| sum / head.scale)) {
+                if is_coarse(&log_sum_exp[query]) && lack.is_finite() {
+                    self.expected[query] += lack;
+                }
+            }
+        }
+    }
+
+    /// A tile's keys and values, transposed.
+    fn columns<'b>(&self, tile: &Range<usize>, [for_keys, for_values]: [&'b mut [f32]; 2]) -> [Matrix<'b, f32>; 2]
+    where
+        'a: 'b,
+    {
+        [(self.head.key, for_keys), (self.head.value, for_values)].map(|(rows, room)| {
+            let columns = take_rows(rows, tile.clone()).transposed();
+            if self.grad.rows > FEW_QUERIES { pack(columns, room) } else { columns }
+        })
+    }
+
+    /// Writes the weights that a strip gives the first keys of a tile, and the gradients of their scaled scores.
+    fn pair(
+        &self,
+        strip: &Range<usize>,
+        keys: &Range<usize>,
+        [key_columns, value_columns]: [Matrix<f32>; 2],
+        [weights, score_grads]: [&mut [f32]; 2],
+        stride: usize,
+    ) {
+        let products = [(self.head.query, key_columns, &mut *weights), (self.grad, value_columns, score_grads)];
+        for (left, right, out) in products {
+            let right = right.block(0..right.rows, 0..keys.len());
+            multiply_serial(take_rows(left, strip.clone()), right, Start::Zero, out, stride);
+        }
+        dispatch!(|V| match comes_in_fours::<V>(keys.len()) {
+            true => self.differentiate::<Four<V>>(strip.clone(), keys.clone(), weights, score_grads, stride),
+            false => self.differentiate::<V>(strip.clone(), keys.clone(), weights, score_grads, stride),
+        });
     }
 
     /// Adds to the queries' gradient, and gives those of the tile's keys and values, in padded rows.
@@ -151,31 +218,19 @@ impl<'a> Queries<'a> {
         let (key_stride, value_stride) = (padded(head.key.cols), padded(head.value.cols));
         key_grad.fill(0.0);
         value_grad.fill(0.0);
-        let mut key = take_rows(head.key, tile.clone());
-        let (mut key_columns, mut value_columns) = (key.transposed(), take_rows(head.value, tile.clone()).transposed());
-        if grad.rows > FEW_QUERIES {
-            key = pack(key, packed_key);
-            (key_columns, value_columns) = (pack(key.transposed(), flipped_key), pack(value_columns, flipped_value));
-        }
+        let (key, columns) = (take_rows(head.key, tile.clone()), self.columns(&tile, [flipped_key, flipped_value]));
+        let key = if grad.rows > FEW_QUERIES { pack(key, packed_key) } else { key };
 
         for block in spans(head.seeing(&(0..grad.rows), tile.start), BLOCK) {
             for (strip, keys) in head.strips(&block, tile.clone()) {
                 let (first, seen) = ((strip.start - block.start) * stride, keys.len());
                 let (weights, score_grads) = (&mut weights[first..], &mut score_grads[first..]);
-                for (left, right, out) in [(head.query, key_columns, &mut *weights), (grad, value_columns, score_grads)]
-                {
-                    multiply_serial(
-                        take_rows(left, strip.clone()),
-                        right.block(0..right.rows, 0..seen),
-                        Start::Zero,
-                        out,
-                        stride,
-                    );
-                }
-                dispatch!(|V| match comes_in_fours::<V>(seen) {
-                    true => self.differentiate::<Four<V>>(strip.clone(), keys, weights, score_grads, stride),
-                    false => self.differentiate::<V>(strip.clone(), keys, weights, score_grads, stride),
-                });
+                self.pair(&strip, &keys, columns, [weights, score_grads], stride);
+                let grads = Scores { queries: strip.clone(), keys, data: score_grads, stride };
+                vectorized(
+                    #[inline(always)]
+                    || head.stop_hidden_gradients(grads),
+                );
                 let score_grads = Matrix::row_major(score_grads, strip.len(), seen, stride);
                 let query_grad = &mut self.query_grad[strip.start * key_stride..];
                 multiply_serial(score_grads, take_rows(key, 0..seen), Start::Output, query_grad, key_stride);
@@ -216,15 +271,22 @@ impl<'a> Queries<'a> {
         grads: &mut [f32],
         stride: usize,
     ) {
-        let factor = V::splat(self.head.apply_mask::<V>(strip.clone(), keys.clone(), products, stride));
+        let scores = Scores { queries: strip.clone(), keys: keys.clone(), data: products, stride };
+        let factor = V::splat(self.head.apply_masks::<V>(scores));
         let (scale, len) = (V::splat(self.head.scale), keys.len().next_multiple_of(V::LANES));
+        let mut dropout = self.head.dropout.map(|dropout| (dropout, [0.0; LONGEST_TILE]));
         for (query, (products, grads)) in
             strip.zip(products.chunks_exact_mut(stride).zip(grads.chunks_exact_mut(stride)))
         {
             let (log_total, expected) = (V::splat(self.log_totals[query]), V::splat(self.expected[query]));
-            let top = self.tops[query];
-            let mut horizon =
-                Horizon::<V>::new(if top == f32::NEG_INFINITY { 0 } else { self.head.seen(query, &keys) });
+            // All the scores of a query that sees no key are minus infinity, so any finite top gives it no weights.
+            let top = if self.tops[query] == f32::NEG_INFINITY { 0.0 } else { self.tops[query] };
+            let mut factors: &[f32] = &[];
+            if let Some((dropout, room)) = &mut dropout {
+                factors = self.head.dropout_factors(*dropout, (query, &keys), room);
+                multiply::<V>(grads, factors);
+            }
+            let mut horizon = Horizon::<V>::new(self.head.seen(query, &keys));
             for at in Lanes::<V>::whole(0..len) {
                 let visible = horizon.advance();
                 let excess = V::zero().min(at.load(products) * factor - V::splat(top)) - log_total;
@@ -232,6 +294,7 @@ impl<'a> Queries<'a> {
                 at.store(products, weight);
                 at.store(grads, V::select(visible, (at.load(grads) - expected) * scale, V::zero()) * weight);
             }
+            multiply::<V>(products, factors);
         }
     }
 }

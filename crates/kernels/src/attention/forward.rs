@@ -5,7 +5,10 @@ use std::ops::Range;
 use pelton_runtime::DisjointSlice;
 use pelton_runtime::memory::OutOfMemory;
 
-use super::head::{Buffers, FEW_QUERIES, Head, Horizon, STRIP, comes_in_fours, pack, padded, take_rows, tile_len};
+use super::head::{
+    Buffers, FEW_QUERIES, Head, Horizon, LONGEST_TILE, STRIP, comes_in_fours, pack, padded, take_rows, tile_len,
+};
+use super::masks::{Scores, multiply};
 use super::{Attention, Output, Sizes, for_each_task};
 use crate::gemm::{FEW_ROWS, Matrix, Start, multiply_serial, spans};
 use crate::math::lanes::{EXP_NORMAL, exp_above, log};
@@ -27,25 +30,14 @@ impl Attention<'_> {
                 // Later queries see more keys, and the longest tasks should start first.
                 let (index, first) = (unit / blocks, (blocks - 1 - unit % blocks) * BLOCK);
                 let block = first..queries.min(first + BLOCK);
-                let Sums { tops, totals, values } = softmax.run(&self.head(index), block.clone());
+                let (head, rows) = (self.head(index), index * queries + first..index * queries + block.end);
                 // SAFETY: each block of each head is one unit, which is visited once.
-                let (result, log_sum_exp) = unsafe {
-                    (
-                        result.rows(index, block.clone()),
-                        log_sum_exp.slice(index * queries + first..index * queries + block.end),
-                    )
-                };
-                dispatch!(|V| {
-                    for_lanes!(V, 0..block.len(), |at| {
-                        let total = at.load(totals);
-                        at.store(log_sum_exp, at.load(tops) + log(total));
-                        at.store(totals, V::select(total.eq(V::zero()), total, V::splat(1.0) / total));
-                    });
-                    for (place, result) in result.enumerate() {
-                        let (values, share) = (row(values, place, padded(value_width)), V::splat(totals[place]));
-                        for_lanes!(V, 0..value_width, |at| at.store(result, at.load(values) * share));
-                    }
-                });
+                let (result, log_sum_exp) = unsafe { (|| result.rows(index, block.clone()), log_sum_exp.slice(rows)) };
+                if !softmax.run(&head, block.clone(), None).finish(result(), value_width, log_sum_exp) {
+                    // Huge values can overflow under the early weights, which later scores then shrink, even to zero.
+                    // From the log-sum-exp, each weight is final at once.
+                    softmax.run(&head, block.clone(), Some(log_sum_exp)).finish(result(), value_width, log_sum_exp);
+                }
             }
             Ok(())
         })
@@ -62,6 +54,30 @@ pub struct Sums<'a> {
     values: &'a mut [f32],
 }
 
+impl Sums<'_> {
+    /// Writes the queries' results and log-sum-exps. Tells whether all results are finite.
+    fn finish<'r>(self, results: impl Iterator<Item = &'r mut [f32]>, width: usize, log_sum_exp: &mut [f32]) -> bool {
+        let Self { tops, totals, values } = self;
+        dispatch!(|V| {
+            for_lanes!(V, 0..log_sum_exp.len(), |at| {
+                let total = at.load(totals);
+                at.store(log_sum_exp, at.load(tops) + log(total));
+                at.store(totals, V::select(total.eq(V::zero()), total, V::splat(1.0) / total));
+            });
+            let mut zeros = V::zero();
+            for (place, result) in results.enumerate() {
+                let (values, share) = (row(values, place, padded(width)), V::splat(totals[place]));
+                for_lanes!(V, 0..width, |at| {
+                    let mean = at.load(values) * share;
+                    at.store(result, mean);
+                    zeros = zeros | (mean * V::zero());
+                });
+            }
+            V::all(zeros.eq(V::zero()))
+        })
+    }
+}
+
 pub struct RunningSoftmax {
     buffers: Buffers<6>,
     tile: usize,
@@ -75,11 +91,12 @@ impl RunningSoftmax {
         Ok(Self { buffers: Buffers::new(lens)?, tile })
     }
 
-    /// Takes at most `BLOCK` queries through all the keys.
-    pub fn run(&mut self, head: &Head, block: Range<usize>) -> Sums<'_> {
+    /// Takes at most `BLOCK` queries through all the keys. Their tops are at least `first_tops`.
+    pub fn run(&mut self, head: &Head, block: Range<usize>, first_tops: Option<&[f32]>) -> Sums<'_> {
         let [packed_keys, packed_values, scores, tops, totals, values] = self.buffers.split();
         let (stride, width) = (self.tile, padded(head.value.cols));
         tops.fill(f32::NEG_INFINITY);
+        tops.iter_mut().zip(first_tops.unwrap_or_default()).for_each(|(top, &first)| *top = first);
         totals.fill(0.0);
         if head.key.rows == 0 {
             values.fill(0.0);
@@ -132,7 +149,8 @@ fn weigh<V: Vector>(
     stride: usize,
     sums: Sums,
 ) {
-    let factor = V::splat(head.apply_mask::<V>(strip.clone(), keys.clone(), scores, stride));
+    let products = Scores { queries: strip.clone(), keys: keys.clone(), data: scores, stride };
+    let factor = V::splat(head.apply_masks::<V>(products));
     let (len, hidden) = (keys.len().next_multiple_of(V::LANES), V::splat(f32::NEG_INFINITY));
     let [mut shifts, mut fades, mut added] = [[0.0; STRIP]; 3];
     for ((query, scores), top) in strip.clone().zip(scores.chunks_exact_mut(stride)).zip(&mut shifts) {
@@ -164,6 +182,12 @@ fn weigh<V: Vector>(
     for_lanes!(V, 0..strip.len(), |at| {
         at.store(sums.totals, at.load(sums.totals).mul_add(at.load(&fades), at.load(&added)));
     });
+    if let Some(dropout) = head.dropout {
+        let mut room = [0.0; LONGEST_TILE];
+        for (query, weights) in strip.clone().zip(scores.chunks_exact_mut(stride)) {
+            multiply::<V>(weights, head.dropout_factors(dropout, (query, &keys), &mut room));
+        }
+    }
     if keys.start > 0 {
         let width = padded(head.value.cols);
         for (place, &fade) in fades[..strip.len()].iter().enumerate().filter(|&(_, &fade)| fade != 1.0) {

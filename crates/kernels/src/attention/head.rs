@@ -4,10 +4,9 @@ use std::ops::Range;
 
 use pelton_runtime::memory::{OutOfMemory, Scratch};
 
-use super::Sizes;
+use super::{Dropout, Mask, Sizes};
 use crate::gemm::{Matrix, Term, spans};
-use crate::rows::row_mut;
-use crate::simd::{MOST_LANES, Vector, for_lanes};
+use crate::simd::{MOST_LANES, Vector};
 
 /// The most queries that meet a tile of keys at once: a multiple of the heights of the product's register tiles.
 pub const STRIP: usize = 48;
@@ -17,6 +16,7 @@ pub const STAIR: usize = MOST_LANES;
 pub const FEW_QUERIES: usize = 4;
 /// The elements of a tile of keys, which should stay in L1.
 const TILE_ELEMENTS: usize = 8 << 10;
+pub const LONGEST_TILE: usize = 256;
 
 pub fn padded(len: usize) -> usize {
     len.next_multiple_of(MOST_LANES)
@@ -25,7 +25,7 @@ pub fn padded(len: usize) -> usize {
 /// The keys of one tile.
 pub fn tile_len(sizes: Sizes) -> usize {
     let fitting = TILE_ELEMENTS / padded(sizes.key_width.max(sizes.value_width).max(1));
-    (fitting / 64 * 64).clamp(64, 256).min(sizes.keys.max(1).next_multiple_of(STAIR))
+    (fitting / 64 * 64).clamp(64, LONGEST_TILE).min(sizes.keys.max(1).next_multiple_of(STAIR))
 }
 
 /// Aligned buffers in one allocation.
@@ -86,7 +86,12 @@ pub struct Head<'a> {
     pub query: Matrix<'a, f32>,
     pub key: Matrix<'a, f32>,
     pub value: Matrix<'a, f32>,
-    pub mask: Option<Matrix<'a, f32>>,
+    /// Its place among all heads, which is that of `head` in the batch's `item`.
+    pub index: usize,
+    pub item: usize,
+    pub head: usize,
+    pub masks: &'a [Mask<'a>],
+    pub dropout: Option<Dropout>,
     pub scale: f32,
     pub causal: bool,
 }
@@ -115,31 +120,5 @@ impl Head<'_> {
             let seen = keys.start..keys.start + self.seen(strip.end - 1, &keys);
             (strip, seen)
         })
-    }
-
-    /// Applies the mask to products of `queries` and `keys`. Returns the factor that still turns them into scores.
-    #[inline(always)]
-    pub fn apply_mask<V: Vector>(
-        &self,
-        queries: Range<usize>,
-        keys: Range<usize>,
-        products: &mut [f32],
-        stride: usize,
-    ) -> f32 {
-        let Some(mask) = self.mask else { return self.scale };
-        let mask = mask.block(queries, keys);
-        for place in 0..mask.rows {
-            let (scores, terms) =
-                (&mut row_mut(products, place, stride)[..mask.cols], &mask.data[place * mask.row_stride..]);
-            if mask.col_stride == 1 {
-                for_lanes!(V, 0..mask.cols, |at| at
-                    .store(scores, at.load(scores) * V::splat(self.scale) + at.load(terms)));
-            } else {
-                for (key, score) in scores.iter_mut().enumerate() {
-                    *score = *score * self.scale + terms[key * mask.col_stride];
-                }
-            }
-        }
-        1.0
     }
 }

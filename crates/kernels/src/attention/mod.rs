@@ -6,6 +6,7 @@
 mod backward;
 mod forward;
 mod head;
+mod masks;
 
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -15,15 +16,34 @@ use pelton_runtime::{DisjointSlice, pool};
 
 use self::head::Head;
 use crate::gemm::Matrix;
+use crate::random::Stream;
 
 /// The multiply-adds of one task: some tens of microseconds.
 const TASK_WORK: usize = 1 << 19;
 
 /// A view of shape `(batch, heads, rows, columns)`. Strides may be zero, but except in a mask the last one is 1.
 #[derive(Debug, Clone, Copy)]
-pub struct Heads<'a> {
-    pub data: &'a [f32],
+pub struct Heads<'a, T = f32> {
+    pub data: &'a [T],
     pub strides: [usize; 4],
+}
+
+/// What is done to the scores.
+#[derive(Debug, Clone, Copy)]
+pub enum Mask<'a> {
+    Added(Heads<'a>),
+    /// Replaces a score by `fill` where `visible` is zero.
+    Selecting {
+        visible: Heads<'a, u8>,
+        fill: f32,
+    },
+}
+
+/// A weight is divided by `kept` where its element of a uniform draw is below that, and multiplied by zero elsewhere.
+#[derive(Debug, Clone, Copy)]
+pub struct Dropout {
+    pub stream: Stream,
+    pub kept: f32,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -37,14 +57,16 @@ pub struct Sizes {
     pub value_width: usize,
 }
 
-/// `softmax(scale * query keyᵀ + mask) value`. A query that sees no key gives zeros, and zero gradients.
+/// `dropout(softmax(masks(scale * query keyᵀ))) value`. A query that sees no key gives zeros, and zero gradients.
 #[derive(Debug, Clone, Copy)]
 pub struct Attention<'a> {
     pub sizes: Sizes,
     pub query: Heads<'a>,
     pub key: Heads<'a>,
     pub value: Heads<'a>,
-    pub mask: Option<Heads<'a>>,
+    /// In the order in which they apply.
+    pub masks: &'a [Mask<'a>],
+    pub dropout: Option<Dropout>,
     pub scale: f32,
     /// Whether query `i` sees only the keys `0..=i`.
     pub causal: bool,
@@ -63,15 +85,11 @@ impl Sizes {
         self.batch * self.heads
     }
 
-    fn matrix<'a>(self, of: Heads<'a>, index: usize, rows: usize, cols: usize) -> Matrix<'a, f32> {
-        let [batch_stride, head_stride, row_stride, col_stride] = of.strides;
-        let first = index / self.heads * batch_stride + index % self.heads * head_stride;
-        Matrix { data: of.data.get(first..).unwrap_or_default(), rows, cols, row_stride, col_stride }
-    }
-
     fn dense_rows<'a>(self, of: Heads<'a>, index: usize, rows: usize, cols: usize) -> Matrix<'a, f32> {
         assert!(of.strides[3] == 1 || cols <= 1 || rows == 0, "the last axis must be dense");
-        Matrix { col_stride: 1, ..self.matrix(of, index, rows, cols) }
+        let [batch_stride, head_stride, row_stride, _] = of.strides;
+        let first = index / self.heads * batch_stride + index % self.heads * head_stride;
+        Matrix { data: of.data.get(first..).unwrap_or_default(), rows, cols, row_stride, col_stride: 1 }
     }
 }
 
@@ -82,7 +100,11 @@ impl<'a> Attention<'a> {
             query: sizes.dense_rows(self.query, index, queries, key_width),
             key: sizes.dense_rows(self.key, index, keys, key_width),
             value: sizes.dense_rows(self.value, index, keys, value_width),
-            mask: self.mask.map(|mask| sizes.matrix(mask, index, queries, keys)),
+            index,
+            item: index / sizes.heads,
+            head: index % sizes.heads,
+            masks: self.masks,
+            dropout: self.dropout,
             scale: self.scale,
             causal: self.causal,
         }

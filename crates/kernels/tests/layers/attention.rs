@@ -1,6 +1,9 @@
-use pelton_kernels::attention::{Attention, Gradients, Heads, Sizes};
+use pelton_kernels::attention::{Attention, Dropout, Gradients, Heads, Mask, Sizes};
+use pelton_kernels::random::{Sample, Stream};
 
 use crate::{assert_close, dot, log_softmax, noise, outputs, wide};
+
+const DROPOUT: Dropout = Dropout { stream: Stream { key: 5, offset: 8 }, kept: 0.75 };
 
 fn sizes([batch, heads, queries, keys, key_width, value_width]: [usize; 6]) -> Sizes {
     Sizes { batch, heads, queries, keys, key_width, value_width }
@@ -18,11 +21,17 @@ fn exact(attention: &Attention, grad: Heads) -> [Vec<f64>; 5] {
     let mut outputs = lens.map(|len| vec![0.0; batch * heads * len]);
     let [result, saved, query_grad, key_grad, value_grad] = &mut outputs;
     let scale = f64::from(attention.scale);
+    let mut factors = vec![1.0; batch * heads * queries * keys];
+    if let Some(Dropout { stream, kept }) = attention.dropout {
+        f32::uniform(stream, &mut factors);
+        factors.iter_mut().for_each(|factor| *factor = if *factor < kept { 1.0 / kept } else { 0.0 });
+    }
     for (item, head) in (0..batch * heads).map(|index| (index / heads, index % heads)) {
+        let offset = |strides: [usize; 4], row: usize, col: usize| -> usize {
+            [item, head, row, col].iter().zip(strides).map(|(at, stride)| at * stride).sum()
+        };
         let rows = |of: Heads, count: usize, width: usize| -> Vec<Vec<f64>> {
-            let at = |row, col| {
-                of.data[[item, head, row, col].iter().zip(of.strides).map(|(i, stride)| i * stride).sum::<usize>()]
-            };
+            let at = |row, col| of.data[offset(of.strides, row, col)];
             (0..count).map(|row| wide(&(0..width).map(|col| at(row, col)).collect::<Vec<_>>())).collect()
         };
         let add = |to: &mut [f64], positions: usize, position: usize, factor: f64, row: &[f64]| {
@@ -31,11 +40,21 @@ fn exact(attention: &Attention, grad: Heads) -> [Vec<f64>; 5] {
         };
         let (query, key) = (rows(attention.query, queries, key_width), rows(attention.key, keys, key_width));
         let (value, grad) = (rows(attention.value, keys, value_width), rows(grad, queries, value_width));
-        let mask = attention.mask.map(|mask| rows(mask, queries, keys));
         for i in 0..queries {
             let seen = if attention.causal { keys.min(i + 1) } else { keys };
-            let score = |j: usize| scale * dot(&query[i], &key[j]) + mask.as_ref().map_or(0.0, |mask| mask[i][j]);
-            let scores: Vec<_> = (0..seen).map(score).collect();
+            // Each score, and its derivative by the product.
+            let score = |j: usize| {
+                attention.masks.iter().fold((scale * dot(&query[i], &key[j]), scale), |(score, slope), mask| match mask
+                {
+                    Mask::Added(addends) => (score + f64::from(addends.data[offset(addends.strides, i, j)]), slope),
+                    Mask::Selecting { visible, .. } if visible.data[offset(visible.strides, i, j)] != 0 => {
+                        (score, slope)
+                    }
+                    Mask::Selecting { fill, .. } => (f64::from(*fill), 0.0),
+                })
+            };
+            let (scores, slopes): (Vec<_>, Vec<_>) = (0..seen).map(score).unzip();
+            let factors = wide(&factors[((item * heads + head) * queries + i) * keys..][..keys]);
             let saved = &mut saved[(item * heads + head) * queries + i];
             if scores.iter().all(|&score| score == f64::NEG_INFINITY) {
                 *saved = f64::NEG_INFINITY;
@@ -44,14 +63,15 @@ fn exact(attention: &Attention, grad: Heads) -> [Vec<f64>; 5] {
             let (logs, log_sum_exp) = log_softmax(&scores);
             *saved = log_sum_exp;
             let weights: Vec<_> = logs.iter().map(|log| log.exp()).collect();
-            let weight_grads: Vec<_> = value.iter().map(|value| dot(&grad[i], value)).collect();
+            let weight_grads: Vec<_> =
+                value.iter().zip(&factors).map(|(value, by)| by * dot(&grad[i], value)).collect();
             let expected = dot(&weights, &weight_grads);
             for j in 0..seen {
-                let product_grad = scale * weights[j] * (weight_grads[j] - expected);
-                add(result, queries, i, weights[j], &value[j]);
+                let product_grad = slopes[j] * weights[j] * (weight_grads[j] - expected);
+                add(result, queries, i, factors[j] * weights[j], &value[j]);
                 add(query_grad, queries, i, product_grad, &key[j]);
                 add(key_grad, keys, j, product_grad, &query[i]);
-                add(value_grad, keys, j, weights[j], &grad[i]);
+                add(value_grad, keys, j, factors[j] * weights[j], &grad[i]);
             }
         }
     }
@@ -59,7 +79,7 @@ fn exact(attention: &Attention, grad: Heads) -> [Vec<f64>; 5] {
 }
 
 /// The queries are a view with gaps, the keys are shared among heads, and the values are dense by head.
-fn check(sizes: Sizes, causal: bool, mask: Option<Heads>) {
+fn check(sizes: Sizes, causal: bool, masks: &[Mask], dropout: Option<Dropout>) {
     let Sizes { batch, heads, queries, keys, key_width, value_width } = sizes;
     let len = batch * heads * queries.max(keys) * (key_width.max(value_width) + 3);
     let data = [1, 2, 3, 4].map(|seed| noise(seed, len));
@@ -69,7 +89,8 @@ fn check(sizes: Sizes, causal: bool, mask: Option<Heads>) {
         query: Heads { data: &data[0], strides: interleaved(heads, queries, key_width + 3) },
         key: Heads { data: &data[1], strides: [keys * key_width, 0, key_width, 1] },
         value: Heads { data: &data[2], strides: [heads * keys * value_width, keys * value_width, value_width, 1] },
-        mask,
+        masks,
+        dropout,
         scale: 4.0 / (key_width.max(1) as f32).sqrt(),
         causal,
     };
@@ -101,8 +122,9 @@ fn matches_around_the_edges_of_strips_blocks_and_tiles() {
         [1, 2, 530, 530, 4, 100],
     ];
     for shape in shapes {
-        check(sizes(shape), false, None);
-        check(sizes(shape), true, None);
+        check(sizes(shape), false, &[], None);
+        check(sizes(shape), true, &[], None);
+        check(sizes(shape), shape[2] % 2 == 0, &[], Some(DROPOUT));
     }
 }
 
@@ -111,7 +133,7 @@ fn any_size_may_be_zero() {
     for axis in 0..6 {
         let mut shape = [2, 2, 7, 9, 3, 5];
         shape[axis] = 0;
-        check(sizes(shape), axis % 2 == 0, None);
+        check(sizes(shape), axis % 2 == 0, &[], (axis > 2).then_some(DROPOUT));
     }
 }
 
@@ -121,10 +143,16 @@ fn masks_broadcast_and_may_hide_whole_rows_or_tiles() {
     let mut data = noise(5, 4 * queries * keys);
     data.iter_mut().filter(|term| **term < -0.5).for_each(|term| *term = f32::NEG_INFINITY);
     data[keys..2 * keys + 100].fill(f32::NEG_INFINITY);
+    let flags: Vec<_> = data.iter().map(|term| u8::from(term.is_finite())).collect();
     let area = queries * keys;
     for strides in [[2 * area, area, keys, 1], [0, 0, keys, 1], [keys, 0, 0, 1], [0, area, 1, queries], [0, 0, 1, 0]] {
         for causal in [false, true] {
-            check(sizes([2, 2, queries, keys, 100, 6]), causal, Some(Heads { data: &data, strides }));
+            check(sizes([2, 2, queries, keys, 100, 6]), causal, &[Mask::Added(Heads { data: &data, strides })], None);
+        }
+        let selecting = |fill| Mask::Selecting { visible: Heads { data: &flags, strides }, fill };
+        let bias = Mask::Added(Heads { data: &data[3 * keys..], strides: [0, 0, 0, 1] });
+        for masks in [&[selecting(f32::NEG_INFINITY)][..], &[bias, selecting(-1e9)], &[selecting(-1.0), bias]] {
+            check(sizes([2, 2, queries, keys, 100, 6]), false, masks, Some(DROPOUT));
         }
     }
 }
@@ -132,5 +160,5 @@ fn masks_broadcast_and_may_hide_whole_rows_or_tiles() {
 #[test]
 fn a_row_under_the_lowest_finite_mask_has_even_weights() {
     let data = [0.0, f32::MIN, 0.0, f32::NEG_INFINITY, 0.0];
-    check(sizes([1, 2, 5, 9, 4, 4]), false, Some(Heads { data: &data, strides: [0, 0, 1, 0] }));
+    check(sizes([1, 2, 5, 9, 4, 4]), false, &[Mask::Added(Heads { data: &data, strides: [0, 0, 1, 0] })], None);
 }

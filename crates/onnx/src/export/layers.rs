@@ -2,7 +2,7 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
 
-use pelton_ir::{Activation, Axes, Composite, DType, Norm, Reduction, Shape, Size, TensorType};
+use pelton_ir::{Activation, AttentionOptions, Axes, Composite, DType, Mask, Norm, Reduction, Shape, Size, TensorType};
 
 use super::builder::Attribute;
 use super::wire::Wire;
@@ -23,9 +23,12 @@ pub(super) fn natural<'a>(composite: Composite, operands: &[Wire<'a>]) -> Option
             let (x, last) = (x.widened(), Axes::one(x.rank() - 1));
             x / (x.pair("Pow", 2).reduce_by("ReduceMean", last, true) + eps).then("Sqrt") * weight.widened()
         }
-        (Composite::Attention { scale, causal }, [key, value, mask @ ..]) => {
-            let operands = [x, *key, *value].map(Wire::computable);
-            attention(operands, mask.first().map(|mask| mask.computable()), scale, causal)
+        (Composite::Attention { scale, causal }, [key, value, options @ ..]) => {
+            let options = AttentionOptions::parse(options.iter().copied(), Wire::dtype);
+            if options.dropout.is_some() {
+                return None;
+            }
+            attention([x, *key, *value].map(Wire::widened), &options.masks, scale, causal)
         }
         _ => return None,
     };
@@ -62,24 +65,27 @@ fn linear<'a>(x: Wire<'a>, weight: Wire<'a>, bias: &[Wire<'a>]) -> Wire<'a> {
     parameters[1..].iter().fold(matmul(x, parameters[0].swap_axes(0, 1), shape), |sum, &bias| sum + bias)
 }
 
-fn attention<'a>([query, key, value]: [Wire<'a>; 3], mask: Option<Wire<'a>>, scale: f64, causal: bool) -> Wire<'a> {
+fn attention<'a>([query, key, value]: [Wire<'a>; 3], masks: &[Mask<Wire<'a>>], scale: f64, causal: bool) -> Wire<'a> {
     let (builder, shape, keys) = (query.builder, query.shape(), key.shape()[2].clone());
-    // Scaling first keeps half-precision scores in range.
-    let mut scores = matmul(query * scale, key.swap_axes(2, 3), shape.with(3, keys.clone()));
-    let hide_future = |mask: Wire<'a>| {
-        let is_future = builder.iota(&shape[2]).along(0, 2).lt(builder.iota(&keys));
-        if causal { mask.unless(is_future, f64::NEG_INFINITY) } else { mask }
+    let past = causal.then(|| Mask::Selecting {
+        visible: builder.iota(&shape[2]).along(0, 2).ge(builder.iota(&keys)),
+        fill: query.number(f64::NEG_INFINITY),
+    });
+    // Where `is_spared` holds, the masks leave the scores as they are.
+    let masked = |scores: Wire<'a>, is_spared: Option<Wire<'a>>| {
+        masks.iter().chain(&past).fold(scores, |scores, mask| match *mask {
+            Mask::Added(addend) => scores + is_spared.map_or(addend.widened(), |rows| addend.widened().unless(rows, 0)),
+            Mask::Selecting { visible, fill } => {
+                fill.unless(is_spared.map_or(visible, |rows| visible.pair("Or", rows)), scores)
+            }
+        })
     };
-    let mut is_blind = None;
-    match mask.map(hide_future) {
-        Some(mask) => {
-            let mask = if mask.rank() == 0 { mask.reshape([Size::ONE]) } else { mask };
-            let blind = mask.eq(f64::NEG_INFINITY).reduce(Reduction::Prod, Axes::one(mask.rank() - 1), true);
-            (scores, is_blind) = (scores + mask.unless(blind, 0), Some(blind));
-        }
-        None if causal => scores = scores + hide_future(query.number(0)),
-        None => {}
-    }
+    // A query that sees no key would give NaN, in the gradients too. So it sees all, and its result is zeroed.
+    let is_blind = (!masks.is_empty()).then(|| {
+        let is_hidden = masked(query.number(0).reshape([Size::ONE]), None).eq(f64::NEG_INFINITY);
+        is_hidden.reduce(Reduction::Prod, Axes::one(is_hidden.rank() - 1), true)
+    });
+    let scores = masked(matmul(query * scale, key.swap_axes(2, 3), shape.with(3, keys.clone())), is_blind);
     let result = matmul(scores.then("Softmax"), value, shape.with(3, value.shape()[3].clone()));
     is_blind.map_or(result, |blind| result.unless(blind, 0))
 }

@@ -4,8 +4,8 @@ use std::ffi::CString;
 
 use pelton_abi::PELTON_UNKNOWN;
 use pelton_ir::{
-    Activation, Combine, Composite, Compressed, Convolution, Distribution, Literal, NodeKind, Norm, Op, Reduction,
-    Result, Scalar, Size, Sliding, Window, bail,
+    Activation, Combine, Composite, Compressed, Convolution, DType, Distribution, Graph, Literal, Node, NodeKind, Norm,
+    Op, Reduction, Result, Scalar, Size, Sliding, Window, bail,
 };
 
 pub(super) enum Setting {
@@ -33,7 +33,8 @@ fn text(name: &'static str, text: &str) -> (&'static str, Setting) {
     (name, Setting::Text(CString::new(text.replace('\0', " ")).unwrap_or_default()))
 }
 
-pub(super) fn describe(kind: &NodeKind) -> Result<(&'static str, Settings)> {
+pub(super) fn describe(graph: &Graph, node: &Node) -> Result<(&'static str, Settings)> {
+    let kind = &node.kind;
     let op = match kind {
         NodeKind::Op(op) => op,
         NodeKind::Callback { function, .. } => return Ok((kind.name(), vec![one("function", *function)])),
@@ -91,7 +92,10 @@ pub(super) fn describe(kind: &NodeKind) -> Result<(&'static str, Settings)> {
             sliding(axes, one("groups", *groups))
         }
         Op::MaxPool(pooling) => sliding(&pooling.axes, each("kernel", pooling.kernel.iter().copied())),
-        Op::Composite(composite) => return Ok(of_composite(*composite)),
+        Op::Composite(composite) => {
+            let dtypes = node.inputs.iter().map(|&input| Ok(graph.type_of(input).tensor()?.dtype));
+            return Ok(of_composite(*composite, &dtypes.collect::<Result<Vec<_>>>()?));
+        }
         Op::Iota { .. } | Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) | Op::Copy => vec![],
         Op::After | Op::Reshape(_) | Op::Broadcast(_) | Op::Nonzero { .. } | Op::MatMul | Op::IntegerMatMul => vec![],
         Op::Fused(_) => bail!(Unsupported, "a plugin cannot be given a fused operation"),
@@ -100,7 +104,8 @@ pub(super) fn describe(kind: &NodeKind) -> Result<(&'static str, Settings)> {
 }
 
 /// Variants get names of their own, so that a plugin which overlooks an attribute cannot mistake one for another.
-fn of_composite(composite: Composite) -> (&'static str, Settings) {
+fn of_composite(composite: Composite, operands: &[DType]) -> (&'static str, Settings) {
+    let is_beyond_one_mask = |from: usize| operands.len() > from && operands[from..] != operands[..1];
     let real = |name, value| (name, Setting::Real(value));
     let name = match composite {
         Composite::Activation(Activation::GeluTanh) => "gelu_tanh",
@@ -113,6 +118,8 @@ fn of_composite(composite: Composite) -> (&'static str, Settings) {
         Composite::NormGrad { norm: Norm::Layer, .. } => "layer_norm_grad",
         Composite::NormGrad { norm: Norm::Rms, .. } => "rms_norm_grad",
         Composite::NormGrad { norm: Norm::Batch, .. } => "batch_norm_grad",
+        Composite::Attention { .. } if is_beyond_one_mask(3) => "general_attention",
+        Composite::AttentionGrad { .. } if is_beyond_one_mask(6) => "general_attention_grad",
         _ => composite.name(),
     };
     let settings = match composite {

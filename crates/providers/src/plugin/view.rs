@@ -20,7 +20,7 @@ pub(super) fn with_graph<R>(graph: &Graph, call: impl FnOnce(&PeltonGraph) -> Re
     let dims: Vec<_> = types.iter().map(|ty| dims(ty)).collect();
     let types = Listed::new(types.iter().zip(&dims).map(|(ty, dims)| lower_type(ty, dims)).collect());
 
-    let parts = graph.nodes().iter().map(NodeParts::of).collect::<Result<Vec<_>>>()?;
+    let parts = graph.nodes().iter().map(|node| NodeParts::of(graph, node)).collect::<Result<Vec<_>>>()?;
     let attributes: Vec<_> = parts.iter().map(NodeParts::attributes).collect();
     let nodes = Listed::new(parts.iter().zip(&attributes).map(|(parts, listed)| parts.lower(listed)).collect());
 
@@ -77,8 +77,8 @@ struct NodeParts {
 }
 
 impl NodeParts {
-    fn of(node: &Node) -> Result<Self> {
-        let (op, settings) = describe(&node.kind)?;
+    fn of(graph: &Graph, node: &Node) -> Result<Self> {
+        let (op, settings) = describe(graph, node)?;
         let settings =
             settings.into_iter().map(|(name, setting)| Ok((c_text(name)?, setting))).collect::<Result<_>>()?;
         Ok(Self { op: c_text(op)?, inputs: positions(&node.inputs), outputs: positions(&node.outputs), settings })

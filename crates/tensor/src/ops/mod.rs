@@ -1,5 +1,6 @@
 //! Operations as users know them, composed of primitives. Most are methods of [`Tensor`].
 
+mod attention;
 mod conv;
 mod einsum;
 mod elementwise;
@@ -17,13 +18,12 @@ use std::borrow::Cow;
 
 use pelton_ir::{DType, Op, Result, Scalar, Size, TensorType};
 
+pub use self::attention::{Attention, Mask, attention};
 pub use self::einsum::einsum;
 pub(crate) use self::elementwise::promoted_in_place;
 pub use self::elementwise::{binary, compare};
 pub use self::index::Index;
 pub(crate) use self::index::{Assignment, assignment};
-pub use self::nn::attention;
-pub(crate) use self::nn::attention_with_log_sum_exp;
 pub use self::optim::{Parameter, ParameterGroup, optimizer_step};
 pub use self::pad::PadMode;
 pub use self::shape::concat;

@@ -1,10 +1,9 @@
 //! The layers of networks that have composites behind them.
 
-use pelton_ir::{Activation, BinaryOp, Composite, DType, Distribution, Norm, Result, Shape, Size, TensorType, ensure};
+use pelton_ir::{Activation, BinaryOp, Composite, Distribution, Norm, Result, Size, TensorType, ensure};
 
-use super::product::factors;
 use crate::dispatch::{apply, apply_one};
-use crate::{Tensor, mode, random, trace};
+use crate::{Tensor, mode, random};
 
 impl Tensor {
     pub fn activation(&self, activation: Activation) -> Result<Self> {
@@ -87,51 +86,4 @@ impl Tensor {
         let targets = targets.as_indices().map_err(|error| error.within("cross_entropy"))?;
         apply_one(&Composite::CrossEntropy { ignore_index }.into(), &[&logits, &targets])
     }
-}
-
-/// Scaled dot-product attention on `(..., length, width)`. A bool mask is true where a query may look.
-pub fn attention(operands: [&Tensor; 3], mask: Option<&Tensor>, scale: Option<f64>, causal: bool) -> Result<Tensor> {
-    attention_with_log_sum_exp(operands, mask, scale, causal).map(|[result, _]| result)
-}
-
-/// Also gives the log-sum-exp of each query's scores, in a shape of its own.
-pub(crate) fn attention_with_log_sum_exp(
-    operands: [&Tensor; 3],
-    mask: Option<&Tensor>,
-    scale: Option<f64>,
-    causal: bool,
-) -> Result<[Tensor; 2]> {
-    let [query, key, value] = operands.map(Tensor::shape);
-    ensure!(
-        operands.iter().all(|operand| operand.rank() >= 2),
-        Value,
-        "attention: query {query}, key {key} and value {value} must each be (..., length, width)"
-    );
-    let leading = |shape: &Shape| Shape::from(&shape[..shape.len().saturating_sub(2)]);
-    let batch = [key, value].into_iter().try_fold(leading(query), |batch, shape| batch.broadcast(&leading(shape)));
-    let batch = batch.map_err(|error| error.within("attention: the leading axes of query, key and value"))?;
-    let matrices = |x: &Tensor| batch.iter().chain(&x.shape()[x.rank() - 2..]).collect::<Shape>();
-    let four_axes = |x: Tensor| if x.rank() > 4 { x.merge_axes(0..x.rank() - 3) } else { x.with_rank(4) };
-
-    let mut inputs = Vec::new();
-    for operand in factors(operands)? {
-        inputs.push(four_axes(operand.broadcast_to(matrices(&operand))?)?);
-    }
-    if let Some(mask) = mask {
-        let mask = additive(mask, &inputs[0])?.with_rank(2)?;
-        mask.shape().check_broadcasts_to(&matrices(&mask)).map_err(|error| error.within("attention: the mask"))?;
-        inputs.push(four_axes(if batch.len() > 2 { mask.broadcast_to(matrices(&mask))? } else { mask })?);
-    }
-    let scale = scale
-        .map_or_else(|| trace::specialize(&query[query.len() - 1]).map(|width| (width.max(1) as f64).powf(-0.5)), Ok)?;
-    let results = apply(&Composite::Attention { scale, causal }.into(), &inputs.iter().collect::<Vec<_>>())?;
-    Ok([results[0].reshape(matrices(&results[0]))?, results[1].clone()])
-}
-
-fn additive(mask: &Tensor, query: &Tensor) -> Result<Tensor> {
-    if mask.dtype() == DType::Bool {
-        return mask.select(query.number(0)?.into(), f64::NEG_INFINITY.into());
-    }
-    ensure!(mask.dtype().is_float(), DType, "attention: the mask must be bool or a float, not {}", mask.dtype());
-    mask.astype(query.dtype())
 }

@@ -1,14 +1,21 @@
 //! `softmax(query @ key.T * scale + mask) @ value`, with any number of masks that are added or selected.
 
+use std::ops::RangeInclusive;
+
 use pelton_ir::BinaryOp::{Add, And};
 use pelton_ir::CompareOp::{Eq, Ne};
-use pelton_ir::{Combine, Composite, DType, Op, Result, Shape, Size, TensorType, Window};
+use pelton_ir::{Combine, Composite, DType, Op, Result, Shape, Size, TensorType, UnaryOp, Window};
 
 use super::Match;
-use super::mask::{HIDDEN, Mask, Masks};
 use super::term::{REACH, Term};
 use crate::Tensor;
-use crate::ops::attention_with_log_sum_exp;
+use crate::ops::{Attention, Mask};
+
+const HIDDEN: f64 = f64::NEG_INFINITY;
+/// A select is taken for a mask if it fills with this or less.
+const MILDEST_FILL: f64 = -1e9;
+/// The composite scales the product and not its factors. A scale beyond these could be what keeps the product in range.
+const MOVABLE_SCALES: RangeInclusive<f64> = 1.0 / 256.0..=256.0;
 
 pub(super) fn find(root: Term<'_>) -> Option<Match> {
     let [weights, value] = root.operands(Op::MatMul)?;
@@ -18,7 +25,6 @@ pub(super) fn find(root: Term<'_>) -> Option<Match> {
     let is_regrouped = *weights.shape() != formula.masked;
     if matrix(weights.shape()) != matrix(&formula.masked)
         || (is_regrouped && batch(weights.shape()) != batch(root.shape()))
-        || !formula.masks.can_be_added(query.needs_gradient() || transposed_key.needs_gradient())
     {
         return None;
     }
@@ -44,7 +50,8 @@ struct Scores<'a> {
 
 struct Formula {
     scale: f64,
-    masks: Masks,
+    /// In the order in which they were applied.
+    masks: Vec<WrittenMask>,
     /// The shape of the product, which may be regrouped, as from `(batch * heads, ...)` to `(batch, heads, ...)`.
     product: Shape,
     /// The shape that met the first mask.
@@ -59,7 +66,7 @@ impl<'a> Scores<'a> {
         if let Some(factors) = term.operands(Op::MatMul) {
             let [(query, first), (transposed_key, second)] = factors.map(unscaled);
             let [product, unmasked, masked] = std::array::from_fn(|_| term.shape().clone());
-            let formula = Formula { scale: first, masks: Masks::default(), product, unmasked, masked };
+            let formula = Formula { scale: first, masks: Vec::new(), product, unmasked, masked };
             return Self { query, transposed_key, formula }.times(second);
         }
         let before = |inner: Term<'a>| Self::of(inner, reach.checked_sub(1)?);
@@ -73,20 +80,21 @@ impl<'a> Scores<'a> {
         }
         let masked = |inner: Term<'a>, mask| before(inner)?.with_mask(mask, inner.shape(), term.shape());
         match term.operands(Op::Select) {
-            Some([condition, a, b]) => match Mask::selecting(condition, a, true) {
+            Some([condition, a, b]) => match WrittenMask::selecting(condition, a, true) {
                 Some(mask) => masked(b, mask),
-                None => masked(a, Mask::selecting(condition, b, false)?),
+                None => masked(a, WrittenMask::selecting(condition, b, false)?),
             },
-            None => term.either_order(Add, |inner, addend| masked(inner, Mask::adding(addend)?)),
+            None => term.either_order(Add, |inner, addend| masked(inner, WrittenMask::adding(addend)?)),
         }
     }
 
     fn times(mut self, factor: f64) -> Option<Self> {
         self.formula.scale *= factor;
-        (factor > 0.0 && (self.formula.scale as f32).is_normal() && self.formula.masks.ignore_scaling()).then_some(self)
+        let masks_ignore_it = self.formula.masks.iter().all(WrittenMask::ignores_scaling);
+        (factor > 0.0 && (self.formula.scale as f32).is_normal() && masks_ignore_it).then_some(self)
     }
 
-    fn with_mask(mut self, mask: Mask, before: &Shape, after: &Shape) -> Option<Self> {
+    fn with_mask(mut self, mask: WrittenMask, before: &Shape, after: &Shape) -> Option<Self> {
         let formula = &mut self.formula;
         if formula.masks.is_empty() && matrix(before) == matrix(&formula.product) {
             formula.unmasked = before.clone();
@@ -99,9 +107,42 @@ impl<'a> Scores<'a> {
     }
 }
 
+/// A step between the product and the softmax. Nothing can be computed while a pattern is sought, not even a negation.
+enum WrittenMask {
+    Added(Tensor),
+    Selecting { condition: Tensor, fill: f64, fills_where_true: bool },
+}
+
+impl WrittenMask {
+    /// The composite has no kernel for the gradient of a mask.
+    fn adding(addend: Term<'_>) -> Option<Self> {
+        (!addend.needs_gradient()).then(|| Self::Added(addend.leaf()))
+    }
+
+    fn selecting(condition: Term<'_>, fill: Term<'_>, fills_where_true: bool) -> Option<Self> {
+        let fill = fill.number().filter(|&fill| fill <= MILDEST_FILL)?;
+        Some(Self::Selecting { condition: condition.leaf(), fill, fills_where_true })
+    }
+
+    fn ignores_scaling(&self) -> bool {
+        matches!(*self, Self::Selecting { fill, .. } if fill == HIDDEN)
+    }
+
+    fn mask(&self) -> Result<Mask> {
+        Ok(match *self {
+            Self::Added(ref addend) => Mask::Added(addend.clone()),
+            Self::Selecting { ref condition, fill, fills_where_true } => {
+                let visible = if fills_where_true { condition.unary(UnaryOp::Not)? } else { condition.clone() };
+                Mask::Selecting { visible, fill }
+            }
+        })
+    }
+}
+
 /// A factor of the product, without the number that it was multiplied by.
 fn unscaled(factor: Term<'_>) -> (Term<'_>, f64) {
-    factor.scaled().filter(|(inner, by)| *by > 0.0 && inner.shape() == factor.shape()).unwrap_or((factor, 1.0))
+    let is_movable = |(inner, by): &(Term<'_>, f64)| MOVABLE_SCALES.contains(by) && inner.shape() == factor.shape();
+    factor.scaled().filter(is_movable).unwrap_or((factor, 1.0))
 }
 
 impl Formula {
@@ -115,10 +156,9 @@ impl Formula {
         };
         let (query, key) = (spread(query, queries)?, spread(key, keys)?);
         let value = value.reshape(value.shape().with(value.rank() - 2, keys.clone()))?;
-        let mask = self.masks.sum()?;
-        let query = self.masks.blank_filled_rows(query, mask.as_ref())?;
-        let [result, log_sum_exp] =
-            attention_with_log_sum_exp([&query, &key, &value], mask.as_ref(), Some(self.scale), false)?;
+        let masks = self.masks.iter().map(WrittenMask::mask).collect::<Result<_>>()?;
+        let attention = Attention { masks, scale: Some(self.scale), ..Attention::default() };
+        let [result, log_sum_exp] = attention.with_log_sum_exp([&query, &key, &value])?;
         let log_sum_exp = log_sum_exp.reshape(result.shape().with(result.rank() - 1, Size::ONE))?;
         if zeroes_nan {
             return result.unless(&log_sum_exp.compare(Ne, &log_sum_exp)?, 0.0);

@@ -8,7 +8,6 @@
 
 mod activation;
 mod attention;
-mod mask;
 mod norm;
 mod softmax;
 mod term;

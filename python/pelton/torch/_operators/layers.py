@@ -11,7 +11,7 @@ from pelton.errors import UnsupportedError
 from pelton.nn import functional
 from pelton.nn._arguments import along_channels, widened
 from pelton.nn._normalization import _scale_and_shift
-from pelton.torch import _composites
+from pelton.torch import _attention, _composites
 from pelton.torch._operators.elementwise import scaled
 from pelton.torch._operators.table import aten, lowers, with_an_axis
 
@@ -157,12 +157,12 @@ def _attention_operands(query: Tensor, key: Tensor, value: Tensor, dropout: floa
 
 def _attend(name: str, operands: list[Tensor], causal: bool, mask: Tensor | None, scale: float | None) -> list[Tensor]:
     query = operands[0]
-    masks = [] if mask is None else [_core.astype(mask, query.dtype)]
+    masks = [] if mask is None else [mask]
     return _core.composite(name, operands + masks, int(query.shape[-1]) ** -0.5 if scale is None else scale, causal)
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu)
-def _attention(
+def _flash_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -176,7 +176,7 @@ def _attention(
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward)
-def _attention_backward(
+def _flash_attention_backward(
     grad: Tensor,
     query: Tensor,
     key: Tensor,
@@ -195,6 +195,10 @@ def _attention_backward(
     if heads != shared:
         others = [pt.sum(x.reshape(x.shape[0], shared, heads // shared, *x.shape[2:]), 2) for x in others]
     return [of_query, *others]
+
+
+lowers(_attention.ATTENTION)(partial(_attention.lowered, "attention"))
+lowers(_attention.ATTENTION_BACKWARD)(partial(_attention.lowered, "attention_grad"))
 
 
 @lowers(_composites.CROSS_ENTROPY)

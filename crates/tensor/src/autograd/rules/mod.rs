@@ -35,7 +35,7 @@ enum Reads {
 /// Without a rule, a composite is differentiated through its decomposition.
 pub(crate) fn has_rule(composite: Composite, inputs: &[&Tensor]) -> bool {
     match composite {
-        Composite::Attention { .. } => !inputs.get(3).is_some_and(|mask| mask.requires_grad()),
+        Composite::Attention { .. } => !inputs.iter().skip(3).any(|option| option.requires_grad()),
         _ => composite::reads(composite).is_some(),
     }
 }
