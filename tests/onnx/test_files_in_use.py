@@ -11,6 +11,7 @@ import pytest
 import onnx
 import pelton as pt
 from onnx_models import build, normal, stored
+from pelton.onnx.training import api, artifacts
 
 ROWS = np.array([0, 2000])
 
@@ -41,6 +42,19 @@ def test_writing_over_a_model_changes_nothing(rows, external, tmp_path):
         assert_close(session.run(None, {"i": ROWS})[0], expected)
     for each in (module, pickle.loads(pickle.dumps(module))):
         assert_close(each(ROWS).detach().numpy(), expected)
+
+
+def test_a_training_module_exports_the_external_data_that_it_was_made_with(tmp_path):
+    x, frozen, trained = normal(1, 20), normal(20, 20), normal(20)
+    text = "(float[1, 20] x) => (float[1, 20] y) { p = MatMul(x, frozen)  y = Add(p, trained) }"
+    model, loss = build(text, frozen=frozen, trained=trained), artifacts.LossType.MSELoss
+    artifacts.generate_artifacts(model, ["trained"], loss=loss, artifact_directory=tmp_path)
+    onnx.save(onnx.load(path := tmp_path / "eval_model.onnx"), path, save_as_external_data=True, location="weights")
+    state = api.CheckpointState.load_checkpoint(tmp_path / "checkpoint")
+    module = api.Module(tmp_path / "training_model.onnx", state, path)
+    (tmp_path / "weights").write_bytes(bytes(frozen.nbytes))
+    module.export_model_for_inferencing(tmp_path / "m.onnx", ["y"])
+    assert_close(pt.onnx.InferenceSession(tmp_path / "m.onnx").run(None, {"x": x})[0], x @ frozen + trained)
 
 
 def test_the_private_copy_has_no_name_and_needs_no_temporary_folder(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pelton import _core
+from pelton._devices import CPU
 from pelton.onnx import _values
 from pelton.onnx._graph import Graph as LoadedGraph
 from pelton.onnx._module import OnnxModule
@@ -40,7 +41,7 @@ class _Attribute:
 
 
 class _Tensor:
-    DIMS, ELEMENT, NAME, RAW_DATA = 1, 2, 8, 9
+    DIMS, ELEMENT, NAME, RAW_DATA, EXTERNAL_DATA = 1, 2, 8, 9, 13
 
 
 class _Type:
@@ -278,19 +279,36 @@ class Model:
         )
         return TensorType(_values.CODES.get(first[0], 0), shape).declared()
 
-    def opened(self, arrays: Mapping[str, NDArray[Any]] | None = None, share: bool = True) -> _core.OnnxModel:
-        """`arrays` become initializers, in place of any inputs of those names."""
+    def opened(
+        self,
+        arrays: Mapping[str, NDArray[Any]] | None = None,
+        share: bool = True,
+        origin: _core.OnnxModel | None = None,
+    ) -> _core.OnnxModel:
+        """`arrays` become initializers, in place of any inputs of those names.
+
+        External data is taken from `origin`, where there is one, since its files may have changed since it was opened.
+        """
         graph, arrays = self.graph, arrays or {}
         # Their data does not go through protobuf, which holds only 2 GiB.
         empty = {name: tensor(name, array, with_data=False) for name, array in arrays.items()}
         inputs = {name: declared for name, declared in graph.inputs.items() if name not in arrays}
         values = {name: _values.from_array(array, repr(name), share) for name, array in arrays.items()}
+        if origin is not None:
+            names = [name for name, stored in graph.initializers.items() if stored.has(_Tensor.EXTERNAL_DATA)]
+            values = stored_values(origin, names) | values
         model = self.with_graph(inputs=inputs, initializers={**graph.initializers, **empty})
         return open_model(bytes(model), folder=self.folder, initializers=values)
 
     def loaded(self, arrays: Mapping[str, NDArray[Any]] | None = None) -> OnnxModule:
         """The same as a module, which has copies of `arrays`."""
         return OnnxModule(LoadedGraph(self.opened(arrays, share=False), None))
+
+
+def stored_values(model: _core.OnnxModel, names: list[str]) -> dict[str, Any]:
+    """Of some initializers. The extension knows all the ways in which a file can store a tensor."""
+    values = _core.OnnxSession(model.giving(names), False, None, [CPU]).run({}, _core.OnnxStop()) if names else []
+    return dict(zip(names, values, strict=True))
 
 
 def _survey(model: _core.OnnxModel, batch: int, size: int) -> tuple[str, list[Any]] | None:

@@ -150,7 +150,8 @@ class Module:
         model = model.giving({name: model.type_of(name) for name in graph_output_names})
         entries = self._checkpoint.parameters
         weights = {name: entries[name].data for name in model.graph.inputs if name in entries}
-        write_model(model.opened(weights).saved(os.path.basename(path), None), path)
+        opened = model.opened(weights, origin=self._evaluated(operation).session._model)
+        write_model(opened.saved(os.path.basename(path), None), path)
 
 
 class _Evaluation:
@@ -163,10 +164,10 @@ class _Evaluation:
         ]
         self.output_names = list(graph.outputs)
         options.add_session_config_entry(EXTERNAL_FOLDER, self.model.folder or "")
-        self._session = InferenceSession(bytes(self.model), options)
+        self.session = InferenceSession(bytes(self.model), options)
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
-        return self._session.run(None, {**inputs, **{name: entry.data for name, entry in self._parameters.items()}})
+        return self.session.run(None, {**inputs, **{name: entry.data for name, entry in self._parameters.items()}})
 
 
 def _blanks(model: Model, checkpoint: Checkpoint) -> dict[str, NDArray[Any]]:

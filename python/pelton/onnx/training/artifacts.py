@@ -5,10 +5,7 @@ from collections.abc import Iterable, Sequence
 from enum import Enum
 from typing import Any
 
-from numpy.typing import NDArray
-
 from pelton import _core, _files
-from pelton._devices import CPU
 from pelton.errors import DTypeError, UnsupportedError
 from pelton.onnx import _values
 from pelton.onnx._storage import write_model
@@ -16,7 +13,7 @@ from pelton.onnx.training import _checkpoint, _rewrites
 from pelton.onnx.training._checkpoint import Checkpoint, Entry
 from pelton.onnx.training._errors import RefusedError
 from pelton.onnx.training._gradients import FORMAT_KEY, FORMAT_VERSION
-from pelton.onnx.training._model import Model, TensorType
+from pelton.onnx.training._model import Model, TensorType, stored_values
 from pelton.onnx.training._protobuf import Message
 from pelton.onnx.training._update import optimizer_model
 
@@ -123,21 +120,14 @@ def _parameters(model: Model, trained: list[str], frozen: list[str]) -> dict[str
             f"the first of those are {list(stored)[:5]}, and `pelton inspect` lists all"
         )
     names = [name for name in stored if name in is_trained]
-    parameters = {name: Entry(data, is_trained[name]) for name, data in zip(names, _stored(model, names), strict=True)}
+    values = stored_values(model.giving(dict.fromkeys(names, Message())).opened(), names) if names else {}
+    parameters = {name: Entry(_values.to_numpy(value), is_trained[name]) for name, value in values.items()}
     for name, entry in parameters.items():
         if (element := entry.data.dtype.name) not in _core.DTYPES:
             raise UnsupportedError(f"generate_artifacts: {name!r} is {element}; leave it out, to keep it in the model")
         if entry.requires_grad and not _core.DTYPES[element].is_floating_point:
             raise RefusedError(f"generate_artifacts: {name!r} is {element}, and so cannot be in requires_grad")
     return parameters
-
-
-def _stored(model: Model, names: list[str]) -> list[NDArray[Any]]:
-    """The extension knows all the ways in which a file can store a tensor."""
-    if not names:
-        return []
-    part = model.giving(dict.fromkeys(names, Message())).opened()
-    return [*map(_values.to_numpy, _core.OnnxSession(part, False, None, [CPU]).run({}, _core.OnnxStop()))]
 
 
 def _with_loss(model: Model, loss: LossType | None, operands: list[str], additional: dict[str, Message]) -> Model:
