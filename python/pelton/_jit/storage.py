@@ -15,8 +15,9 @@ import numpy as np
 from pelton import _core, _files, _serialization, _tree
 from pelton._core import DType, Tensor
 from pelton._jit.arguments import Signature
-from pelton._jit.places import TENSOR, Place, Rebinding
+from pelton._jit.places import Place, Rebinding
 from pelton._jit.trace import Results, Trace
+from pelton._jit.values import TENSOR
 from pelton.errors import DTypeError, ExecutionError, InvalidValueError, UnsupportedError
 
 _MAGIC = b"\x89Pelton exe\n"

@@ -110,7 +110,7 @@ def _trace(
 
     leaves, structure = flatten_call(args, kwargs)
     with Locks.tracing, pt.no_grad():
-        return trace_call(call, _Parameters(function, leaves, dynamic, input_names), {}, leaves, structure)
+        return trace_call(call, _Parameters(function, leaves, dynamic, input_names), None, leaves, structure)
 
 
 def _chosen(given: list[str] | None, defaults: list[str], option: str) -> list[str]:
