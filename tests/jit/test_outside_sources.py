@@ -48,6 +48,7 @@ def loops():
 DRAWS = [
     lambda: np.random.beta(1, 1),
     lambda: np.random.sample(),
+    lambda name="normal": getattr(np.random, name)(),
     lambda: GENERATOR.random(),
     lambda: LEGACY.rand(),
     lambda: OWN.uniform(0, 1),

@@ -85,6 +85,25 @@ PROGRAMS = {
             return x * k
         def put(v): global k; k = v
     """,
+    "name that is worked out": """
+        config, which = types.ModuleType("config"), "a"
+        class Defaults: pass
+        def f(x): return x * (getattr(config, "k_" + which) + getattr(Defaults, f"k_{which}")) / 2
+        def put(v): config.k_a = Defaults.k_a = v
+    """,
+    "copy of an object": """
+        import copy
+        class Settings: pass
+        settings = Settings()
+        def f(x): return x * copy.copy(settings).k
+        def put(v): settings.k = v
+    """,
+    "view of a dict": """
+        settings = {}
+        values = settings.values()
+        def f(x): return x * sum(values)
+        def put(v): settings["k"] = v
+    """,
     "globals()": """
         def f(x): return x * globals()["k"]
         def put(v): global k; k = v
@@ -331,6 +350,11 @@ RETRACED = {
         f = Scale()
         def put(v): Scale.__call__ = lambda self, x: x * v
     """,
+    "class that is swapped": """
+        class Scale(nn.Module): pass
+        f = Scale()
+        def put(v): f.__class__ = type("Patched", (Scale,), {"forward": lambda self, x: x * v})
+    """,
     "builtin that is shadowed later": """
         def f(x): return x * abs(-2.0)
         def put(v):
@@ -366,6 +390,44 @@ def test_it_follows(name, load):
     takes_a_trace_each = name in (*RETRACED, "object that equals any other", "dict with attributes")
     most = 5 if takes_a_trace_each else 3 if name in ("get", "class attribute that is overridden later") else 2
     assert compiled.traces <= most, compiled.explain()
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: types.ModuleType("config"), lambda: type("Config", (), {}), lambda: lambda: 0, nn.Parameter]
+)
+def test_an_attribute_that_is_missing_at_first(make):
+    owner = make()
+    compiled = pt.jit(lambda x: x * getattr(owner, "k", 1))
+    compiled(ONE)
+    owner.k = 2
+    assert compiled(ONE).item() == 2
+
+
+def test_a_backward_pass_that_runs_later_follows_what_it_reads():
+    class Reversed(pt.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 1)
+        backward = staticmethod(lambda ctx, grad: grad * -strength)
+
+    compiled = pt.jit(Reversed.apply)
+    for strength in (1.0, 2.0, 3.0):
+        x = pt.ones((), requires_grad=True)
+        compiled(x).backward()
+        assert x.grad.item() == -strength
+    assert compiled.traces == 2
+
+
+def test_a_backward_pass_that_runs_later_cannot_assign():
+    kept = {}
+
+    def function(x):
+        features = x * 2
+        features.register_hook(lambda grad: kept.update(grad=grad))
+        return features * 3
+
+    with pytest.raises(RuntimeError, match="changes kept in the backward pass"):
+        pt.jit(function)(pt.ones((), requires_grad=True))
+    pt.jit(lambda x: function(x).backward())(pt.ones((), requires_grad=True))
+    assert kept["grad"].item() == 3
 
 
 def test_what_it_does_not_read_may_change(load):

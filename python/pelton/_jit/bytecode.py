@@ -8,6 +8,7 @@ import dis
 from collections.abc import Sequence
 from enum import Enum, auto
 from functools import lru_cache
+from itertools import dropwhile
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -45,6 +46,10 @@ class Summary(NamedTuple):
     attributes: dict[int, tuple[str, Path]]
     # All that could name an attribute.
     names: frozenset[str]
+    # Those that it asks for with `getattr` or `hasattr`, and so may find missing.
+    probes: frozenset[str]
+    # Whether it may use an attribute whose name it works out, as in `getattr(config, name)`.
+    computes_names: bool
     # With the number of dots in front.
     imports: list[tuple[str, int]]
     # Whether it asks something like `type(x) is float`.
@@ -62,14 +67,21 @@ _LONGEST_KEY = 40
 @lru_cache(maxsize=4096)
 def summarize(code: CodeType) -> Summary:
     program = [one for one in dis.get_instructions(code) if one.opname not in ("EXTENDED_ARG", "NOP")]
-    globals_, cells, attributes, imports = [], [], {}, []
+    globals_, cells, attributes, imports, probes = [], [], {}, [], set()
     names = {constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier()}
-    tests_number_types = False
+    tests_number_types = computes_names = False
     for at, one in enumerate(program):
         name = one.argval
         if one.opname in _GLOBAL_LOADS:
             globals_.append((name, _path_after(program, at)))
-            if name == "type":
+            if name in ("getattr", "hasattr", "setattr"):
+                probe = _constant_name(program[at + 1 : at + _LONGEST_KEY])
+                computes_names |= probe is None
+                if probe is not None and program[at + 1].argval != "self":
+                    probes.add(probe)
+            elif name in ("vars", "globals", "attrgetter", "eval"):
+                computes_names = True
+            elif name == "type":
                 tests_number_types |= any(later.argval in ("float", "int") for later in program[at : at + 10])
         elif one.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             globals_.append((name, Path((), Use.ASSIGN)))
@@ -86,9 +98,18 @@ def summarize(code: CodeType) -> Summary:
             imports.append((name, program[at - 2].argval if program[at - 2].opname in _CONSTANTS else 0))
     # A pattern such as `case Config(mode=...)` has its names in a tuple.
     names.update(item for each in code.co_consts if type(each) is tuple for item in each if isinstance(item, str))
+    computes_names |= not names.isdisjoint(("__dict__", "attrgetter"))
+    globals_, cells = ([*dict.fromkeys(uses)] for uses in (globals_, cells))
     return Summary(
-        [*dict.fromkeys(globals_)], [*dict.fromkeys(cells)], attributes, frozenset(names), imports, tests_number_types
+        globals_, cells, attributes, frozenset(names), frozenset(probes), computes_names, imports, tests_number_types
     )
+
+
+def _constant_name(arguments: Sequence[dis.Instruction]) -> str | None:
+    """The name, if these arguments of `getattr` are a variable or its attribute, a string, and perhaps one more."""
+    name, *rest = dropwhile(lambda one: one.opname in _ATTRIBUTE_LOADS, arguments[1:])
+    is_last = any(one.opname in _CALLS and one.arg == count for count, one in enumerate(rest[:2], 2))
+    return name.argval if is_last and name.opname in _CONSTANTS and isinstance(name.argval, str) else None
 
 
 def _path_after(program: Sequence[dis.Instruction], start: int) -> Path:

@@ -31,19 +31,18 @@ class Changes:
         self.outputs: list[Output] = []
         # Whether a second call could do the same. It cannot if the function left a new object behind.
         self.can_be_repeated = True
-        self._guarded: list[Seen] = []
+        # For each place so far, whether it needs a guard.
+        self._is_guarded: dict[Seen, bool] = {}
         changes = watcher.changes()
         for seen in watcher.seen.values():
             _check_arrays_unchanged(seen)
             if not seen.is_old or not (is_called or _keeps_only_tensors(seen.place)):
                 is_guarded = seen.is_read and seen not in changes
             elif seen.is_side_effect:
-                is_guarded = False
-                self._add_appended_tensors(seen)
+                is_guarded = self._add_appended_tensors(seen)
             else:
                 is_guarded = self._add(seen, changes.get(seen))
-            if is_guarded:
-                self._guarded.append(seen)
+            self._is_guarded[seen] = is_guarded
 
     def _add(self, seen: Seen, change: tuple[list[Any], _tree.Structure] | None) -> bool:
         """Tells whether the place needs a guard. What the function overwrites without a look may hold anything."""
@@ -83,23 +82,25 @@ class Changes:
             self._watcher.history.growth[place.key] = growth
         return not is_reset
 
-    def _add_appended_tensors(self, seen: Seen) -> None:
+    def _add_appended_tensors(self, seen: Seen) -> bool:
         """Appending is a side effect, but tensors that go to an attribute are the object's state, such as a cache."""
         if not seen.is_attribute or isinstance(seen.value, set):
-            return
-        before = {id(item) for item in seen.contents[0][1]}
-        added = [item for item in seen.value if id(item) not in before]
-        if not _tree.leaves_of_type(Tensor, added):
-            return
+            return False
+        first = seen.contents[0][1]
+        before = set(map(id, first))
+        added = (
+            seen.value[len(first) :] if type(seen.value) is list else [it for it in seen.value if id(it) not in before]
+        )
+        leaves, structure = _tree.flatten(added)
+        if not any(isinstance(leaf, Tensor) for leaf in leaves):
+            return False
         seen.is_read = True
         if type(seen.value) is not list:
-            if self._add(seen, _tree.flatten(seen.value)):
-                self._guarded.append(seen)
-            return
-        leaves, structure = _tree.flatten(seen.value[len(seen.contents[0][1]) :])
+            return self._add(seen, _tree.flatten(seen.value))
         kept = tuple(self._maker(seen.place, leaf) for leaf in leaves)
         self.rebindings.append(Rebinding(seen.place, structure, kept, False, appends=True))
         self.outputs += [(leaf, None) for leaf in leaves if isinstance(leaf, Tensor)]
+        return False
 
     def _maker(self, place: Place, leaf: Any) -> Callable[[], Any] | None:
         """What makes this leaf again for a call, or None if the program does."""
@@ -124,7 +125,9 @@ class Changes:
     def locate(self, tensors: list[Tensor], is_argument: Callable[[int], bool]) -> list[Place]:
         """The places to guard, with the positions of their tensors. Puts those very objects into `tensors`."""
         by_slot = {_core.handle_id(tensor): at for at, tensor in enumerate(tensors) if not is_argument(at)}
-        for seen in self._guarded:
+        # The backward pass may have read further places since.
+        guarded = [seen for seen in self._watcher.seen.values() if self._is_guarded.get(seen, seen.is_read)]
+        for seen in guarded:
             positions = [
                 by_slot.get(_core.handle_id(leaf)) if isinstance(leaf, Tensor) else None for leaf in seen.guarded
             ]
@@ -132,7 +135,8 @@ class Changes:
             for position, leaf in zip(positions, seen.guarded, strict=True):
                 if position is not None:
                     tensors[position] = leaf
-        return [seen.place for seen in self._guarded]
+        # An object of unknown age may be a copy that the trace made, with stand-ins in it.
+        return [seen.place for seen in guarded if seen.is_old or seen.place.follow({}) is None]
 
 
 def _keeps_only_tensors(place: Place) -> bool:

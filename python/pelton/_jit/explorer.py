@@ -3,7 +3,7 @@
 When a function starts, its bytecode names the globals and closure variables that it uses. The objects found there lead
 on to others. The attributes of an object whose class is written in Python are intercepted, so that only those that are
 really used count. For classes, modules and other objects, which cannot be intercepted, each attribute counts whose name
-occurs in any code that ran.
+occurs in any code that ran, or every one if some code works out names.
 """
 
 import contextvars
@@ -49,6 +49,7 @@ _Result = TypeVar("_Result")
 
 _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, CodeType, type(MISSING), _core.DType))
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
+_VIEWS = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _APPENDING = ("append", "appendleft", "extend", "add")
 _ARRAY_LAYOUT = ("shape", "dtype", "ndim", "size")
 _CACHED_FUNCTION = type(functools.cache(len))
@@ -76,6 +77,8 @@ class Explorer:
         self._reporting_frames: set[int] = set()
         # The names in the code so far, and the objects that cannot be intercepted.
         self._names: set[str] = set()
+        self._probes: set[str] = set()
+        self._computes_names = False
         self._opaque: list[Any] = []
         self._late_imports: list[str] = []
         # Whether some code would notice that a number is a stand-in.
@@ -84,13 +87,16 @@ class Explorer:
     def start(self, roots: Iterable[Any]) -> None:
         for cls in (Module, Optimizer):
             self._attributes.include(cls)
-        self.unobserved(self._reach_all, roots)
+        self.unobserved(self._reach_all, [Tensor, *roots])
         self._calls.install()
+
+    def follow_imports(self) -> None:
+        """A module that the code imports may not have existed when that code began."""
+        self._reach_all(map(sys.modules.get, self._late_imports))
 
     def finish(self) -> bool:
         """Tells whether it has seen all of the trace."""
         is_complete = self._calls.is_installed()
-        self._reach_all(map(sys.modules.get, self._late_imports))
         self.stop()
         return is_complete
 
@@ -188,10 +194,13 @@ class Explorer:
             if "random" in summary.names or any(name == "numpy.random" for name, _ in summary.imports):
                 # NumPy loads it at its first use, which would be too late for the stand-ins.
                 import_module("numpy.random")
-            added = summary.names - self._names
+            added = (summary.names - self._names) | (summary.probes - self._probes)
             self._names |= added
+            self._probes |= summary.probes
+            is_first_to_compute = summary.computes_names and not self._computes_names
+            self._computes_names |= summary.computes_names
             for owner in [*self._opaque]:
-                self._read_named(owner, added)
+                self._read_named(owner, added | _own_names(owner) if is_first_to_compute else added)
         return self._summaries[id(code)][1]
 
     def _follow_globals(self, frame: FrameType, summary: Summary) -> None:
@@ -262,8 +271,14 @@ class Explorer:
 
     def _use_attribute(self, method: str, owner: object, name: str, value: Any, caller: FrameType) -> None:
         cls = type(owner)
-        if name == "__dict__" and not _module_of(caller).startswith(("pelton", "functools")) and self.is_old(owner):
-            self._follow(Container(vars(owner), f"vars({cls.__name__})"), Path())
+        if self.is_old(owner):
+            if (id(owner), "__class__") not in self._settled:
+                self._settled.add((id(owner), "__class__"))
+                self._note(Field(owner, "__class__"), Access.READ)
+            # Copying and pickling read all attributes too.
+            reads_all = name in ("__dict__", "__reduce_ex__") and cls.__dictoffset__
+            if reads_all and not _module_of(caller).startswith(("pelton", "functools")):
+                self._follow(Container(vars(owner), f"vars({cls.__name__})"), Path())
         if name.startswith("__") and name.endswith("__"):
             return
         path = self._path_at(caller, name) if method == "__getattribute__" else Path()
@@ -307,22 +322,27 @@ class Explorer:
 
     def _add_opaque(self, owner: Any) -> None:
         self._opaque.append(owner)
-        self._read_named(owner, self._names.copy())
+        self._read_named(owner, self._names.union(_own_names(owner) if self._computes_names else ()))
 
     def _read_named(self, owner: Any, names: set[str] | frozenset[str]) -> None:
         """Reads each attribute of a class, a module's dict or another object that has one of these names."""
+        probes = self._probes & names
         if isinstance(owner, type):
             for base in filter(libraries.is_mutable, owner.__mro__):
-                for name in sorted(vars(base).keys() & names):
-                    if not name.startswith("__") or type(vars(base)[name]) is FunctionType:
+                missing = () if libraries.is_library(str(base.__module__)) else probes
+                for name in sorted((vars(base).keys() & names).union(missing)):
+                    if not name.startswith("__") or type(vars(base).get(name)) is FunctionType:
                         self._read_from_class(owner, name, goes_on=True)
         elif type(owner) is dict:
-            for name in sorted(owner.keys() & names):
+            for name in sorted(owner.keys() & names | probes):
                 if _is_worth_guarding(owner, name):
                     self._note(Global(owner, name), Access.ANY)
         else:
             for name in sorted(vars(owner).keys() & names):
                 self._note(Field(owner, name), Access.ANY, not _is_library_object(owner))
+            if probes and not _is_library_object(owner):
+                # A model has many parameters, so each gets one guard on all its attributes, not one for each probe.
+                self._note(Container(vars(owner), f"an attribute of a {type(owner).__name__}"), Access.READ)
 
     # Places, and the objects in them.
 
@@ -370,7 +390,7 @@ class Explorer:
         if issubclass(cls, type):
             if libraries.has_watched_attributes(value):
                 self._attributes.include(value)
-            if libraries.is_mutable(value) and not issubclass(value, Tensor):
+            if libraries.is_mutable(value):
                 self._read_special_methods(value)
                 self._add_opaque(value)
         elif issubclass(cls, ModuleType):
@@ -409,8 +429,7 @@ class Explorer:
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
             if getattr(function, name) is not None:
                 self._note(Field(function, name), Access.READ)
-        if vars(function):
-            self._add_opaque(function)
+        self._add_opaque(function)
 
     def _reach_library_object(self, value: Any) -> None:
         cls = type(value)
@@ -422,15 +441,20 @@ class Explorer:
         elif issubclass(cls, functools.partial | functools.partialmethod):
             for name in ("func", "args", "keywords"):
                 self._note(Field(value, name), Access.READ)
-        elif issubclass(cls, staticmethod | classmethod | property | MappingProxyType | _CACHED_FUNCTION):
-            self._reach_all(gc.get_referents(value) if cls is MappingProxyType else _held_by(value))
+        elif issubclass(cls, staticmethod | classmethod | property | _CACHED_FUNCTION):
+            self._reach_all(_held_by(value))
+        elif cls in _VIEWS:
+            self._reach_all(gc.get_referents(value))
         elif issubclass(cls, weakref.ref):
             self._reach(value())
         elif cls is contextvars.ContextVar:
             read = functools.partial(value.get, MISSING)
             self._tracing.guards.append((read, read(), f"the context variable {value.name}"))
             self._reach(read())
-        elif getattr(value, "__dict__", None) or (issubclass(cls, threading.local)):
+        elif issubclass(cls, getattr(sys.modules.get("torch"), "Tensor", ())) and not value.is_inference():
+            read = functools.partial(getattr, value, "_version")
+            self._tracing.guards.append((read, read(), "a tensor of PyTorch"))
+        elif hasattr(value, "__dict__"):
             self._add_opaque(value)
         if str(cls.__module__).startswith(("pelton", "functools")) and not issubclass(cls, Tensor):
             self._reach_all(filter(callable, _held_by(value)))
@@ -483,6 +507,18 @@ def _is_library_object(value: object) -> bool:
     """Such an object may change itself as it is used, and that is no concern of the trace."""
     is_plain = type(value) is FunctionType or isinstance(value, Tensor | threading.local) or _tree.is_record(value)
     return not is_plain and libraries.is_library(str(type(value).__module__))
+
+
+def _own_names(owner: Any) -> set[str]:
+    """The attributes that a name which is worked out may stand for. Of libraries, only generators matter."""
+    if isinstance(owner, type):
+        scopes = [vars(base) for base in owner.__mro__ if not libraries.is_library(str(base.__module__))]
+    elif type(owner) is dict:
+        module = str(owner.get("__name__"))
+        scopes = [owner] if module in ("random", "numpy.random") or not libraries.is_library(module) else []
+    else:
+        scopes = [] if _is_library_object(owner) else [vars(owner)]
+    return {name for scope in scopes for name in scope if isinstance(name, str) and not name.startswith(("__", "_abc"))}
 
 
 def _is_worth_guarding(scope: dict[str, Any], name: str) -> bool:

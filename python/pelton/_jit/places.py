@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from reprlib import repr as brief
+from types import FunctionType
 from typing import Any, TypeAlias
 
 from pelton import _core, _tree
@@ -22,12 +23,13 @@ from pelton._jit.values import (
     original,
 )
 from pelton._jit.values import TENSOR as TENSOR
-from pelton.nn import Module
+from pelton.nn import Module, Parameter
 
 # A dict and a key in it, or a function and its argument, with the object that they gave.
 Lookup: TypeAlias = tuple[Any, Any, Any]
 
 _NUMBER, _UNREACHABLE = Marker("a number"), Marker("nothing")
+_COMMON_LEAVES = frozenset((bool, int, float, str, Marker, FunctionType, Tensor, Parameter))
 # The structure of a container that is no tree. Its own items are the leaves.
 SHALLOW = "shallow"
 # Making a scheduler adds these to an optimizer's groups, and only schedulers read them.
@@ -43,9 +45,26 @@ def is_setting(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
+class _Visits(list[Any]):
+    """The containers that a walk has met. It ends a walk that goes round in a cycle."""
+
+    _MOST_OF_ONE = 16
+
+    def __init__(self) -> None:
+        self._counts: dict[int, int] = {}
+
+    def append(self, container: Any) -> None:
+        count = self._counts[id(container)] = self._counts.get(id(container), 0) + 1
+        if count > self._MOST_OF_ONE:
+            raise RecursionError
+        super().append(container)
+
+
 def flatten(value: Any, mutable: list[Any] | None = None) -> tuple[list[Any], _tree.Structure]:
     """As `_tree.flatten`, but it also takes a container that holds itself, or that cannot be copied."""
-    found: list[Any] = []
+    if type(value) in _COMMON_LEAVES:
+        return [value], _tree.LEAF
+    found: list[Any] = _Visits()
     try:
         leaves, structure = _tree.flatten(value, found)
     except Exception:
@@ -213,7 +232,8 @@ class Field(Place):
 
     @property
     def label(self) -> str:
-        return f"{getattr(self.owner, '__qualname__', type(self.owner).__name__)}.{self.name}"
+        owner = self.owner if type(self.owner) is FunctionType else type(self.owner)
+        return f"{owner.__name__}.{self.name}"
 
     def entries(self) -> Any:
         return None

@@ -16,6 +16,7 @@ from pelton._jit.changes import Changes, Output
 from pelton._jit.explorer import Explorer
 from pelton._jit.history import History
 from pelton._jit.locks import Claim
+from pelton._jit.places import Place
 from pelton._jit.trace import Results, Trace
 from pelton._jit.values import original, same_value
 from pelton._jit.watcher import Watcher, inside_region
@@ -77,6 +78,7 @@ class _Tracer(session.Session):
         self.watcher = Watcher(history, self._claim)
         self._explorer = Explorer(self.watcher, self)
         self._changes: Changes
+        self._check_backward: Callable[[], None]
         self._has_seen_all = False
 
     def is_new(self, owner: object) -> bool:
@@ -88,7 +90,7 @@ class _Tracer(session.Session):
     def is_side_effect(self, frame: Any) -> bool:
         return self._explorer.is_side_effect(frame)
 
-    def watch_region(self) -> Callable[[], None]:
+    def _forbid_changes(self, message: Callable[[Place], str]) -> Callable[[], None]:
         before = self._explorer.unobserved(self.watcher.changes)
 
         def check() -> None:
@@ -96,9 +98,12 @@ class _Tracer(session.Session):
                 old, old_structure = before.get(seen, ((), None))
                 is_same = seen in before and structure == old_structure and all(map(same_value, old, leaves))
                 if seen.is_old and not is_same:
-                    raise ExecutionError(inside_region(seen.place))
+                    raise ExecutionError(message(seen.place))
 
         return lambda: self._explorer.unobserved(check)
+
+    def watch_region(self) -> Callable[[], None]:
+        return self._forbid_changes(inside_region)
 
     def undo(self) -> None:
         """It works from any moment of the trace, and can be repeated."""
@@ -114,7 +119,12 @@ class _Tracer(session.Session):
 
         def work() -> tuple[_core.Executable, list[Tensor]]:
             _at_work[self], session.current.session = threading.get_ident(), self
-            return _core.trace_function(lambda: self._run(function, parameters, leaves, signature, results))
+            # The backward pass is traced after `_run`, and its hooks and custom Functions read Python's state too.
+            traced = _core.trace_function(lambda: self._run(function, parameters, leaves, signature, results))
+            self._has_seen_all = self._explorer.finish()
+            if traced[0].has_backward:
+                self._check_backward()
+            return traced
 
         def clean_up() -> None:
             session.current.session = outer
@@ -180,11 +190,12 @@ class _Tracer(session.Session):
     def _finish(
         self, returned: Any, results: Results, given: list[Any], call: Any, signature: Signature
     ) -> list[Output]:
-        self._has_seen_all = self._explorer.finish()
+        self._explorer.follow_imports()
         _check_containers_unchanged(given, signature.structure, call)
         leaves, results.structure = _tree.flatten(returned)
         tensors = _split_results(leaves, results.leaves)
         self._changes = Changes(self.watcher, self._explorer, self._is_called)
+        self._check_backward = self._forbid_changes(_in_backward)
         return [(tensor, None) for tensor in tensors] + self._changes.outputs
 
 
@@ -200,6 +211,13 @@ def _undo_traces_of_other_threads() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_undo_traces_of_other_threads)
+
+
+def _in_backward(place: Place) -> str:
+    return (
+        f"jit: a hook or a custom Function changes {place.label} in the backward pass, which a later backward() cannot "
+        "repeat; call backward() inside the compiled function, or make the change in pt.host_callback"
+    )
 
 
 def _split_results(returned: list[Any], kinds: list[Any]) -> list[Tensor]:

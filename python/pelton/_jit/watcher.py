@@ -183,7 +183,7 @@ class Watcher:
             self._read_whole.add(id(container))
         if place.has_settings:
             self._open_settings(seen)
-        elif seen.is_old and seen.structure != SHALLOW:
+        elif seen.is_old and seen.leaves and seen.structure != SHALLOW:
             self._put_stand_ins(seen)
         tensors = [leaf for leaf in seen.leaves if isinstance(leaf, Tensor)]
         growth = () if self.history.has_fixed_sizes else self.history.growth.get(place.key, ())
