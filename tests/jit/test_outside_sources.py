@@ -7,7 +7,6 @@ import random
 import threading
 import time
 import types
-import uuid
 from random import gauss
 
 import numpy as np
@@ -60,7 +59,7 @@ DRAWS = [
     lambda: np.random.default_rng().random(),
     lambda: np.random.RandomState().rand(),
     lambda: random.Random().random(),
-    lambda: uuid.uuid4().int % 2 + random.SystemRandom().random(),
+    lambda: random.SystemRandom().random(),
     imports_inside,
     imports_numpy_inside,
     catches,

@@ -403,6 +403,14 @@ def test_an_attribute_that_is_missing_at_first(make):
     assert compiled(ONE).item() == 2
 
 
+def test_a_tensor_that_is_only_compared_with_another():
+    mask = no_mask = pt.ones(())
+    compiled = pt.jit(lambda x: x if mask is no_mask else x * mask)
+    compiled(ONE)
+    mask = pt.zeros(())
+    assert compiled(ONE).item() == 0
+
+
 def test_a_backward_pass_that_runs_later_follows_what_it_reads():
     class Reversed(pt.autograd.Function):
         forward = staticmethod(lambda ctx, x: x * 1)

@@ -54,6 +54,8 @@ class Summary(NamedTuple):
     imports: list[tuple[str, int]]
     # Whether it asks something like `type(x) is float`.
     tests_number_types: bool
+    # Whether it asks if two objects are one, neither being a constant.
+    compares_identities: bool
 
 
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
@@ -69,7 +71,7 @@ def summarize(code: CodeType) -> Summary:
     program = [one for one in dis.get_instructions(code) if one.opname not in ("EXTENDED_ARG", "NOP")]
     globals_, cells, attributes, imports, probes = [], [], {}, [], set()
     names = {constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier()}
-    tests_number_types = computes_names = False
+    tests_number_types = computes_names = compares_identities = False
     for at, one in enumerate(program):
         name = one.argval
         if one.opname in _GLOBAL_LOADS:
@@ -81,6 +83,8 @@ def summarize(code: CodeType) -> Summary:
                     probes.add(probe)
             elif name in ("vars", "globals", "attrgetter", "eval"):
                 computes_names = True
+            elif name == "id":
+                compares_identities = True
             elif name == "type":
                 tests_number_types |= any(later.argval in ("float", "int") for later in program[at : at + 10])
         elif one.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
@@ -94,6 +98,8 @@ def summarize(code: CodeType) -> Summary:
             names.add(name)
         elif one.opname in ("STORE_ATTR", "DELETE_ATTR", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
             names.add(name)
+        elif one.opname == "IS_OP":
+            compares_identities |= program[at - 1].opname not in _CONSTANTS
         elif one.opname == "IMPORT_NAME":
             imports.append((name, program[at - 2].argval if program[at - 2].opname in _CONSTANTS else 0))
     # A pattern such as `case Config(mode=...)` has its names in a tuple.
@@ -101,7 +107,15 @@ def summarize(code: CodeType) -> Summary:
     computes_names |= not names.isdisjoint(("__dict__", "attrgetter"))
     globals_, cells = ([*dict.fromkeys(uses)] for uses in (globals_, cells))
     return Summary(
-        globals_, cells, attributes, frozenset(names), frozenset(probes), computes_names, imports, tests_number_types
+        globals_,
+        cells,
+        attributes,
+        frozenset(names),
+        frozenset(probes),
+        computes_names,
+        imports,
+        tests_number_types,
+        compares_identities,
     )
 
 

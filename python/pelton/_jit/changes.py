@@ -8,9 +8,9 @@ import numpy as np
 from pelton import _core, _tree
 from pelton._core import Tensor
 from pelton._jit import numbers
-from pelton._jit.explorer import Explorer
 from pelton._jit.libraries import has_watched_attributes
 from pelton._jit.places import SHALLOW, Place, Rebinding
+from pelton._jit.reach import Reach
 from pelton._jit.values import MISSING, Contents, has_become_another_number, original, same_value
 from pelton._jit.watcher import Seen, Watcher
 from pelton.errors import ExecutionError
@@ -24,9 +24,9 @@ Output: TypeAlias = tuple[Tensor, int | None]
 class Changes:
     """It is made at the end of the trace, while the places still hold what the function left there."""
 
-    def __init__(self, watcher: Watcher, explorer: Explorer, is_called: bool) -> None:
+    def __init__(self, watcher: Watcher, reach: Reach, is_called: bool) -> None:
         """A trace that is not to be called, as for an export, repeats only the changes of modules and optimizers."""
-        self._watcher, self._explorer = watcher, explorer
+        self._watcher, self._reach = watcher, reach
         self.rebindings: list[Rebinding] = []
         self.outputs: list[Output] = []
         # Whether a second call could do the same. It cannot if the function left a new object behind.
@@ -109,12 +109,12 @@ class Changes:
         if numbers.is_open(leaf):
             return numbers.evaluator(leaf)
         leaf = original(leaf)
-        is_old = self._explorer.is_old(leaf)
+        is_old = self._reach.is_old(leaf)
         if isinstance(leaf, set) or (isinstance(leaf, np.ndarray | bytearray) and not is_old):
             return leaf.copy().copy
         if is_old:
             return lambda: leaf
-        if self._explorer.holds_tensors(leaf):
+        if self._reach.holds_tensors(leaf):
             raise ExecutionError(
                 f"jit: {place.label} got a new {type(leaf).__name__} with tensors in it during the trace; create it "
                 "before the call, or keep the tensors in a tuple, list, dict or dataclass"

@@ -4,6 +4,7 @@ import os
 import sys
 from enum import Enum
 from functools import cache
+from types import FrameType
 
 from pelton._core import Tensor
 
@@ -20,6 +21,10 @@ _REPORTING = frozenset(
 # The modules of libraries whose objects hold a program's settings.
 _SETTINGS = ("argparse", "optparse", "configparser", "collections", "pelton.optim", "pelton.sparse")
 _IMMUTABLE_TYPE = 1 << 8
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
 
 
 def _file_of(module: str) -> str:

@@ -15,6 +15,7 @@ from pelton._core import Tensor
 from pelton._jit.values import (
     MISSING,
     STAND_INS,
+    TENSOR,
     Contents,
     Marker,
     Variable,
@@ -22,7 +23,6 @@ from pelton._jit.values import (
     matches,
     original,
 )
-from pelton._jit.values import TENSOR as TENSOR
 from pelton.nn import Module, Parameter
 
 # A dict and a key in it, or a function and its argument, with the object that they gave.
@@ -151,6 +151,12 @@ class Place:
             if position is not None and _core.handle_id(found.setdefault(position, leaf)) != _core.handle_id(leaf):
                 return f"{self.label} no longer holds the same tensor as another variable or attribute"
         return None
+
+    def guard_unused_tensors(self) -> None:
+        """The function may have asked which tensor this is, without using its value."""
+        if any(guarded is TENSOR for guarded in self.leaves):
+            leaves = zip(self.leaves, self.flatten()[0], self.positions, strict=False)
+            self.leaves = tuple(leaf if old is TENSOR and at is None else old for old, leaf, at in leaves)
 
     def changed_numbers(self) -> list[int]:
         """The leaves that were one number, and are another now."""

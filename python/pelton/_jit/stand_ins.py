@@ -96,7 +96,7 @@ def _refuse_call(function: Callable[..., Any], label: str, fault: str, /, *args:
         frame = sys._getframe(1)
         while frame.f_back is not None and frame.f_globals is globals():
             frame = frame.f_back
-        caller = str(frame.f_globals.get("__name__"))
+        caller = libraries.module_of(frame)
         # Libraries read the clock for their logs and time limits.
         is_harmless = fault is _CLOCK and (libraries.is_library(caller) or libraries.is_installed(caller))
         if not is_harmless and not tracing.is_side_effect(frame):

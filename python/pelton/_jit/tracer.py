@@ -82,7 +82,7 @@ class _Tracer(session.Session):
         self._has_seen_all = False
 
     def is_new(self, owner: object) -> bool:
-        return self._explorer.is_new(owner)
+        return self._explorer.reach.is_new(owner)
 
     def refresh(self, owner: object) -> None:
         self._explorer.unobserved(self.watcher.refresh, owner)
@@ -146,6 +146,9 @@ class _Tracer(session.Session):
                         labels[position] = path
         rebound = {rebinding.place for rebinding in self._changes.rebindings}
         steady, moving = ([place for place in places if (place in rebound) is moves] for moves in (False, True))
+        if self._explorer.compares_identities:
+            for place in steady:
+                place.guard_unused_tensors()
         held = {position for place in steady for position in place.positions}
         supplied.update(position for place in moving for position in place.positions if position not in held)  # type: ignore[misc]
         return Trace(
@@ -194,7 +197,7 @@ class _Tracer(session.Session):
         _check_containers_unchanged(given, signature.structure, call)
         leaves, results.structure = _tree.flatten(returned)
         tensors = _split_results(leaves, results.leaves)
-        self._changes = Changes(self.watcher, self._explorer, self._is_called)
+        self._changes = Changes(self.watcher, self._explorer.reach, self._is_called)
         self._check_backward = self._forbid_changes(_in_backward)
         return [(tensor, None) for tensor in tensors] + self._changes.outputs
 
