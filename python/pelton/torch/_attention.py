@@ -105,7 +105,7 @@ def _attention(
         return _SDPA._op_dk(DispatchKey.CompositeImplicitAutograd, *arguments, scale=scale, enable_gqa=enable_gqa)
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    batch = torch.broadcast_shapes(*(x.shape[:-2] for x in (query, key, value)))  # type: ignore[no-untyped-call]
+    batch = torch.broadcast_shapes(*(x.shape[:-2] for x in (query, key, value)))
     missing = (1,) * (2 - len(batch))
     operands = [x.expand(*missing, *batch, *x.shape[-2:]) for x in (query, key, value)]
     seed = torch.randint(2**62, (2,), device="cpu")

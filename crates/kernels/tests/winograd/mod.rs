@@ -159,6 +159,16 @@ fn a_small_tap_does_not_leak_its_input() {
 }
 
 #[test]
+fn sums_of_subnormal_positive_terms_are_not_negative() {
+    for scales in [[1e-43, 1e-2, 1e-2], [1e-2, 1e-2, 1e-43], [1e-22, 1e-22, 1e-23], [3e-45, 1e20, 1e20]] {
+        let mut operands = operand_lens(&two_images()).map(noise);
+        operands.iter_mut().zip(scales).for_each(|(all, scale)| all.iter_mut().for_each(|x| *x = x.abs() * scale));
+        let results = all_three(Winograd::Four, &two_images(), &operands);
+        assert!(results.iter().flatten().all(|&sum| sum >= 0.0), "{scales:?}");
+    }
+}
+
+#[test]
 fn only_the_tiles_beside_a_filler_take_the_direct_sum() {
     let (geometry, mut operands) = (two_images(), operand_lens(&two_images()).map(noise));
     let direct = |operands: &[Vec<f32>; 3]| convolve(Winograd::Four, (&geometry, false), operands, None).1;

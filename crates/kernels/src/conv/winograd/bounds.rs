@@ -14,9 +14,12 @@ const SLACK: f32 = 512.0;
 /// Most of that slack is for a kernel's smallest tap, which underrates the others. Taps that are alike get only this.
 const SLACK_OF_EVEN_TAPS: f32 = 64.0;
 /// The slack of a weight's gradient, whose lower bound may count as few as one term in 80.
-pub(super) const SLACK_OF_SAMPLES: f32 = 4096.0;
-/// Both factors of the bounds are scaled up by this, so that a bound overflows before any transform does.
+const SLACK_OF_SAMPLES: f32 = 4096.0;
+/// Both factors of the bounds are scaled up by this, so that a bound overflows before any transform does, and
+/// underflows after.
 const HEADROOM: f32 = 1024.0;
+/// The smallest normal number, as a bound gives it. Errors do not shrink with smaller terms, and could flip their sign.
+const SMALLEST_NORMAL: f32 = f32::MIN_POSITIVE * HEADROOM * HEADROOM;
 
 /// The places of the two bounds among the results of a [`Measure`].
 pub(super) const UPPER: usize = 0;
@@ -60,8 +63,14 @@ impl<const SIDE: usize> Measure for Windows<SIDE> {
         // The windows in the corners cover the square.
         let (left, right) = (windows[0], windows[SIDE - 1]);
         store(UPPER, largest([left[0], left[SIDE - 1], right[0], right[SIDE - 1]]) * V::splat(HEADROOM));
-        store(LOWER, smallest * V::splat(HEADROOM));
+        store(LOWER, as_lower_factor(smallest));
     }
+}
+
+/// A subnormal number loses its digits in a transform, so it counts as nothing.
+#[inline(always)]
+fn as_lower_factor<V: Vector>(magnitude: V) -> V {
+    V::select(magnitude.lt(V::splat(f32::MIN_POSITIVE)), V::zero(), magnitude * V::splat(HEADROOM))
 }
 
 #[inline(always)]
@@ -85,16 +94,26 @@ fn largest<V: Vector, const COUNT: usize>(magnitudes: [V; COUNT]) -> V {
 pub(super) fn of_kernel<V: Vector>(load: impl Fn(usize) -> V) -> [V; 2] {
     let (mut taps, mut smallest) = ([V::zero(); 9], V::splat(f32::INFINITY));
     for (tap, magnitude) in taps.iter_mut().enumerate() {
-        *magnitude = load(tap).abs() * V::splat(HEADROOM);
+        *magnitude = load(tap).abs();
         smallest = smallest.min(*magnitude);
     }
-    let largest = largest(taps);
+    let (largest, smallest) = (largest(taps) * V::splat(HEADROOM), as_lower_factor(smallest));
     [largest, (smallest * V::splat(SLACK)).min(largest * V::splat(SLACK_OF_EVEN_TAPS))]
 }
 
 /// Whether each upper bound is finite, and within the lower one, which includes the slack.
 pub(super) fn are_within(upper: &[f32], lower: &[f32]) -> bool {
-    upper.iter().zip(lower).fold(true, |all, (&upper, &lower)| all & (upper <= lower) & (upper < f32::INFINITY))
+    upper.iter().zip(lower).fold(true, |all, (&upper, &lower)| {
+        let is_normal = (upper == 0.0) | (lower >= SLACK * SMALLEST_NORMAL);
+        all & is_normal & (upper <= lower) & (upper < f32::INFINITY)
+    })
+}
+
+/// For a weight's gradient: how far the lower bound, with its slack, exceeds the upper one. Margins can be added up.
+#[inline(always)]
+pub(super) fn margin<V: Vector>(upper: V, lower: V) -> V {
+    let least = V::select(upper.eq(V::zero()), V::zero(), V::splat(SLACK_OF_SAMPLES * SMALLEST_NORMAL));
+    lower * V::splat(SLACK_OF_SAMPLES) - least.max(upper)
 }
 
 /// For a weight's gradient: the largest input under a tile, and then the nine in the window of one sampled position.
@@ -112,9 +131,11 @@ impl Measure for SampledInputs {
     fn square<V: Vector>(load: impl Fn(usize) -> V, _: [usize; 2], mut store: impl FnMut(usize, V)) {
         let mut most = [V::zero(); 6];
         unrolled!(row < 6, { unrolled!(col < 6, { most[col] = most[col].max(load(row * 6 + col).abs()) }) });
-        store(UPPER, most[0].max(most[1]).max(most[2].max(most[3])).max(most[4].max(most[5])));
+        store(UPPER, most[0].max(most[1]).max(most[2].max(most[3])).max(most[4].max(most[5])) * V::splat(HEADROOM));
         unrolled!(row < 3, {
-            unrolled!(col < 3, { store(LOWER + row * 3 + col, load((SAMPLE + row) * 6 + SAMPLE + col).abs()) })
+            unrolled!(col < 3, {
+                store(LOWER + row * 3 + col, as_lower_factor(load((SAMPLE + row) * 6 + SAMPLE + col).abs()))
+            })
         });
     }
 }
@@ -129,7 +150,7 @@ impl Measure for SampledGradients {
     fn square<V: Vector>(load: impl Fn(usize) -> V, _: [usize; 2], mut store: impl FnMut(usize, V)) {
         let mut sums = [V::zero(); 6];
         unrolled!(row < 4, { unrolled!(col < 4, { sums[col] = sums[col] + load(row * 4 + col).abs() }) });
-        store(UPPER, (sums[0] + sums[1]) + (sums[2] + sums[3]));
-        store(LOWER, load(SAMPLE * 4 + SAMPLE).abs());
+        store(UPPER, ((sums[0] + sums[1]) + (sums[2] + sums[3])) * V::splat(HEADROOM));
+        store(LOWER, as_lower_factor(load(SAMPLE * 4 + SAMPLE).abs()));
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use pelton_runtime::memory::{OutOfMemory, Scratch};
 use pelton_runtime::{DisjointSlice, pool};
 
-use super::bounds::{LOWER, Measure, SLACK_OF_SAMPLES, SampledGradients, SampledInputs, UPPER};
+use super::bounds::{self, LOWER, Measure, SampledGradients, SampledInputs, UPPER};
 use super::tiles::{Points, Tiles};
 use super::transforms::{KernelGradient, Source, TargetGradient, Transform};
 use crate::conv::sweep::unravel;
@@ -89,7 +89,6 @@ fn by_tiles(
     let part_tiles = tiles.count().div_ceil(parts);
     let counts = [tiles.count().div_ceil(part_tiles), across, down];
     let mut partials = Scratch::<f32>::new(counts[0].saturating_mul(len))?;
-    // For each partial sum, how far its lower bound, with the slack, exceeds its upper one.
     let mut margins = Scratch::<f32>::new(partials.len())?;
 
     let left = Points::new(POINTS + SampledInputs::OUTPUTS, inputs.min(TASK_INPUTS));
@@ -120,7 +119,7 @@ fn by_tiles(
                         |tap, value| {
                             let lower = V::read(sums.add((POINTS + LOWER + tap) * stride), count);
                             // The product with zero makes the margin NaN if the value is not finite.
-                            let margin = value.mul_add(V::zero(), lower * V::splat(SLACK_OF_SAMPLES) - upper);
+                            let margin = value.mul_add(V::zero(), bounds::margin(upper, lower));
                             let at = first + tap * outputs + lanes.start;
                             value.write(shared.as_ptr().add(at), count);
                             margin.write(shared_margins.as_ptr().add(at), count);
