@@ -1,6 +1,6 @@
 //! Attention on `(batch, heads, length, width)`, with all that the operators add to it.
 
-use pelton_tensor::ops;
+use pelton_tensor::ops::Attention;
 
 use crate::ops::chunks::{Chunk, Chunked};
 use crate::ops::prelude::*;
@@ -122,9 +122,8 @@ impl Scoring {
         let ([batch, heads, len, _], [_, groups, keys, _]) = (query.sizes("the query")?, key.sizes("the key")?);
         value.sizes::<4>("the value")?;
         let value = value.astype(query.dtype())?;
-        // The kernel reads a single mask as it is, unless heads that share keys need copies of it.
-        let spreads_mask = (self.masks.len() > 1 || groups != heads)
-            && self.masks.iter().any(|mask| mask.shape()[1..3] != [Size::ONE; 2]);
+        // Heads that share keys each need a copy of a mask that differs by query.
+        let spreads_mask = groups != heads && self.masks.iter().any(|mask| mask.shape()[1..3] != [Size::ONE; 2]);
         let needs_window = self.window.is_bounded() && !self.window.is_causal();
         if self.suits_kernel() && query.dtype() != DType::F64 && !spreads_mask && !needs_window {
             return self.attend_chunk([query, key, &value], &Chunk::whole(&len));
@@ -148,30 +147,30 @@ impl Scoring {
         self.softcap <= 0.0 && self.sink.is_none() && !self.masks.iter().any(Tensor::requires_grad)
     }
 
-    /// What the masks, and one more if there is one, add to the scores of a chunk of queries.
-    fn bias(&self, chunk: &Chunk, more: Option<Tensor>, dtype: DType) -> Result<Option<Tensor>> {
-        let additive = |mask: Tensor| match mask.dtype() {
-            DType::Bool => mask.choose(zeros(dtype, Shape::default())?, f64::NEG_INFINITY),
-            _ => mask.astype(dtype),
-        };
-        let masks = self.masks.iter().map(|mask| chunk.of(mask, 2)).chain(more.map(Ok));
-        masks.map(|mask| additive(mask?)).reduce(|sum, bias| sum?.add(bias?)).transpose()
+    /// The masks for a chunk of queries, and last that of the window, unless the kernel applies it.
+    fn masks_of(&self, chunk: &Chunk, key: &Tensor, with_window: bool) -> Result<Vec<Tensor>> {
+        let window = with_window.then(|| self.window.mask(chunk, &key.shape()[2]).transpose()).flatten();
+        self.masks.iter().map(|mask| chunk.of(mask, 2)).chain(window).collect()
     }
 
     fn attend_chunk(&self, [query, key, value]: [&Tensor; 3], chunk: &Chunk) -> Result<Tensor> {
         if !self.suits_kernel() {
             return times_shared(&self.stages_of(query, key, chunk)?[3], value);
         }
-        let (query, is_causal) = (chunk.of(query, 2)?, self.window.is_causal() && chunk.is_whole());
-        let window = if is_causal { None } else { self.window.mask(chunk, &key.shape()[2])? };
-        let (bias, heads) = (self.bias(chunk, window, query.dtype())?, &query.shape()[1]);
-        if is_causal || key.shape()[1] != value.shape()[1] {
-            let operands = [&query, &shared_by(key, heads)?, &shared_by(value, heads)?];
-            return ops::attention(operands, bias.as_ref(), self.scale, is_causal);
+        let (query, causal) = (chunk.of(query, 2)?, self.window.is_causal() && chunk.is_whole());
+        let (masks, heads) = (self.masks_of(chunk, key, !causal)?, &query.shape()[1]);
+        let kernel = |masks: Vec<Tensor>| Attention {
+            masks: masks.into_iter().map(Into::into).collect(),
+            scale: self.scale,
+            causal,
+            ..Attention::default()
+        };
+        if causal || key.shape()[1] != value.shape()[1] {
+            return kernel(masks).apply([&query, &shared_by(key, heads)?, &shared_by(value, heads)?]);
         }
         let runs = Runs::new(&query, key)?;
-        let bias = bias.map(|bias| runs.joined(&bias)).transpose()?;
-        runs.parted(&ops::attention([&runs.joined(&query)?, key, value], bias.as_ref(), self.scale, false)?)
+        let masks = masks.iter().map(|mask| runs.joined(mask)).collect::<Result<_>>()?;
+        runs.parted(&kernel(masks).apply([&runs.joined(&query)?, key, value])?)
     }
 
     fn stages_of(&self, query: &Tensor, key: &Tensor, chunk: &Chunk) -> Result<[Tensor; 4]> {
@@ -181,8 +180,11 @@ impl Scoring {
         let scores = times_shared(&chunk.of(query, 2)?, &key.transposed()?)?.mul(scale)?;
         let capped =
             if self.softcap > 0.0 { scores.div(self.softcap)?.tanh()?.mul(self.softcap)? } else { scores.clone() };
-        let bias = self.bias(chunk, self.window.mask(chunk, &key.shape()[2])?, query.dtype())?;
-        let biased = bias.map_or(Ok(capped.clone()), |bias| capped.add(bias))?;
+        let masked = |scores: Tensor, mask: &Tensor| match mask.dtype() {
+            DType::Bool => mask.choose(scores, f64::NEG_INFINITY),
+            _ => scores.add(mask),
+        };
+        let biased = self.masks_of(chunk, key, true)?.iter().try_fold(capped.clone(), masked)?;
         let is_blind = biased.ne(f64::NEG_INFINITY)?.reduce(Reduction::Sum, Axes::one(3), true)?.eq(0)?;
         let mut rivals = biased.unless(&is_blind, 0)?;
         if let Some(sink) = &self.sink {
