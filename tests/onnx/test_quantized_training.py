@@ -139,6 +139,20 @@ def test_it_is_zero_where_the_quantization_clips(dtype, inside, outside, wrap):
     assert_array_equal(gradient, [3, 3, 3, 3, 0, 0])
 
 
+def test_a_small_gradient_survives_a_half_precision_scale():
+    nodes = "q = QuantizeLinear(x, s)  y = DequantizeLinear(q, s)"
+    model = build(f"(float16[n] x) => (y) {{ {nodes} }}", 21, ir=10, s=np.float16(1e-4))
+    _, gradient = output_and_gradient(model, np.float16([0.01]), lambda f: f, np.float16(1e-4))
+    assert_array_equal(gradient, np.float16([1e-4]))
+
+
+def test_a_float_weight_trains_through_its_quantization():
+    nodes = "q = QuantizeLinear(w, s, z)  d = DequantizeLinear(q, s, z)  y = MatMul(x, d)"
+    model = module(build(f"(float[n, 3] x) => (y) {{ {nodes} }}", w=normal(3, 4), s=floats(0.05), z=np.int8(0)))
+    model(pt.ones((2, 3))).sum().backward()
+    assert_allclose(model.w.grad.numpy(), np.full((3, 4), 2), rtol=1e-6)
+
+
 def test_inference_takes_no_float_product():
     model, x = module(model_of(FORMS["MatMulInteger"][0])), pt.asarray(normal(2, 4, 12))
     assert " matmul" not in pt.jit(model).compile(x).text(optimized=False)

@@ -91,7 +91,13 @@ pub fn quantize_linear(a: &Attributes<'_>) -> Lowering {
         let (x, scale) = (c.value(0)?, c.value(1)?.numbers()?);
         let x = if x.is_rounded() { x.levels()? } else { x.tensor()? };
         let dtype = precision.or(scale.dtype().is_float().then_some(scale.dtype())).unwrap_or(DType::F32);
-        let scaled = x.astype(dtype)?.div(granularity.spread(&scale, &x)?.astype(dtype)?)?;
+        let scale = granularity.spread(&scale, &x)?;
+        let mut scaled = x.astype(dtype)?.div(scale.astype(dtype)?)?;
+        if dtype.is_half() && scaled.requires_grad() {
+            // The gradient of a quotient by a small scale is as small, and would vanish in half precision.
+            let wide = x.widened()?.div(scale.widened()?)?;
+            scaled = Value::from(scaled.widened()?).with_gradient_of(&wide)?.tensor()?;
+        }
         let zero = c.get(2).map(|zero| granularity.spread(&zero.numbers()?, &x)).transpose()?;
         match c.get(2).map(Value::element).transpose()?.or(wanted).unwrap_or(Element::Plain(DType::U8)) {
             Element::Narrow(narrow) => quantize_to_codes(&scaled, zero.as_ref(), narrow, rounding),
@@ -226,8 +232,6 @@ struct IntegerConv {
 impl IntegerConv {
     /// Float32 holds every sum of so many products of 9-bit numbers.
     const EXACT_IN_FLOAT: usize = (1 << 24) / (255 * 255);
-    /// A matrix product needs a padded copy of the input for each tap, which only so many taps and pads are worth.
-    const MOST_COPIED: usize = 64;
 
     fn read(a: &Attributes<'_>) -> Self {
         Self { geometry: Geometry::read(a), groups: a.count("group").unwrap_or(1) }
@@ -245,18 +249,28 @@ impl IntegerConv {
             let _mode = Mode { grad: false, autocast: None }.enter();
             in_floats(dtype)?.round()?.astype(DType::I32)
         };
-        let (filters, most) = (weight.integers.shape(), Self::MOST_COPIED);
-        let is_wide = !Shape::product(&filters[2..]).surely_at_most(&most.into())
-            || axes.iter().any(|axis| axis.pad_before.max(axis.pad_after) > most);
+        let filters = weight.integers.shape();
         // A depthwise filter is too short for a matrix product to pay.
         let sums = if self.groups > 1 && Shape::product(&filters[1..]).surely_at_most(&Self::EXACT_IN_FLOAT.into()) {
             exactly(DType::F32)?
-        } else if is_wide {
-            exactly(DType::F64)?
-        } else {
+        } else if Self::has_small_patches(&kernel, &axes) {
             self.as_product(x, weight, &kernel, &axes)?
+        } else {
+            exactly(DType::F64)?
         };
         with_gradient(sums, [x, weight], || in_floats(DType::F32))
+    }
+
+    /// A matrix product is the fastest way, but it pads the input and copies each element for each window that has it.
+    fn has_small_patches(kernel: &[usize], axes: &[Sliding]) -> bool {
+        const MOST_COPIES: f64 = 256.0;
+        const MOST_TAPS: f64 = 65536.0;
+        const USUAL_PADDING: usize = 64;
+        let taps: f64 = kernel.iter().map(|&taps| taps as f64).product();
+        let strides: f64 = axes.iter().map(|axis| axis.stride as f64).product();
+        let is_usual =
+            |(axis, &taps): (&Sliding, &usize)| axis.pad_before.max(axis.pad_after) <= USUAL_PADDING.max(taps);
+        taps <= MOST_TAPS.min(MOST_COPIES * strides) && axes.iter().zip(kernel).all(is_usual)
     }
 
     fn as_product(&self, x: &Quantized, weight: &Quantized, kernel: &[usize], axes: &[Sliding]) -> Result<Tensor> {
