@@ -89,7 +89,7 @@ class Explorer:
         """Runs the tracer's own code, whose calls and uses of attributes do not count."""
         former, self._is_busy = self._is_busy, True
         try:
-            return work(*args)
+            return self._calls.without(work, *args)
         finally:
             self._is_busy = former
 
@@ -172,19 +172,13 @@ class Explorer:
         is_read = method == "__getattribute__"
         if self._is_busy or (is_read and (id(owner), name) in self._settled) or threading.get_ident() != self._thread:
             return
-        self._is_busy = True
-        try:
-            if session.active() is not self._tracing:
-                return
-            if not self.reach.is_new(owner):
-                caller = sys._getframe(2)
-                while caller.f_code.co_name == "intercepted" and caller.f_back is not None:
-                    caller = caller.f_back
-                self._use_attribute(method, owner, name, value, caller)
-            elif is_read and not name.startswith("__"):
-                self.reach.read_from_class(type(owner), name)
-        finally:
-            self._is_busy = False
+        if not self.reach.is_new(owner):
+            caller = sys._getframe(2)
+            while caller.f_code.co_name == "intercepted" and caller.f_back is not None:
+                caller = caller.f_back
+            self._quietly(self._use_attribute, method, owner, name, value, caller)
+        elif is_read and not name.startswith("__"):
+            self._quietly(self.reach.read_from_class, type(owner), name)
 
     def _use_attribute(self, method: str, owner: object, name: str, value: Any, caller: FrameType) -> None:
         cls = type(owner)

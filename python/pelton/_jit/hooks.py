@@ -3,8 +3,9 @@
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
+_Result = TypeVar("_Result")
 INTERCEPTED = ("__getattribute__", "__setattr__", "__delattr__")
 
 
@@ -40,6 +41,16 @@ class CallHook:
     def is_installed(self) -> bool:
         """`breakpoint()` takes the hook's place."""
         return self._get() is self._hook
+
+    def without(self, work: Callable[..., _Result], *args: Any) -> _Result:
+        """Runs `work` at full speed where that can be had. From 3.12 on, setting a hook costs more than it saves."""
+        if sys.version_info >= (3, 12) or self._former is not None or not self.is_installed():
+            return work(*args)
+        self._set(None)
+        try:
+            return work(*args)
+        finally:
+            self._set(self._hook)
 
     def remove(self) -> None:
         if self.is_installed():

@@ -55,7 +55,7 @@ def is_mutable(cls: type) -> bool:
 
 def has_watched_attributes(cls: type) -> bool:
     """Whether a trace intercepts each use of an attribute of these objects."""
-    if not is_mutable(cls) or issubclass(cls, Tensor | Enum | type | tuple):
+    if not is_mutable(cls) or issubclass(cls, (Tensor, Enum, type, tuple)):
         return False
     module = str(cls.__module__)
     return not is_library(module) or (module.startswith(_SETTINGS) and module != "collections.abc")

@@ -13,7 +13,17 @@ from pelton._jit import numbers, session, stand_ins
 from pelton._jit.history import History
 from pelton._jit.locks import Claim
 from pelton._jit.places import SHALLOW, Cell, Global, Item, Place, Slot, flatten, is_setting, overwrite, refill
-from pelton._jit.values import STAND_INS, Contents, Variable, as_guarded, is_plain_number, original, same_value
+from pelton._jit.values import (
+    MISSING,
+    STAND_INS,
+    TENSOR,
+    Contents,
+    Variable,
+    as_guarded,
+    is_plain_number,
+    original,
+    same_value,
+)
 from pelton.errors import ExecutionError
 
 # Comparing an array of this many bytes takes a few microseconds.
@@ -199,6 +209,8 @@ class Watcher:
 
     def _put_stand_ins(self, seen: Seen) -> None:
         place, guarded = seen.place, [*seen.place.leaves]
+        if all(leaf is TENSOR or leaf is MISSING or type(leaf) in (str, bool) for leaf in guarded):
+            return
         inputs = self.history.inputs(place.key)
         present, structure = flatten(seen.given)
         if structure != seen.structure:
