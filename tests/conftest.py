@@ -1,5 +1,6 @@
 import signal
-from contextlib import suppress
+
+import pytest
 
 import pelton as pt
 
@@ -11,8 +12,10 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where tests/conformance runs")
 
 
-def pytest_runtest_setup():
-    """A late error that one test has provoked and not read is not the next one's."""
+@pytest.fixture(autouse=True)
+def _no_late_error_goes_unseen():
+    """A test that provokes a late error must read it."""
+    yield
     for device in pt.providers.get("cpu").devices:
-        with suppress(Exception):
-            pt.sync(device)
+        pt.sync(device)
+    pt._core.raise_unseen()

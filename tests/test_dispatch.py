@@ -143,12 +143,18 @@ def test_shared_memory_is_read_before_the_call_returns_and_never_written():
 
 
 @pytest.mark.parametrize("size", [4, 1 << 20])
-def test_an_in_place_change_reaches_no_other_value(size):
+def test_an_in_place_change_reaches_views_and_no_other_value(size):
     x = pt.zeros(size)
     part, detached, same, doubled = x[1:], x.detach(), x.data, x * 2
     x += 1
     x[2] = 5
-    assert [tensor.sum().item() for tensor in (part, detached, doubled, x, same)] == [0, 0, 0, size + 4, size + 4]
+    assert [tensor.sum().item() for tensor in (part, detached, doubled, x, same)] == [
+        size + 3,
+        size + 4,
+        0,
+        size + 4,
+        size + 4,
+    ]
 
 
 def test_an_in_place_change_reuses_memory_that_nobody_else_holds():
@@ -167,26 +173,6 @@ def test_an_in_place_change_reuses_memory_that_nobody_else_holds():
     assert x[:7].tolist() == [1, 3, 3, 3, 3, 6, 6]
     assert pt.memory_stats()["peak_bytes"] - before < 4096
     assert after_slices - before < (4 << 20) + 4096
-
-
-def test_a_change_to_a_view_is_refused_and_not_lost():
-    x = pt.zeros((2, 2, 2))
-    changes = [
-        lambda: x[0].__setitem__(1, 5),
-        lambda: x[0][1].__setitem__(0, 5),
-        lambda: x.reshape(-1).zero_(),
-        lambda: x.detach().add_(1),
-        lambda: x.data[0].copy_(1),
-    ]
-    for change in changes:
-        with pytest.raises(RuntimeError, match="slice or view"):
-            change()
-    x[0] += 1
-    row = x[0]
-    row += 1
-    orphan = pt.zeros(4).reshape(2, 2)
-    orphan[0] = 3
-    assert (x.sum().item(), row.sum().item(), orphan.sum().item()) == (4, 8, 6)
 
 
 def test_in_place_results_must_fit():

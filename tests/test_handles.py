@@ -1,4 +1,4 @@
-"""What handles share, and when they part. The expected values are PyTorch's, but for the refusal to change a view."""
+"""What handles share, and when they part. The expected values are PyTorch's."""
 
 import threading
 
@@ -74,21 +74,21 @@ def test_a_view_that_is_made_a_leaf_can_be_trained(look):
     x = look(base).requires_grad_()
     (x * x).sum().backward()
     pt.optim.SGD([x], lr=0.25).step()
-    assert (x.reshape(-1).tolist(), base.tolist()) == ([0.5, 0.5], [1, 1])
+    assert (x.reshape(-1).tolist(), base.tolist()) == ([0.5, 0.5], [0.5, 0.5])
 
 
 @pytest.mark.parametrize("kept", range(4))
-def test_a_view_refuses_changes_while_any_tensor_behind_it_lives(kept):
+def test_a_change_reaches_whichever_tensor_behind_a_view_lives(kept):
     chain = [pt.zeros(3)]
     for _ in range(4):
         chain.append(chain[-1][:])
     base, view = chain[kept], chain[-1]
     chain.clear()
-    with pytest.raises(RuntimeError, match="slice or view"):
-        view[0] = 1
-    del base
     view[0] = 1
-    assert view.tolist() == [1, 0, 0]
+    assert base.tolist() == [1, 0, 0]
+    del base
+    view[1] = 2
+    assert view.tolist() == [1, 2, 0]
 
 
 def test_a_long_chain_of_views_is_dropped():

@@ -136,7 +136,7 @@ def test_a_slice_can_be_a_buffer():
     module.load_state_dict({"row": pt.ones(2)})
     module.row.add_(1)
     assert module.double().row.tolist() == [2, 2]
-    assert not table.any()
+    assert table.tolist() == [[2, 2], [0, 0]]
 
 
 def test_loading_without_strict_reports_the_keys():

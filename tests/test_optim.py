@@ -184,7 +184,7 @@ def test_a_parameter_under_two_names_is_updated_once():
 
 def test_a_step_changes_neither_the_gradient_nor_an_earlier_value():
     param = leaf([1.0, 2.0])
-    earlier = param.detach()
+    earlier = param.detach().clone()
     optimizer = SGD([param], lr=1, momentum=0.5, maximize=True)
     step_with(optimizer, [3.0, 4.0])
     optimizer.step()

@@ -80,7 +80,7 @@ def test_a_conversion_that_changes_nothing_gives_the_tensor_itself():
 @pytest.mark.parametrize(
     "call",
     [
-        "x.clone()", "x.copy()", "x.contiguous()", "x.astype(x.dtype)", "x.to(copy=True)", "pt.asarray(x,copy=True)",
+        "x.clone()", "x.copy()", "x.astype(x.dtype)", "x.to(copy=True)", "pt.asarray(x,copy=True)",
         "copy.copy(x)", "+x", "pt.clip(x)", "pt.real(x)", "pt.roll(x,0)", "pt.roll(x,(),())", "pt.tile(x,1)",
         "pt.repeat(x,1,0)", "pt.pad(x,0)", "pt.diff(x,0)", "pt.concat([x])", "pt.stack([x])",
         "pt.reshape(x,-1,copy=True)", "pt.sum(x,())", "pt.floor(x)", "pt.sort(x)", "pt.cumsum(x)", "pt.meshgrid(x)[0]",

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, TypeAlias
 
+from pelton import _core
 from pelton.errors import DTypeError, InvalidValueError, OutOfMemoryError, UnsupportedError
 
 Path: TypeAlias = str | os.PathLike[str]
@@ -38,6 +39,15 @@ def reading(path: str, operation: str) -> Iterator[BinaryIO]:
 def _stamp(file: BinaryIO) -> tuple[int, int]:
     about = os.fstat(file.fileno())
     return about.st_size, about.st_mtime_ns
+
+
+@contextmanager
+def saving(path: str) -> Iterator[BinaryIO]:
+    """`replacing` for a model, which a late error that nobody has seen may have kept from training."""
+    with replacing(path) as file:
+        yield file
+        # Writing the weights has waited for the steps that made them.
+        _core.raise_unseen()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The augmented assignments of `Tensor`. Unlike the extension's operators, they may return another handle."""
+"""The augmented assignments of `Tensor`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,16 +23,10 @@ _OPERATIONS = {
 }
 
 
-def _target(x: Tensor) -> Tensor:
-    """A view cannot change, so it gives way to a new handle: that is how `x[0] += 1` gets its value to store."""
-    return _core.snapshot(x) if _core.is_view(x) else x
-
-
 def _augmented(operation: str) -> Callable[[Tensor, Any], Tensor]:
     def method(self: Tensor, other: Any, /) -> Tensor:
-        target = _target(self)
-        _core.update(operation, target, other)
-        return target
+        _core.update(operation, self, other)
+        return self
 
     return method
 
@@ -43,7 +37,7 @@ def _augmented_matmul(self: Tensor, other: Any, /) -> Tensor:
         raise InvalidValueError(f"matmul: cannot store a result of shape {product.shape} in one of {self.shape}")
     if product.dtype.is_floating_point != self.dtype.is_floating_point:
         raise DTypeError(f"matmul: cannot store a result of {product.dtype} in a tensor of {self.dtype}")
-    return _target(self).copy_(product)
+    return self.copy_(product)
 
 
 def install() -> None:

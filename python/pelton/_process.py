@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from pelton import _core
+from pelton import _core, _exit
 from pelton._core import Device
 from pelton.errors import Error
 from pelton.providers._registry import in_use
@@ -69,6 +69,8 @@ _core.PanicException.__bases__ = (RuntimeError, Error)
 _core.PanicException.__module__ = _core.__name__
 
 set_blocking(os.environ.get("PELTON_BLOCKING", "").strip().lower() not in ("", "0", "false", "no", "off"))
+
+_exit.install()
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(

@@ -39,7 +39,7 @@ def save(state: Any, path: _files.Path) -> None:
     numbers. A dict of tensors becomes an ordinary file under the same names. Only values are saved: a tensor that
     appears twice loads as two, and none requires gradients.
     """
-    with _files.replacing(_files.as_path(path, "save(state, path)")) as file:
+    with _files.saving(_files.as_path(path, "save(state, path)")) as file:
         write(state, file)
 
 

@@ -210,7 +210,7 @@ def test_old_values_that_the_user_holds_are_not_overwritten():
     learner = Learner()
     compiled = pt.jit(learner.step)
     compiled(*batch())
-    held = learner.model[0].weight.detach()
+    held = pt.Tensor(learner.model[0].weight)
     values = held.numpy()
     compiled(*batch())
     assert np.array_equal(held.numpy(), values)

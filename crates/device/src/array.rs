@@ -1,35 +1,9 @@
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pelton_ir::{Error, Result, TensorType};
 
+use crate::failure::Failure;
 use crate::{Buffer, DeviceHandle, Event};
-
-/// An error that poisons every result that depends on it.
-pub(crate) struct Failure {
-    error: Error,
-    reported: AtomicBool,
-}
-
-impl Failure {
-    pub(crate) fn new(error: Error) -> Arc<Self> {
-        Arc::new(Self { error, reported: AtomicBool::new(false) })
-    }
-
-    pub(crate) fn is_reported(&self) -> bool {
-        self.reported.load(Relaxed)
-    }
-
-    pub(crate) fn peek(&self) -> Error {
-        self.error.clone()
-    }
-
-    /// The error, for the user's eyes: after this a sync does not raise it.
-    pub(crate) fn report(&self) -> Error {
-        self.reported.store(true, Relaxed);
-        self.error.clone()
-    }
-}
 
 pub(crate) type Outcome = Result<Arc<dyn Buffer>, Arc<Failure>>;
 
@@ -43,6 +17,11 @@ pub struct Array {
 impl Array {
     pub fn ready(ty: TensorType, device: DeviceHandle, buffer: Arc<dyn Buffer>) -> Arc<Self> {
         Self::new(ty, device, Event::ready(Ok(buffer)))
+    }
+
+    /// A result that is poisoned from the start.
+    pub fn failed(ty: TensorType, device: &DeviceHandle, error: Error) -> Arc<Self> {
+        Self::new(ty, device.clone(), Event::ready(Err(device.stream().fail(error))))
     }
 
     #[inline]

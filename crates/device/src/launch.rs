@@ -7,7 +7,8 @@ use pelton_runtime::memory::SMALLEST_LISTED;
 use pelton_runtime::profile::{self, Category};
 use pelton_runtime::site;
 
-use crate::array::{Failure, Outcome};
+use crate::array::Outcome;
+use crate::failure::Failure;
 use crate::schedule::{
     INLINE_OPERATION_NANOSECONDS, LOCKED_NANOSECONDS, guarded, is_blocking, is_own_stream, runs_inline, submit,
 };
@@ -188,7 +189,7 @@ fn execute(
         match operand.into_outcome() {
             Ok(buffer) if poison.is_none() => buffers.push(buffer),
             Ok(_) => {}
-            Err(failure) => _ = poison.get_or_insert(failure),
+            Err(failure) => poison = poison.into_iter().chain([failure]).reduce(Failure::joined),
         }
     }
     let span = types.and_then(|types: Vec<_>| {

@@ -7,8 +7,9 @@ use pelton_runtime::caller::Caller;
 use pelton_runtime::profile::{self, Category, Details};
 use pelton_runtime::site;
 
-use crate::array::{Failure, Outcome};
+use crate::array::Outcome;
 use crate::callback::Marked;
+use crate::failure::Failure;
 use crate::schedule::{INLINE_PROGRAM_NANOSECONDS, guarded, is_blocking, runs_inline, submit};
 use crate::{Array, BoundProgram, DeviceHandle, Event, Host, Load, Ticket, Value};
 
@@ -121,8 +122,8 @@ fn execute(
     inputs: &mut Vec<Outcome>,
     fail: impl FnOnce(pelton_ir::Error) -> Arc<Failure>,
 ) -> Result<Vec<Value>, Arc<Failure>> {
-    if let Some(inherited) = inputs.iter().find_map(|input| input.as_ref().err()) {
-        return Err(inherited.clone());
+    if let Some(inherited) = inputs.iter().filter_map(|input| input.as_ref().err().cloned()).reduce(Failure::joined) {
+        return Err(inherited);
     }
     let mut buffers: Vec<_> = inputs.drain(..).flatten().collect();
     let outcome = guarded(|| program.run(&mut buffers, host));

@@ -2,19 +2,21 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
 
 use pelton_ir::{Error, Result, error};
 use pelton_runtime::fork::{Pass, ProcessLocal};
 use pelton_runtime::profile::{self, Category, Details, Timer};
-use pelton_runtime::sync::{become_worker, lock, wait_until};
+use pelton_runtime::sync::{become_worker, is_uninterrupted, lock, wait_until};
 
-use crate::array::Failure;
+use crate::failure::{Failure, raise_unseen_on};
 use crate::schedule::guarded;
 use crate::{Event, Load, callback};
 
 const MOST_TASKS: usize = 4096;
 const MOST_LOAD: Load = Load { nanoseconds: 4_000_000_000, bytes: 1 << 30 };
-const MOST_UNREPORTED_FAILURES: usize = 16;
+/// At exit, a task is taken to be endless once it has run for this long and for so many times its estimate.
+const PATIENCE: (Duration, u32) = (Duration::from_secs(1), 50);
 
 /// Its thread starts with the first task. After a fork, the child's stream is empty.
 #[derive(Default)]
@@ -42,7 +44,9 @@ struct State {
     has_thread: bool,
     is_idle: bool,
     is_closed: bool,
-    failures: Vec<Arc<Failure>>,
+    finished: usize,
+    /// The estimate for the task that is running, or ran last.
+    running: Load,
 }
 
 impl State {
@@ -85,7 +89,9 @@ impl Stream {
         if callback::is_running() {
             return Ok(Ticket { queue: queue.clone(), pass: Pass::nested() });
         }
-        wait_until(&queue.state, &queue.has_room, |state| !state.is_full)?;
+        if !is_uninterrupted() {
+            wait_until(&queue.state, &queue.has_room, |state| !state.is_full)?;
+        }
         Ok(Ticket { queue: queue.clone(), pass: Pass::acquire()? })
     }
 
@@ -95,8 +101,25 @@ impl Stream {
         if lock(state).unfinished > 0 {
             self.run(|| Ok(()))?;
         }
-        let failures = std::mem::take(&mut lock(state).failures);
-        failures.iter().find(|failure| !failure.is_reported()).map_or(Ok(()), |failure| Err(failure.report()))
+        raise_unseen_on(std::ptr::from_ref(self).addr())
+    }
+
+    /// Waits for the work queued so far, unless a task of it seems never to end, as a compiled loop may not.
+    pub fn wait_patiently(&self) -> Result<()> {
+        let Queue { state, has_room, .. } = &**self.queue.get();
+        let (first, end) = {
+            let state = lock(state);
+            (state.finished, state.finished + state.unfinished)
+        };
+        let progress = Mutex::new((first, Instant::now()));
+        Ok(wait_until(state, has_room, |state| {
+            let (finished, since) = &mut *lock(&progress);
+            if std::mem::replace(finished, state.finished) != state.finished {
+                *since = Instant::now();
+            }
+            let estimate = Duration::from_nanos(state.running.nanoseconds as u64);
+            state.finished >= end || since.elapsed() > PATIENCE.0 + estimate * PATIENCE.1
+        })?)
     }
 
     /// Does slow work on the stream's thread after what is queued, so that its caller's wait can be interrupted.
@@ -117,15 +140,9 @@ impl Stream {
         }
     }
 
-    /// Makes a failure that the next sync raises, unless the user has seen it by then.
+    /// Makes a failure that a later step, save or sync raises, unless the user has seen it by then.
     pub(crate) fn fail(&self, error: Error) -> Arc<Failure> {
-        let failure = Failure::new(error);
-        let failures = &mut lock(&self.queue.get().state).failures;
-        failures.retain(|earlier| !earlier.is_reported());
-        if failures.len() < MOST_UNREPORTED_FAILURES {
-            failures.push(failure.clone());
-        }
-        failure
+        Failure::listed(error, std::ptr::from_ref(self).addr())
     }
 }
 
@@ -183,6 +200,7 @@ impl Queue {
             work();
             let mut state = lock(&self.state);
             state.unfinished -= 1;
+            state.finished += 1;
             state.load.nanoseconds -= load.nanoseconds;
             state.load.bytes -= load.bytes;
             if state.is_full && !state.exceeds(2) {
@@ -199,6 +217,6 @@ impl Queue {
             state.is_idle = true;
             state = self.has_work.wait(state).unwrap_or_else(PoisonError::into_inner);
         }
-        state.tasks.pop_front()
+        state.tasks.pop_front().inspect(|task| state.running = task.load)
     }
 }

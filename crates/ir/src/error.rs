@@ -1,5 +1,6 @@
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -31,12 +32,14 @@ struct Details {
     message: String,
     site: Option<Site>,
     host: Option<HostError>,
+    /// Shared by its clones and its echoes.
+    is_seen: Arc<AtomicBool>,
 }
 
 impl Error {
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, message: message.into(), site: None, host: None }))
+        Self(Box::new(Details { kind, message: message.into(), site: None, host: None, is_seen: Arc::default() }))
     }
 
     pub fn kind(&self) -> ErrorKind {
@@ -46,6 +49,27 @@ impl Error {
     /// The host language's own exception, if this error only carries one through Rust code.
     pub fn host(&self) -> Option<&(dyn std::error::Error + Send + Sync + 'static)> {
         self.0.host.as_deref()
+    }
+
+    /// Whether the user has been told of it.
+    pub fn is_seen(&self) -> bool {
+        self.0.is_seen.load(Relaxed)
+    }
+
+    pub fn mark_seen(&self) {
+        self.0.is_seen.store(true, Relaxed);
+    }
+
+    /// Makes it a consequence of `cause`, so that a user who has seen either has seen both.
+    #[must_use]
+    pub fn echoing(mut self, cause: &Self) -> Self {
+        self.0.is_seen = cause.0.is_seen.clone();
+        self
+    }
+
+    /// Whether seeing either counts for both.
+    pub fn is_echo_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0.is_seen, &other.0.is_seen)
     }
 
     /// Puts the name of the failing operation in front.

@@ -26,8 +26,17 @@ struct State {
     /// Why no further meeting can be complete.
     end: Option<String>,
     first_failed: Option<usize>,
+    /// The first error. Those of the other members follow from it.
+    cause: Option<Error>,
     /// By id, the tensors that programs with collectives change, each with the shard that does.
     claims: HashMap<usize, (usize, Handle)>,
+}
+
+impl State {
+    fn echo(&mut self, error: Error) -> Error {
+        let cause = self.cause.get_or_insert_with(|| error.clone());
+        error.echoing(cause)
+    }
 }
 
 impl Group {
@@ -46,8 +55,9 @@ impl Group {
     }
 
     /// Wakes the members that wait for this one.
-    pub fn leave(&self, rank: usize, has_failed: bool) {
-        let mut state = lock(&self.state);
+    pub fn leave(&self, rank: usize, failure: Option<&Error>) {
+        let (mut state, has_failed) = (lock(&self.state), failure.is_some());
+        state.cause = state.cause.take().or_else(|| failure.cloned());
         state.first_failed = state.first_failed.or(has_failed.then_some(rank));
         let how = if has_failed { "has failed" } else { "has finished without it" };
         state.end.get_or_insert_with(|| format!("shard {rank} {how}"));
@@ -55,7 +65,9 @@ impl Group {
     }
 
     pub fn interrupt(&self) {
-        lock(&self.state).end.get_or_insert_with(|| "the caller was interrupted".into());
+        let mut state = lock(&self.state);
+        state.end.get_or_insert_with(|| "the caller was interrupted".into());
+        state.echo(error!(Runtime, "the caller was interrupted")).mark_seen();
         self.changed.notify_all();
     }
 
@@ -78,7 +90,9 @@ impl Group {
         let mut state = lock(&self.state);
         let answer = state.answers[rank].take();
         answer.ok_or_else(|| {
-            error!(Runtime, "{collective} was given up, since {}", state.end.as_deref().unwrap_or_default())
+            let error =
+                error!(Runtime, "{collective} was given up, since {}", state.end.as_deref().unwrap_or_default());
+            state.echo(error)
         })
     }
 }
@@ -106,11 +120,12 @@ impl Communicator for Member {
         let (first, ty) = (offers[0].0, offers[0].1.ty());
         if let Some(at) = offers.iter().position(|(other, y)| *other != first || y.ty() != ty) {
             let (other, y) = &offers[at];
-            bail!(
+            let error = error!(
                 Runtime,
                 "the collectives do not match: shard 0 is at {first} of {ty}, but shard {at} at {other} of {}",
                 y.ty()
             );
+            return Err(lock(&self.group.state).echo(error));
         }
         let here = |(_, y): &Offer| y.to_device(x.device());
         // In one order, so that all members get the same bits.
@@ -151,7 +166,7 @@ impl Communicator for Member {
             lock(&self.group.state).end.get_or_insert_with(|| format!("shard {} has failed: {failure}", self.rank));
         }
         if failure.is_some() || self.group.is_one_run {
-            self.group.leave(self.rank, failure.is_some());
+            self.group.leave(self.rank, failure);
         }
     }
 }

@@ -54,7 +54,7 @@ fn together<T: Send>(
 ) -> Result<Vec<T>> {
     let mut outcomes = on_threads(group, lanes, &|rank| {
         let outcome = work(rank);
-        group.leave(rank, outcome.is_err());
+        group.leave(rank, outcome.as_ref().err());
         outcome
     })?;
     if let Some(rank) = group.first_failed().filter(|&rank| outcomes[rank].is_err()) {
@@ -71,8 +71,8 @@ pub(crate) fn on_threads<T: Send>(
 ) -> Result<Vec<Result<T>>> {
     let (outcomes, ended) = (Mutex::new(lanes.iter().map(|_| None).collect::<Vec<_>>()), Condvar::new());
     let end = |rank: usize, outcome: Result<T>| {
-        if outcome.is_err() {
-            group.leave(rank, true);
+        if let Err(error) = &outcome {
+            group.leave(rank, Some(error));
         }
         lock(&outcomes)[rank] = Some(outcome);
         ended.notify_one();

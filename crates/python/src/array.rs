@@ -11,12 +11,12 @@ use crate::arguments::{
 use crate::device::PyDevice;
 use crate::dtype::PyDType;
 use crate::error::{Result, raise};
-use crate::tensor::{PyTensor, wrap};
+use crate::tensor::{PyTensor, wrap, wrap_view};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::add_functions!(module:
         full, arange, uniform, normal, integers, manual_seed, get_rng_state, set_rng_state,
-        unary, binary, update, is_view, select, astype, copy, promote,
+        unary, binary, update, select, astype, copy, promote,
         permute_dims, broadcast_to, concat, pad, take, take_along_axis, put_along_axis, check_indices, require, flat_nonzero,
         reduce, arg_reduce, scan, argsort, searchsorted, matmul, einsum,
     );
@@ -93,11 +93,6 @@ fn update(name: &str, x: &PyTensor, other: &Object<'_>) -> Result<()> {
     Ok(x.0.update_binary(named(BinaryOp::ALL, BinaryOp::name, name)?, other)?)
 }
 
-#[pyfunction]
-fn is_view(x: &PyTensor) -> bool {
-    x.0.is_view()
-}
-
 #[pyfunction(name = "where")]
 fn select(condition: TensorArg, if_true: &Object<'_>, if_false: &Object<'_>) -> Result<PyTensor> {
     let (if_true, if_false) = operands(if_true, if_false)?;
@@ -121,12 +116,13 @@ fn promote(py: Python<'_>, a: DTypeArg, b: DTypeArg) -> Result<Py<PyDType>> {
 
 #[pyfunction]
 fn permute_dims(x: &PyTensor, order: Ints) -> Result<PyTensor> {
-    x.view(|x| x.permute(&order.iter().map(|&axis| x.axis(axis)).collect::<pelton_ir::Result<Vec<_>>>()?))
+    let order = x.0.peek(|x| order.iter().map(|&axis| x.axis(axis)).collect::<pelton_ir::Result<Vec<_>>>())?;
+    wrap_view(x.0.permute(&order))
 }
 
 #[pyfunction]
 fn broadcast_to(x: &PyTensor, shape: ShapeArg) -> Result<PyTensor> {
-    x.view(|x| x.broadcast_to(shape.0))
+    wrap_view(x.0.broadcast_to(&shape.0))
 }
 
 #[pyfunction]

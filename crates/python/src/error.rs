@@ -24,6 +24,7 @@ impl From<PyErr> for Raised {
 
 impl From<Raised> for PyErr {
     fn from(Raised(error): Raised) -> Self {
+        error.mark_seen();
         Python::attach(|py| {
             if let Some(original) = error.host().and_then(|host| host.downcast_ref::<Self>()) {
                 return original.clone_ref(py);

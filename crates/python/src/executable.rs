@@ -116,6 +116,12 @@ impl PyExecutable {
         self.0.check_tape(&handles, &values).err().map(PyMismatch)
     }
 
+    /// The bases that a trace must share for a call with these tensors, and that this one did not.
+    #[pyo3(signature = (tensors, /))]
+    fn shared_bases(&self, tensors: Vec<Bound<'_, PyTensor>>) -> Vec<PyTensor> {
+        self.0.shared_bases(&handles(&tensors)).into_iter().map(PyTensor).collect()
+    }
+
     #[pyo3(signature = (tensors, integers, follows_tape, host, rerun, device, /))]
     fn call(
         &self,
@@ -126,6 +132,7 @@ impl PyExecutable {
         rerun: Option<Py<PyAny>>,
         device: Option<&PyDevice>,
     ) -> Result<Outcome> {
+        crate::exit::protect_thread();
         let handles = handles(&tensors);
         let mut call = plain_call(&handles, integers, follows_tape);
         call.device = device.map(|device| &device.0);
@@ -139,10 +146,12 @@ impl PyExecutable {
             call.rerun = Some(Box::new(move || call_back(|py| Ok(self::tensors(rerun.0.call0(py)?.extract(py)?)))));
             kept.push(weak);
         }
+        let integers = call.integers.clone();
         Ok(match self.0.call(call)? {
             Ok((results, token)) => {
                 kept.into_iter().for_each(|weak| held::note(&results, weak));
-                Outcome::Started((results.into_iter().map(same).collect(), PyToken(token)))
+                let results = self.0.link_views(results, &handles, &integers);
+                Outcome::Started((results.into_iter().map(PyTensor).collect(), PyToken(token)))
             }
             Err(mismatch) => Outcome::Refused(PyMismatch(mismatch)),
         })

@@ -1,5 +1,6 @@
-//! The end of the interpreter, while other threads are still at work.
+//! The end of the interpreter, while other threads are still at work or a late error is unseen.
 
+use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use pelton_ir::Error;
@@ -11,7 +12,7 @@ use crate::error::Result;
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_functions!(module: finish_callbacks);
+    crate::add_functions!(module: finish_callbacks, raise_unseen_at_exit, fail_at_exit);
     Ok(())
 }
 
@@ -22,6 +23,51 @@ fn finish_callbacks() -> Result<()> {
     IS_EXITING.store(true, SeqCst);
     fork::open_gate();
     Ok(drained.map(drop).map_err(Error::from)?)
+}
+
+/// Waits for the queued work, which may yet fail, and raises the first late error that nobody has seen.
+#[pyfunction]
+fn raise_unseen_at_exit() -> Result<()> {
+    pelton_device::devices().iter().try_for_each(|device| device.stream().wait_patiently())?;
+    Ok(pelton_device::raise_unseen()?)
+}
+
+/// Makes the process's status 1 once the interpreter has ended in its usual way, and so has flushed its files. Only glibc
+/// tells an exit handler the status, so only there is a program's own failing status kept.
+#[pyfunction]
+#[expect(unsafe_code, reason = "neither Python nor Rust lets an exit handler set the status")]
+fn fail_at_exit() {
+    unsafe extern "C" {
+        #[cfg(all(target_os = "linux", target_env = "gnu"))]
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+        #[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+        fn atexit(handler: extern "C" fn()) -> c_int;
+        fn fflush(stream: *mut c_void) -> c_int;
+        fn _exit(status: c_int) -> !;
+    }
+
+    extern "C" fn fail(status: c_int, _: *mut c_void) {
+        if status == 0 {
+            // SAFETY: a null stream means all of them, and the process is ending anyway.
+            unsafe {
+                fflush(std::ptr::null_mut());
+                _exit(1)
+            }
+        }
+    }
+
+    // SAFETY: Python never unloads an extension, so the handler stays.
+    unsafe {
+        #[cfg(all(target_os = "linux", target_env = "gnu"))]
+        on_exit(fail, std::ptr::null_mut());
+        #[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+        atexit({
+            extern "C" fn handler() {
+                fail(0, std::ptr::null_mut());
+            }
+            handler
+        });
+    }
 }
 
 pub fn is_exiting() -> bool {

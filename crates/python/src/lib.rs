@@ -13,6 +13,7 @@ mod executable;
 mod exit;
 mod guards;
 mod held;
+mod identity;
 mod looking;
 mod nn;
 mod onnx;

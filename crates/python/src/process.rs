@@ -1,5 +1,6 @@
 //! The process's threads, memory and forks, and what the runtime asks of its host.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -8,6 +9,7 @@ use pelton_ir::{DType, Error, Site, TensorType};
 use pelton_runtime::sync::Interrupt;
 use pelton_runtime::{fork, memory, pool, profile, site};
 use pelton_tensor::random;
+use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -25,7 +27,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("PanicException", module.py().get_type::<pyo3::panic::PanicException>())?;
     pelton_tensor::anywhere().map_err(Raised)?;
     crate::add_functions!(module:
-        sync, set_blocking, set_num_threads, get_num_threads, instruction_set, instruction_sets,
+        sync, raise_unseen, set_blocking, set_num_threads, get_num_threads, instruction_set, instruction_sets,
         memory_stats, largest_buffers, is_blocking, panic, reset_peak_memory, empty_cache, before_fork, after_fork_in_parent, after_fork_in_child,
     );
     Ok(())
@@ -75,6 +77,11 @@ fn sync(device: Option<&PyDevice>, ends_step: bool) -> Result<()> {
         profile::end_step();
     }
     Ok(outcome?)
+}
+
+#[pyfunction]
+fn raise_unseen() -> Result<()> {
+    Ok(pelton_device::raise_unseen()?)
 }
 
 #[pyfunction]
@@ -162,15 +169,29 @@ fn empty_cache() {
     pelton_device::devices().iter().for_each(|device| device.empty_cache());
 }
 
-#[pyfunction]
-fn before_fork() -> Result<()> {
-    random::count_fork();
-    Ok(fork::close_gate().map_err(Error::from)?)
+thread_local! {
+    /// Python discards what a fork's handlers raise, so a Ctrl-C during the wait is sent again after the fork.
+    static WAS_INTERRUPTED: Cell<bool> = const { Cell::new(false) };
 }
 
 #[pyfunction]
-fn after_fork_in_parent() {
+fn before_fork(py: Python<'_>) -> Result<()> {
+    random::count_fork();
+    let waited = fork::close_gate();
+    let is_ctrl_c = |error: &Interrupt| {
+        error.downcast_ref::<PyErr>().is_some_and(|error| error.is_instance_of::<PyKeyboardInterrupt>(py))
+    };
+    WAS_INTERRUPTED.set(waited.as_ref().is_err_and(is_ctrl_c));
+    if WAS_INTERRUPTED.get() { Ok(()) } else { Ok(waited.map_err(Error::from)?) }
+}
+
+#[pyfunction]
+fn after_fork_in_parent(py: Python<'_>) -> PyResult<()> {
     fork::open_gate();
+    if WAS_INTERRUPTED.take() {
+        py.import("_thread")?.call_method0("interrupt_main")?;
+    }
+    Ok(())
 }
 
 #[pyfunction]

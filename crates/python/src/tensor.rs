@@ -2,14 +2,13 @@
 
 use std::ffi::c_int;
 
-use pelton_ir::{BinaryOp, CompareOp, Kind, UnaryOp};
+use pelton_ir::{BinaryOp, CompareOp, Kind, Shape, UnaryOp};
 use pelton_runtime::memory::SmallCache;
-use pelton_tensor::ops::{self, Index};
-use pelton_tensor::{Handle, Operand, Tensor};
+use pelton_tensor::{Handle, Operand, Tensor, ops};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyTuple;
-use pyo3::{IntoPyObjectExt, PyTraverseError, PyVisit, ffi, intern};
+use pyo3::types::{PyString, PyTuple, PyType};
+use pyo3::{IntoPyObjectExt, PyTraverseError, PyVisit, ffi};
 use smallvec::SmallVec;
 
 use crate::arguments::{self, Flag, Int, Object, TensorArg, key, operand, try_operand};
@@ -17,7 +16,7 @@ use crate::autograd::PyHook;
 use crate::device::PyDevice;
 use crate::dtype::PyDType;
 use crate::error::{Result, raise};
-use crate::{exchange, symbolic};
+use crate::{exchange, identity, symbolic};
 
 /// An array of numbers on a device. Operations on it return at once, and reading it waits for them.
 #[pyclass(frozen, subclass, weakref, name = "Tensor", module = "pelton")]
@@ -31,12 +30,26 @@ pub fn wrap(result: pelton_ir::Result<Tensor>) -> Result<PyTensor> {
     Ok(PyTensor(Handle::new(result?.distinct()?)))
 }
 
-impl PyTensor {
-    /// The same for an operation that only looks at this tensor in another way.
-    pub fn view(&self, operation: impl FnOnce(&Tensor) -> pelton_ir::Result<Tensor>) -> Result<Self> {
-        Ok(Self(self.0.view(operation(&self.0.get())?.distinct()?)))
-    }
+/// The same for a view.
+#[inline]
+pub fn wrap_view(view: pelton_ir::Result<Handle>) -> Result<PyTensor> {
+    SmallCache::open();
+    Ok(PyTensor(view?))
+}
 
+/// A tensor's own handle, or a new one for any other array.
+pub fn handle_of(object: &Object<'_>) -> Result<Handle> {
+    Ok(match object.cast::<PyTensor>() {
+        Ok(tensor) => tensor.get().0.clone(),
+        Err(_) => Handle::new(object.extract::<TensorArg>()?.0),
+    })
+}
+
+fn shape_of(sizes: &Bound<'_, PyTuple>) -> Result<Shape> {
+    if sizes.len() == 1 { arguments::shape(&sizes.get_item(0)?) } else { arguments::shape(sizes) }
+}
+
+impl PyTensor {
     /// Applies an operator, unless `other` is no operand.
     #[inline]
     fn operator<'py>(
@@ -62,14 +75,6 @@ impl PyTensor {
     fn beside(&self, other: &Object<'_>) -> Result<Operand<'static>> {
         operand(other, Some(self.0.peek(Tensor::dtype)))
     }
-}
-
-/// The same object each time, for as long as anybody holds it. The table is weak, so that it keeps no memory alive.
-fn object_for(py: Python<'_>, handle: Handle) -> PyResult<Object<'_>> {
-    static OBJECTS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let objects =
-        OBJECTS.get_or_try_init(py, || py.import("weakref")?.call_method0("WeakValueDictionary").map(Bound::unbind))?;
-    objects.bind(py).call_method1(intern!(py, "setdefault"), (handle.id(), PyTensor(handle)))
 }
 
 fn refuse_modulo(modulo: &Object<'_>) -> Result<()> {
@@ -162,23 +167,24 @@ impl PyTensor {
     /// The sum of what backward passes have left here, or None.
     #[getter]
     fn get_grad<'py>(&self, py: Python<'py>) -> PyResult<Option<Object<'py>>> {
-        self.0.grad().map(|grad| object_for(py, grad)).transpose()
+        self.0.grad().map(|grad| identity::object_for(py, grad)).transpose()
     }
 
     #[setter]
-    fn set_grad(&self, grad: Option<TensorArg>) -> Result<()> {
-        Ok(self.0.set_grad(grad.map(|grad| grad.0))?)
+    fn set_grad(&self, grad: Option<Object<'_>>) -> Result<()> {
+        self.0.set_grad(grad.as_ref().map(handle_of).transpose()?)?;
+        Ok(grad.iter().filter_map(|grad| grad.cast().ok()).try_for_each(identity::remember)?)
     }
 
-    /// The same tensor off the tape. Changes in place reach both, until another value is assigned to `data`.
+    /// The same as `detach()`. Assigning a tensor to it makes this one share that tensor's elements instead of its own.
     #[getter]
     fn get_data(&self) -> Self {
-        Self(self.0.data())
+        self.detach()
     }
 
     #[setter]
-    fn set_data(&self, data: TensorArg) -> Result<()> {
-        Ok(self.0.set_data(&data)?)
+    fn set_data(&self, data: &Object<'_>) -> Result<()> {
+        Ok(self.0.set_data(&handle_of(data)?)?)
     }
 
     /// Whether reading it would return without waiting.
@@ -202,9 +208,9 @@ impl PyTensor {
         }?)
     }
 
-    /// The present value, off the tape. Unlike `data`, it does not follow later changes.
-    fn detach(&self) -> Result<Self> {
-        self.view(|value| Ok(value.detach()))
+    /// A view of the same elements, off the tape. A change in place of either tensor reaches both.
+    fn detach(&self) -> Self {
+        Self(self.0.detach())
     }
 
     /// Takes this tensor off the tape.
@@ -230,27 +236,48 @@ impl PyTensor {
         Ok(slf)
     }
 
-    /// The same elements in another shape, of which one size may be -1.
+    /// The same elements in another shape, of which one size may be -1. It is a view wherever NumPy's would be.
     #[pyo3(signature = (*shape))]
     fn reshape(&self, shape: &Bound<'_, PyTuple>) -> Result<Self> {
-        let shape = if shape.len() == 1 { arguments::shape(&shape.get_item(0)?) } else { arguments::shape(shape) }?;
-        self.view(|value| value.reshape_inferring(shape))
+        wrap_view(self.0.reshape(shape_of(shape)?))
     }
 
-    /// The tensor with two axes exchanged, without a copy.
+    /// The same as `reshape`, but always a view.
+    #[pyo3(signature = (*shape))]
+    fn view(&self, shape: &Bound<'_, PyTuple>) -> Result<Self> {
+        let is_dtype = |first: Object<'_>| {
+            first.is_instance_of::<PyDType>() || first.is_instance_of::<PyType>() || first.is_instance_of::<PyString>()
+        };
+        if shape.iter().next().is_some_and(is_dtype) {
+            raise!(DType, "view: takes a shape, and cannot reinterpret bits; to convert values, use astype");
+        }
+        wrap_view(self.0.view(shape_of(shape)?))
+    }
+
+    /// The tensor itself in row-major memory, or a copy if it is a view with gaps or in another order.
+    fn contiguous(slf: Bound<'_, Self>) -> Result<Bound<'_, Self>> {
+        let own = &slf.get().0;
+        if own.make_contiguous()? { Ok(slf) } else { Ok(Bound::new(slf.py(), wrap(own.get().copy())?)?) }
+    }
+
+    /// A view with two axes exchanged.
     #[pyo3(signature = (axis1, axis2, /))]
     fn swapaxes(&self, axis1: Int, axis2: Int) -> Result<Self> {
-        self.view(|value| value.swap_axes(*axis1, *axis2))
+        let (rank, a, b) = self.0.peek(|value| (value.rank(), value.axis(*axis1), value.axis(*axis2)));
+        let mut order: SmallVec<[_; 4]> = (0..rank).collect();
+        order.swap(a?, b?);
+        wrap_view(self.0.permute(&order))
     }
 
     fn __getitem__(&self, index: &Object<'_>) -> Result<Self> {
-        let key = key(index)?;
-        let gathers = key.iter().any(|item| matches!(item, Index::Tensor(_)));
-        if gathers { wrap(self.0.get().index(&key)) } else { self.view(|value| value.index(&key)) }
+        wrap_view(self.0.index(&key(index)?))
     }
 
     fn __setitem__(&self, index: &Object<'_>, value: &Object<'_>) -> Result<()> {
-        Ok(self.0.set_item(&key(index)?, self.beside(value)?)?)
+        Ok(match value.cast::<Self>() {
+            Ok(source) => self.0.set_item_from(&key(index)?, &source.get().0),
+            Err(_) => self.0.set_item(&key(index)?, self.beside(value)?),
+        }?)
     }
 
     /// By identity, as in PyTorch, so that tensors can be keys.

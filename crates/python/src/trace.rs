@@ -10,11 +10,11 @@ use crate::autograd::same;
 use crate::error::{Result, call_back};
 use crate::executable::PyExecutable;
 use crate::symbolic;
-use crate::tensor::PyTensor;
+use crate::tensor::{PyTensor, handle_of};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::add_functions!(module:
-        is_tracing, trace_function, outside_trace, trace_argument, trace_integer, trace_declare, trace_position,
+        is_tracing, trace_function, outside_trace, trace_argument, trace_integer, trace_declare, trace_share_bases, trace_position,
         trace_callback, trace_stage, cond, while_loop, handle_id,
     );
     Ok(())
@@ -30,8 +30,11 @@ fn is_tracing() -> bool {
 fn trace_function(run: &Object<'_>) -> Result<(PyExecutable, Vec<PyTensor>)> {
     let (executable, handles) = trace::trace(|| {
         call_back(|_| {
-            let results: Vec<(TensorArg, Option<usize>)> = run.call0()?.extract()?;
-            Ok(results.into_iter().map(|(value, fallback)| Output { value: value.0, fallback }).collect())
+            let results: Vec<(Object<'_>, Option<usize>)> = run.call0()?.extract()?;
+            let output = |(result, fallback)| {
+                handle_of(&result).map(|handle| Output { value: handle.get(), fallback, handle: Some(handle) })
+            };
+            results.into_iter().map(output).collect()
         })
     })?;
     Ok((PyExecutable(executable.into()), handles.into_iter().map(PyTensor).collect()))
@@ -55,6 +58,11 @@ fn trace_integer<'py>(py: Python<'py>, name: &str, example: Int) -> Result<Objec
 #[pyfunction]
 fn trace_declare(state: &PyTensor, names: Vec<Option<String>>) -> Result<()> {
     Ok(trace::declare(&state.0, &names)?)
+}
+
+#[pyfunction]
+fn trace_share_bases(bases: Vec<Bound<'_, PyTensor>>) -> Result<()> {
+    Ok(trace::share_bases(&crate::executable::handles(&bases))?)
 }
 
 #[pyfunction]

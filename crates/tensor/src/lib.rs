@@ -32,6 +32,7 @@ mod host;
 mod recognize;
 mod slot;
 mod tensor;
+mod view;
 mod watch;
 
 pub use handle::Handle;

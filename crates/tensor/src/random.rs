@@ -43,7 +43,7 @@ pub fn set_state(state: &Tensor) -> Result<()> {
 
 /// A stream apart from the process's.
 pub fn own_stream(seed: u64) -> Result<Handle> {
-    Ok(Slot::new(pair(seed, 0)?, Default::default(), 0).into())
+    Ok(Slot::new(pair(seed, 0)?, 0).into())
 }
 
 pub fn draw(distribution: Distribution, ty: TensorType, device: &DeviceHandle) -> Result<Tensor> {

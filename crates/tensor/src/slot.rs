@@ -1,14 +1,14 @@
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use pelton_runtime::sync::lock;
 
 use crate::autograd::Edge;
+use crate::view::Sharing;
 use crate::{Handle, Tensor, watch};
 
 /// What handles point to.
 pub(crate) struct Slot {
     contents: Mutex<Contents>,
-    bases: Bases,
     /// By the clock in `watch`. Zero is older than any function that is running.
     pub born: u64,
 }
@@ -19,31 +19,19 @@ pub(crate) struct Contents {
     /// Outlasts a pause in `requires_grad`, so that hooks do.
     pub leaf: Option<Edge>,
     pub is_state: bool,
-    pub branch: Weak<Branch>,
+    pub sharing: Sharing,
 }
 
-/// Shared by the `.data` handles of a slot. Once it is set, they point there instead.
-pub(crate) type Branch = OnceLock<Arc<Slot>>;
-
-/// The slot that a view was taken from, and those behind that.
-#[derive(Clone, Default)]
-pub(crate) struct Bases {
-    nearest: Weak<Slot>,
-    older: Option<Arc<Bases>>,
-}
-
-impl Bases {
-    fn first_living(&self) -> Option<&Self> {
-        std::iter::successors(Some(self), |bases| bases.older.as_deref()).find(|bases| bases.nearest.strong_count() > 0)
-    }
-}
-
-/// Without recursion.
-impl Drop for Bases {
+/// Views outlive their base. They keep its elements, but neither its tape nor its gradient.
+impl Drop for Slot {
     #[inline]
     fn drop(&mut self) {
-        while let Some(mut older) = self.older.take().and_then(Arc::into_inner) {
-            self.older = older.older.take();
+        let Contents { value, sharing, .. } = self.contents.get_mut().unwrap_or_else(PoisonError::into_inner);
+        if let Sharing::Base(family) = sharing
+            && let Some(family) = family.upgrade()
+            && !family.dissolve()
+        {
+            family.inherit(value.detach(), self.born);
         }
     }
 }
@@ -51,12 +39,9 @@ impl Drop for Bases {
 /// Dropping a value can run a host's code, so old values are dropped after the lock is released.
 impl Slot {
     #[inline]
-    pub fn new(value: Tensor, bases: Bases, born: u64) -> Arc<Self> {
-        Arc::new(Self {
-            contents: Mutex::new(Contents { value, grad: None, leaf: None, is_state: false, branch: Weak::new() }),
-            bases,
-            born,
-        })
+    pub fn new(value: Tensor, born: u64) -> Arc<Self> {
+        let contents = Contents { value, grad: None, leaf: None, is_state: false, sharing: Sharing::Alone };
+        Arc::new(Self { contents: Mutex::new(contents), born })
     }
 
     #[inline]
@@ -68,36 +53,22 @@ impl Slot {
         self.contents.try_lock().ok()
     }
 
-    /// One that was made a leaf is a variable of its own, which an optimizer may change.
-    pub fn is_view(&self) -> bool {
-        self.bases.first_living().is_some() && self.contents().leaf.is_none()
-    }
-
-    /// The living slots that this one is a view of.
-    pub fn bases(&self) -> impl Iterator<Item = Arc<Self>> {
-        std::iter::successors(Some(&self.bases), |bases| bases.older.as_deref()).filter_map(|it| it.nearest.upgrade())
-    }
-
-    /// The bases of a view of this slot.
-    pub fn as_base(self: &Arc<Self>) -> Bases {
-        Bases { nearest: Arc::downgrade(self), older: self.bases.first_living().cloned().map(Arc::new) }
-    }
-
-    pub fn branch(&self) -> Arc<Branch> {
-        let known = &mut self.contents().branch;
-        let branch = known.upgrade().unwrap_or_default();
-        *known = Arc::downgrade(&branch);
-        branch
-    }
-
-    /// The value as seen by, and through, the watches that began before `time`.
+    /// The value as seen by, and through, the watches that began before `time`. For a view, it may run operations.
     #[inline]
     pub fn read(self: &Arc<Self>, time: u64) -> Tensor {
         let value = self.contents().value.clone();
-        watch::read(self, value, time)
+        let value = watch::read(self, value, time);
+        if value.data.is_outdated() { self.refresh(&value, time) } else { value }
     }
 
+    /// Gives new elements to a slot that is no view, and so to its views.
     pub fn write(self: &Arc<Self>, value: Tensor) {
+        self.outdate_views();
+        self.replace(value);
+    }
+
+    /// Changes this slot alone. That suits a value with the same elements, such as one with another place on the tape.
+    pub fn replace(self: &Arc<Self>, value: Tensor) {
         if let Some(value) = watch::write(self, value) {
             let new = value.edge.clone();
             let old = std::mem::replace(&mut self.contents().value, value);

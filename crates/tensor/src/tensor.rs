@@ -28,6 +28,12 @@ impl Data {
             _ => false,
         }
     }
+
+    /// Whether it only holds the place of a view whose base has changed.
+    #[inline]
+    pub fn is_outdated(&self) -> bool {
+        matches!(self, Self::Traced(traced) if traced.is_outdated())
+    }
 }
 
 impl Tensor {

@@ -80,6 +80,11 @@ pub fn is_watched() -> bool {
     DEPTH.get() > 0 && WATCHES.with_borrow(|watches| watches.iter().any(|watch| watch.scope != Scope::Private))
 }
 
+/// Whether any watch is open on this thread.
+pub(crate) fn is_on() -> bool {
+    DEPTH.get() > 0
+}
+
 /// While this is set, new slots count as older than any running function. Returns the former setting.
 pub(crate) fn set_timeless(timeless: bool) -> bool {
     IS_TIMELESS.replace(timeless)

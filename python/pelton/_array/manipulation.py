@@ -27,9 +27,9 @@ _MOST_PARTS = 1 << 24
 def reshape(x: Operand, /, shape: Ints, *, copy: bool | None = None) -> Tensor:
     """The same elements in row-major order, in another shape. One size may be -1.
 
-    The result is a view, which behaves alike whether or not it shares memory, unless `copy=True`.
+    The result is a view wherever NumPy's would be; with `copy=False` always, and with `copy=True` never.
     """
-    reshaped = as_tensor(x).reshape(shape)
+    reshaped = as_tensor(x).reshape(shape) if copy is None else as_tensor(x).view(shape)
     return _core.copy(reshaped) if copy else reshaped
 
 

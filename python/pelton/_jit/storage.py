@@ -54,7 +54,7 @@ def describe(trace: Trace, leading: int) -> dict[str, Any]:
 
 
 def save(contents: dict[str, Any], path: str) -> None:
-    with _files.replacing(path) as file:
+    with _files.saving(path) as file:
         hashing = _Hashing(file)
         hashing.write(_OPENING.pack(_MAGIC, _VERSION))
         _serialization.write(contents, cast(BinaryIO, hashing), with_checksums=False)

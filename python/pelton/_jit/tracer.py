@@ -35,10 +35,11 @@ def trace_call(
     """The caller holds `Locks.tracing`. Without a history, the trace is one to export and not to call.
 
     What a trace leaves open is a matter of speed alone. So where it cannot leave it open, it starts again without.
+    It also starts again if the function turns out to change a tensor that it reaches through a view as well.
     """
-    is_called, history = bool(history), history or History()
+    is_called, history, shared_bases = bool(history), history or History(), list[Tensor]()
     while True:
-        tracer, outgrown = _Tracer(history, is_called, opens_arguments), _core.outgrown_sizes()
+        tracer, outgrown = _Tracer(history, is_called, opens_arguments, shared_bases), _core.outgrown_sizes()
         try:
             trace = tracer.trace(function, parameters, leaves, structure)
         except Exception as error:
@@ -54,6 +55,9 @@ def trace_call(
                     "as dynamic, or compile the parts before and after a size that depends on data apart"
                 ) from error
         else:
+            if tracer.unshared_bases and not shared_bases:
+                shared_bases = tracer.unshared_bases
+                continue
             if _core.outgrown_sizes() == outgrown or history.has_fixed_sizes or not is_called:
                 return trace
         history.has_fixed_sizes = True
@@ -72,8 +76,10 @@ def _trace_without_inputs(failed: "_Tracer", trace: Callable[[], Trace]) -> Trac
 
 
 class _Tracer(session.Session):
-    def __init__(self, history: History, is_called: bool, opens_arguments: bool) -> None:
+    def __init__(self, history: History, is_called: bool, opens_arguments: bool, shared_bases: list[Tensor]) -> None:
         super().__init__()
+        # The bases whose views stay views in this trace, and those whose views should have.
+        self._shared_bases, self.unshared_bases = shared_bases, list[Tensor]()
         self._is_called, self._opens_arguments, self._claim = is_called, opens_arguments, Claim()
         self.watcher = Watcher(history, self._claim)
         self._explorer = Explorer(self.watcher, self)
@@ -131,6 +137,7 @@ class _Tracer(session.Session):
             self.undo()
 
         program, tensors = self._claim.hold(lambda: with_cleanup(work, clean_up))
+        self.unshared_bases = program.shared_bases(tensors)
         if self.fault is not None:
             raise self.fault
         if self.watcher.opened and (self._explorer.tests_number_types or _holds_open_number(self.callbacks)):
@@ -176,6 +183,7 @@ class _Tracer(session.Session):
         signature: Signature,
         results: Results,
     ) -> list[Output]:
+        _core.trace_share_bases(self._shared_bases)
         history, given = self.watcher.history, []
         for leaf, (name, dynamic) in zip(leaves, parameters.describe(signature.structure), strict=True):
             is_input = self._opens_arguments and bool(history.inputs(name))

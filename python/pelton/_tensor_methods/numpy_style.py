@@ -78,7 +78,7 @@ class NumPyMethods:
         return _core.copy(self)
 
     def ravel(self: Tensor) -> Tensor:
-        """A 1-d view in row-major order."""
+        """`reshape` to one axis."""
         return self.reshape(-1)
 
     def dot(self: Tensor, other: Operand) -> Tensor:

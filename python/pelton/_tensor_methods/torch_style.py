@@ -112,21 +112,13 @@ class TorchMethods:
         """The same values in row-major memory of their own. Gradients flow back through it."""
         return _core.copy(self)
 
-    def contiguous(self: Tensor) -> Tensor:
-        """The same values in row-major memory. No operation requires it."""
-        return _core.copy(self)
-
-    def view(self: Tensor, *shape: Ints) -> Tensor:
-        """The same as `reshape`."""
-        if shape and isinstance(shape[0], DType | type | str):
-            raise DTypeError("view: takes a shape, and cannot reinterpret bits; to convert values, use astype")
-        return self.reshape(*shape)
-
     def view_as(self: Tensor, other: Tensor) -> Tensor:
         """A view in the shape of `other`."""
-        return self.reshape(other.shape)
+        return self.view(other.shape)
 
-    reshape_as = view_as
+    def reshape_as(self: Tensor, other: Tensor) -> Tensor:
+        """`reshape` to the shape of `other`."""
+        return self.reshape(other.shape)
 
     def permute(self: Tensor, *dims: Ints) -> Tensor:
         """A view whose axis `i` is axis `dims[i]` of this tensor."""
@@ -144,7 +136,7 @@ class TorchMethods:
         return self.reshape(*shape[:axis], 1, *shape[axis:])
 
     def flatten(self: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
-        """A view with a run of axes merged into one; by default, all of them."""
+        """`reshape` with a run of axes merged into one; by default, all of them."""
         shape = self.shape or (1,)
         start, stop = axis_index("flatten", start_dim, len(shape)), axis_index("flatten", end_dim, len(shape)) + 1
         if start >= stop:

@@ -86,8 +86,6 @@ class Module:
         kind = {"parameter": Parameter, "buffer": Tensor, "module": Module}[role]
         if value is not None and not isinstance(value, kind):
             raise DTypeError(f"{owner}.{name} is a {role}: assign a {kind.__name__} or None, not {not_a_tensor(value)}")
-        if isinstance(value, Tensor) and _core.is_view(value):
-            value = _core.snapshot(value)  # A view would refuse to be loaded or updated.
         object.__setattr__(self, name, value)
         self._roles[name] = role
         if role != "buffer":
@@ -273,8 +271,8 @@ class Module:
         device = None if device is None else Device(device)
         for tensor in [*self.parameters(), *self.buffers()]:
             wanted = dtype if tensor.dtype.is_floating_point else None
-            grad = None if tensor.grad is None else Tensor(tensor.grad).to(device=device, dtype=wanted)
-            tensor.data = Tensor(tensor).to(device=device, dtype=wanted)
+            grad = None if tensor.grad is None else tensor.grad.detach().to(device=device, dtype=wanted)
+            tensor.data = tensor.detach().to(device=device, dtype=wanted)
             tensor.grad = grad
         return self
 

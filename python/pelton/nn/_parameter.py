@@ -9,10 +9,15 @@ from pelton._core import Device, DType, Tensor
 
 
 class Parameter(Tensor):
-    """A tensor that a `Module` registers on assignment. It keeps its value if an in-place update of it fails."""
+    """A tensor that a `Module` registers on assignment. It keeps its value if an in-place update of it fails.
+
+    It shares the elements of `data`, as `detach()` does.
+    """
 
     def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Self:
         self = super().__new__(cls, pt.zeros(0) if data is None else data, requires_grad)
+        if isinstance(data, Tensor) and data.device == self.device:
+            self.data = data
         _core.mark_state(self)
         return self
 
@@ -24,7 +29,7 @@ class Parameter(Tensor):
         return _restore, (type(self), Tensor(self), self.requires_grad), vars(self) or None
 
     def __copy__(self) -> "Parameter":
-        twin = _restore(type(self), self, self.requires_grad)
+        twin = _restore(type(self), Tensor(self), self.requires_grad)
         vars(twin).update(vars(self))
         return twin
 

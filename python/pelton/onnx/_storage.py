@@ -57,9 +57,9 @@ def write_model(saved: _core.OnnxSaved, path: str) -> None:
     new_data = None if data is None or os.path.exists(data) else data
     try:
         if data is not None:
-            with _files.replacing(data) as file:
+            with _files.saving(data) as file:
                 saved.write_data(file.write)
-        with _files.replacing(path) as file:
+        with _files.saving(path) as file:
             saved.write_model(file.write)
     except BaseException:
         if new_data is not None:

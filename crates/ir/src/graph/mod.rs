@@ -11,7 +11,7 @@ pub use self::builder::GraphBuilder;
 pub(crate) use self::text::write_attributes;
 use crate::{Op, Outputs, Result, Site, Size, Symbol, TensorType, bail};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct ValueId(usize);
 
 impl ValueId {

@@ -154,6 +154,6 @@ impl Driver for Step<'_> {
         let own = found.filter(|(weight, _)| !weight.is_shared).ok_or_else(|| {
             pelton_ir::error!(Unsupported, "its running statistics are computed or shared with other nodes, and so cannot be updated; train it in eval() mode")
         })?;
-        own.1.handle.data().assign(value)
+        own.1.handle.off_tape().assign(value)
     }
 }

@@ -1,6 +1,7 @@
 use pelton_ir::{DType, Result, TensorType, ensure};
 
-use super::{Options, Pull, gradients, record_custom};
+use super::node::Listener;
+use super::{Options, Pull, gradients, lead_to_others, record_custom};
 use crate::mode::{self, Mode};
 use crate::watch::{self, Readings};
 use crate::{Tensor, trace};
@@ -22,30 +23,31 @@ pub fn checkpoint(function: impl Fn() -> Result<Vec<Tensor>> + Send + Sync + 'st
         readings.iter().map(|(_, value)| value).filter(|value| value.requires_grad()).cloned().collect();
     let types: Vec<TensorType> = outputs.iter().map(|output| output.ty().clone()).collect();
     let constant: Vec<_> = outputs.iter().map(|output| !output.requires_grad()).collect();
-    let autocast = mode::autocast();
+    let (autocast, interior) = (mode::autocast(), lead_to_others(&Vec::from_iter(&outputs)));
 
     record_custom(&inputs.iter().collect::<Vec<_>>(), &mut outputs, move |pull: &Pull<'_>| {
         let mut readings = readings.clone();
         if trace::is_active() {
             // Otherwise the compiler would merge the second run with the first, and keep its values after all.
             let grads: Vec<_> = pull.grads.iter().flatten().collect();
-            for (_, value) in &mut readings {
+            for (_, value) in readings.iter_mut().filter(|(_, value)| !value.data.is_outdated()) {
                 *value = Tensor { edge: value.edge.clone(), ..value.detach().behind(&grads)? };
             }
         }
-        recompute(&function, readings, autocast, &types, pull.grads)
+        recompute(&function, readings, autocast, &types, pull)
     });
     outputs.iter_mut().zip(constant).filter(|(_, is_constant)| *is_constant).for_each(|(output, _)| output.edge = None);
+    outputs.iter().zip(interior).filter(|(_, is_interior)| *is_interior).for_each(|(output, _)| output.mark_interior());
     Ok(outputs)
 }
 
-/// Runs `function` again on its readings, and pulls `grads` back to each reading that requires a gradient.
+/// Runs `function` again on its readings, and pulls the gradients back to each reading that requires a gradient.
 pub(crate) fn recompute(
     function: &dyn Fn() -> Result<Vec<Tensor>>,
     mut readings: Readings,
     autocast: Option<DType>,
     types: &[TensorType],
-    grads: &[Option<Tensor>],
+    pull: &Pull<'_>,
 ) -> Result<Vec<Option<Tensor>>> {
     let mut variables = Vec::new();
     for (_, value) in readings.iter_mut().filter(|(_, value)| value.requires_grad()) {
@@ -64,7 +66,19 @@ pub(crate) fn recompute(
         Runtime,
         "the function gave {types:?} at first, but {outputs:?} when it was run again for its gradient"
     );
-    let roots = outputs.into_iter().zip(grads.iter().cloned());
+    let roots = outputs.iter().cloned().zip(pull.grads.iter().cloned());
     let roots: Vec<_> = roots.filter(|(output, grad)| output.requires_grad() && grad.is_some()).collect();
-    gradients(&roots, &variables, Options { retain_graph: create_graph, create_graph })
+    let options = Options { retain_graph: create_graph, create_graph };
+    let Some(totals) = pull.totals else { return gradients(&roots, &variables, options) };
+    for (output, listener) in pull.node.listeners() {
+        if let (Listener::Hook(hook), Some(edge)) = (listener, &outputs[output].edge) {
+            edge.add_hook(hook);
+        }
+    }
+    let count = variables.len();
+    variables.extend(outputs.iter().filter(|output| output.requires_grad()).cloned());
+    let mut grads = gradients(&roots, &variables, options)?;
+    let mut found = grads.split_off(count).into_iter();
+    totals.replace(outputs.iter().map(|output| output.requires_grad().then(|| found.next()?)?).collect());
+    Ok(grads)
 }

@@ -1,5 +1,6 @@
 //! The backward pass. It keeps no state between calls, so an error anywhere in it leaves nothing behind.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -40,6 +41,8 @@ pub fn backward(roots: &[Root], options: Options) -> Result<()> {
         check_inside_trace(!reaches(roots.iter().map(|(output, _)| output), |node| {
             matches!(node.role, Role::Boundary)
         }))?;
+    } else {
+        pelton_device::raise_if_many_are_unseen()?;
     }
     Pass { options, useful: None, targets: &Targets::new(), part: None, pending: BTreeMap::new(), gates: Vec::new() }
         .run(roots, |_, _| {})
@@ -104,6 +107,19 @@ pub fn depends_on_more(outputs: &[Tensor], variables: &[Tensor]) -> bool {
 /// Whether a backward pass has freed some of the tape behind this tensor.
 pub(crate) fn is_spent(output: &Tensor) -> bool {
     reaches([output].into_iter(), |node| matches!(&node.role, Role::Rule(rule) if lock(rule).is_none()))
+}
+
+/// For each tensor, whether another of them is computed from it on the tape.
+pub(crate) fn lead_to_others(outputs: &[&Tensor]) -> Vec<bool> {
+    let key = |edge: &Edge| (edge.node.order, edge.output);
+    let mut uses: HashMap<_, usize> = HashMap::new();
+    outputs.iter().flat_map(|output| &output.edge).for_each(|edge| *uses.entry(key(edge)).or_default() += 1);
+    let oldest = uses.keys().map(|(order, _)| *order).min().unwrap_or(u64::MAX);
+    walk(outputs.iter().copied(), |node| {
+        node.inputs.iter().flatten().for_each(|edge| _ = uses.entry(key(edge)).and_modify(|count| *count += 1));
+        node.order > oldest
+    });
+    outputs.iter().map(|output| output.edge.as_ref().is_some_and(|edge| uses[&key(edge)] > 1)).collect()
 }
 
 fn check_inside_trace(is_inside: bool) -> Result<()> {
@@ -171,12 +187,21 @@ impl Pass<'_> {
                 arrived(&node, &grads);
                 continue;
             }
-            self.notify(&node, &mut grads)?;
-            arrived(&node, &grads);
             let needs: SmallVec<[bool; 8]> =
                 node.inputs.iter().map(|edge| edge.as_ref().is_some_and(|edge| self.is_useful(edge))).collect();
+            let (mut listeners, mut cotangents) = (node.listeners(), None);
+            if self.looks_inside(&node, &listeners) {
+                let totals = RefCell::default();
+                cotangents =
+                    Some(self.pull(&Pull { grads: &grads, needs: &needs, node: &node, totals: Some(&totals) })?);
+                grads = totals.into_inner().into();
+                listeners.retain(|(_, listener)| !matches!(listener, Listener::Hook(_)));
+            }
+            self.notify(listeners, &mut grads)?;
+            arrived(&node, &grads);
             if needs.contains(&true) {
-                let cotangents = self.pull(&Pull { grads: &grads, needs: &needs, node: &node })?;
+                let pull = || self.pull(&Pull { grads: &grads, needs: &needs, node: &node, totals: None });
+                let cotangents = cotangents.map_or_else(pull, Ok)?;
                 drop(grads);
                 for (edge, cotangent) in node.inputs.iter().zip(cotangents) {
                     edge.as_ref()
@@ -223,6 +248,15 @@ impl Pass<'_> {
         self.useful.as_ref().is_none_or(|useful| useful.contains(&edge.node.order))
     }
 
+    /// Whether somebody wants the gradient of a result that the node computes its other results from.
+    fn looks_inside(&self, node: &Node, listeners: &[(usize, Listener)]) -> bool {
+        let is_wanted = |output: usize| {
+            listeners.iter().any(|(at, listener)| *at == output && listener.wants_gradient())
+                || self.targets.get(&node.order).is_some_and(|targets| targets.iter().any(|(at, _)| *at == output))
+        };
+        listeners.iter().any(|(output, listener)| matches!(listener, Listener::Interior) && is_wanted(*output))
+    }
+
     /// Whether a gradient of these nodes is watched, is computed anyway, or may be asked for by a later pass.
     fn has_business_in(&self, nodes: &[Arc<Node>]) -> bool {
         let is_involved = |node: &Arc<Node>| {
@@ -241,7 +275,8 @@ impl Pass<'_> {
         };
         let rule = {
             let mut kept = lock(rule);
-            kept.take_if(|rule| !self.options.retain_graph && rule.keeps_memory()).or_else(|| kept.clone())
+            let is_last_use = !self.options.retain_graph && pull.needs.contains(&true);
+            kept.take_if(|rule| is_last_use && rule.keeps_memory()).or_else(|| kept.clone())
         };
         let freed =
             || error!(Runtime, "backward: an earlier pass has freed this graph; give that one retain_graph=True");
@@ -269,8 +304,7 @@ impl Pass<'_> {
     }
 
     /// Runs the hooks, and then leaves what they made with the handles that collect it.
-    fn notify(&self, node: &Node, grads: &mut Grads) -> Result<()> {
-        let mut listeners = node.listeners();
+    fn notify(&self, mut listeners: Vec<(usize, Listener)>, grads: &mut Grads) -> Result<()> {
         listeners.sort_by_key(|(_, listener)| matches!(listener, Listener::Grad(_)));
         for (output, listener) in listeners {
             let Some(Some(grad)) = grads.get_mut(output) else { continue };
@@ -280,7 +314,7 @@ impl Pass<'_> {
                         *grad = replacement.as_gradient_of(grad.ty(), "the gradient that a hook returned")?;
                     }
                 }
-                Listener::Holds(_) => {}
+                Listener::Holds(_) | Listener::Interior => {}
                 Listener::Grad(slot) => {
                     if let Some(slot) = slot.upgrade().filter(|_| self.useful.is_none()) {
                         Handle::accumulate_grad(slot, grad.clone())?;

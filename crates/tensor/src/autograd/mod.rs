@@ -12,8 +12,8 @@ mod side_by_side;
 
 pub use checkpoint::checkpoint;
 pub(crate) use checkpoint::recompute;
-pub(crate) use engine::is_spent;
 pub use engine::{Options, Root, backward, depends_on_more, gradients};
+pub(crate) use engine::{is_spent, lead_to_others};
 pub use gate::{Combination, Combiner, combine_behind, disarm};
 pub(crate) use node::{Edge, record_between, record_move};
 pub use node::{Hook, Pull, record_custom};

@@ -73,9 +73,16 @@ pub struct Pull<'a> {
     /// For each input, whether its gradient is wanted.
     pub needs: &'a [bool],
     pub(super) node: &'a Arc<Node>,
+    /// Given if somebody wants the gradient of an interior result. The rule then runs the results' hooks, and leaves
+    /// each result's whole gradient here.
+    pub(super) totals: Option<&'a RefCell<Vec<Option<Tensor>>>>,
 }
 
 impl Pull<'_> {
+    pub(crate) fn looks_inside(&self) -> bool {
+        self.totals.is_some()
+    }
+
     pub(crate) fn grad(&self, output: usize) -> Option<&Tensor> {
         self.grads.get(output)?.as_ref()
     }
@@ -92,11 +99,17 @@ pub(crate) type HookFunction = dyn Fn(&Tensor) -> Result<Option<Tensor>> + Send 
 pub(super) enum Listener {
     Hook(Arc<HookFunction>),
     Grad(Weak<Slot>),
-    /// It hears nothing.
+    /// Only notes an object of the host's that the node keeps alive.
     Holds(Held),
+    /// Only notes that the node computes another of its results from this one.
+    Interior,
 }
 
 impl Listener {
+    pub fn wants_gradient(&self) -> bool {
+        matches!(self, Self::Hook(_) | Self::Grad(_))
+    }
+
     fn delivers_to(&self, slot: &Arc<Slot>) -> bool {
         matches!(self, Self::Grad(to) if to.as_ptr() == Arc::as_ptr(slot))
     }
@@ -119,7 +132,7 @@ impl Node {
     }
 
     pub(super) fn has_listeners(&self) -> bool {
-        lock(&self.listeners).iter().any(|(_, listener)| !matches!(listener, Listener::Holds(_)))
+        lock(&self.listeners).iter().any(|(_, listener)| listener.wants_gradient())
     }
 
     pub(super) fn listen(&self, output: usize, listener: Listener) {
@@ -252,6 +265,12 @@ impl Tensor {
     /// `function` sees each gradient of this tensor, and may replace it.
     pub fn add_hook(&self, function: impl Fn(&Self) -> Result<Option<Self>> + Send + Sync + 'static) -> Result<Hook> {
         Ok(self.tracked_edge("register_hook")?.add_hook(Arc::new(function)))
+    }
+
+    /// Notes that the step which made it computes another of its results from it. That step must then use
+    /// [`recompute`](super::recompute) where [`Pull::looks_inside`].
+    pub(crate) fn mark_interior(&self) {
+        self.edge.iter().for_each(|edge| edge.node.listen(edge.output, Listener::Interior));
     }
 
     /// The same value as something to differentiate by. Gradients still pass through it to where it came from.

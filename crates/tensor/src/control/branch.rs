@@ -19,7 +19,7 @@ pub fn cond(condition: &Tensor, functions: [&dyn Fn() -> Result<Vec<Tensor>>; 2]
     }
     let traced = |function: &dyn Fn() -> Result<Vec<Tensor>>| -> Result<_> {
         let mut region = Region::new();
-        let (results, writes) = region.enter(|| isolated(Vec::new(), function))?;
+        let (results, writes) = region.enter(|| isolated(function))?;
         Ok((Branch { region, results }, writes))
     };
     let ((mut first, first_writes), (mut second, second_writes)) = (traced(functions[0])?, traced(functions[1])?);

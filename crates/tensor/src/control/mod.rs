@@ -13,18 +13,32 @@ use pelton_ir::{DType, Result, Shape, Size, ensure};
 pub use self::branch::cond;
 pub use self::repetition::{collecting_loop, while_loop};
 pub use self::scan::scan;
-use crate::Tensor;
+use crate::autograd::Edge;
 use crate::slot::Slot;
-use crate::watch::{self, Readings};
+use crate::{Tensor, watch};
 
 /// Older slots, with what a region has put into them.
 type Writes = Vec<(Arc<Slot>, Tensor)>;
 
-/// Runs `work`, which sees `readings` in their slots, and keeps its writes from reaching older slots.
-fn isolated<R>(readings: Readings, work: impl FnOnce() -> Result<R>) -> Result<(R, Writes)> {
-    let (result, last) = watch::replay(readings, work);
-    let last = last.into_iter().filter_map(|(slot, value)| Some((slot.upgrade()?, value)));
-    Ok((result?, last.filter(|(slot, value)| !value.data.is(&slot.read(u64::MAX).data)).collect()))
+/// Runs `work`, and keeps its writes from reaching older slots.
+fn isolated<R>(work: impl FnOnce() -> Result<R>) -> Result<(R, Writes)> {
+    let (result, last) = watch::replay(Vec::new(), work);
+    let (result, mut writes) = (result?, Writes::new());
+    for (slot, value) in last.into_iter().filter_map(|(slot, value)| Some((slot.upgrade()?, value))) {
+        match slot.link() {
+            None => writes.extend((!value.data.is(&slot.read(u64::MAX).data)).then_some((slot, value))),
+            // A view follows its base, whose elements are carried without the view's history.
+            Some(link) => {
+                let order = |value: &Tensor| value.edge.as_ref().map(Edge::order);
+                ensure!(
+                    link.owner().is_some() || order(&value) == order(&slot.read(u64::MAX)),
+                    Unsupported,
+                    "a branch or a loop's body cannot record a change of an outside result of detach(); clone() it"
+                );
+            }
+        }
+    }
+    Ok((result, writes))
 }
 
 fn written<'a>(writes: &'a Writes, slot: &Arc<Slot>) -> Option<&'a Tensor> {

@@ -138,8 +138,11 @@ impl Body {
             arguments.push(argument);
         }
         let held = arguments.split_off(state.len());
-        let readings = slots.iter().map(Arc::downgrade).zip(held.iter().cloned()).collect();
-        let ((flag, mut nexts), writes) = region.enter(|| isolated(readings, || step(&arguments)))?;
+        let one_step = || {
+            slots.iter().zip(&held).for_each(|(slot, value)| slot.write(value.clone()));
+            step(&arguments)
+        };
+        let ((flag, mut nexts), writes) = region.enter(|| isolated(one_step))?;
         let collected = nexts.split_off(state.len());
         let last = slots.iter().map(|slot| written(&writes, slot).cloned().unwrap_or_else(|| slot.read(u64::MAX)));
         nexts.extend(checked(&held, last.collect())?);

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use pelton_ir::encoding::{self, Decode, Encode, Reader};
 use pelton_ir::{Graph, Result, Type, encode_enums, encode_structs, ensure};
 
-use super::{Compiled, Executable, GradChange, Homes, Interface, Port, Source, Tracking};
+use super::{Aliases, Compiled, Executable, GradChange, Homes, Interface, Port, Source, Tracking};
 use crate::host;
 use crate::trace::copy::extract;
 use crate::trace::{Guard, Relation};
@@ -58,6 +58,15 @@ impl Decode for Port {
 impl Executable {
     /// Bytes that every later release reads.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        ensure!(
+            self.aliases.inputs.is_empty(),
+            Unsupported,
+            "cannot save a function that changes a tensor and also uses a view of it from outside; take the view inside"
+        );
+        self.encoded()
+    }
+
+    fn encoded(&self) -> Result<Vec<u8>> {
         let (whole, outputs) = (self.graph(), self.fallbacks.len() + self.writes.len());
         let graph = extract(whole, whole.inputs(), whole.nodes(), &whole.outputs()[..outputs])?;
         Ok(encoding::to_bytes(&Saved { interface: self.interface.clone(), graph }))
@@ -74,12 +83,19 @@ impl Executable {
             .map(|count| vec![host.clone(); count]);
         let forward = Compiled::new(graph, host.clone(), nodes);
         forward.latest()?;
-        Self::traced(interface, Homes { ports, results, marks: Vec::new() }, forward, Vec::new(), None)
+        Self::traced(
+            interface,
+            Aliases::default(),
+            Homes { ports, results, marks: Vec::new() },
+            forward,
+            Vec::new(),
+            None,
+        )
     }
 
     /// The BLAKE3 hash of [`Self::to_bytes`], which is the same in every process and on every machine.
     pub fn fingerprint(&self) -> Result<String> {
-        Ok(blake3::hash(&self.to_bytes()?).to_string())
+        Ok(blake3::hash(&self.encoded()?).to_string())
     }
 }
 

@@ -1,32 +1,37 @@
 //! A traced function that can be called: its graph, and how that reads and changes handles.
 
+mod aliases;
 mod backward;
 mod bytes;
 mod compiled;
 mod homes;
 mod interface;
 mod staged;
+mod writes;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use pelton_device::{Array, DeviceHandle, Host, Run, Stream, Token};
-use pelton_ir::{Bindings, ErrorKind, Graph, NodeKind, Result, bail, ensure};
+use pelton_device::{DeviceHandle, Host, Run, Stream, Token};
+use pelton_ir::{Bindings, ErrorKind, Graph, NodeKind, Result, ensure};
 use pelton_runtime::profile::{self, Category, Details};
 
+pub(crate) use self::aliases::{Aliases, InputView, OutputView, Place};
 pub(crate) use self::backward::{Backward, BackwardGraph};
 pub(crate) use self::compiled::Compiled;
 pub(crate) use self::homes::Homes;
 pub use self::interface::{GradChange, Interface, Mismatch, Port, Source, Tracking};
 pub use self::staged::{Item, Staged};
-use crate::autograd::{self, Hook, Pull};
+use self::writes::{Destination, Write, store_all};
+use crate::autograd::Hook;
 use crate::collective::{self, Communicator, Relay, has_collectives};
 use crate::placement::Report;
 use crate::tensor::Data;
-use crate::{Handle, Tensor, mode, random, trace, watch};
+use crate::{Handle, Tensor, mode, random, trace};
 
 pub struct Executable {
     interface: Interface,
+    aliases: Aliases,
     homes: Homes,
     forward: Compiled,
     backward: Option<Arc<Backward>>,
@@ -38,12 +43,6 @@ pub struct Executable {
     fallbacks: Vec<Option<usize>>,
     /// The fingerprint, if either pass has collectives.
     collective_name: Option<Arc<str>>,
-}
-
-#[derive(Clone, Copy)]
-enum Write {
-    Value(usize),
-    Grad(usize),
 }
 
 /// Computes the results again eagerly, from the same handles.
@@ -77,6 +76,7 @@ impl<'a> Call<'a> {
 impl Executable {
     pub(crate) fn traced(
         interface: Interface,
+        aliases: Aliases,
         homes: Homes,
         forward: Compiled,
         hooks: Vec<Vec<Hook>>,
@@ -95,7 +95,7 @@ impl Executable {
         let communicates = graphs.into_iter().any(|compiled| has_collectives(&compiled.graph));
         let backward = backward.map(Arc::new);
         let mut executable =
-            Self { interface, homes, forward, backward, hooks, writes, fallbacks, collective_name: None };
+            Self { interface, aliases, homes, forward, backward, hooks, writes, fallbacks, collective_name: None };
         executable.collective_name = communicates.then(|| executable.fingerprint().map(Arc::from)).transpose()?;
         Ok(executable)
     }
@@ -186,11 +186,9 @@ impl Executable {
     }
 
     /// The same, perhaps queued on another stream than the device's own.
-    pub fn call_on(
-        &self,
-        stream: Option<&Stream>,
-        mut call: Call<'_>,
-    ) -> Result<Result<(Vec<Tensor>, Token), Mismatch>> {
+    pub fn call_on(&self, stream: Option<&Stream>, call: Call<'_>) -> Result<Result<(Vec<Tensor>, Token), Mismatch>> {
+        let handles = self.aliases.with_bases(call.handles);
+        let mut call = Call { handles: &handles, ..call };
         ensure!(!trace::is_active(), Unsupported, "an executable without its function cannot be called in a trace");
         let _span = profile::span(Category::Dispatch, || Details::named("compiled call"));
         let (main, copies) = (self.main_device(&call)?, self.copies_of_shared(call.handles)?);
@@ -202,7 +200,7 @@ impl Executable {
                 Ok(inputs) => inputs,
                 Err(mismatch) => return Ok(Err(mismatch)),
             };
-            self.check_writes(call.handles, &inputs.grads)?;
+            self.check_writes(call.handles)?;
             let target = self.target(&call, main.clone(), &inputs.values);
             if self.forward.cached(&target).is_some() {
                 break (ticket, inputs, target);
@@ -211,6 +209,9 @@ impl Executable {
             drop(ticket);
             self.forward.program(&target)?;
         };
+        if let Some(model) = self.first_weight(call.handles) {
+            pelton_device::raise_unseen_at_step(model.id())?;
+        }
         let bound = self.forward.bind_to_run(&target, &bindings)?;
         let operand = |source: &Source| match *source {
             Source::Value(at) => values[at].array().cloned(),
@@ -228,14 +229,28 @@ impl Executable {
         let (program, host) = (bound.program.clone(), call.host.clone());
         let (device, places) = (&target.main, &target.outputs[..]);
         let run = Run { device, program, host, operands, results: &bound.results, places, fallbacks };
-        let mut replaced = Vec::new();
-        let (outputs, token) = run.start(ticket, |outputs| replaced = self.install(call.handles, &grads, outputs))?;
+        self.aliases.reassigned.iter().for_each(|&port| call.handles[port].target().leave_family());
+        let targets: Vec<_> =
+            self.writes.iter().map(|&(write, _)| self.destination(write, call.handles, &grads)).collect();
+        let (mut replaced, mut written) = (Vec::new(), Vec::new());
+        let started = run.start(ticket, |outputs| (replaced, written) = self.install(call.handles, &targets, outputs));
         drop(replaced);
+        let (outputs, token) = match started {
+            Ok(started) => started,
+            Err(error) => return store_all(written).and(Err(error)),
+        };
         communicator.iter().for_each(|communicator| communicator.launched(stream, &token));
         let mut outputs: Vec<_> = outputs.into_iter().map(Tensor::from).collect();
         if let Some((backward, values)) = self.backward.clone().zip(values) {
             self.record(backward, call, values, (target.main, bindings, communicator), &mut outputs);
+            for (target, output) in targets.iter().zip(&outputs[self.fallbacks.len()..]) {
+                if let (Destination::Own(handle) | Destination::View(handle), true) = (target, output.requires_grad()) {
+                    written.retain(|(view, _)| view.id() != handle.id());
+                    written.push(((*handle).clone(), output.clone()));
+                }
+            }
         }
+        store_all(written)?;
         outputs.truncate(self.fallbacks.len());
         Ok(Ok((outputs, token)))
     }
@@ -250,7 +265,7 @@ impl Executable {
     }
 
     fn inputs(&self, call: &Call<'_>, copies: &HashMap<usize, Data>) -> Result<Result<Inputs, Mismatch>> {
-        let (ports, handles) = (&self.interface.ports, call.handles);
+        let (ports, handles) = (&self.interface.ports, &*self.aliases.with_bases(call.handles));
         ensure!(handles.len() == ports.len(), Value, "needs {} tensors, not {}", ports.len(), handles.len());
         let mut values: Vec<_> = handles.iter().map(Handle::get).collect();
         copies.iter().for_each(|(&position, copy)| values[position].data = copy.clone());
@@ -259,6 +274,7 @@ impl Executable {
         let (fits, tape_fits) =
             (self.interface.check(&values, &grads, &mut bindings), self.check_tape(handles, &values));
         let is_on_tape = self.backward.is_some() && tape_fits.is_ok() && mode::is_grad_enabled();
+        let fits = fits.and_then(|()| self.check_aliases(handles));
         let fits = if call.follows_tape { fits.and(tape_fits).and_then(|()| self.homes.check(&values)) } else { fits };
         Ok(fits.map(|()| Inputs { values, grads, bindings, is_on_tape }))
     }
@@ -282,102 +298,6 @@ impl Executable {
             return Err(Mismatch::at(position, ErrorKind::Runtime, reason));
         }
         Ok(())
-    }
-
-    /// The trace took its handles to be distinct, which matters for those that it changes.
-    fn check_writes(&self, handles: &[Handle], grads: &[Option<Handle>]) -> Result<()> {
-        let ports = &self.interface.ports;
-        if !self.changes_state() {
-            return Ok(());
-        }
-        let mut uses = Vec::with_capacity(3 * ports.len());
-        for ((port, handle), grad) in ports.iter().zip(handles).zip(grads) {
-            if port.is_written {
-                handle.off_tape().check_writable()?;
-            }
-            let (slot, changes_grad) = (Arc::as_ptr(handle.target()), port.grad_change != GradChange::None);
-            uses.push(((slot, false), port.is_written));
-            uses.extend((changes_grad || port.has_grad.is_some()).then_some(((slot, true), changes_grad)));
-            uses.extend(grad.as_ref().map(|grad| ((Arc::as_ptr(grad.target()), false), changes_grad)));
-        }
-        uses.sort_unstable();
-        ensure!(
-            !uses.windows(2).any(|pair| pair[0].0 == pair[1].0 && pair[1].1),
-            Value,
-            "a tensor that the compiled function changes, or whose .grad it changes, reaches it twice, such as both as \
-             an argument and through a module; pass it one way only"
-        );
-        Ok(())
-    }
-
-    /// Gives the gradients that were replaced and are no inputs, to be dropped once no lock is held.
-    fn install(&self, handles: &[Handle], grads: &[Option<Handle>], outputs: &[Option<Arc<Array>>]) -> Vec<Handle> {
-        let point = |handle: &Handle, data: Data| match watch::is_replayed(handle.target()) {
-            true => handle.store(Tensor { data, ..handle.target().read(u64::MAX) }),
-            false => handle.target().contents().value.data = data,
-        };
-        let mut replaced = Vec::new();
-        let mut set_grad =
-            |at: usize, grad| replaced.extend(std::mem::replace(&mut handles[at].target().contents().grad, grad));
-        for ((write, _), output) in self.writes.iter().zip(outputs[self.fallbacks.len()..].iter().flatten()) {
-            let data = Data::Array(output.clone());
-            match *write {
-                Write::Value(at) => point(&handles[at], data),
-                Write::Grad(at) => match (self.interface.ports[at].grad_change, &grads[at]) {
-                    (GradChange::Updated, Some(grad)) => point(grad, data),
-                    _ => set_grad(at, Some(Handle::new(data.into()))),
-                },
-            }
-        }
-        let ports = self.interface.ports.iter().enumerate();
-        ports.filter(|(_, port)| port.grad_change == GradChange::Cleared).for_each(|(at, _)| set_grad(at, None));
-        replaced
-    }
-
-    /// Puts the differentiable outputs on the tape.
-    fn record(
-        &self,
-        backward: Arc<Backward>,
-        call: Call<'_>,
-        values: Vec<Tensor>,
-        (main, bindings, communicator): (DeviceHandle, Bindings, Option<Arc<dyn Communicator>>),
-        outputs: &mut [Tensor],
-    ) {
-        let results = self.fallbacks.len();
-        let residuals = outputs[results + self.writes.len()..].to_vec();
-        let result_types: Vec<_> = outputs[..results].iter().map(|output| output.ty().clone()).collect();
-        let mut tracked: Vec<_> = backward.outputs.iter().map(|&at| outputs[at].clone()).collect();
-        let types: Vec<_> = tracked.iter().map(|output| output.ty().clone()).collect();
-        let inputs: Vec<_> = values.iter().filter(|value| value.requires_grad()).cloned().collect();
-        let homes: Vec<_> = inputs.iter().map(|input| input.device().clone()).collect();
-        let readings: Vec<_> = call.handles.iter().map(|handle| Arc::downgrade(handle.target())).zip(values).collect();
-        let rerun = call.rerun.filter(|_| backward.outputs.iter().all(|&at| at < results));
-        let (step, autocast, host) = (backward.clone(), mode::autocast(), call.host);
-
-        autograd::record_custom(&inputs.iter().collect::<Vec<_>>(), &mut tracked, move |pull: &Pull<'_>| {
-            let seeds = pull.grads.iter().cloned().chain(std::iter::repeat(None));
-            if !mode::is_grad_enabled() {
-                let graph = step.graph.as_ref().map_err(Clone::clone)?;
-                let seeds = seeds.zip(types.iter().cloned());
-                communicator.iter().try_for_each(|communicator| communicator.admit(Some(main.stream())))?;
-                let (mut grads, token) = graph.run(&main, &homes, bindings.clone(), host.clone(), &residuals, seeds)?;
-                communicator.iter().for_each(|communicator| communicator.launched(main.stream(), &token));
-                grads.resize(pull.needs.len(), None);
-                return Ok(grads);
-            }
-            let Some(rerun) = &rerun else {
-                bail!(Unsupported, "a compiled function that leaves differentiable state has no second derivative");
-            };
-            let mut grads = vec![None; results];
-            step.outputs.iter().zip(seeds).for_each(|(&at, seed)| grads[at] = seed);
-            autograd::recompute(rerun, readings.clone(), autocast, &result_types, &grads)
-        });
-        for (&at, output) in backward.outputs.iter().zip(tracked) {
-            match at.checked_sub(results).map(|write| self.writes[write].0) {
-                Some(Write::Value(port)) => call.handles[port].store(output),
-                _ => outputs[at] = output,
-            }
-        }
     }
 }
 

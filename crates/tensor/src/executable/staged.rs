@@ -97,14 +97,15 @@ impl Staged {
 
     pub fn begin(&self, call: Call<'_>) -> Result<Result<Item, Mismatch>> {
         let executable = &self.executable;
-        let inputs = match executable.inputs(&call, &executable.copies_of_shared(call.handles)?)? {
+        let handles = executable.aliases.with_bases(call.handles).into_owned();
+        let inputs = match executable.inputs(&call, &executable.copies_of_shared(&handles)?)? {
             Ok(inputs) => inputs,
             Err(mismatch) => return Ok(Err(mismatch)),
         };
-        executable.check_writes(call.handles, &inputs.grads)?;
+        executable.check_writes(&handles)?;
         let steady = self.sources().filter(|&(_, port)| !executable.interface.ports[port].is_written);
         let values = steady.map(|(input, port)| (input, inputs.values[port].detach())).collect();
-        let (handles, ports, bindings) = (call.handles.to_vec(), inputs.values, inputs.bindings);
+        let (ports, bindings) = (inputs.values, inputs.bindings);
         Ok(Ok(Item { handles, ports, bindings, host: call.host, values }))
     }
 
@@ -128,8 +129,7 @@ impl Staged {
         self.forward[stage].run(item)?;
         for (port, _, new) in own {
             let (handle, new) = (&item.handles[port], item.value(new)?);
-            let old = handle.get();
-            handle.store(Tensor { data: new.to_device(old.device())?.data, ..old });
+            handle.off_tape().assign(new)?;
         }
         Ok(())
     }

@@ -36,13 +36,15 @@ impl Index {
     }
 }
 
+/// For each axis of a result, the source's axis that it is, unless it is new.
+pub(crate) type AxisOrigins = SmallVec<[Option<usize>; 4]>;
+
 /// What a key selects.
-struct Selection<'a> {
+pub(crate) struct Selection<'a> {
     window: Window,
     /// The window's shape without the axes of integers, and with the new ones.
     shape: Shape,
-    /// For each axis of `shape`, the source's axis that it is, unless it is new.
-    origins: SmallVec<[Option<usize>; 4]>,
+    origins: AxisOrigins,
     /// Each tensor of the key, with the axes of `shape` that it indexes.
     picks: SmallVec<[(&'a Tensor, Range<usize>); 1]>,
     /// Where the axes of those tensors go among the remaining ones.
@@ -50,7 +52,7 @@ struct Selection<'a> {
 }
 
 impl<'a> Selection<'a> {
-    fn new(source: &Shape, key: &'a [Index]) -> Result<Self> {
+    pub fn new(source: &Shape, key: &'a [Index]) -> Result<Self> {
         let used: usize = key.iter().map(Index::axes_used).sum();
         ensure!(used <= source.len(), Index, "{used} indices are too many for shape {source}");
         let ellipses = key.iter().filter(|item| matches!(item, Index::Ellipsis)).count();
@@ -103,6 +105,24 @@ impl<'a> Selection<'a> {
         let picking = key.iter().map(|item| matches!(item, Index::At(_) | Index::Tensor(_)));
         let are_apart = picking.skip_while(|is_pick| !is_pick).skip_while(|is_pick| *is_pick).any(|is_pick| is_pick);
         Ok(Self { window, shape, origins, picks, position: first_pick.filter(|_| !are_apart).unwrap_or(0) })
+    }
+
+    /// The window and its axes, if the key has no tensor.
+    pub fn basic(&self) -> Option<(&Window, &AxisOrigins)> {
+        self.picks.is_empty().then_some((&self.window, &self.origins))
+    }
+
+    pub fn read(&self, x: &Tensor) -> Result<Tensor> {
+        let sliced = self.sliced(x)?;
+        if self.picks.is_empty() {
+            return Ok(sliced);
+        }
+        let (axis, (order, count)) = (self.position, self.grouping());
+        let stride = |axes: &Range<usize>| {
+            let later = self.picks.iter().filter(|(_, other)| other.start >= axes.end);
+            later.fold(Size::ONE, |stride, (_, other)| stride * Shape::product(&self.shape[other.clone()]))
+        };
+        sliced.permute(&order)?.take_across(&self.positions(false, stride)?, axis..axis + count)
     }
 
     fn sliced(&self, x: &Tensor) -> Result<Tensor> {
@@ -249,17 +269,7 @@ pub(crate) fn assignment(x: &Tensor, key: &[Index], source: Operand<'_>) -> Resu
 impl Tensor {
     /// `self[key]`
     pub fn index(&self, key: &[Index]) -> Result<Self> {
-        let selection = Selection::new(self.shape(), key)?;
-        let sliced = selection.sliced(self)?;
-        if selection.picks.is_empty() {
-            return Ok(sliced);
-        }
-        let (axis, (order, count)) = (selection.position, selection.grouping());
-        let stride = |axes: &Range<usize>| {
-            let later = selection.picks.iter().filter(|(_, other)| other.start >= axes.end);
-            later.fold(Size::ONE, |stride, (_, other)| stride * Shape::product(&selection.shape[other.clone()]))
-        };
-        sliced.permute(&order)?.take_across(&selection.positions(false, stride)?, axis..axis + count)
+        Selection::new(self.shape(), key)?.read(self)
     }
 
     /// The axes of `indices` take the place of `axis`.

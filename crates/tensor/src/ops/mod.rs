@@ -23,7 +23,7 @@ pub use self::einsum::einsum;
 pub(crate) use self::elementwise::promoted_in_place;
 pub use self::elementwise::{binary, compare};
 pub use self::index::Index;
-pub(crate) use self::index::{Assignment, assignment};
+pub(crate) use self::index::{Assignment, AxisOrigins, Selection, assignment};
 pub use self::optim::{Parameter, ParameterGroup, optimizer_step};
 pub use self::pad::PadMode;
 pub use self::shape::concat;

@@ -5,7 +5,7 @@ use pelton_runtime::sync::uninterrupted;
 use smallvec::SmallVec;
 
 use crate::placement::device_of;
-use crate::{Handle, Tensor, lane, observe};
+use crate::{Handle, Tensor, lane, observe, trace};
 
 /// Weights that share an optimizer, which is [`Composite::Adam`] or [`Composite::Sgd`], and its settings.
 pub struct ParameterGroup<'a> {
@@ -32,6 +32,9 @@ pub fn optimizer_step(groups: &[ParameterGroup<'_>]) -> Result<()> {
         group.parameters.iter().try_for_each(|parameter| parameter.check(group))?;
     }
     let Some(first) = parameters().next() else { return Ok(()) };
+    if !trace::is_active() {
+        pelton_device::raise_unseen_at_step(first.weight.id())?;
+    }
     // A step that has begun cannot be interrupted, so it waits for room in the queue before it begins.
     first.grad.device().stream().ticket()?;
     // An observer, such as `detect_anomaly`, may refuse any operation's result.
@@ -42,7 +45,7 @@ pub fn optimizer_step(groups: &[ParameterGroup<'_>]) -> Result<()> {
     let grads: Vec<_> = parameters().map(|parameter| &parameter.grad).collect();
     let grads_succeeded = groups[0].settings.after(&grads)?;
     uninterrupted(|| groups.iter().try_for_each(|group| group.update(&grads_succeeded)))
-        .inspect_err(|_| saved.into_iter().for_each(|(handle, value)| handle.store(value)))
+        .inspect_err(|_| saved.into_iter().for_each(|(handle, value)| drop(handle.store(value))))
 }
 
 impl ParameterGroup<'_> {

@@ -3,16 +3,25 @@
 use pelton_device::DeviceHandle;
 use pelton_ir::{Graph, NodeKind, Result, Symbol, ValueId, bail, ensure};
 
+use super::aliases::output_views;
 use super::copy::extract;
 use super::recorder::value_of;
 use super::stand_in::{GradUse, StandIn};
-use super::{Output, with_session};
-use crate::autograd::{self, Hook, Options};
-use crate::executable::{Backward, BackwardGraph, Compiled, Executable, GradChange, Homes, Interface, Port, Tracking};
+use super::{Output, Session, with_session};
+use crate::autograd::{self, Edge, Hook, Options};
+use crate::executable::{
+    Aliases, Backward, BackwardGraph, Compiled, Executable, GradChange, Homes, Interface, Port, Source, Tracking,
+};
 use crate::{Handle, Tensor, host, mode};
 
 pub(super) fn finish(results: Vec<Output>) -> Result<(Executable, Vec<Handle>)> {
     let fallbacks = results.iter().map(|result| result.fallback).collect();
+    let held = |result: &Output| result.handle.as_ref().map(|handle| Handle::from(handle.slot().into_owned()));
+    let handles: Vec<_> = results.iter().map(held).collect();
+    let visible = with_session(|session| session.visible_slots(&handles));
+    // A view among them may be outdated.
+    visible.iter().filter(|(.., is_new)| *is_new).for_each(|(_, slot, _)| drop(slot.read(u64::MAX)));
+    let views = output_views(&visible);
     let mut outputs: Vec<_> = results.into_iter().map(|result| result.value).collect();
     let result_count = outputs.len();
     let mut ports = ports(&mut outputs)?;
@@ -22,6 +31,7 @@ pub(super) fn finish(results: Vec<Output>) -> Result<(Executable, Vec<Handle>)> 
     let is_live = |output: &Tensor| output.requires_grad() && !autograd::is_spent(output);
     let differentiable: Vec<_> = (0..outputs.len()).filter(|&at| is_live(&outputs[at])).collect();
     let is_wanted = mode::is_grad_enabled() && !differentiable.is_empty();
+    let interior = autograd::lead_to_others(&differentiable.iter().map(|&at| &outputs[at]).collect::<Vec<_>>());
     let pullback = is_wanted.then(|| trace_backward(&outputs, &differentiable));
 
     let (builder, sources, guards, stand_ins) = with_session(|session| {
@@ -35,7 +45,7 @@ pub(super) fn finish(results: Vec<Output>) -> Result<(Executable, Vec<Handle>)> 
         let devices = node_devices.split_off(forward_nodes);
         let graph =
             pullback.and_then(|pullback| split_backward(&joint, (&main, devices), pullback, &mut output_values));
-        Backward { outputs: differentiable, graph }
+        Backward { outputs: differentiable, interior, graph }
     });
     let inputs = joint.inputs().iter().zip(sources).filter_map(|(&input, source)| Some((input, source?)));
     let (inputs, sources): (Vec<_>, _) = inputs.unzip();
@@ -49,7 +59,9 @@ pub(super) fn finish(results: Vec<Output>) -> Result<(Executable, Vec<Handle>)> 
     };
     let forward = Compiled::new(graph, main, node_devices);
     let (handles, hooks): (_, Vec<Vec<Hook>>) = stand_ins.into_iter().map(|one| (one.outer, one.hooks)).unzip();
-    Ok((Executable::traced(Interface { ports, sources, fallbacks, guards }, homes, forward, hooks, backward)?, handles))
+    let interface = Interface { ports, sources, fallbacks, guards };
+    let aliases = Aliases { outputs: views, ..with_session(|session| std::mem::take(&mut session.aliases)) };
+    Ok((Executable::traced(interface, aliases, homes, forward, hooks, backward)?, handles))
 }
 
 /// The main device, which runs the control flow, and each node's.
@@ -84,10 +96,11 @@ fn unchanged_port(stand_in: &StandIn) -> Port {
 
 /// Describes each stand-in, and adds what it has gained to `outputs`.
 fn ports(outputs: &mut Vec<Tensor>) -> Result<Vec<Port>> {
-    with_session(|session| session.stand_ins.iter().map(|stand_in| port(stand_in, outputs)).collect())
+    with_session(|session| (0..session.stand_ins.len()).map(|at| port(session, at, outputs)).collect())
 }
 
-fn port(stand_in: &StandIn, outputs: &mut Vec<Tensor>) -> Result<Port> {
+fn port(session: &Session, at: usize, outputs: &mut Vec<Tensor>) -> Result<Port> {
+    let stand_in = &session.stand_ins[at];
     let (mut port, StandIn { input, slot, .. }) = (unchanged_port(stand_in), stand_in);
     let (value, grad) = {
         let contents = slot.contents();
@@ -114,13 +127,24 @@ fn port(stand_in: &StandIn, outputs: &mut Vec<Tensor>) -> Result<Port> {
         input.device(),
         value.device()
     );
-    if !value.data.is(&input.data) {
+    let keeps_edge = value.edge.as_ref().map(Edge::order) == input.edge.as_ref().map(Edge::order);
+    if session.is_view_of_input(Source::Value(at)) {
+        ensure!(
+            keeps_edge,
+            Unsupported,
+            "a compiled function cannot record a change of an outside {} whose elements it also reaches through \
+             another tensor; pass one of the two, and take the view inside",
+            input.ty()
+        );
+    } else if !value.data.is(&input.data) {
         port.is_written = true;
-        let keeps_edge = value.edge.as_ref().zip(input.edge.as_ref()).is_some_and(|(new, old)| new.is(old));
         outputs.push(if keeps_edge { value.detach() } else { value });
     }
+    let is_view =
+        grad.as_ref().is_some_and(|grad| stand_in.grad.is_first(grad)) && session.is_view_of_input(Source::Grad(at));
     let new_grad = grad.as_ref().map(|grad| grad.target().contents().value.clone());
     port.grad_change = match (&stand_in.grad, grad.as_ref().zip(new_grad.as_ref())) {
+        _ if is_view => GradChange::None,
         (GradUse::Untouched, _) | (GradUse::Read(None), None) => GradChange::None,
         (_, None) => GradChange::Cleared,
         (GradUse::Read(Some((_, first))), Some((_, last))) if first.data.is(&last.data) => GradChange::None,

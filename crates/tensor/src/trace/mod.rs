@@ -3,6 +3,7 @@
 //! A trace changes nothing outside itself. Each older slot that it touches gets a stand-in, whose value is an input
 //! of the graph, and what the stand-ins hold at the end are the hidden outputs.
 
+mod aliases;
 pub(crate) mod copy;
 mod finish;
 mod folding;
@@ -13,12 +14,15 @@ mod stand_in;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use pelton_device::DeviceHandle;
 use pelton_ir::{Bindings, Result, ensure};
 use pelton_runtime::profile::{self, Category, Details};
 use pelton_runtime::site;
 
+pub use self::aliases::share_bases;
+pub(crate) use self::aliases::{note_contiguous, note_new_data};
 pub use self::folding::folding;
 pub(crate) use self::folding::folds;
 pub use self::recorder::callback;
@@ -29,7 +33,7 @@ pub(crate) use self::sizes::{is_negative, is_one, smaller};
 pub use self::stand_in::{argument, declare, position};
 pub(crate) use self::stand_in::{stand_in, touch_grad};
 use self::{recorder::Recorder, stand_in::StandIn};
-use crate::executable::{Executable, Source};
+use crate::executable::{Aliases, Executable, Source};
 use crate::slot::Slot;
 use crate::{Handle, Tensor, observe, watch};
 
@@ -40,6 +44,9 @@ struct Session {
     stand_ins: Vec<StandIn>,
     /// From slots, and from their stand-ins too.
     positions: HashMap<*const Slot, usize>,
+    /// From the older slots whose views are views in the trace too.
+    shared_bases: HashMap<*const Slot, usize>,
+    aliases: Aliases,
     /// Where each input of the graph comes from; none for the gradient of an output.
     sources: Vec<Option<Source>>,
     /// The example's value of each symbol that does not depend on data.
@@ -76,6 +83,11 @@ fn with_session<R>(work: impl FnOnce(&mut Session) -> R) -> R {
     SESSION.with_borrow_mut(|session| work(session.as_mut().expect("called only during a trace")))
 }
 
+/// An older slot's value. Reading a view may run operations, so this must not be called within [`with_session`].
+fn value_before_trace(slot: &Arc<Slot>) -> Tensor {
+    slot.read(with_session(|session| session.began))
+}
+
 /// Refuses the use of `what` outside a trace.
 pub fn check_active(what: &str) -> Result<()> {
     ensure!(is_active(), Runtime, "{what} has no use outside its trace; return it from the compiled function instead");
@@ -108,11 +120,13 @@ pub struct Output {
     pub value: Tensor,
     /// The position of the handle whose old value stands in for the result if a call fails.
     pub fallback: Option<usize>,
+    /// The handle that held it, which may be a view.
+    pub handle: Option<Handle>,
 }
 
 impl From<Tensor> for Output {
     fn from(value: Tensor) -> Self {
-        Self { value, fallback: None }
+        Self { value, fallback: None, handle: None }
     }
 }
 
@@ -136,6 +150,8 @@ pub fn trace(function: impl FnOnce() -> Result<Vec<Output>>) -> Result<(Executab
         recorders: vec![Recorder::new()],
         stand_ins: Vec::new(),
         positions: HashMap::new(),
+        shared_bases: HashMap::new(),
+        aliases: Aliases::default(),
         sources: Vec::new(),
         hints: Bindings::new(),
         guards: Vec::new(),

@@ -26,7 +26,21 @@ pub(crate) struct Traced {
     value: ValueId,
 }
 
+/// No recorder has this number.
+const NO_RECORDER: u64 = u64::MAX;
+
 impl Traced {
+    /// A type and a device without a value, for a view that must be taken again before it is used.
+    pub fn outdated(like: &Tensor) -> Arc<Self> {
+        let (ty, device, value) = (like.ty().clone(), like.device().clone(), ValueId::default());
+        Arc::new(Self { ty, is_list: false, device, recorder: NO_RECORDER, value })
+    }
+
+    #[inline]
+    pub fn is_outdated(&self) -> bool {
+        self.recorder == NO_RECORDER
+    }
+
     pub fn key(&self) -> (u64, ValueId) {
         (self.recorder, self.value)
     }

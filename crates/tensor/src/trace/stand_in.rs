@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use pelton_ir::{Result, TensorType, ensure};
 
-use super::{Recorder, Session, check_active, is_active, with_session};
+use super::{Recorder, Session, check_active, is_active, value_before_trace, with_session};
 use crate::autograd::{Edge, Hook};
 use crate::executable::{Source, Tracking};
 use crate::slot::Slot;
@@ -29,12 +29,19 @@ pub(super) enum GradUse {
     Read(Option<(Handle, Tensor)>),
 }
 
+impl GradUse {
+    /// Whether this is the stand-in for the gradient that the tensor had before the call.
+    pub fn is_first(&self, grad: &Handle) -> bool {
+        matches!(self, Self::Read(Some((first, _))) if first.id() == grad.id())
+    }
+}
+
 impl Session {
     pub(super) fn add_stand_in(&mut self, outer: Handle, value: &Tensor, ty: TensorType) -> usize {
         let position = self.stand_ins.len();
         let mut input = self.recorders[0].input(ty, value.device());
         self.sources.push(Some(Source::Value(position)));
-        let (slot, tracking) = (Slot::new(input.clone(), Default::default(), self.began), Tracking::of(value));
+        let (slot, tracking) = (Slot::new(input.clone(), self.began), Tracking::of(value));
         let leaf = (tracking != Tracking::Result).then(|| Edge::leaf(&slot));
         let outer_hooks = Tracking::leaf_of(&outer, value).map(|leaf| leaf.hooks()).unwrap_or_default();
         let hooks = leaf.iter().flat_map(|leaf| outer_hooks.iter().map(|hook| leaf.add_hook(hook.clone()))).collect();
@@ -44,6 +51,7 @@ impl Session {
             (contents.value, contents.leaf) = (input.clone(), leaf);
         }
         self.positions.insert(Arc::as_ptr(&slot), position);
+        self.link_to_base(Source::Value(position), &outer, &slot);
         self.stand_ins.push(StandIn { outer, slot, input, tracking, hooks, grad: GradUse::Untouched });
         position
     }
@@ -53,19 +61,33 @@ impl Session {
         let StandIn { outer, input, grad: grad @ GradUse::Untouched, .. } = &mut self.stand_ins[position] else {
             return;
         };
-        let has_grad = !outer.untracked && outer.target().contents().grad.is_some();
-        let first = (is_read && has_grad).then(|| {
+        let outer_grad = outer.target().contents().grad.clone().filter(|_| is_read && !outer.untracked);
+        let first = outer_grad.as_ref().map(|_| {
             let value = self.recorders[0].input(input.ty().clone(), input.device());
             self.sources.push(Some(Source::Grad(position)));
-            (Handle::from(Slot::new(value.clone(), Default::default(), self.began)), value)
+            (Handle::from(Slot::new(value.clone(), self.began)), value)
         });
-        slot.set_grad(first.as_ref().map(|(handle, _)| handle.clone()));
+        let stand_in = first.as_ref().map(|(handle, _)| handle.clone());
         *grad = if is_read { GradUse::Read(first) } else { GradUse::Overwritten };
+        if let Some((outer, stand_in)) = outer_grad.zip(stand_in.as_ref()) {
+            self.link_to_base(Source::Grad(position), &outer, stand_in.target());
+        }
+        slot.set_grad(stand_in);
     }
 
-    /// The value's type, with a symbol for each dimension that has a name.
-    fn dynamic_type(&mut self, value: &Tensor, names: &[Option<String>]) -> Result<TensorType> {
+    /// Adds the stand-in that every use of an older slot gets from now on.
+    fn add_hidden_input(&mut self, slot: &Arc<Slot>, value: &Tensor, names: &[Option<String>]) -> Result<usize> {
+        let outer = Handle::from(slot.clone());
+        let ty = self.dynamic_type(&outer, value, names)?;
+        let position = self.add_stand_in(outer, value, ty);
+        self.positions.insert(Arc::as_ptr(slot), position);
+        Ok(position)
+    }
+
+    /// The value's type, with a symbol for each dimension that has a name. A view of a shared base has a fixed layout.
+    fn dynamic_type(&mut self, outer: &Handle, value: &Tensor, names: &[Option<String>]) -> Result<TensorType> {
         let mut ty = value.ty().clone();
+        let names = if self.is_shared(outer) { &[] } else { names };
         for (size, name) in ty.shape.iter_mut().zip(names) {
             if let Some(name) = name {
                 *size = self.symbol(name, size.known()? as i64)?;
@@ -77,27 +99,29 @@ impl Session {
 
 /// A slot of the trace's own is its own stand-in.
 pub(crate) fn stand_in(slot: &Arc<Slot>) -> Arc<Slot> {
-    with_session(|session| {
-        if !slot.predates(session.began) {
-            return slot.clone();
-        }
-        let position = session.positions.get(&Arc::as_ptr(slot)).copied().unwrap_or_else(|| {
-            let value = slot.read(session.began);
-            let position = session.add_stand_in(slot.clone().into(), &value, value.ty().clone());
-            session.positions.insert(Arc::as_ptr(slot), position);
-            position
-        });
-        session.stand_ins[position].slot.clone()
+    known_stand_in(slot).unwrap_or_else(|| {
+        let value = value_before_trace(slot);
+        with_session(|session| {
+            let position = session.add_hidden_input(slot, &value, &[]).expect("only a named axis can be refused");
+            session.stand_ins[position].slot.clone()
+        })
+    })
+}
+
+fn known_stand_in(slot: &Arc<Slot>) -> Option<Arc<Slot>> {
+    with_session(|session| match slot.predates(session.began) {
+        true => session.positions.get(&Arc::as_ptr(slot)).map(|&position| session.stand_ins[position].slot.clone()),
+        false => Some(slot.clone()),
     })
 }
 
 /// What the function gets for an argument, and its position. Other uses of the same handle stay apart from it.
 pub fn argument(example: &Handle, names: &[Option<String>]) -> Result<(Handle, usize)> {
     check_active("an argument")?;
+    let value = value_before_trace(example.target());
+    let value = if example.untracked { value.detach() } else { value };
     with_session(|session| {
-        let value = example.target().read(session.began);
-        let value = if example.untracked { value.detach() } else { value };
-        let ty = session.dynamic_type(&value, names)?;
+        let ty = session.dynamic_type(example, &value, names)?;
         let position = session.add_stand_in(example.clone(), &value, ty);
         Ok((session.stand_ins[position].slot.clone().into(), position))
     })
@@ -106,16 +130,12 @@ pub fn argument(example: &Handle, names: &[Option<String>]) -> Result<(Handle, u
 /// Makes dimensions of a hidden input dynamic, unless the trace has used it already.
 pub fn declare(handle: &Handle, names: &[Option<String>]) -> Result<()> {
     check_active("a declaration")?;
-    with_session(|session| {
-        if handle.target().predates(session.began) && !session.positions.contains_key(&Arc::as_ptr(handle.target())) {
-            let value = handle.target().read(session.began);
-            ensure!(names.len() == value.rank(), Value, "{} names do not suit {}", names.len(), value.ty());
-            let ty = session.dynamic_type(&value, names)?;
-            let position = session.add_stand_in(handle.target().clone().into(), &value, ty);
-            session.positions.insert(Arc::as_ptr(handle.target()), position);
-        }
-        Ok(())
-    })
+    if known_stand_in(handle.target()).is_none() {
+        let value = value_before_trace(handle.target());
+        ensure!(names.len() == value.rank(), Value, "{} names do not suit {}", names.len(), value.ty());
+        with_session(|session| session.add_hidden_input(handle.target(), &value, names))?;
+    }
+    Ok(())
 }
 
 /// Where the trace has this handle among its inputs, if it has used it.

@@ -206,14 +206,14 @@ def write(checkpoint: Checkpoint, path: str, *, with_optimizer: bool = False, as
     }
     external = writer.move_out_excess()
     module[_Module.IS_NOMINAL], module[_Module.HAS_EXTERNAL_DATA] = Scalar("?", is_nominal), Scalar("?", bool(external))
-    with _files.replacing(path) as file:
+    with _files.saving(path) as file:
         file.writelines(_flatbuffer.encode(root, _IDENTIFIER))
         if external:
             file.write(_trailer(external))
             # The format fixes the second file's name. Neither is replaced until both are on the disk.
             file.flush()
             os.fsync(file.fileno())
-            with _files.replacing(f"{path}.data") as data:
+            with _files.saving(f"{path}.data") as data:
                 data.writelines(external)
 
 
