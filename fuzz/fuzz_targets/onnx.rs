@@ -6,7 +6,9 @@ use std::sync::{Arc, mpsc};
 
 use pelton_fuzz::{OPEN_SIZE, PATIENCE, confine, mutate_with, protobuf, read, small_input};
 use pelton_ir::{DType, Result, Shape, TensorType};
-use pelton_onnx::{Dimension, Element, Example, File, Model, Options, Session, Stop, Supplied, Table, Value, ValueType};
+use pelton_onnx::{
+    Dimension, Element, Example, File, Model, Options, Session, Stop, Supplied, Table, Value, ValueType,
+};
 
 libfuzzer_sys::fuzz_target!(init: confine(), |bytes: &[u8]| {
     _ = exercise(bytes);

@@ -1,6 +1,7 @@
 """Exit is clean whatever is going on. That a process ends well and in silence is checked for every test here."""
 
 import itertools
+import os
 import sys
 import threading
 import time
@@ -18,9 +19,14 @@ KEPT = []
 def test_with_work_queued_the_status_is_the_programs():
     def queue():
         KEPT.append(long_work(long_work(pt.ones((512, 512)))))
-        KEPT.append(KEPT[0][pt.asarray([512])])
 
-    assert status_of(fork(queue, lambda _: sys.exit(7))) == 7
+    def fail():
+        queue()
+        KEPT.append(KEPT[0][pt.asarray([512])])
+        os.dup2(os.open("errors", os.O_WRONLY | os.O_CREAT), 2)
+
+    assert [status_of(fork(work, lambda _: sys.exit(7))) for work in (queue, fail)] == [7, 7]
+    assert "index 512 is out of range" in Path("errors").read_text()
 
 
 def test_pending_callbacks_run_first():

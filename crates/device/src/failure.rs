@@ -1,5 +1,6 @@
 //! Late errors. Each poisons the results that depend on it, and stays on a list until somebody has seen it.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
@@ -12,6 +13,20 @@ const MANY: usize = 16;
 
 static COUNT: AtomicU64 = AtomicU64::new(0);
 static UNSEEN: ProcessLocal<Mutex<Vec<Unseen>>> = ProcessLocal::new();
+
+thread_local!(static IS_AWAITED: Cell<bool> = const { Cell::new(false) });
+
+/// Runs `work`, which waits for the results that it gives and raises their errors itself. Any other failure of its
+/// operations has no bearing on the user, and so is not listed.
+pub fn awaited<R>(work: impl FnOnce() -> R) -> R {
+    pelton_runtime::scoped(&IS_AWAITED, true, work)
+}
+
+/// Makes queued `work` as [`awaited`] as the code that queues it.
+pub(crate) fn as_awaited_as_now(work: impl FnOnce()) -> impl FnOnce() {
+    let is_awaited = IS_AWAITED.get();
+    move || pelton_runtime::scoped(&IS_AWAITED, is_awaited, work)
+}
 
 pub(crate) struct Failure {
     error: Error,
@@ -34,6 +49,9 @@ impl Failure {
     }
 
     pub(crate) fn listed(error: Error, stream: usize) -> Arc<Self> {
+        if IS_AWAITED.get() {
+            return Self::new(error);
+        }
         // Dropping a host's exception can run its code, so that happens after the lock is released.
         let mut dropped = Vec::new();
         let (failure, unseen) = (Self::new(error), &mut *lock(UNSEEN.get()));

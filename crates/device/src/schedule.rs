@@ -10,7 +10,7 @@ use pelton_ir::{Error, Result, error};
 use pelton_runtime::fork::ProcessLocal;
 use pelton_runtime::sync::{lock, without_host};
 
-use crate::{Array, Load, Ticket, callback};
+use crate::{Array, Load, Ticket, callback, failure};
 
 /// Waking the stream's thread and being woken by it costs tens of microseconds, so shorter work is done inline.
 pub(crate) const INLINE_OPERATION_NANOSECONDS: usize = 250_000;
@@ -79,7 +79,7 @@ pub(crate) fn submit(
         let ticket = ticket.started()?;
         let _in_order = lock(ORDER.get());
         install();
-        ticket.submit(load, work);
+        ticket.submit(load, failure::as_awaited_as_now(work));
     }
     Ok(())
 }

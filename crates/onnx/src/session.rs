@@ -183,6 +183,10 @@ impl Session {
 
     /// `feed` has an entry for each of the model's inputs. It returns when the outputs are ready.
     pub fn run(&self, feed: Vec<Option<Value>>, stop: &Stop) -> Result<Vec<Value>> {
+        pelton_device::awaited(|| self.run_and_wait(feed, stop))
+    }
+
+    fn run_and_wait(&self, feed: Vec<Option<Value>>, stop: &Stop) -> Result<Vec<Value>> {
         ensure!(
             !trace::is_active(),
             Unsupported,

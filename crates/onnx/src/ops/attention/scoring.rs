@@ -59,7 +59,7 @@ impl Runs {
 /// `x @ shared`, where several heads of `x` may share one of the other factor.
 fn times_shared(x: &Tensor, shared: &Tensor) -> Result<Tensor> {
     let runs = Runs::new(x, shared)?;
-    runs.parted(&runs.joined(x)?.matmul(&shared)?)
+    runs.parted(&runs.joined(x)?.matmul(shared)?)
 }
 
 /// Lets query `i` see the keys from `before` ahead of `i + offset` to `after` past it.
