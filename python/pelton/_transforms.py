@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 from pelton import _core, _tree
 from pelton._array.arguments import integers
 from pelton._core import Tensor
+from pelton._messages import type_name
 from pelton._modes import enable_grad
 from pelton.errors import DTypeError, InvalidValueError
 
@@ -19,7 +20,7 @@ class _NotOneFloatError(DTypeError, ValueError):
 
 def _check_callable(operation: str, function: object) -> None:
     if not callable(function):
-        raise DTypeError(f"{operation}: needs a function, not {type(function).__name__}")
+        raise DTypeError(f"{operation}: needs a function, not {type_name(function)}")
 
 
 def _dense_leaves(tree: Any) -> list[Any]:
@@ -44,7 +45,7 @@ class _Linearization:
         finally:
             _core.release_variables(self.variables)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-            raise DTypeError(f"with has_aux the function must return a pair (value, aux), not {type(result).__name__}")
+            raise DTypeError(f"with has_aux the function must return a pair (value, aux), not {type_name(result)}")
         self.aux: Any
         self.output, self.aux = result if has_aux else (result, None)
         self.outputs = [_core.snapshot(leaf) for leaf in _dense_leaves(self.output)]
@@ -97,7 +98,7 @@ def value_and_grad(
         call = _Linearization(of_chosen, tuple(args[position] for position in positions), has_aux)
         value = call.output
         if not (isinstance(value, Tensor) and value.shape == () and value.dtype.is_floating_point):
-            found = f"{value.dtype} of shape {value.shape}" if isinstance(value, Tensor) else type(value).__name__
+            found = f"{value.dtype} of shape {value.shape}" if isinstance(value, Tensor) else type_name(value)
             raise _NotOneFloatError(f"grad: the function must return one float, not {found}; sum it, or use vjp")
         result = (call.visible(value), call.visible(call.aux)) if has_aux else call.visible(value)
         grads = call.pull([None], again=False)

@@ -1,5 +1,7 @@
 """A Python number that keeps changing becomes an input, and acts as the number would."""
 
+import io
+import logging
 import math
 
 import numpy as np
@@ -11,6 +13,13 @@ from twins import Learner, assert_same, batch
 
 VALUES = (0.25, 0.5, 0.625, 0.3, 0.7, 1e-6)
 
+
+def report(k):
+    print("rate", k, f"{k:.3f}", "%.2f" % k, file=io.StringIO())  # noqa: UP031
+    logging.getLogger("rates").warning("rate %f", k)
+    logging.getLogger("rates").warning(f"rate {k}")
+
+
 STAY_OPEN = {
     "arithmetic": lambda x, k: (x * k + (1 - k) ** 2 / 3, k - x, x / k, x**k, -k % 0.2 * x, divmod(k, 0.1)[1] + x),
     "dtypes": lambda x, k: (x.half() * (k * 1e5), x.bfloat16() * k, x.double() * k, x.long() * k, (x > 0) + k),
@@ -19,10 +28,18 @@ STAY_OPEN = {
     "isinstance": lambda x, k: x * k if isinstance(k, float) else x,
     "functions": lambda x, k: (pt.where(x > 1, k, x), pt.maximum(x, k), x.clamp(max=k), x.add(x, alpha=k)),
     "result": lambda x, k: k * 2,
+    "NumPy's schedules": lambda x, k: x * np.clip(k, 0.3, 0.6) + np.interp(k, [0, 1], [2, 5]) + np.round(k, 1),
+    "dropout": lambda x, k: (F.dropout(x.repeat(99, axis=0), k), F.dropout(x.half(), k), F.dropout1d(x[:, None], k)),
+    "attention": lambda x, k: F.scaled_dot_product_attention(*[x[:, None]] * 3, scale=k),
+    "pad": lambda x, k: (F.pad(x, (2, -1), value=k), F.pad(x.half(), (1, 1), value=k), pt.pad(x, 1, constant_values=k)),
+    "eps": lambda x, k: (F.layer_norm(x, (3,), x, x, k), F.rms_norm(x, (3,), x, k), F.group_norm(x[None], 1, eps=k)),
+    "messages": lambda x, k: report(k) or x,
 }
 FIX_THE_VALUE = {
     "type": lambda x, k: x * k if type(k) is float else x,
     "text": lambda x, k: x * len(f"{k}{k:.3f}" + str(k)),
+    "a change inside a message": lambda x, k: (lambda y: print(y.mul_(float(k)), file=io.StringIO()))(y := x + 1) or y,
+    "NumPy's other functions": lambda x, k: x * np.mean([k, 1]) + np.sum(k) + np.clip(0.4, k, 1) + np.where(True, k, 0),
     "key": lambda x, k: x * {0.5: 2}.get(k, 1),
     "NumPy": lambda x, k: x * (np.ones(3, "f") * k) + np.array([k], "f") + np.float32(k) + (np.array([0.5]) == k),
     "creation": lambda x, k: (
@@ -121,6 +138,12 @@ def test_a_number_that_is_appended_to_a_list_is_a_plain_one():
     for k in (1.0, 2.0, 3.0):
         assert compiled(pt.ones(())).item() == k
     assert log == [1, 2] and type(log[1]) is float
+
+
+def test_second_derivatives_of_calls_with_different_numbers():
+    cube, xs = pt.jit(lambda x, k: x**3 * k), [pt.ones((), requires_grad=True) for _ in range(4)]
+    firsts = pt.autograd.grad(sum(cube(x, at + 1.0) for at, x in enumerate(xs)), xs, create_graph=True)
+    assert [second.item() for second in pt.autograd.grad(sum(firsts), xs)] == [6, 12, 18, 24]
 
 
 def test_a_second_derivative_refuses_a_number_that_has_changed():

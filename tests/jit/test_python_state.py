@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import contextvars
 import cProfile
 import dataclasses
@@ -705,3 +706,54 @@ def test_what_another_thread_assigns_during_the_trace_stays():
         return y
 
     assert (function(ONE).item(), k) == (3, 3)
+
+
+def test_whether_a_tensor_is_a_parameter():
+    def scaled(w):
+        return w * (2 if isinstance(w, nn.Parameter) else 3)
+
+    by_argument, by_closure, parameter = pt.jit(scaled), pt.jit(lambda: scaled(w)), nn.Parameter(pt.ones(()), False)
+    for w, expected in ((parameter, 2), (ONE, 3), (parameter, 2), (ONE * 2, 6)):
+        assert by_argument(w).item() == by_closure().item() == expected
+    assert by_argument.traces == by_closure.traces == 2
+
+
+def test_exec_in_a_scope_that_the_function_makes():
+    compiled, x = pt.jit(lambda x: exec("for row in x: row += 1", {"x": x})), pt.ones((2, 1))
+    compiled(x), compiled(x)
+    assert x.tolist() == [[3], [3]] and compiled.traces == 1
+
+
+def test_eval_in_an_older_scope():
+    scope = {"k": 1}
+    compiled = pt.jit(lambda x: x * eval("k", scope))
+    for scope["k"] in (1, 2):
+        assert compiled(ONE).item() == scope["k"]
+
+
+def test_each_call_returns_an_array_of_its_own():
+    compiled = pt.jit(lambda x: (x, np.zeros(1)))
+    compiled(ONE)[1][0] = 5
+    assert compiled(ONE)[1][0] == 0
+
+
+@pytest.mark.parametrize("moment", range(0, 60, 2))
+def test_an_interrupted_call_changes_both_tensors_and_attributes_or_neither(moment):
+    state, weight, calls = types.SimpleNamespace(cache=pt.zeros(())), pt.zeros(()), iter(range(moment, -1, -1))
+
+    @pt.jit
+    def step():
+        weight.add_(1)
+        state.cache = state.cache + 1
+
+    def interrupt(frame, event, argument):
+        if event == "call" and next(calls, None) == 0:
+            raise KeyboardInterrupt
+
+    step(), step()
+    former = sys.getprofile()
+    with contextlib.suppress(KeyboardInterrupt):
+        sys.setprofile(interrupt)
+        step()
+    sys.setprofile(former)
+    assert state.cache.item() == weight.item()

@@ -12,7 +12,7 @@ from pelton._array.arguments import Axes, Ints, Operand, along, axis_index, axis
 from pelton._array.creation import as_tensor
 from pelton._array.dtypes import INTEGERS, cast, int64
 from pelton._core import Tensor
-from pelton._jit.numbers import TracedInt, known, larger, surely_equal
+from pelton._jit.numbers import TracedInt, is_host_number, known, larger, surely_equal
 from pelton.errors import DTypeError, InvalidValueError
 
 __all__ = [
@@ -249,11 +249,19 @@ def pad(x: Operand, /, pad_width: Any, mode: str = "constant", *, constant_value
     if any(width < 0 for pair in widths for width in pair):
         raise InvalidValueError(f"pad: the widths {widths} must not be negative; slice to crop")
     if constant_values is None or isinstance(constant_values, int | float) or not widths:
-        return _core.pad(x, widths, mode, constant_values or 0)
+        return padded(x, widths, mode, constant_values or 0)
     for axis, (first, last) in enumerate(_pair_per_axis("constant_values", constant_values, x)):
         for width, value in (((widths[axis][0], 0), first), ((0, widths[axis][1]), last)):
-            x = _core.pad(x, [width if each == axis else (0, 0) for each in range(x.ndim)], mode, value)
+            x = padded(x, [width if each == axis else (0, 0) for each in range(x.ndim)], mode, value)
     return x
+
+
+def padded(x: Tensor, widths: Sequence[tuple[int, int]], mode: str, value: Any) -> Tensor:
+    """As `_core.pad`, but the value may be an input of a trace."""
+    if not is_host_number(value) or not x.dtype.is_floating_point:
+        return _core.pad(x, widths, mode, value)
+    is_inside = _core.pad(_core.full(x.shape, True, _core.DTYPES["bool"], x.device), widths, mode, False)
+    return _core.where(is_inside, _core.pad(x, widths, mode, 0), value)
 
 
 def _pair_per_axis(name: str, value: Any, x: Tensor) -> list[list[Any]]:

@@ -15,6 +15,7 @@ from pelton._core import Tensor
 from pelton._jit import numbers
 from pelton._jit.libraries import has_watched_attributes
 from pelton._jit.values import Variable, describe, has_become_another_number, is_plain_number, matches
+from pelton._messages import not_a_tensor, type_name
 from pelton.errors import AxisError, DTypeError, InvalidValueError
 from pelton.nn import Module
 
@@ -48,7 +49,7 @@ class Parameters:
             self._positional += function._names_of_inputs()
         self._rest = next((one.name for one in declared if one.kind is inspect.Parameter.VAR_POSITIONAL), "args")
         if dynamic is not None and not isinstance(dynamic, Mapping):
-            raise DTypeError(f"jit: dynamic must be a dict by parameter name, not {type(dynamic).__name__}")
+            raise DTypeError(f"jit: dynamic must be a dict by parameter name, not {type_name(dynamic)}")
         self.dynamic = dict(dynamic or {})
         takes_any = not declared or any(one.kind is inspect.Parameter.VAR_KEYWORD for one in declared)
         for name, spec in self.dynamic.items():
@@ -85,18 +86,24 @@ class Signature:
     integers: list[tuple[int, str]] = field(default_factory=list)
     # With their values, or with a `Variable` for a number that has become an input.
     frozen: list[tuple[int, Any]] = field(default_factory=list)
+    # A trace gives the function a plain tensor for each. If it can tell, a `Parameter` is frozen like other objects.
+    takes_plain_tensors: bool = False
 
     def declare(self, leaf: Any, name: str, dynamic: Any, is_input: bool) -> Any:
         """Adds the next leaf during a trace, and gives what the function gets for it."""
         at = len(self.names)
         self.names.append(name)
+        if isinstance(leaf, Tensor) and self.takes_plain_tensors and type(leaf) is not Tensor:
+            self.frozen.append((at, leaf))
+            return leaf
         if isinstance(leaf, Tensor):
             stand_in, position = _core.trace_argument(leaf, _axis_names(leaf, name, dynamic))
             self.tensors.append((at, position))
             return stand_in
         if dynamic is not None and not (isinstance(dynamic, str) and _is_integer(leaf)):
             expected = "an int" if isinstance(dynamic, str) else "a tensor"
-            raise DTypeError(f"jit: dynamic takes the argument {name} for {expected}, but it is {brief(leaf)}")
+            found = not_a_tensor(leaf) if hasattr(leaf, "__dlpack__") else brief(leaf)
+            raise DTypeError(f"jit: dynamic takes the argument {name} for {expected}, but it is {found}")
         if dynamic is not None and leaf >= 0:
             self.integers.append((at, dynamic))
             return _core.trace_integer(dynamic, leaf)
@@ -113,7 +120,7 @@ class Signature:
         if structure != self.structure:
             return "the arguments changed in number, in their keywords or in their nesting"
         for at, _ in self.tensors:
-            if not isinstance(leaves[at], Tensor):
+            if type(leaves[at]) is not Tensor and (self.takes_plain_tensors or not isinstance(leaves[at], Tensor)):
                 return f"the argument {self.names[at]} changed from a tensor to {brief(leaves[at])}"
         values: dict[str, Any] = {}
         for at, symbol in self.integers:

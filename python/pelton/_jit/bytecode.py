@@ -8,7 +8,7 @@ import dis
 from collections.abc import Sequence
 from enum import Enum, auto
 from functools import lru_cache
-from itertools import dropwhile
+from itertools import dropwhile, pairwise
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -56,6 +56,10 @@ class Summary(NamedTuple):
     tests_number_types: bool
     # Whether it asks if two objects are one, neither being a constant.
     compares_identities: bool
+    # Whether it names `Parameter`, and so may ask which class of tensor it has.
+    tests_tensor_classes: bool
+    # The offsets of the statements that only print or log, as `print(f"step {count}")` does.
+    reports: tuple[range, ...]
 
 
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
@@ -64,6 +68,9 @@ _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _CALLS = ("PRECALL", "CALL")
 _LONGEST_KEY = 40
+_REPORTING_METHODS = frozenset(
+    ("print", "write", "log", "debug", "info", "warn", "warning", "error", "set_description", "set_postfix_str")
+)
 
 
 @lru_cache(maxsize=4096)
@@ -116,7 +123,24 @@ def summarize(code: CodeType) -> Summary:
         imports,
         tests_number_types,
         compares_identities,
+        "Parameter" in (*code.co_names, *code.co_freevars),
+        tuple(filter(None, (_report_at(program, at) for at in range(len(program))))),
     )
+
+
+def _report_at(program: Sequence[dis.Instruction], start: int) -> range | None:
+    """If this instruction loads `print` or a logger's method: the offsets up to the end of that statement."""
+    first = program[start]
+    is_print = first.opname in _GLOBAL_LOADS and first.argval == "print"
+    if not is_print and not (first.opname in _ATTRIBUTE_LOADS and first.argval in _REPORTING_METHODS):
+        return None
+    for before, one in pairwise(program[start:]):
+        if one.opname in ("POP_TOP", "RETURN_VALUE") and before.opname.startswith("CALL"):
+            # `x = np.log(...)` and `return np.log(...)` use the result, and so are no reports.
+            return range(first.offset, one.offset) if is_print or one.opname == "POP_TOP" else None
+        if one.opname.startswith(("STORE", "RETURN", "YIELD", "POP", "FOR_ITER", "JUMP")):
+            break
+    return None
 
 
 def _constant_name(arguments: Sequence[dis.Instruction]) -> str | None:

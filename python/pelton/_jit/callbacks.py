@@ -11,6 +11,7 @@ from pelton import _core, _tree
 from pelton._core import DType, Tensor
 from pelton._devices import settled
 from pelton._jit import numbers, session
+from pelton._messages import type_name
 from pelton.errors import DTypeError, InvalidValueError
 
 
@@ -79,7 +80,7 @@ def _checked(fn: object, value: Any, shape: tuple[int, ...], dtype: DType) -> Te
     name = getattr(fn, "__qualname__", repr(fn))
     array = value.numpy() if isinstance(value, Tensor) else np.asarray(value)
     if array.dtype.kind not in "biuf":
-        raise DTypeError(f"host_callback: {name} returned {type(value).__name__}, but its Spec says {dtype}{shape}")
+        raise DTypeError(f"host_callback: {name} returned {type_name(value)}, but its Spec says {dtype}{shape}")
     if array.shape != tuple(shape):
         raise InvalidValueError(f"host_callback: {name} returned shape {array.shape}, but its Spec says {shape}")
     tensor = _core.astype(Tensor(array), dtype)

@@ -107,7 +107,10 @@ class Changes:
         if isinstance(leaf, Tensor):
             return None
         if numbers.is_open(leaf):
-            return numbers.evaluator(leaf)
+            make = numbers.evaluator(leaf)
+            # A number that calls cannot work out must fail now, and not after a call has changed the weights.
+            _core.outside_trace(make)
+            return make
         leaf = original(leaf)
         is_old = self._reach.is_old(leaf)
         if isinstance(leaf, set) or (isinstance(leaf, np.ndarray | bytearray) and not is_old):

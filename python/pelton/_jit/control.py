@@ -7,6 +7,7 @@ from pelton import _core, _tree
 from pelton._array.creation import as_operand
 from pelton._core import DType, Tensor
 from pelton._jit import numbers, session
+from pelton._messages import type_name
 from pelton.errors import DTypeError, InvalidValueError
 
 _State = TypeVar("_State")
@@ -70,7 +71,7 @@ def _as_tensor(operation: str, value: Any, beside: DType | None = None) -> Tenso
     if isinstance(value, Tensor):
         return value
     if not numbers.is_number(value) and not hasattr(value, "__array__"):
-        raise DTypeError(f"{operation}: takes tensors and numbers, not {type(value).__name__}")
+        raise DTypeError(f"{operation}: takes tensors and numbers, not {type_name(value)}")
     return as_operand(value, dtype=beside if beside is not None and beside.is_floating_point else None)
 
 
@@ -83,7 +84,7 @@ def _in_shape_of(x: Tensor, model: Tensor) -> Tensor:
 def _check_callable(operation: str, *functions: object) -> None:
     for function in functions:
         if not callable(function):
-            raise DTypeError(f"{operation}: needs two functions, but got {type(function).__name__}")
+            raise DTypeError(f"{operation}: needs two functions, but got {type_name(function)}")
 
 
 def _check_nesting(subject: str, first: _tree.Structure, second: _tree.Structure) -> None:

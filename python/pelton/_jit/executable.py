@@ -17,6 +17,7 @@ from pelton._jit import sharding, storage
 from pelton._jit.arguments import flatten_call
 from pelton._jit.sharding import ShardedToken
 from pelton._jit.trace import Started, Trace
+from pelton._messages import type_name
 from pelton.errors import DTypeError, Error, ExecutionError, InvalidValueError, UnsupportedError
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -117,7 +118,7 @@ class Executable:
     def _leaves(self, args: Sequence[Any]) -> list[Any]:
         signature = self._alive.signature
         if not isinstance(args, list | tuple):
-            raise DTypeError(f"execute: takes a list of tensors, not {type(args).__name__}; write execute([x])")
+            raise DTypeError(f"execute: takes a list of tensors, not {type_name(args)}; write execute([x])")
         integers = dict(signature.integers)
         places = sorted([*integers, *(at for at, _ in signature.tensors)])
         if len(args) != len(places):

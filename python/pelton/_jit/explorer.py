@@ -20,10 +20,9 @@ from types import (
 from typing import Any, TypeVar
 
 from pelton._core import Tensor
-from pelton._jit import libraries, session, stand_ins
+from pelton._jit import entropy, libraries, session, stand_ins
 from pelton._jit.bytecode import Path, Summary, summarize
 from pelton._jit.closures import Closures
-from pelton._jit.entropy import takes_entropy
 from pelton._jit.hooks import AttributeHook, CallHook
 from pelton._jit.places import Container, Field, Global, Place, Slot
 from pelton._jit.reach import Reach
@@ -35,6 +34,7 @@ from pelton.optim import Optimizer
 _Result = TypeVar("_Result")
 
 _READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
+_NOTABLE_IN_LIBRARIES = frozenset(("__init__", "__getitem__", *entropy.FUNCTION_NAMES))
 
 
 class Explorer:
@@ -48,13 +48,15 @@ class Explorer:
         self._summaries: dict[int, tuple[CodeType, Summary]] = {}
         # Pairs of ids: of code, and of the globals that it has been followed with.
         self._followed: set[tuple[int, int]] = set()
+        # The ids of those globals.
+        self._scopes: set[int] = set()
         # By the owner's id, the attributes that can be read again without a further look.
         self._settled: set[tuple[int, str]] = set()
         self._reporting_frames: set[int] = set()
         self._late_imports: list[str] = []
         # Whether some code would notice that a number is a stand-in.
         self.tests_number_types = False
-        self.compares_identities = False
+        self.compares_identities = self.tests_tensor_classes = False
 
     def start(self, roots: Iterable[Any]) -> None:
         for cls in (Module, Optimizer):
@@ -85,6 +87,12 @@ class Explorer:
             frame = frame.f_back
         return id(frame) in self._reporting_frames
 
+    def is_reporting(self, frame: FrameType) -> bool:
+        """Whether this frame is a side effect, or is in a statement that only prints or logs."""
+        known = self._summaries.get(id(frame.f_code))
+        is_in_report = known is not None and any(frame.f_lasti in report for report in known[1].reports)
+        return is_in_report or self.is_side_effect(frame)
+
     def unobserved(self, work: Callable[..., _Result], *args: Any) -> _Result:
         """Runs the tracer's own code, whose calls and uses of attributes do not count."""
         former, self._is_busy = self._is_busy, True
@@ -104,7 +112,7 @@ class Explorer:
             return
         if not libraries.is_library(str(frame.f_globals.get("__name__"))):
             self._quietly(self._enter, frame)
-        elif frame.f_code.co_name in ("__init__", "__getitem__", "random", "getrandbits", "seed"):
+        elif frame.f_code.co_name in _NOTABLE_IN_LIBRARIES:
             self._quietly(self._enter_library, frame)
 
     def _enter_library(self, frame: FrameType) -> None:
@@ -114,7 +122,7 @@ class Explorer:
         elif code is _READS_ENVIRONMENT and not self.is_side_effect(frame):
             read = functools.partial(frame.f_locals["self"].get, frame.f_locals["key"])
             self._tracing.guards.append((read, read(), f"the environment variable {frame.f_locals['key']}"))
-        elif takes_entropy(frame) and not self.is_side_effect(frame):
+        elif entropy.takes_entropy(frame) and not self.is_side_effect(frame):
             self._tracing.refuse(f"a generator without a seed {stand_ins.DRAW}")
 
     def _enter(self, frame: FrameType) -> None:
@@ -145,6 +153,7 @@ class Explorer:
             self._summaries[id(code)] = code, summary
             self.tests_number_types |= summary.tests_number_types
             self.compares_identities |= summary.compares_identities
+            self.tests_tensor_classes |= summary.tests_tensor_classes
             self._closures.note_start(code)
             if "random" in summary.names or any(name == "numpy.random" for name, _ in summary.imports):
                 # NumPy loads it at its first use, which would be too late for the stand-ins.
@@ -154,8 +163,13 @@ class Explorer:
 
     def _follow_globals(self, frame: FrameType, summary: Summary) -> None:
         scope = frame.f_globals
+        if frame.f_code.co_name == "<module>" and not self._is_known_scope(scope):
+            # The function has made this dict for `exec` or `eval`.
+            self.reach.note_birth(scope)
+        self._scopes.add(id(scope))
+        self._watcher.keep(scope)
         for name, path in summary.globals:
-            self.reach.follow(Global(scope, name), path)
+            self.reach.follow(Global(scope, name), path, not self.reach.is_new(scope))
             if name not in scope and name in frame.f_builtins:
                 self.reach.follow(Global(frame.f_builtins, name), path)
             if name == "globals":
@@ -165,6 +179,10 @@ class Explorer:
             self._late_imports += [full, full.partition(".")[0]]
             for module in self._late_imports[-2:]:
                 self.reach.add(sys.modules.get(module))
+
+    def _is_known_scope(self, scope: dict[str, Any]) -> bool:
+        module = sys.modules.get(str(scope.get("__name__")))
+        return id(scope) in self._scopes or getattr(module, "__dict__", None) is scope or self._watcher.has_seen(scope)
 
     # Attributes.
 

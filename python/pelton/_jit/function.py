@@ -17,6 +17,7 @@ from pelton._jit.locks import Locks
 from pelton._jit.retirement import Retirement
 from pelton._jit.trace import Started, Trace
 from pelton._jit.tracer import trace_call
+from pelton._messages import type_name
 from pelton.errors import DTypeError, ExecutionError
 from pelton.nn import Module
 
@@ -45,7 +46,7 @@ class CompiledFunction:
 
     def __init__(self, function: Callable[..., Any], dynamic: Dynamic | None) -> None:
         if not callable(function):
-            raise DTypeError(f"jit: needs a function or a Module, not {type(function).__name__}")
+            raise DTypeError(f"jit: needs a function or a Module, not {type_name(function)}")
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._parameters = Parameters(function, dynamic)

@@ -14,6 +14,8 @@ class History:
     fixed: set[Hashable] = field(default_factory=set)
     # Whether the formula of some size has become too long, so that no size can stay open.
     has_fixed_sizes: bool = False
+    # Whether the function may ask if a tensor is a `Parameter`.
+    tests_tensor_classes: bool = False
 
     def note_change(self, key: Hashable, leaf: int) -> None:
         self.changing.setdefault(key, set()).add(leaf)

@@ -4,16 +4,19 @@ Arithmetic keeps them open, and so does their use in tensor operations. Python c
 then gets the present answer, and the trace is used only while that answer holds.
 """
 
+import dis
 import math
 import numbers
 import operator
+import sys
 from collections.abc import Callable
+from copy import deepcopy
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from pelton import _core
+from pelton import _core, _tree
 from pelton._core import DType, Tensor
 from pelton._jit import session
 from pelton.errors import ExecutionError
@@ -22,6 +25,9 @@ _FLOAT64, _INT64 = _core.DTYPES["float64"], _core.DTYPES["int64"]
 _Operation = Callable[[Any, Any], Any]
 # A call works out each use of a number anew, so a long calculation costs more than a guard on its result.
 _MOST_STEPS = 500
+# NumPy's functions that schedules use, and that are no ufuncs.
+_OF_ONE_NUMBER = (np.clip, np.interp, np.round)
+_BINARY_OPERATOR = dis.opmap["BINARY_OP"]
 
 
 class TracedInt:
@@ -92,6 +98,17 @@ class _HostNumber:
             tracing.guards.append((question, answer, self._source))
         return answer
 
+    def _read_for_text(self, convert: Callable[[Any], Any], is_formatted: bool = False) -> Any:
+        """A message is written only while tracing, so a number that goes into one needs no guard."""
+        caller, tracing = sys._getframe(1), session.active()
+        while caller.f_back is not None and caller.f_globals is globals():
+            caller = caller.f_back
+        # `"%d" % number` asks for an int.
+        is_formatted |= caller.f_code.co_code[caller.f_lasti] == _BINARY_OPERATOR
+        if tracing is not None and (tracing.is_reporting if is_formatted else tracing.is_side_effect)(caller):
+            return convert(self.value())
+        return self._read(convert)
+
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return self._kind
@@ -113,6 +130,14 @@ class _HostNumber:
             return _apply(_OPERATORS[ufunc], *operands) if is_operator else lift(ufunc, *operands)
         return getattr(ufunc, method)(*map(fixed, operands), **options)
 
+    def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> Any:
+        if function in _OF_ONE_NUMBER and operands and operands[0] is self and is_host_number(self):
+            others, options = deepcopy(_tree.map_leaves(fixed, (operands[1:], options)))
+            if function is np.interp or all(each is None or is_number(each) for each in (*others, *options.values())):
+                return lift(lambda number: function(number, *others, **options), self)
+        operands, options = _tree.map_leaves(fixed, (operands, options))
+        return function(*operands, **options)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._kind, (self._read(),)
 
@@ -125,21 +150,21 @@ class _HostNumber:
         return f"<{self._source}>"
 
     def __format__(self, spec: str) -> str:
-        return str(self._read(lambda value: format(value, spec)))
+        return str(self._read_for_text(lambda value: format(value, spec), is_formatted=True))
 
     def __str__(self) -> str:
         return format(self)
 
     def __float__(self) -> float:
-        return float(self._read(float))
+        return float(self._read_for_text(float))
 
     def __int__(self) -> int:
-        return int(self._read(int))
+        return int(self._read_for_text(int))
 
     __trunc__ = __int__
 
     def __index__(self) -> int:
-        return int(self._read(operator.index))
+        return int(self._read_for_text(operator.index))
 
     def __bool__(self) -> bool:
         return bool(self._read(bool))
@@ -241,6 +266,19 @@ def is_host_number(number: object) -> bool:
 def variable(holder: Any, source: str) -> Any:
     """The stand-in for a number that each call finds in `holder.value`, always of one type."""
     return _host_number(lambda: holder.value, source, type(holder.value), 1)
+
+
+def for_this_trace(number: Any, source: str, fault: str) -> Any:
+    """The stand-in for a number that no call can work out again. Any use but in a message makes the trace fail."""
+    tracing = session.active()
+    assert tracing is not None
+
+    def value() -> Any:
+        if session.active() is not tracing:
+            raise tracing.refuse(f"{source} {fault}")
+        return number
+
+    return _host_number(value, source, type(number), 1)
 
 
 def _host_number(value: Callable[[], Any], source: str, kind: type, steps: int) -> Any:

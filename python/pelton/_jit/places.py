@@ -18,6 +18,7 @@ from pelton._jit.values import (
     TENSOR,
     Contents,
     Marker,
+    OfClass,
     Variable,
     has_become_another_number,
     matches,
@@ -158,6 +159,12 @@ class Place:
             leaves = zip(self.leaves, self.flatten()[0], self.positions, strict=False)
             self.leaves = tuple(leaf if old is TENSOR and at is None else old for old, leaf, at in leaves)
 
+    def guard_tensor_classes(self) -> None:
+        """The function may have asked whether a tensor is a `Parameter`."""
+        if any(guarded is TENSOR for guarded in self.leaves):
+            leaves = zip(self.leaves, self.flatten()[0], strict=False)
+            self.leaves = tuple(OfClass(type(leaf)) if old is TENSOR else old for old, leaf in leaves)
+
     def changed_numbers(self) -> list[int]:
         """The leaves that were one number, and are another now."""
         leaves, structure = self.flatten()
@@ -182,7 +189,7 @@ def _describe(leaves: list[Any], structure: _tree.Structure) -> str:
         return f"{len(leaves)} items"
     shown = [
         leaf
-        if isinstance(leaf, str | numbers.Number | Marker | Variable | Contents)
+        if isinstance(leaf, str | numbers.Number | Marker | Variable | Contents | OfClass)
         else TENSOR
         if isinstance(leaf, Tensor)
         else Marker(f"<{type(leaf).__name__}>")

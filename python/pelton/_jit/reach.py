@@ -29,9 +29,10 @@ from pelton import _core, _tree
 from pelton._core import Tensor
 from pelton._jit import libraries, session
 from pelton._jit.bytecode import Path, Step, Summary, Use
+from pelton._jit.caches import CACHED_FUNCTION
 from pelton._jit.hooks import INTERCEPTED
 from pelton._jit.places import Cell, ClassAttribute, Container, Field, Global, Item, Place
-from pelton._jit.values import MISSING, attributes_of, original
+from pelton._jit.values import BUFFERS, MISSING, attributes_of, original
 from pelton._jit.watcher import Access, Watcher
 from pelton.nn import Module
 from pelton.optim import Optimizer
@@ -42,7 +43,6 @@ _VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values())
 _APPENDING = ("append", "appendleft", "extend", "add")
 _ARRAY_LAYOUT = ("shape", "dtype", "ndim", "size")
 _WHOLE = Path()
-_CACHED_FUNCTION = type(functools.cache(len))
 
 
 class Reach:
@@ -150,6 +150,12 @@ class Reach:
         else:
             self._add_library_object(value)
 
+    def adopt(self, value: Any) -> None:
+        """As `add`, for an object that no place holds. An array then needs a place for the guard on its elements."""
+        if isinstance(value, BUFFERS):
+            self.follow(Container(value, "a cached array"), _WHOLE)
+        self.add(value)
+
     def add_all(self, values: Iterable[Any]) -> None:
         for value in [*values]:
             self.add(value)
@@ -183,7 +189,7 @@ class Reach:
         elif issubclass(cls, functools.partial | functools.partialmethod):
             for name in ("func", "args", "keywords"):
                 self.note(Field(value, name), Access.READ)
-        elif issubclass(cls, staticmethod | classmethod | property | _CACHED_FUNCTION):
+        elif issubclass(cls, staticmethod | classmethod | property | CACHED_FUNCTION):
             self.add_all(_held_by(value))
         elif cls in _VIEWS:
             self.add_all(gc.get_referents(value))

@@ -2,7 +2,7 @@
 
 import threading
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +19,8 @@ class Session:
         self.computed: dict[int, Callable[[], Tensor]] = {}
         # Each has a question, the answer that the trace relies on, and what the question is about.
         self.guards: list[tuple[Callable[[], Any], Any, str]] = []
+        # The calls of cached functions that have a guard.
+        self.cached_calls: set[Hashable] = set()
         self.callbacks: list[Callable[..., list[Tensor]]] = []
         # How many branches and loops are being traced.
         self.open_regions = 0
@@ -39,6 +41,14 @@ class Session:
 
     def is_side_effect(self, frame: Any) -> bool:
         """Whether this frame works for a logger, a progress bar or the like."""
+        raise NotImplementedError
+
+    def is_reporting(self, frame: Any) -> bool:
+        """Whether this frame is a side effect, or is in a statement that only prints or logs."""
+        raise NotImplementedError
+
+    def adopt(self, value: object) -> None:
+        """Follows an object that has come from outside the trace by no variable or attribute."""
         raise NotImplementedError
 
     def watch_region(self) -> Callable[[], None]:

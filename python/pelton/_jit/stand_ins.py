@@ -3,6 +3,7 @@
 Other threads may come upon a stand-in while the trace runs. For them it acts as the object itself does.
 """
 
+import datetime
 import io
 import math
 import os
@@ -18,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from pelton._jit import libraries, numbers, session
+from pelton._jit import caches, libraries, numbers, session
 from pelton._jit.values import Contents
 
 DRAW = (
@@ -29,8 +30,14 @@ _CLOCK = "reads the clock, which would stand still from then on; read it outside
 _ADVANCE = "takes an item from an iterator or a queue, which every call would then repeat; pass the item as an argument"
 
 _CLOCKS = frozenset(
-    getattr(time, name + unit) for name in ("time", "monotonic", "perf_counter", "process_time") for unit in ("", "_ns")
+    name + unit
+    for name in ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
+    for unit in ("", "_ns")
 )
+# Each reads the clock if it gets only so many arguments.
+_CALENDARS = {"localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0, "strftime": 1}
+_DATES = (datetime.date, datetime.datetime)
+_URANDOM = os.urandom
 # These are plain functions, where most others are methods of a generator.
 _DRAWING_FUNCTIONS = {
     "numpy.random": ("sample", "ranf"),
@@ -46,6 +53,14 @@ def for_object(value: Any, label: str, has_inputs: bool) -> Any:
     """The stand-in for `value`, or `value` itself if it needs none."""
     if fault := _fault_of_calling(value):
         return _Function(value, partial(_refuse_call, value, label, fault))
+    if type(value) is type and value in _DATES:
+        return _Class(value, label)
+    if type(value) is caches.CACHED_FUNCTION:
+        return _CachedFunction(value, partial(caches.call, value))
+    if type(value) in (staticmethod, classmethod) and type(value.__func__) is caches.CACHED_FUNCTION:
+        return type(value)(for_object(value.__func__, label, has_inputs))
+    if type(value) is property and type(value.fget) is caches.CACHED_FUNCTION:
+        return value.getter(for_object(value.fget, label, has_inputs))
     if _is_generator(value) or _is_source(value):
         return (_Iterator if isinstance(value, Iterator) else _Source)(value, label)
     if has_inputs and type(value) is BuiltinFunctionType and value.__self__ is math:
@@ -86,9 +101,11 @@ def _fault_of_calling(value: Any) -> str | None:
     if _is_source(owner):
         return _ADVANCE if name in ("__next__", "send", "get", "get_nowait") else None
     if owner is time:
-        return _CLOCK if value in _CLOCKS else None
+        return _CLOCK if name in _CLOCKS or name in _CALENDARS else None
+    if type(owner) is type and owner in _DATES:
+        return _CLOCK if name in ("now", "utcnow", "today") else None
     module = str(getattr(value, "__module__", None)).removesuffix(".mtrand")
-    return DRAW if value is os.urandom or name in _DRAWING_FUNCTIONS.get(module, ()) else None
+    return DRAW if value is _URANDOM or name in _DRAWING_FUNCTIONS.get(module, ()) else None
 
 
 def _refuse_call(function: Callable[..., Any], label: str, fault: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -99,7 +116,13 @@ def _refuse_call(function: Callable[..., Any], label: str, fault: str, /, *args:
         caller = libraries.module_of(frame)
         # Libraries read the clock for their logs and time limits.
         is_harmless = fault is _CLOCK and (libraries.is_library(caller) or libraries.is_installed(caller))
-        if not is_harmless and not tracing.is_side_effect(frame):
+        if is_harmless or tracing.is_side_effect(frame):
+            return function(*args, **kwargs)
+        name = getattr(function, "__name__", "")
+        if fault is _CLOCK and name in _CLOCKS:
+            return numbers.for_this_trace(function(*args, **kwargs), label, fault)
+        is_given_a_time = name in _CALENDARS and any(each is not None for each in args[_CALENDARS[name] :])
+        if not (fault is _CLOCK and (is_given_a_time or tracing.is_reporting(frame))):
             raise tracing.refuse(f"{label} {fault}")
     return function(*args, **kwargs)
 
@@ -133,6 +156,11 @@ class _Function(_Proxy):
         return self._call(*args, **kwargs)
 
 
+class _CachedFunction(_Function):
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+
 class _Source(_Proxy):
     """A generator of random numbers, or a queue."""
 
@@ -141,6 +169,22 @@ class _Source(_Proxy):
 
     def __getattr__(self, name: str) -> Any:
         return for_object(getattr(self._value, name), f"{self._label}.{name}", False)
+
+
+class _Class(_Source):
+    """`date` or `datetime`, whose own attributes cannot be replaced."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._value(*args, **kwargs)
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, self._value)
+
+    def __subclasscheck__(self, cls: type) -> bool:
+        return issubclass(cls, self._value)
+
+    def __mro_entries__(self, bases: tuple[Any, ...]) -> tuple[type]:
+        return (self._value,)
 
 
 class _Iterator(_Source):

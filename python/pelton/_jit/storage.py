@@ -18,6 +18,7 @@ from pelton._jit.arguments import Signature
 from pelton._jit.places import Place, Rebinding
 from pelton._jit.trace import Results, Trace
 from pelton._jit.values import TENSOR
+from pelton._messages import type_name
 from pelton.errors import DTypeError, ExecutionError, InvalidValueError, UnsupportedError
 
 _MAGIC = b"\x89Pelton exe\n"
@@ -109,7 +110,7 @@ def _constant(value: Any, what: str) -> dict[str, Any]:
         return {"dtype": value.name}
     if type(value) not in (bool, int, float, str):
         raise DTypeError(
-            f"save: {what} is a {type(value).__name__}, but a file holds only tensors, numbers, strings and dtypes; "
+            f"save: {what} is a {type_name(value)}, but a file holds only tensors, numbers, strings and dtypes; "
             "let the function close over such objects"
         )
     return {"value": value}

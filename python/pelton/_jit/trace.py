@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import count, starmap
 from typing import Any, NamedTuple
 
 from pelton import _core, _tree
@@ -21,6 +22,13 @@ from pelton.errors import ExecutionError, InvalidValueError
 class Started(NamedTuple):
     results: list[Tensor]
     token: _core.Token
+
+
+class Copied(tuple[Any]):
+    """Holds a constant result that the caller may change, such as an array, and gives a copy of it to each call."""
+
+    def __getitem__(self, at: Any) -> Any:
+        return super().__getitem__(at).copy()
 
 
 @dataclass
@@ -131,46 +139,69 @@ class Trace:
 
         With `is_exact`, the tensors must be on the devices that they were traced on.
         """
-        if not self.rebindings:
-            return self._start(leaves, is_exact, kept, device)
-        owners = [rebinding.place.owner for rebinding in self.rebindings]
-        return with_claim_on(owners, lambda: self._rebind(self._start(leaves, is_exact, kept, device)))
+        if self.rebindings:
+            owners = [rebinding.place.owner for rebinding in self.rebindings]
+            return with_claim_on(owners, lambda: self._start_and_rebind(leaves, is_exact, kept, device))
+        arguments = self._arguments(leaves, is_exact, kept, device)
+        if isinstance(arguments, Exception):
+            return arguments
+        outcome = self.program.call(*arguments)
+        return Started(*outcome) if isinstance(outcome, tuple) else self.error(outcome)
 
-    def _rebind(self, started: Started | Exception) -> Started | Exception:
-        """Ctrl-C leaves all the attributes old, or all new."""
-        if isinstance(started, Exception):
-            return started
-        fresh = iter(started.results[self.results.count :])
-        values = [(rebinding, rebinding.new_value(fresh)) for rebinding in self.rebindings]
+    def _start_and_rebind(
+        self, leaves: list[Any], is_exact: bool, kept: list[Any], device: Device | None
+    ) -> Started | Exception:
+        """After Ctrl-C, either no run has started, or one has and all the attributes are new."""
+        arguments = self._arguments(leaves, is_exact, kept, device)
+        if isinstance(arguments, Exception):
+            return arguments
+        outcomes: list[Any] = []
+        values: list[Any] = []
 
-        def store_all() -> None:
-            for rebinding, value in values:
-                rebinding.store(value)
+        def rebind() -> None:
+            if outcomes and isinstance(outcomes[0], tuple):
+                fresh = iter(outcomes[0][0][self.results.count :])
+                values[:] = values or [rebinding.new_value(fresh) for rebinding in self.rebindings]
+                for rebinding, value in zip(self.rebindings, values, strict=True):
+                    rebinding.store(value)
 
-        return with_cleanup(lambda: Started(started.results[: self.results.count], started.token), store_all)
+        # No bytecode runs between the call and the append, so no interrupt can come there.
+        with_cleanup(lambda: outcomes.extend(starmap(self.program.call, [arguments])), rebind)
+        (outcome,) = outcomes
+        if not isinstance(outcome, tuple):
+            return self.error(outcome)
+        return Started(outcome[0][: self.results.count], outcome[1])
 
-    def _start(self, leaves: list[Any], is_exact: bool, kept: list[Any], device: Device | None) -> Started | Exception:
+    def _arguments(
+        self, leaves: list[Any], is_exact: bool, kept: list[Any], device: Device | None
+    ) -> tuple[Any, ...] | Exception:
+        """Those of `program.call`."""
         tensors = self.operands(leaves, is_exact)
         if isinstance(tensors, Exception):
             return tensors
         host = Host(self.callbacks, kept) if self.callbacks or kept else None
         can_rerun = self.program.has_backward and not self.rebindings
         rerun = (lambda: self._rerun(leaves, tensors)) if can_rerun else None
-        outcome = self.program.call(tensors, self.signature.sizes(leaves), is_exact, host, rerun, device)
-        return Started(*outcome) if isinstance(outcome, tuple) else self.error(outcome)
+        return tensors, self.signature.sizes(leaves), is_exact, host, rerun, device
 
     def _rerun(self, leaves: list[Any], tensors: list[Tensor]) -> list[Tensor]:
         assert self.function is not None
         self.signature.difference(leaves, self.signature.structure)  # This gives the inputs among them their values.
         present = self.operands(leaves, True)
-        if isinstance(present, Exception) or [*map(_core.handle_id, present)] != [*map(_core.handle_id, tensors)]:
+        if isinstance(present, Exception) or not all(map(self._is_same_operand, count(), present, tensors)):
             raise ExecutionError(
-                "jit: a second derivative runs the function again, but what it reads has changed since the call; "
-                "take the derivative first"
+                "jit: a second derivative, or a gradient of one result by another, runs the function again, but what "
+                "it reads has changed since the call; take the derivative first"
             )
         args, kwargs = unflatten_call(self.signature.structure, leaves)
         results = zip(_tree.leaves(self.function(*args, **kwargs)), self.results.leaves, strict=True)
         return [leaf if kind == "tensor" else _as_result(leaf) for leaf, kind in results if isinstance(kind, str)]
+
+    def _is_same_operand(self, position: int, new: Tensor, old: Tensor) -> bool:
+        """The tensor for a Python number is made anew if a call with another number has come in between."""
+        if position in self.computed and new is not old:
+            return repr(new.tolist()) == repr(old.tolist())
+        return _core.handle_id(new) == _core.handle_id(old)
 
     def error(self, mismatch: _core.Mismatch) -> Exception:
         return mismatch.error("" if mismatch.position is None else f"{self.labels[mismatch.position]} ")

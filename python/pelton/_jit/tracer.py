@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from pelton import _core, _tree
 from pelton._cleanup import with_cleanup
 from pelton._core import Tensor
@@ -17,7 +19,7 @@ from pelton._jit.explorer import Explorer
 from pelton._jit.history import History
 from pelton._jit.locks import Claim
 from pelton._jit.places import Place
-from pelton._jit.trace import Results, Trace
+from pelton._jit.trace import Copied, Results, Trace
 from pelton._jit.values import original, same_value
 from pelton._jit.watcher import Watcher, inside_region
 from pelton.errors import ExecutionError, UnsupportedError
@@ -35,7 +37,8 @@ def trace_call(
     """The caller holds `Locks.tracing`. Without a history, the trace is one to export and not to call.
 
     What a trace leaves open is a matter of speed alone. So where it cannot leave it open, it starts again without.
-    It also starts again if the function turns out to change a tensor that it reaches through a view as well.
+    It also starts again if the function turns out to change a tensor that it reaches through a view as well, or to
+    ask for the class of a tensor while a `Parameter` is among its arguments.
     """
     is_called, history, shared_bases = bool(history), history or History(), list[Tensor]()
     while True:
@@ -55,6 +58,10 @@ def trace_call(
                     "as dynamic, or compile the parts before and after a size that depends on data apart"
                 ) from error
         else:
+            if trace.signature.takes_plain_tensors and any(
+                type(leaves[at]) is not Tensor for at, _ in trace.signature.tensors
+            ):
+                continue
             if tracer.unshared_bases and not shared_bases:
                 shared_bases = tracer.unshared_bases
                 continue
@@ -96,6 +103,12 @@ class _Tracer(session.Session):
     def is_side_effect(self, frame: Any) -> bool:
         return self._explorer.is_side_effect(frame)
 
+    def is_reporting(self, frame: Any) -> bool:
+        return self._explorer.is_reporting(frame)
+
+    def adopt(self, value: object) -> None:
+        self._explorer.unobserved(self._explorer.reach.adopt, value)
+
     def _forbid_changes(self, message: Callable[[Place], str]) -> Callable[[], None]:
         before = self._explorer.unobserved(self.watcher.changes)
 
@@ -120,7 +133,8 @@ class _Tracer(session.Session):
     def trace(
         self, function: Callable[..., Any], parameters: Parameters, leaves: list[Any], structure: _tree.Structure
     ) -> Trace:
-        signature, results = Signature(structure), Results(None, [])
+        history, results = self.watcher.history, Results(None, [])
+        signature = Signature(structure, takes_plain_tensors=self._opens_arguments and history.tests_tensor_classes)
         modes, outer = (_core.is_grad_enabled(), _core.get_autocast()), session.current.session
 
         def work() -> tuple[_core.Executable, list[Tensor]]:
@@ -156,6 +170,10 @@ class _Tracer(session.Session):
         if self._explorer.compares_identities:
             for place in steady:
                 place.guard_unused_tensors()
+        if self._explorer.tests_tensor_classes:
+            history.tests_tensor_classes, signature.takes_plain_tensors = True, self._opens_arguments
+            for place in steady:
+                place.guard_tensor_classes()
         held = {position for place in steady for position in place.positions}
         supplied.update(position for place in moving for position in place.positions if position not in held)  # type: ignore[misc]
         return Trace(
@@ -204,7 +222,7 @@ class _Tracer(session.Session):
         self._explorer.follow_imports()
         _check_containers_unchanged(given, signature.structure, call)
         leaves, results.structure = _tree.flatten(returned)
-        tensors = _split_results(leaves, results.leaves)
+        tensors = _split_results(leaves, results.leaves, self._explorer.reach.is_old)
         self._changes = Changes(self.watcher, self._explorer.reach, self._is_called)
         self._check_backward = self._forbid_changes(_in_backward)
         return [(tensor, None) for tensor in tensors] + self._changes.outputs
@@ -231,7 +249,7 @@ def _in_backward(place: Place) -> str:
     )
 
 
-def _split_results(returned: list[Any], kinds: list[Any]) -> list[Tensor]:
+def _split_results(returned: list[Any], kinds: list[Any], is_old: Callable[[object], bool]) -> list[Tensor]:
     tensors = []
     for leaf in returned:
         if isinstance(leaf, Tensor):
@@ -240,6 +258,8 @@ def _split_results(returned: list[Any], kinds: list[Any]) -> list[Tensor]:
         elif numbers.is_open(leaf):
             kinds.append("number")
             tensors.append(numbers.as_tensor(leaf))
+        elif type(leaf) in (np.ndarray, set, bytearray) and not is_old(leaf):
+            kinds.append(Copied((leaf,)))
         else:
             kinds.append((original(leaf),))
     return tensors

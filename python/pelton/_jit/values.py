@@ -43,7 +43,8 @@ def same_value(a: Any, b: Any) -> bool:
     if issubclass(cls, numbers.Number):
         return repr(a) == repr(b)
     if not has_watched_attributes(cls):
-        return isinstance(a, Hashable) and bool(a == b)
+        # The `==` of a PyTorch tensor gives another tensor.
+        return isinstance(a, Hashable) and isinstance(equal := a == b, bool | np.bool_) and bool(equal)
     if cls.__eq__ is object.__eq__:  # type: ignore[comparison-overlap]
         return False
     # The guards on attributes look at `a`, and `==` may leave out some that the function reads.
@@ -79,6 +80,19 @@ class Variable(threading.local):
 
     def __repr__(self) -> str:
         return f"any {type(self.value).__name__}"
+
+
+class OfClass:
+    """Any tensor of this very class will do."""
+
+    def __init__(self, cls: type) -> None:
+        self._cls = cls
+
+    def matches(self, other: Any) -> bool:
+        return type(other) is self._cls
+
+    def __repr__(self) -> str:
+        return f"a {self._cls.__name__}"
 
 
 class Contents:
@@ -143,7 +157,7 @@ def matches(guarded: Any, leaf: Any) -> bool:
         return True
     if guarded is TENSOR:
         return isinstance(leaf, Tensor)
-    if type(guarded) in (Variable, Contents):
+    if type(guarded) in (Variable, Contents, OfClass):
         return bool(guarded.matches(leaf))
     return same_value(guarded, frozenset(leaf) if type(guarded) is frozenset and isinstance(leaf, set) else leaf)
 

@@ -122,6 +122,9 @@ class Watcher:
     def is_read(self, place: Place) -> bool:
         return (seen := self.seen.get(place.key)) is not None and seen.is_read
 
+    def has_seen(self, container: object) -> bool:
+        return id(container) in self._first
+
     def may_enter(self, place: Place) -> bool:
         """Whether single items of the container there can be places. That takes a container with one way to it."""
         entries = _entries(place.value())
@@ -339,7 +342,9 @@ class Watcher:
                 # What was appended outlives the trace, so it gets the numbers of this call.
                 for at in range(len(seen.contents[0][1]), len(seen.value)):
                     if numbers.is_host_number(item := seen.value[at]):
-                        seen.value[at] = numbers.present(item)
+                        # A reading of the clock has no such number, and makes the trace fail.
+                        with suppress(ExecutionError):
+                            seen.value[at] = numbers.present(item)
             seen.restore()
         for key in self._stand_ins:
             STAND_INS.pop(key, None)

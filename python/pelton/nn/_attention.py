@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import pelton as pt
 from pelton import _core
+from pelton._array.dtypes import HALVES
 from pelton._core import Device, DType, Tensor, where
-from pelton._jit.numbers import larger
+from pelton._jit.numbers import is_host_number, larger
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.nn import init
 from pelton.nn._arguments import check_positive, check_probability, check_shape, in_dtype_of, widened
@@ -38,6 +39,9 @@ def scaled_dot_product_attention(
     each head of the key and value serves a run of the query's heads.
     """
     check_probability(_SDPA, "dropout_p", dropout_p)
+    if scale is not None and is_host_number(scale) and query.dtype not in HALVES and _core.get_autocast() is None:
+        # The kernel takes a constant, while this scale is an input of a trace. A 16-bit query would be rounded.
+        query, scale = query * scale, 1.0
     masks = [] if attn_mask is None else [attn_mask]
     if enable_gqa:
         if _can_share_heads(query, key, value, attn_mask):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import pelton as pt
 from pelton import _core
 from pelton._core import Tensor
+from pelton._jit.numbers import is_host_number
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.nn._arguments import along_channels, check_shape, in_dtype_of, widened
 
@@ -21,6 +22,17 @@ def _trailing_axes(operation: str, x: Tensor, normalized_shape: Sequence[int]) -
     return axes
 
 
+def _normalized(x: Tensor, axes: int, weight: Tensor | None, bias: Tensor | None, eps: float, is_rms: bool) -> Tensor:
+    if not is_host_number(eps) or not x.dtype.is_floating_point:
+        return _core.layer_norm(x, axes, weight, bias, eps, is_rms)
+    # The kernel takes a constant, while this `eps` is an input of a trace.
+    last, y = tuple(range(-axes, 0)), widened(x)
+    y = y if is_rms else y - pt.mean(y, axis=last, keepdims=True)
+    y = y * (pt.mean(y * y, axis=last, keepdims=True) + eps) ** -0.5
+    y = y if weight is None else y * weight
+    return in_dtype_of(y if bias is None else y + bias, x)
+
+
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -30,7 +42,7 @@ def layer_norm(
 ) -> Tensor:
     """Gives the last axes, of `normalized_shape`, mean 0 and variance 1, then scales and shifts each element."""
     axes = _trailing_axes("layer_norm", input, normalized_shape)
-    return _core.layer_norm(input, axes, weight, bias, eps, False)
+    return _normalized(input, axes, weight, bias, eps, False)
 
 
 def rms_norm(
@@ -40,7 +52,7 @@ def rms_norm(
     axes = _trailing_axes("rms_norm", input, normalized_shape)
     if eps is None:
         eps = 2.0**-52 if input.dtype is pt.float64 else 2.0**-23
-    return _core.layer_norm(input, axes, weight, None, eps, True)
+    return _normalized(input, axes, weight, None, eps, True)
 
 
 def _check_channels(operation: str, x: Tensor, **per_channel: Tensor | None) -> None:
@@ -67,7 +79,7 @@ def group_norm(
     if num_groups <= 0 or channels % num_groups:
         raise InvalidValueError(f"group_norm: num_groups={num_groups} must divide the channels of shape {input.shape}")
     groups = widened(input).reshape(batch, num_groups, channels // num_groups * math.prod(space))
-    y = _core.layer_norm(groups, 1, None, None, eps, False).reshape(input.shape)
+    y = _normalized(groups, 1, None, None, eps, False).reshape(input.shape)
     return in_dtype_of(_scale_and_shift(y, weight, bias), input)
 
 

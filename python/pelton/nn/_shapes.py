@@ -5,6 +5,7 @@ from typing import Any
 
 from pelton import _core
 from pelton._array.arguments import along
+from pelton._array.manipulation import padded
 from pelton._core import Tensor
 from pelton.errors import InvalidValueError
 from pelton.nn._arguments import check_choice
@@ -31,7 +32,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
                 f"pad: {sides} in mode {mode!r} is too much for the axis of size {size} in shape {input.shape}"
             )
     if not any(side < 0 for side in pad):
-        return _core.pad(input, widths, _PAD_MODES[mode], value or 0)
+        return padded(input, widths, _PAD_MODES[mode], value or 0)
     # The axes that shrink go first, so that no partial result is larger than both the input and the output.
     y = input
     for axis, (before, after) in sorted(enumerate(widths), key=lambda each: sum(each[1]) > 0):
@@ -42,7 +43,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
         elif mode == "circular":  # PyTorch wraps what is left after cropping, but reflects the whole input.
             y = _core.pad(y[kept], growth, "wrap", 0)
         else:
-            y = _core.pad(y, growth, _PAD_MODES[mode], value or 0)[kept]
+            y = padded(y, growth, _PAD_MODES[mode], value or 0)[kept]
     return _core.copy(y)
 
 
