@@ -24,6 +24,7 @@ from pelton._jit import entropy, libraries, session, stand_ins
 from pelton._jit.bytecode import Path, Summary, summarize
 from pelton._jit.closures import Closures
 from pelton._jit.hooks import AttributeHook, CallHook
+from pelton._jit.intrusions import is_intrusion
 from pelton._jit.places import Container, Field, Global, Place, Slot
 from pelton._jit.reach import Reach
 from pelton._jit.values import MISSING
@@ -46,6 +47,8 @@ class Explorer:
         self._closures = Closures(self.reach)
         # By the id of the code, which is kept so that no other gets the same id.
         self._summaries: dict[int, tuple[CodeType, Summary]] = {}
+        # Likewise, all code that the call hook has heard the function call, followed or not.
+        self._heard: dict[int, CodeType] = {}
         # Pairs of ids: of code, and of the globals that it has been followed with.
         self._followed: set[tuple[int, int]] = set()
         # The ids of those globals.
@@ -53,6 +56,8 @@ class Explorer:
         # By the owner's id, the attributes that can be read again without a further look.
         self._settled: set[tuple[int, str]] = set()
         self._reporting_frames: set[int] = set()
+        # Those of them that the function has not called at all, such as a signal handler's.
+        self._intruding_frames: set[int] = set()
         self._late_imports: list[str] = []
         # Whether some code would notice that a number is a stand-in.
         self.tests_number_types = False
@@ -80,12 +85,21 @@ class Explorer:
         self._attributes.remove()
 
     def is_side_effect(self, frame: FrameType | None) -> bool:
-        """Whether this frame works for a logger, a progress bar or the like."""
+        """Whether this frame works for a logger, a progress bar or the like, or intrudes on the trace."""
+        if self._intrudes(frame):
+            return True
         while frame is not None and libraries.is_library(module := libraries.module_of(frame)):
-            if libraries.is_reporting(module):
+            if libraries.is_reporting(module) or frame.f_code.co_name == "__del__":
                 return True
             frame = frame.f_back
         return id(frame) in self._reporting_frames
+
+    def _intrudes(self, frame: FrameType | None) -> bool:
+        if frame is None or libraries.is_library(libraries.module_of(frame)):
+            return False
+        # The call hook hears nothing of an audit hook, nor of whatever interrupts the call hook itself.
+        is_unheard = id(frame.f_code) not in self._heard and self._calls.is_complete()
+        return is_unheard or id(frame) in self._intruding_frames
 
     def is_reporting(self, frame: FrameType) -> bool:
         """Whether this frame is a side effect, or is in a statement that only prints or logs."""
@@ -128,7 +142,13 @@ class Explorer:
     def _enter(self, frame: FrameType) -> None:
         code, variables, first = frame.f_code, frame.f_locals, _first_argument(frame)
         is_printing = code.co_name in ("write", "flush") and (first is sys.stdout or first is sys.stderr)
-        if is_printing or code.co_name == "__del__" or self.is_side_effect(frame.f_back):
+        if is_intrusion(frame, id(code) in self._summaries) or self._intrudes(frame.f_back):
+            self._intruding_frames.add(id(frame))
+            self._reporting_frames.add(id(frame))
+            return
+        self._intruding_frames.discard(id(frame))
+        self._heard[id(code)] = code
+        if is_printing or self.is_side_effect(frame.f_back):
             self._reporting_frames.add(id(frame))
             return
         self._reporting_frames.discard(id(frame))
@@ -199,6 +219,8 @@ class Explorer:
             self._quietly(self.reach.read_from_class, type(owner), name)
 
     def _use_attribute(self, method: str, owner: object, name: str, value: Any, caller: FrameType) -> None:
+        if self._intrudes(caller):
+            return
         cls = type(owner)
         if self.reach.is_old(owner):
             if (id(owner), "__class__") not in self._settled:

@@ -21,6 +21,7 @@ class CallHook:
         self._get: Callable[[], Any] = sys.getprofile if is_profile else sys.gettrace
         self._set: Callable[[Any], None] = sys.setprofile if is_profile else sys.settrace
         self._former: Any = self._get()
+        self._is_paused = False
 
         def alone(frame: FrameType, event: str, argument: Any) -> None:
             if event == "call":
@@ -42,14 +43,20 @@ class CallHook:
         """`breakpoint()` takes the hook's place."""
         return self._get() is self._hook
 
+    def is_complete(self) -> bool:
+        """Whether it is installed, or only taken off for the moment by `without`."""
+        return self._is_paused or self.is_installed()
+
     def without(self, work: Callable[..., _Result], *args: Any) -> _Result:
         """Runs `work` at full speed where that can be had. From 3.12 on, setting a hook costs more than it saves."""
         if sys.version_info >= (3, 12) or self._former is not None or not self.is_installed():
             return work(*args)
         self._set(None)
         try:
+            self._is_paused = True
             return work(*args)
         finally:
+            self._is_paused = False
             self._set(self._hook)
 
     def remove(self) -> None:
