@@ -18,6 +18,9 @@ def labels():
 CASES = {
     "resizing a row to a column": (lambda x: F.interpolate(x, (N, 1), mode="bilinear"), (1, 1, 1, N)),
     "the nearest of a row in a column": (lambda x: F.interpolate(x, (N, 1)), (1, 1, 1, N)),
+    "pooling a column to a row": (lambda x: F.adaptive_max_pool2d(x, (1, N)), (1, 1, N, 1)),
+    "a matrix for a batch of rows": (pt.matmul, (200, 1, 200), (1, 200, 200)),
+    "a matrix for a batch of columns": (pt.matmul, (200, 200), (200, 200, 1)),
     "antialiasing": (lambda x: F.interpolate(x, (2, N // 3), mode="bicubic", antialias=True), (1, 1, 2, N)),
     "padding a row to a column": (lambda x: F.pad(x, (0, 1 - N, 0, N)), (1, N)),
     "the cosine of each pair": (lambda a, b: F.cosine_similarity(a[:, None], b[None], -1), (200, 200), (200, 200)),
@@ -50,6 +53,24 @@ def test_forward_and_backward(name):
     pt.sync()
     elements = sum(x.numel() for x in (result, *operands))
     assert pt.memory_stats()["peak_bytes"] - before < 20 * 4 * elements
+
+
+def test_a_tie_goes_to_the_first_element_where_pooling_widens():
+    _, indices = F.adaptive_max_pool2d(pt.asarray([[[0.0, 1], [1, 0]]]), (1, 3), return_indices=True)
+    assert indices.tolist() == [[[2, 1, 1]]]
+
+
+@pytest.mark.parametrize(
+    "shapes", [((3, 1, 2, 7, 5), (4, 1, 5, 1)), ((3, 1, 1, 9), (1, 2, 9, 8)), ((6, 9), (2, 3, 9, 1))]
+)
+def test_gradients_of_products_whose_batches_broadcast(shapes):
+    """The product is linear in each factor, so a gradient must give the same sum as the product for any change."""
+    rng = np.random.default_rng(0)
+    a, b, other_a, other_b = (rng.standard_normal(shape) for shape in shapes * 2)
+    seed, leaves = rng.standard_normal((a @ b).shape), [pt.asarray(x, requires_grad=True) for x in (a, b)]
+    pt.matmul(*leaves).backward(pt.asarray(seed))
+    np.testing.assert_allclose((leaves[0].grad.numpy() * other_a).sum(), (other_a @ b * seed).sum())
+    np.testing.assert_allclose((leaves[1].grad.numpy() * other_b).sum(), (a @ other_b * seed).sum())
 
 
 @pytest.mark.parametrize(

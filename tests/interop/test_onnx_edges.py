@@ -45,6 +45,15 @@ EDGES = {
     "Compress by a longer condition": lambda: node("Compress", normal(2), np.array([False, True, True])),
     "Trilu far off": lambda: node("Trilu", normal(3, 3), np.array(LARGEST), upper=0),
     "an attribute for internal use": lambda: node("Relu", normal(3), __hint=1),
+    "QLinearMatMul of a vector with batched scales": lambda: node(
+        "QLinearMatMul",
+        *(np.uint8([1, 2, 3]), f32(1), np.uint8(0)),
+        *(integers(0, 9, 2, 3, 4, dtype=np.uint8), integers(1, 4, 2, 1, 4, dtype=f32), np.zeros((2, 1, 4), np.uint8)),
+        *(f32(1), np.uint8(0)),
+    ),
+    "RoiAlign beyond the image": lambda: node(
+        "RoiAlign", normal(1, 2, 5, 6), f32([[-60, -9, 70, 90], [1, 1, 3, 4], [9, 9, 99, 99]]), np.zeros(3, int)
+    ),
     "Affine": lambda: node("Affine", normal(3), alpha=2.0, beta=1.0, opset=8),
     "Crop": lambda: node("Crop", normal(2, 2, 4, 5), border=[1, 0, 2, 1], opset=8),
     "Crop to a size": lambda: node("Crop", normal(2, 2, 4, 5), border=[1, 2, 0, 0], scale=[2, 3], opset=8),

@@ -358,6 +358,15 @@ def test_a_key_that_takes_all_the_weight_leaves_the_scores_no_gradient(operand):
     assert "attention_grad" in check(with_gradients(attend(hiding(FUTURE))), arrays)
 
 
+def test_a_guard_keeps_a_nan_query_from_the_values_that_alone_train():
+    q, k, v = samples(*QKV)
+    q[..., 0, :] = math.nan
+    gradient = pt.grad(lambda v, q, k: attend(normalize=guarded_softmax)(q, k, v).sum())
+    arguments = [pt.asarray(x) for x in (v, q, k)]
+    assert np.isfinite(gradient(*arguments).numpy()).all()
+    assert_same(pt.jit(gradient)(*arguments), gradient(*arguments))
+
+
 def test_masks_apply_in_their_order():
     def change(scores):
         return (scores + constant([1e9, 0, 0, 0, math.nan])).masked_fill(pt.arange(5) == 4, -1e9) + constant(-1e9)

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pelton as pt
-from onnx_models import build, floats, module, normal, session
+from onnx_models import build, floats, module, normal, run, session
 
 MODES = pytest.mark.parametrize("compiles", [True, False], ids=["compiled", "walked"])
 TYPES = {"float32": "float", "float64": "double"}
@@ -184,3 +184,40 @@ def test_resizing_a_column_into_a_row(compiles):
     )
     with within(8):
         assert_array_equal(runner.run(None, {"x": x})[0], np.full((1, 1, 1, 9000), x[0, 0, 4499, 0]))
+
+
+@MODES
+@pytest.mark.parametrize(("mode", "expected"), [("avg", -((16 / 50_000) ** 2)), ("max", 0)])
+def test_a_region_far_larger_than_the_image(mode, expected, compiles):
+    """The samples lie a pixel apart. Those between -1 and 15 count for an image of 15, and all others are 0."""
+    feed = {"x": np.full((1, 4, 15, 15), -1, "f"), "box": floats([[-20_000, -20_000, 30_000, 30_000]]) + 0.5}
+    y = result(f'y = RoiAlign<mode = "{mode}">(x, box, images)', compiles, 8, images=np.zeros(1, np.int64), **feed)
+    assert_allclose(y, np.full((1, 4, 1, 1), expected), rtol=1e-4)
+
+
+def test_the_gradient_of_a_large_determinant():
+    x = np.linalg.qr(normal(300, 300).astype(float))[0]
+    model = module(model_of("y = Det(x)", {"x": x}))
+    with within(24):
+        gradient = pt.grad(model)(pt.asarray(x))
+    assert_allclose(gradient.numpy(), np.linalg.det(x) * np.linalg.inv(x).T, atol=1e-9)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pt.jit], ids=["eager", "jit"])
+def test_the_gradient_of_linear_attention_on_a_long_sequence(wrap):
+    feed = {name: normal(1, 600, 128, seed=seed) for seed, name in enumerate("qkv")}
+    node = 'y, s = LinearAttention<q_num_heads = 1, kv_num_heads = 1, update_rule = "linear", scale = 1.0>(q, k, v)'
+    model, (q, k, v) = module(model_of(node, feed, 27)), map(pt.asarray, feed.values())
+    with within(16):
+        gradient = wrap(pt.grad(lambda q: model(q, k, v).sum()))(q)
+    assert_allclose(gradient.numpy(), np.cumsum(feed["k"] * feed["v"].sum(2, keepdims=True), 1), atol=1e-2)
+
+
+def test_sequences_that_are_appended_to_one_stay_apart():
+    text = """(float[1] a, float[1] b) => (y) {
+        one = SequenceConstruct(a)  two = SequenceInsert(one, a)  three = SequenceInsert(two, a)
+        left = SequenceInsert(three, a)  right = SequenceInsert(three, b)
+        l = ConcatFromSequence<axis = 0>(left)  r = ConcatFromSequence<axis = 0>(right)
+        t = ConcatFromSequence<axis = 0>(three)  y = Concat<axis = 0>(l, r, t)
+    }"""
+    assert run(build(text), a=floats([1]), b=floats([2])).tolist() == [1] * 7 + [2] + [1] * 3

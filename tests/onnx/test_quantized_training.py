@@ -72,6 +72,22 @@ FORMS = {
         r = {MS}.QLinearConcat<axis = 1>(wide, z, w, s, z, q, s, z)  {BACK}""",
         "g = Sigmoid(x)  m = Mul(x, g)  t = Add(m, x)  w = Where(yes, t, x)  y = Concat<axis = 1>(w, x)",
     ),
+    "out of a branch": (
+        f"""{Q}  top = ReduceMax<keepdims = 0>(x)  holds = Greater(top, s)
+        r = If<then_branch = a() => (t) {{ t = Identity(q) }}, else_branch = b() => (e) {{ e = Max(q, z) }}>(holds)
+        y = DequantizeLinear(r, s, z)""",
+        "y = Identity(x)",
+    ),
+    "through a loop": (
+        f"""{DYNAMIC}  p = MatMulInteger(q, codes, b, zero)  n = Constant<value_int = 2>()
+        i = Loop<body = l(k, go, sum) => (on, next) {{ on = Identity(go)  next = Add(sum, p) }}>(n, "", p)  {SCALED}""",
+        "p = MatMul(x, matrix)  y = Sum(p, p, p)",
+    ),
+    "through a scan": (
+        f"""{Q}  r = Scan<num_scan_inputs = 1, body = l(item) => (turned) {{ turned = Transpose(item) }}>(q)
+        y = DequantizeLinear(r, s, z)""",
+        "y = Transpose<perm = [0, 2, 1]>(x)",
+    ),
     "MaxPool": (
         f"{Q}  r = MaxPool<kernel_shape = [3]>(q)  y = DequantizeLinear(r, s, z)",
         "y = MaxPool<kernel_shape = [3]>(x)",

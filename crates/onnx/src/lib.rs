@@ -21,7 +21,7 @@ pub use graph::{Dimension, Example, Model, Port, Problem, ValueType};
 pub use ops::{NEWEST_OPSET, operator_names};
 pub use session::{Options, Session, Stop};
 pub use train::{Current, Role, Trainable, Weight, fixed_value};
-pub use value::{Element, Narrow, Sparse, Table, Value};
+pub use value::{Element, Narrow, Sequence, Sparse, Table, Value};
 
 #[cfg(target_endian = "big")]
 compile_error!("ONNX stores numbers little-endian, and they are used as they are");

@@ -78,6 +78,13 @@ def _adaptive_windows(size: int, count: int) -> tuple[Tensor, Tensor]:
     return window * size // parts + _core.arange(longest), ((window + 1) * size + parts - 1) // parts
 
 
+def _pooling_order(x: Tensor, sizes: Sequence[int]) -> list[tuple[int, int]]:
+    """Each axis with its new size, from the last, but those that grow at the end. So no step gives much more than
+    the input or the result holds."""
+    is_known = not any(map(is_open, (*x.shape[2:], *sizes)))
+    return sorted(enumerate(sizes, 2), key=lambda new: (is_known and new[1] > x.shape[new[0]], -new[0]))
+
+
 def _adaptive_avg_pool(axes: int, x: Tensor, output_size: OutputSize) -> Tensor:
     name = f"adaptive_avg_pool{axes}d"
     y = with_batch(name, x, axes)
@@ -90,8 +97,7 @@ def _adaptive_avg_pool(axes: int, x: Tensor, output_size: OutputSize) -> Tensor:
             axes, x, [old // new for old, new in zip(y.shape[2:], sizes, strict=True)], None, 0, False, True, None
         )
     y = widened(y)
-    # Axes that grow go last, so that no step gives much more than the input or the result holds.
-    for axis, count in sorted(enumerate(sizes, 2), key=lambda new: is_known and new[1] > y.shape[new[0]]):
+    for axis, count in _pooling_order(y, sizes):
         positions, ends = _adaptive_windows(y.shape[axis], count)
         inside = (positions < ends).reshape(positions.shape + (1,) * (y.ndim - 1 - axis))
         windows = where(inside, _core.take(y, _core.binary("minimum", positions, ends - 1), axis), 0)
@@ -106,12 +112,17 @@ def _adaptive_max_pool(
     y = with_batch(name, x, axes)
     sizes = _output_sizes(name, y, output_size)
     indices = _core.broadcast_to(_core.arange(math.prod(y.shape[2:])).reshape(y.shape[2:]), y.shape)
-    # The last axis goes first, so that a tie goes to the first element in row-major order.
-    for axis, count in reversed(list(enumerate(sizes, 2))):
+    order = _pooling_order(y, sizes)
+    for axis, count in order:
         positions, ends = _adaptive_windows(y.shape[axis], count)
         positions = _core.binary("minimum", positions, ends - 1)
         y, indices = _core.take(y, positions, axis), _core.take(indices, positions, axis)
-        best = _core.arg_reduce("max", y, axis + 1, True)
+        # A tie goes to the first element in row-major order, which comes by itself if the axes go from the last.
+        if [axis for axis, _ in order] == list(range(axes + 1, 1, -1)):
+            best = _core.arg_reduce("max", y, axis + 1, True)
+        else:
+            is_best = (y == _core.reduce("max", y.detach(), axis + 1, True)) | (y != y)
+            best = _core.arg_reduce("min", where(is_best, indices, math.prod(x.shape[-axes:])), axis + 1, True)
         y, indices = (_core.take_along_axis(windows, best, axis + 1).squeeze(axis + 1) for windows in (y, indices))
     return _maxima(y, indices, x, return_indices)
 

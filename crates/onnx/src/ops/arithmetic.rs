@@ -180,7 +180,9 @@ fn clip(a: &Attributes<'_>) -> Lowering {
 pub fn clipped(x: &Tensor, limits: [Option<Tensor>; 2]) -> Result<Tensor> {
     let sides = [(BinaryOp::Max, CompareOp::Le), (BinaryOp::Min, CompareOp::Ge)];
     limits.into_iter().zip(sides).try_fold(x.clone(), |x, (limit, (extreme, reaches))| match limit {
-        Some(limit) if x.requires_grad() && !limit.requires_grad() => x.unless(&x.compare(reaches, &limit)?, limit),
+        Some(limit) if x.requires_grad() && !limit.requires_grad() => {
+            x.unless(&x.compare(reaches, &limit)?.or(limit.ne(&limit)?)?, limit)
+        }
         Some(limit) => x.binary(extreme, limit),
         None => Ok(x),
     })

@@ -48,6 +48,44 @@ pub struct Chunked<'a> {
     pub shortest: i64,
 }
 
+/// The results of `work`, of which the tape keeps only the operands. The backward pass does the work again.
+pub fn checkpointed(
+    operands: &[Tensor],
+    work: impl Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'static,
+) -> Result<Vec<Tensor>> {
+    let handles: Vec<_> = operands.iter().cloned().map(Handle::new).collect();
+    autograd::checkpoint(move || work(&handles.iter().map(Handle::get).collect::<Vec<_>>()))
+}
+
+/// As [`control::scan`] with one state. The tape keeps that state for each stretch of steps, and not for each step.
+pub fn scan_in_stretches(
+    sequences: &[Tensor],
+    mut state: Tensor,
+    step: impl Fn(&[Tensor], &[Tensor]) -> Result<Vec<Tensor>> + Copy + Send + Sync + 'static,
+) -> Result<Vec<Tensor>> {
+    const SHORTEST: i64 = 64;
+    let is_on_tape = sequences.iter().chain([&state]).any(Tensor::requires_grad);
+    let Some(len) = sequences[0].shape()[0].constant().filter(|&len| is_on_tape && len > SHORTEST) else {
+        return control::scan(sequences, vec![state], &step);
+    };
+    ensure!(
+        sequences.iter().all(|sequence| trace::are_equal(&sequence.shape()[..1], &[len.into()])),
+        Value,
+        "needs sequences of one length, not {sequences:?}"
+    );
+    let (each, mut collected) = (len.isqrt().max(SHORTEST), Vec::new());
+    for start in (0..len).step_by(each as usize) {
+        let parts = sequences.iter().map(|sequence| sequence.part(0, start, each.min(len - start)));
+        let operands = [Ok(state)].into_iter().chain(parts).collect::<Result<Vec<_>>>()?;
+        let mut results =
+            checkpointed(&operands, move |operands| control::scan(&operands[1..], operands[..1].to_vec(), &step))?;
+        state = results.remove(0);
+        collected.resize(results.len(), Vec::new());
+        collected.iter_mut().zip(results).for_each(|(parts, part)| parts.push(part));
+    }
+    [Ok(state)].into_iter().chain(collected.iter().map(|parts| concat(parts, 0))).collect()
+}
+
 /// The size, with a symbol of its own if its formula is long. Formulas made from a long one would outgrow their limit.
 fn brief(size: &Size) -> Result<Size> {
     const MOST_SYMBOLS: usize = 4;
@@ -88,8 +126,8 @@ impl Chunked<'_> {
             if !checkpoints {
                 return Ok(vec![work(operands, &chunk)?]);
             }
-            let (handles, work): (Vec<_>, _) = (operands.iter().cloned().map(Handle::new).collect(), work.clone());
-            autograd::checkpoint(move || Ok(vec![work(&handles.iter().map(Handle::get).collect::<Vec<_>>(), &chunk)?]))
+            let work = work.clone();
+            checkpointed(operands, move |operands| Ok(vec![work(operands, &chunk)?]))
         };
         let stacked = control::scan(&[positions], Vec::new(), &step)?.remove(0);
         stacked.move_axis(0, axis)?.merge_axes(axis..axis + 2)?.part(axis, Size::ZERO, len)

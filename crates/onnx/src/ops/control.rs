@@ -8,6 +8,7 @@ use super::limits::check_steps;
 use super::prelude::*;
 use super::sequence::stacked;
 use super::sizes::decided;
+use super::straight_through::{from_carriers, to_carriers};
 use super::{Declared, Signature};
 use crate::value::Table;
 
@@ -33,7 +34,11 @@ fn branch(a: &Attributes<'_>) -> Lowering {
         let run = |side: usize| c.context.run(branches[side].position, Vec::new());
         match decided(c.value(0)?)? {
             Some(holds) => run(usize::from(!holds)),
-            None => Ok(as_values(&control::cond(&c.tensor(0)?, [&|| tensors(&run(0)?), &|| tensors(&run(1)?)])?)),
+            None => {
+                let declared = c.context.declared_outputs(branches[0].position);
+                let carriers = |side: usize| to_carriers(&run(side)?, declared);
+                from_carriers(&control::cond(&c.tensor(0)?, [&|| carriers(0), &|| carriers(1)])?, declared)
+            }
         }
     })
 }
@@ -48,10 +53,10 @@ fn repeat(a: &Attributes<'_>) -> Lowering {
     values(move |c| {
         let state = c.values_from(2)?;
         // A loop node needs tensors that keep their shapes. For anything else, the steps are written out.
-        let as_node = trace::is_active().then(|| tensors(&state).and_then(|state| loop_node(c, body, state)));
+        let as_node = trace::is_active().then(|| loop_node(c, body, &state));
         match as_node {
             Some(Err(error)) if error.host().is_none() => step_by_step(c, body, state).map_err(|_| error),
-            Some(results) => Ok(as_values(&results?)),
+            Some(results) => results,
             None => step_by_step(c, body, state),
         }
     })
@@ -135,7 +140,9 @@ fn step_by_step(c: &Call<'_>, body: Signature, mut state: Vec<Value>) -> Result<
     Ok([state, collected].concat())
 }
 
-fn loop_node(c: &Call<'_>, body: Signature, state: Vec<Tensor>) -> Result<Vec<Tensor>> {
+fn loop_node(c: &Call<'_>, body: Signature, state: &[Value]) -> Result<Vec<Value>> {
+    let declared = &c.context.declared_outputs(body.position)[1..];
+    let state = to_carriers(state, declared)?;
     let limit = c.optional(0)?.map_or_else(|| integer(i64::MAX), |limit| limit.scalar())?;
     let first_flag = c.optional(1)?.map_or_else(|| flag(true), Ok)?;
     let is_true = |value: &Value| matches!(value.known_number(), Some(Scalar::Int(1)));
@@ -143,14 +150,15 @@ fn loop_node(c: &Call<'_>, body: Signature, state: Vec<Tensor>) -> Result<Vec<Te
     let step = |state: &[Tensor]| {
         // The body runs only while its condition holds.
         let holds = Tensor::full(first_flag.ty().clone(), true)?;
-        let results = turn(c, body, &state[0], &holds, as_values(&state[2..]))?;
+        let results = turn(c, body, &state[0], &holds, from_carriers(&state[2..], declared)?)?;
         never_stops.set(is_true(&results[0]) && c.get(1).is_none_or(is_true));
-        Ok([vec![state[0].add(1)?, results[0].tensor()?.scalar()?], tensors(&results[1..])?].concat())
+        Ok([vec![state[0].add(1)?, results[0].tensor()?.scalar()?], to_carriers(&results[1..], declared)?].concat())
     };
     let step_count =
         || Some(c.get(0).filter(|_| never_stops.get())?.known_sizes().ok()??.first()?.maximum(&Size::ZERO));
     let starts = [vec![integer(0usize)?, first_flag.scalar()?], state].concat();
-    Ok(control::collecting_loop(&|state| state[0].lt(&limit)?.and(&state[1]), &step, starts, &step_count)?.split_off(2))
+    let results = control::collecting_loop(&|state| state[0].lt(&limit)?.and(&state[1]), &step, starts, &step_count)?;
+    from_carriers(&results[2..], declared)
 }
 
 /// Where a scanned input or output has its steps, and whether they go backwards.
@@ -185,7 +193,8 @@ fn scan(a: &Attributes<'_>) -> Lowering {
             .zip(&ins)
             .map(|(x, course)| turned(x.move_axis(x.axis(course.0)?, 0)?, course.1));
         let step = |state: &[Tensor], items: &[Tensor]| {
-            tensors(&c.context.run(body.position, as_values(&[state, items].concat()))?)
+            let inputs = from_carriers(&[state, items].concat(), scan_inputs(c, body, carried))?;
+            to_carriers(&c.context.run(body.position, inputs)?, c.context.declared_outputs(body.position))
         };
         let sequences = sequences.collect::<Result<Vec<_>>>()?;
         let mut results = if sequences.iter().all(|x| x.shape()[0] == Size::ZERO) {
@@ -202,8 +211,7 @@ fn scan(a: &Attributes<'_>) -> Lowering {
         }
         Ok(results)
     };
-    several(move |c| {
-        let inputs = tensors(&c.values_from(first)?)?;
+    let by_row = move |c: &Call<'_>, inputs: Vec<Tensor>| -> Result<Vec<Tensor>> {
         if !has_batch {
             return once(c, inputs);
         }
@@ -230,5 +238,15 @@ fn scan(a: &Attributes<'_>) -> Lowering {
             }
         }
         rows.iter().map(|parts| stack(parts, 0)).collect()
+    };
+    values(move |c| {
+        let results = by_row(c, to_carriers(&c.values_from(first)?, scan_inputs(c, body, carried))?)?;
+        from_carriers(&results, c.context.declared_outputs(body.position))
     })
+}
+
+/// The state goes by what the body declares of its outputs, so that it leaves a step in the form in which it came.
+fn scan_inputs<'a>(c: &Call<'a>, body: Signature, carried: usize) -> impl Iterator<Item = &'a Declared> {
+    let (state, inputs) = (c.context.declared_outputs(body.position), c.context.declared_inputs(body.position));
+    state[..carried].iter().chain(&inputs[carried..])
 }

@@ -88,9 +88,10 @@ fn roi_align(a: &Attributes<'_>) -> Lowering {
     let scale = a.float_or("spatial_scale", 1.0);
     one(move |c| {
         let (x, corners) = (c.tensor(0)?, c.tensor(1)?.mul(scale)?.sub(align.shift)?);
-        let ([batch, channels, ..], [regions, _]) = (x.sizes::<4>("the input")?, corners.sizes("the regions")?);
+        let ([batch, channels, height, width], [regions, _]) =
+            (x.sizes::<4>("the input")?, corners.sizes("the regions")?);
         let images = c.tensor(2)?.check_indices(batch, false)?.broadcast_to([&regions].into())?;
-        let [rows, columns] = [0, 1].map(|axis| align.bins_along(&corners, axis));
+        let [rows, columns] = [(0, height), (1, width)].map(|(axis, pixels)| align.bins_along(&corners, axis, &pixels));
         let elements_each =
             channels * rows?.most_samples * columns?.most_samples * align.bins[0] as i64 * align.bins[1] as i64;
         // The images of a channel lie side by side, so that one number names a pixel of any of them.
@@ -108,17 +109,23 @@ struct Bins {
     start: Tensor,
     len: Tensor,
     samples: Tensor,
+    /// Of the samples of a bin, how many are looked at. The others lie outside the image, and so are zero.
+    taken: Tensor,
     most_samples: Size,
 }
 
 impl RoiAlign {
-    fn bins_along(self, corners: &Tensor, axis: usize) -> Result<Bins> {
+    /// So many samples are taken on either side of the image, which covers rounding and gives a maximum its zero.
+    const MARGIN: i64 = 4;
+
+    fn bins_along(self, corners: &Tensor, axis: usize, pixels: &Size) -> Result<Bins> {
         let (start, end) = (corners.at(1, 1 - axis)?.along_axis(0, 5)?, corners.at(1, 3 - axis)?.along_axis(0, 5)?);
         let extent = if self.shift == 0.0 { end.sub(&start)?.maximum(1)? } else { end.sub(&start)? };
         let len = extent.div(self.bins[axis] as i64)?;
         let samples = if self.ratio > 0 { len.number(self.ratio)? } else { len.detach().ceil()? };
-        let most_samples = if self.ratio > 0 { self.ratio.into() } else { most(&samples)?.maximum(&Size::ONE) };
-        Ok(Bins { start, len, samples, most_samples })
+        let taken = if self.ratio > 0 { samples.clone() } else { samples.minimum(pixels + 3 * Self::MARGIN)? };
+        let most_samples = if self.ratio > 0 { self.ratio.into() } else { most(&taken)?.maximum(&Size::ONE) };
+        Ok(Bins { start, len, samples, taken, most_samples })
     }
 
     /// From `(1, channels, images, height, width)` to `(regions, channels, rows, columns)`.
@@ -128,11 +135,14 @@ impl RoiAlign {
             (Vec::new(), integer(1usize)?.astype(DType::Bool)?, corners.number(1)?);
         let mut grid = Shape::from([corners.shape()[0].clone(), self.bins[0].into(), self.bins[1].into()]);
         for axis in 0..2 {
-            let Bins { start, len, samples, most_samples } = self.bins_along(corners, axis)?;
+            let Bins { start, len, samples, taken, most_samples } =
+                self.bins_along(corners, axis, &planes.shape()[3 + axis])?;
             let numbers = arange(&most_samples)?.along_axis(3 + axis, 5)?;
-            let within = numbers.add(0.5)?.mul(&len)?.div(samples.maximum(1)?)?;
-            axes.push(start.add(arange(self.bins[axis])?.along_axis(1 + axis, 5)?.mul(&len)?)?.add(within)?);
-            (is_used, counts) = (is_used.and(numbers.lt(&samples)?)?, counts.mul(samples)?);
+            let starts = start.add(arange(self.bins[axis])?.along_axis(1 + axis, 5)?.mul(&len)?)?;
+            let before_image = starts.detach().neg()?.mul(&samples)?.div(len.detach())?.floor()?.sub(Self::MARGIN)?;
+            let skipped = samples.gt(&taken)?.choose(before_image.clamp(0, samples.sub(&taken)?)?, 0)?;
+            axes.push(starts.add(skipped.add(&numbers)?.add(0.5)?.mul(&len)?.div(samples.maximum(1)?)?)?);
+            (is_used, counts) = (is_used.and(numbers.lt(&taken)?)?, counts.mul(samples)?);
             grid.push(most_samples);
         }
         let row = |x: &Tensor| x.broadcast_to(grid.clone())?.flat()?.unsqueeze(0);

@@ -1,7 +1,10 @@
 //! Matrix products and determinants.
 
+use std::ops::Range;
+
 use pelton_ir::Extreme;
 
+use super::chunks::checkpointed;
 use super::limits::check_steps;
 use super::prelude::*;
 
@@ -81,7 +84,6 @@ fn grouped(a: &Attributes<'_>) -> Lowering {
     })
 }
 
-/// Gaussian elimination, with the largest element of each column as the pivot.
 fn determinant(c: &Call<'_>) -> Result<Tensor> {
     let x = c.tensor(0)?;
     let [batch @ .., rows, columns] = x.shape().as_slice() else { bail!(Value, "shape {} is no matrix", x.shape()) };
@@ -91,9 +93,23 @@ fn determinant(c: &Call<'_>) -> Result<Tensor> {
         "the matrices of shape {} are not square",
         x.shape()
     );
-    let mut rest = x.merge_axes(0..batch.len())?;
-    let mut product = Tensor::full(TensorType::new(rest.dtype(), &rest.shape()[..1]), 1)?;
-    for len in (1..=check_steps(rows, "rows")? as i64).rev() {
+    let matrices = x.merge_axes(0..batch.len())?;
+    let ones = Tensor::full(TensorType::new(x.dtype(), &matrices.shape()[..1]), 1)?;
+    eliminated(&[ones, matrices], 1..check_steps(rows, "rows")? as i64 + 1)?[0].reshape(batch)
+}
+
+/// Steps of Gaussian elimination, with the largest element of each column as the pivot. The state is the product of the
+/// pivots and the matrices that are left, whose sizes go down through `lens`.
+fn eliminated(state: &[Tensor], lens: Range<i64>) -> Result<Vec<Tensor>> {
+    const MOST_TAPED: i64 = 16;
+    let (mut product, mut rest) = (state[0].clone(), state[1].clone());
+    // The tape would keep a matrix for each step. This way it keeps one for each halving.
+    if rest.requires_grad() && lens.end - lens.start > MOST_TAPED {
+        let (start, middle, end) = (lens.start, (lens.start + lens.end) / 2, lens.end);
+        let halfway = checkpointed(state, move |state| eliminated(state, middle..end))?;
+        return eliminated(&halfway, start..middle);
+    }
+    for len in lens.rev() {
         let best = rest.part(2, Size::ZERO, Size::ONE)?.abs()?.arg_reduce(Extreme::Max, 1, true)?;
         let (row, others) = (rest.take_along_axis(&best, 1)?, arange(len - 1)?.add(1)?.along_axis(1, 3)?);
         let others = rest.take_along_axis(&others.unless(&others.eq(&best)?, 0)?, 1)?;
@@ -102,5 +118,5 @@ fn determinant(c: &Call<'_>) -> Result<Tensor> {
         let factors = others.part(2, Size::ZERO, Size::ONE)?.div(pivot.unless(&pivot.eq(0)?, 1)?)?;
         rest = others.sub(factors.mul(row)?)?.part(2, Size::ONE, len - 1)?;
     }
-    product.reshape(batch)
+    Ok(vec![product, rest])
 }

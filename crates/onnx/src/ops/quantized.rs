@@ -209,19 +209,25 @@ fn exact_product(a: &Quantized, b: &Quantized) -> Result<Tensor> {
         let rows = left.astype(DType::I32)?.reduce(Reduction::Sum, Axes::one(left.rank() - 1), true)?;
         sums = sums.sub(rows.astype(DType::I32)?.mul(zero)?)?;
     }
-    let rank = sums.rank();
-    let vectors = [(a, rank - 2), (b, rank - 1)].into_iter().filter(|(factor, _)| factor.integers.rank() == 1);
-    sums.reshape(sums.shape().reduced(vectors.map(|(_, axis)| axis).collect(), false))
+    without_vector_axes(&sums, [a, b])
+}
+
+/// For what broadcasts to a product of matrices: drops the axis that the product lacks if a factor is a vector.
+pub fn without_vector_axes(x: &Tensor, factors: [&Quantized; 2]) -> Result<Tensor> {
+    let Some(rows) = x.rank().checked_sub(2) else { return Ok(x.clone()) };
+    let vectors = (rows..).zip(factors).filter(|(_, factor)| factor.integers.rank() == 1);
+    x.reshape(x.shape().reduced(vectors.map(|(axis, _)| axis).collect(), false))
 }
 
 fn linear_product(c: &Call<'_>) -> Result<Value> {
-    let (sums, zero) = (product(&Quantized::read(c, 0, 2)?, &Quantized::read(c, 3, 5)?)?, c.tensor(7)?);
+    let (a, b, zero) = (&Quantized::read(c, 0, 2)?, &Quantized::read(c, 3, 5)?, c.tensor(7)?);
     let scale = |input| {
         c.tensor(input).and_then(|x| if x.shape().element_count() == Size::ONE { x.scalar() } else { Ok(x) })?.widened()
     };
     let factor = by_row(&scale(1)?)?.mul(scale(4)?)?.div(by_row(&scale(6)?)?)?;
     let zero = if zero.shape().element_count() == Size::ONE { zero.scalar()? } else { by_row(&zero)? };
-    quantize(&sums.levels()?.mul(factor)?, Some(&zero), zero.dtype())
+    let scaled = product(a, b)?.levels()?.mul(without_vector_axes(&factor, [a, b])?)?;
+    quantize(&scaled, Some(&without_vector_axes(&zero, [a, b])?), zero.dtype())
 }
 
 struct IntegerConv {

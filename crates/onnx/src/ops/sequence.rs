@@ -1,11 +1,10 @@
 //! Sequences and optionals.
 
-use std::sync::Arc;
-
 use super::limits::check_parts;
 use super::movement::{cut, equal_parts};
 use super::moving::{FIRST, moving};
 use super::prelude::*;
+use crate::value::Sequence;
 
 pub const OPERATORS: &[Operator] = &[
     op("ConcatFromSequence", 1..=1, concatenated),
@@ -18,35 +17,28 @@ pub const OPERATORS: &[Operator] = &[
         one(|c| present(c).cloned().ok_or_else(|| error!(Value, "the optional is empty")))
     }),
     op("OptionalHasElement", 0..=1, |_| one(|c| Tensor::full(TensorType::scalar(DType::Bool), present(c).is_some()))),
-    op("SequenceAt", 2..=2, |_| {
-        one(|c| items(c, 0).and_then(|items| Ok(items[position(c, 1, items.len(), 0)?].clone())))
-    }),
+    op("SequenceAt", 2..=2, |_| one(|c| items(c, 0).and_then(|items| item_at(items, position(c, 1, items.len(), 0)?)))),
     op("SequenceConstruct", 1..=ANY, |_| one(|c| c.values_from(0).map(sequence))),
     op("SequenceEmpty", 0..=0, |a| {
         a.accept("dtype");
         one(|_| Ok(sequence(Vec::new())))
     }),
-    op("SequenceErase", 1..=2, |_| edited(|c, items| position(c, 1, items.len(), 0).map(|at| drop(items.remove(at))))),
-    op("SequenceInsert", 2..=3, |_| {
-        edited(|c, items| {
-            items.insert(position(c, 2, items.len(), 1)?, c.value(1)?.clone());
-            Ok(())
-        })
-    }),
+    op("SequenceErase", 1..=2, |_| one(erase)),
+    op("SequenceInsert", 2..=3, |_| one(insert)),
     op("SequenceLength", 1..=1, |_| one(|c| integer(items(c, 0)?.len()))),
     op("SequenceMap", 1..=ANY, map).giving(ANY),
     op("SplitToSequence", 1..=2, split),
 ];
 
 fn sequence(items: Vec<Value>) -> Value {
-    Value::Sequence(Arc::new(items))
+    Value::Sequence(items.into_iter().collect())
 }
 
 fn present<'a>(c: &'a Call<'_>) -> Option<&'a Value> {
     c.get(0).filter(|value| !matches!(value, Value::Absent))
 }
 
-fn items<'a>(c: &'a Call<'_>, input: usize) -> Result<&'a [Value]> {
+fn items<'a>(c: &'a Call<'_>, input: usize) -> Result<&'a Sequence> {
     match c.value(input)? {
         Value::Sequence(items) => Ok(items),
         other => bail!(DType, "needs a sequence, not {}", other.describe()),
@@ -61,17 +53,29 @@ fn position(c: &Call<'_>, input: usize, len: usize, spare: i64) -> Result<usize>
     Ok(at as usize)
 }
 
-fn edited(edit: fn(&Call<'_>, &mut Vec<Value>) -> Result<()>) -> Lowering {
-    one(move |c| {
-        let mut items = items(c, 0)?.to_vec();
-        edit(c, &mut items).map(|()| sequence(items))
-    })
+fn item_at(items: &Sequence, at: usize) -> Result<Value> {
+    items.get(at).cloned().ok_or_else(|| error!(Index, "a sequence of {} has no position {at}", items.len()))
+}
+
+fn erase(c: &Call<'_>) -> Result<Value> {
+    let mut items = items(c, 0)?.to_vec();
+    items.remove(position(c, 1, items.len(), 0)?);
+    Ok(sequence(items))
+}
+
+fn insert(c: &Call<'_>) -> Result<Value> {
+    let (items, item) = (items(c, 0)?, c.value(1)?);
+    let at = position(c, 2, items.len(), 1)?;
+    if at == items.len() {
+        return Ok(Value::Sequence(items.appended(item)));
+    }
+    Ok(Value::Sequence(items.iter().take(at).chain([item]).chain(items.iter().skip(at)).cloned().collect()))
 }
 
 fn concatenated(a: &Attributes<'_>) -> Lowering {
     let (axis, adds_axis) = (a.required("axis", Attributes::int), a.flag("new_axis"));
     one(move |c| {
-        let items = items(c, 0)?;
+        let items = &items(c, 0)?.to_vec();
         if adds_axis { stacked(c, items, axis) } else { joined(c, items, move |parts| concat(parts, axis)) }
     })
 }
@@ -122,7 +126,7 @@ fn map(a: &Attributes<'_>) -> Lowering {
                 Value::Sequence(items) if items.len() != len => {
                     bail!(Value, "the sequences have {len} and {} items", items.len())
                 }
-                Value::Sequence(items) => Ok(items[at].clone()),
+                Value::Sequence(items) => item_at(items, at),
                 _ => Ok(input.clone()),
             };
             let results = c.context.run(body.position, inputs.iter().map(item).collect::<Result<_>>()?)?;

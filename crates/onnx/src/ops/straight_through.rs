@@ -2,6 +2,9 @@
 //!
 //! Such an operator runs a second time, on floats. The first run gives the values, and the second the gradients.
 
+use pelton_tensor::mode;
+
+use super::Declared;
 use super::moving::Data;
 use super::prelude::*;
 
@@ -23,6 +26,32 @@ pub fn carrying(is_data: Data, lowering: Lowering) -> Lowering {
         };
         lowering(&Call::new(c.inputs.iter().enumerate().map(as_floats).collect::<Result<_>>()?, c.context))
     })
+}
+
+/// The dtype of a subgraph's value, if it may hold quantized numbers that have a gradient.
+fn quantized_dtype(declared: &Declared) -> Option<DType> {
+    let dtype = declared.element?.dtype().ok()?;
+    (mode::is_grad_enabled() && dtype.is_integer() && dtype.bytes() <= 4).then_some(dtype)
+}
+
+/// Values as the tensors that a branch or a loop hands on. Only floats have gradients, so integers that may be
+/// quantized numbers travel as floats that hold them exactly.
+pub fn to_carriers<'a>(values: &[Value], declared: impl IntoIterator<Item = &'a Declared>) -> Result<Vec<Tensor>> {
+    let carrier = |(value, declared): (&Value, &Declared)| match quantized_dtype(declared) {
+        None => value.tensor(),
+        Some(dtype) if dtype.bytes() < 4 => value.levels(),
+        Some(_) => Value::from(value.tensor()?.astype(DType::F64)?).with_gradient_of(&value.levels()?)?.tensor(),
+    };
+    values.iter().zip(declared).map(carrier).collect()
+}
+
+/// The reverse of [`to_carriers`].
+pub fn from_carriers<'a>(carriers: &[Tensor], declared: impl IntoIterator<Item = &'a Declared>) -> Result<Vec<Value>> {
+    let value = |(carrier, declared): (&Tensor, &Declared)| match quantized_dtype(declared) {
+        None => Ok(carrier.clone().into()),
+        Some(dtype) => Value::from(carrier.detach().astype(dtype)?).with_gradient_of(carrier),
+    };
+    carriers.iter().zip(declared).map(value).collect()
 }
 
 fn with_twin(

@@ -4,6 +4,7 @@ mod element;
 pub(crate) mod math;
 mod narrow;
 mod rounded;
+mod sequence;
 mod sparse;
 
 use std::sync::Arc;
@@ -15,6 +16,7 @@ pub use self::element::{Element, Narrow};
 use self::math::Math;
 pub(crate) use self::narrow::Rounding;
 pub use self::rounded::Rounded;
+pub use self::sequence::Sequence;
 pub use self::sparse::Sparse;
 
 /// Integer tensors of up to so many elements are followed as sizes.
@@ -40,7 +42,7 @@ pub enum Value {
     },
     /// An operator that takes no sparse tensors gets it dense.
     Sparse(Arc<Sparse>),
-    Sequence(Arc<Vec<Value>>),
+    Sequence(Sequence),
     Absent,
 }
 
@@ -180,7 +182,7 @@ impl Value {
         Ok(match self {
             Self::Codes(codes, narrow) => Self::Codes(change(codes.clone())?, *narrow),
             Self::Sequence(items) => {
-                Self::Sequence(Arc::new(items.iter().map(|item| item.map_tensors(change)).collect::<Result<_>>()?))
+                Self::Sequence(items.iter().map(|item| item.map_tensors(change)).collect::<Result<_>>()?)
             }
             Self::Sparse(sparse) => {
                 let (values, coordinates) = (change(sparse.values.clone())?, change(sparse.coordinates.clone())?);

@@ -20,7 +20,7 @@ pub fn from_python(object: &Object<'_>) -> Result<Value> {
         return Ok(Value::Absent);
     }
     if let Ok(items) = object.cast::<PyList>() {
-        return Ok(Value::Sequence(Arc::new(items.iter().map(|item| from_python(&item)).collect::<Result<_>>()?)));
+        return Ok(Value::Sequence(items.iter().map(|item| from_python(&item)).collect::<Result<_>>()?));
     }
     let Ok(parts) = object.cast::<PyTuple>() else { return Ok(object.extract::<TensorArg>()?.0.into()) };
     let name: String = parts.get_item(0)?.extract()?;
@@ -47,7 +47,7 @@ pub fn feed(model: &Model, given: HashMap<usize, Object<'_>>) -> Result<Vec<Opti
 pub fn to_python<'py>(py: Python<'py>, value: &Value) -> Result<Object<'py>> {
     Ok(match value {
         Value::Absent => py.None().into_bound(py),
-        Value::Sequence(items) => all_to_python(py, items)?.into_bound_py_any(py)?,
+        Value::Sequence(items) => all_to_python(py, &items.to_vec())?.into_bound_py_any(py)?,
         Value::Codes(codes, _) => (value.element()?.numpy_name(), same(codes.clone())).into_bound_py_any(py)?,
         Value::Strings(table) => {
             let shape: Vec<_> = table.shape().iter().filter_map(Size::constant).collect();

@@ -22,6 +22,11 @@ pub(super) fn find(root: Term<'_>) -> Option<Match> {
     let guarded = under_nan_guard(weights.same_rows());
     let [scores] = guarded.unwrap_or(weights).same_rows().operands(Composite::Softmax { log: false })?;
     let Scores { query, transposed_key, formula } = Scores::of(scores, REACH)?;
+    // The guard keeps a NaN score from the gradient of the values, which the composite does not. If the scores have a
+    // gradient, that is NaN in both forms, but otherwise the composite would spoil a step that was sound.
+    if guarded.is_some() && value.needs_gradient() && !scores.needs_gradient() {
+        return None;
+    }
     let is_regrouped = *weights.shape() != formula.masked;
     if matrix(weights.shape()) != matrix(&formula.masked)
         || (is_regrouped && batch(weights.shape()) != batch(root.shape()))

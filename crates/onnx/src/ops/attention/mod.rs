@@ -1,7 +1,6 @@
 //! Attention, and rotary positions.
 
-use pelton_tensor::control;
-
+use super::chunks::scan_in_stretches;
 use super::prelude::*;
 
 mod scoring;
@@ -139,7 +138,8 @@ fn linear_attention(a: &Attributes<'_>) -> Lowering {
         let past = c.optional(3)?.map_or_else(|| zeros(dtype, shape.clone()), |past| past.reshape(shape.clone()))?;
         let scale = if scale == 0.0 { (trace::specialize(&shape[2])? as f64).powf(-0.5) } else { scale };
         let read = |state: &Tensor, with: &Tensor| with.transposed()?.matmul(state);
-        let results = control::scan(&sequences, vec![past], &|state, items| {
+        let wants_states = c.context.wants(2);
+        let results = scan_in_stretches(&sequences, past, move |state, items| {
             let state = if decays { state[0].mul(&items[3])? } else { state[0].clone() };
             let mut value = items[2].transposed()?;
             if corrects {
@@ -147,7 +147,7 @@ fn linear_attention(a: &Attributes<'_>) -> Lowering {
             }
             let state = state.add(items[1].mul(value)?)?;
             let output = read(&shared_by(&state, &heads.into())?, &items[0])?.mul(scale)?.merge_axes(1..4)?;
-            Ok([state.clone(), output].into_iter().chain(c.context.wants(2).then_some(state)).collect())
+            Ok([state.clone(), output].into_iter().chain(wants_states.then_some(state)).collect())
         })?;
         let states = results.get(2).map(|states| states.swap_axes(0, 1));
         [results[1].swap_axes(0, 1)?.astype(dtype), Ok(results[0].clone())].into_iter().chain(states).collect()

@@ -2,7 +2,7 @@
 
 use super::plus_bias;
 use crate::ops::prelude::*;
-use crate::ops::quantized::{Quantized, biased_sums, product, quantize, quantize_dynamically};
+use crate::ops::quantized::{Quantized, biased_sums, product, quantize, quantize_dynamically, without_vector_axes};
 use crate::ops::recurrent::{Cell, Layer};
 
 pub const OPERATORS: &[Operator] = &[
@@ -22,7 +22,7 @@ pub const OPERATORS: &[Operator] = &[
 /// Both scales broadcast to the result, since ONNX Runtime's optimizer may put either one first.
 pub fn real_product([a, b]: [&Quantized; 2], [a_scale, b_scale]: [Tensor; 2]) -> Result<Tensor> {
     let sums = product(a, b)?.levels()?;
-    sums.mul(a_scale.mul(b_scale)?)?.reshape(sums.shape().clone())
+    sums.mul(without_vector_axes(&a_scale.mul(b_scale)?, [a, b])?)?.reshape(sums.shape().clone())
 }
 
 fn dynamic_product(x: &Tensor, weight: &Quantized, weight_scale: Tensor) -> Result<Tensor> {

@@ -65,9 +65,9 @@ pub(super) fn pull(op: &Op, step: &Backward<'_>) -> Result<Cotangents> {
             _ => apply_one(&Op::Gather { axis: *axis }, &[grad, &step.input(1)])?.sum_to(shape(2)),
         }),
         Op::MatMul => step.each(|input| match input {
-            0 => grad.matmul(&step.input(1).transposed()?)?.sum_to(shape(0)),
+            0 => summed_product(grad, &step.input(1).transposed()?, shape(0)),
             _ if shape(1).len() == 2 => step.input(0).as_rows()?.transposed()?.matmul(&grad.as_rows()?),
-            _ => step.input(0).transposed()?.matmul(grad)?.sum_to(shape(1)),
+            _ => summed_product(&step.input(0).transposed()?, grad, shape(1)),
         }),
         Op::Conv(conv) => step.each(|input| match input {
             0 => conv_transpose(conv, grad, &step.input(1), shape(0)),
@@ -84,6 +84,36 @@ pub(super) fn pull(op: &Op, step: &Backward<'_>) -> Result<Cotangents> {
         Op::MaxPool(_) => step.each(|_| max_pool(step)),
         _ => bail!(Unsupported, "{} has no derivative", op.name()),
     }
+}
+
+/// `left @ right`, summed over the batch axes along which `shape` was broadcast. Where the separate products would take
+/// more memory than their factors, those axes join the inner one, so that one product does the sum.
+fn summed_product(left: &Tensor, right: &Tensor, shape: &Shape) -> Result<Tensor> {
+    let rank = left.rank().max(right.rank());
+    let (rows, columns) = (rank - 2, rank - 1);
+    let len =
+        |shape: &Shape, axis: usize| (axis + shape.len()).checked_sub(rank).map_or(Size::ONE, |at| shape[at].clone());
+    let is_summed = |&axis: &usize| {
+        let own = len(left.shape(), axis);
+        len(shape, axis) == Size::ONE && own != Size::ONE && own == len(right.shape(), axis)
+    };
+    let summed: Axes = (0..rows).filter(is_summed).collect();
+    let are_products_small = || {
+        let (height, width) = (len(shape, rows), len(shape, columns));
+        (&height * &width).surely_at_most(&(len(left.shape(), columns) * (height + width)))
+    };
+    if summed.is_empty() || are_products_small() {
+        return left.matmul(right)?.sum_to(shape);
+    }
+    let kept: Vec<_> = (0..rows).filter(|&axis| !summed.contains(axis)).collect();
+    let as_rows = |factor: &Tensor| {
+        let order: Vec<_> = kept.iter().copied().chain(summed.iter()).chain([rows, columns]).collect();
+        factor.with_rank(rank)?.permute(&order)?.merge_axes(kept.len()..columns)
+    };
+    let product = as_rows(&left.transposed()?)?.transposed()?.matmul(&as_rows(right)?)?;
+    let mut unmerged = product.shape().clone();
+    summed.iter().for_each(|axis| unmerged.insert(axis, Size::ONE));
+    product.reshape(unmerged)?.sum_to(shape)
 }
 
 fn conv_transpose(conv: &Convolution, y: &Tensor, weight: &Tensor, x: &Shape) -> Result<Tensor> {
