@@ -41,6 +41,20 @@ def test_cached_members_of_a_class():
     assert [compiled(pt.ones(size)).item() for size in (1, 1, 2)] == [36, 36, 72] and compiled.traces == 2
 
 
+def test_cached_properties_of_a_module():
+    class Model(pt.nn.Module):
+        scale = functools.cached_property(lambda self: 3.0)
+        table = functools.cached_property(lambda self: pt.arange(2.0))
+
+        def forward(self, x):
+            return x * self.scale * self.table
+
+    model = Model()
+    compiled = pt.jit(model)
+    assert [call(pt.ones(2)).tolist() for call in (compiled, compiled, compiled, model)] == [[0, 3]] * 4
+    assert compiled.traces <= 2
+
+
 @pytest.mark.parametrize("make", [lambda k: {0: k}, lambda k: np.array([k]), lambda k: pt.asarray([k])])
 def test_a_result_that_is_changed_or_made_anew(make):
     cached, k = functools.cache(lambda: make(k)), 1.0

@@ -1,6 +1,7 @@
 """Turns what a traced function did to Python's state into what each call must do."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -144,7 +145,9 @@ class Changes:
 
 def _keeps_only_tensors(place: Place) -> bool:
     """Only the tensors of a module or an optimizer are saved, copied to replicas, and kept through a failed step."""
-    return issubclass(type(place.owner), Module | Optimizer)
+    cls = type(place.owner)
+    # A cached property is no state: whoever lacks its value works it out again.
+    return issubclass(cls, Module | Optimizer) and not isinstance(getattr(cls, place.name, None), cached_property)
 
 
 def _check_arrays_unchanged(seen: Seen) -> None:

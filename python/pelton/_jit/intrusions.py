@@ -34,8 +34,7 @@ def _positional_arguments(frame: FrameType) -> list[Any]:
 
 
 def _is_from_the_interpreter(argument: Any, caller: FrameType | None) -> bool:
-    """A signal handler gets the frame that it interrupts, the collector's callback a report, and a weak reference's
-    callback that reference, dead."""
+    """Whether it is the collector's report, the frame that a signal interrupts, or a dead weak reference."""
     cls = type(argument)
     if cls is dict:
         return "generation" in argument and "uncollectable" in argument
