@@ -42,19 +42,20 @@ def _stamp(file: BinaryIO) -> tuple[int, int]:
 
 
 @contextmanager
-def saving(path: str) -> Iterator[BinaryIO]:
+def saving(path: str, suffix: str = "") -> Iterator[BinaryIO]:
     """`replacing` for a model, which a late error that nobody has seen may have kept from training."""
-    with replacing(path) as file:
+    with replacing(path, suffix) as file:
         yield file
         # Writing the weights has waited for the steps that made them.
         _core.raise_unseen()
 
 
 @contextmanager
-def replacing(path: str) -> Iterator[BinaryIO]:
+def replacing(path: str, suffix: str = "") -> Iterator[BinaryIO]:
     """A file that takes the place of `path` when the block ends, and is removed if the block raises.
 
-    As with `open`, a link is followed, a file keeps its permissions, and a new one gets those of the umask.
+    As with `open`, a link is followed, a file keeps its permissions, and a new one gets those of the umask. With a
+    `suffix`, the file is left beside the old one, under its name with that added, for the caller to rename.
     """
     try:
         old = os.stat(path)
@@ -68,7 +69,7 @@ def replacing(path: str) -> Iterator[BinaryIO]:
     if old is not None and not os.access(path, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
 
-    target = os.path.realpath(path)
+    target = os.path.realpath(path) + suffix
     folder = os.path.dirname(target)
     temporary = os.path.join(folder, f".pelton-{os.urandom(8).hex()}.tmp")
     mode = 0o666 if old is None else stat.S_IMODE(old.st_mode)

@@ -1,7 +1,9 @@
 """ONNX Runtime's checkpoints: theirs and ours go on training, and damaged ones get an error."""
 
 import os
+import shutil
 import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -31,7 +33,8 @@ def test_training_goes_on_from_a_stored_checkpoint(prefix, checkpoint):
 
 def test_we_write_the_very_bytes_that_onnx_runtime_went_on_from(path):
     save(load(OURS), path, include_optimizer_state=True)
-    assert path.read_bytes() == OURS.read_bytes()
+    flatbuffer = OURS.read_bytes()
+    assert path.read_bytes() == flatbuffer + b"pelton.crc32" + struct.pack("<II", zlib.crc32(flatbuffer), 0)
     assert_close(np.load(DATA / "pelton-1/losses.npy"), expected()["losses"][5:])
 
 
@@ -96,6 +99,37 @@ def test_the_second_file_of_another_checkpoint_is_refused(path, monkeypatch):
     path.write_bytes(earlier)
     with pytest.raises(ValueError, match="belongs to another checkpoint"):
         load(path)
+
+
+def test_a_flipped_bit_is_found(path):
+    save(load(THEIRS), path)
+    whole = path.read_bytes()
+    for at in range(8, len(whole) - 20, 11):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        with pytest.raises(ValueError, match="checksum does not match"):
+            load(path)
+
+
+@pytest.mark.parametrize("renames", [1, 2, 3])
+def test_a_kill_after_any_rename_leaves_a_whole_checkpoint(renames, path, tmp_path_factory, monkeypatch):
+    def replace_and_copy(source, target, replace=os.replace):
+        replace(source, target)
+        copies.append(shutil.copytree(path.parent, tmp_path_factory.mktemp("killed") / "copy") / path.name)
+
+    monkeypatch.setattr(_checkpoint, "_MOST_INLINE_BYTES", 0)
+    state, copies = load(THEIRS), []
+    state.parameters["b2"].data[0] = 1
+    save(state, path)
+    state.parameters["b2"].data[0] = 2
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", replace_and_copy)
+        save(state, path)
+    killed = copies[renames - 1]
+    assert load(killed).parameters["b2"].data[0] == min(renames, 2)
+    state.parameters["b2"].data[0] = 3
+    save(state, killed)
+    assert load(killed).parameters["b2"].data[0] == 3
+    assert sorted(os.listdir(killed.parent)) == ["checkpoint", "checkpoint.data"]
 
 
 @pytest.mark.parametrize("most_inline", [0, 2**30])

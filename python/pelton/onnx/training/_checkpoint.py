@@ -5,7 +5,7 @@ import os
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, BinaryIO, TypeAlias, TypeVar
@@ -26,9 +26,12 @@ _IDENTIFIER = b"ODTC"
 _VERSION = 2
 # A FlatBuffer holds 2 GiB. Tensors that come to more than this go to a second file.
 _MOST_INLINE_BYTES = 1800 << 20
-# The two files cannot be replaced at once. So that they are never mixed, Pelton ends the first with this mark and the
-# CRC-32 of the second. Nothing in the FlatBuffer points there, so ONNX Runtime passes over it.
-_TRAILER, _MARK = struct.Struct("<12sI"), b"pelton.crc32"
+# The format has no checksum, so Pelton ends the file with this mark, the CRC-32 of the FlatBuffer, and that of the
+# second file. Nothing in the FlatBuffer points there, so ONNX Runtime passes over it.
+_TRAILER, _MARK = struct.Struct("<12sII"), b"pelton.crc32"
+# The two files cannot be replaced at once. The second waits under this suffix until the first has been replaced.
+_PENDING = ".new"
+_PIECE_BYTES = 1 << 20
 _MOST_AXES = 32
 _ELEMENTS = {code: name for name, code in _values.CODES.items() if name in _core.DTYPES}
 
@@ -100,15 +103,19 @@ def read(path: str) -> Checkpoint:
     with _files.reading(path, "load_checkpoint") as file, ExitStack() as stack:
         if file.read(8)[4:] != _IDENTIFIER:
             raise RefusedError("it is not a checkpoint of ONNX Runtime's, which has ODTC at byte 4")
+        checksums = _stored_checksums(file)
         file.seek(0)
-        root = _flatbuffer.Buffer(contents := file.read()).root()
+        contents = file.read()
+        if checksums and checksums[0] != zlib.crc32(memoryview(contents)[: -_TRAILER.size]):
+            raise RefusedError("it is damaged: its checksum does not match; use another copy")
+        root = _flatbuffer.Buffer(contents).root()
         if not 1 <= (version := root.scalar(_Root.VERSION, "i")) <= _VERSION:
             raise UnsupportedError(f"it has version {version}, but Pelton reads 1 to {_VERSION}")
         if (module := root.table(_Root.MODULE)) is None:
             raise RefusedError("it is damaged: it has no parameters")
         external = None
         if module.scalar(_Module.HAS_EXTERNAL_DATA, "?"):
-            external = stack.enter_context(_files.reading(f"{path}.data", "its external data"))
+            external = stack.enter_context(_files.reading(_pending_data(path) or f"{path}.data", "its external data"))
         reader = _Reader(external)
         is_nominal = bool(module.scalar(_Module.IS_NOMINAL, "?"))
         parameters = _by_name(
@@ -117,15 +124,40 @@ def read(path: str) -> Checkpoint:
             for name, data in (reader.tensor(table, is_nominal) for table in module.tables(slot))
         )
         groups = _by_name((table.text(_Group.NAME), reader.group(table)) for table in root.tables(_Root.GROUPS))
-        if external is not None and (trailer := contents[-_TRAILER.size :]).startswith(_MARK):
-            external.seek(0)
-            if trailer != _trailer(iter(lambda: external.read(1 << 20), b"")):
-                raise RefusedError("it is damaged, or belongs to another checkpoint: its checksum does not match")
+        if external is not None and checksums and checksums[1] != _crc32_of_file(external):
+            raise RefusedError("it is damaged, or belongs to another checkpoint: its checksum does not match")
         return Checkpoint(parameters, is_nominal, groups, _by_name(_properties(root.table(_Root.PROPERTIES))))
 
 
-def _trailer(external: Iterable[bytes | memoryview]) -> bytes:
-    return _TRAILER.pack(_MARK, reduce(lambda checksum, piece: zlib.crc32(piece, checksum), external, 0))
+def _crc32_of_file(file: BinaryIO) -> int:
+    file.seek(0)
+    return reduce(lambda checksum, piece: zlib.crc32(piece, checksum), iter(lambda: file.read(_PIECE_BYTES), b""), 0)
+
+
+def _stored_checksums(file: BinaryIO) -> list[int] | None:
+    """Those of the FlatBuffer and of the second file, or None if the file has no trailer."""
+    file.seek(max(file.seek(0, os.SEEK_END) - _TRAILER.size, 0))
+    mark, *checksums = _TRAILER.unpack(file.read().ljust(_TRAILER.size))
+    return checksums if mark == _MARK else None
+
+
+def _pending_data(path: str) -> str | None:
+    """The checkpoint's second file, if the save that wrote it was stopped just before its last rename."""
+    pending = os.path.realpath(f"{path}.data") + _PENDING
+    if not (os.path.isfile(pending) and os.path.isfile(path)):
+        return None
+    with open(path, "rb") as file, open(pending, "rb") as data:
+        checksums = _stored_checksums(file)
+        return pending if checksums and checksums[1] == _crc32_of_file(data) else None
+
+
+def _settle(path: str) -> None:
+    """Completes a save that has replaced the first file, or clears up after one that has not."""
+    data = os.path.realpath(f"{path}.data")
+    if pending := _pending_data(path):
+        os.replace(pending, data)
+    with suppress(OSError):
+        os.unlink(data + _PENDING)
 
 
 def _by_name(items: Iterable[tuple[str, _Item]]) -> dict[str, _Item]:
@@ -206,15 +238,27 @@ def write(checkpoint: Checkpoint, path: str, *, with_optimizer: bool = False, as
     }
     external = writer.move_out_excess()
     module[_Module.IS_NOMINAL], module[_Module.HAS_EXTERNAL_DATA] = Scalar("?", is_nominal), Scalar("?", bool(external))
-    with _files.saving(path) as file:
-        file.writelines(_flatbuffer.encode(root, _IDENTIFIER))
-        if external:
-            file.write(_trailer(external))
-            # The format fixes the second file's name. Neither is replaced until both are on the disk.
-            file.flush()
-            os.fsync(file.fileno())
-            with _files.saving(f"{path}.data") as data:
-                data.writelines(external)
+    pieces = _flatbuffer.encode(root, _IDENTIFIER)
+    _settle(path)
+    try:
+        with _files.saving(path) as file:
+            checksums = [_write_pieces(file, pieces), 0]
+            if external:
+                with _files.saving(f"{path}.data", _PENDING) as data:
+                    checksums[1] = _write_pieces(data, external)
+            file.write(_TRAILER.pack(_MARK, *checksums))
+    finally:
+        _settle(path)
+
+
+def _write_pieces(file: BinaryIO, pieces: Iterable[bytes | bytearray | memoryview]) -> int:
+    """Returns their CRC-32. It is that of copies, since the pieces are live arrays, which a thread may be changing."""
+    checksum = 0
+    for piece in pieces:
+        for start in range(0, len(piece), _PIECE_BYTES):
+            file.write(copy := bytes(piece[start : start + _PIECE_BYTES]))
+            checksum = zlib.crc32(copy, checksum)
+    return checksum
 
 
 def _viewed(x: Tensor) -> NDArray[Any]:
