@@ -19,7 +19,7 @@ libfuzzer_sys::fuzz_mutator!(|data: &mut [u8], size: usize, most: usize, seed: u
 });
 
 fn exercise(bytes: &[u8]) -> Result<()> {
-    let file = Arc::new(File::from_bytes(bytes.into(), None, Supplied::default())?);
+    let file = Arc::new(File::from_bytes(bytes, None, Supplied::default())?);
     file.metadata();
     if let Ok(saved) = file.saved("", Some(false)) {
         let mut written = Vec::new();
@@ -27,7 +27,7 @@ fn exercise(bytes: &[u8]) -> Result<()> {
             written.extend(piece);
             Ok(())
         })?;
-        File::from_bytes(written, None, Supplied::default()).expect("what was saved loads again");
+        File::from_bytes(&written, None, Supplied::default()).expect("what was saved loads again");
     }
     let model = Arc::new(Model::new(file, None)?);
     let stop = Stop::default();

@@ -127,6 +127,8 @@ executable = pt.jit(layer).compile(x)
 check("pt.save", lambda: pt.save(layer.state_dict(), "m.safetensors"))
 check("Executable.save", lambda: executable.save("m.pelton"))
 check("export", lambda: pt.onnx.export(layer, x, "m.onnx"))
+contents = open("m.onnx", "rb").read()
+check("loading bytes", lambda: pt.onnx.InferenceSession(contents))
 module = pt.onnx.load("m.onnx")
 check("pt.save of mapped weights", lambda: pt.save(module.state_dict(), "m.safetensors"))
 check("save", lambda: module.save("n.onnx"))
@@ -145,6 +147,6 @@ check("export_model_for_inferencing", lambda: trained.export_model_for_inferenci
 
 
 @pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux's record of the peak")
-def test_no_save_holds_a_second_copy(tmp_path):
+def test_no_save_or_load_holds_a_second_copy(tmp_path):
     done = subprocess.run([sys.executable, "-c", SAVES], cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr

@@ -87,6 +87,21 @@ def test_a_state_dict_under_the_files_names_loads():
         model.load_state_dict(model.state_dict() | {"0.onnx::MatMul_8": normal(4, 4)})
 
 
+@pytest.mark.parametrize(("shape", "noise"), [((4, 4), 0), ((32, 32), 0.5), ((4, 6), 1)])
+def test_a_matrix_in_pytorchs_layout_is_refused(shape, noise):
+    node = helper.make_node("MatMul", ["x", "onnx::MatMul_7"], ["y"], "/fc/MatMul")
+    ports = [[helper.make_tensor_value_info(name, 1, [1, size])] for name, size in zip("xy", shape, strict=True)]
+    file = helper.make_model(helper.make_graph([node], "g", *ports), opset_imports=[helper.make_opsetid("", 18)])
+    model = module(with_initializers(file, {"onnx::MatMul_7": (first := normal(*shape))}))
+    tuned = first + noise * normal(*shape, seed=1)
+    with pytest.raises(ValueError, match="is the transpose"):
+        model.load_state_dict({"fc.weight": tuned.T})
+    states = [{"fc.weight": value} for value in (tuned, -tuned, normal(*shape, seed=2), first * 0, first)]
+    for state in states + [{"onnx::MatMul_7": tuned.T}] * (shape[0] == shape[1]):
+        model.load_state_dict(state)
+        np.testing.assert_array_equal(model.state_dict()["fc.weight"].numpy(), *state.values())
+
+
 def test_a_saved_file_keeps_its_names_and_inspect_shows_both(tmp_path, capsys):
     module(two_layers()).save(path := tmp_path / "m.onnx")
     assert list(stored(onnx.load(path))) == list(stored(two_layers()))

@@ -27,7 +27,7 @@ fn numbers(ty: &TensorType) -> Vec<u8> {
 fn mapped(name: &str, bytes: &[u8]) -> Arc<MappedFile> {
     let path = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name);
     fs::write(&path, bytes).unwrap();
-    let file = MappedFile::new(&File::open(&path).unwrap()).unwrap();
+    let file = MappedFile::new(File::open(&path).unwrap()).unwrap();
     fs::write(&path, b"something else").and_then(|()| fs::remove_file(path)).unwrap();
     file
 }

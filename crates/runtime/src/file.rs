@@ -3,7 +3,7 @@
 //! What is mapped is never the user's file, which anybody may cut or write over, but a private copy that has no name.
 
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::{Deref, Range};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once};
@@ -41,18 +41,18 @@ enum Snapshot {
 
 impl MappedFile {
     /// Copies the file to a temporary folder on a disk. A file system that can share blocks does not copy the bytes.
-    pub fn new(file: &File) -> Result<Arc<Self>, ReadError> {
+    pub fn new(mut file: impl Read + Seek) -> Result<Arc<Self>, ReadError> {
         let folders = [Some(std::env::temp_dir()), cfg!(unix).then(|| PathBuf::from("/var/tmp"))];
         for folder in folders.into_iter().flatten() {
-            match copy_to_disk(file, &folder) {
+            match copy_to_disk(&mut file, &folder) {
                 // The folder is missing, full, read-only or in memory. An error of reading comes again below.
                 Err(ReadError::Io(_)) => {}
                 outcome => return outcome.map(|mapping| Arc::new(Self(Snapshot::OnDisk(mapping)))),
             }
         }
-        let pages = Pages::new(usize::try_from(file.metadata()?.len()).unwrap_or(usize::MAX))?;
+        let pages = Pages::new(usize::try_from(file.seek(SeekFrom::End(0))?).unwrap_or(usize::MAX))?;
         // SAFETY: the pages are new, and nobody else has their address yet.
-        copy_all(file, &mut unsafe { &mut *pages.as_slice() })?;
+        copy_all(&mut file, &mut unsafe { &mut *pages.as_slice() })?;
         Ok(Arc::new(Self(Snapshot::InMemory(pages))))
     }
 
@@ -90,7 +90,7 @@ impl Deref for MappedFile {
     }
 }
 
-fn copy_to_disk(file: &File, folder: &Path) -> Result<Mmap, ReadError> {
+fn copy_to_disk(file: &mut (impl Read + Seek), folder: &Path) -> Result<Mmap, ReadError> {
     let mut copy = tempfile::tempfile_in(folder)?;
     if is_in_memory(&copy) {
         return Err(io::Error::from(io::ErrorKind::Unsupported).into());
@@ -100,9 +100,9 @@ fn copy_to_disk(file: &File, folder: &Path) -> Result<Mmap, ReadError> {
     Ok(unsafe { Mmap::map(&copy) }?)
 }
 
-fn copy_all(mut file: &File, to: &mut impl io::Write) -> Result<(), ReadError> {
+fn copy_all(file: &mut (impl Read + Seek), to: &mut impl io::Write) -> Result<(), ReadError> {
     file.rewind()?;
-    while io::copy(&mut file.take(BYTES_BETWEEN_POLLS), to)? > 0 {
+    while io::copy(&mut file.by_ref().take(BYTES_BETWEEN_POLLS), to)? > 0 {
         sync::poll().map_err(ReadError::Interrupted)?;
     }
     Ok(())

@@ -38,7 +38,7 @@ class IncompatibleKeys(NamedTuple):
 def load_state(module: "Module", state: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
     if not isinstance(state, Mapping):
         raise DTypeError(f"load_state_dict: expected a mapping from names to tensors, not {type_name(state)}")
-    state = _under_usual_keys(module, state)
+    given, state = state, _under_usual_keys(module, state)
     targets = module.state_dict(keep_vars=True)
     targets = {key: target for key, target in targets.items() if key.rpartition(".")[2] != EXTRA_STATE}
     takers = _extra_state_takers(module)
@@ -47,6 +47,7 @@ def load_state(module: "Module", state: Mapping[str, Any], strict: bool, assign:
     targets = {key: target for key, target in targets.items() if key in state}
 
     problems = [f"{key!r} {why}" for key, target in targets.items() if (why := _misfit(state[key], target, assign))]
+    problems += _objections(module, given)
     if strict:
         for kind, names in zip(("missing", "unexpected"), keys, strict=True):
             if names:
@@ -89,6 +90,16 @@ def _misfit(value: object, target: Tensor, assign: bool) -> str | None:
     if assign and target.requires_grad and not Tensor(value).dtype.is_floating_point:
         return f"needs gradients, so it cannot be assigned {value.dtype} values"
     return None
+
+
+def _objections(module: "Module", state: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{key!r} {why}"
+        for path, member in module.named_modules(remove_duplicate=False)
+        for name, _ in member._members("parameter")
+        if isinstance(value := state.get(key := f"{path}.{name}".removeprefix(".")), Tensor | np.ndarray)
+        and (why := member._objection(name, value))
+    ]
 
 
 def _replace(module: "Module", targets: dict[str, Tensor], values: dict[str, Tensor]) -> None:

@@ -55,6 +55,10 @@ class Module:
         """Other keys under which a state dict may hold this module's own tensors, each with the usual key."""
         return {}
 
+    def _objection(self, name: str, value: Any) -> str | None:
+        """Why a state dict's value is not to be loaded into this module's own tensor, even if it has its shape."""
+        return None
+
     # Members.
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -6,6 +6,9 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 import pelton as pt
 from pelton import _core, _files
 from pelton._core import DType, Tensor
@@ -17,6 +20,8 @@ from pelton.onnx._graph import Graph, Weight
 from pelton.onnx._storage import Source, open_model, write_model
 
 _ADAPTER = (".lora_A", ".lora_B")
+# So many rows and columns of a matrix tell whether it has been transposed.
+_CORNER = 128
 
 
 def load(path_or_bytes: Source, outputs: str | Sequence[str] | None = None) -> "OnnxModule":
@@ -28,6 +33,19 @@ def load(path_or_bytes: Source, outputs: str | Sequence[str] | None = None) -> "
     if names is not None and not (names and all(isinstance(name, str) for name in names)):
         raise InvalidValueError(f"load: outputs must name at least one value, not {outputs!r}")
     return OnnxModule(Graph(open_model(path_or_bytes, names), names))
+
+
+def _is_transposed(given: Tensor | NDArray[Any], own: Tensor) -> bool:
+    """Whether a matrix has the shape of the other's transpose, or is square and resembles that far beyond chance."""
+    if given.shape != own.shape or own.ndim != 2 or own.shape[0] != own.shape[1] or _core.is_tracing():
+        return given.shape != own.shape and given.shape == own.shape[::-1]
+    new, old = (Tensor(x[:_CORNER, :_CORNER]).astype(pt.float32).numpy().astype(float) for x in (given, own))
+    if np.array_equal(new, old.T):
+        return not np.array_equal(new, old)
+    with np.errstate(all="ignore"):
+        across, along = (np.vdot(new, x) / (np.linalg.norm(new) * np.linalg.norm(x)) for x in (old.T, old))
+    # The cosine of unrelated matrices of n by n deviates from zero by about 1 / n.
+    return bool(across - max(along, 0) > max(0.25, 6 / len(old)))
 
 
 class OnnxModule(Module):
@@ -137,6 +155,18 @@ class OnnxModule(Module):
         renamed = [(weight.name, key) for key, weight in self._weights() if weight.module_name and weight.name != key]
         pairs = [(name + suffix, key + suffix) for name, key in renamed for suffix in ("", *_ADAPTER)]
         return {name: key for name, key in pairs if key in self._roles}
+
+    def _objection(self, name: str, value: Any) -> str | None:
+        """A `MatMul`'s matrix has the name of PyTorch's but is its transpose, which a square shape does not betray."""
+        weight = self._graph.weights[self._keys.index(name)] if name in self._keys else None
+        if weight is None or weight.module_name is None or weight.has_outputs_first is not False:
+            return None
+        if not _is_transposed(value, getattr(self, name)):
+            return None
+        return (
+            "is the transpose of the module's matrix, as in a PyTorch state dict; give its .T, "
+            f"or give it as {weight.name!r} to load it as it is"
+        )
 
     # Choosing what trains.
 

@@ -69,9 +69,10 @@ impl File {
     }
 
     /// External data is looked for in `folder`.
-    pub fn from_bytes(bytes: Vec<u8>, folder: Option<&Path>, supplied: Supplied) -> Result<Self> {
+    pub fn from_bytes(bytes: &[u8], folder: Option<&Path>, supplied: Supplied) -> Result<Self> {
         let external = folder.map(ExternalData::in_folder).unwrap_or_default();
-        Self::decode(bytes.into(), Sources::default(), external, supplied)
+        let mut sources = Sources::default();
+        Self::decode(sources.copy(bytes)?, sources, external, supplied)
     }
 
     fn decode(bytes: Bytes, mut sources: Sources, external: ExternalData, supplied: Supplied) -> Result<Self> {

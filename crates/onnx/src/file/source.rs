@@ -1,6 +1,6 @@
 //! The memory that a model's bytes are in. Tensors in a mapped file are used where they lie.
 
-use std::io::{self, Read};
+use std::io::{self, Read, Seek};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -49,7 +49,15 @@ impl Sources {
         bytes
     }
 
-    fn map(&mut self, file: &std::fs::File) -> Result<Bytes> {
+    /// Treats a file's contents as the file, so that they too leave memory once their weights are packed.
+    pub fn copy(&mut self, contents: &[u8]) -> Result<Bytes> {
+        match contents.len() as u64 {
+            ..LEAST_MAPPED_BYTES => Ok(Bytes::copy_from_slice(contents)),
+            _ => self.map(io::Cursor::new(contents)),
+        }
+    }
+
+    fn map(&mut self, file: impl Read + Seek) -> Result<Bytes> {
         let mapped = MappedFile::new(file).map_err(|error| match error {
             ReadError::Io(cause) => failed(cause),
             ReadError::Memory(cause) => error!(Memory, "no temporary folder has room for a copy of it, and {cause}"),

@@ -80,7 +80,7 @@ impl OnnxModel {
         outputs: Option<Vec<String>>,
         given: Given<'_>,
     ) -> Result<Self> {
-        Self::of(File::from_bytes(data.into(), folder.as_deref(), given.supplied()?), outputs)
+        Self::of(File::from_bytes(data, folder.as_deref(), given.supplied()?), outputs)
     }
 
     /// The part of the same file that gives these values.
