@@ -5,6 +5,7 @@ import pytest
 
 import pelton as pt
 from pelton import _core, nn
+from pelton.nn import _distances
 from pelton.nn import functional as F
 
 N = 2000
@@ -24,6 +25,7 @@ CASES = {
     "antialiasing": (lambda x: F.interpolate(x, (2, N // 3), mode="bicubic", antialias=True), (1, 1, 2, N)),
     "padding a row to a column": (lambda x: F.pad(x, (0, 1 - N, 0, N)), (1, N)),
     "the cosine of each pair": (lambda a, b: F.cosine_similarity(a[:, None], b[None], -1), (200, 200), (200, 200)),
+    "the distance of each pair": (lambda a, b: F.pairwise_distance(a[:, None], b), (600, 100), (600, 100)),
     "the product of each pair": (lambda a, b: pt.vecdot(a[:, None], b), (200, 200), (200, 200)),
     "einsum that broadcasts": (lambda a, b: pt.einsum("ijk,ijk->ij", a, b), (200, 1, 200), (1, 200, 200)),
     "a chain in einsum": (lambda *x: pt.einsum("i,j,j->i", *x), (N,), (N,), (N,)),
@@ -83,3 +85,15 @@ def test_cosines_of_operands_that_broadcast(first, second, axis):
     wide_a, wide_b = np.broadcast_arrays(a, b)
     expected = (wide_a * wide_b).sum(axis) / np.linalg.norm(wide_a, axis=axis) / np.linalg.norm(wide_b, axis=axis)
     np.testing.assert_allclose(F.cosine_similarity(pt.asarray(a), pt.asarray(b), axis).numpy(), expected)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, pt.jit], ids=["eager", "jit"])
+def test_distances_of_each_pair_in_pieces(run, monkeypatch):
+    monkeypatch.setattr(_distances, "_LEAST_PIECE_ELEMENTS", 1)
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((7, 1, 9)), rng.standard_normal((11, 9))
+    x, y = pt.asarray(a).requires_grad_(), pt.asarray(b).requires_grad_()
+    (found := run(F.pairwise_distance)(x, y)).sum().backward()
+    expected = np.linalg.norm(difference := a - b + 1e-6, axis=-1)
+    np.testing.assert_allclose(found.detach().numpy(), expected)
+    np.testing.assert_allclose(y.grad.numpy(), -(difference / expected[..., None]).sum(0))

@@ -1,7 +1,7 @@
 """Lengths of vectors, and the distances and angles between them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import pelton as pt
 from pelton import _core
@@ -10,6 +10,9 @@ from pelton._array.creation import as_tensor
 from pelton._core import Tensor
 from pelton.nn._arguments import half_dtype_of, in_dtype_of, narrowed, widened
 from pelton.nn._module import Module
+
+# Smaller pieces would cost more in calls than they save in memory.
+_LEAST_PIECE_ELEMENTS = 1 << 20
 
 
 def norm(x: Tensor, p: float, axes: int | Sequence[int] | None, keepdims: bool) -> Tensor:
@@ -46,7 +49,31 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
 
 def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
     """The p-norm of `x1 - x2 + eps` along the last axis."""
-    return narrowed(norm(widened(x1) - widened(x2) + eps, p, -1, keepdim), half_dtype_of(x1, x2))
+
+    def distance(a: Tensor, b: Tensor) -> Tensor:
+        return norm(a - b + eps, p, -1, True)
+
+    result = _in_pieces(distance, as_tensor(widened(x1)), as_tensor(widened(x2)))
+    return narrowed(result if keepdim else result.reshape(result.shape[:-1]), half_dtype_of(x1, x2))
+
+
+def _in_pieces(reduction: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """Reduces the last axis of two operands. Where they pair each vector with each, it takes a few pairs at a time."""
+    if any(type(size) is not int for size in (*a.shape, *b.shape)) or a.shape == b.shape:
+        return reduction(a, b)
+    shape = pt.broadcast_shapes(a.shape, b.shape)
+    budget = max(a.size + b.size + math.prod(shape[:-1]), _LEAST_PIECE_ELEMENTS)
+    if math.prod(shape) <= budget:
+        return reduction(a, b)
+    axis = max(range(-len(shape), -1), key=shape.__getitem__)
+    step = max(shape[axis] * budget // math.prod(shape), 1)
+
+    def piece(x: Tensor, start: int) -> Tensor:
+        is_broadcast = x.ndim < -axis or x.shape[axis] == 1
+        return x if is_broadcast else x[(..., slice(start, start + step), *[slice(None)] * (-axis - 1))]
+
+    pieces = [pt.checkpoint(reduction, piece(a, at), piece(b, at)) for at in range(0, shape[axis], step)]
+    return _core.concat(pieces, len(shape) + axis)
 
 
 class CosineSimilarity(Module):
