@@ -432,3 +432,13 @@ def test_training_resumes_from_a_checkpoint_to_the_bit(kind, settings, tmp_path)
         part.load_state_dict(checkpoint[name])
     pt.set_rng_state(checkpoint["rng"])
     assert resumed.run(6) == expected
+
+
+def test_a_pickle_with_half_precision_moments_goes_on():
+    weight = pt.nn.Parameter(pt.ones(2, dtype=pt.float16))
+    optimizer = pt.optim.SGD([weight], lr=0.25, momentum=0.5)
+    optimizer.state[weight]["momentum_buffer"] = pt.ones(2, dtype=pt.float16)
+    weight, optimizer = pickle.loads(pickle.dumps((weight, optimizer)))
+    weight.sum().backward()
+    optimizer.step()
+    assert weight.tolist() == [0.625, 0.625]

@@ -57,6 +57,15 @@ class FusedOptimizer(Optimizer):
                 ) from None
         super().load_state_dict(state_dict)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle may hold the moments of half-precision weights in half precision."""
+        super().__setstate__(state)
+        for entries in self.state.values():
+            for key in self._moments if isinstance(entries, dict) else ():
+                if isinstance(moment := entries.get(key), Tensor) and moment.dtype in HALVES:
+                    entries[key] = _core.astype(moment, float32)
+                    _core.mark_state(entries[key])
+
     def _settings(self, group: Group) -> Iterable[float]:
         """The numbers that the kernel takes."""
         raise NotImplementedError
