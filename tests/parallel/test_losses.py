@@ -39,6 +39,7 @@ OF_OWN = {
     "lambda": (lambda out, y: F.cross_entropy(out, y, CLASSES, ignore_index=2), LABELS),
     "several": (lambda out, y: sum([F.cross_entropy(out, y, ignore_index=0), 0.3 * F.l1_loss(out, out * 0)]), LABELS),
     "accumulated": (accumulated, LABELS),
+    "weights made anew": (lambda out, y: F.cross_entropy(out, y, pt.asarray([1.0, 5, 2])), LABELS),
 }
 OTHERS = {
     "masked mean": (lambda out, y: (out.sum(1) * (y > 0)).sum() / (y > 0).sum(), LABELS),
@@ -48,6 +49,8 @@ OTHERS = {
     "contrastive": (lambda out, y: F.cross_entropy(out @ out.T, pt.arange(len(y))), LABELS),
     "two views": (lambda out, y: F.cross_entropy(((z := pt.concat([out, -out])) @ z.T)[:, 1:], y.tile(2)), LABELS),
     "of the mean row": (lambda out, y: F.mse_loss(out.mean(0), y.mean(0)), VALUES),
+    "balanced": (lambda out, y: F.cross_entropy(out, y, 1 / (1 + F.one_hot(y, 3).sum(0).float())), LABELS),
+    "balanced binary": (lambda out, y: F.binary_cross_entropy_with_logits(out, y, pos_weight=y.sum(0)), VALUES),
     "of no rows": (lambda out, y: F.mse_loss(out, y) + F.l1_loss(CLASSES, CLASSES * 2, reduction="sum"), VALUES),
 }
 LOSSES = OWN | OF_OWN | OTHERS
@@ -150,3 +153,40 @@ def test_data_parallel_does_not_add_up_integers_or_split_a_shared_mask():
     masked = type("Masked", (nn.Module,), {"forward": lambda self, x, mask: x * mask})()
     x, mask = pt.ones((2, 2, 2)), pt.tril(pt.ones((2, 2)))
     assert_same(DataParallel(masked, cpu_devices(2))(x, mask), x * mask)
+
+
+def test_data_parallel_shows_hooks_each_row_once():
+    module, seen = WithLoss(OF_OWN["several"][0]), []
+    module.network.register_forward_hook(lambda _, args, out: seen.append(len(out)))
+    DataParallel(module, cpu_devices(2))(batch()[0], LABELS)
+    assert seen == [4, 4]
+
+
+def test_data_parallel_does_not_take_a_stack_of_losses_for_rows():
+    def both(self, x, y):
+        return pt.stack([F.cross_entropy(x, y, ignore_index=0), F.nll_loss(x, y)])
+
+    module = type("Both", (nn.Module,), {"forward": both})()
+    assert_same(DataParallel(module, cpu_devices(4))(VALUES, LABELS), module(VALUES, LABELS))
+
+
+def test_data_parallel_leaves_the_whole_batchs_loss_in_an_attribute():
+    def keep(self, x, y):
+        self.loss = F.cross_entropy(x, y, ignore_index=0)
+        return x
+
+    DataParallel(module := type("Keep", (nn.Module,), {"forward": keep})(), cpu_devices(2))(VALUES, LABELS)
+    assert_same(module.loss, F.cross_entropy(VALUES, LABELS, ignore_index=0))
+
+
+@pytest.mark.parametrize("way", ["list", "split"])
+def test_a_failed_step_leaves_the_gradients_as_they_were(way):
+    model, x, bad = network(), batch()[0], pt.asarray([1, 2, 0, 0, 2, 0, 1, 9])
+    pipeline = Pipeline(in_stages(model, 3), cpu_devices(3)) if way == "list" else Pipeline.split(model, [x], 2)
+    with pytest.raises(IndexError):
+        pipeline.train_step(x, bad, F.cross_entropy, 8)
+    assert all(weight.grad is None for weight in model.parameters())
+    pipeline.train_step(x, LABELS, F.cross_entropy, 8)
+    with pytest.raises(IndexError):
+        pipeline.train_step(x, bad, F.cross_entropy, 8)
+    assert_same(grads(model), expected(F.cross_entropy, x, LABELS)[1])

@@ -27,9 +27,9 @@ from pelton.nn._arguments import (
 )
 from pelton.nn._distances import pairwise_distance
 
-# It gets a loss, the sum in it, what that was divided by if anything, and the shape of the loss's input. It returns the
-# tensor to use as the loss. This lets `DataParallel` put together the losses of a batch's parts.
-Annotate: TypeAlias = Callable[[Tensor, Tensor, Tensor | int | None, tuple[int, ...]], Tensor]
+# It gets a loss, the sum in it, what that was divided by if anything, the shape of the loss's input, and the weights of
+# its classes. It returns the tensor to use as the loss. This lets `DataParallel` join the losses of a batch's parts.
+Annotate: TypeAlias = Callable[[Tensor, Tensor, Tensor | int | None, tuple[int, ...], Tensor | None], Tensor]
 annotate: ContextVar[Annotate | None] = ContextVar("annotate", default=None)
 
 
@@ -49,6 +49,7 @@ def _reduce(
     reduction: str,
     operands: tuple[Tensor, *tuple[Tensor | None, ...]],
     divisor: Tensor | int | None = None,
+    classes: Tensor | None = None,
 ) -> Tensor:
     """The operands decide the dtype. A mean divides by the sum of `divisor`, or else by the number of losses."""
     if reduction != "mean":
@@ -64,7 +65,7 @@ def _reduce(
     if (annotated := annotate.get()) is None or reduction == "none":
         return loss
     divisor = losses.numel() if reduction == "mean" and divisor is None else divisor
-    return annotated(loss, _sum(losses), divisor, operands[0].shape)
+    return annotated(loss, _sum(losses), divisor, operands[0].shape, classes)
 
 
 # Classes.
@@ -110,7 +111,7 @@ def nll_loss(
     labels = _labels("nll_loss", input, as_tensor(target), axis)
     counted = labels != ignore_index
     losses, weights = _pick(widened(input), labels, counted, weight, axis)
-    return _reduce("nll_loss", where(counted, losses, 0), reduction, (input, weight), weights)
+    return _reduce("nll_loss", where(counted, losses, 0), reduction, (input, weight), weights, weight)
 
 
 def cross_entropy(
@@ -146,12 +147,12 @@ def cross_entropy(
     spread = label_smoothing / larger(input.shape[axis], 1)
     if soft:
         losses = -_sum(weighted * (widened(target) * (1 - label_smoothing) + spread), axis)
-        return _reduce("cross_entropy", losses, reduction, (input, target, weight))
+        return _reduce("cross_entropy", losses, reduction, (input, target, weight), classes=weight)
     counted = target != ignore_index
     losses, weights = _pick(log_probabilities, target, counted, classes, axis)
     if label_smoothing:
         losses = losses * (1 - label_smoothing) - _sum(weighted, axis) * spread
-    return _reduce("cross_entropy", where(counted, losses, 0), reduction, (input, weight), weights)
+    return _reduce("cross_entropy", where(counted, losses, 0), reduction, (input, weight), weights, weight)
 
 
 def _fused_cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int, axis: int) -> Tensor:
@@ -208,7 +209,9 @@ def binary_cross_entropy_with_logits(
         log_positive = log_positive * (1 + (widened(as_tensor(pos_weight)) - 1) * target)
     losses = (1 - target) * x - log_positive
     losses = losses if weight is None else losses * weight
-    return _reduce("binary_cross_entropy_with_logits", losses, reduction, (input, weight, pos_weight))
+    return _reduce(
+        "binary_cross_entropy_with_logits", losses, reduction, (input, weight, pos_weight), classes=pos_weight
+    )
 
 
 def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:

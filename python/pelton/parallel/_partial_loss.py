@@ -1,9 +1,11 @@
 """Losses of a part of a batch that remember their sums and divisors, from which the whole batch's loss follows."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pelton import _core
+from pelton._array.creation import as_tensor
 from pelton._core import Device, Tensor
 from pelton.nn import _losses
 
@@ -16,6 +18,9 @@ class Term(NamedTuple):
     # None for a sum.
     divisor: Tensor | int | None
     input_shape: tuple[int, ...]
+    class_weights: Tensor | None
+    # Its number among the losses that the module computed.
+    call: int
 
 
 class PartialLoss(Tensor):
@@ -90,22 +95,38 @@ def _with_terms(value: Tensor, *lists: list[Term] | None) -> Tensor:
     return loss
 
 
-def _annotated(loss: Tensor, total: Tensor, divisor: Tensor | int | None, input_shape: tuple[int, ...]) -> Tensor:
-    return _with_terms(loss, [Term(1.0, total, divisor, input_shape)])
+def with_partial_losses(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, int]:
+    """Calls a function, in which Pelton's losses give a `PartialLoss`. Returns its result, and how many they gave."""
+    calls = itertools.count()
 
+    def annotated(
+        loss: Tensor, total: Tensor, divisor: Tensor | int | None, shape: tuple[int, ...], classes: Tensor | None
+    ) -> Tensor:
+        return _with_terms(loss, [Term(1.0, total, divisor, shape, classes, next(calls))])
 
-def with_partial_losses(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls a function, in which Pelton's losses give a `PartialLoss`."""
-    token = _losses.annotate.set(_annotated)
+    token = _losses.annotate.set(annotated)
     try:
-        return function(*args, **kwargs)
+        return function(*args, **kwargs), next(calls)
     finally:
         _losses.annotate.reset(token)
 
 
-def form(terms: list[Term]) -> list[tuple[float, bool, tuple[int, ...]]]:
-    """What must not depend on the number of rows, if the parts' terms are to add up to the whole batch's."""
-    return [(term.factor, term.divisor is None, term.input_shape[1:]) for term in terms]
+def are_alike(first: list[Term], second: list[Term]) -> bool:
+    """Whether they agree in what must not depend on the rows, if the parts' terms are to add up to the whole's."""
+
+    def form(term: Term) -> tuple[float, bool, tuple[int, ...]]:
+        return term.factor, term.divisor is None, term.input_shape[1:]
+
+    return len(first) == len(second) and all(
+        form(a) == form(b) and _are_equal(a.class_weights, b.class_weights) for a, b in zip(first, second, strict=True)
+    )
+
+
+def _are_equal(a: Tensor | None, b: Tensor | None) -> bool:
+    """A trace has no values to compare."""
+    if a is b or a is None or b is None or _core.is_tracing():
+        return a is b
+    return bool(as_tensor(a).tolist() == as_tensor(b).tolist())
 
 
 def is_plain_mean(term: Term, rows: int) -> bool:

@@ -150,7 +150,7 @@ class Pipeline:
         If `loss_fn` is one of Pelton's losses, as a layer, a function or a `functools.partial`, each stage alternates
         forward and backward passes, and holds the activations of at most as many parts as there are stages. The same
         holds for any other mean over the rows if `weigh(y)` gives its divisor. Any other loss is computed once on the
-        joined outputs, so the stages hold the activations of all parts.
+        joined outputs, so the stages hold the activations of all parts. If it fails, each `.grad` is as it was.
         """
         _check_not_tracing()
         batch = Batch("train_step", (x, y))
@@ -187,10 +187,14 @@ class Pipeline:
             conveyor = self._conveyor((len(objective.parts), not objective.needs_all_outputs))
         for part in objective.parts:
             conveyor.feed(_Microbatch(part.tree[0]))
-        with self._serving(conveyor, forward, backward):
-            while _next(conveyor, "microbatch") is not None:
-                pass
-        return objective.loss()
+        try:
+            with self._serving(conveyor, forward, backward):
+                while _next(conveyor, "microbatch") is not None:
+                    pass
+            return objective.loss()
+        except BaseException:
+            conveyor.roll_back()
+            raise
 
     def _conveyor(self, round_trips: tuple[int, bool] | None) -> _core.Conveyor:
         return _core.Conveyor(self._devices, round_trips)

@@ -2,6 +2,7 @@ use std::sync::{Arc, Mutex};
 
 use pelton_parallel::{Conveyor, Direction, Outcome, RoundTrips};
 use pelton_runtime::sync::lock;
+use pelton_tensor::autograd::Journal;
 use pelton_tensor::executable::{Item, Staged};
 use pelton_tensor::lane::{self, Lane};
 use pyo3::prelude::*;
@@ -31,6 +32,8 @@ fn wait_for(x: &PyTensor) -> Result<()> {
 struct PyConveyor {
     conveyor: Conveyor<Py<PyAny>>,
     lanes: Vec<Lane>,
+    /// Only for items that go forward and back.
+    journal: Option<Journal>,
 }
 
 #[derive(IntoPyObject)]
@@ -53,20 +56,22 @@ impl PyConveyor {
             (lane.stage, lane.device) = (Some(stage), device.map(|device| device.0.clone()));
         }
         let round_trips = round_trips.map(|(count, alternate)| RoundTrips { count, alternate });
-        Ok(Self { conveyor: Conveyor::new(lanes.len(), round_trips), lanes })
+        let journal = round_trips.is_some().then(Journal::default);
+        Ok(Self { conveyor: Conveyor::new(lanes.len(), round_trips), lanes, journal })
     }
 
     #[pyo3(signature = (stage, forward, backward, /))]
     fn serve(&self, stage: usize, forward: &Object<'_>, backward: &Object<'_>) -> Result<()> {
         let Some(lane) = self.lanes.get(stage) else { raise!(Index, "there is no stage {stage}") };
         crate::exit::protect_thread();
-        let served = lane.clone().run(|| {
+        let serve = || {
             self.conveyor.serve(stage, |direction, item| {
                 let work = if direction == Direction::Forward { forward } else { backward };
                 work.call1((item,)).map(Bound::unbind).map_err(|error| Raised::from(error).0)
             });
             Ok(())
-        });
+        };
+        let served = lane.clone().run(|| self.journal.as_ref().map_or_else(serve, |journal| journal.keep(serve)));
         served.unwrap_or_else(|error| self.conveyor.fail(stage, 0, error));
         Ok(())
     }
@@ -82,6 +87,11 @@ impl PyConveyor {
 
     fn stop(&self) {
         self.conveyor.stop();
+    }
+
+    /// Puts back each `grad` that the stages have added to. They must have stopped.
+    fn roll_back(&self) -> Result<()> {
+        Ok(self.journal.as_ref().map_or(Ok(()), Journal::roll_back)?)
     }
 
     fn next(&self, py: Python<'_>) -> Result<Option<Next>> {

@@ -317,6 +317,7 @@ impl Pass<'_> {
                 Listener::Holds(_) | Listener::Interior => {}
                 Listener::Grad(slot) => {
                     if let Some(slot) = slot.upgrade().filter(|_| self.useful.is_none()) {
+                        super::journal::note(&slot);
                         Handle::accumulate_grad(slot, grad.clone())?;
                     }
                 }
