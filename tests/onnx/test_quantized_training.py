@@ -72,6 +72,11 @@ FORMS = {
         r = {MS}.QLinearConcat<axis = 1>(wide, z, w, s, z, q, s, z)  {BACK}""",
         "g = Sigmoid(x)  m = Mul(x, g)  t = Add(m, x)  w = Where(yes, t, x)  y = Concat<axis = 1>(w, x)",
     ),
+    "ReduceMax": (f"{Q}  r = ReduceMax(q)  y = DequantizeLinear(r, s, z)", "y = ReduceMax(x)"),
+    "TopK": (
+        f"{Q}  k = Constant<value_ints = [3]>()  r, at = TopK(q, k)  y = DequantizeLinear(r, s, z)",
+        "k = Constant<value_ints = [3]>()  y, at = TopK(x, k)",
+    ),
     "out of a branch": (
         f"""{Q}  top = ReduceMax<keepdims = 0>(x)  holds = Greater(top, s)
         r = If<then_branch = a() => (t) {{ t = Identity(q) }}, else_branch = b() => (e) {{ e = Max(q, z) }}>(holds)

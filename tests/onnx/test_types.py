@@ -190,3 +190,9 @@ def test_a_scan_of_no_steps_runs_no_step():
     model, x = build(text, one=1), np.arange(0)
     for y in run(model, x=x), module(model)(x).numpy():
         assert (y.dtype, y.shape) == (np.int64, (0,))
+
+
+@pytest.mark.parametrize("op", ["Sigmoid", "Softmax"])
+def test_integers_are_not_promoted_for_an_operator_of_floats(op):
+    with pytest.raises(pt.Error, match=f"{op} needs floats, not int64"):
+        session(build(f"(int64[1] x) => (int64[1] y) {{ y = {op}(x) }}")).run(None, {"x": np.array([2])})

@@ -7,7 +7,7 @@
 
 use std::collections::HashSet;
 
-use pelton_ir::{DType, Result};
+use pelton_ir::{DType, Result, bail};
 use pelton_tensor::{Tensor, trace};
 
 use super::types::Types;
@@ -149,6 +149,19 @@ impl<'a> Precision<'a> {
             }
         }
         Ok(if has_widened { roundings } else { Roundings::new() })
+    }
+
+    /// An operator of floats that is given integers would otherwise promote them, against the file's types.
+    pub fn refuse_promotion(self, node: &Node, results: &[Value]) -> Result<()> {
+        for (id, result) in node.outputs.iter().zip(results) {
+            if let Some(Element::Plain(dtype)) = id.and_then(|id| self.types[id])
+                && !dtype.is_float()
+                && float_dtype(result).is_some()
+            {
+                bail!(DType, "{} needs floats, not {dtype}; add a Cast", node.op);
+            }
+        }
+        Ok(())
     }
 
     pub fn round(self, node: &Node, roundings: &Roundings, results: &mut [Value]) -> Result<()> {

@@ -125,6 +125,7 @@ impl Walk<'_> {
         let mut inputs = inputs.collect::<Result<Vec<_>>>()?;
         let roundings = self.precision.prepare(node, &mut inputs)?;
         let mut results = lowering(&Call::new(inputs, &AtNode { walk: self, node }))?;
+        self.precision.refuse_promotion(node, &results)?;
         self.precision.round(node, &roundings, &mut results)?;
         let wanted = node.outputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
         ensure!(results.len() >= wanted, Value, "it has {} results, not {wanted}", results.len());

@@ -5,13 +5,14 @@
 use pelton_tensor::mode;
 
 use super::Declared;
-use super::moving::Data;
+use super::moving::{Data, FIRST};
 use super::prelude::*;
 
 /// For the arithmetic that quantizers leave on integers, such as the addition of a bias to the sums of a product.
 pub fn in_arithmetic(operator: &str, lowering: Lowering) -> Lowering {
     match operator {
-        "Add" | "Sub" | "Mul" | "Max" | "Min" | "Clip" | "Relu" => carrying(|_| true, lowering),
+        "Abs" | "Add" | "Clip" | "Div" | "Max" | "Min" | "Mul" | "Neg" | "Relu" | "Sub" => carrying(|_| true, lowering),
+        "CumSum" | "ReduceMax" | "ReduceMean" | "ReduceMin" | "ReduceSum" | "TopK" => carrying(FIRST, lowering),
         "Cast" | "CastLike" => with_twin(lowering, |_, c| Ok(vec![c.value(0)?.levels()?.into()])),
         _ => lowering,
     }
