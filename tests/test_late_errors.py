@@ -1,5 +1,6 @@
 """An error that depends on values is seen: where its result is read, at a later step, at a save, or at exit."""
 
+import pickle
 import subprocess
 import sys
 
@@ -60,6 +61,61 @@ def test_a_loop_without_an_optimizer_stops_too():
             weight.grad = None
             weight[pt.asarray(BAD)].sum().backward()
             weight.data -= weight.grad
+
+
+@eager_and_compiled
+def test_a_caught_failure_that_lives_on_in_a_hidden_state_stops_the_training(wrap):
+    embedding, head = nn.Embedding(2, 4), nn.Linear(4, 1)
+    optimizer = pt.optim.SGD(head.parameters(), lr=0.1)
+
+    @wrap
+    def step(hidden, tokens):
+        optimizer.zero_grad()
+        hidden = (hidden + embedding(tokens)).tanh()
+        head(hidden).sum().backward()
+        optimizer.step()
+        return hidden.detach()
+
+    hidden = step(pt.zeros((3, 4)), pt.asarray(BAD))
+    with pytest.raises(IndexError):
+        pt.sync()
+    with pytest.raises(RuntimeError, match=r"keep being dropped.*index 2"):
+        for _ in range(10):
+            hidden = step(hidden, pt.asarray(GOOD))
+            pt.sync()
+
+
+@pytest.mark.parametrize("saved", [lambda model: model, nn.Module.state_dict], ids=["module", "state"])
+def test_pickling_weights_raises_it(saved):
+    model, step = trainer(pt.jit)
+    step(BAD)
+    pickle.dumps(pt.ones(2))
+    with pytest.raises(IndexError):
+        pickle.dumps(saved(model))
+    pickle.dumps(saved(model))
+
+
+class InterruptedOnce:
+    """An integer whose first conversion Ctrl-C interrupts."""
+
+    is_pending = True
+
+    def __index__(self):
+        if self.is_pending:
+            self.is_pending = False
+            raise KeyboardInterrupt
+        return 1
+
+
+class InterruptedSequence(InterruptedOnce):
+    __len__ = InterruptedOnce.__index__
+
+
+@pytest.mark.parametrize("argument", [InterruptedOnce, InterruptedSequence])
+@pytest.mark.parametrize("use", [lambda x, n: x[n], lambda x, n: x[:n], lambda x, n: x[:1].reshape(n)])
+def test_ctrl_c_is_not_lost_in_the_conversion_of_an_argument(use, argument):
+    with pytest.raises(KeyboardInterrupt):
+        use(pt.ones(2), argument())
 
 
 SAVES = {

@@ -81,7 +81,7 @@ def test_a_conversion_that_changes_nothing_gives_the_tensor_itself():
     "call",
     [
         "x.clone()", "x.copy()", "x.astype(x.dtype)", "x.to(copy=True)", "pt.asarray(x,copy=True)",
-        "copy.copy(x)", "+x", "pt.clip(x)", "pt.real(x)", "pt.roll(x,0)", "pt.roll(x,(),())", "pt.tile(x,1)",
+        "copy.copy(x)", "+x", "pt.clip(x)", "pt.conj(x)", "pt.roll(x,0)", "pt.roll(x,(),())", "pt.tile(x,1)",
         "pt.repeat(x,1,0)", "pt.pad(x,0)", "pt.diff(x,0)", "pt.concat([x])", "pt.stack([x])",
         "pt.reshape(x,-1,copy=True)", "pt.sum(x,())", "pt.floor(x)", "pt.sort(x)", "pt.cumsum(x)", "pt.meshgrid(x)[0]",
         "pt.full(2,x)", "pt.round(x,1)", "x.topk(2).indices", "x.max(dim=0).values", "x**1",

@@ -57,11 +57,15 @@ def test_random_programs_of_which_the_middle_is_compiled(first):
         ("x[0] = x[1]", [[3, 4], [3, 4]]),
         ("x[:] = x.T", [[1, 3], [2, 4]]),
         ("x += x[0]", [[2, 4], [4, 6]]),
+        ("pt.einsum('ii->i', x).zero_()", [[0, 2], [3, 0]]),
+        ("pt.einsum('...ji', x)[0].zero_()", [[0, 2], [0, 4]]),
+        ("pt.real(x)[0].zero_()", [[0, 0], [3, 4]]),
         # These are copies in NumPy or PyTorch.
         ("x.T.reshape(-1).zero_()", [[1, 2], [3, 4]]),
         ("x.T.contiguous().zero_()", [[1, 2], [3, 4]]),
         ("x[[0]].zero_()", [[1, 2], [3, 4]]),
         ("x.flip(0).zero_()", [[1, 2], [3, 4]]),
+        ("pt.einsum('ij->i', x[:, :1]).zero_()", [[1, 2], [3, 4]]),
     ],
 )
 def test_everyday_writes(wrap, line, expected):
@@ -137,6 +141,42 @@ def test_weights_in_one_flat_buffer_train_it(wrap):
     assert first.tolist() == [[0, 0], [0, 0]]
 
 
+@eager_and_compiled
+@pytest.mark.parametrize("owner", [lambda model: model, lambda model: pt.optim.SGD(model.parameters())])
+def test_zero_grad_keeps_gradients_in_their_flat_buffer(wrap, owner):
+    model, flat = nn.Linear(2, 1), pt.ones(3)
+    model.weight.grad, model.bias.grad = flat[:2].view(1, 2), flat[2:]
+    owner = owner(model)
+
+    @wrap
+    def step(x):
+        owner.zero_grad(set_to_none=False)
+        model(x).sum().backward()
+
+    for x in ([2.0, 3], [4.0, 5]):
+        step(pt.asarray(x))
+        assert flat.tolist() == [*x, 1]
+
+
+@eager_and_compiled
+@pytest.mark.parametrize("view", ["x[1]", "x[1].T", "x[:, ::-1, 3]", "x.reshape(-1, 40, 4)[5:]"])
+@pytest.mark.parametrize("key", ["[1]", "[0, -1], 2", ":, [3, 1]", "..., [-2]", "[1, 0], [2, 5]", "1, ..., None, [2]"])
+def test_a_few_picked_elements_are_written_through_a_view(wrap, view, key):
+    expected = np.zeros((2, 40, 40, 40), np.float32)
+    x, shape = pt.asarray(expected), eval(f"{view}[{key}]", {"x": expected}).shape
+    new = np.arange(1, 1 + np.prod(shape), dtype=np.float32).reshape(shape)
+    run([f"{view}[{key}] = new"], x=expected, new=new)
+    wrap(lambda x, new: run([f"{view}[{key}] = new"], x=x, new=new)["x"])(x, pt.asarray(new))
+    assert_array_equal(x, expected)
+
+
+def test_a_picked_position_beyond_a_view_fails_though_the_base_has_it():
+    x = pt.zeros(200)
+    x[:100][[100]] = 1
+    with pytest.raises(IndexError, match="100"):
+        x.tolist()
+
+
 def test_a_failed_update_through_a_view_leaves_a_weight_as_it_was():
     weight = nn.Parameter(pt.ones((2, 2)))
     failed = pt.ones(2)[pt.asarray([0, 5])]
@@ -163,6 +203,27 @@ def test_a_view_in_a_branch_and_a_loop_follows_its_base():
     for flag, last in ((True, 8), (False, 4)):
         x = pt.zeros(2)
         assert [each.tolist() for each in (*compiled(x, pt.asarray(flag)), x)] == [6, [last], [last, 0]]
+
+
+def test_a_checkpoint_replays_writes_through_a_view_whose_base_has_changed_since():
+    state, weight = pt.ones((2, 2)), pt.ones(2, requires_grad=True)
+    first = state[0]
+
+    def block(weight):
+        first.add_(1)
+        state[1].add_(first)
+        return (weight * state.sum(0)).sum()
+
+    loss = pt.checkpoint(block, weight)
+    state *= 10
+    loss.backward()
+    assert (weight.grad.tolist(), first.tolist(), state.tolist()) == ([5, 5], [20, 20], [[20, 20], [30, 30]])
+
+
+def test_no_part_of_a_split_batch_changes_the_batch():
+    batch = pt.full((4, 1), -1.0)
+    result = pt.parallel.DataParallel(nn.ReLU(inplace=True), pt.parallel.cpu_devices(2))(batch)
+    assert (result.tolist(), batch.tolist()) == ([[0]] * 4, [[-1]] * 4)
 
 
 def test_disjoint_views_share_a_trace_and_overlapping_ones_get_their_own():
@@ -204,7 +265,14 @@ def test_a_failed_update_of_data_leaves_a_weight_as_it_was():
 
 
 @pytest.mark.parametrize(
-    "line", ["for row in rows: row += 1", "for at in range(99): x[at] += 1", "for at in range(99): flat[at] = 1"]
+    "line",
+    [
+        "for row in rows: row += 1",
+        "for at in range(99): x[at] += 1",
+        "for at in range(99): flat[at] = 1",
+        "x[0] += x[1] + 1; x[1] += x[0]; x[2].copy_(x[1])",
+        "x[:90][[0, 7], 0] = 1",
+    ],
 )
 def test_a_small_write_copies_no_base(line):
     x = pt.zeros((100, 4096))

@@ -253,6 +253,7 @@ def attention(
 
 # State. If an in-place update of a tensor that is marked as state fails, the tensor keeps its old value.
 def mark_state(x: Tensor) -> None: ...
+def shows_state(x: Tensor) -> bool: ...
 def after(x: Tensor, others: Sequence[Tensor]) -> Tensor: ...  # x, unless one of the others has failed
 
 # In place and off the tape, whole or not at all. A group has its kernel ("adam", "adamw", "sgd" or "nesterov"),

@@ -3,14 +3,13 @@
 import math
 
 from pelton import _core
-from pelton._array.arguments import Axes, Operand, axis_indices, integer, require_matrices
+from pelton._array.arguments import Axes, Operand, axis_indices, require_matrices
 from pelton._array.creation import as_tensor
 from pelton._array.dtypes import cast, widened
 from pelton._array.manipulation import expand_dims, moveaxis
-from pelton._array.products import matmul, matrix_transpose, outer, tensordot, vecdot
+from pelton._array.products import diagonal, matmul, matrix_transpose, outer, tensordot, vecdot
 from pelton._array.reductions import never_empty, power_flat_at_zero
 from pelton._core import Tensor
-from pelton._jit.numbers import is_open, larger, smaller
 from pelton.errors import InvalidValueError
 
 __all__ = [
@@ -19,18 +18,6 @@ __all__ = [
 
 # The matrix norms that are a vector norm of the singular values, with its order.
 _OF_SINGULAR_VALUES: dict[float | str, float] = {2: math.inf, -2: -math.inf, "nuc": 1}
-
-
-def diagonal(x: Operand, /, *, offset: int = 0) -> Tensor:
-    """Of each matrix, the diagonal that is `offset` above the main one."""
-    x, offset = as_tensor(x), integer("diagonal", offset)
-    require_matrices("diagonal", x)
-    corner = x[..., larger(-offset, 0) :, larger(offset, 0) :]
-    (*batch, rows, columns), count = x.shape, smaller(*corner.shape[-2:])
-    if any(map(is_open, (rows, columns, offset))):  # The step of a slice cannot stay open.
-        return corner[..., _core.arange(count), _core.arange(count)]
-    start = offset if offset >= 0 else -offset * columns
-    return x.view(*batch, rows * columns)[..., start : start + count * (columns + 1) : columns + 1]
 
 
 def vector_norm(x: Operand, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Tensor:

@@ -4,13 +4,20 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use pelton_ir::{Error, Result};
+use pelton_ir::{Error, Result, error};
 use pelton_runtime::fork::ProcessLocal;
 use pelton_runtime::sync::lock;
+
+use crate::Stream;
 
 /// So many unseen failures are no longer one bad batch that its program is about to notice.
 const MANY: usize = 16;
 
+/// One bad batch may cost a few updates, as of two models that share it. One that costs so many lives on in the program's
+/// state, and would stop all further training.
+const LASTING: usize = 4;
+
+static ROUND: AtomicU64 = AtomicU64::new(0);
 static COUNT: AtomicU64 = AtomicU64::new(0);
 static UNSEEN: ProcessLocal<Mutex<Vec<Unseen>>> = ProcessLocal::new();
 
@@ -32,6 +39,23 @@ pub(crate) struct Failure {
     error: Error,
     /// Larger for a later one.
     number: u64,
+    /// The last round whose updates it has cancelled, and how many rounds those have been.
+    cancelled: Mutex<(Option<Round>, usize)>,
+}
+
+/// The updates that belong together: those of one compiled call, or the eager ones after one backward pass.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Round(u64);
+
+impl Round {
+    #[inline]
+    pub(crate) fn present() -> Self {
+        Self(ROUND.load(Relaxed))
+    }
+
+    pub(crate) fn begin() -> Self {
+        Self(ROUND.fetch_add(1, Relaxed) + 1)
+    }
 }
 
 struct Unseen {
@@ -45,7 +69,7 @@ struct Unseen {
 impl Failure {
     /// One that is not listed, since its cause is already on its way to the user.
     pub(crate) fn new(error: Error) -> Arc<Self> {
-        Arc::new(Self { error, number: COUNT.fetch_add(1, Relaxed) })
+        Arc::new(Self { error, number: COUNT.fetch_add(1, Relaxed), cancelled: Mutex::default() })
     }
 
     pub(crate) fn listed(error: Error, stream: usize) -> Arc<Self> {
@@ -81,6 +105,25 @@ impl Failure {
     pub(crate) fn report(&self) -> Error {
         self.error.mark_seen();
         self.error.clone()
+    }
+
+    /// Notes that state has kept its old value because of this failure. A program that has caught the failure believes
+    /// that it has gone on, so it gets a new error if its updates keep being cancelled.
+    pub(crate) fn cancels(&self, round: Round, stream: &Stream) {
+        let is_lasting = {
+            let (last, rounds) = &mut *lock(&self.cancelled);
+            let is_new = last.replace(round) != Some(round);
+            *rounds += usize::from(is_new);
+            is_new && *rounds >= LASTING
+        };
+        if is_lasting && self.is_seen() {
+            stream.fail(error!(
+                Runtime,
+                "updates keep being dropped, because they depend on a result that failed earlier; reset what carries \
+                 it from step to step, such as a hidden state or a buffer of gradients. The failure was: {}",
+                self.error
+            ));
+        }
     }
 
     /// The one that poisons a result which depends on both. It speaks for the other from then on, so that a bad batch
@@ -124,8 +167,10 @@ pub fn raise_unseen_at_step(model: usize) -> Result<()> {
     })
 }
 
-/// For a training loop that has no optimizer, and so no step to tell.
-pub fn raise_if_many_are_unseen() -> Result<()> {
+/// Called as a backward pass begins. It raises if many failures are unseen, since a training loop may have no optimizer,
+/// and so no step to tell.
+pub fn begin_backward() -> Result<()> {
+    Round::begin();
     let count = || lock(UNSEEN.get()).iter().filter(|entry| !entry.failure.is_seen()).take(MANY).count();
     if COUNT.load(Relaxed) >= MANY as u64 && count() == MANY { raise_unseen() } else { Ok(()) }
 }

@@ -8,7 +8,7 @@ use pelton_runtime::profile::{self, Category};
 use pelton_runtime::site;
 
 use crate::array::Outcome;
-use crate::failure::Failure;
+use crate::failure::{Failure, Round};
 use crate::schedule::{
     INLINE_OPERATION_NANOSECONDS, LOCKED_NANOSECONDS, guarded, is_blocking, is_own_stream, runs_inline, submit,
 };
@@ -71,7 +71,7 @@ impl<'a> Launch<'a> {
             return self.start_with(ticket, load, site, 0, |_| {});
         }
         let Self { device, op, operands, results, program } = self;
-        let outcomes = execute(device, op, program, operands, &results.iter().collect::<Outputs<_>>(), site, 0);
+        let outcomes = execute(device, op, program, operands, &results.iter().collect::<Outputs<_>>(), site, None);
         let array = |(ty, outcome)| Array::new(ty, device.clone(), Event::ready(outcome));
         let outputs: Outputs<_> = results.into_iter().zip(outcomes).map(array).collect();
         settle(&outputs[0], None).map(|()| outputs)
@@ -101,9 +101,10 @@ impl<'a> Launch<'a> {
         let outputs: Outputs<_> =
             results.into_iter().map(|ty| Array::new(ty, device.clone(), Event::pending())).collect();
         let (stream_of, device, op, targets) = (device, device.clone(), op.clone(), outputs.clone());
+        let update = (kept > 0).then(|| (kept, Round::present()));
         let work = move || {
             let types: Outputs<_> = targets.iter().map(|target| target.ty()).collect();
-            let outcomes = execute(&device, &op, program, operands, &types, site, kept);
+            let outcomes = execute(&device, &op, program, operands, &types, site, update);
             targets.iter().zip(outcomes).for_each(|(target, outcome)| target.outcome.complete(outcome));
         };
         submit(ticket, inline, load, || install(&outputs), work)?;
@@ -172,6 +173,7 @@ fn run_as(program: &dyn BoundProgram, inputs: &mut [Arc<dyn Buffer>]) -> Result<
     Ok(outputs.into_iter().map(|output| output.buffer).collect())
 }
 
+/// An `update` of state gives the number of operands that stand in for the results of a failure, and its round.
 fn execute(
     device: &DeviceHandle,
     op: &Op,
@@ -179,7 +181,7 @@ fn execute(
     operands: Operands,
     results: &[&TensorType],
     site: Option<Site>,
-    kept: usize,
+    update: Option<(usize, Round)>,
 ) -> Outputs<Outcome> {
     // A program times itself.
     let types = (profile::is_on() && program.is_none()).then(|| operands.iter().map(|it| it.ty().clone()).collect());
@@ -207,6 +209,9 @@ fn execute(
         Ok(outputs) => return map_outputs(outputs, Ok),
         Err(failure) => failure,
     };
-    let mut old = buffers.into_iter().take(kept);
+    if let Some((_, round)) = update {
+        failure.cancels(round, device.stream());
+    }
+    let mut old = buffers.into_iter().take(update.map_or(0, |(kept, _)| kept));
     results.iter().map(|_| old.next().ok_or_else(|| failure.clone())).collect()
 }

@@ -21,7 +21,7 @@ mod stream;
 pub use array::Array;
 pub use callback::{as_callback, is_running as is_in_callback, may_wait};
 pub use event::Event;
-pub use failure::{awaited, raise_if_many_are_unseen, raise_unseen, raise_unseen_at_step};
+pub use failure::{awaited, begin_backward, raise_unseen, raise_unseen_at_step};
 pub use launch::{Launch, run_short};
 pub use load::Load;
 pub use promise::promise;

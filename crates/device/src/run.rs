@@ -9,7 +9,7 @@ use pelton_runtime::site;
 
 use crate::array::Outcome;
 use crate::callback::Marked;
-use crate::failure::Failure;
+use crate::failure::{Failure, Round};
 use crate::schedule::{INLINE_PROGRAM_NANOSECONDS, guarded, is_blocking, runs_inline, submit};
 use crate::{Array, BoundProgram, DeviceHandle, Event, Host, Load, Ticket, Value};
 
@@ -78,6 +78,11 @@ impl Run<'_> {
             // A caller that has stopped the run needs no later sync to tell it so.
             if let (Err(failure), Err(_)) = (&status, marked.may_go_on().and_then(|()| marked.may_repeat())) {
                 failure.report();
+            }
+            if let Err(failure) = &status
+                && fallbacks.iter().any(Option::is_some)
+            {
+                failure.cancels(Round::begin(), on.stream());
             }
             host.ended(status.as_ref().err().map(|failure| failure.peek()).as_ref());
             drop(host);

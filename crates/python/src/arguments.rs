@@ -3,7 +3,7 @@
 use pelton_ir::{DType, Scalar, Shape, Size, TensorType, error};
 use pelton_tensor::ops::Index;
 use pelton_tensor::{Operand, Tensor, trace};
-use pyo3::exceptions::PyOverflowError;
+use pyo3::exceptions::{PyException, PyOverflowError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyRange, PySlice, PyTuple, PyType};
@@ -209,8 +209,14 @@ fn int(object: &Object<'_>) -> Result<i64> {
         }
         // Our own objects' errors say more, and a tensor's may be a late one.
         Err(error) if object.is_instance_of::<PyTensor>() || symbolic::size_of(object)?.is_some() => Err(error.into()),
+        Err(error) if is_interrupt(&error, object.py()) => Err(error.into()),
         Err(_) => raise!(DType, "expected an integer, not {}", type_name(object)),
     }
+}
+
+/// Whether it is Ctrl-C or the like, which says nothing of the object that was being converted, and must reach the caller.
+fn is_interrupt(error: &PyErr, py: Python<'_>) -> bool {
+    !error.is_instance_of::<PyException>(py)
 }
 
 fn count(object: &Object<'_>) -> Result<usize> {
@@ -236,6 +242,7 @@ fn one_or_many<T, All: FromIterator<T>>(object: &Object<'_>, one: fn(&Object<'_>
     match (!object.is_instance_of::<PyInt>()).then(|| object.len()) {
         Some(Ok(len)) if len > MOST => raise!(Value, "{len} sizes or axes are more than a tensor can have"),
         Some(Ok(_)) => object.try_iter()?.map(|item| one(&item?)).collect(),
+        Some(Err(error)) if is_interrupt(&error, object.py()) => Err(error.into()),
         _ => Ok([one(object)?].into_iter().collect()),
     }
 }
@@ -291,6 +298,7 @@ fn clamped(object: &Object<'_>) -> Result<Size> {
         Err(error) if error.is_instance_of::<PyOverflowError>(object.py()) => {
             Ok(if object.gt(0)? { LIMIT } else { -LIMIT }.into())
         }
+        Err(error) if is_interrupt(&error, object.py()) => Err(error.into()),
         Err(_) => size(object),
     }
 }

@@ -89,8 +89,7 @@ fn binary(name: &str, a: &Object<'_>, b: &Object<'_>) -> Result<PyTensor> {
 
 #[pyfunction]
 fn update(name: &str, x: &PyTensor, other: &Object<'_>) -> Result<()> {
-    let other = operand(other, Some(x.0.peek(Tensor::dtype)))?;
-    Ok(x.0.update_binary(named(BinaryOp::ALL, BinaryOp::name, name)?, other)?)
+    Ok(x.0.update_binary(named(BinaryOp::ALL, BinaryOp::name, name)?, x.source(other)?)?)
 }
 
 #[pyfunction(name = "where")]

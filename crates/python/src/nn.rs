@@ -13,7 +13,7 @@ use crate::tensor::{PyTensor, wrap};
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::add_functions!(module:
         linear, conv, conv_transpose, max_pool, avg_pool, activation, softmax, dropout,
-        layer_norm, batch_norm, cross_entropy, attention, mark_state, after, optimizer_step, composite,
+        layer_norm, batch_norm, cross_entropy, attention, mark_state, shows_state, after, optimizer_step, composite,
     );
     Ok(())
 }
@@ -202,6 +202,11 @@ fn attention(
 #[pyfunction]
 fn mark_state(x: &PyTensor) {
     x.0.mark_state();
+}
+
+#[pyfunction]
+fn shows_state(x: &PyTensor) -> bool {
+    x.0.shows_state()
 }
 
 #[pyfunction]

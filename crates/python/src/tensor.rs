@@ -72,8 +72,12 @@ impl PyTensor {
         self.operator(other, |own, other| ops::binary(op, other, own))
     }
 
-    fn beside(&self, other: &Object<'_>) -> Result<Operand<'static>> {
-        operand(other, Some(self.0.peek(Tensor::dtype)))
+    /// `other` as an operand of a change of this tensor.
+    pub fn source(&self, other: &Object<'_>) -> Result<Operand<'static>> {
+        match other.cast::<Self>() {
+            Ok(other) => Ok(other.get().0.to_write_into(&self.0)?.into()),
+            Err(_) => operand(other, Some(self.0.peek(Tensor::dtype))),
+        }
     }
 }
 
@@ -232,7 +236,7 @@ impl PyTensor {
     /// Takes the values of `source`, broadcast and converted to this tensor's dtype.
     fn copy_<'py>(slf: Bound<'py, Self>, source: &Object<'py>) -> Result<Bound<'py, Self>> {
         let own = slf.get();
-        own.0.assign(&*own.beside(source)?.into_dtype(own.0.peek(Tensor::dtype))?)?;
+        own.0.assign(&*own.source(source)?.into_dtype(own.0.peek(Tensor::dtype))?)?;
         Ok(slf)
     }
 
@@ -276,7 +280,7 @@ impl PyTensor {
     fn __setitem__(&self, index: &Object<'_>, value: &Object<'_>) -> Result<()> {
         Ok(match value.cast::<Self>() {
             Ok(source) => self.0.set_item_from(&key(index)?, &source.get().0),
-            Err(_) => self.0.set_item(&key(index)?, self.beside(value)?),
+            Err(_) => self.0.set_item(&key(index)?, self.source(value)?),
         }?)
     }
 

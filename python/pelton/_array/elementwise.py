@@ -114,13 +114,13 @@ def positive(x: Operand, /) -> Tensor:
 
 
 def real(x: Operand, /) -> Tensor:
-    """The real part, which is all of it: there are no complex dtypes."""
-    return _core.copy(as_tensor(x))
+    """A view of the real part, which is all of it: there are no complex dtypes."""
+    return as_tensor(x)[...]
 
 
 def conj(x: Operand, /) -> Tensor:
     """The complex conjugate, which is the same value: there are no complex dtypes."""
-    return real(x)
+    return _core.copy(as_tensor(x))
 
 
 def imag(x: Operand, /) -> Tensor:

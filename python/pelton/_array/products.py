@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from collections.abc import Sequence
 from itertools import zip_longest
 
@@ -12,7 +13,7 @@ from pelton._array.dtypes import cast, widened
 from pelton._array.elementwise import promoted
 from pelton._array.manipulation import moveaxis
 from pelton._core import Tensor
-from pelton._jit.numbers import surely_equal
+from pelton._jit.numbers import is_open, larger, smaller, surely_equal
 from pelton._messages import type_name
 from pelton._modes import autocast
 from pelton.errors import DTypeError, InvalidValueError
@@ -27,10 +28,49 @@ def matmul(x1: Operand, x2: Operand, /) -> Tensor:
 
 
 def einsum(equation: str, /, *operands: Operand) -> Tensor:
-    """Sums of products in Einstein's notation, such as `"bij,bjk->bik"`, as in NumPy."""
+    """Sums of products in Einstein's notation, such as `"bij,bjk->bik"`, as in NumPy.
+
+    With one tensor and nothing to sum, as in `"ii->i"`, the result is a view.
+    """
     if not isinstance(equation, str):
         raise DTypeError(f"einsum: expected an equation such as 'ij,jk->ik', not {type_name(equation)}")
+    if len(operands) == 1 and isinstance(x := operands[0], Tensor) and (view := _einsum_view(equation, x)) is not None:
+        return view
     return _core.einsum(equation, operands)
+
+
+def _einsum_view(equation: str, x: Tensor) -> Tensor | None:
+    """None unless the equation only reorders axes and takes diagonals. `_core.einsum` explains a faulty one."""
+    given, arrow, wanted = "".join(equation.split()).partition("->")
+    if not all(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", side) for side in (given, wanted)):
+        return None
+    if not arrow:
+        wanted = "..." + "".join(sorted(letter for letter in given if letter != "." and given.count(letter) == 1))
+    # The axes of the ellipsis get characters that are no subscripts.
+    dots = "".join(chr(128 + axis) for axis in range(x.ndim - len(given.replace("...", ""))))
+    labels, wanted = given.replace("...", dots), wanted.replace("...", dots)
+    if len(labels) != x.ndim or sorted(wanted) != sorted({*labels}):
+        return None
+    for label in wanted:
+        while labels.count(label) > 1:
+            first, last = labels.index(label), labels.rindex(label)
+            if not surely_equal(x.shape[first], x.shape[last]):
+                return None
+            x = diagonal(moveaxis(x, (first, last), (-2, -1)))
+            labels = labels[:first] + labels[first + 1 : last] + labels[last + 1 :] + label
+    return _core.permute_dims(x, [*map(labels.index, wanted)])
+
+
+def diagonal(x: Operand, /, *, offset: int = 0) -> Tensor:
+    """A view of each matrix: the diagonal that is `offset` above the main one."""
+    x, offset = as_tensor(x), integer("diagonal", offset)
+    require_matrices("diagonal", x)
+    corner = x[..., larger(-offset, 0) :, larger(offset, 0) :]
+    (*batch, rows, columns), count = x.shape, smaller(*corner.shape[-2:])
+    if any(map(is_open, (rows, columns, offset))):  # The step of a slice cannot stay open.
+        return corner[..., _core.arange(count), _core.arange(count)]
+    start = offset if offset >= 0 else -offset * columns
+    return x.view(*batch, rows * columns)[..., start : start + count * (columns + 1) : columns + 1]
 
 
 def matrix_transpose(x: Operand, /) -> Tensor:

@@ -3,7 +3,6 @@
 import operator
 import os
 import traceback
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,17 +17,17 @@ from pelton._jit.arguments import flatten_call
 from pelton._jit.sharding import ShardedToken
 from pelton._jit.trace import Started, Trace
 from pelton._messages import type_name
+from pelton._weak import WeakTable
 from pelton.errors import DTypeError, Error, ExecutionError, InvalidValueError, UnsupportedError
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _REMEDY = "compile it again, or call the compiled function, which traces again by itself"
-# As keys, so that they keep the order of their creation.
-_LIVE: "weakref.WeakKeyDictionary[Executable, None]" = weakref.WeakKeyDictionary()
+_LIVE: "WeakTable[Executable, None]" = WeakTable()
 
 
 def live_executables() -> list["Executable"]:
     """The executables that exist and have not been deleted, those in the caches of compiled functions included."""
-    return [executable for reference in _LIVE.keyrefs() if (executable := reference()) is not None]
+    return _LIVE.keys()
 
 
 def load_executable(path: _files.Path, device: DeviceLike = None) -> "Executable":
@@ -52,7 +51,7 @@ class Executable:
         frames = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
         self._frames = [frame for frame in reversed(frames) if not frame.filename.startswith(_PACKAGE)]
         if listed:
-            _LIVE[self] = None
+            _LIVE.add(self, None)
 
     @property
     def _alive(self) -> Trace:
@@ -215,7 +214,7 @@ class Executable:
     def delete(self) -> None:
         """Lets go of the program and all that it holds. Runs that have started still finish."""
         self._trace, self._kept = None, []
-        _LIVE.pop(self, None)
+        _LIVE.discard(self)
 
     def __repr__(self) -> str:
         if self._trace is None:

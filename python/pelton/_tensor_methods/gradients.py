@@ -1,7 +1,7 @@
 # mypy: disable-error-code="misc"
 """The methods that concern the tape."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from pelton import autograd
 from pelton._array.arguments import Operand
@@ -15,6 +15,15 @@ class _RecordedStep:
 
 
 _RECORDED = _RecordedStep()
+
+
+def clear_gradients(tensors: Iterable[Tensor], set_to_none: bool) -> None:
+    """Drops each gradient, or zeroes it in place, so that one that is a view of a flat buffer stays in that."""
+    for tensor in tensors:
+        if set_to_none:
+            tensor.grad = None
+        elif (grad := tensor.grad) is not None:
+            grad.detach_().zero_()
 
 
 class GradientMethods:

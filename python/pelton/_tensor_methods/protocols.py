@@ -72,6 +72,9 @@ class Protocols:
 
     def __reduce_ex__(self: Tensor, protocol: SupportsIndex) -> tuple[Any, ...]:
         bits = _core.to_bytes(self).view(f"u{self.dtype.itemsize}").reshape(self.shape)
+        if _core.shows_state(self):
+            # This saves a model, which a late error that nobody has seen may have kept from training.
+            _core.raise_unseen()
         arguments = type(self), bits, self.dtype, self.requires_grad, str(self.device)
         return _rebuild, arguments, getattr(self, "__dict__", None) or None
 

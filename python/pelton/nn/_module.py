@@ -7,6 +7,7 @@ from typing import Any, Literal, Self, TypeAlias
 from pelton import _core
 from pelton._core import Device, DType, Tensor
 from pelton._messages import not_a_tensor, type_name
+from pelton._tensor_methods.gradients import clear_gradients
 from pelton.errors import DTypeError, ExecutionError, InvalidValueError, UnsupportedError
 from pelton.nn._hooks import ModuleHook, call_with_hooks
 from pelton.nn._loading import EXTRA_STATE, IncompatibleKeys, load_state
@@ -255,9 +256,7 @@ class Module:
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients of all parameters, or sets them to zero."""
-        for parameter in self.parameters():
-            dropped = set_to_none or parameter.grad is None
-            parameter.grad = None if dropped else _core.full(parameter.shape, 0, parameter.dtype, parameter.device)
+        clear_gradients(self.parameters(), set_to_none)
 
     # Conversion.
 

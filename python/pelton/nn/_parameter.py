@@ -26,7 +26,7 @@ class Parameter(Tensor):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         # The attributes come second, since one of them may lead back here.
-        return _restore, (type(self), Tensor(self), self.requires_grad), vars(self) or None
+        return _restore, (type(self), self.detach(), self.requires_grad), vars(self) or None
 
     def __copy__(self) -> "Parameter":
         twin = _restore(type(self), Tensor(self), self.requires_grad)

@@ -10,6 +10,7 @@ import numpy as np
 from pelton import _core
 from pelton._core import Device, DType, Tensor
 from pelton._messages import not_a_tensor, type_name
+from pelton._tensor_methods.gradients import clear_gradients
 from pelton._tree import map_leaves
 from pelton.errors import DTypeError, InvalidValueError, UnsupportedError
 
@@ -50,10 +51,8 @@ class Optimizer:
         raise UnsupportedError(f"{self._name} does not define step")
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops the gradients of all parameters, or replaces them with zeros."""
-        for group in self.param_groups:
-            for param in group["params"]:
-                param.grad = None if set_to_none or param.grad is None else zeros_like(param)
+        """Drops the gradients of all parameters, or sets them to zero."""
+        clear_gradients(_parameters(self.param_groups), set_to_none)
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a dict of `"params"` and of the settings in which they differ from the defaults."""
@@ -169,10 +168,6 @@ class Optimizer:
                 )
             names.setdefault(param, name)
         return names
-
-
-def zeros_like(param: Tensor) -> Tensor:
-    return _core.full(param.shape, 0, param.dtype, param.device)
 
 
 def _parameters(groups: list[Group]) -> list[Any]:

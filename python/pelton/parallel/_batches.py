@@ -51,7 +51,8 @@ class Batch:
         return [self._part(bounds[at], bounds[at + 1]) for at in range(count)]
 
     def _part(self, start: int, stop: int) -> Part:
-        leaves = [leaf[start:stop] if _has_rows(leaf) else leaf for leaf in self._leaves]
+        # No views, or a change in place would reach the batch from the parts that stay on its device, and no others.
+        leaves = [_core.snapshot(leaf[start:stop]) if _has_rows(leaf) else leaf for leaf in self._leaves]
         return Part(_tree.unflatten(self.structure, leaves), stop - start)
 
 

@@ -1,6 +1,5 @@
 """Stages that are cut from one function's graph, at its marks or by cost."""
 
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from pelton._jit.arguments import Dynamic, flatten_call
 from pelton._jit.function import CompiledFunction
 from pelton._jit.trace import Host, Trace
 from pelton._modes import no_grad
+from pelton._weak import WeakTable
 from pelton.errors import InvalidValueError, UnsupportedError
 from pelton.parallel._stages import Arguments, Grads, Pull, pull_through, takes_several
 
@@ -47,7 +47,7 @@ class Cut(CompiledFunction):
     def __init__(self, function: Callable[..., Any], example: Arguments, count: int, dynamic: Dynamic | None) -> None:
         super().__init__(function, dynamic)
         self._example, self._spreads = example, takes_several(function)
-        self._stages: weakref.WeakKeyDictionary[_core.Executable, _core.Staged] = weakref.WeakKeyDictionary()
+        self._stages = WeakTable[_core.Executable, _core.Staged]()
         leaves, structure = flatten_call((*example,), {})
         with no_grad():
             trace, _ = self._find(leaves, structure, lambda trace: None, listed=False)
@@ -68,14 +68,14 @@ class Cut(CompiledFunction):
         return Passage(*self._find(leaves, structure, begin, listed=False))
 
     def _staged(self, trace: Trace, tensors: list[Tensor], sizes: Any) -> _core.Staged:
-        if trace.program not in self._stages:
-            if trace.rebindings:
-                raise UnsupportedError(
-                    f"Pipeline.split: the function binds {trace.rebindings[0].place.label} to a new tensor, which the "
-                    "next item would need too early; change it in place with copy_, or give the stages as a list"
-                )
-            self._stages[trace.program] = _core.Staged(trace.program, self.count, tensors, sizes)
-        return self._stages[trace.program]
+        if (staged := self._stages.get(trace.program)) is not None:
+            return staged
+        if trace.rebindings:
+            raise UnsupportedError(
+                f"Pipeline.split: the function binds {trace.rebindings[0].place.label} to a new tensor, which the "
+                "next item would need too early; change it in place with copy_, or give the stages as a list"
+            )
+        return self._stages.add(trace.program, _core.Staged(trace.program, self.count, tensors, sizes))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cut, (self._function, self._example, self.count, self._parameters.dynamic)

@@ -55,6 +55,7 @@ pub(crate) fn recompute(
         value.release_variable();
         variables.push(value.clone());
     }
+    readings.iter().filter_map(|(slot, _)| slot.upgrade()).for_each(|slot| slot.follow_base());
     let create_graph = mode::is_grad_enabled();
     let outputs = watch::replay(readings, || {
         let _mode = Mode { grad: true, autocast }.enter();

@@ -42,7 +42,7 @@ pub fn backward(roots: &[Root], options: Options) -> Result<()> {
             matches!(node.role, Role::Boundary)
         }))?;
     } else {
-        pelton_device::raise_if_many_are_unseen()?;
+        pelton_device::begin_backward()?;
     }
     Pass { options, useful: None, targets: &Targets::new(), part: None, pending: BTreeMap::new(), gates: Vec::new() }
         .run(roots, |_, _| {})

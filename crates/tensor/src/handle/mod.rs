@@ -80,6 +80,11 @@ impl Handle {
         self.slot.link().iter().for_each(|link| link.family.base().contents().is_state = true);
     }
 
+    /// Whether it is state, or a view of some, as the entries of a state dict are.
+    pub fn shows_state(&self) -> bool {
+        self.is_state() || Self::from(self.slot.place().0).is_state()
+    }
+
     /// A leaf that requires a gradient is a weight, marked or not.
     fn is_state(&self) -> bool {
         let contents = self.slot.contents();

@@ -37,19 +37,25 @@ impl Handle {
 
     /// The same for a source that may be a view of the same base.
     pub fn set_item_from(&self, key: &[Index], source: &Self) -> Result<()> {
-        let Some(link) = source.slot().link().filter(|link| Arc::ptr_eq(&link.family.base(), &self.slot().place().0))
-        else {
-            return self.set_item(key, source.get().into());
-        };
+        let Some(link) = source.link_to_base_of(self) else { return self.set_item(key, source.get().into()) };
         // `x[0] += 1` changes the view, and then assigns it to its own place.
         let place = self.index(key)?;
         let history = |link: &Link| link.history.slot().map(Arc::as_ptr);
         if place.is_alias_of(source) && place.slot().link().is_some_and(|own| history(&own) == history(&link)) {
             return Ok(());
         }
-        // While a view's value lives, the base's memory cannot be changed, and all of it would be copied.
-        let copy = source.get().copy()?;
-        self.set_item(key, copy.into())
+        self.set_item(key, source.to_write_into(self)?.into())
+    }
+
+    /// The value, as an operand of a change of `target`. A view of the same base gives a copy: while the view's own value
+    /// lives, the base's memory cannot be changed, and all of the base would be copied.
+    pub fn to_write_into(&self, target: &Self) -> Result<Tensor> {
+        if self.link_to_base_of(target).is_some() { self.get().copy() } else { Ok(self.get()) }
+    }
+
+    /// The link, if this is a view of `other` or of its base.
+    fn link_to_base_of(&self, other: &Self) -> Option<Arc<Link>> {
+        self.slot().link().filter(|link| Arc::ptr_eq(&link.family.base(), &other.slot().place().0))
     }
 
     /// Applies the operation that `plan` makes for the present value.
@@ -217,6 +223,14 @@ impl Handle {
         if let Some(bases) = handles.iter().map(as_base).collect::<Option<Vec<_>>>().filter(|_| !is_recorded) {
             let is_state = is_state || bases.iter().any(Self::is_state);
             return Self::update_all(&Vec::from_iter(&bases), is_state, op, others, see);
+        }
+        if let ([view], &Op::Scatter { axis, combine: Combine::Replace }, [positions, part], false) =
+            (handles, op, others, is_recorded)
+        {
+            let ((base, layout), shape) = (view.slot().place(), view.peek(|value| value.shape().clone()));
+            if let Some((op, operands)) = layout.sparse_scatter(&shape, axis, positions, &part.detach())? {
+                return Self::from(base).off_tape().update(&op, &Vec::from_iter(&operands));
+            }
         }
         handles.iter().filter(|_| is_state).for_each(|handle| handle.mark_state());
         loop {

@@ -250,6 +250,12 @@ impl Slot {
         }
     }
 
+    /// Makes the next change of its base outdate it, if it is a view. A replay needs that, since it gives views values
+    /// that they have not taken from the base.
+    pub fn follow_base(self: &Arc<Self>) {
+        self.link().iter().for_each(|link| link.family.enlist(self));
+    }
+
     /// Keeps `value` as this view's present one, and returns it.
     pub fn hold(self: &Arc<Self>, link: &Link, value: Tensor) -> Tensor {
         link.family.enlist(self);

@@ -8,8 +8,11 @@ use smallvec::{SmallVec, smallvec};
 use crate::Tensor;
 use crate::ops::{Assignment, AxisOrigins};
 
-/// A write to fewer than one in so many elements of a reshaped tensor is cheaper as a scatter than as a copy of it all.
+/// A write to fewer than one in so many elements of a tensor is cheaper as a scatter than as a copy of it all.
 const SPARSE_WRITE: i64 = 16;
+
+/// The operands of a write that follow the base.
+type Operands = SmallVec<[Tensor; 2]>;
 
 /// The stages that lead from a base to its view. Any run of slices, permutations and broadcasts makes one stage, so only
 /// a reshape adds another. Without a stage, the view shows the base as it is.
@@ -179,14 +182,8 @@ impl Layout {
             if earlier.is_empty() && last.source == *base.shape() {
                 break (replacing(&last.window), smallvec![last.as_window(&part)?]);
             }
-            if (last.shape.element_count() * SPARSE_WRITE).surely_less(&last.source.element_count()) {
-                let count = last.shape.element_count();
-                let own = Tensor::arange(count.clone())?;
-                let positions = stages.iter().rev().try_fold(own, |at, stage| stage.positions_in_source(&at))?;
-                break (
-                    Op::Scatter { axis: 0, combine: Combine::Replace },
-                    smallvec![positions, part.reshape([count])?],
-                );
+            if is_sparse(&last.shape, &last.source) {
+                break scatter(stages, Tensor::arange(last.shape.element_count())?, &part)?;
             }
             part = last.as_window(&part)?;
             if !last.window.covers(&last.source) {
@@ -198,11 +195,46 @@ impl Layout {
         Ok(Assignment { op, operands, carries_old_values })
     }
 
+    /// One operation on the base that does what a scatter along `axis` would do to the view, which has this `shape`. None
+    /// unless it writes few of the view's elements.
+    pub fn sparse_scatter(
+        &self,
+        shape: &Shape,
+        axis: usize,
+        positions: &Tensor,
+        part: &Tensor,
+    ) -> Result<Option<(Op, Operands)>> {
+        if !is_sparse(part.shape(), shape) {
+            return Ok(None);
+        }
+        self.check_writable()?;
+        // The positions count along a run of the view's axes, for which the operands have the one axis.
+        let (before, after) = (&part.shape()[..axis], &part.shape()[axis + 1..]);
+        let (run, stride) = (Shape::product(&shape[axis..shape.len() - after.len()]), Shape::product(after));
+        let outer_shape: Shape = before.iter().chain(std::iter::repeat_n(&Size::ONE, after.len() + 1)).collect();
+        let outer = Tensor::arange(Shape::product(before))?.reshape(outer_shape)?.mul(run.clone())?;
+        let inner = Tensor::arange(stride.clone())?.reshape(after)?;
+        let in_view = outer.add(positions.check_indices(run, true)?)?.mul(stride)?.add(inner)?;
+        let in_view = in_view.broadcast_to(part.shape().clone())?.reshape([part.shape().element_count()])?;
+        scatter(&self.0, in_view, part).map(Some)
+    }
+
     /// A copy of `base` with `part` in the view's place.
     pub fn written(&self, base: &Tensor, part: &Tensor) -> Result<Tensor> {
         let Assignment { op, operands, .. } = self.assignment(base, part)?;
         base.clone().absorb(&op, &operands.iter().collect::<SmallVec<[_; 2]>>())
     }
+}
+
+fn is_sparse(part: &Shape, whole: &Shape) -> bool {
+    (part.element_count() * SPARSE_WRITE).surely_less(&whole.element_count())
+}
+
+/// The operation on the base that puts the elements of `part` at these row-major positions of the view.
+fn scatter(stages: &[Stage], positions: Tensor, part: &Tensor) -> Result<(Op, Operands)> {
+    let positions = stages.iter().rev().try_fold(positions, |at, stage| stage.positions_in_source(&at))?;
+    let part = part.reshape(positions.shape().clone())?;
+    Ok((Op::Scatter { axis: 0, combine: Combine::Replace }, smallvec![positions, part]))
 }
 
 fn read(stages: &[Stage], base: &Tensor) -> Result<Tensor> {
