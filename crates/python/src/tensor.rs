@@ -212,6 +212,15 @@ impl PyTensor {
         }?)
     }
 
+    /// Not in Python, where a Ctrl-C could arrive: `np.array(losses)` would make a `ValueError` of it.
+    fn __float__(&self, py: Python<'_>) -> Result<f64> {
+        let count = self.0.peek(|value| value.shape().element_count());
+        if count.constant().is_some_and(|count| count != 1) {
+            raise!(DType, "only a tensor of one element converts to float, but the shape is {}", self.shape(py)?);
+        }
+        Ok(self.0.get().item()?)
+    }
+
     /// A view of the same elements, off the tape. A change in place of either tensor reaches both.
     fn detach(&self) -> Self {
         Self(self.0.detach())

@@ -40,9 +40,6 @@ class Protocols:
     def __int__(self: Tensor) -> int:
         return int(_only_element(self, "int"))
 
-    def __float__(self: Tensor) -> float:
-        return float(_only_element(self, "float"))
-
     def __complex__(self: Tensor) -> complex:
         return complex(_only_element(self, "complex"))
 
