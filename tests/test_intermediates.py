@@ -22,6 +22,7 @@ CASES = {
     "pooling a column to a row": (lambda x: F.adaptive_max_pool2d(x, (1, N)), (1, 1, N, 1)),
     "a matrix for a batch of rows": (pt.matmul, (200, 1, 200), (1, 200, 200)),
     "a matrix for a batch of columns": (pt.matmul, (200, 200), (200, 200, 1)),
+    "each row with each column": (pt.matmul, (50, 1, 1, N), (1, 50, N, 1)),
     "antialiasing": (lambda x: F.interpolate(x, (2, N // 3), mode="bicubic", antialias=True), (1, 1, 2, N)),
     "padding a row to a column": (lambda x: F.pad(x, (0, 1 - N, 0, N)), (1, N)),
     "the cosine of each pair": (lambda a, b: F.cosine_similarity(a[:, None], b[None], -1), (200, 200), (200, 200)),
@@ -55,6 +56,25 @@ def test_forward_and_backward(name):
     pt.sync()
     elements = sum(x.numel() for x in (result, *operands))
     assert pt.memory_stats()["peak_bytes"] - before < 20 * 4 * elements
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pt.jit], ids=["eager", "jit"])
+def test_long_attention_with_a_bias_that_trains(wrap):
+    """With equal scores, query `i` gives the mean of the values up to `i`."""
+    length = 5000
+    values, counts = np.random.default_rng(0).standard_normal((length, 1), np.float32), np.arange(1, length + 1)
+    zeros, means = pt.zeros((length, 1)), values.cumsum(dtype=float) / counts
+
+    def total(bias):
+        return F.scaled_dot_product_attention(zeros, zeros, pt.asarray(values), bias, is_causal=True).sum()
+
+    pt.sync()
+    _core.reset_peak_memory()
+    before = pt.memory_stats()["live_bytes"]
+    gradient = wrap(pt.grad(total))(pt.zeros((1, length))).numpy()[0]
+    assert pt.memory_stats()["peak_bytes"] - before < 6 * length**2
+    later = [terms[::-1].cumsum()[::-1] for terms in (1 / counts, means / counts)]
+    np.testing.assert_allclose(gradient, values[:, 0] * later[0] - later[1], atol=1e-3)
 
 
 def test_a_tie_goes_to_the_first_element_where_pooling_widens():

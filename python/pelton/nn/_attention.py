@@ -7,7 +7,7 @@ import pelton as pt
 from pelton import _core
 from pelton._array.dtypes import HALVES
 from pelton._core import Device, DType, Tensor, where
-from pelton._jit.numbers import is_host_number, larger
+from pelton._jit.numbers import is_host_number, is_open, larger
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.nn import init
 from pelton.nn._arguments import check_positive, check_probability, check_shape, in_dtype_of, widened
@@ -19,6 +19,7 @@ from pelton.nn._parameter import Parameter, new_parameter
 _SDPA = "scaled_dot_product_attention"
 # Up to this many queries, a mask is smaller than the keys that it covers.
 _FEW_QUERIES = 64
+_CHUNK_SCORES = 1 << 22
 
 
 def scaled_dot_product_attention(
@@ -47,10 +48,44 @@ def scaled_dot_product_attention(
         if _can_share_heads(query, key, value, attn_mask):
             groups = key.shape[-3]
             query, key, value, *masks = (_in_groups(x, groups) for x in (query, key, value, *masks))
-            grouped = _core.attention(query, key, value, masks, scale, is_causal, dropout_p)
+            grouped = _attend(query, key, value, masks, scale, is_causal, dropout_p)
             return grouped.flatten(-4, -3)
         key, value = _repeat_heads(key, query), _repeat_heads(value, query)
-    return _core.attention(query, key, value, masks, scale, is_causal, dropout_p)
+    return _attend(query, key, value, masks, scale, is_causal, dropout_p)
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, masks: list[Tensor], scale: float | None, causal: bool, dropout_p: float
+) -> Tensor:
+    """The kernel takes neither float64 nor a mask that trains. Such attention holds its scores, so a long one takes
+    the queries in chunks, which the backward pass computes again."""
+    rows = _queries_at_once(query, key, masks)
+    if rows is None:
+        return _core.attention(query, key, value, masks, scale, causal, dropout_p)
+
+    def chunk(start: int, query: Tensor, key: Tensor, value: Tensor, masks: list[Tensor]) -> Tensor:
+        query = query[..., start : start + rows, :]
+        masks = [x[..., start : start + rows, :] if x.ndim > 1 and x.shape[-2] > 1 else x for x in masks]
+        if causal:
+            masks.append(_core.arange(query.shape[-2])[:, None] + start >= _core.arange(key.shape[-2]))
+        return _core.attention(query, key, value, masks, scale, False, dropout_p)
+
+    starts = range(0, query.shape[-2], rows)
+    return pt.concat([pt.checkpoint(chunk, start, query, key, value, masks) for start in starts], axis=-2)
+
+
+def _queries_at_once(query: Tensor, key: Tensor, masks: list[Tensor]) -> int | None:
+    """None for all: where the kernel serves, a size is dynamic, or the scores are not much larger than a mask."""
+    if query.dtype is not pt.float64 and not any(mask.requires_grad for mask in masks):
+        return None
+    if min(query.ndim, key.ndim) < 2 or any(is_open(size) for x in (query, key, *masks) for size in x.shape):
+        return None
+    queries, each = query.shape[-2], math.prod(query.shape[:-2]) * key.shape[-2]
+    if any(mask.ndim > 1 and mask.shape[-2] not in (1, queries) for mask in masks):
+        return None
+    room = max([_CHUNK_SCORES, *(4 * mask.numel() for mask in masks)])
+    rows = max(room // max(each, 1), _FEW_QUERIES)
+    return rows if rows < queries else None
 
 
 def _can_share_heads(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
@@ -194,11 +229,11 @@ class MultiheadAttention(Module):
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, masks: list[Tensor], dropout_p: float, causal: bool) -> Tensor:
         keys, values = self._extra_positions(k, self.bias_k), self._extra_positions(v, self.bias_v)
         if not keys:
-            return _core.attention(q, k, v, masks, None, causal, dropout_p)
+            return _attend(q, k, v, masks, None, causal, dropout_p)
         # The extra keys come first, with as many queries that are thrown away, so that no causal mask is written out.
         extra, k, v = len(keys), _core.concat([*keys, k], 2), _core.concat([*values, v], 2)
         q = _core.pad(q, [(0, 0), (0, 0), (extra, 0), (0, 0)], "constant", 0) if causal else q
-        mixed = _core.attention(q, k, v, [_with_visible_keys(x, extra, 0) for x in masks], None, causal, dropout_p)
+        mixed = _attend(q, k, v, [_with_visible_keys(x, extra, 0) for x in masks], None, causal, dropout_p)
         return mixed[:, :, extra:] if causal else mixed
 
     def _attend_with_weights(

@@ -99,8 +99,9 @@ fn summed_product(left: &Tensor, right: &Tensor, shape: &Shape) -> Result<Tensor
     };
     let summed: Axes = (0..rows).filter(is_summed).collect();
     let are_products_small = || {
-        let (height, width) = (len(shape, rows), len(shape, columns));
-        (&height * &width).surely_at_most(&(len(left.shape(), columns) * (height + width)))
+        let batch: Shape = (0..rows).map(|axis| len(left.shape(), axis).maximum(&len(right.shape(), axis))).collect();
+        let products = batch.element_count() * len(shape, rows) * len(shape, columns);
+        products.surely_at_most(&(left.shape().element_count() + right.shape().element_count()))
     };
     if summed.is_empty() || are_products_small() {
         return left.matmul(right)?.sum_to(shape);
