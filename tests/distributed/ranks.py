@@ -140,6 +140,8 @@ def data_parallel():
 
 def accumulation():
     model, twin = dist.DistributedDataParallel(network()), network()
+    first = next(model.parameters())
+    first.grad = kept = pt.zeros(first.shape)
     for seed in range(4):
         x, y = own_rows(*batch(seed, 12))
         if seed % 2:
@@ -157,6 +159,7 @@ def accumulation():
         x, y = batch(seed, 12)
         F.cross_entropy(twin(x), y).backward()
     assert_same(grads(model), grads(twin))
+    assert first.grad is kept
 
 
 def compiled_accumulation():

@@ -46,8 +46,9 @@ class DistributedDataParallel(Module):
             return output
         # Averaging twice does no harm, and a trace cannot know what other calls have left.
         if self._pause.has_been_used or _core.is_tracing():
-            for weight in weights:
-                weight.grad = None if weight.grad is None else all_reduce(weight.grad, "mean")
+            with no_grad():
+                for grad in [weight.grad for weight in weights if weight.grad is not None]:
+                    grad.copy_(all_reduce(grad, "mean"))
         outputs = _tree.leaves_of_type(Tensor, output)
         if weights and not outputs:
             raise InvalidValueError(
