@@ -290,3 +290,23 @@ def test_another_library_writes_to_the_whole_family():
     row, column = x[0], x[:, 0]
     np.from_dlpack(row)[0] = 7
     assert (x.tolist(), column.tolist()) == ([[7, 0], [0, 0]], [7, 0])
+
+
+def test_a_diagonal_of_dynamic_size_can_be_written():
+    @pt.jit(dynamic={"x": {0: "n", 1: "n"}})
+    def with_jitter(x):
+        x = x * 1
+        pt.linalg.diagonal(x).add_(2)
+        return x
+
+    for size in (2, 3):
+        assert_array_equal(with_jitter(pt.ones((size, size))), 1 + 2 * np.eye(size))
+
+
+def test_a_listed_number_that_does_not_fit_is_refused():
+    x = pt.zeros(2, dtype=pt.uint8)
+    for write in (x.copy_, lambda values: x.__setitem__(slice(None), values)):
+        with pytest.raises(OverflowError):
+            write([1, 300])
+    x[:] = [1, 200]
+    assert x.tolist() == [1, 200]

@@ -17,3 +17,23 @@ def test_results_beside_the_sums(side, outputs):
         compiled = pt.jit(lambda x, w, other, then=epilogue: then(pt.nn.functional.conv2d(x, w), other))
         for found, expected in zip(compiled(*map(pt.asarray, (x, w, other))), epilogue(y, other), strict=True):
             np.testing.assert_array_equal(found.numpy(), expected)
+
+
+def test_tiles_that_need_the_direct_sum_leave_the_plan_of_memory_alone():
+    def loss(weight, x):
+        x = pt.nn.functional.conv2d(x, weight, padding=1)
+        for _ in range(5):
+            x = pt.tanh(x).cumsum(0)
+        return x.sum()
+
+    step, plain = pt.jit(pt.grad(loss)), pt.randn(8, 16, 32, 32)
+    weight, filled = pt.randn(16, 16, 3, 3), plain.clone()
+    filled[0, 0, 5, 5] = 1e9
+
+    def peak_bytes(x):
+        pt.reset_peak_memory()
+        step(weight, x).numpy()
+        return pt.memory_stats()["peak_bytes"] - pt.memory_stats()["live_bytes"]
+
+    usual = [peak_bytes(plain) for _ in range(4)][-1]
+    assert peak_bytes(filled) < usual + 2 * plain.nbytes

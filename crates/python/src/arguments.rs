@@ -38,7 +38,7 @@ fn is_numpy(object: &Object<'_>, class: &'static PyOnceLock<Py<PyType>>, name: &
 static NUMPY_SCALAR: PyOnceLock<Py<PyType>> = PyOnceLock::new();
 static NUMPY_ARRAY: PyOnceLock<Py<PyType>> = PyOnceLock::new();
 
-fn as_array(object: &Object<'_>, dtype: Option<DType>) -> Result<Tensor> {
+pub fn as_array(object: &Object<'_>, dtype: Option<DType>) -> Result<Tensor> {
     static AS_ARRAY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let py = object.py();
     let dtype = dtype.map(|dtype| PyDType::of(py, dtype)).transpose()?;

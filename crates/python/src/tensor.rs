@@ -7,7 +7,7 @@ use pelton_runtime::memory::SmallCache;
 use pelton_tensor::{Handle, Operand, Tensor, ops};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyString, PyTuple, PyType};
+use pyo3::types::{PyList, PyString, PyTuple, PyType};
 use pyo3::{IntoPyObjectExt, PyTraverseError, PyVisit, ffi};
 use smallvec::SmallVec;
 
@@ -77,6 +77,14 @@ impl PyTensor {
         match other.cast::<Self>() {
             Ok(other) => Ok(other.get().0.to_write_into(&self.0)?.into()),
             Err(_) => operand(other, Some(self.0.peek(Tensor::dtype))),
+        }
+    }
+
+    /// The same for an assignment, which refuses a listed number that the dtype cannot hold.
+    fn assigned(&self, other: &Object<'_>) -> Result<Operand<'static>> {
+        match other.is_instance_of::<PyList>() || other.is_instance_of::<PyTuple>() {
+            true => Ok(arguments::as_array(other, Some(self.0.peek(Tensor::dtype)))?.into()),
+            false => self.source(other),
         }
     }
 }
@@ -245,7 +253,7 @@ impl PyTensor {
     /// Takes the values of `source`, broadcast and converted to this tensor's dtype.
     fn copy_<'py>(slf: Bound<'py, Self>, source: &Object<'py>) -> Result<Bound<'py, Self>> {
         let own = slf.get();
-        own.0.assign(&*own.source(source)?.into_dtype(own.0.peek(Tensor::dtype))?)?;
+        own.0.assign(&*own.assigned(source)?.into_dtype(own.0.peek(Tensor::dtype))?)?;
         Ok(slf)
     }
 
@@ -289,7 +297,7 @@ impl PyTensor {
     fn __setitem__(&self, index: &Object<'_>, value: &Object<'_>) -> Result<()> {
         Ok(match value.cast::<Self>() {
             Ok(source) => self.0.set_item_from(&key(index)?, &source.get().0),
-            Err(_) => self.0.set_item(&key(index)?, self.source(value)?),
+            Err(_) => self.0.set_item(&key(index)?, self.assigned(value)?),
         }?)
     }
 

@@ -15,7 +15,7 @@ use crate::tensor::{PyTensor, handle_of};
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::add_functions!(module:
         is_tracing, trace_function, outside_trace, trace_argument, trace_integer, trace_declare, trace_share_bases, trace_position,
-        trace_callback, trace_stage, cond, while_loop, handle_id,
+        trace_callback, trace_stage, cond, while_loop, handle_id, hold_one_value,
     );
     Ok(())
 }
@@ -106,4 +106,9 @@ fn handles(tensors: &[Tensor]) -> Vec<PyTensor> {
 #[pyfunction]
 fn handle_id(x: &PyTensor) -> usize {
     x.0.id()
+}
+
+#[pyfunction]
+fn hold_one_value(a: TensorArg, b: TensorArg) -> bool {
+    a.is(&b)
 }

@@ -79,6 +79,11 @@ impl Tensor {
         matches!(self.data, Data::Traced(_))
     }
 
+    /// Whether both are the very same result, whatever their places on the tape.
+    pub fn is(&self, other: &Self) -> bool {
+        self.data.is(&other.data)
+    }
+
     /// Whether reading it would return at once.
     pub fn is_ready(&self) -> bool {
         matches!(&self.data, Data::Array(array) if array.is_ready() && array.buffer().is_none_or(|it| it.is_complete()))

@@ -14,6 +14,7 @@ from pelton._array.elementwise import promoted
 from pelton._array.manipulation import moveaxis
 from pelton._core import Tensor
 from pelton._jit.numbers import is_open, larger, smaller, surely_equal
+from pelton._jit.session import in_place_of_view
 from pelton._messages import type_name
 from pelton._modes import autocast
 from pelton.errors import DTypeError, InvalidValueError
@@ -68,7 +69,7 @@ def diagonal(x: Operand, /, *, offset: int = 0) -> Tensor:
     corner = x[..., larger(-offset, 0) :, larger(offset, 0) :]
     (*batch, rows, columns), count = x.shape, smaller(*corner.shape[-2:])
     if any(map(is_open, (rows, columns, offset))):  # The step of a slice cannot stay open.
-        return corner[..., _core.arange(count), _core.arange(count)]
+        return in_place_of_view(corner[..., _core.arange(count), _core.arange(count)], x)
     start = offset if offset >= 0 else -offset * columns
     return x.view(*batch, rows * columns)[..., start : start + count * (columns + 1) : columns + 1]
 

@@ -22,6 +22,8 @@ class Session:
         # The calls of cached functions that have a guard.
         self.cached_calls: set[Hashable] = set()
         self.callbacks: list[Callable[..., list[Tensor]]] = []
+        # The tensors that must not change while sizes are open, each with the value that it had.
+        self.unchanging: list[tuple[Tensor, Tensor]] = []
         # How many branches and loops are being traced.
         self.open_regions = 0
         self.fault: Exception | None = None
@@ -66,6 +68,13 @@ current = _Current()
 
 def active() -> Session | None:
     return current.session if _core.is_tracing() else None
+
+
+def in_place_of_view(copy: Tensor, base: Tensor) -> Tensor:
+    """For a view that open sizes cannot describe. If either tensor is changed later, the sizes become fixed."""
+    if session := active():
+        session.unchanging += [(tensor, _core.snapshot(tensor)) for tensor in (copy, base)]
+    return copy
 
 
 def computed(numbers: Callable[[], Iterable[Any]], make: Callable[[list[float]], Tensor]) -> Tensor:

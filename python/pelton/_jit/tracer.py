@@ -65,7 +65,13 @@ def trace_call(
             if tracer.unshared_bases and not shared_bases:
                 shared_bases = tracer.unshared_bases
                 continue
-            if _core.outgrown_sizes() == outgrown or history.has_fixed_sizes or not is_called:
+            can_fix_sizes = is_called and not history.has_fixed_sizes
+            if tracer.needs_fixed_sizes and not can_fix_sizes:
+                raise UnsupportedError(
+                    "jit: a matrix whose size stays open cannot be changed through its diagonal, or after that was "
+                    "taken; index it with pt.arange(n) along both axes instead"
+                )
+            if not can_fix_sizes or (_core.outgrown_sizes() == outgrown and not tracer.needs_fixed_sizes):
                 return trace
         history.has_fixed_sizes = True
 
@@ -92,7 +98,7 @@ class _Tracer(session.Session):
         self._explorer = Explorer(self.watcher, self)
         self._changes: Changes
         self._check_backward: Callable[[], None]
-        self._has_seen_all = False
+        self._has_seen_all = self.needs_fixed_sizes = False
 
     def is_new(self, owner: object) -> bool:
         return self._explorer.reach.is_new(owner)
@@ -220,6 +226,7 @@ class _Tracer(session.Session):
         self, returned: Any, results: Results, given: list[Any], call: Any, signature: Signature
     ) -> list[Output]:
         self._explorer.follow_imports()
+        self.needs_fixed_sizes = not all(_core.hold_one_value(*pair) for pair in self.unchanging)
         _check_containers_unchanged(given, signature.structure, call)
         leaves, results.structure = _tree.flatten(returned)
         tensors = _split_results(leaves, results.leaves, self._explorer.reach.is_old)

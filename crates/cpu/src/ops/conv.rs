@@ -7,7 +7,7 @@ use pelton_ir::{Convolution, DType, Result, Shape, Sliding, TensorType};
 use pelton_kernels::conv::winograd::{self, Winograd};
 use pelton_kernels::conv::{self, Axis, Geometry, Weights};
 use pelton_kernels::gemm::{Epilogue, Extras, Float};
-use pelton_runtime::memory::OutOfMemory;
+use pelton_runtime::memory::{OutOfMemory, unplanned};
 
 use crate::layout::{Layout, dims_of};
 use crate::packings::Role;
@@ -42,7 +42,10 @@ pub(super) fn convolve(
     let remainder = method.convolve((geometry, is_backward), [source.data(), &packed], epilogue, target.data_mut());
     let remainder = remainder.map_err(out_of_memory)?;
     if !remainder.is_empty() {
-        filters.sum(epilogue, |weights, extras| remainder.sum(source.data(), weights, extras, target.data_mut()))?;
+        // Its scratch space depends on the data, and would spoil a program's plan of memory.
+        unplanned(|| {
+            filters.sum(epilogue, |weights, extras| remainder.sum(source.data(), weights, extras, target.data_mut()))
+        })?;
     }
     Ok(target.finish())
 }

@@ -189,25 +189,17 @@ impl Pass<'_> {
             }
             let needs: SmallVec<[bool; 8]> =
                 node.inputs.iter().map(|edge| edge.as_ref().is_some_and(|edge| self.is_useful(edge))).collect();
-            let (mut listeners, mut cotangents) = (node.listeners(), None);
+            let listeners = node.listeners();
             if self.looks_inside(&node, &listeners) {
-                let totals = RefCell::default();
-                cotangents =
-                    Some(self.pull(&Pull { grads: &grads, needs: &needs, node: &node, totals: Some(&totals) })?);
-                grads = totals.into_inner().into();
-                listeners.retain(|(_, listener)| !matches!(listener, Listener::Hook(_)));
+                arrived(&node, &self.pull_inside(&node, &grads, &needs, listeners)?);
+                continue;
             }
             self.notify(listeners, &mut grads)?;
             arrived(&node, &grads);
             if needs.contains(&true) {
-                let pull = || self.pull(&Pull { grads: &grads, needs: &needs, node: &node, totals: None });
-                let cotangents = cotangents.map_or_else(pull, Ok)?;
+                let cotangents = self.pull(&Pull { grads: &grads, needs: &needs, node: &node, totals: None })?;
                 drop(grads);
-                for (edge, cotangent) in node.inputs.iter().zip(cotangents) {
-                    edge.as_ref()
-                        .zip(cotangent)
-                        .map_or(Ok(()), |(edge, cotangent)| self.contribute(edge, cotangent))?;
-                }
+                self.pass_on(&node, cotangents)?;
             }
             if let Role::Gate(gate) = &node.role {
                 self.pass_gate(gate, true)?;
@@ -255,6 +247,33 @@ impl Pass<'_> {
                 || self.targets.get(&node.order).is_some_and(|targets| targets.iter().any(|(at, _)| *at == output))
         };
         listeners.iter().any(|(output, listener)| matches!(listener, Listener::Interior) && is_wanted(*output))
+    }
+
+    /// Takes such a node's step, in which its rule runs the hooks. Gives the whole gradient of each result.
+    #[cold]
+    fn pull_inside(
+        &mut self,
+        node: &Arc<Node>,
+        grads: &Grads,
+        needs: &[bool],
+        mut listeners: Vec<(usize, Listener)>,
+    ) -> Result<Grads> {
+        let totals = RefCell::default();
+        let cotangents = self.pull(&Pull { grads, needs, node, totals: Some(&totals) })?;
+        let mut totals = totals.into_inner().into();
+        listeners.retain(|(_, listener)| !matches!(listener, Listener::Hook(_)));
+        self.notify(listeners, &mut totals)?;
+        self.pass_on(node, cotangents).map(|()| totals)
+    }
+
+    #[inline]
+    fn pass_on(&mut self, node: &Node, cotangents: Cotangents) -> Result<()> {
+        for (edge, cotangent) in node.inputs.iter().zip(cotangents) {
+            if let (Some(edge), Some(cotangent)) = (edge, cotangent) {
+                self.contribute(edge, cotangent)?;
+            }
+        }
+        Ok(())
     }
 
     /// Whether a gradient of these nodes is watched, is computed anyway, or may be asked for by a later pass.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use pelton_runtime::memory::{OutOfMemory, Scratch};
+use pelton_runtime::memory::{OutOfMemory, Scratch, unplanned};
 use pelton_runtime::{DisjointSlice, pool};
 
 use super::bounds::{self, LOWER, Measure, SampledGradients, SampledInputs, UPPER};
@@ -41,7 +41,8 @@ pub(super) fn run(
     for inputs in [bad, others].iter().filter(|inputs| !inputs.is_empty()) {
         let is_refused = |output: &usize| inputs.iter().any(|input| !accurate[input * outputs + output]);
         let outputs: Vec<_> = (0..outputs).filter(is_refused).collect();
-        sum_directly(geometry, (input, inputs), (output_gradient, &outputs), gradient)?;
+        // Its scratch space depends on the data, and would spoil a program's plan of memory.
+        unplanned(|| sum_directly(geometry, (input, inputs), (output_gradient, &outputs), gradient))?;
     }
     Ok(())
 }
