@@ -55,3 +55,4 @@ nav:
       - plugins.md
       - architecture.md
       - Contributing: repository/CONTRIBUTING.md
+      - Changelog: repository/CHANGELOG.md
