@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use pelton_ir::{Composite, DType, Fused, Graph, Node, NodeKind, Op, Result, Step, ValueId};
+use pelton_ir::{Composite, DType, Fused, FusedStep, Graph, Node, NodeKind, Op, Result, ValueId};
 
 use crate::{Rewriter, Uses};
 
@@ -73,13 +73,14 @@ fn join(product: &Node, reader: &Node, keeps_sums: bool, rewriter: &mut Rewriter
     };
     let numbers: Vec<_> = reader.inputs.iter().map(number_operand).collect();
     let renumber = |&old: &usize| numbers.get(old).copied().unwrap_or_else(|| old - numbers.len() + sums_number + 1);
-    let mut steps = vec![Step { op: first.clone(), inputs: (0..product.inputs.len()).collect() }];
+    let mut steps = vec![FusedStep { op: first.clone(), inputs: (0..product.inputs.len()).collect() }];
     let mut results: Vec<_> = if let Op::Fused(fused) = op {
-        let moved = |step: &Step| Step { op: step.op.clone(), inputs: step.inputs.iter().map(renumber).collect() };
+        let moved =
+            |step: &FusedStep| FusedStep { op: step.op.clone(), inputs: step.inputs.iter().map(renumber).collect() };
         steps.extend(fused.steps().iter().map(moved));
         fused.results().iter().map(renumber).collect()
     } else {
-        steps.push(Step { op: op.clone(), inputs: numbers.iter().copied().collect() });
+        steps.push(FusedStep { op: op.clone(), inputs: numbers.iter().copied().collect() });
         vec![sums_number + 1]
     };
     let mut replaced = reader.outputs.to_vec();

@@ -2,12 +2,12 @@
 
 use bytemuck::Pod;
 use pelton_kernels::simd::vectorized;
-use pelton_kernels::strided::Run;
+use pelton_kernels::strided::InnerLoop;
 
 /// The loop of one elementwise operation. Its runs must have these widths, and not overlap the output.
 #[derive(Clone, Copy)]
 pub(crate) struct Kernel {
-    pub run: Run<'static>,
+    pub run: InnerLoop<'static>,
     /// The element size of the output, and then of each input.
     pub widths: &'static [usize],
     /// Whether the loop takes the operation's two operands in reverse order.

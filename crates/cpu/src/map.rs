@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 use pelton_ir::{DType, Result, TensorType, Window};
-use pelton_kernels::strided::{self, Run, Strided};
+use pelton_kernels::strided::{self, InnerLoop, Strided};
 use smallvec::SmallVec;
 
 use crate::kernel::{Kernel, binary_run, slices_run};
@@ -49,7 +49,7 @@ impl Place<'_> {
     }
 
     /// Runs the loop over `inputs`, which broadcast. If `reads_self`, the place's own values come first.
-    fn fill(&self, reads_self: bool, inputs: &[&View], run: Run<'_>) {
+    fn fill(&self, reads_self: bool, inputs: &[&View], run: InnerLoop<'_>) {
         let strides: SmallVec<[Strides; 3]> =
             inputs.iter().map(|input| signed(&input.broadcast_to(&self.dims).strides)).collect();
         let strided = |start, dtype: DType, strides| Strided { start, element_bytes: dtype.bytes(), strides };
@@ -104,7 +104,7 @@ impl Map<'_> {
     }
 
     /// `widths` has the loop's element size for the output and then for each input.
-    fn run(self, widths: &[usize], run: Run<'_>) -> Result<View> {
+    fn run(self, widths: &[usize], run: InnerLoop<'_>) -> Result<View> {
         let Self { inputs, result } = self;
         let dtypes = std::iter::once(result.dtype).chain(inputs.iter().map(|input| input.dtype));
         assert!(widths.len() == 1 + inputs.len() && dtypes.zip(widths).all(|(dtype, &width)| dtype.bytes() == width));

@@ -26,7 +26,7 @@ pub(crate) enum Role {
     Points { method: Winograd, is_backward: bool },
 }
 
-struct Form {
+struct Packing {
     role: Role,
     layout: Layout,
     /// Absent until it is asked for a second time.
@@ -44,7 +44,7 @@ pub(crate) struct Packings {
     expects_reuse: AtomicBool,
     packs_at_once: bool,
     /// Boxed, since nearly all memory has none.
-    forms: OnceLock<Box<Mutex<Vec<Form>>>>,
+    forms: OnceLock<Box<Mutex<Vec<Packing>>>>,
 }
 
 impl Packings {
@@ -85,8 +85,8 @@ impl Packings {
         if bytes > SMALL_BYTES && !self.expects_reuse.load(Relaxed) {
             return None;
         }
-        let find = |forms: &[Form]| forms.iter().position(|form| form.role == role && form.layout == *layout);
-        let kept = |forms: &[Form]| forms.iter().filter_map(|form| Some(form.packed.as_ref()?.bytes)).sum::<usize>();
+        let find = |forms: &[Packing]| forms.iter().position(|form| form.role == role && form.layout == *layout);
+        let kept = |forms: &[Packing]| forms.iter().filter_map(|form| Some(form.packed.as_ref()?.bytes)).sum::<usize>();
         let cell = self.forms.get_or_init(Box::default);
         let mut forms = lock(cell);
         let known = find(&forms);
@@ -95,7 +95,7 @@ impl Packings {
                 let oldest_unpacked = forms.iter().position(|form| form.packed.is_none())?;
                 forms.remove(oldest_unpacked);
             }
-            forms.push(Form { role: role.clone(), layout: layout.clone(), packed: None });
+            forms.push(Packing { role: role.clone(), layout: layout.clone(), packed: None });
             if !self.packs_at_once {
                 return None;
             }

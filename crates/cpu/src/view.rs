@@ -273,14 +273,14 @@ impl Viewing {
 #[derive(Clone, Copy)]
 pub(crate) struct Operand<'a> {
     view: &'a View,
-    is_gift: bool,
+    is_donated: bool,
 }
 
 impl<'a> Operand<'a> {
     #[inline]
     pub fn new(input: &Input<'a>) -> Self {
         let view = View::of(&**input.buffer());
-        Self { view, is_gift: input.is_gift() && view.viewers() == 1 && view.is_reusable() }
+        Self { view, is_donated: input.is_donated() && view.viewers() == 1 && view.is_reusable() }
     }
 
     /// A view that is not read again. Each memory in `abandoned`, which is sorted, has one more view of that kind.
@@ -291,17 +291,17 @@ impl<'a> Operand<'a> {
             2 => abandoned.binary_search(&view.memory()).is_ok(),
             _ => false,
         };
-        Self { view, is_gift: is_sole && view.is_reusable() }
+        Self { view, is_donated: is_sole && view.is_reusable() }
     }
 
-    /// Whether it is a gift in the memory of a program's input, which is how state is updated in place.
-    pub fn is_callers_gift(self) -> bool {
-        self.is_gift && self.viewers() > 1
+    /// Whether it is donated and lies in the memory of a program's input, which is how state is updated in place.
+    pub fn is_donated_by_caller(self) -> bool {
+        self.is_donated && self.viewers() > 1
     }
 
     /// One that must stay as it is.
     pub fn lent(view: &'a View) -> Self {
-        Self { view, is_gift: false }
+        Self { view, is_donated: false }
     }
 
     /// The operand's own memory as a result, if nobody else can see it.
@@ -309,10 +309,10 @@ impl<'a> Operand<'a> {
     /// Write to it only once nothing can fail, and never while a slice from [`View::data`] of this operand lives.
     #[inline]
     pub fn reuse(self) -> Option<Output> {
-        if self.is_gift {
+        if self.is_donated {
             self.forget_packed();
         }
-        self.is_gift.then(|| Output(self.view.clone()))
+        self.is_donated.then(|| Output(self.view.clone()))
     }
 
     /// A result with the axes in `order` in memory, for a kernel that reads each element before it writes it, and the

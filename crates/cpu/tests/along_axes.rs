@@ -260,13 +260,13 @@ fn gathers_and_scatters() {
 fn a_bad_index_fails_before_anything_is_written() {
     let (x, updates) = (tensor(DType::F32, &[10], &[0.0; 10]), tensor(DType::F32, &[2], &[1.0; 2]));
     let (indices, ty) = (tensor(DType::I64, &[2], &[-1.0, 20.0]), x.ty);
-    let mut gifts = [x.buffer, indices.buffer.clone(), updates.buffer];
+    let mut donated = [x.buffer, indices.buffer.clone(), updates.buffer];
     let error = cpu()
-        .execute(&Op::Scatter { axis: 0, combine: Combine::Add }, &Input::offered(&mut gifts), &[&ty])
+        .execute(&Op::Scatter { axis: 0, combine: Combine::Add }, &Input::offered(&mut donated), &[&ty])
         .err()
         .unwrap();
     assert_eq!((error.kind(), &*error.to_string()), (ErrorKind::Index, "index 20 is out of range for size 10"));
-    assert_eq!(numbers(&Value { ty, buffer: gifts[0].clone() }), [0.0; 10]);
+    assert_eq!(numbers(&Value { ty, buffer: donated[0].clone() }), [0.0; 10]);
     check(&Op::CheckIndex { len: 21usize.into(), from_end_if_negative: true }, &[&indices], &[20.0, 20.0]);
     assert!(try_run(&Op::CheckIndex { len: 21usize.into(), from_end_if_negative: false }, &[&indices]).is_err());
 }

@@ -1,4 +1,4 @@
-//! Compiled graphs: binding, gifts, failures, regions and callbacks.
+//! Compiled graphs: binding, donation, failures, regions and callbacks.
 
 mod graphs;
 
@@ -117,7 +117,7 @@ fn cache_inputs(position: i64, divisor: i64) -> [Arc<dyn Buffer>; 4] {
 }
 
 #[test]
-fn gifts_are_updated_in_place_and_other_inputs_are_not() {
+fn donated_inputs_are_updated_in_place_and_other_inputs_are_not() {
     let mut inputs = cache_inputs(1, 4);
     let _also_held = inputs[1].clone();
     let outputs = bind(two_caches(|_, _, given| given)).run(&mut inputs, &()).unwrap();

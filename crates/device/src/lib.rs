@@ -27,6 +27,6 @@ pub use load::Load;
 pub use promise::promise;
 pub use provider::{BoundProgram, Buffer, Device, Host, Input, Program, Provider, Value};
 pub use registry::{DeviceHandle, devices, register};
-pub use run::{Run, Token};
+pub use run::{ProgramLaunch, Token};
 pub use schedule::{as_own_stream, guarded, is_blocking, on_device_streams, set_blocking};
 pub use stream::{Stream, Ticket};

@@ -47,7 +47,8 @@ pub trait Device: Send + Sync {
     /// Runs one operation, which has passed its shape rule with `results`: a one-node graph, without the graph. Any
     /// device but the host is asked only for [`Op::After`], whose later operands may be on other devices.
     ///
-    /// The memory of a gift may be reused for a result. If the call fails, every operand must be as it was.
+    /// An operand is donated if nobody else holds it, and its memory may then be reused for a result. If the call fails,
+    /// every operand must be as it was.
     fn execute(&self, op: &Op, operands: &[Input<'_>], _results: &[&TensorType]) -> Result<Outputs<Arc<dyn Buffer>>> {
         ensure!(matches!(op, Op::After), Unsupported, "this device runs only programs");
         Ok(Outputs::from_buf([operands[0].buffer().clone()]))
@@ -65,21 +66,21 @@ pub trait Device: Send + Sync {
 /// An operand of [`Device::execute`].
 pub struct Input<'a> {
     buffer: &'a Arc<dyn Buffer>,
-    is_gift: bool,
+    is_donated: bool,
 }
 
 impl<'a> Input<'a> {
     #[inline]
     pub fn lent(buffer: &'a Arc<dyn Buffer>) -> Self {
-        Self { buffer, is_gift: false }
+        Self { buffer, is_donated: false }
     }
 
-    /// Each buffer that nobody else holds becomes a gift.
+    /// Each buffer that nobody else holds is donated.
     #[inline]
     pub fn offered(buffers: &'a mut [Arc<dyn Buffer>]) -> Few<Self> {
         let offer = |buffer: &'a mut Arc<dyn Buffer>| {
-            let is_gift = Arc::strong_count(buffer) == 1 && Arc::get_mut(buffer).is_some();
-            Self { buffer, is_gift }
+            let is_donated = Arc::strong_count(buffer) == 1 && Arc::get_mut(buffer).is_some();
+            Self { buffer, is_donated }
         };
         buffers.iter_mut().map(offer).collect()
     }
@@ -90,8 +91,8 @@ impl<'a> Input<'a> {
     }
 
     #[inline]
-    pub fn is_gift(&self) -> bool {
-        self.is_gift
+    pub fn is_donated(&self) -> bool {
+        self.is_donated
     }
 }
 
@@ -144,7 +145,7 @@ pub trait BoundProgram: Send + Sync {
         Ok(())
     }
 
-    /// The inputs have the graph's types. As for [`Device::execute`], one that nobody else holds is a gift, but no gift
+    /// The inputs have the graph's types. As for [`Device::execute`], one that nobody else holds is donated, but no such input
     /// is overwritten until the last node that can fail on values, or call the host, has run.
     fn run(&self, inputs: &mut [Arc<dyn Buffer>], host: &dyn Host) -> Result<Vec<Value>>;
 }
@@ -153,7 +154,7 @@ pub trait BoundProgram: Send + Sync {
 pub trait Host: Sync {
     fn call(&self, function: usize, arguments: Vec<Value>, results: &[TensorType]) -> Result<Vec<Value>>;
 
-    /// Asked between the steps of a run. An error ends it, even where it has overwritten gifts.
+    /// Asked between the steps of a run. An error ends it, even where it has overwritten donated inputs.
     fn may_go_on(&self) -> Result<()> {
         Ok(())
     }

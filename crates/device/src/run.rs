@@ -13,7 +13,7 @@ use crate::failure::{Failure, Round};
 use crate::schedule::{INLINE_PROGRAM_NANOSECONDS, guarded, is_blocking, runs_inline, submit};
 use crate::{Array, BoundProgram, DeviceHandle, Event, Host, Load, Ticket, Value};
 
-pub struct Run<'a> {
+pub struct ProgramLaunch<'a> {
     pub device: &'a DeviceHandle,
     pub program: Arc<dyn BoundProgram>,
     /// Kept until the run has ended.
@@ -46,7 +46,7 @@ impl Token {
     }
 }
 
-impl Run<'_> {
+impl ProgramLaunch<'_> {
     /// `install` sees the pending results before anything runs, so that state can let go of its old buffers.
     pub fn start(
         self,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use pelton_ir::{Result, TensorType, error};
 use pelton_runtime::profile::{self, Category, Details};
 
-use crate::{Array, BoundProgram, Buffer, Device, DeviceHandle, Host, Run, Value};
+use crate::{Array, BoundProgram, Buffer, Device, DeviceHandle, Host, ProgramLaunch, Value};
 
 /// The elements of a buffer, in row-major order.
 pub fn read(value: &Value, device: &dyn Device) -> Result<Vec<u8>> {
@@ -48,7 +48,7 @@ pub fn transfer(array: &Arc<Array>, to: &DeviceHandle) -> Result<Arc<Array>> {
     }
     from.check().and_then(|()| to.check())?;
     let device = if from.is_host() { to } else { from };
-    let run = Run {
+    let run = ProgramLaunch {
         device,
         program: Arc::new(Transfer { ty: array.ty().clone(), from: from.device(), to: to.device() }),
         host: Arc::new(()),

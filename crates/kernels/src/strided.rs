@@ -20,7 +20,7 @@ const LIMITS: Limits = Limits { elements: TILE, short_row: 32, may_transpose: tr
 const GRAIN: usize = 16 * TILE;
 
 /// Computes `len` outputs from `len` elements of each input.
-pub type Run<'a> = &'a (dyn Fn(*mut u8, [*const u8; MOST_INPUTS], usize) + Sync);
+pub type InnerLoop<'a> = &'a (dyn Fn(*mut u8, [*const u8; MOST_INPUTS], usize) + Sync);
 
 /// Elements of 1, 2, 4 or 8 bytes in memory.
 #[derive(Clone, Copy)]
@@ -36,7 +36,7 @@ pub struct Strided<'a> {
 /// # Safety
 /// Every operand must be aligned and valid at each index below `dims`. No two indices of the output may share an
 /// element, and nothing else may use it, except an input that is the very same elements in the same places.
-pub unsafe fn map(dims: &[usize], output: Strided<'_>, inputs: &[Strided<'_>], run: Run<'_>) {
+pub unsafe fn map(dims: &[usize], output: Strided<'_>, inputs: &[Strided<'_>], run: InnerLoop<'_>) {
     if dims.contains(&0) {
         return;
     }
@@ -74,7 +74,7 @@ fn memory_order(operand: Strided<'_>) -> SmallVec<[usize; 6]> {
 }
 
 /// `direct` tells for each lane whether `run` can use the operand's own memory.
-unsafe fn run_tiles(tiling: &Tiling<LANES>, direct: &[bool], tiles: std::ops::Range<usize>, run: Run<'_>) {
+unsafe fn run_tiles(tiling: &Tiling<LANES>, direct: &[bool], tiles: std::ops::Range<usize>, run: InnerLoop<'_>) {
     #[repr(align(64))]
     struct Stage([MaybeUninit<u64>; TILE]);
     let mut stages = [const { Stage([MaybeUninit::uninit(); TILE]) }; LANES];

@@ -1,4 +1,4 @@
-//! Cuts the index space of several strided operands, called lanes, into tiles of rows and columns.
+//! Cuts the index space of several strided operands into tiles of rows and columns.
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -18,49 +18,51 @@ pub(crate) struct Limits {
     pub elements: usize,
     /// A tile spans several rows if they are no longer than this.
     pub short_row: usize,
-    /// Whether tiles may follow a transposed lane. If not, they cover consecutive positions, in order.
+    /// Whether tiles may follow a transposed operand. If not, they cover consecutive positions, in order.
     pub may_transpose: bool,
 }
 
 #[derive(Clone, Copy)]
-struct Axis<const LANES: usize> {
+struct Axis<const OPERANDS: usize> {
     len: usize,
     /// In bytes.
-    strides: [isize; LANES],
+    strides: [isize; OPERANDS],
 }
 
-pub(crate) struct Tiling<const LANES: usize> {
-    outer: SmallVec<[Axis<LANES>; 2]>,
-    rows: Axis<LANES>,
-    columns: Axis<LANES>,
+pub(crate) struct Tiling<const OPERANDS: usize> {
+    outer: SmallVec<[Axis<OPERANDS>; 2]>,
+    rows: Axis<OPERANDS>,
+    columns: Axis<OPERANDS>,
     tile_rows: usize,
     tile_columns: usize,
-    starts: [*mut u8; LANES],
-    element_bytes: [usize; LANES],
+    starts: [*mut u8; OPERANDS],
+    element_bytes: [usize; OPERANDS],
 }
 
 // SAFETY: it only computes addresses; whoever uses them answers for that.
-unsafe impl<const LANES: usize> Sync for Tiling<LANES> {}
+unsafe impl<const OPERANDS: usize> Sync for Tiling<OPERANDS> {}
 
-impl<const LANES: usize> Tiling<LANES> {
+impl<const OPERANDS: usize> Tiling<OPERANDS> {
     /// `order` has the axes from the outermost to the innermost. None of them is empty.
     #[inline]
-    pub fn new(dims: &[usize], order: &[usize], lanes: &[Strided<'_>], limits: Limits) -> Self {
-        assert!(lanes.len() <= LANES);
-        let unit = Axis { len: 1, strides: [0; LANES] };
-        let element_bytes = std::array::from_fn(|lane| lanes.get(lane).map_or(0, |lane| lane.element_bytes));
-        let mut outer = merged_axes::<LANES>(dims, order, lanes);
+    pub fn new(dims: &[usize], order: &[usize], operands: &[Strided<'_>], limits: Limits) -> Self {
+        assert!(operands.len() <= OPERANDS);
+        let unit = Axis { len: 1, strides: [0; OPERANDS] };
+        let element_bytes =
+            std::array::from_fn(|operand| operands.get(operand).map_or(0, |operand| operand.element_bytes));
+        let mut outer = merged_axes::<OPERANDS>(dims, order, operands);
         let columns = outer.pop().unwrap_or(unit);
-        let bytes = |lane: usize| element_bytes[lane] as isize;
-        let transposed = (0..lanes.len())
-            .filter(|&lane| limits.may_transpose && columns.strides[lane].abs() > bytes(lane))
-            .find_map(|lane| outer.iter().position(|axis| axis.strides[lane] == bytes(lane) && axis.len >= 4));
+        let bytes = |operand: usize| element_bytes[operand] as isize;
+        let transposed = (0..operands.len())
+            .filter(|&operand| limits.may_transpose && columns.strides[operand].abs() > bytes(operand))
+            .find_map(|operand| outer.iter().position(|axis| axis.strides[operand] == bytes(operand) && axis.len >= 4));
         let rows = transposed.map(|axis| outer.remove(axis)).or_else(|| outer.pop()).unwrap_or(unit);
         let least_rows = if transposed.is_some() { rows.len.min(TRANSPOSED_ROWS) } else { 1 };
         let tile_columns = columns.len.min(limits.elements / least_rows);
         let spans_rows = transposed.is_some() || columns.len <= limits.short_row;
         let tile_rows = if spans_rows { rows.len.min(limits.elements / tile_columns) } else { 1 };
-        let starts = std::array::from_fn(|lane| lanes.get(lane).map_or(std::ptr::null_mut(), |lane| lane.start));
+        let starts =
+            std::array::from_fn(|operand| operands.get(operand).map_or(std::ptr::null_mut(), |operand| operand.start));
         Self { outer, rows, columns, tile_rows, tile_columns, starts, element_bytes }
     }
 
@@ -74,16 +76,16 @@ impl<const LANES: usize> Tiling<LANES> {
         self.tile_rows * self.tile_columns
     }
 
-    /// Whether each tile of the lane is one run in memory.
-    pub fn is_contiguous(&self, lane: usize) -> bool {
-        let (bytes, Self { rows, columns, .. }) = (self.element_bytes[lane] as isize, self);
-        (columns.len == 1 || columns.strides[lane] == bytes)
+    /// Whether each tile of the operand is one run in memory.
+    pub fn is_contiguous(&self, operand: usize) -> bool {
+        let (bytes, Self { rows, columns, .. }) = (self.element_bytes[operand] as isize, self);
+        (columns.len == 1 || columns.strides[operand] == bytes)
             && (self.tile_rows == 1
-                || (self.tile_columns == columns.len && rows.strides[lane] == bytes * columns.len as isize))
+                || (self.tile_columns == columns.len && rows.strides[operand] == bytes * columns.len as isize))
     }
 
     #[inline(always)]
-    pub fn for_each(&self, tiles: Range<usize>, mut visit: impl FnMut(&Tile<'_, LANES>)) {
+    pub fn for_each(&self, tiles: Range<usize>, mut visit: impl FnMut(&Tile<'_, OPERANDS>)) {
         let (across, down) = (self.columns.len.div_ceil(self.tile_columns), self.rows.len.div_ceil(self.tile_rows));
         let mut column = tiles.start % across * self.tile_columns;
         let mut row = tiles.start / across % down * self.tile_rows;
@@ -103,29 +105,32 @@ impl<const LANES: usize> Tiling<LANES> {
         }
     }
 
-    fn plane_corners(&self, mut plane: usize) -> [*mut u8; LANES] {
+    fn plane_corners(&self, mut plane: usize) -> [*mut u8; OPERANDS] {
         let mut corners = self.starts;
         for axis in self.outer.iter().rev() {
             let index = (plane % axis.len) as isize;
             plane /= axis.len;
-            corners = std::array::from_fn(|lane| corners[lane].wrapping_offset(index * axis.strides[lane]));
+            corners = std::array::from_fn(|operand| corners[operand].wrapping_offset(index * axis.strides[operand]));
         }
         corners
     }
 }
 
-/// The axes in order, with neighbours merged wherever all lanes allow it.
-fn merged_axes<const LANES: usize>(
+/// The axes in order, with neighbours merged wherever all operands allow it.
+fn merged_axes<const OPERANDS: usize>(
     dims: &[usize],
     order: &[usize],
-    lanes: &[Strided<'_>],
-) -> SmallVec<[Axis<LANES>; 2]> {
-    let mut merged = SmallVec::<[Axis<LANES>; 2]>::new();
+    operands: &[Strided<'_>],
+) -> SmallVec<[Axis<OPERANDS>; 2]> {
+    let mut merged = SmallVec::<[Axis<OPERANDS>; 2]>::new();
     for &axis in order.iter().filter(|&&axis| dims[axis] > 1) {
-        let stride = |lane: &Strided<'_>| lane.strides[axis] * lane.element_bytes as isize;
-        let inner = Axis { len: dims[axis], strides: std::array::from_fn(|lane| lanes.get(lane).map_or(0, stride)) };
+        let stride = |operand: &Strided<'_>| operand.strides[axis] * operand.element_bytes as isize;
+        let inner =
+            Axis { len: dims[axis], strides: std::array::from_fn(|operand| operands.get(operand).map_or(0, stride)) };
         match merged.last_mut() {
-            Some(outer) if (0..lanes.len()).all(|at| outer.strides[at] == inner.strides[at] * inner.len as isize) => {
+            Some(outer)
+                if (0..operands.len()).all(|at| outer.strides[at] == inner.strides[at] * inner.len as isize) =>
+            {
                 *outer = Axis { len: outer.len * inner.len, ..inner };
             }
             _ => merged.push(inner),
@@ -134,9 +139,9 @@ fn merged_axes<const LANES: usize>(
     merged
 }
 
-pub(crate) struct Tile<'a, const LANES: usize> {
-    tiling: &'a Tiling<LANES>,
-    plane_corners: &'a [*mut u8; LANES],
+pub(crate) struct Tile<'a, const OPERANDS: usize> {
+    tiling: &'a Tiling<OPERANDS>,
+    plane_corners: &'a [*mut u8; OPERANDS],
     row: usize,
     column: usize,
     /// Rows and columns.
@@ -147,48 +152,50 @@ pub(crate) struct Tile<'a, const LANES: usize> {
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct Staged(usize, [usize; 2]);
 
-impl<const LANES: usize> Tile<'_, LANES> {
+impl<const OPERANDS: usize> Tile<'_, OPERANDS> {
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.shape[0] * self.shape[1]
     }
 
-    /// Where the tile lies in a lane's own memory.
+    /// Where the tile lies in an operand's own memory.
     #[inline(always)]
-    pub fn home(&self, lane: usize) -> Patch {
-        let strides = [self.tiling.rows.strides[lane], self.tiling.columns.strides[lane]];
+    pub fn home(&self, operand: usize) -> Patch {
+        let strides = [self.tiling.rows.strides[operand], self.tiling.columns.strides[operand]];
         let offset = self.row as isize * strides[0] + self.column as isize * strides[1];
-        (self.plane_corners[lane].wrapping_offset(offset), strides)
+        (self.plane_corners[operand].wrapping_offset(offset), strides)
     }
 
     /// Copies the tile into one run, unless that holds it already.
     ///
     /// # Safety
-    /// The lane must be readable, and the stage writable for the tile's length and apart from it.
+    /// The operand must be readable, and the stage writable for the tile's length and apart from it.
     #[inline(always)]
-    pub unsafe fn gather(&self, lane: usize, stage: *mut u8, staged: &mut Staged) {
-        let home = self.home(lane);
+    pub unsafe fn gather(&self, operand: usize, stage: *mut u8, staged: &mut Staged) {
+        let home = self.home(operand);
         let wanted = Staged(home.0.addr(), self.shape);
         if std::mem::replace(staged, wanted) != wanted {
             // SAFETY: as the caller promises.
-            unsafe { copy_tile(self.tiling.element_bytes[lane], self.shape, home, self.run_at(lane, stage)) };
+            unsafe { copy_tile(self.tiling.element_bytes[operand], self.shape, home, self.run_at(operand, stage)) };
         }
     }
 
     /// Copies one run into the tile.
     ///
     /// # Safety
-    /// The lane must be writable, and the stage readable for the tile's length and apart from it.
+    /// The operand must be writable, and the stage readable for the tile's length and apart from it.
     #[inline(always)]
-    pub unsafe fn scatter(&self, lane: usize, stage: *mut u8) {
+    pub unsafe fn scatter(&self, operand: usize, stage: *mut u8) {
         // SAFETY: as the caller promises.
-        unsafe { copy_tile(self.tiling.element_bytes[lane], self.shape, self.run_at(lane, stage), self.home(lane)) };
+        unsafe {
+            copy_tile(self.tiling.element_bytes[operand], self.shape, self.run_at(operand, stage), self.home(operand))
+        };
     }
 
-    /// Copies the tile from one lane to another of the same element size.
+    /// Copies the tile from one operand to another of the same element size.
     ///
     /// # Safety
-    /// The first lane must be readable, and the second writable and apart from it.
+    /// The first operand must be readable, and the second writable and apart from it.
     #[inline(always)]
     pub unsafe fn copy(&self, from: usize, to: usize) {
         // SAFETY: as the caller promises.
@@ -196,8 +203,8 @@ impl<const LANES: usize> Tile<'_, LANES> {
     }
 
     #[inline(always)]
-    fn run_at(&self, lane: usize, start: *mut u8) -> Patch {
-        (start, [self.shape[1], 1].map(|elements| (elements * self.tiling.element_bytes[lane]) as isize))
+    fn run_at(&self, operand: usize, start: *mut u8) -> Patch {
+        (start, [self.shape[1], 1].map(|elements| (elements * self.tiling.element_bytes[operand]) as isize))
     }
 }
 

@@ -18,7 +18,7 @@ use pelton_tensor::{Handle, Tensor, host, trace};
 use crate::graph::{Dimension, Driver, Model, walk};
 use crate::value::{Element, Value};
 
-const MOST_PLANS: usize = 16;
+const MOST_SPECIALIZATIONS: usize = 16;
 
 /// Ends the runs that were given it.
 #[derive(Clone, Default)]
@@ -35,13 +35,13 @@ impl Stop {
 }
 
 /// One run, which its caller can stop, and which stops when its caller has gone.
-struct Run {
+struct SessionRun {
     stop: Stop,
     is_abandoned: AtomicBool,
     most_threads: usize,
 }
 
-impl Host for Run {
+impl Host for SessionRun {
     fn call(
         &self,
         function: usize,
@@ -61,7 +61,7 @@ impl Host for Run {
     }
 }
 
-impl Driver for Run {
+impl Driver for SessionRun {
     fn training(&self) -> Option<bool> {
         None
     }
@@ -74,9 +74,9 @@ impl Driver for Run {
     }
 }
 
-/// What a plan needs of an input, apart from its sizes.
+/// What a specialization needs of an input, apart from its sizes.
 #[derive(Clone, PartialEq)]
-enum Form {
+enum InputKind {
     Missing,
     Absent,
     /// Such an input most often picks a branch, and the branches differ in their shapes.
@@ -85,7 +85,7 @@ enum Form {
     Other,
 }
 
-impl Form {
+impl InputKind {
     fn of(value: &Option<Value>) -> Result<Self> {
         Ok(match value {
             None => Self::Missing,
@@ -101,8 +101,8 @@ impl Form {
     }
 }
 
-struct Plan {
-    forms: Vec<Form>,
+struct Specialization {
+    kinds: Vec<InputKind>,
     /// Or why there is none.
     program: Result<Arc<Program>>,
 }
@@ -129,7 +129,7 @@ pub struct Session {
     /// By their positions, the constants in memory that their owner may write. No trace may build in their values.
     shared: Vec<(usize, Handle)>,
     /// The latest first.
-    plans: Mutex<Vec<Arc<Plan>>>,
+    specializations: Mutex<Vec<Arc<Specialization>>>,
     compilations: AtomicUsize,
     last_obstacle: Mutex<Option<String>>,
     last_fallback: Mutex<Option<Arc<Fallback>>>,
@@ -138,7 +138,7 @@ pub struct Session {
 impl Session {
     pub fn new(model: Arc<Model>, options: Options) -> Result<Self> {
         model.check_runnable()?;
-        let (plans, compilations, last_obstacle, last_fallback) = Default::default();
+        let (specializations, compilations, last_obstacle, last_fallback) = Default::default();
         let shared = model.constants.iter().enumerate().filter_map(|(position, constant)| match &constant.value {
             Value::Tensor(x) if x.array().is_ok_and(|array| array.is_shared()) => {
                 Some((position, Handle::new(x.clone())))
@@ -146,7 +146,7 @@ impl Session {
             _ => None,
         });
         let shared = shared.collect();
-        Ok(Self { model, options, shared, plans, compilations, last_obstacle, last_fallback })
+        Ok(Self { model, options, shared, specializations, compilations, last_obstacle, last_fallback })
     }
 
     /// The first choice, unless that is the host, which needs no other.
@@ -155,7 +155,7 @@ impl Session {
     }
 
     fn latest_program(&self) -> Option<Arc<Program>> {
-        lock(&self.plans).iter().find_map(|plan| plan.program.clone().ok())
+        lock(&self.specializations).iter().find_map(|specialization| specialization.program.clone().ok())
     }
 
     /// Where the operations of the latest run went.
@@ -198,7 +198,7 @@ impl Session {
             let fallback = Fallback::new(self.options.devices[1..].to_vec());
             lock(&self.last_fallback).insert(fallback).clone().enter()
         });
-        let run = Arc::new(Run {
+        let run = Arc::new(SessionRun {
             stop: stop.clone(),
             is_abandoned: AtomicBool::new(false),
             most_threads: self.options.most_threads,
@@ -226,17 +226,17 @@ impl Session {
         let feed = feed.into_iter().map(|value| value.map(moved).transpose()).collect::<Result<_>>()?;
         let outputs = walk(&self.model, self.constants(), feed, &*run)?;
         // Only ordinary inputs on which the graph works show that no trace of it can be made.
-        if let Some(forms) = untraceable.filter(|_| !has_empty) {
-            self.remember(Plan { forms, program: Err(obstacle) });
+        if let Some(kinds) = untraceable.filter(|_| !has_empty) {
+            self.remember(Specialization { kinds, program: Err(obstacle) });
         }
         // One that is a view of an input would change with the caller's array.
         outputs.iter().map(|output| output.map_tensors(&mut |x| x.on_host()?.unshared())).collect()
     }
 
-    fn remember(&self, plan: Plan) {
-        let mut plans = lock(&self.plans);
-        plans.insert(0, Arc::new(plan));
-        plans.truncate(MOST_PLANS);
+    fn remember(&self, specialization: Specialization) {
+        let mut specializations = lock(&self.specializations);
+        specializations.insert(0, Arc::new(specialization));
+        specializations.truncate(MOST_SPECIALIZATIONS);
     }
 
     fn constants(&self) -> Vec<Value> {
@@ -248,20 +248,20 @@ impl Session {
     fn run_compiled(
         &self,
         feed: &[Option<Value>],
-        run: &Arc<Run>,
-        untraceable: &mut Option<Vec<Form>>,
+        run: &Arc<SessionRun>,
+        untraceable: &mut Option<Vec<InputKind>>,
     ) -> Result<Vec<Value>> {
         ensure!(self.options.compiles, Unsupported, "optimizations are turned off");
-        let forms = feed.iter().map(Form::of).collect::<Result<Vec<_>>>()?;
-        ensure!(!forms.contains(&Form::Other), Unsupported, "an input is a sequence, is sparse or holds strings");
-        let arguments = feed.iter().zip(&forms).filter_map(|pair| match pair {
-            (Some(Value::Tensor(x) | Value::Codes(x, _)), Form::Tensor(..)) => Some(Handle::new(x.detach())),
+        let kinds = feed.iter().map(InputKind::of).collect::<Result<Vec<_>>>()?;
+        ensure!(!kinds.contains(&InputKind::Other), Unsupported, "an input is a sequence, is sparse or holds strings");
+        let arguments = feed.iter().zip(&kinds).filter_map(|pair| match pair {
+            (Some(Value::Tensor(x) | Value::Codes(x, _)), InputKind::Tensor(..)) => Some(Handle::new(x.detach())),
             _ => None,
         });
-        let (arguments, known): (Vec<_>, _) = (arguments.collect(), lock(&self.plans).clone());
+        let (arguments, known): (Vec<_>, _) = (arguments.collect(), lock(&self.specializations).clone());
         let mut obstacle = None;
-        for plan in known.iter().filter(|plan| plan.forms == forms) {
-            match &plan.program {
+        for specialization in known.iter().filter(|specialization| specialization.kinds == kinds) {
+            match &specialization.program {
                 Ok(program) => {
                     if let Some(outputs) = program.run(&arguments, self.device(), run)? {
                         return Ok(outputs);
@@ -274,30 +274,36 @@ impl Session {
 
         self.compilations.fetch_add(1, Relaxed);
         let outgrown = outgrown_sizes();
-        let mut program = self.compile(feed, &forms, run, true);
+        let mut program = self.compile(feed, &kinds, run, true);
         if outgrown_sizes() != outgrown {
             // The formula of some size became too long, so this program is for the present sizes only.
-            program = self.compile(feed, &forms, run, false);
+            program = self.compile(feed, &kinds, run, false);
         }
-        let program = Arc::new(program.inspect_err(|_| *untraceable = Some(forms.clone()))?);
-        self.remember(Plan { forms, program: Ok(program.clone()) });
+        let program = Arc::new(program.inspect_err(|_| *untraceable = Some(kinds.clone()))?);
+        self.remember(Specialization { kinds, program: Ok(program.clone()) });
         program
             .run(&arguments, self.device(), run)?
             .ok_or_else(|| error!(Runtime, "the program does not suit its own example"))
     }
 
-    fn compile(&self, feed: &[Option<Value>], forms: &[Form], run: &Run, keeps_sizes_open: bool) -> Result<Program> {
+    fn compile(
+        &self,
+        feed: &[Option<Value>],
+        kinds: &[InputKind],
+        run: &SessionRun,
+        keeps_sizes_open: bool,
+    ) -> Result<Program> {
         let (mut outputs, mut argument_count, mut symbols) = (Vec::new(), 0, HashMap::new());
         let (executable, mut handles) = trace::trace(|| {
             let mut traced_feed = Vec::new();
-            for (position, ((port, given), form)) in self.model.inputs().iter().zip(feed).zip(forms).enumerate() {
+            for (position, ((port, given), form)) in self.model.inputs().iter().zip(feed).zip(kinds).enumerate() {
                 let mut argument = |x: Tensor| {
                     let names = keeps_sizes_open.then(|| size_names(position, port.ty.dimensions(), &x, &mut symbols));
                     argument_count += 1;
                     Ok(trace::argument(&Handle::new(x.detach()), &names.unwrap_or_default())?.0.get())
                 };
                 traced_feed.push(match (given, form) {
-                    (Some(value), Form::Tensor(..)) => Some(value.map_tensors(&mut argument)?),
+                    (Some(value), InputKind::Tensor(..)) => Some(value.map_tensors(&mut argument)?),
                     (Some(Value::Tensor(flag)), _) => Some(trace::outside(|| flag.unshared())?.into()),
                     _ => given.clone(),
                 });
@@ -339,7 +345,12 @@ fn size_names(
 
 impl Program {
     /// None if it was traced for other sizes.
-    fn run(&self, arguments: &[Handle], device: Option<&DeviceHandle>, run: &Arc<Run>) -> Result<Option<Vec<Value>>> {
+    fn run(
+        &self,
+        arguments: &[Handle],
+        device: Option<&DeviceHandle>,
+        run: &Arc<SessionRun>,
+    ) -> Result<Option<Vec<Value>>> {
         let handles: Vec<_> = arguments.iter().chain(&self.hidden).cloned().collect();
         let call = Call { host: run.clone(), device, deliver_to: Some(host()?), ..Call::new(&handles) };
         // Each caller has a stream of its own, so that no run waits behind another thread's.

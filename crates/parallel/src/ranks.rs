@@ -9,7 +9,7 @@ use pelton_runtime::fork::{away, generation};
 use pelton_runtime::profile::{self, Category, Details};
 use pelton_runtime::sync::lock;
 use pelton_tensor::collective::{Collective, Communicator};
-use pelton_tensor::{Tensor, host, lane};
+use pelton_tensor::{Tensor, host, side_thread};
 
 /// What moves the bytes. It is called on one thread.
 pub trait Transport: Send + Sync {
@@ -66,7 +66,7 @@ impl Communicator for Ranks {
         let (ty, transport) = (collective.result(x.ty(), &self.size.into())?, self.transport.clone());
         let within = program.map_or_else(String::new, |fingerprint| format!(" in the program {fingerprint:.16}"));
         // Stages run side by side, so that ranks could otherwise pair the collectives of different ones.
-        let stage = lane::stage().map_or_else(String::new, |stage| format!(" in stage {stage}"));
+        let stage = side_thread::stage().map_or_else(String::new, |stage| format!(" in stage {stage}"));
         let (description, result_type) = (format!("{collective} of {}{stage}{within}", x.ty()), ty.clone());
         let bytes = x.ty().known_bytes();
         let result = promise(&self.stream, x.on_host()?.array()?.clone(), (ty, host()?), move |operand| {

@@ -8,8 +8,8 @@ use pelton_runtime::fork::ProcessLocal;
 use pelton_runtime::sync::{lock, wait_until};
 use pelton_tensor::Tensor;
 use pelton_tensor::executable::{Call, Executable, Mismatch};
-use pelton_tensor::lane::Lane;
 use pelton_tensor::mode::Mode;
+use pelton_tensor::side_thread::SideThread;
 
 use crate::group::Group;
 use crate::shards::on_threads;
@@ -59,7 +59,7 @@ pub fn execute_sharded<'a>(
         // Nothing would run the shards' backward passes together.
         let _mode = executable.has_collectives().then(|| Mode { grad: false, autocast: None }.enter());
         let _turn = Turn::take()?;
-        on_threads(&Group::new(devices.len(), true), vec![Lane::like_this_thread(); devices.len()], &start)?
+        on_threads(&Group::new(devices.len(), true), vec![SideThread::like_this_thread(); devices.len()], &start)?
     } else {
         (0..devices.len()).map(start).collect()
     };

@@ -8,7 +8,7 @@ use pelton_runtime::profile;
 use pelton_runtime::sync::{lock, wait_until, without_host};
 use pelton_tensor::Tensor;
 use pelton_tensor::autograd::{self, Recorded, Runner};
-use pelton_tensor::lane::{self, Lane};
+use pelton_tensor::side_thread::{self, SideThread};
 
 use crate::group::{Group, InTurn};
 
@@ -20,28 +20,28 @@ pub fn map_shards(
     work: &(dyn Fn(usize) -> Result<Vec<Tensor>> + Sync),
 ) -> Result<Vec<Vec<Tensor>>> {
     ensure!(!devices.is_empty(), Value, "there must be at least one device");
-    let (size, mut lanes) = (devices.len(), Lane::several(devices.len())?);
-    for (rank, (lane, device)) in lanes.iter_mut().zip(devices).enumerate() {
-        (lane.device, lane.is_isolated) = (Some(device.clone()), first_changes_alone && rank > 0);
+    let (size, mut threads) = (devices.len(), SideThread::several(devices.len())?);
+    for (rank, (thread, device)) in threads.iter_mut().zip(devices).enumerate() {
+        (thread.device, thread.is_isolated) = (Some(device.clone()), first_changes_alone && rank > 0);
     }
-    if lane::must_stay_here() {
-        let in_turn = |(rank, mut lane): (usize, Lane)| {
-            lane.communicator = Some(Arc::new(InTurn { rank, size }));
-            lane.run(|| work(rank))
+    if side_thread::must_stay_here() {
+        let in_turn = |(rank, mut thread): (usize, SideThread)| {
+            thread.communicator = Some(Arc::new(InTurn { rank, size }));
+            thread.run(|| work(rank))
         };
-        return lanes.into_iter().enumerate().map(in_turn).collect();
+        return threads.into_iter().enumerate().map(in_turn).collect();
     }
     let (group, devices) = (Group::new(size, false), devices.to_vec());
-    let shards = together(&group, lanes, &|rank| Recorded::of(|| Ok(work(rank)?.into_iter().map(Some).collect())))?;
+    let shards = together(&group, threads, &|rank| Recorded::of(|| Ok(work(rank)?.into_iter().map(Some).collect())))?;
     // A compiled call keeps its member for its backward pass, so that pass must have the same group.
     let runner: Runner = Arc::new(move |work| {
-        let lane = |device: &DeviceHandle| {
-            let mut lane = Lane::like_this_thread();
-            lane.device = Some(device.clone());
-            lane
+        let thread = |device: &DeviceHandle| {
+            let mut thread = SideThread::like_this_thread();
+            thread.device = Some(device.clone());
+            thread
         };
         group.reopen(size);
-        together(&group, devices.iter().map(lane).collect(), work)
+        together(&group, devices.iter().map(thread).collect(), work)
     });
     Ok(autograd::join(shards, runner).into_iter().map(|results| results.into_iter().flatten().collect()).collect())
 }
@@ -49,10 +49,10 @@ pub fn map_shards(
 /// The first failure wakes the other shards, and is the one that is given.
 fn together<T: Send>(
     group: &Arc<Group>,
-    lanes: Vec<Lane>,
+    threads: Vec<SideThread>,
     work: &(dyn Fn(usize) -> Result<T> + Sync),
 ) -> Result<Vec<T>> {
-    let mut outcomes = on_threads(group, lanes, &|rank| {
+    let mut outcomes = on_threads(group, threads, &|rank| {
         let outcome = work(rank);
         group.leave(rank, outcome.as_ref().err());
         outcome
@@ -63,13 +63,13 @@ fn together<T: Send>(
     outcomes.into_iter().collect()
 }
 
-/// Runs each lane as a member of the group. It returns only when all have ended, even if it is interrupted.
+/// Runs each side thread as a member of the group. It returns only when all have ended, even if it is interrupted.
 pub(crate) fn on_threads<T: Send>(
     group: &Arc<Group>,
-    lanes: Vec<Lane>,
+    threads: Vec<SideThread>,
     work: &(dyn Fn(usize) -> Result<T> + Sync),
 ) -> Result<Vec<Result<T>>> {
-    let (outcomes, ended) = (Mutex::new(lanes.iter().map(|_| None).collect::<Vec<_>>()), Condvar::new());
+    let (outcomes, ended) = (Mutex::new(threads.iter().map(|_| None).collect::<Vec<_>>()), Condvar::new());
     let end = |rank: usize, outcome: Result<T>| {
         if let Err(error) = &outcome {
             group.leave(rank, Some(error));
@@ -79,12 +79,12 @@ pub(crate) fn on_threads<T: Send>(
     };
     without_host(|| {
         std::thread::scope(|scope| {
-            for (rank, mut lane) in lanes.into_iter().enumerate() {
-                lane.communicator = Some(group.member(rank));
+            for (rank, mut thread) in threads.into_iter().enumerate() {
+                thread.communicator = Some(group.member(rank));
                 let end = &end;
                 let shard = move || {
                     profile::name_row(&format!("shard {rank}"));
-                    end(rank, guarded(|| lane.run(|| work(rank))));
+                    end(rank, guarded(|| thread.run(|| work(rank))));
                 };
                 if let Err(reason) = std::thread::Builder::new()
                     .name("pelton-shard".into())

@@ -5,6 +5,7 @@
 mod arguments;
 mod array;
 mod autograd;
+mod debug;
 mod device;
 mod dtype;
 mod error;
@@ -14,7 +15,6 @@ mod exit;
 mod guards;
 mod held;
 mod identity;
-mod looking;
 mod nn;
 mod onnx;
 mod parallel;
@@ -41,7 +41,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<scope::PyScope>()?;
     process::register(module)?;
     exit::register(module)?;
-    looking::register(module)?;
+    debug::register(module)?;
     dtype::register(module)?;
     device::register(module)?;
     plugin::register(module)?;

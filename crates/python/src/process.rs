@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pelton_device::{BoundProgram, Buffer, Host, Run, Value};
+use pelton_device::{BoundProgram, Buffer, Host, ProgramLaunch, Value};
 use pelton_ir::{DType, Error, Site, TensorType};
 use pelton_runtime::sync::Interrupt;
 use pelton_runtime::{fork, memory, pool, profile, site};
@@ -113,7 +113,7 @@ fn panic(place: &str) -> Result<PyTensor> {
     assert!(place != "call", "a panic was asked for");
     let (device, results) = (pelton_tensor::host()?, &[Some(TensorType::scalar(DType::F32))]);
     let (program, host, places) = (Arc::new(Panicking), Arc::new(()), std::slice::from_ref(device));
-    let run = Run { device, program, host, operands: Vec::new(), results, places, fallbacks: vec![None] };
+    let run = ProgramLaunch { device, program, host, operands: Vec::new(), results, places, fallbacks: vec![None] };
     Ok(same(run.start(device.stream().ticket()?, |_| {})?.0.remove(0).into()))
 }
 

@@ -8,13 +8,13 @@ use pelton_runtime::profile::{self, Category, Details};
 use smallvec::SmallVec;
 
 use crate::placement::{device_of, program_for};
-use crate::{Tensor, autograd, lane, mode, observe, recognize, trace};
+use crate::{Tensor, autograd, mode, observe, recognize, side_thread, trace};
 
 /// Applies a primitive to operands that suit it exactly.
 pub(crate) fn apply(op: &Op, inputs: &[&Tensor]) -> Result<Outputs<Tensor>> {
     let device = match device_for(op, inputs) {
         Ok(device) => device,
-        Err(mixed) => return apply(op, &lane::brought(inputs, mixed)?.iter().collect::<Vec<_>>()),
+        Err(mixed) => return apply(op, &side_thread::brought(inputs, mixed)?.iter().collect::<Vec<_>>()),
     };
     let (is_recorded, _span) = (is_recorded(inputs), span(op));
     if is_recorded

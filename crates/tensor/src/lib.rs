@@ -17,13 +17,13 @@ pub mod autograd;
 pub mod collective;
 pub mod control;
 pub mod executable;
-pub mod lane;
 mod lend;
 pub mod mode;
 pub mod observe;
 pub mod ops;
 pub mod placement;
 pub mod random;
+pub mod side_thread;
 pub mod trace;
 
 mod dispatch;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pelton_ir::{Axes, Fused, Graph, Node, NodeKind, Op, Result, Shape, Step, TensorType, ValueId};
+use pelton_ir::{Axes, Fused, FusedStep, Graph, Node, NodeKind, Op, Result, Shape, TensorType, ValueId};
 use smallvec::{SmallVec, smallvec};
 
 use super::LoopRules;
@@ -126,7 +126,7 @@ impl<'a> Source<'a> {
                 if let NodeKind::Op(op) = &node.kind
                     && !values.contains(&node.outputs[0])
                 {
-                    steps.push(Step {
+                    steps.push(FusedStep {
                         op: op.clone(),
                         inputs: node.inputs.iter().map(|input| number(&values, input)).collect(),
                     });

@@ -67,7 +67,7 @@ pub(crate) fn run_into<T>(
         Op::SliceUpdate { window, combine } => movement::slice_update(inputs[0], &inputs[1], window, *combine),
         Op::Concat { axis } => movement::concat(inputs, *axis, result),
         Op::Composite(composite) => return keep_all(run_composite(*composite, inputs, results)),
-        Op::Fused(fused) => return keep_all(fused::Plan::new(fused, inputs).run(fused, inputs, results)),
+        Op::Fused(fused) => return keep_all(fused::FusedPlan::new(fused, inputs).run(fused, inputs, results)),
 
         Op::Random { distribution, .. } => random::random(*distribution, &inputs[0], result),
 

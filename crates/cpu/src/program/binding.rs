@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use pelton_ir::{Bindings, Op, Result, Size, Symbol, TensorType, ensure};
 
-use super::schedule::{Definition, Schedule, Stage, Step, Work};
+use super::schedule::{Definition, Instruction, Schedule, Stage, Work};
 use crate::view::Viewing;
 
 /// So many stages at most remember the next, since dropping them recurses.
@@ -86,7 +86,7 @@ impl Binding {
     }
 
     /// What was assumed of symbolic sizes when the graph was built must hold now.
-    fn check(&self, step: &Step) -> Result<()> {
+    fn check(&self, step: &Instruction) -> Result<()> {
         let op = match &step.work {
             Work::Op(op) => op,
             Work::SymbolicOp(op) => &self.symbolic_ops[*op],

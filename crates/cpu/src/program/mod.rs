@@ -16,7 +16,7 @@ use pelton_runtime::pool;
 
 use self::binding::Binding;
 use self::order::Task;
-use self::run::Run;
+use self::run::Interpreter;
 use self::schedule::Schedule;
 use crate::view::View;
 
@@ -54,10 +54,10 @@ impl BoundProgram for Bound {
 
     /// The inputs stay in their slice, so each is a valid buffer whatever happens.
     fn run(&self, inputs: &mut [Arc<dyn Buffer>], host: &dyn Host) -> Result<Vec<Value>> {
-        let gifts = inputs.iter_mut().filter_map(|input| View::of(Arc::get_mut(input)?).sole_memory()).collect();
+        let donated = inputs.iter_mut().filter_map(|input| View::of(Arc::get_mut(input)?).sole_memory()).collect();
         let inputs = inputs.iter().map(|input| View::of(&**input));
         inputs.clone().for_each(View::expect_reuse);
-        let run = || self.planner.run(|| Run::new(host, gifts).program(&self.binding, inputs.clone()));
+        let run = || self.planner.run(|| Interpreter::new(host, donated).program(&self.binding, inputs.clone()));
         let Outcome { result, has_strays } = pool::limited(host.most_threads(), run);
         if has_strays {
             // A packed weight has taken the place of one that was not kept.
@@ -71,5 +71,5 @@ impl BoundProgram for Bound {
 /// Runs a graph without symbols once, as it stands.
 pub(crate) fn evaluate<'a>(graph: &Graph, inputs: impl ExactSizeIterator<Item = &'a View>) -> Result<Outputs<View>> {
     let binding = Binding::new(&Schedule::new(graph, &Task::all_of(graph))?, &Bindings::new())?;
-    Ok(Run::new(&(), Vec::new()).program(&binding, inputs)?.into())
+    Ok(Interpreter::new(&(), Vec::new()).program(&binding, inputs)?.into())
 }

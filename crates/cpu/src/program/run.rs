@@ -10,9 +10,9 @@ use smallvec::SmallVec;
 
 use super::binding::Binding;
 use super::list;
-use super::schedule::{Definition, Step, Use, Work};
+use super::schedule::{Definition, Instruction, Use, Work};
 use crate::ops;
-use crate::ops::fused::Plan;
+use crate::ops::fused::FusedPlan;
 use crate::view::{MemoryId, Operand, View, Viewing};
 
 #[derive(Clone)]
@@ -94,18 +94,18 @@ impl Frame {
 }
 
 /// One call of a program, with its regions.
-pub(super) struct Run<'a> {
+pub(super) struct Interpreter<'a> {
     host: &'a dyn Host,
     /// The memory of the inputs that nobody but the caller holds, sorted.
-    gifts: Vec<MemoryId>,
+    donated: Vec<MemoryId>,
     /// Whether those may be overwritten by now.
     has_committed: bool,
 }
 
-impl<'a> Run<'a> {
-    pub fn new(host: &'a dyn Host, mut gifts: Vec<MemoryId>) -> Self {
-        gifts.sort_unstable();
-        Self { host, gifts, has_committed: false }
+impl<'a> Interpreter<'a> {
+    pub fn new(host: &'a dyn Host, mut donated: Vec<MemoryId>) -> Self {
+        donated.sort_unstable();
+        Self { host, donated, has_committed: false }
     }
 
     pub fn program<'v>(
@@ -138,7 +138,7 @@ impl<'a> Run<'a> {
     /// Gives the next stage, if there is one.
     fn stage(&mut self, binding: &Binding, frame: &mut Frame) -> Result<Option<Arc<Binding>>> {
         let types = &binding.types[..];
-        for step @ Step { work, operands, results, .. } in &binding.stage().steps {
+        for step @ Instruction { work, operands, results, .. } in &binding.stage().steps {
             self.host.may_go_on()?;
             match work {
                 Work::Op(op) => self.operation(op, step, binding, frame)?,
@@ -168,7 +168,7 @@ impl<'a> Run<'a> {
     }
 
     #[inline]
-    fn operation(&self, op: &Op, step: &Step, binding: &Binding, frame: &mut Frame) -> Result<()> {
+    fn operation(&self, op: &Op, step: &Instruction, binding: &Binding, frame: &mut Frame) -> Result<()> {
         let _span = profile::span(Category::Kernel, || {
             let [operands, results] = step.types(&binding.types);
             spans::of_kernel(op, &operands, &results, step.site.as_ref())
@@ -183,18 +183,18 @@ impl<'a> Run<'a> {
         outcome.map_err(|error| error.within(op.name()))
     }
 
-    fn launch(&self, op: &Op, step: &Step, types: &[TensorType], frame: &mut Frame) -> Result<()> {
-        let gifts = if self.has_committed { &self.gifts[..] } else { &[] };
+    fn launch(&self, op: &Op, step: &Instruction, types: &[TensorType], frame: &mut Frame) -> Result<()> {
+        let donated = if self.has_committed { &self.donated[..] } else { &[] };
         let mut views = {
             let (mut operands, mut results) = (SmallVec::<[_; 8]>::new(), SmallVec::<[_; 8]>::new());
             for &value in &step.operands {
                 let view = frame.tensor(value);
-                operands.push(if value.is_gift { Operand::last_use(view, gifts) } else { Operand::lent(view) });
+                operands.push(if value.is_donated { Operand::last_use(view, donated) } else { Operand::lent(view) });
             }
             step.results.iter().for_each(|result| results.push(&types[result.ty as usize]));
             match op {
                 Op::Fused(fused) => {
-                    step.plan.get_or_init(|| Plan::new(fused, &operands)).run(fused, &operands, &results)?
+                    step.plan.get_or_init(|| FusedPlan::new(fused, &operands)).run(fused, &operands, &results)?
                 }
                 _ => ops::run(op, &operands, &results)?,
             }
@@ -206,7 +206,12 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    fn cond(&mut self, [if_true, if_false]: &[Result<Binding>; 2], step: &Step, outer: &mut Frame) -> Result<()> {
+    fn cond(
+        &mut self,
+        [if_true, if_false]: &[Result<Binding>; 2],
+        step: &Instruction,
+        outer: &mut Frame,
+    ) -> Result<()> {
         let branch = bound(if is_true(outer.take(step.operands[0]))? { if_true } else { if_false })?;
         let mut frame = Frame::of(branch);
         frame.put_all(&branch.schedule.inputs, step.operands[1..].iter().map(|&capture| outer.take(capture)));
@@ -215,7 +220,12 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    fn repeat(&mut self, [condition, body]: &[Result<Binding>; 2], step: &Step, outer: &mut Frame) -> Result<()> {
+    fn repeat(
+        &mut self,
+        [condition, body]: &[Result<Binding>; 2],
+        step: &Instruction,
+        outer: &mut Frame,
+    ) -> Result<()> {
         let mut state: Vec<_> = step.operands.iter().map(|&operand| outer.take(operand)).collect();
         let captures = state.split_off(step.results.len());
         let condition = bound(condition)?;
@@ -241,7 +251,7 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    fn callback(&self, function: usize, step: &Step, types: &[TensorType], frame: &mut Frame) -> Result<()> {
+    fn callback(&self, function: usize, step: &Instruction, types: &[TensorType], frame: &mut Frame) -> Result<()> {
         let argument = |&operand: &Use| frame.take(operand).into_tensor().map(to_value);
         let arguments = step.operands.iter().map(argument).collect::<Result<_>>()?;
         let declared: Outputs<_> = step.results.iter().map(|result| types[result.ty as usize].clone()).collect();

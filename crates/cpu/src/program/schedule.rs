@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::order::{Task, is_symbolic};
 use crate::ops;
-use crate::ops::fused::Plan;
+use crate::ops::fused::FusedPlan;
 use crate::view::View;
 
 /// A filled tensor up to this size is made once, like a constant.
@@ -29,7 +29,7 @@ pub(super) struct Schedule {
 /// Steps that are bound together. Each stage but the last ends by measuring a size that the later ones need.
 #[derive(Default)]
 pub(super) struct Stage {
-    pub steps: Vec<Step>,
+    pub steps: Vec<Instruction>,
     /// Each distinct type of its values; for a list, that of the items.
     pub types: Vec<TensorType>,
     pub symbolic_ops: Vec<Op>,
@@ -41,14 +41,14 @@ pub(super) struct Stage {
     pub nanoseconds: usize,
 }
 
-pub(super) struct Step {
+pub(super) struct Instruction {
     pub work: Work,
     pub operands: SmallVec<[Use; 3]>,
     pub results: SmallVec<[Definition; 1]>,
     /// For a view, its number among the stage's views.
     pub viewing: Option<u32>,
     /// For a fused operation, from the first time that it ran.
-    pub plan: OnceLock<Plan>,
+    pub plan: OnceLock<FusedPlan>,
     pub site: Option<Site>,
 }
 
@@ -78,7 +78,7 @@ pub(super) struct Use {
     /// Whether no later step reads the value.
     pub is_last: bool,
     /// Whether, besides, this step reads it only once.
-    pub is_gift: bool,
+    pub is_donated: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -123,7 +123,7 @@ impl Schedule {
     }
 }
 
-impl Step {
+impl Instruction {
     /// The types of the operands and of the results.
     pub fn types<'a>(&self, table: &'a [TensorType]) -> [SmallVec<[&'a TensorType; 8]>; 2] {
         [
@@ -176,7 +176,7 @@ impl Builder<'_> {
         let is_view = matches!(task, Task::Run(Node { kind: NodeKind::Op(op), .. }) if op.is_view());
         let site = if let Task::Run(node) = task { node.site.clone() } else { None };
         let (viewing, plan) = (is_view.then_some(stage.view_count), OnceLock::new());
-        let step = Step { work, operands, results, viewing, plan, site };
+        let step = Instruction { work, operands, results, viewing, plan, site };
         stage.view_count += u32::from(is_view);
         if matches!(task, Task::Run(node) if is_symbolic(self.graph, node)) {
             stage.symbolic_steps.push(stage.steps.len());
@@ -219,7 +219,7 @@ impl Builder<'_> {
         let mut uses = SmallVec::<[Use; 3]>::with_capacity(values.len());
         for &value in values {
             let Life { slot, reads_left } = self.values[value.index()];
-            uses.push(Use { slot, ty: self.type_of(value), is_last: false, is_gift: reads_left == 1 });
+            uses.push(Use { slot, ty: self.type_of(value), is_last: false, is_donated: reads_left == 1 });
         }
         for (value, Use { slot, is_last, .. }) in values.iter().zip(&mut uses) {
             self.values[value.index()].reads_left -= 1;

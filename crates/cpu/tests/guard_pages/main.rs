@@ -42,10 +42,10 @@ fn arrangements(rank: usize) -> Vec<[Arrangement; 2]> {
     pairs
 }
 
-type Run<'a> = dyn Fn(Side, &mut [Arc<dyn Buffer>]) -> Vec<Value> + 'a;
+type KernelCall<'a> = dyn Fn(Side, &mut [Arc<dyn Buffer>]) -> Vec<Value> + 'a;
 
 /// Asserts that the results are the same on both sides, whose surroundings differ.
-fn on_both_sides(what: &dyn Debug, operands: &[Operand], run: &Run<'_>) {
+fn on_both_sides(what: &dyn Debug, operands: &[Operand], run: &KernelCall<'_>) {
     let types: Vec<_> = operands.iter().map(|operand| &operand.ty).collect();
     for pair in arrangements(types.iter().map(|ty| ty.rank()).max().unwrap_or(0)) {
         let [at_end, at_start] = [Side::End, Side::Start].map(|side| {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pelton_ir::{
-    Axes, BinaryOp, Bindings, DType, Fused, Graph, GraphBuilder, Op, Reduction, Step, TensorType, UnaryOp,
+    Axes, BinaryOp, Bindings, DType, Fused, FusedStep, Graph, GraphBuilder, Op, Reduction, TensorType, UnaryOp,
 };
 use pelton_runtime::pool;
 
@@ -65,7 +65,7 @@ fn a_long_sum_is_accurate_and_the_same_on_any_thread_count() {
 
 #[test]
 fn steps_of_different_shapes_keep_their_meaning() {
-    let step = |op, inputs: &[usize]| Step { op, inputs: inputs.into() };
+    let step = |op, inputs: &[usize]| FusedStep { op, inputs: inputs.into() };
     let steps = vec![step(Op::Unary(UnaryOp::Neg), &[0]), step(Op::Binary(BinaryOp::Add), &[2, 1])];
     let op = Op::Fused(Arc::new(Fused::new(2, steps, vec![2, 3]).unwrap()));
     let mut count = 0.0;

@@ -9,7 +9,7 @@ use crate::{Outputs, Result, Scalar, TensorType, ensure};
 
 /// One operation of a [`Fused`]. It has one result.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Step {
+pub struct FusedStep {
     pub op: Op,
     /// Values are numbered from 0: first the operands, then the result of each step.
     pub inputs: SmallVec<[usize; 3]>,
@@ -19,13 +19,13 @@ pub struct Step {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Fused {
     operands: usize,
-    steps: Vec<Step>,
+    steps: Vec<FusedStep>,
     results: Vec<usize>,
 }
 
 impl Fused {
-    pub fn new(operands: usize, steps: Vec<Step>, results: Vec<usize>) -> Result<Self> {
-        for (at, Step { op, inputs }) in steps.iter().enumerate() {
+    pub fn new(operands: usize, steps: Vec<FusedStep>, results: Vec<usize>) -> Result<Self> {
+        for (at, FusedStep { op, inputs }) in steps.iter().enumerate() {
             ensure!(Self::admits(op), Value, "{} cannot be a step of a fused operation", op.name());
             let is_defined = |&input: &usize| input < operands.saturating_add(at);
             ensure!(inputs.iter().all(is_defined), Value, "fused step {at} reads a later value");
@@ -51,7 +51,7 @@ impl Fused {
         self.operands
     }
 
-    pub fn steps(&self) -> &[Step] {
+    pub fn steps(&self) -> &[FusedStep] {
         &self.steps
     }
 
@@ -65,7 +65,7 @@ impl Fused {
         ensure!(operands.len() == self.operands, Value, "takes {} operands, not {}", self.operands, operands.len());
         let mut types = Vec::with_capacity(self.operands + self.steps.len());
         types.extend(operands.iter().map(|&ty| ty.clone()));
-        for Step { op, inputs } in &self.steps {
+        for FusedStep { op, inputs } in &self.steps {
             let results = op.infer(&inputs.iter().map(|&input| &types[input]).collect::<SmallVec<[_; 3]>>())?;
             ensure!(results.len() == 1, Value, "{} has several results, so it cannot be fused", op.name());
             ensure!(!op.can_fail_on_values(results[0].dtype), Value, "{} can fail, so it cannot be fused", op.name());
@@ -81,7 +81,7 @@ impl Fused {
 
     pub(super) fn multiply_adds(&self, operands: &[&TensorType]) -> usize {
         let Ok(types) = self.value_types(operands) else { return 0 };
-        let work = |(step, result): (&Step, _)| {
+        let work = |(step, result): (&FusedStep, _)| {
             let inputs: SmallVec<[_; 3]> = step.inputs.iter().map(|&input| &types[input]).collect();
             step.op.multiply_adds(&inputs, result)
         };
@@ -95,7 +95,7 @@ impl Fused {
             None => format!("a{value}"),
         };
         let names = |values: &[usize]| values.iter().map(name).collect::<Vec<_>>().join(", ");
-        for (at, Step { op, inputs }) in self.steps.iter().enumerate() {
+        for (at, FusedStep { op, inputs }) in self.steps.iter().enumerate() {
             write!(f, "{indent}t{at} = {}({})", op.name(), names(inputs))?;
             match op {
                 Op::Cast(dtype) | Op::Full { ty: TensorType { dtype, .. }, .. } => write!(f, " {dtype}")?,

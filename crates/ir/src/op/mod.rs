@@ -17,7 +17,7 @@ use smallvec::SmallVec;
 pub use self::attention::{AttentionOptions, Dropout, Mask};
 pub use self::composite::{Activation, Composite, Norm};
 pub use self::elementwise::{BinaryOp, CompareOp, UnaryOp};
-pub use self::fused::{Fused, Step};
+pub use self::fused::{Fused, FusedStep};
 pub use self::sparse::Compressed;
 pub use self::window::{Convolution, Pooling, Sliding, Span, Window};
 use crate::{Axes, Bindings, DType, Literal, Scalar, Shape, Size, TensorType};

@@ -35,10 +35,10 @@ pub type Bindings = BTreeMap<Symbol, i64>;
 /// Arithmetic never fails: like NaN, an overflow, a division by zero or an expression past the cap on its length
 /// gives an invalid size, which spreads, and which no tensor type accepts.
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Size(Form);
+pub struct Size(Representation);
 
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
-enum Form {
+enum Representation {
     Constant(i64),
     Symbolic(Arc<Polynomial>),
     Invalid,
@@ -57,14 +57,14 @@ pub enum Formula {
 }
 
 impl Size {
-    pub const ZERO: Self = Self(Form::Constant(0));
-    pub const ONE: Self = Self(Form::Constant(1));
-    const INVALID: Self = Self(Form::Invalid);
+    pub const ZERO: Self = Self(Representation::Constant(0));
+    pub const ONE: Self = Self(Representation::Constant(1));
+    const INVALID: Self = Self(Representation::Invalid);
 
     #[inline]
     pub fn constant(&self) -> Option<i64> {
         match self.0 {
-            Form::Constant(value) => Some(value),
+            Representation::Constant(value) => Some(value),
             _ => None,
         }
     }
@@ -73,14 +73,16 @@ impl Size {
     #[inline]
     pub fn known(&self) -> Result<usize> {
         match self.0 {
-            Form::Constant(value) => usize::try_from(value).map_err(|_| error!(Value, "the size {value} is negative")),
-            Form::Symbolic(_) => bail!(Unsupported, "the size {self} must be known here, but it is symbolic"),
-            Form::Invalid => bail!(Value, "a size is too large"),
+            Representation::Constant(value) => {
+                usize::try_from(value).map_err(|_| error!(Value, "the size {value} is negative"))
+            }
+            Representation::Symbolic(_) => bail!(Unsupported, "the size {self} must be known here, but it is symbolic"),
+            Representation::Invalid => bail!(Value, "a size is too large"),
         }
     }
 
     pub fn is_valid(&self) -> bool {
-        self.0 != Form::Invalid
+        self.0 != Representation::Invalid
     }
 
     /// The symbol, if the size is nothing more.
@@ -91,15 +93,15 @@ impl Size {
     /// None for an invalid size.
     pub fn formula(&self) -> Option<Formula> {
         match &self.0 {
-            Form::Constant(value) => Some(Formula::Number(*value)),
-            Form::Symbolic(polynomial) => polynomial.formula(),
-            Form::Invalid => None,
+            Representation::Constant(value) => Some(Formula::Number(*value)),
+            Representation::Symbolic(polynomial) => polynomial.formula(),
+            Representation::Invalid => None,
         }
     }
 
     /// Visits a symbol as often as it occurs.
     pub fn for_each_symbol(&self, visit: &mut dyn FnMut(&Symbol)) {
-        if let Form::Symbolic(polynomial) = &self.0 {
+        if let Representation::Symbolic(polynomial) = &self.0 {
             polynomial.for_each_symbol(visit);
         }
     }
@@ -108,7 +110,7 @@ impl Size {
     #[inline]
     pub fn surely_less(&self, other: &Self) -> bool {
         match (&self.0, &other.0) {
-            (Form::Constant(a), Form::Constant(b)) => a < b,
+            (Representation::Constant(a), Representation::Constant(b)) => a < b,
             _ => (other - self).lower_bound().is_some_and(|gap| gap > 0),
         }
     }
@@ -128,8 +130,8 @@ impl Size {
     #[must_use]
     pub fn floor_div(&self, divisor: &Self) -> Self {
         match (&self.0, &divisor.0) {
-            (Form::Invalid, _) | (_, Form::Invalid | Form::Constant(0)) => Self::INVALID,
-            (&Form::Constant(a), &Form::Constant(b)) => {
+            (Representation::Invalid, _) | (_, Representation::Invalid | Representation::Constant(0)) => Self::INVALID,
+            (&Representation::Constant(a), &Representation::Constant(b)) => {
                 Self::checked(a.checked_div(b).map(|quotient| quotient - i64::from(a % b != 0 && (a < 0) != (b < 0))))
             }
             _ => polynomial::floor_div(self, divisor),
@@ -162,11 +164,11 @@ impl Size {
     pub fn broadcast(&self, other: &Self) -> Option<Self> {
         match (&self.0, &other.0) {
             _ if self == other => Some(self.clone()),
-            (Form::Constant(1), _) => Some(other.clone()),
-            (_, Form::Constant(1)) => Some(self.clone()),
-            (Form::Constant(_), Form::Constant(_)) => None,
-            (Form::Constant(_), _) => Some(self.clone()),
-            (_, Form::Constant(_)) => Some(other.clone()),
+            (Representation::Constant(1), _) => Some(other.clone()),
+            (_, Representation::Constant(1)) => Some(self.clone()),
+            (Representation::Constant(_), Representation::Constant(_)) => None,
+            (Representation::Constant(_), _) => Some(self.clone()),
+            (_, Representation::Constant(_)) => Some(other.clone()),
             _ if polynomial::absorbs(self, other) => Some(self.clone()),
             _ if polynomial::absorbs(other, self) => Some(other.clone()),
             _ => Some(Function::Broadcast.of_unordered(self, other)),
@@ -177,14 +179,16 @@ impl Size {
     #[must_use]
     pub fn bind(&self, bindings: &Bindings) -> Self {
         match &self.0 {
-            Form::Symbolic(polynomial) => polynomial.bind(bindings),
+            Representation::Symbolic(polynomial) => polynomial.bind(bindings),
             _ => self.clone(),
         }
     }
 
     fn sorted<'a>(&'a self, other: &'a Self) -> Option<(&'a Self, &'a Self)> {
         match (&self.0, &other.0) {
-            (Form::Constant(a), Form::Constant(b)) => Some(if a <= b { (self, other) } else { (other, self) }),
+            (Representation::Constant(a), Representation::Constant(b)) => {
+                Some(if a <= b { (self, other) } else { (other, self) })
+            }
             _ if self.surely_at_most(other) => Some((self, other)),
             _ => other.surely_at_most(self).then_some((other, self)),
         }
@@ -192,9 +196,9 @@ impl Size {
 
     fn lower_bound(&self) -> Option<i64> {
         match &self.0 {
-            Form::Constant(value) => Some(*value),
-            Form::Symbolic(polynomial) => polynomial.lower_bound(),
-            Form::Invalid => None,
+            Representation::Constant(value) => Some(*value),
+            Representation::Symbolic(polynomial) => polynomial.lower_bound(),
+            Representation::Invalid => None,
         }
     }
 
@@ -207,7 +211,7 @@ impl Size {
 impl From<i64> for Size {
     #[inline]
     fn from(value: i64) -> Self {
-        Self(Form::Constant(value))
+        Self(Representation::Constant(value))
     }
 }
 
@@ -232,7 +236,7 @@ macro_rules! operator {
             #[inline]
             fn $method(self, other: &Size) -> Size {
                 match (&self.0, &other.0) {
-                    (Form::Constant(a), Form::Constant(b)) => Size::checked(a.$checked(*b)),
+                    (Representation::Constant(a), Representation::Constant(b)) => Size::checked(a.$checked(*b)),
                     _ => $symbolic(self, other),
                 }
             }
@@ -271,9 +275,9 @@ impl Neg for &Size {
 impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Form::Constant(value) => write!(f, "{value}"),
-            Form::Symbolic(polynomial) => write!(f, "{polynomial}"),
-            Form::Invalid => f.write_str("<too large>"),
+            Representation::Constant(value) => write!(f, "{value}"),
+            Representation::Symbolic(polynomial) => write!(f, "{polynomial}"),
+            Representation::Invalid => f.write_str("<too large>"),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Bindings, Form, Formula, Size, Symbol};
+use super::{Bindings, Formula, Representation, Size, Symbol};
 
 /// Terms and atoms in one expression, nested ones included. It bounds the time and the recursion of all that is here.
 const LONGEST: usize = 256;
@@ -44,14 +44,14 @@ pub(super) struct Polynomial {
 
 pub(super) fn terms_of(size: &Size) -> Option<Vec<Term>> {
     match &size.0 {
-        Form::Constant(value) => Some(vec![(Vec::new(), *value)]),
-        Form::Symbolic(polynomial) => Some(polynomial.terms.clone()),
-        Form::Invalid => None,
+        Representation::Constant(value) => Some(vec![(Vec::new(), *value)]),
+        Representation::Symbolic(polynomial) => Some(polynomial.terms.clone()),
+        Representation::Invalid => None,
     }
 }
 
 fn length_of(size: &Size) -> usize {
-    if let Form::Symbolic(polynomial) = &size.0 { polynomial.length } else { 1 }
+    if let Representation::Symbolic(polynomial) = &size.0 { polynomial.length } else { 1 }
 }
 
 fn canonical(terms: impl IntoIterator<Item = Term>) -> Option<Size> {
@@ -70,7 +70,7 @@ fn canonical(terms: impl IntoIterator<Item = Term>) -> Option<Size> {
             OUTGROWN.set(OUTGROWN.get() + 1);
             None
         }
-        _ => Some(Size(Form::Symbolic(Arc::new(Polynomial { terms, length })))),
+        _ => Some(Size(Representation::Symbolic(Arc::new(Polynomial { terms, length })))),
     }
 }
 
@@ -160,7 +160,7 @@ pub(super) fn absorbs(a: &Size, b: &Size) -> bool {
 }
 
 pub(super) fn as_atom(size: &Size) -> Option<&Atom> {
-    let Form::Symbolic(polynomial) = &size.0 else { return None };
+    let Representation::Symbolic(polynomial) = &size.0 else { return None };
     let [(atoms, 1)] = polynomial.terms.as_slice() else { return None };
     if let [atom] = atoms.as_slice() { Some(atom) } else { None }
 }

@@ -9,7 +9,7 @@ use super::filters::Filters;
 use super::sweep::{Sweep, list_offsets, offset, strides, unravel};
 use super::window::{Region, Regions, adjoining_taps};
 use super::{Geometry, Weights, product};
-use crate::gemm::{Epilogue, Extras, Float, Form, Patch, Start, Strip, TASK_WORK, Upcoming, finish_rows, spans};
+use crate::gemm::{Epilogue, Extras, Float, Patch, Start, Strip, StripLayout, TASK_WORK, Upcoming, finish_rows, spans};
 
 /// A region is long enough to repay fetching the weights, and longer if its positions are cheap.
 const REGION_WORK: usize = 8 * TASK_WORK;
@@ -185,7 +185,7 @@ impl<T: Float> Job<'_, T> {
         let mut listed = None;
         let mut upcoming = Upcoming::new([upcoming, &[]]);
         let form = self.filters.form;
-        let step_terms = if form == Form::Narrow { routines.piece_lanes() } else { 1 };
+        let step_terms = if form == StripLayout::Narrow { routines.piece_lanes() } else { 1 };
         for sources in spans(0..sweep.group_sources, sweep.source_block()) {
             let channels = match sweep.is_depthwise() {
                 true => targets.clone(),

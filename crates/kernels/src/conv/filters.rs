@@ -7,7 +7,7 @@ use pelton_runtime::{DisjointSlice, pool};
 
 use super::sweep::{Sweep, offset, unravel};
 use super::{Weights, product};
-use crate::gemm::{Float, Form, Matrix, WORKSPACE_BYTES, spans, with_workspace};
+use crate::gemm::{Float, Matrix, StripLayout, WORKSPACE_BYTES, spans, with_workspace};
 
 const PACKED_PER_TASK: usize = 1 << 13;
 
@@ -16,7 +16,7 @@ const PACKED_PER_TASK: usize = 1 << 13;
 pub(super) struct Filters<'a, T> {
     sweep: &'a Sweep,
     packed: &'a [T],
-    pub form: Form,
+    pub form: StripLayout,
 }
 
 impl<'a, T: Float> Filters<'a, T> {
@@ -31,10 +31,10 @@ impl<'a, T: Float> Filters<'a, T> {
         product([sweep.groups, targets, sweep.group_sources, sweep.taps.len()])
     }
 
-    fn form(sweep: &Sweep) -> Form {
+    fn form(sweep: &Sweep) -> StripLayout {
         let (routines, piece) = (T::routines(), T::routines().piece_lanes());
         let is_narrow = sweep.group_targets <= routines.lanes.min(routines.panel_cols() / piece);
-        if is_narrow && sweep.group_sources.is_multiple_of(piece) { Form::Narrow } else { Form::General }
+        if is_narrow && sweep.group_sources.is_multiple_of(piece) { StripLayout::Narrow } else { StripLayout::General }
     }
 
     pub fn pack(sweep: &Sweep, weights: Weights<T>) -> Result<Scratch<T>, OutOfMemory> {
@@ -120,11 +120,12 @@ impl<'a, T: Float> Filters<'a, T> {
 }
 
 /// Packs one matrix for each tap. They lie at `tap_offsets` from `first`.
-pub(super) fn pack_block<T: Float>(first: Matrix<T>, tap_offsets: &[usize], form: Form, to: &mut [T]) {
+pub(super) fn pack_block<T: Float>(first: Matrix<T>, tap_offsets: &[usize], form: StripLayout, to: &mut [T]) {
     let (routines, taps) = (T::routines(), tap_offsets.len());
     let width = routines.padded(first.cols);
     let taps_are_dense = tap_offsets.iter().all(|&at| at < taps);
-    if form == Form::General && taps_are_dense && (2..=WORKSPACE_BYTES / size_of::<T>() / width).contains(&taps) {
+    if form == StripLayout::General && taps_are_dense && (2..=WORKSPACE_BYTES / size_of::<T>() / width).contains(&taps)
+    {
         // Only the taps lie side by side, so they are what registers can transpose.
         return with_workspace(|turned| {
             let rows = tap_offsets.iter().max().map_or(0, |last| last + 1);
@@ -142,11 +143,11 @@ pub(super) fn pack_block<T: Float>(first: Matrix<T>, tap_offsets: &[usize], form
     }
     for (to, &at) in to.chunks_exact_mut(first.rows * width).zip(tap_offsets) {
         let from = first.shifted(at);
-        if form == Form::Narrow { pack_narrow(from, to) } else { routines.pack(from, to, width) }
+        if form == StripLayout::Narrow { pack_narrow(from, to) } else { routines.pack(from, to, width) }
     }
 }
 
-/// Packs for [`Form::Narrow`]: each piece's worth of rows becomes one row, which holds a piece for each column.
+/// Packs for [`StripLayout::Narrow`]: each piece's worth of rows becomes one row, which holds a piece for each column.
 fn pack_narrow<T: Float>(from: Matrix<T>, to: &mut [T]) {
     let piece = T::routines().piece_lanes();
     to.fill(T::default());

@@ -8,7 +8,7 @@ use pelton_runtime::{DisjointSlice, pool};
 use super::sweep::{Sweep, list_offsets, offset, unravel};
 use super::window::{Region, Regions, adjoining_taps};
 use super::{Geometry, product};
-use crate::gemm::{self, Float, Form, Matrix, Start, Strip, TASK_WORK, Upcoming, spans, with_workspace};
+use crate::gemm::{self, Float, Matrix, Start, Strip, StripLayout, TASK_WORK, Upcoming, spans, with_workspace};
 
 /// A region's inputs and output gradients should stay in L1 together.
 const REGION_BYTES: usize = 32 << 10;
@@ -161,7 +161,7 @@ impl<T: Float> Job<'_, T> {
             // Short stretches of adjacent rows would make short tiles.
             let stretch = adjoining_taps(&window.taps, inputs.len()) * inputs.len();
             let (form, strip_rows) =
-                if stretch >= 16 { (Form::Adjacent, stretch) } else { (Form::General, a_rows.len()) };
+                if stretch >= 16 { (StripLayout::Adjacent, stretch) } else { (StripLayout::General, a_rows.len()) };
             let gradients = &self.output_gradient[offset(region.first, output_strides)..];
             let gradients = Matrix::row_major(gradients, product(region.sizes), all_outputs, all_outputs);
             for cols in spans(outputs.clone(), if sweep.is_depthwise() { outputs.len() } else { routines.panel_cols() })
@@ -243,7 +243,7 @@ impl<T: Float> Job<'_, T> {
                     };
                     // SAFETY: the window covers every tap of the region in whole vectors, and `by_output` has a row
                     // for each output.
-                    unsafe { routines.multiply(&strip, Form::Adjacent, &mut upcoming) };
+                    unsafe { routines.multiply(&strip, StripLayout::Adjacent, &mut upcoming) };
                 }
             }
             start = Start::Output;

@@ -10,9 +10,9 @@ use std::mem::MaybeUninit;
 
 use smallvec::SmallVec;
 
-pub use self::strided::{MOST_LANES, Target};
+pub use self::strided::{MOST_OPERANDS, Target};
 pub use self::totals::is_worth_folding;
-use crate::strided::{MOST_INPUTS, Run};
+use crate::strided::{InnerLoop, MOST_INPUTS};
 use crate::tiling::repeat;
 
 const MOST_VALUES: usize = 128;
@@ -32,7 +32,7 @@ const fn spacing(tile: usize) -> usize {
 enum Source {
     Input,
     Constant(u64),
-    Step(Run<'static>, [u8; MOST_INPUTS]),
+    Step(InnerLoop<'static>, [u8; MOST_INPUTS]),
 }
 
 #[derive(Clone, Copy)]
@@ -63,7 +63,7 @@ impl Formula {
     }
 
     /// `widths` has the loop's element size for the output and then for each input.
-    pub fn step(&mut self, run: Run<'static>, widths: &[usize], inputs: &[usize]) -> usize {
+    pub fn step(&mut self, run: InnerLoop<'static>, widths: &[usize], inputs: &[usize]) -> usize {
         assert!(inputs.iter().map(|&input| usize::from(self.values[input].bytes)).eq(widths[1..].iter().copied()));
         let reader = self.values.len() as u8;
         inputs.iter().for_each(|&input| self.values[input].last_reader = reader);

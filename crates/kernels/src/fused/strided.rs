@@ -14,7 +14,7 @@ use crate::strided::Strided;
 use crate::tiling::{Limits, Staged, Tiling};
 
 /// The most inputs and results of a loop together.
-pub const MOST_LANES: usize = 16;
+pub const MOST_OPERANDS: usize = 16;
 /// The elements of a pool task, times the steps that each goes through.
 const TASK_WORK: usize = 1 << 16;
 const TASK_ELEMENTS: Range<usize> = 1 << 12..1 << 14;
@@ -29,19 +29,19 @@ pub enum Target<'a> {
     Fold(TileFold, *mut f32),
 }
 
-/// How a value passes between its register and a lane.
+/// How a value passes between its register and an operand.
 #[derive(Clone, Copy)]
 struct Transfer {
     value: usize,
-    /// Whether the steps use the lane's own memory, and not the register.
+    /// Whether the steps use the operand's own memory, and not the register.
     is_direct: bool,
 }
 
-struct Plan<'a> {
+struct TiledLoop<'a> {
     formula: &'a Loop,
-    /// Its lanes are the inputs, the stores, and then the totals if there are any.
-    tiling: Tiling<MOST_LANES>,
-    transfers: SmallVec<[Transfer; MOST_LANES]>,
+    /// Its operands are the inputs, the stores, and then the totals if there are any.
+    tiling: Tiling<MOST_OPERANDS>,
+    transfers: SmallVec<[Transfer; MOST_OPERANDS]>,
     folds: SmallVec<[(usize, TileFold); 2]>,
 }
 
@@ -63,7 +63,7 @@ impl Loop {
         assert_eq!([inputs.len(), targets.len()], [self.inputs, self.results.len()]);
         let has_folds = targets.iter().any(|target| matches!(target, Target::Fold(..)));
         let folding = has_folds.then(|| Folding::new(dims, order, is_reduced));
-        let plan = Plan::new(self, dims, order, inputs, targets, folding.as_ref());
+        let plan = TiledLoop::new(self, dims, order, inputs, targets, folding.as_ref());
         let (tiles, tile_len) = (plan.tiling.tiles(), plan.tiling.tile_len());
         let task_len =
             (TASK_WORK / (self.values.len() - self.inputs).max(1)).clamp(TASK_ELEMENTS.start, TASK_ELEMENTS.end);
@@ -101,14 +101,14 @@ impl Loop {
     /// As for [`Loop::run`].
     pub unsafe fn run_here(&self, dims: [usize; 2], inputs: &[Strided<'_>], stores: &[Target<'_>]) {
         assert_eq!([inputs.len(), stores.len()], [self.inputs, self.results.len()]);
-        let plan = Plan::new(self, &dims, &[0, 1], inputs, stores, None);
+        let plan = TiledLoop::new(self, &dims, &[0, 1], inputs, stores, None);
         assert!(plan.folds.is_empty());
         // SAFETY: as the caller promises.
         unsafe { plan.run(0..plan.tiling.tiles(), 0, &mut []) }
     }
 }
 
-impl<'a> Plan<'a> {
+impl<'a> TiledLoop<'a> {
     #[inline(always)]
     fn new(
         formula: &'a Loop,
@@ -118,8 +118,8 @@ impl<'a> Plan<'a> {
         targets: &[Target<'_>],
         folding: Option<&Folding>,
     ) -> Self {
-        let mut lanes = SmallVec::<[_; MOST_LANES]>::from_slice(inputs);
-        let mut transfers: SmallVec<[_; MOST_LANES]> =
+        let mut operands = SmallVec::<[_; MOST_OPERANDS]>::from_slice(inputs);
+        let mut transfers: SmallVec<[_; MOST_OPERANDS]> =
             (0..inputs.len()).map(|value| Transfer { value, is_direct: true }).collect();
         let mut folds = SmallVec::new();
         for (result, &target) in targets.iter().enumerate() {
@@ -132,18 +132,23 @@ impl<'a> Plan<'a> {
                     }
                     let is_direct = formula.is_step(value) && transfers.iter().all(|other| other.value != value);
                     transfers.push(Transfer { value, is_direct });
-                    lanes.push(store);
+                    operands.push(store);
                 }
             }
         }
         let bytes = |value: usize| usize::from(formula.values[value].bytes);
-        assert!(transfers.iter().zip(&lanes).all(|(transfer, lane)| bytes(transfer.value) == lane.element_bytes));
+        assert!(
+            transfers.iter().zip(&operands).all(|(transfer, operand)| bytes(transfer.value) == operand.element_bytes)
+        );
         assert!(folds.iter().all(|&(value, _)| bytes(value) == size_of::<f32>()));
-        lanes.extend(folding.map(Folding::lane));
+        operands.extend(folding.map(Folding::operand));
         let limits =
             Limits { elements: formula.tile, short_row: SHORT_ROW.min(formula.tile), may_transpose: folds.is_empty() };
-        let tiling = Tiling::new(dims, order, &lanes, limits);
-        transfers.iter_mut().enumerate().for_each(|(lane, transfer)| transfer.is_direct &= tiling.is_contiguous(lane));
+        let tiling = Tiling::new(dims, order, &operands, limits);
+        transfers
+            .iter_mut()
+            .enumerate()
+            .for_each(|(operand, transfer)| transfer.is_direct &= tiling.is_contiguous(operand));
         Self { formula, tiling, transfers, folds }
     }
 
@@ -153,21 +158,21 @@ impl<'a> Plan<'a> {
         partials.chunks_mut(span).zip(&self.folds).for_each(|(totals, (_, fold))| totals.fill(fold.identity));
         let mut workspace = Workspace(MaybeUninit::uninit());
         let mut places = self.formula.registers(&mut workspace, self.tiling.tile_len());
-        let mut staged = [Staged::default(); MOST_LANES];
+        let mut staged = [Staged::default(); MOST_OPERANDS];
         let (transfers, inputs) = (self.transfers.as_slice(), self.formula.inputs);
         self.tiling.for_each(tiles, |tile| {
-            for (lane, &Transfer { value, is_direct }) in transfers.iter().enumerate() {
+            for (operand, &Transfer { value, is_direct }) in transfers.iter().enumerate() {
                 if is_direct {
-                    places[value] = tile.home(lane).0;
-                } else if lane < inputs {
+                    places[value] = tile.home(operand).0;
+                } else if operand < inputs {
                     // SAFETY: the tile lies within the operand, and fits a register.
-                    unsafe { tile.gather(lane, places[value], &mut staged[lane]) };
+                    unsafe { tile.gather(operand, places[value], &mut staged[operand]) };
                 }
             }
             self.formula.compute(&places, tile.len());
-            for (lane, transfer) in transfers.iter().enumerate().skip(inputs).filter(|(_, store)| !store.is_direct) {
+            for (operand, transfer) in transfers.iter().enumerate().skip(inputs).filter(|(_, store)| !store.is_direct) {
                 // SAFETY: the tile lies within the store, and an input that shares its memory has been set aside.
-                unsafe { tile.scatter(lane, places[transfer.value]) };
+                unsafe { tile.scatter(operand, places[transfer.value]) };
             }
             for (totals, &(value, fold)) in partials.chunks_mut(span).zip(&self.folds) {
                 let (corner, strides) = tile.home(transfers.len());

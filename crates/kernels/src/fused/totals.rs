@@ -43,8 +43,8 @@ impl Folding {
         folding
     }
 
-    /// A lane whose addresses are the positions of the totals.
-    pub fn lane(&self) -> Strided<'_> {
+    /// An operand whose addresses are the positions of the totals.
+    pub fn operand(&self) -> Strided<'_> {
         Strided { start: std::ptr::null_mut(), element_bytes: 1, strides: &self.strides }
     }
 

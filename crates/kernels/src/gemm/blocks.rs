@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::method::{FEW_ROWS, MODEST_ROWS, STREAMS, is_far};
 use super::routines::ABREAST;
 use super::serial::Product;
-use super::{Form, Matrix, STRIP_ROWS, Start, Strip, Term, Upcoming, WORKSPACE_BYTES, spans};
+use super::{Matrix, STRIP_ROWS, Start, Strip, StripLayout, Term, Upcoming, WORKSPACE_BYTES, spans};
 
 /// The most of `B` that is kept in L2 at a time.
 pub(super) const BLOCK_BYTES: usize = WORKSPACE_BYTES / 2;
@@ -21,7 +21,7 @@ impl<T: Term> Product<'_, T> {
         let (b_room, a_room) = workspace.split_at_mut(BLOCK_BYTES / size_of::<T>());
         // With so few terms the time goes into writing, which is faster to a few rows at a time.
         let strip_rows = if depth <= FEW_TERMS && is_far::<T>(c_stride) { FEW_ROWS } else { STRIP_ROWS };
-        let form = if a.row_stride == 1 { Form::Adjacent } else { Form::General };
+        let form = if a.row_stride == 1 { StripLayout::Adjacent } else { StripLayout::General };
         let a_rows: [_; STRIP_ROWS] = std::array::from_fn(|row| row.wrapping_mul(a.row_stride));
         let c_rows: [_; STRIP_ROWS] = std::array::from_fn(|row| row.wrapping_mul(c_stride));
         for block in spans(0..b.cols, block_cols) {

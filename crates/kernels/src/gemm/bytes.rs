@@ -152,7 +152,7 @@ mod tests {
     use bytemuck::cast;
 
     use super::*;
-    use crate::gemm::{Form, Start, Strip, Upcoming};
+    use crate::gemm::{Start, Strip, StripLayout, Upcoming};
 
     fn check<const N: usize>(routines: &Routines<Bytes<N>>, [a, b]: [Bytes<N>; 2], product: i32)
     where
@@ -176,7 +176,7 @@ mod tests {
                 start: Start::Zero,
             };
             // SAFETY: the arrays have room for the widest panel.
-            unsafe { routines.multiply(&strip, Form::General, &mut Upcoming::new([&[]; 2])) };
+            unsafe { routines.multiply(&strip, StripLayout::General, &mut Upcoming::new([&[]; 2])) };
             assert_eq!(c, std::array::from_fn(|at| Bytes(if at < 15 * cols { 3 * product } else { 0 })));
         }
     }

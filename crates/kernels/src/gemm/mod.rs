@@ -35,7 +35,7 @@ pub use routines::{Float, Term};
 pub use serial::multiply_serial;
 pub(crate) use threaded::{TASK_WORK, finish_rows};
 pub use threaded::{multiply, multiply_with};
-pub(crate) use tile::{Form, Strip};
+pub(crate) use tile::{Strip, StripLayout};
 pub(crate) use workspace::{WORKSPACE_BYTES, with_workspace};
 
 /// Cuts `range` into consecutive ranges of `len`, and a shorter last one.

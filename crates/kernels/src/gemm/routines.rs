@@ -6,14 +6,14 @@ use std::ops::{Add, Mul};
 
 use bytemuck::Pod;
 
-use super::tile::{Form, Strip};
+use super::tile::{Strip, StripLayout};
 use super::{Matrix, Start, Upcoming};
 use crate::isa::Isa;
 
 /// A multiple of every vector's lanes and every tallest tile's height.
 pub(super) const STRIP_ROWS: usize = 48;
 pub(super) const DOT_ROWS: usize = 4;
-/// The panels of a [`Form::Abreast`] tile.
+/// The panels of a [`StripLayout::Abreast`] tile.
 pub(super) const ABREAST: usize = 4;
 
 /// What the factors of a product consist of.
@@ -35,7 +35,7 @@ pub(super) type Tiles<T> = &'static [(usize, Tile<T>)];
 /// Only those of [`Isa::current`] are handed out, so the processor can run them.
 pub struct Routines<T: 'static> {
     pub(crate) lanes: usize,
-    /// For each width in vectors: the tiles of each [`Form`] but the last.
+    /// For each width in vectors: the tiles of each [`StripLayout`] but the last.
     pub(super) tiles: &'static [[Tiles<T>; 3]],
     pub(super) abreast: Tile<T>,
     pub(crate) pack: unsafe fn(Matrix<T>, *mut T, usize),
@@ -50,7 +50,7 @@ impl<T: Term> Routines<T> {
         self.tiles.len() * self.lanes
     }
 
-    /// The terms in each step of a [`Form::Narrow`] strip.
+    /// The terms in each step of a [`StripLayout::Narrow`] strip.
     pub(crate) fn piece_lanes(&self) -> usize {
         16 / size_of::<T>()
     }
@@ -70,11 +70,11 @@ impl<T: Term> Routines<T> {
     /// # Safety
     /// The strip has that form, all its addresses are valid, and nothing else uses its output.
     #[inline]
-    pub(crate) unsafe fn multiply(&self, strip: &Strip<T>, form: Form, upcoming: &mut Upcoming<T>) {
-        let width = if form == Form::Narrow { strip.cols * self.piece_lanes() } else { strip.cols };
+    pub(crate) unsafe fn multiply(&self, strip: &Strip<T>, form: StripLayout, upcoming: &mut Upcoming<T>) {
+        let width = if form == StripLayout::Narrow { strip.cols * self.piece_lanes() } else { strip.cols };
         let mut first = 0;
         let by_form = &self.tiles[self.vectors(width) - 1];
-        let tiles = if by_form[form as usize].is_empty() { Form::General } else { form };
+        let tiles = if by_form[form as usize].is_empty() { StripLayout::General } else { form };
         for &(height, tile) in by_form[tiles as usize] {
             while first + height <= strip.a_rows.len() {
                 let ahead = upcoming.take(strip.runs.len() * strip.run_len).unwrap_or((strip.c.cast(), 0));
@@ -113,13 +113,13 @@ impl<T: Term> Routines<T> {
     }
 }
 
-/// `tiles` lists, for each width in vectors, the heights for each [`Form`]. Where there are none for adjacent rows, the
+/// `tiles` lists, for each width in vectors, the heights for each [`StripLayout`]. Where there are none for adjacent rows, the
 /// general ones serve.
 macro_rules! routines {
     ($(#[$features:meta])? $vector:ty, tiles: $($vectors:literal => [$($any:literal),*] [$($adjacent:literal),*] [$($narrow:literal),*]),*) => {{
         use $crate::gemm::routines::{ABREAST, DOT_ROWS, Routines};
         use $crate::gemm::vector::Vector;
-        use $crate::gemm::{Form, Matrix, Strip, tile};
+        use $crate::gemm::{StripLayout, Matrix, Strip, tile};
         type T = <$vector as Vector>::Element;
         $(#[$features])?
         unsafe fn product<const ROWS: usize, const VECTORS: usize, const FORM: usize>(
@@ -148,11 +148,11 @@ macro_rules! routines {
         static ROUTINES: Routines<T> = Routines {
             lanes: <$vector>::LANES,
             tiles: &[$([
-                &[$(($any, product::<$any, $vectors, { Form::General as usize }>)),*],
-                &[$(($adjacent, product::<$adjacent, $vectors, { Form::Adjacent as usize }>)),*],
-                &[$(($narrow, product::<$narrow, $vectors, { Form::Narrow as usize }>)),*],
+                &[$(($any, product::<$any, $vectors, { StripLayout::General as usize }>)),*],
+                &[$(($adjacent, product::<$adjacent, $vectors, { StripLayout::Adjacent as usize }>)),*],
+                &[$(($narrow, product::<$narrow, $vectors, { StripLayout::Narrow as usize }>)),*],
             ]),*],
-            abreast: product::<ABREAST, { [$($vectors),*].len() }, { Form::Abreast as usize }>,
+            abreast: product::<ABREAST, { [$($vectors),*].len() }, { StripLayout::Abreast as usize }>,
             pack,
             columnwise,
             dot: dots::<1>,

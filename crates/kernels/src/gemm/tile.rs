@@ -28,7 +28,7 @@ pub(crate) struct Strip<'a, T> {
 
 /// What a tile may assume about a strip.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Form {
+pub(crate) enum StripLayout {
     General,
     /// The `a_rows` count up by one, which saves a register for each.
     Adjacent,
@@ -43,14 +43,14 @@ pub(crate) enum Form {
 /// prefetches from `upcoming` on.
 ///
 /// # Safety
-/// The processor runs `V`, the strip has that width and [`Form`], the rows exist, and all addresses are valid.
+/// The processor runs `V`, the strip has that width and [`StripLayout`], the rows exist, and all addresses are valid.
 #[inline(always)]
 pub(super) unsafe fn product<V: Vector, const ROWS: usize, const VECTORS: usize, const FORM: usize>(
     strip: &Strip<V::Element>,
     first: usize,
     (mut upcoming, upcoming_step): (*const u8, usize),
 ) {
-    let (adjacent, narrow) = (FORM == Form::Adjacent as usize, FORM == Form::Narrow as usize);
+    let (adjacent, narrow) = (FORM == StripLayout::Adjacent as usize, FORM == StripLayout::Narrow as usize);
     // SAFETY: as the caller promises.
     unsafe {
         let a_rows = *strip.a_rows.as_ptr().add(first).cast::<[usize; ROWS]>();
@@ -107,8 +107,8 @@ unsafe fn step<V: Vector, const ROWS: usize, const VECTORS: usize, const FORM: u
     sums: &mut [[V; VECTORS]; ROWS],
 ) {
     const STEPS_AHEAD: usize = 12;
-    let (adjacent, narrow) = (FORM == Form::Adjacent as usize, FORM == Form::Narrow as usize);
-    let abreast = FORM == Form::Abreast as usize;
+    let (adjacent, narrow) = (FORM == StripLayout::Adjacent as usize, FORM == StripLayout::Narrow as usize);
+    let abreast = FORM == StripLayout::Abreast as usize;
     // SAFETY: as in `product`.
     unsafe {
         let mut b_row = [V::zero(); VECTORS];

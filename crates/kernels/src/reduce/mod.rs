@@ -37,7 +37,7 @@ pub fn reduce<T: Element, F: Fold<T>>(
         out.fill(F::finish(F::IDENTITY));
         return Ok(());
     }
-    let plan = Plan::new(kept, reduced);
+    let plan = ReductionPlan::new(kept, reduced);
     let blocks = depth.div_ceil(plan.block);
     let finish = |totals: &[F::Total], out: &mut [T]| {
         out.iter_mut().zip(totals).for_each(|(out, &total)| *out = F::finish(total));
@@ -66,7 +66,7 @@ pub fn reduce<T: Element, F: Fold<T>>(
     Ok(())
 }
 
-struct Plan<'a> {
+struct ReductionPlan<'a> {
     kept: &'a Grid<1>,
     reduced: &'a Grid<1>,
     /// Whether neighbours in memory go to different results, which are then computed side by side.
@@ -76,7 +76,7 @@ struct Plan<'a> {
     block: usize,
 }
 
-impl<'a> Plan<'a> {
+impl<'a> ReductionPlan<'a> {
     fn new(kept: &'a Grid<1>, reduced: &'a Grid<1>) -> Self {
         let (results, depth) = (kept.positions(), reduced.positions());
         let by_columns = kept.inner().spacing(0) < reduced.inner().spacing(0);

@@ -124,7 +124,7 @@ impl Layer {
                 .map(start)
                 .collect::<Result<Vec<_>>>()?;
             let biases = own(3, &[&all * 2])?.map_or_else(|| zeros(x.dtype(), [&all * 2]), Ok)?;
-            let step = Step {
+            let step = RecurrentCell {
                 layer: self,
                 direction,
                 width,
@@ -162,7 +162,7 @@ impl Layer {
     }
 }
 
-struct Step<'a> {
+struct RecurrentCell<'a> {
     layer: &'a Layer,
     direction: usize,
     width: &'a Size,
@@ -171,7 +171,7 @@ struct Step<'a> {
     peepholes: Option<Tensor>,
 }
 
-impl Step<'_> {
+impl RecurrentCell<'_> {
     fn gate(&self, x: &Tensor, number: i64) -> Result<Tensor> {
         x.part(x.rank() - 1, self.width * number, self.width)
     }

@@ -114,7 +114,7 @@ impl Trainable {
         self.model.check_feed(&feed)?;
         let mut constants: Vec<_> = self.model.constants.iter().map(|constant| constant.value.clone()).collect();
         self.weights.iter().zip(self.values(current)?).for_each(|(weight, value)| constants[weight.constant] = value);
-        walk(&self.model, constants, feed, &Step { trainable: self, current, is_training })
+        walk(&self.model, constants, feed, &ForwardPass { trainable: self, current, is_training })
     }
 
     /// The file with these weights, each in the dtype that it had. See [`crate::File::saved`] for the rest.
@@ -132,13 +132,13 @@ impl Trainable {
     }
 }
 
-struct Step<'a> {
+struct ForwardPass<'a> {
     trainable: &'a Trainable,
     current: &'a [Current],
     is_training: bool,
 }
 
-impl Driver for Step<'_> {
+impl Driver for ForwardPass<'_> {
     fn training(&self) -> Option<bool> {
         Some(self.is_training)
     }

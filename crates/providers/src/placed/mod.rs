@@ -11,8 +11,8 @@ use std::sync::Arc;
 use pelton_device::{BoundProgram, Buffer, Device, DeviceHandle, Host, Program, Value};
 use pelton_ir::{Bindings, Graph, Result, bail};
 
-use self::plan::{Plan, Planner};
-use self::run::{Item, Run};
+use self::plan::{PlacedGraph, Planner};
+use self::run::{Item, PlacedRun};
 
 /// Where a graph's values are, and where its nodes should run.
 pub struct Placement<'a> {
@@ -83,7 +83,7 @@ struct Member {
 
 struct Divided {
     team: Arc<Team>,
-    plan: Arc<Plan>,
+    plan: Arc<PlacedGraph>,
     bindings: Bindings,
 }
 
@@ -118,7 +118,7 @@ impl BoundProgram for Divided {
             Ok(Item::Tensor(Value { ty: graph.type_of(input).tensor()?.bind(&self.bindings), buffer: buffer.clone() }))
         };
         let items = graph.inputs().iter().zip(&*inputs).map(item).collect::<Result<_>>()?;
-        let outputs = Run { team: &self.team, host }.plan(&self.plan, items, &self.bindings)?;
+        let outputs = PlacedRun { team: &self.team, host }.plan(&self.plan, items, &self.bindings)?;
         let result = |output| match output {
             Item::Tensor(value) if value.buffer.is_shared() => run::unshared(&value, &self.team),
             Item::Tensor(value) => Ok(value),

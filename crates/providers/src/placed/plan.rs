@@ -12,15 +12,15 @@ use super::{HOST, Report, Team, count};
 
 const MOST_BINDINGS: usize = 32;
 
-pub(super) struct Plan {
+pub(super) struct PlacedGraph {
     pub graph: Graph,
     /// The value and the device of each. The inputs come first.
     pub slots: Vec<(ValueId, usize)>,
-    pub steps: Vec<Step>,
+    pub steps: Vec<PlacedStep>,
     pub outputs: Vec<usize>,
 }
 
-pub(super) struct Step {
+pub(super) struct PlacedStep {
     pub work: Work,
     pub device: usize,
     pub operands: Vec<usize>,
@@ -37,18 +37,18 @@ pub(super) enum Work {
         from: usize,
         latest: Option<Mutex<Option<Replica>>>,
     },
-    Cond(Box<[Plan; 2]>),
-    Loop(Box<[Plan; 2]>),
+    Cond(Box<[PlacedGraph; 2]>),
+    Loop(Box<[PlacedGraph; 2]>),
     /// With the type of its result, or of that one's items.
     List(ListOp, TensorType, Stacker),
     Measure(Symbol),
 }
 
-/// A source and its copy. The weak reference also keeps the source from being overwritten as a gift.
+/// A source and its copy. The weak reference also keeps the source from being donated and overwritten.
 pub(super) type Replica = (Weak<dyn Buffer>, Arc<dyn Buffer>);
 
 /// The plan that last stacked a list, and the type that it gives.
-pub(super) type Stacker = Mutex<Option<(TensorType, Arc<Plan>)>>;
+pub(super) type Stacker = Mutex<Option<(TensorType, Arc<PlacedGraph>)>>;
 
 pub(super) struct Segment {
     pub program: Arc<dyn Program>,
@@ -72,7 +72,7 @@ impl Segment {
     }
 }
 
-impl Plan {
+impl PlacedGraph {
     /// Those that surely run, and whose sizes are known before the run.
     pub fn first_segments(&self) -> impl Iterator<Item = &Segment> {
         let steps = self.steps.iter().take_while(|step| !matches!(step.work, Work::Measure(_)));
@@ -92,7 +92,7 @@ impl Planner<'_> {
         inputs: &[usize],
         wanted: &[Option<usize>],
         outputs: &[usize],
-    ) -> Result<Plan> {
+    ) -> Result<PlacedGraph> {
         let team = self.team;
         let devices = Devices {
             supports: &|device, node| team.members[device].device.supports(node),
@@ -126,7 +126,7 @@ impl Planner<'_> {
     }
 
     /// For a graph that is wholly meant for one device.
-    pub fn region(&mut self, graph: &Graph, device: usize) -> Result<Plan> {
+    pub fn region(&mut self, graph: &Graph, device: usize) -> Result<PlacedGraph> {
         let [inputs, outputs] = [graph.inputs(), graph.outputs()].map(|values| vec![device; values.len()]);
         self.plan(graph, &inputs, &vec![Some(device); graph.nodes().len()], &outputs)
     }
@@ -173,7 +173,7 @@ struct Slots {
     of_value: HashMap<ValueId, Vec<usize>>,
     /// So many of the first slots are inputs and constants.
     lasting: usize,
-    steps: Vec<Step>,
+    steps: Vec<PlacedStep>,
 }
 
 impl Slots {
@@ -192,23 +192,23 @@ impl Slots {
         let source = known[0];
         let work = Work::Copy { from: self.slots[source].1, latest: (source < self.lasting).then(Mutex::default) };
         let slot = self.define(value, device);
-        self.steps.push(Step { work, device, operands: vec![source], results: vec![slot], spent: Vec::new() });
+        self.steps.push(PlacedStep { work, device, operands: vec![source], results: vec![slot], spent: Vec::new() });
         slot
     }
 
     fn push(&mut self, work: Work, device: usize, inputs: &[ValueId], outputs: &[ValueId]) {
         let operands = inputs.iter().map(|&input| self.on(input, device)).collect();
         let results = outputs.iter().map(|&output| self.define(output, device)).collect();
-        self.steps.push(Step { work, device, operands, results, spent: Vec::new() });
+        self.steps.push(PlacedStep { work, device, operands, results, spent: Vec::new() });
     }
 
-    fn finish(mut self, graph: Graph, outputs: Vec<usize>) -> Plan {
+    fn finish(mut self, graph: Graph, outputs: Vec<usize>) -> PlacedGraph {
         let mut is_needed = vec![false; self.slots.len()];
         outputs.iter().for_each(|&slot| is_needed[slot] = true);
         for step in self.steps.iter_mut().rev() {
             step.spent = step.operands.clone();
             step.spent.retain(|&slot| !std::mem::replace(&mut is_needed[slot], true));
         }
-        Plan { graph, slots: self.slots, steps: self.steps, outputs }
+        PlacedGraph { graph, slots: self.slots, steps: self.steps, outputs }
     }
 }

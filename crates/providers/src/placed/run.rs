@@ -7,7 +7,7 @@ use pelton_device::{Device, Host, Value, transfer};
 use pelton_ir::{Bindings, GraphBuilder, ListOp, NodeKind, Op, Result, Size, TensorType, ensure, error};
 use pelton_runtime::sync::lock;
 
-use super::plan::{Plan, Planner, Replica, Stacker, Step, Work};
+use super::plan::{PlacedGraph, PlacedStep, Planner, Replica, Stacker, Work};
 use super::{HOST, Report, Team};
 
 #[derive(Clone)]
@@ -25,13 +25,13 @@ impl Item {
     }
 }
 
-pub(super) struct Run<'a> {
+pub(super) struct PlacedRun<'a> {
     pub team: &'a Team,
     pub host: &'a dyn Host,
 }
 
-impl Run<'_> {
-    pub fn plan(&self, plan: &Plan, inputs: Vec<Item>, bindings: &Bindings) -> Result<Vec<Item>> {
+impl PlacedRun<'_> {
+    pub fn plan(&self, plan: &PlacedGraph, inputs: Vec<Item>, bindings: &Bindings) -> Result<Vec<Item>> {
         let (mut slots, mut bindings): (Vec<_>, _) = (inputs.into_iter().map(Some).collect(), Cow::Borrowed(bindings));
         slots.resize(plan.slots.len(), None);
         let read = |slots: &[Option<Item>], wanted: &[usize]| -> Vec<_> {
@@ -47,7 +47,7 @@ impl Run<'_> {
         Ok(read(&slots, &plan.outputs))
     }
 
-    fn step(&self, step: &Step, mut operands: Vec<Item>, bindings: &mut Cow<'_, Bindings>) -> Result<Vec<Item>> {
+    fn step(&self, step: &PlacedStep, mut operands: Vec<Item>, bindings: &mut Cow<'_, Bindings>) -> Result<Vec<Item>> {
         let device = self.device(step.device);
         Ok(match &step.work {
             Work::Segment(segment) => {
@@ -131,7 +131,7 @@ impl Run<'_> {
     }
 
     /// A concatenation of as many items as `ty` has rows.
-    fn stacking(&self, ty: &TensorType, on: usize, stacker: &Stacker) -> Result<Arc<Plan>> {
+    fn stacking(&self, ty: &TensorType, on: usize, stacker: &Stacker) -> Result<Arc<PlacedGraph>> {
         let mut latest = lock(stacker);
         if let Some((_, plan)) = latest.as_ref().filter(|(known, _)| known == ty) {
             return Ok(plan.clone());

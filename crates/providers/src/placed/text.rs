@@ -1,10 +1,10 @@
 //! A plan as text, for people. `$3` is a value on one device.
 
 use super::Team;
-use super::plan::{Plan, Work};
+use super::plan::{PlacedGraph, Work};
 use pelton_ir::NodeKind;
 
-pub(super) fn describe(plan: &Plan, team: &Team) -> String {
+pub(super) fn describe(plan: &PlacedGraph, team: &Team) -> String {
     let declared = |slot: usize| {
         let (value, device) = plan.slots[slot];
         format!("${slot}: {} on {}", plan.graph.type_of(value), team.members[device].name)
@@ -13,7 +13,7 @@ pub(super) fn describe(plan: &Plan, team: &Team) -> String {
     let inputs: Vec<_> = (0..plan.graph.inputs().len()).map(declared).collect();
     let mut text = format!("plan({})\n", inputs.join(", "));
     for step in &plan.steps {
-        let regions = |regions: &[Plan; 2]| regions.iter().map(|region| describe(region, team)).collect();
+        let regions = |regions: &[PlacedGraph; 2]| regions.iter().map(|region| describe(region, team)).collect();
         let (name, inside) = match &step.work {
             Work::Segment(segment) => ("run", segment.program.text()),
             Work::Constant(_) => ("constant", String::new()),

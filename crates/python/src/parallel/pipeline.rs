@@ -4,7 +4,7 @@ use pelton_parallel::{Conveyor, Direction, Outcome, RoundTrips};
 use pelton_runtime::sync::lock;
 use pelton_tensor::autograd::Journal;
 use pelton_tensor::executable::{Item, Staged};
-use pelton_tensor::lane::{self, Lane};
+use pelton_tensor::side_thread::{self, SideThread};
 use pyo3::prelude::*;
 
 use crate::arguments::{Object, TensorArg};
@@ -31,7 +31,7 @@ fn wait_for(x: &PyTensor) -> Result<()> {
 #[pyclass(frozen, name = "Conveyor", module = "pelton._core")]
 struct PyConveyor {
     conveyor: Conveyor<Py<PyAny>>,
-    lanes: Vec<Lane>,
+    threads: Vec<SideThread>,
     /// Only for items that go forward and back.
     journal: Option<Journal>,
 }
@@ -48,21 +48,21 @@ impl PyConveyor {
     #[new]
     #[pyo3(signature = (devices, round_trips, /))]
     fn new(devices: Vec<Option<PyRef<'_, PyDevice>>>, round_trips: Option<(usize, bool)>) -> Result<Self> {
-        if lane::must_stay_here() {
+        if side_thread::must_stay_here() {
             raise!(Unsupported, "a Pipeline cannot run inside checkpoint or DataParallel; put those in its stages");
         }
-        let mut lanes = Lane::several(devices.len())?;
-        for (stage, (lane, device)) in lanes.iter_mut().zip(devices).enumerate() {
-            (lane.stage, lane.device) = (Some(stage), device.map(|device| device.0.clone()));
+        let mut threads = SideThread::several(devices.len())?;
+        for (stage, (thread, device)) in threads.iter_mut().zip(devices).enumerate() {
+            (thread.stage, thread.device) = (Some(stage), device.map(|device| device.0.clone()));
         }
         let round_trips = round_trips.map(|(count, alternate)| RoundTrips { count, alternate });
         let journal = round_trips.is_some().then(Journal::default);
-        Ok(Self { conveyor: Conveyor::new(lanes.len(), round_trips), lanes, journal })
+        Ok(Self { conveyor: Conveyor::new(threads.len(), round_trips), threads, journal })
     }
 
     #[pyo3(signature = (stage, forward, backward, /))]
     fn serve(&self, stage: usize, forward: &Object<'_>, backward: &Object<'_>) -> Result<()> {
-        let Some(lane) = self.lanes.get(stage) else { raise!(Index, "there is no stage {stage}") };
+        let Some(thread) = self.threads.get(stage) else { raise!(Index, "there is no stage {stage}") };
         crate::exit::protect_thread();
         let serve = || {
             self.conveyor.serve(stage, |direction, item| {
@@ -71,7 +71,7 @@ impl PyConveyor {
             });
             Ok(())
         };
-        let served = lane.clone().run(|| self.journal.as_ref().map_or_else(serve, |journal| journal.keep(serve)));
+        let served = thread.clone().run(|| self.journal.as_ref().map_or_else(serve, |journal| journal.keep(serve)));
         served.unwrap_or_else(|error| self.conveyor.fail(stage, 0, error));
         Ok(())
     }

@@ -13,12 +13,12 @@ pub(super) enum Event<At> {
 }
 
 /// Blocks that are live at once do not overlap, and all lie within `bytes`.
-pub(super) struct Plan {
+pub(super) struct MemoryPlan {
     pub events: Vec<Event<Option<usize>>>,
     pub bytes: usize,
 }
 
-impl Plan {
+impl MemoryPlan {
     /// Blocks that the record does not both take and free, such as results, are left to the allocator.
     pub fn new(record: &[Event<usize>]) -> Self {
         let mut freed_by = vec![None; record.len()];
@@ -122,7 +122,7 @@ mod tests {
             }
         }
 
-        let plan = Plan::new(&record);
+        let plan = MemoryPlan::new(&record);
         let (mut ends, mut peak, mut unplanned) = (BTreeMap::new(), 0, 0);
         for event in plan.events {
             match event {

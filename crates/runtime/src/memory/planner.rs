@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::cache::{CACHE, Mapping, size_class};
-use super::plan::{Event, Plan};
+use super::plan::{Event, MemoryPlan};
 use super::{ALLOCATIONS, Block, LIVE, OutOfMemory, add_live};
 use crate::sync::lock;
 
@@ -19,7 +19,7 @@ const MOST_EVENTS: usize = 1 << 16;
 /// Work that keeps leaving its plans runs without one for longer and longer: for `2^misses / 8` runs.
 const MOST_MISSES: u32 = 10;
 
-thread_local!(static CURRENT: Cell<Option<NonNull<Run>>> = const { Cell::new(None) });
+thread_local!(static CURRENT: Cell<Option<NonNull<PlannedRun>>> = const { Cell::new(None) });
 
 /// What is known of one piece of work.
 #[derive(Default)]
@@ -29,7 +29,7 @@ pub struct Planner(Mutex<State>);
 struct State {
     /// Planned when the next run starts, since much work is run only once.
     record: Option<Vec<Event<usize>>>,
-    plan: Option<Arc<Plan>>,
+    plan: Option<Arc<MemoryPlan>>,
     misses: u32,
     runs_to_skip: usize,
     /// Whether a record is planned only if the run before took as many bytes, which `last_bytes` then holds.
@@ -62,7 +62,7 @@ impl Planner {
     }
 
     /// Never waits for the lock, which after a fork may be held for ever.
-    fn start(&self) -> Option<Run> {
+    fn start(&self) -> Option<PlannedRun> {
         let plan = {
             let mut state = self.0.try_lock().ok()?;
             if state.runs_to_skip > 0 {
@@ -70,7 +70,7 @@ impl Planner {
                 return None;
             }
             if let Some(record) = state.record.take() {
-                state.plan = Some(Arc::new(Plan::new(&record)));
+                state.plan = Some(Arc::new(MemoryPlan::new(&record)));
             }
             state.plan.clone()
         };
@@ -79,10 +79,10 @@ impl Planner {
             _ => None,
         };
         let record = Vec::with_capacity(plan.as_ref().map_or(0, |plan| plan.events.len()));
-        Some(Run { record, is_on_plan: plan.is_some(), plan, arena })
+        Some(PlannedRun { record, is_on_plan: plan.is_some(), plan, arena })
     }
 
-    fn learn(&self, Run { record, plan, is_on_plan, .. }: Run) {
+    fn learn(&self, PlannedRun { record, plan, is_on_plan, .. }: PlannedRun) {
         let Ok(mut state) = self.0.try_lock() else { return };
         if plan.as_ref().is_some_and(|plan| is_on_plan && plan.events.len() == record.len()) {
             state.misses = state.misses.saturating_sub(1);
@@ -103,7 +103,7 @@ pub fn unplanned<T>(work: impl FnOnce() -> T) -> T {
 }
 
 #[inline]
-fn with_current<T>(run: Option<NonNull<Run>>, work: impl FnOnce() -> T) -> T {
+fn with_current<T>(run: Option<NonNull<PlannedRun>>, work: impl FnOnce() -> T) -> T {
     crate::scoped(&CURRENT, run, work)
 }
 
@@ -125,14 +125,14 @@ pub(super) fn note_free(block: &Block) {
     }
 }
 
-struct Run {
+struct PlannedRun {
     record: Vec<Event<usize>>,
-    plan: Option<Arc<Plan>>,
+    plan: Option<Arc<MemoryPlan>>,
     arena: Option<Arc<Arena>>,
     is_on_plan: bool,
 }
 
-impl Run {
+impl PlannedRun {
     fn take(&mut self, bytes: usize) -> Result<Block, OutOfMemory> {
         if self.record.len() == MOST_EVENTS {
             return Block::allocate(bytes);

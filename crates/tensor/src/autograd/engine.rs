@@ -14,7 +14,7 @@ use super::TapePart;
 use super::gate::{self, Gate, Passed};
 use super::node::{Cotangent, Cotangents, Edge, Listener, Node, Pull, Role};
 use crate::mode::Mode;
-use crate::{Handle, Tensor, lane, trace};
+use crate::{Handle, Tensor, side_thread, trace};
 
 /// A pass of short operations never waits, so it must look for Ctrl-C itself.
 const NODES_BETWEEN_POLLS: u64 = 61;
@@ -33,7 +33,7 @@ pub type Root = (Tensor, Option<Tensor>);
 /// Adds the gradient of `roots` to the `grad` of every leaf that they depend on.
 pub fn backward(roots: &[Root], options: Options) -> Result<()> {
     ensure!(
-        !lane::is_isolated(),
+        !side_thread::is_isolated(),
         Unsupported,
         "backward: DataParallel's module cannot call it; return the loss instead"
     );

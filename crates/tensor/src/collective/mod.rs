@@ -11,7 +11,7 @@ use pelton_ir::{Axes, BinaryOp, DType, Error, Reduction, Result, Shape, Size, Sp
 pub(crate) use self::relay::{Relay, has_collectives};
 use crate::autograd::{self, Pull};
 use crate::ops::concat;
-use crate::{Handle, Tensor, dispatch, lane, trace};
+use crate::{Handle, Tensor, dispatch, side_thread, trace};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Collective {
@@ -68,7 +68,7 @@ pub fn set_world(world: Arc<dyn Communicator>) {
 }
 
 pub fn current() -> Option<Arc<dyn Communicator>> {
-    lane::communicator().or_else(|| WORLD.get().cloned())
+    side_thread::communicator().or_else(|| WORLD.get().cloned())
 }
 
 pub(crate) fn required() -> Result<Arc<dyn Communicator>> {

@@ -10,12 +10,12 @@ use crate::placement::device_of;
 use crate::slot::Slot;
 use crate::trace::{self, Region};
 
-type Step<'a, Next = Vec<Tensor>> = &'a dyn Fn(&[Tensor]) -> Result<Next>;
+type LoopBody<'a, Next = Vec<Tensor>> = &'a dyn Fn(&[Tensor]) -> Result<Next>;
 
 /// Replaces `state` by what `body` makes of it, for as long as `condition` holds.
 pub fn while_loop(
     condition: &dyn Fn(&[Tensor]) -> Result<Tensor>,
-    body: Step<'_>,
+    body: LoopBody<'_>,
     mut state: Vec<Tensor>,
 ) -> Result<Vec<Tensor>> {
     if trace::is_active() {
@@ -31,7 +31,7 @@ pub fn while_loop(
 /// `step_count` is asked once the body has been traced; without an answer, the count is a size that depends on data.
 pub fn collecting_loop(
     condition: &dyn Fn(&[Tensor]) -> Result<Tensor>,
-    body: Step<'_>,
+    body: LoopBody<'_>,
     state: Vec<Tensor>,
     step_count: &dyn Fn() -> Option<Size>,
 ) -> Result<Vec<Tensor>> {
@@ -126,7 +126,7 @@ impl Body {
     fn trace(
         state: &[Tensor],
         slots: &[Arc<Slot>],
-        step: Step<'_, (Tensor, Vec<Tensor>)>,
+        step: LoopBody<'_, (Tensor, Vec<Tensor>)>,
     ) -> Result<(Self, Tensor, Writes)> {
         let (mut region, mut arguments, mut variables) = (Region::new(), Vec::new(), Vec::new());
         let starts: Vec<_> = state.iter().cloned().chain(slots.iter().map(|slot| slot.read(u64::MAX))).collect();

@@ -9,11 +9,11 @@ const MOST_UNROLLED: i64 = 32;
 /// Empty sequences cost nothing however long they are, but each step does.
 const MOST_EMPTY_STEPS: i64 = 1 << 20;
 
-type Step<'a> = &'a dyn Fn(&[Tensor], &[Tensor]) -> Result<Vec<Tensor>>;
+type ScanBody<'a> = &'a dyn Fn(&[Tensor], &[Tensor]) -> Result<Vec<Tensor>>;
 
 /// Walks along the first axis of `sequences`. From the state and an item of each, `step` makes the next state and then
 /// any further values. Gives the last state, and then those values stacked.
-pub fn scan(sequences: &[Tensor], mut state: Vec<Tensor>, step: Step<'_>) -> Result<Vec<Tensor>> {
+pub fn scan(sequences: &[Tensor], mut state: Vec<Tensor>, step: ScanBody<'_>) -> Result<Vec<Tensor>> {
     let len = sequences.first().and_then(|first| first.shape().first()).cloned().unwrap_or(Size::ZERO);
     let fits =
         |sequence: &Tensor| sequence.rank() > 0 && trace::are_equal(&sequence.shape()[..1], &sequences[0].shape()[..1]);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pelton_device::{DeviceHandle, Host, Run, Token};
+use pelton_device::{DeviceHandle, Host, ProgramLaunch, Token};
 use pelton_ir::{Bindings, Result, Symbol, TensorType, bail};
 
 use super::compiled::{Compiled, Target};
@@ -57,7 +57,7 @@ impl BackwardGraph {
         };
         let bound = self.compiled.bind_to_run(&target, &bindings)?;
         let results = bound.results.as_slice();
-        let run = Run {
+        let run = ProgramLaunch {
             device,
             program: bound.program.clone(),
             host,

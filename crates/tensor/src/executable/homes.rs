@@ -6,7 +6,7 @@ use pelton_ir::{ErrorKind, Result};
 use super::compiled::Target;
 use super::{Call, Executable, Mismatch, Source, Write};
 use crate::placement::mixed;
-use crate::{Tensor, lane};
+use crate::{Tensor, side_thread};
 
 /// Where things were in the trace.
 pub(crate) struct Homes {
@@ -43,7 +43,7 @@ impl Executable {
                 _ if device.is_anywhere() => {}
                 // A mismatch will say more.
                 Some(main) if *main != device && !call.follows_tape => {
-                    return lane::device().ok_or_else(|| mixed(main, &device));
+                    return side_thread::device().ok_or_else(|| mixed(main, &device));
                 }
                 Some(_) => {}
                 None => main = Some(device),

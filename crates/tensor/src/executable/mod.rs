@@ -12,7 +12,7 @@ mod writes;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use pelton_device::{DeviceHandle, Host, Run, Stream, Token};
+use pelton_device::{DeviceHandle, Host, ProgramLaunch, Stream, Token};
 use pelton_ir::{Bindings, ErrorKind, Graph, NodeKind, Result, ensure};
 use pelton_runtime::profile::{self, Category, Details};
 
@@ -113,7 +113,7 @@ impl Executable {
     fn connect(&self, call: &mut Call<'_>) -> Result<Option<Arc<dyn Communicator>>> {
         let Some(name) = self.collective_name.clone() else { return Ok(None) };
         let relay = Arc::new(Relay::new(collective::required()?, call.host.clone(), name));
-        // Each lane has a random stream of its own behind the one handle.
+        // Each side thread has a random stream of its own behind the one handle.
         let random = random::stream()?.id();
         for (port, handle) in self.interface.ports.iter().zip(call.handles).filter(|(_, handle)| handle.id() != random)
         {
@@ -228,7 +228,7 @@ impl Executable {
         let values = is_on_tape.then_some(values);
         let (program, host) = (bound.program.clone(), call.host.clone());
         let (device, places) = (&target.main, &target.outputs[..]);
-        let run = Run { device, program, host, operands, results: &bound.results, places, fallbacks };
+        let run = ProgramLaunch { device, program, host, operands, results: &bound.results, places, fallbacks };
         self.aliases.reassigned.iter().for_each(|&port| call.handles[port].target().leave_family());
         let targets: Vec<_> =
             self.writes.iter().map(|&(write, _)| self.destination(write, call.handles, &grads)).collect();

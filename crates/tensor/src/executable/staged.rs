@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use pelton_compiler::{Piece, Staging};
-use pelton_device::{Host, Load, Run};
+use pelton_device::{Host, Load, ProgramLaunch};
 use pelton_ir::{Bindings, Graph, Node, NodeKind, Result, Symbol, TensorType, Type, ValueId, ensure, error};
 
 use super::compiled::{Compiled, Target};
 use super::{BackwardGraph, Call, Executable, GradChange, Mismatch, Source, Write};
 use crate::autograd::{self, Options};
-use crate::{Handle, Tensor, lane};
+use crate::{Handle, Tensor, side_thread};
 
 /// What a loop's body counts for in an estimate, since its number of steps is not known.
 const STEPS_OF_A_LOOP: f64 = 16.0;
@@ -202,13 +202,13 @@ impl Stage {
         let operands =
             self.inputs.iter().map(|&input| item.value(input)?.array().cloned()).collect::<Result<Vec<_>>>()?;
         self.spent.iter().for_each(|value| drop(item.values.remove(value)));
-        let main = lane::device().unwrap_or_else(|| self.compiled.main.clone());
+        let main = side_thread::device().unwrap_or_else(|| self.compiled.main.clone());
         let inputs = operands.iter().map(|operand| operand.device().clone()).collect();
         let target = Target { inputs, outputs: vec![main.clone(); self.outputs.len()], main };
         let bound = self.compiled.bind_to_run(&target, &item.bindings)?;
         let (device, places, results) = (&target.main, &target.outputs[..], &bound.results[..]);
         let (program, host, fallbacks) = (bound.program.clone(), item.host.clone(), vec![None; results.len()]);
-        let run = Run { device, program, host, operands, results, places, fallbacks };
+        let run = ProgramLaunch { device, program, host, operands, results, places, fallbacks };
         let (outputs, token) = run.start(device.stream().ticket()?, |_| {})?;
         token.wait()?;
         item.values.extend(self.outputs.iter().copied().zip(outputs.into_iter().map(Tensor::from)));

@@ -12,7 +12,7 @@ use crate::placement::mixed;
 use crate::slot::Slot;
 use crate::tensor::Data;
 use crate::view::{History, Layout, Link};
-use crate::{Tensor, dispatch, lane, mode, observe, placement, trace, watch};
+use crate::{Tensor, dispatch, mode, observe, placement, side_thread, trace, watch};
 
 impl Handle {
     /// `self op= other`. The result must have this tensor's shape and kind.
@@ -157,8 +157,9 @@ impl Handle {
         handles.iter().try_for_each(|handle| handle.check_not_leaf())?;
         // Waiting lets other threads run, so it must be over before the values are read.
         let device = handles[0].peek(|value| value.device().clone());
-        let bring =
-            |other: &&Tensor| if lane::has_device() { other.to_device(&device) } else { other.settled_on(&device) };
+        let bring = |other: &&Tensor| {
+            if side_thread::has_device() { other.to_device(&device) } else { other.settled_on(&device) }
+        };
         let brought = match device.is_host() && others.iter().all(|other| *other.device() == device) {
             true => Vec::new(),
             false => others.iter().map(bring).collect::<Result<_>>()?,

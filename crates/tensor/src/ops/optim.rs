@@ -5,7 +5,7 @@ use pelton_runtime::sync::uninterrupted;
 use smallvec::SmallVec;
 
 use crate::placement::device_of;
-use crate::{Handle, Tensor, lane, observe, trace};
+use crate::{Handle, Tensor, observe, side_thread, trace};
 
 /// Weights that share an optimizer, which is [`Composite::Adam`] or [`Composite::Sgd`], and its settings.
 pub struct ParameterGroup<'a> {
@@ -75,8 +75,8 @@ impl Parameter<'_> {
         ensure!(given.dtype == needed.dtype, DType, "{name}: a weight of {needed} has a gradient of {given}");
         self.handles().try_for_each(|handle| handle.off_tape().check_writable())?;
         let operands: SmallVec<[_; 5]> = self.operands().map(Handle::get).collect();
-        // A lane brings operands to its own device.
-        let grad = (!lane::has_device()).then_some(&self.grad);
+        // A side thread brings operands to its own device.
+        let grad = (!side_thread::has_device()).then_some(&self.grad);
         device_of(|| name, &operands.iter().chain([&weight]).chain(grad).collect::<SmallVec<[_; 7]>>())?;
         let grad = TensorType::new(operands[0].dtype(), self.grad.shape().clone());
         let types: SmallVec<[_; 7]> = operands.iter().map(Tensor::ty).chain([&grad, group.settings.ty()]).collect();

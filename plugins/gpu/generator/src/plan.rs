@@ -6,14 +6,14 @@ use crate::kernel::Kernel;
 use crate::lower::lower;
 use crate::{Layout, StorageId, View};
 
-pub struct Plan {
+pub struct KernelPlan {
     /// The size of each storage, which is 0 for those of the inputs. Nothing writes to them.
     pub storage_bytes: Vec<usize>,
-    pub steps: Vec<Step>,
+    pub steps: Vec<Command>,
     pub outputs: Vec<View>,
 }
 
-pub enum Step<Launch = Kernel> {
+pub enum Command<Launch = Kernel> {
     Launch(Launch),
     /// Downloads the record, which has a row of two int64 for each check, and stops at the first that has failed.
     /// Until then kernels go on with harmless values.
@@ -46,7 +46,7 @@ impl Check {
     }
 }
 
-impl Plan {
+impl KernelPlan {
     /// The graph must have been through [`optimize`](crate::optimize). Input `i` lies in storage `i`.
     pub fn new(graph: &Graph, inputs: &[Layout]) -> Result<Self> {
         let mut plan = lower(graph, inputs)?;
@@ -57,7 +57,7 @@ impl Plan {
     /// For each step, the storages that nothing needs after it.
     pub fn releases(&self) -> Vec<Vec<StorageId>> {
         let mut is_needed = self.output_storages();
-        let last_uses = |step: &Step| {
+        let last_uses = |step: &Command| {
             let storages = step.views().into_iter().map(|view| view.storage);
             storages.filter(|&storage| !std::mem::replace(&mut is_needed[storage], true)).collect()
         };
@@ -72,8 +72,8 @@ impl Plan {
         self.steps.reverse();
         self.steps.retain(|step| {
             let reads = match step {
-                Step::Launch(kernel) if !kernel.writes().iter().any(|view| is_read[view.storage]) => return false,
-                Step::Launch(kernel) => kernel.reads(),
+                Command::Launch(kernel) if !kernel.writes().iter().any(|view| is_read[view.storage]) => return false,
+                Command::Launch(kernel) => kernel.reads(),
                 _ => step.views(),
             };
             reads.iter().for_each(|view| is_read[view.storage] = true);
@@ -89,13 +89,13 @@ impl Plan {
     }
 }
 
-impl Step {
+impl Command {
     /// The same step, with its kernel in the form in which a device runs it.
-    pub fn compile<Launch>(self, compile: impl FnOnce(&Kernel) -> Result<Launch>) -> Result<Step<Launch>> {
+    pub fn compile<Launch>(self, compile: impl FnOnce(&Kernel) -> Result<Launch>) -> Result<Command<Launch>> {
         Ok(match self {
-            Self::Launch(kernel) => Step::Launch(compile(&kernel)?),
-            Self::Verify { record, checks } => Step::Verify { record, checks },
-            Self::Callback { function, arguments, results } => Step::Callback { function, arguments, results },
+            Self::Launch(kernel) => Command::Launch(compile(&kernel)?),
+            Self::Verify { record, checks } => Command::Verify { record, checks },
+            Self::Callback { function, arguments, results } => Command::Callback { function, arguments, results },
         })
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pelton_gpu_generator::wgsl::Limits;
-use pelton_gpu_generator::{Layout, Plan, optimize};
+use pelton_gpu_generator::{KernelPlan, Layout, optimize};
 use pelton_ir::{Graph, GraphBuilder, NodeKind, Op, Result, Shape, TensorType};
 
 use crate::cache::Cache;
@@ -33,7 +33,8 @@ impl Program {
 
     pub fn run(&self, inputs: &[&Tensor], host: Host<'_>) -> Result<Vec<Tensor>> {
         let layouts = inputs.iter().map(|input| input.layout.clone()).collect();
-        let prepare = |layouts: &Vec<_>| Routine::new(&self.context, Plan::new(&self.graph, layouts)?, &self.limits);
+        let prepare =
+            |layouts: &Vec<_>| Routine::new(&self.context, KernelPlan::new(&self.graph, layouts)?, &self.limits);
         self.routines.get_or_make(layouts, prepare)?.run(&self.context, inputs, host)
     }
 }

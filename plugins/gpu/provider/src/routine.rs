@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use pelton_gpu_generator::kernel::Kernel;
 use pelton_gpu_generator::wgsl::{Binding, Dispatch, Limits, PARAMETER_BYTES, Shader};
-use pelton_gpu_generator::{Check, Plan, Step, StorageId, View};
+use pelton_gpu_generator::{Check, Command, KernelPlan, StorageId, View};
 use pelton_ir::Result;
 use wgpu::{BindGroupDescriptor, BindGroupEntry, BindingResource, BufferBinding, BufferSize, BufferUsages};
 
@@ -22,7 +22,7 @@ pub type Host<'a> = &'a dyn Fn(usize, &[HostArray], &mut [HostArray]) -> Result<
 pub struct Routine {
     storage_bytes: Vec<usize>,
     /// Each with the storages that are not needed after it.
-    steps: Vec<(Step<Launch>, Vec<StorageId>)>,
+    steps: Vec<(Command<Launch>, Vec<StorageId>)>,
     outputs: Vec<View>,
     /// The blocks of all dispatches, if there are any. Each is bound together with the start of those that follow.
     parameters: Option<wgpu::Buffer>,
@@ -36,7 +36,7 @@ struct Launch {
 }
 
 impl Routine {
-    pub fn new(context: &Context, plan: Plan, limits: &Limits) -> Result<Self> {
+    pub fn new(context: &Context, plan: KernelPlan, limits: &Limits) -> Result<Self> {
         let (releases, mut parameters) = (plan.releases(), Vec::<u8>::new());
         let mut compile = |kernel: &Kernel| {
             let Shader { source, bindings, dispatches } = Shader::new(kernel, limits)?;
@@ -67,12 +67,12 @@ impl Routine {
     pub fn run(&self, context: &Context, inputs: &[&Tensor], host: Host<'_>) -> Result<Vec<Tensor>> {
         let mut blocks: Vec<_> = inputs.iter().map(|input| Some(Arc::clone(&input.block))).collect();
         blocks.resize(self.storage_bytes.len(), None);
-        let mut run = Run { routine: self, context, blocks };
+        let mut run = RoutineRun { routine: self, context, blocks };
         for (step, releases) in &self.steps {
             match step {
-                Step::Launch(launch) => run.launch(launch)?,
-                Step::Verify { record, checks } => run.verify(record, checks)?,
-                Step::Callback { function, arguments, results } => run.call(host, *function, arguments, results)?,
+                Command::Launch(launch) => run.launch(launch)?,
+                Command::Verify { record, checks } => run.verify(record, checks)?,
+                Command::Callback { function, arguments, results } => run.call(host, *function, arguments, results)?,
             }
             releases.iter().for_each(|&storage| run.blocks[storage] = None);
         }
@@ -80,14 +80,14 @@ impl Routine {
     }
 }
 
-struct Run<'a> {
+struct RoutineRun<'a> {
     routine: &'a Routine,
     context: &'a Context,
     /// A storage has a block from its first use to its last.
     blocks: Vec<Option<Arc<Block>>>,
 }
 
-impl Run<'_> {
+impl RoutineRun<'_> {
     fn block(&mut self, storage: StorageId) -> Result<Arc<Block>> {
         let block = match self.blocks[storage].take() {
             Some(block) => block,

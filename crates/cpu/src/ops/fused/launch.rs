@@ -1,7 +1,7 @@
 //! Runs a fused operation as one loop: elementwise steps, and after them any reductions and concatenations.
 
-use pelton_ir::{Axes, DType, Fused, Op, Outputs, Reduction, Result, Step, TensorType};
-use pelton_kernels::fused::{Loop, MOST_LANES, Target, is_worth_folding};
+use pelton_ir::{Axes, DType, Fused, FusedStep, Op, Outputs, Reduction, Result, TensorType};
+use pelton_kernels::fused::{Loop, MOST_OPERANDS, Target, is_worth_folding};
 use pelton_kernels::reduce::{Max, Min, Sum, TileFold};
 use pelton_kernels::strided::Strided;
 use smallvec::{SmallVec, smallvec};
@@ -12,7 +12,7 @@ use crate::map::{SMALL, Strides, leading_order, signed};
 use crate::ops::reduce::reduced_output;
 use crate::view::{Operand, Output, View, out_of_memory};
 
-type Lanes<T> = SmallVec<[T; MOST_LANES]>;
+type PerOperand<T> = SmallVec<[T; MOST_OPERANDS]>;
 
 /// How a result comes from the loop's values.
 #[derive(Clone, Copy)]
@@ -43,17 +43,17 @@ pub(crate) struct Launch {
 impl Launch {
     /// There is none unless all results come from values that fill the space to which the operands broadcast.
     pub fn new(fused: &Fused, operands: &[Operand<'_>]) -> Option<Self> {
-        let is_ending = |step: &Step| matches!(step.op, Op::Reduce { .. } | Op::Concat { .. });
+        let is_ending = |step: &FusedStep| matches!(step.op, Op::Reduce { .. } | Op::Concat { .. });
         let (steps, last_steps) =
             fused.steps().split_at(fused.steps().iter().take_while(|step| !is_ending(step)).count());
         let mut lowering = Lowering::new(operands.iter().map(|operand| operand.dtype));
         steps.iter().try_for_each(|step| lowering.push(step))?;
         let dims = common_dims(operands)?;
         let order = leading_order(operands, &dims);
-        let (mut values, mut endings, mut reduced) = (Lanes::new(), SmallVec::new(), None);
+        let (mut values, mut endings, mut reduced) = (PerOperand::new(), SmallVec::new(), None);
         let count = operands.len() + steps.len();
         for &result in fused.results() {
-            let Some(Step { op, inputs }) = result.checked_sub(count).map(|at| &last_steps[at]) else {
+            let Some(FusedStep { op, inputs }) = result.checked_sub(count).map(|at| &last_steps[at]) else {
                 values.push(result);
                 endings.push(Ending::Store);
                 continue;
@@ -75,7 +75,7 @@ impl Launch {
                 _ => return None,
             });
         }
-        let suits = operands.len() + values.len() <= MOST_LANES && all_fill(&dims, operands, steps, &values);
+        let suits = operands.len() + values.len() <= MOST_OPERANDS && all_fill(&dims, operands, steps, &values);
         let formula = suits.then(|| lowering.finish(&values))??;
         let layouts = operands.iter().map(|operand| Layout::clone(operand)).collect();
         let spread = operands.iter().map(|operand| signed(&operand.broadcast_to(&dims).strides)).collect();
@@ -93,9 +93,9 @@ impl Launch {
         let strides: SmallVec<[Strides; 6]> = views.iter().map(|view| signed(&view.strides)).collect();
         let strided =
             |view: &View, strides| Strided { start: view.start(), element_bytes: view.dtype.bytes(), strides };
-        let inputs: Lanes<_> =
+        let inputs: PerOperand<_> =
             operands.iter().zip(spread).map(|(operand, strides)| strided(operand, strides)).collect();
-        let mut targets = Lanes::new();
+        let mut targets = PerOperand::new();
         for ((&ending, view), strides) in self.endings.iter().zip(&views).zip(&strides) {
             let whole = strided(view, strides);
             match ending {
@@ -110,7 +110,7 @@ impl Launch {
         }
         let is_reduced = |axis| self.reduced.is_some_and(|axes| axes.contains(axis));
         // SAFETY: the operands broadcast to the dims, which every stored value fills. Each result is new, or an operand
-        // that was a gift and has the same layout.
+        // that was donated and has the same layout.
         unsafe { self.formula.run(dims, order, &is_reduced, &inputs, &targets) }.map_err(out_of_memory)?;
         for ((&ending, view), &result) in self.endings.iter().zip(&mut views).zip(results) {
             if let Ending::StoreAndReduce(_, step) = ending {
@@ -126,17 +126,17 @@ impl Launch {
         // What runs after the loop can fail, and then the operands must be as they were.
         let can_fail_later = self.endings.iter().any(|ending| matches!(ending, Ending::StoreAndReduce(..)));
         let may_reuse = dims.iter().product::<usize>() > SMALL && !can_fail_later;
-        let mut unclaimed: Lanes<_> = (0..operands.len()).filter(|_| may_reuse).collect();
+        let mut unclaimed: PerOperand<_> = (0..operands.len()).filter(|_| may_reuse).collect();
         let (mut views, mut value) = (Outputs::with_capacity(results.len()), 0);
         for (&ending, result) in self.endings.iter().zip(results) {
             let dense = |dtype, dims| Output::dense(dtype, dims, order.iter().copied());
             let output = match ending {
                 Ending::Store => {
                     unclaimed.sort_by_key(|&input| !self.formula.is_done_with(input, value));
-                    let gift = |(at, &input): (usize, &usize)| {
+                    let donated = |(at, &input): (usize, &usize)| {
                         Some((at, operands[input].reuse_as(result.dtype, dims, order)?))
                     };
-                    match unclaimed.iter().enumerate().find_map(gift) {
+                    match unclaimed.iter().enumerate().find_map(donated) {
                         Some((at, output)) => {
                             unclaimed.remove(at);
                             output
@@ -176,7 +176,7 @@ fn common_dims(operands: &[Operand<'_>]) -> Option<Dims> {
 }
 
 /// Whether each of the values has just these dims.
-fn all_fill(dims: &[usize], operands: &[Operand<'_>], steps: &[Step], values: &[usize]) -> bool {
+fn all_fill(dims: &[usize], operands: &[Operand<'_>], steps: &[FusedStep], values: &[usize]) -> bool {
     // Shapes that broadcast together are told apart by their rank and by which axes, from the right, are not 1.
     let outline = |dims: &[usize]| (dims.len(), dims.iter().fold(0u64, |axes, &len| axes << 1 | u64::from(len != 1)));
     let mut outlines: SmallVec<[_; 32]> = operands.iter().map(|operand| outline(&operand.dims)).collect();

@@ -1,6 +1,6 @@
 //! Turns elementwise steps into a loop for the tile interpreter.
 
-use pelton_ir::{DType, Op, Step};
+use pelton_ir::{DType, FusedStep, Op};
 use pelton_kernels::fused::{Formula, Loop};
 use smallvec::SmallVec;
 
@@ -45,7 +45,7 @@ impl Lowering {
     }
 
     /// Half precision is widened and rounded again at each step, just as when the step runs alone.
-    pub fn push(&mut self, Step { op, inputs }: &Step) -> Option<()> {
+    pub fn push(&mut self, FusedStep { op, inputs }: &FusedStep) -> Option<()> {
         let value = if let Op::Full { value, ty } = op {
             let element = creation::element(value, ty.dtype).ok()?;
             Value { number: self.formula.constant(element, ty.dtype.bytes()), dtype: ty.dtype }

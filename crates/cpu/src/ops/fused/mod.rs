@@ -7,8 +7,8 @@ mod product;
 use std::ops::Range;
 
 use pelton_compiler::LoopRules;
-use pelton_ir::{DType, Fused, Op, Outputs, Result, Step, TensorType};
-use pelton_kernels::fused::MOST_LANES;
+use pelton_ir::{DType, Fused, FusedStep, Op, Outputs, Result, TensorType};
+use pelton_kernels::fused::MOST_OPERANDS;
 use smallvec::SmallVec;
 
 use self::launch::Launch;
@@ -20,18 +20,18 @@ use crate::view::{Operand, View};
 pub(crate) const LOOP_RULES: LoopRules = LoopRules {
     is_elementwise: lower::is_elementwise,
     can_reduce: |reduction, dtype| launch::fold(reduction, dtype).is_some(),
-    most_streams: MOST_LANES,
+    most_streams: MOST_OPERANDS,
     most_nodes: 32,
 };
 
 /// How a fused operation runs. A program keeps it, since working it out costs as much as a small loop.
-pub(crate) enum Plan {
+pub(crate) enum FusedPlan {
     Product(Box<Recipe>),
     Loop(Box<Launch>),
     StepByStep,
 }
 
-impl Plan {
+impl FusedPlan {
     pub fn new(fused: &Fused, operands: &[Operand<'_>]) -> Self {
         let product = Recipe::new(fused, operands).map(Box::new).map(Self::Product);
         product.or_else(|| Launch::new(fused, operands).map(Box::new).map(Self::Loop)).unwrap_or(Self::StepByStep)
@@ -56,7 +56,7 @@ pub(super) fn widened_by_tiles(
     operands: &[Operand<'_>],
     result: &TensorType,
 ) -> Option<Result<Outputs<View>>> {
-    let step = |op: &Op, inputs: Range<usize>| Step { op: op.clone(), inputs: inputs.collect() };
+    let step = |op: &Op, inputs: Range<usize>| FusedStep { op: op.clone(), inputs: inputs.collect() };
     let (steps, dtype) = match op {
         _ if operands.iter().all(|operand| operand.len() <= SMALL) => return None,
         Op::Reduce { .. } => (vec![step(&Op::Cast(DType::F32), 0..1), step(op, 1..2)], DType::F32),
@@ -75,7 +75,7 @@ pub(super) fn step_by_step(fused: &Fused, operands: &[Operand<'_>]) -> Result<Ou
     let types: Vec<_> = operands.iter().map(|operand| type_of(operand, operand.dtype)).collect();
     let types = fused.value_types(&types.iter().collect::<Vec<_>>())?;
     let mut values: Vec<_> = operands.iter().map(|operand| View::clone(operand)).collect();
-    for Step { op, inputs } in fused.steps() {
+    for FusedStep { op, inputs } in fused.steps() {
         let inputs: SmallVec<[_; 3]> = inputs.iter().map(|&input| Operand::lent(&values[input])).collect();
         let result = super::run(op, &inputs, &[&types[values.len()]])?;
         drop(inputs);

@@ -1,7 +1,7 @@
 //! Runs a product or a convolution, and the elementwise steps after it on each block of sums while that is in cache.
 
-use pelton_ir::{DType, Fused, Op, Outputs, Result, Step, TensorType};
-use pelton_kernels::fused::{Loop, MOST_LANES, Target};
+use pelton_ir::{DType, Fused, FusedStep, Op, Outputs, Result, TensorType};
+use pelton_kernels::fused::{Loop, MOST_OPERANDS, Target};
 use pelton_kernels::gemm::Patch;
 use pelton_kernels::strided::Strided;
 use smallvec::SmallVec;
@@ -12,7 +12,7 @@ use crate::map::{SMALL, Strides, signed};
 use crate::ops::product;
 use crate::view::{Operand, Output, View, out_of_memory};
 
-type Lanes<T> = SmallVec<[T; 8]>;
+type PerOperand<T> = SmallVec<[T; 8]>;
 
 /// What [`pelton_compiler::fuse_epilogues`] makes: a product with float32 or int32 sums, and a loop whose results all
 /// have its shape. It depends on nothing but the operands' dtypes.
@@ -35,18 +35,18 @@ impl Recipe {
         if is_rounded {
             lowering.convert(others.len(), factors[0].dtype);
         }
-        for Step { op, inputs } in steps {
-            lowering.push(&Step { op: op.clone(), inputs: inputs.iter().map(in_loop).collect::<Option<_>>()? })?;
+        for FusedStep { op, inputs } in steps {
+            lowering.push(&FusedStep { op: op.clone(), inputs: inputs.iter().map(in_loop).collect::<Option<_>>()? })?;
         }
-        let mut results = fused.results().iter().map(in_loop).collect::<Option<Lanes<_>>>()?;
+        let mut results = fused.results().iter().map(in_loop).collect::<Option<PerOperand<_>>>()?;
         let keeps_sums = results.last() == Some(&others.len()) && !is_rounded;
         results.truncate(results.len() - usize::from(keeps_sums));
-        let formula = lowering.finish(&results).filter(|_| others.len() + results.len() < MOST_LANES)?;
+        let formula = lowering.finish(&results).filter(|_| others.len() + results.len() < MOST_OPERANDS)?;
         Some(Self { dtype, formula, keeps_sums })
     }
 
     pub fn run(&self, fused: &Fused, operands: &[Operand<'_>], results: &[&TensorType]) -> Result<Outputs<View>> {
-        let (&Self { dtype, ref formula, keeps_sums }, Step { op, inputs }) = (self, &fused.steps()[0]);
+        let (&Self { dtype, ref formula, keeps_sums }, FusedStep { op, inputs }) = (self, &fused.steps()[0]);
         let (factors, others) = operands.split_at(inputs.len());
         Product { op, factors, others, dtype, formula, keeps_sums }.run(results)
     }
@@ -90,10 +90,11 @@ impl Product<'_> {
     }
 
     /// Where each result goes: over state that the program updates, or else over the sums (none), or else to new memory.
-    fn allocate(&self, results: &[&TensorType], dims: &Dims, order: &[usize]) -> Result<Lanes<Option<View>>> {
+    fn allocate(&self, results: &[&TensorType], dims: &Dims, order: &[usize]) -> Result<PerOperand<Option<View>>> {
         // The other kernels may run out of memory after their first patches.
         let may_overwrite = matches!(self.op, Op::MatMul | Op::Composite(_));
-        let mut state: Lanes<_> = self.others.iter().filter(|other| may_overwrite && other.is_callers_gift()).collect();
+        let mut state: PerOperand<_> =
+            self.others.iter().filter(|other| may_overwrite && other.is_donated_by_caller()).collect();
         let mut are_sums_taken = self.keeps_sums;
         let place = |&&TensorType { dtype, .. }: &&TensorType| {
             let claim = |(at, old): (usize, &&Operand<'_>)| Some((at, old.reuse_as(dtype, dims, order)?));
@@ -110,7 +111,7 @@ impl Product<'_> {
     }
 
     /// The strides of the other operands over the matrix that the kernel writes, if they all have such.
-    fn as_matrices(&self, dims: &[usize], order: &[usize]) -> Option<Lanes<Strides>> {
+    fn as_matrices(&self, dims: &[usize], order: &[usize]) -> Option<PerOperand<Strides>> {
         let cols = dims[order[order.len() - 1]];
         let shape = [dims.iter().product::<usize>() / cols, cols];
         let strides = |other: &Operand<'_>| {
@@ -121,30 +122,30 @@ impl Product<'_> {
 
     fn finish_patch(&self, patch: Patch, cols: usize, strides: &[Strides], stores: &[Option<View>]) {
         let dense = [cols as isize, 1];
-        let lane = |view: &View, strides| {
+        let strided = |view: &View, strides| {
             let whole = strided(view, strides);
             let offset = patch.rows.start as isize * strides[0] + patch.cols.start as isize * strides[1];
             Strided { start: whole.start.wrapping_offset(offset * whole.element_bytes as isize), ..whole }
         };
         let sums = Strided { start: patch.start, element_bytes: self.dtype.bytes(), strides: &dense };
-        let others = self.others.iter().zip(strides).map(|(other, strides)| lane(other, strides));
-        let inputs: Lanes<_> = others.chain([sums]).collect();
-        let target = |store: &Option<View>| Target::Store(store.as_ref().map_or(sums, |store| lane(store, &dense)));
-        let targets: Lanes<_> = stores.iter().map(target).collect();
-        // SAFETY: every lane covers the matrix in which the patch lies. Each store is new, or a gift in the same
+        let others = self.others.iter().zip(strides).map(|(other, strides)| strided(other, strides));
+        let inputs: PerOperand<_> = others.chain([sums]).collect();
+        let target = |store: &Option<View>| Target::Store(store.as_ref().map_or(sums, |store| strided(store, &dense)));
+        let targets: PerOperand<_> = stores.iter().map(target).collect();
+        // SAFETY: every operand covers the matrix in which the patch lies. Each store is new, or donated and in the same
         // layout. No two patches overlap, and the kernel lends the patch's sums to us alone.
         unsafe { self.formula.run_here([patch.rows.len(), patch.cols.len()], &inputs, &targets) };
     }
 
     fn finish_whole(&self, sums: &View, order: &[usize], stores: &[Option<View>]) -> Result<()> {
-        let spread: Lanes<_> =
+        let spread: PerOperand<_> =
             self.others.iter().map(|other| signed(&other.broadcast_to(&sums.dims).strides)).collect();
         let dense = signed(&sums.strides);
         let others = self.others.iter().zip(&spread).map(|(other, strides)| strided(other, strides));
-        let inputs: Lanes<_> = others.chain([strided(sums, &dense)]).collect();
+        let inputs: PerOperand<_> = others.chain([strided(sums, &dense)]).collect();
         let stores = stores.iter().map(|store| store.as_ref().unwrap_or(sums));
-        let own: Lanes<_> = stores.clone().map(|store| signed(&store.strides)).collect();
-        let targets: Lanes<_> =
+        let own: PerOperand<_> = stores.clone().map(|store| signed(&store.strides)).collect();
+        let targets: PerOperand<_> =
             stores.zip(&own).map(|(store, strides)| Target::Store(strided(store, strides))).collect();
         // SAFETY: the operands broadcast to the sums, which are not empty. Those and the stores are ours, and dense.
         unsafe { self.formula.run(&sums.dims, order, &|_| false, &inputs, &targets) }.map_err(out_of_memory)

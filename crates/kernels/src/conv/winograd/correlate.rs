@@ -13,7 +13,7 @@ use super::transforms::{Kernel, Source, Target, Transform};
 use crate::conv::Weights;
 use crate::conv::correlate::Part;
 use crate::conv::filters::pack_block;
-use crate::gemm::{Epilogue, Form, Matrix, Patch, Start, Strip, Term, Upcoming, spans};
+use crate::gemm::{Epilogue, Matrix, Patch, Start, Strip, StripLayout, Term, Upcoming, spans};
 use crate::simd::{Vector, dispatch};
 
 /// The tiles of one task: enough to repay fetching the weights, and few enough for their points to stay in L2.
@@ -41,7 +41,7 @@ pub(super) fn pack(tiles: &Tiles, is_backward: bool, weights: Weights<f32>) -> R
         let block = all.block(row..rows.min(row + SOURCES), col..cols.min(col + panel_cols));
         let width = routines.padded(block.cols);
         let kernels = &mut [0.0; 9 * SOURCES * WIDEST_PANEL][..9 * block.rows * width];
-        pack_block(block, &taps, Form::General, kernels);
+        pack_block(block, &taps, StripLayout::General, kernels);
         let to = shared.as_ptr().wrapping_add(col * rows * matrices + row * width);
         let transform = if tiles.side == 2 { transform_kernels::<Kernel<2>> } else { transform_kernels::<Kernel<4>> };
         // SAFETY: each task has its own rows of its own panel, at every point.
@@ -195,7 +195,7 @@ impl Job<'_> {
                     start: Start::Zero,
                 };
                 // SAFETY: the room has a row of each matrix for each tile, and the panel one for each source channel.
-                unsafe { routines.multiply(&strip, Form::General, &mut upcoming) };
+                unsafe { routines.multiply(&strip, StripLayout::General, &mut upcoming) };
             };
             (0..BOUNDS).for_each(|bound| multiply(bound, c));
             let mut verdicts = [false; MOST_TILES];

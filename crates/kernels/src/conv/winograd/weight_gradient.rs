@@ -11,7 +11,7 @@ use super::transforms::{KernelGradient, Source, TargetGradient, Transform};
 use crate::conv::sweep::unravel;
 use crate::conv::weight_gradient::{WANTED_TASKS, add_transposed};
 use crate::conv::{self, Geometry};
-use crate::gemm::{Form, Start, Strip, Term, Upcoming, spans};
+use crate::gemm::{Start, Strip, StripLayout, Term, Upcoming, spans};
 use crate::simd::{Vector, dispatch, vectorized};
 
 const POINTS: usize = 36;
@@ -210,7 +210,7 @@ impl Job<'_> {
                         start: if some.start == own.start { Start::Zero } else { Start::Output },
                     };
                     // SAFETY: the room has a row of both factors for each tile, and one of sums for each input.
-                    unsafe { routines.multiply(&strip, Form::General, &mut upcoming) };
+                    unsafe { routines.multiply(&strip, StripLayout::General, &mut upcoming) };
                 }
             }
         }

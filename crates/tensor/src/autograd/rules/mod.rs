@@ -50,7 +50,8 @@ pub(crate) fn record(op: &Op, inputs: &[&Tensor], outputs: &mut [Tensor]) -> Res
         Op::Composite(composite) => composite::reads(*composite).unwrap_or(Reads::Nothing),
         _ => structural::reads(op),
     };
-    let mut step = Step { op: op.clone(), inputs: SmallVec::new(), results: SmallVec::new(), keeps_memory: false };
+    let mut step =
+        RecordedOp { op: op.clone(), inputs: SmallVec::new(), results: SmallVec::new(), keeps_memory: false };
     for (position, input) in inputs.iter().enumerate() {
         let is_read = match reads {
             Reads::Nothing | Reads::Results => false,
@@ -72,7 +73,7 @@ pub(crate) fn record(op: &Op, inputs: &[&Tensor], outputs: &mut [Tensor]) -> Res
 }
 
 /// A recorded primitive.
-struct Step {
+struct RecordedOp {
     op: Op,
     inputs: SmallVec<[(TensorType, Option<Data>); 3]>,
     results: SmallVec<[Option<Data>; 1]>,
@@ -80,7 +81,7 @@ struct Step {
     keeps_memory: bool,
 }
 
-impl Step {
+impl RecordedOp {
     /// Whether its rule rounds more than once. In half precision such a rule is evaluated in float32.
     fn has_partial_results(&self, needs: &[bool]) -> bool {
         use {BinaryOp::*, UnaryOp::*};
@@ -97,7 +98,7 @@ impl Step {
     }
 }
 
-impl Rule for Step {
+impl Rule for RecordedOp {
     fn pull(&self, pull: &Pull<'_>) -> Result<Cotangents> {
         let grad = pull.grads[0].as_ref().expect("a node is visited for a gradient, and only its first result has one");
         let (dtype, mut step) = (grad.dtype(), Backward { step: self, pull, grad, widened: None });
@@ -131,7 +132,7 @@ impl Rule for Step {
 
 /// A step as its rule sees it.
 struct Backward<'a> {
-    step: &'a Step,
+    step: &'a RecordedOp,
     pull: &'a Pull<'a>,
     grad: &'a Tensor,
     widened: Option<&'a Widened>,

@@ -7,7 +7,7 @@ use pelton_ir::{BinaryOp, DType, Error, Reduction, Result, error};
 
 use super::Planner;
 use crate::expr::Expr;
-use crate::{Check, Layout, Step, StorageId, View};
+use crate::{Check, Command, Layout, StorageId, View};
 
 impl Planner {
     /// Records the first integer of `x` that is at fault. `describe` gets its row-major position and its value.
@@ -45,7 +45,7 @@ impl Planner {
     /// Makes the plan wait here for the outcome of the checks so far.
     pub(super) fn verify(&mut self) {
         if let Some((storage, checks)) = self.unverified.take() {
-            self.steps.push(Step::Verify { record: record(storage, &checks), checks });
+            self.steps.push(Command::Verify { record: record(storage, &checks), checks });
         }
     }
 

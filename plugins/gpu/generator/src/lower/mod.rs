@@ -17,7 +17,7 @@ use pelton_ir::{Composite, DType, Graph, Node, NodeKind, Op, Result, Shape, Size
 
 use crate::expr::Expr;
 use crate::kernel::{Kernel, Map, Store};
-use crate::{Check, Layout, Plan, Step, StorageId, View, storage_bytes};
+use crate::{Check, Command, KernelPlan, Layout, StorageId, View, storage_bytes};
 
 /// Whether the composite is planned as it is, and not as its decomposition.
 pub(crate) fn has_kernels(composite: Composite, first_operand: &TensorType) -> bool {
@@ -26,7 +26,7 @@ pub(crate) fn has_kernels(composite: Composite, first_operand: &TensorType) -> b
         || matches!(composite, Composite::CrossEntropy { .. } | Composite::Adam { .. } | Composite::Sgd { .. })
 }
 
-pub(crate) fn lower(graph: &Graph, inputs: &[Layout]) -> Result<Plan> {
+pub(crate) fn lower(graph: &Graph, inputs: &[Layout]) -> Result<KernelPlan> {
     let mut planner = Planner { storage_bytes: vec![0; inputs.len()], ..Planner::default() };
     let mut values = Values { views: vec![None; graph.value_count()], last_uses: graph.last_uses() };
     for (storage, (&input, layout)) in graph.inputs().iter().zip(inputs).enumerate() {
@@ -52,7 +52,7 @@ pub(crate) fn lower(graph: &Graph, inputs: &[Layout]) -> Result<Plan> {
         node.outputs.iter().zip(results).for_each(|(output, view)| values.views[output.index()] = Some(view));
     }
     planner.verify();
-    Ok(Plan { storage_bytes: planner.storage_bytes, steps: planner.steps, outputs: values.of(graph.outputs()) })
+    Ok(KernelPlan { storage_bytes: planner.storage_bytes, steps: planner.steps, outputs: values.of(graph.outputs()) })
 }
 
 /// Where the graph's values lie.
@@ -80,7 +80,7 @@ impl Values {
 #[derive(Default)]
 struct Planner {
     storage_bytes: Vec<usize>,
-    steps: Vec<Step>,
+    steps: Vec<Command>,
     /// The checks since the last `Verify`, and the storage of their record.
     unverified: Option<(StorageId, Vec<Check>)>,
     /// The operation being planned, if a failure should name it. The only one of a graph needs no naming.
@@ -156,7 +156,7 @@ impl Planner {
         let results = results.collect::<Result<Vec<_>>>()?;
         // The host must not see what kernels made of a failure.
         self.verify();
-        self.steps.push(Step::Callback { function, arguments, results: results.clone() });
+        self.steps.push(Command::Callback { function, arguments, results: results.clone() });
         Ok(results)
     }
 
@@ -166,7 +166,7 @@ impl Planner {
     }
 
     fn launch(&mut self, kernel: Kernel) {
-        self.steps.push(Step::Launch(kernel));
+        self.steps.push(Command::Launch(kernel));
     }
 
     fn map(&mut self, dims: &[usize], stores: Vec<Store>) {

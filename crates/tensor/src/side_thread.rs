@@ -1,4 +1,4 @@
-//! Lanes: threads that work side by side for one caller, as shards or as the stages of a pipeline.
+//! Side threads run the shards of a batch, or the stages of a pipeline, on behalf of one calling thread.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -17,9 +17,9 @@ use crate::{Tensor, anywhere, dispatch, random, trace, watch};
 /// So many copies from other devices are kept for their next use.
 const MOST_COPIES: usize = 64;
 
-/// What a thread takes over from its caller, and what sets it apart. It is its own stream.
+/// The modes that a side thread takes over from its caller, and the settings of its own. It runs each operation at once.
 #[derive(Clone)]
-pub struct Lane {
+pub struct SideThread {
     caller: Caller,
     site: Option<Site>,
     mode: Mode,
@@ -39,14 +39,14 @@ pub struct Lane {
 type Copied = (Tensor, Tensor);
 
 struct Running {
-    lane: Lane,
+    thread: SideThread,
     /// The latest first.
     copies: VecDeque<Copied>,
 }
 
 thread_local!(static RUNNING: RefCell<Option<Running>> = const { RefCell::new(None) });
 
-impl Lane {
+impl SideThread {
     /// With this thread's modes.
     pub fn like_this_thread() -> Self {
         let (mode, fallback) =
@@ -64,7 +64,7 @@ impl Lane {
         }
     }
 
-    /// Such lanes, each with a random stream that follows from this thread's, whatever order they draw in.
+    /// Such side threads, each with a random stream that follows from this thread's, whatever order they draw in.
     pub fn several(count: usize) -> Result<Vec<Self>> {
         let (any, ty) = (Distribution::Integer { low: 0, high: i64::MAX }, TensorType::new(DType::I64, [2 * count]));
         let states = random::draw(any, ty, anywhere()?)?.astype(DType::U64)?;
@@ -90,7 +90,7 @@ impl Lane {
         site::set_start(
             self.site.as_ref().map(|site| self.stage.map_or_else(|| site.clone(), |at| in_stage(site, at))),
         );
-        let _end = End(RUNNING.replace(Some(Running { lane: self, copies: VecDeque::new() })), fallback);
+        let _end = End(RUNNING.replace(Some(Running { thread: self, copies: VecDeque::new() })), fallback);
         let watched =
             || if is_isolated { watch::replay(readings, work).0 } else { watch::with_private(readings, work) };
         caller.serve(|| as_own_stream(watched))
@@ -98,18 +98,18 @@ impl Lane {
 }
 
 pub(crate) fn device() -> Option<DeviceHandle> {
-    RUNNING.with_borrow(|running| running.as_ref()?.lane.device.clone())
+    RUNNING.with_borrow(|running| running.as_ref()?.thread.device.clone())
 }
 
 pub fn stage() -> Option<usize> {
-    RUNNING.with_borrow(|running| running.as_ref()?.lane.stage)
+    RUNNING.with_borrow(|running| running.as_ref()?.thread.stage)
 }
 
 pub(crate) fn is_isolated() -> bool {
-    RUNNING.with_borrow(|running| running.as_ref().is_some_and(|running| running.lane.is_isolated))
+    RUNNING.with_borrow(|running| running.as_ref().is_some_and(|running| running.thread.is_isolated))
 }
 
-/// Whether a trace or a checkpoint must see all that is done, so that lanes cannot have threads of their own.
+/// Whether a trace or a checkpoint must see all that is done, so that shards and stages must run on this thread.
 pub fn must_stay_here() -> bool {
     trace::is_active() || watch::is_watched()
 }
@@ -119,10 +119,10 @@ pub(crate) fn has_device() -> bool {
 }
 
 pub(crate) fn communicator() -> Option<Arc<dyn Communicator>> {
-    RUNNING.with_borrow(|running| running.as_ref()?.lane.communicator.clone())
+    RUNNING.with_borrow(|running| running.as_ref()?.thread.communicator.clone())
 }
 
-/// The operands on the lane's device. Outside such a lane, the error stands.
+/// The operands on the side thread's device. If it has none, the error about mixed devices stands.
 #[cold]
 pub(crate) fn brought(operands: &[&Tensor], mixed: Error) -> Result<Vec<Tensor>> {
     let device = device().ok_or(mixed)?;
