@@ -2,8 +2,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use pelton_device::{Buffer, Device, DeviceHandle, Input, Program, Provider, register};
 use pelton_ir::{Error, ErrorKind, Graph, Op, Outputs, Result, TensorType, ensure, few};
-use pelton_kernels::isa::Isa;
 use pelton_runtime::sync::lock;
+use pelton_simd::Isa;
 
 use crate::ops;
 use crate::program::CpuProgram;

@@ -1,8 +1,8 @@
 //! Turns a function of elements into a loop over contiguous runs.
 
 use bytemuck::Pod;
-use pelton_kernels::simd::vectorized;
 use pelton_kernels::strided::InnerLoop;
+use pelton_simd::vectorized;
 
 /// The loop of one elementwise operation. Its runs must have these widths, and not overlap the output.
 #[derive(Clone, Copy)]

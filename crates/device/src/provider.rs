@@ -145,7 +145,7 @@ pub trait BoundProgram: Send + Sync {
         Ok(())
     }
 
-    /// The inputs have the graph's types. As for [`Device::execute`], one that nobody else holds is donated, but no such input
+    /// The inputs have the graph's types. As for [`Device::execute`], one that nobody else holds is donated. No input
     /// is overwritten until the last node that can fail on values, or call the host, has run.
     fn run(&self, inputs: &mut [Arc<dyn Buffer>], host: &dyn Host) -> Result<Vec<Value>>;
 }

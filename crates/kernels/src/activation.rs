@@ -33,7 +33,7 @@ over_runs! {
 
 mod lanes {
     use crate::math::lanes::{EXP_NORMAL, EXP_UNDERFLOW, exp_above, polynomial};
-    use crate::simd::Vector;
+    use pelton_simd::Vector;
 
     /// `1 / √(2π)`
     const BELL_HEIGHT: f32 = 0.398_942_3;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::math::lanes::{EXP_NORMAL, exp_above, log};
 use crate::rows::{COARSE_LOG_SUM_EXP, for_each_block, greatest, row, row_mut, rows_per_task, sum_of_powers};
-use crate::simd::{Vector, dispatch, for_lanes};
+use pelton_simd::{Vector, dispatch, for_lanes};
 
 /// The first target that is neither a class nor the ignored index.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -4,7 +4,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 #[cfg(target_arch = "x86_64")]
-use crate::isa::Isa;
+use pelton_simd::Isa;
 
 pub fn widen(x: &[f16], out: &mut [f32]) {
     let done = match () {

@@ -6,7 +6,7 @@ use pelton_runtime::{DisjointSlice, pool};
 
 use crate::grid::{Axis, Grid};
 use crate::reduce::{Element, tuned};
-use crate::simd::vectorized;
+use pelton_simd::vectorized;
 
 /// Elements in one pool task, where each has an index of its own, and where whole rows move.
 const ELEMENT_GRAIN: usize = 1 << 13;

@@ -1,4 +1,4 @@
-//! Loops over slices, tuned for each instruction set and threaded. Nothing here knows a tensor or a graph.
+//! Loops over slices other than matrix products, tuned for each instruction set and threaded. Nothing here knows a tensor or a graph.
 
 pub mod activation;
 pub mod attention;
@@ -6,13 +6,10 @@ pub mod conv;
 pub mod cross_entropy;
 pub mod float16;
 pub mod fused;
-pub mod gemm;
-pub mod isa;
 pub mod math;
 pub mod norm;
 pub mod number;
 pub mod optimizer;
-pub mod simd;
 pub mod softmax;
 pub mod strided;
 mod tiling;

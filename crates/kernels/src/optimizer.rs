@@ -9,7 +9,7 @@ use std::ops::Range;
 use pelton_runtime::pool;
 
 use crate::rows::TASK_ELEMENTS;
-use crate::simd::{Vector, dispatch, for_lanes};
+use pelton_simd::{Vector, dispatch, for_lanes};
 
 /// Numbers that an update reads, and the place for their new values.
 pub struct State<'a> {

@@ -9,7 +9,7 @@ use half::{bf16, f16};
 use pelton_runtime::pool;
 
 use crate::math;
-use crate::simd::vectorized;
+use pelton_simd::vectorized;
 
 /// Words that are generated at once, and stay in the first-level cache until they are used.
 const TILE: usize = 1024;

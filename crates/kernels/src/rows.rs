@@ -5,7 +5,7 @@ use std::ops::Range;
 use pelton_runtime::{DisjointSlice, pool};
 
 use crate::math::lanes::{EXP_NORMAL, exp_above};
-use crate::simd::{Vector, for_lanes};
+use pelton_simd::{Vector, for_lanes};
 
 /// The elements of one task: some microseconds of work, which repay waking the pool.
 pub const TASK_ELEMENTS: usize = 16 << 10;
@@ -50,9 +50,9 @@ pub fn for_each_block<const OUTPUTS: usize>(
 macro_rules! sum_lanes {
     ($vector:ty, $len:expr, |$at:ident| $terms:expr) => {{
         let mut totals = [0.0; _];
-        for chain in $crate::gemm::spans(0..$len, $crate::rows::CHAIN * <$vector>::LANES) {
+        for chain in pelton_gemm::spans(0..$len, $crate::rows::CHAIN * <$vector>::LANES) {
             let mut sums = [<$vector>::zero(); _];
-            $crate::simd::for_lanes!($vector, chain, |$at| sums = $crate::rows::add_terms($at, sums, $terms));
+            pelton_simd::for_lanes!($vector, chain, |$at| sums = $crate::rows::add_terms($at, sums, $terms));
             totals = $crate::rows::add_sums(totals, sums);
         }
         totals
@@ -61,7 +61,7 @@ macro_rules! sum_lanes {
 pub(crate) use sum_lanes;
 
 #[inline(always)]
-pub fn add_terms<V: Vector, const N: usize>(at: crate::simd::Lanes<V>, mut sums: [V; N], terms: [V; N]) -> [V; N] {
+pub fn add_terms<V: Vector, const N: usize>(at: pelton_simd::Lanes<V>, mut sums: [V; N], terms: [V; N]) -> [V; N] {
     for index in 0..N {
         sums[index] = sums[index] + at.pad(terms[index], 0.0);
     }

@@ -4,7 +4,7 @@ use pelton_runtime::pool;
 
 use crate::math::lanes::{EXP_UNDERFLOW, exp, exp_above};
 use crate::rows::{greatest, rows_per_task, sum_lanes};
-use crate::simd::{Vector, dispatch, for_lanes};
+use pelton_simd::{Vector, dispatch, for_lanes};
 
 pub fn forward(x: &[f32], width: usize, log: bool, y: &mut [f32]) {
     assert!(x.len() == y.len() && x.len().is_multiple_of(width));

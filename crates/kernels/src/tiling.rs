@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use crate::gemm::{Matrix, Term};
-use crate::simd::vectorized;
 use crate::strided::Strided;
+use pelton_gemm::{Matrix, Term};
+use pelton_simd::vectorized;
 
 /// The most rows of a tile that reads an operand across its memory order.
 const TRANSPOSED_ROWS: usize = 32;

@@ -3,8 +3,8 @@
 mod guarded;
 mod winograd;
 
+use pelton_gemm::{Epilogue, Extras, Float, Patch};
 use pelton_kernels::conv::{self, Axis, Geometry, Weights};
-use pelton_kernels::gemm::{Epilogue, Extras, Float, Patch};
 use pelton_runtime::pool;
 use proptest::prelude::*;
 

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use pelton_gemm::{Epilogue, Extras, Float};
 use pelton_ir::{Convolution, DType, Result, Shape, Sliding, TensorType};
 use pelton_kernels::conv::winograd::{self, Winograd};
 use pelton_kernels::conv::{self, Axis, Geometry, Weights};
-use pelton_kernels::gemm::{Epilogue, Extras, Float};
 use pelton_runtime::memory::{OutOfMemory, unplanned};
 
 use crate::layout::{Layout, dims_of};

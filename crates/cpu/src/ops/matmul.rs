@@ -3,10 +3,10 @@
 use bytemuck::{Pod, cast_slice};
 use half::bf16;
 use half::slice::HalfFloatSliceExt;
+use pelton_gemm::integer::{self, Factor};
+use pelton_gemm::{self as gemm, BatchAxis, Epilogue, Extras, Float, Matrix, Pair};
 use pelton_ir::{DType, Result, TensorType};
 use pelton_kernels::float16;
-use pelton_kernels::gemm::integer::{self, Factor};
-use pelton_kernels::gemm::{self, BatchAxis, Epilogue, Extras, Float, Matrix, Pair};
 use pelton_runtime::memory::{OutOfMemory, Scratch};
 use smallvec::SmallVec;
 

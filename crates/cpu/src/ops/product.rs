@@ -1,7 +1,7 @@
 //! The sums of a product or a convolution. Those of half-precision factors are float32.
 
+use pelton_gemm::{Epilogue, Pair};
 use pelton_ir::{Composite, DType, Op, Result, TensorType};
-use pelton_kernels::gemm::{Epilogue, Pair};
 use smallvec::SmallVec;
 
 use super::{cast, conv, matmul, type_of};

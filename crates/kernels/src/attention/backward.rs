@@ -11,10 +11,10 @@ use super::head::{
 };
 use super::masks::{Scores, multiply};
 use super::{Attention, Gradients, Heads, Output, Sizes, for_each_task};
-use crate::gemm::{Matrix, Start, multiply_serial, spans};
 use crate::math::lanes::{EXP_NORMAL, exp_above};
 use crate::rows::{COARSE_LOG_SUM_EXP, TASK_ELEMENTS, row};
-use crate::simd::{Four, Lanes, Vector, dispatch, for_lanes, vectorized};
+use pelton_gemm::{Matrix, Start, multiply_serial, spans};
+use pelton_simd::{Four, Lanes, Vector, dispatch, for_lanes, vectorized};
 
 /// The queries whose weights for one tile are held at once.
 const BLOCK: usize = 192;

@@ -10,10 +10,10 @@ use super::head::{
 };
 use super::masks::{Scores, multiply};
 use super::{Attention, Output, Sizes, for_each_task};
-use crate::gemm::{FEW_ROWS, Matrix, Start, multiply_serial, spans};
 use crate::math::lanes::{EXP_NORMAL, exp_above, log};
 use crate::rows::{row, row_mut};
-use crate::simd::{Four, Lanes, Vector, dispatch, for_lanes};
+use pelton_gemm::{FEW_ROWS, Matrix, Start, multiply_serial, spans};
+use pelton_simd::{Four, Lanes, Vector, dispatch, for_lanes};
 
 /// The queries that share the packing of a tile.
 pub const BLOCK: usize = 256;

@@ -5,8 +5,8 @@ use std::ops::Range;
 use pelton_runtime::memory::{OutOfMemory, Scratch};
 
 use super::{Dropout, Mask, Sizes};
-use crate::gemm::{Matrix, Term, spans};
-use crate::simd::{MOST_LANES, Vector};
+use pelton_gemm::{Matrix, Term, spans};
+use pelton_simd::{MOST_LANES, Vector};
 
 /// The most queries that meet a tile of keys at once: a multiple of the heights of the product's register tiles.
 pub const STRIP: usize = 48;
@@ -56,7 +56,7 @@ pub fn take_rows(of: Matrix<f32>, rows: Range<usize>) -> Matrix<f32> {
     of.block(rows, 0..of.cols)
 }
 
-/// Whether the vectors that cover so many keys can be taken [`Four`](crate::simd::Four) at a time.
+/// Whether the vectors that cover so many keys can be taken [`Four`](pelton_simd::Four) at a time.
 #[inline(always)]
 pub fn comes_in_fours<V: Vector>(keys: usize) -> bool {
     keys.div_ceil(V::LANES).is_multiple_of(4)

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::head::{Head, LONGEST_TILE};
 use super::{Dropout, Heads, Mask};
 use crate::rows::row_mut;
-use crate::simd::{Vector, for_lanes};
+use pelton_simd::{Vector, for_lanes};
 
 /// The rows of some queries, with a column for each of some keys.
 pub struct Scores<'a> {

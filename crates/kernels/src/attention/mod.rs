@@ -15,8 +15,8 @@ use pelton_runtime::memory::OutOfMemory;
 use pelton_runtime::{DisjointSlice, pool};
 
 use self::head::Head;
-use crate::gemm::Matrix;
 use crate::random::Stream;
+use pelton_gemm::Matrix;
 
 /// The multiply-adds of one task: some tens of microseconds.
 const TASK_WORK: usize = 1 << 19;

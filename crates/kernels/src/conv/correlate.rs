@@ -9,7 +9,7 @@ use super::filters::Filters;
 use super::sweep::{Sweep, list_offsets, offset, strides, unravel};
 use super::window::{Region, Regions, adjoining_taps};
 use super::{Geometry, Weights, product};
-use crate::gemm::{Epilogue, Extras, Float, Patch, Start, Strip, StripLayout, TASK_WORK, Upcoming, finish_rows, spans};
+use pelton_gemm::{Epilogue, Extras, Float, Patch, Start, Strip, StripLayout, TASK_WORK, Upcoming, finish_rows, spans};
 
 /// A region is long enough to repay fetching the weights, and longer if its positions are cheap.
 const REGION_WORK: usize = 8 * TASK_WORK;

@@ -7,7 +7,7 @@ use pelton_runtime::{DisjointSlice, pool};
 
 use super::sweep::{Sweep, offset, unravel};
 use super::{Weights, product};
-use crate::gemm::{Float, Matrix, StripLayout, WORKSPACE_BYTES, spans, with_workspace};
+use pelton_gemm::{Float, Matrix, StripLayout, WORKSPACE_BYTES, spans, with_workspace};
 
 const PACKED_PER_TASK: usize = 1 << 13;
 

@@ -13,7 +13,7 @@ pub mod winograd;
 
 use pelton_runtime::memory::{OutOfMemory, Scratch};
 
-use crate::gemm::{Extras, Float};
+use pelton_gemm::{Extras, Float};
 use sweep::Sweep;
 pub use weight_gradient::weight_gradient;
 

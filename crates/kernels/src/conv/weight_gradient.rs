@@ -8,7 +8,7 @@ use pelton_runtime::{DisjointSlice, pool};
 use super::sweep::{Sweep, list_offsets, offset, unravel};
 use super::window::{Region, Regions, adjoining_taps};
 use super::{Geometry, product};
-use crate::gemm::{self, Float, Matrix, Start, Strip, StripLayout, TASK_WORK, Upcoming, spans, with_workspace};
+use pelton_gemm::{self as gemm, Float, Matrix, Start, Strip, StripLayout, TASK_WORK, Upcoming, spans, with_workspace};
 
 /// A region's inputs and output gradients should stay in L1 together.
 const REGION_BYTES: usize = 32 << 10;

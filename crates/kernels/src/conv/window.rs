@@ -7,7 +7,7 @@ use pelton_runtime::pool;
 
 use super::product;
 use super::sweep::{Line, Sweep, offset, strides, unravel};
-use crate::gemm::{Float, Matrix, WORKSPACE_BYTES, with_workspace};
+use pelton_gemm::{Float, Matrix, WORKSPACE_BYTES, with_workspace};
 
 /// A box of images and positions that are consecutive in row-major order.
 #[derive(Clone, Copy)]

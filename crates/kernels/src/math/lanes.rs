@@ -3,7 +3,7 @@
 
 use std::f32::consts::{FRAC_2_PI, LOG2_E};
 
-use crate::simd::{MOST_LANES, ROUNDER, Vector};
+use pelton_simd::{MOST_LANES, ROUNDER, Vector};
 
 /// ln 2 in two parts. The first is short, so that its product with any exponent is exact.
 const LN_2: [f32; 2] = [0.693_176_27, -2.908_897_1e-5];

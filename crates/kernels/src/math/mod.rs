@@ -15,8 +15,8 @@ macro_rules! over_runs {
         /// Each pointer is valid for `len` numbers. `out` is either the very same run as an input, or apart from it.
         pub unsafe fn $name($($input: *const f32,)+ out: *mut f32, len: usize) {
             #[inline(always)]
-            unsafe fn run<V: $crate::simd::Vector>($($input: *const f32,)+ out: *mut f32, len: usize) {
-                use $crate::simd::{Four, Lanes, for_lanes};
+            unsafe fn run<V: pelton_simd::Vector>($($input: *const f32,)+ out: *mut f32, len: usize) {
+                use pelton_simd::{Four, Lanes, for_lanes};
                 // SAFETY: the lanes lie within `len`, and are read before they are written.
                 unsafe {
                     for at in Lanes::<Four<V>>::whole(0..len) {
@@ -26,7 +26,7 @@ macro_rules! over_runs {
                 }
             }
             // SAFETY: the caller's promise is passed on.
-            $crate::simd::dispatch!(|V| unsafe { run::<V>($($input,)+ out, len) })
+            pelton_simd::dispatch!(|V| unsafe { run::<V>($($input,)+ out, len) })
         }
     )*};
 }

@@ -4,7 +4,7 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_PI_2, FRAC_PI_4, LN_2, LOG2_E, PI, SQRT_2};
 
-use crate::simd::vectorized;
+use pelton_simd::vectorized;
 
 /// Adding this to a number below 2^51 in magnitude rounds it to a whole one, which lands in the sum's low bits.
 const ROUNDER: f64 = (3u64 << 51) as f64;

@@ -3,7 +3,7 @@
 use pelton_runtime::memory::OutOfMemory;
 
 use super::{Gradients, Moments, columns, inverse_deviation, planes};
-use crate::simd::Vector;
+use pelton_simd::Vector;
 
 /// Shorter planes are not worth a reduction each.
 const SHORTEST_PLANE: usize = 32;

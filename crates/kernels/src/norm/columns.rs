@@ -9,9 +9,9 @@ use pelton_runtime::memory::{OutOfMemory, Scratch};
 
 use super::batch::{gradient_terms, input_grad, normalize};
 use super::{BatchNorm, Gradients, Moments, rows_per_summing_task};
-use crate::gemm::spans;
 use crate::rows::{add_terms, for_each_block, row, row_mut, rows_per_task};
-use crate::simd::{MOST_LANES, Vector, dispatch, for_lanes};
+use pelton_gemm::spans;
+use pelton_simd::{MOST_LANES, Vector, dispatch, for_lanes};
 
 const NARROWEST: usize = 64;
 /// The rows that are summed in registers before a column's sums go back to memory.

@@ -6,7 +6,7 @@ use pelton_runtime::memory::{OutOfMemory, Scratch};
 
 use super::{Gradients, Moments, inverse_deviation, rows_per_summing_task};
 use crate::rows::{for_each_block, row, row_mut, rows_per_task, sum_lanes};
-use crate::simd::{Vector, dispatch, for_lanes};
+use pelton_simd::{Vector, dispatch, for_lanes};
 
 #[derive(Clone, Copy)]
 pub struct LayerNorm<'a> {

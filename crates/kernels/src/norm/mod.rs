@@ -12,7 +12,7 @@ pub use batch::BatchNorm;
 pub use layer::LayerNorm;
 
 use crate::rows::sum_lanes;
-use crate::simd::Vector;
+use pelton_simd::Vector;
 
 /// Where a backward pass writes.
 pub struct Gradients<'a> {

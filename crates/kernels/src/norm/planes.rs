@@ -6,9 +6,9 @@ use pelton_runtime::DisjointSlice;
 
 use super::batch::{gradient_terms, input_grad, normalize};
 use super::{BatchNorm, Gradients, Moments};
-use crate::gemm::spans;
 use crate::rows::{for_each_block, rows_per_task, sum_lanes};
-use crate::simd::{Vector, dispatch, for_lanes};
+use pelton_gemm::spans;
+use pelton_simd::{Vector, dispatch, for_lanes};
 
 /// The elements that stay in L1 between the two passes of `Moments::of`.
 const PIECE: usize = 4096;

@@ -1,7 +1,7 @@
 //! The ways to fold many elements into one, and the loops that do so on one thread.
 
 use crate::number::Number;
-use crate::simd::vectorized;
+use pelton_simd::vectorized;
 
 /// A number, with the type in which its sums and products are kept.
 pub trait Element: Number {

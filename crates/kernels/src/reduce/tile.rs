@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::fold::{Fold, fold_rows, fold_run, merge};
-use crate::simd::vectorized;
+use pelton_simd::vectorized;
 
 /// A fold chosen at run time.
 #[derive(Clone, Copy)]

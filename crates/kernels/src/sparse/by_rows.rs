@@ -4,7 +4,7 @@ use pelton_runtime::{DisjointSlice, pool};
 
 use super::stripes::{Pass, Stripe, add_scaled};
 use super::{GRAIN, Real, Sizes, Verdict};
-use crate::simd::vectorized;
+use pelton_simd::vectorized;
 
 pub(super) fn product<T: Real>(
     starts: &[i64],

@@ -3,7 +3,7 @@
 use pelton_runtime::pool;
 
 use super::{GRAIN, Pattern, Real, Sizes, Verdict, piece};
-use crate::simd::vectorized;
+use pelton_simd::vectorized;
 
 /// `blocks[k] = left[row of k] @ right[column of k].T`
 pub fn sampled<T: Real>(pattern: Pattern<'_>, sizes: Sizes, left: &[T], right: &[T], blocks: &mut [T]) -> Option<()> {

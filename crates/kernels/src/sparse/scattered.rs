@@ -7,7 +7,7 @@ use pelton_runtime::{DisjointSlice, pool};
 
 use super::stripes::{Pass, Stripe, add_scaled};
 use super::{GRAIN, Pattern, Real, Sizes, Verdict};
-use crate::simd::vectorized;
+use pelton_simd::vectorized;
 
 /// From so much work for each block, threads can afford to look at all blocks and skip those of others' rows.
 const WORTH_SKIPPING: usize = 48;

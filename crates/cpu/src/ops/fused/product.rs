@@ -1,8 +1,8 @@
 //! Runs a product or a convolution, and the elementwise steps after it on each block of sums while that is in cache.
 
+use pelton_gemm::Patch;
 use pelton_ir::{DType, Fused, FusedStep, Op, Outputs, Result, TensorType};
 use pelton_kernels::fused::{Loop, MOST_OPERANDS, Target};
-use pelton_kernels::gemm::Patch;
 use pelton_kernels::strided::Strided;
 use smallvec::SmallVec;
 

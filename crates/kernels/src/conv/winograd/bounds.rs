@@ -7,7 +7,7 @@
 //!
 //! Both bounds are sums of products, so they are computed beside the points and by the same matrix products.
 
-use crate::simd::Vector;
+use pelton_simd::Vector;
 
 /// How far the upper bound may exceed the lower one. In a trained ResNet-50, the ratio is typically 15 to 80.
 const SLACK: f32 = 512.0;

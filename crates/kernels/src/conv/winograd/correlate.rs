@@ -13,8 +13,8 @@ use super::transforms::{Kernel, Source, Target, Transform};
 use crate::conv::Weights;
 use crate::conv::correlate::Part;
 use crate::conv::filters::pack_block;
-use crate::gemm::{Epilogue, Matrix, Patch, Start, Strip, StripLayout, Term, Upcoming, spans};
-use crate::simd::{Vector, dispatch};
+use pelton_gemm::{Epilogue, Matrix, Patch, Start, Strip, StripLayout, Term, Upcoming, spans};
+use pelton_simd::{Vector, dispatch};
 
 /// The tiles of one task: enough to repay fetching the weights, and few enough for their points to stay in L2.
 const MOST_TILES: usize = 32;

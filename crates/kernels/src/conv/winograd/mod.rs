@@ -21,7 +21,7 @@ use pelton_runtime::memory::{OutOfMemory, Scratch};
 use self::tiles::Tiles;
 use super::correlate::{Part, run_parts};
 use super::{Axis, Geometry, Weights};
-use crate::gemm::{Epilogue, Extras};
+use pelton_gemm::{Epilogue, Extras};
 
 /// With fewer channels on either side, the transforms cost more than they save.
 const FEWEST_CHANNELS: usize = 16;

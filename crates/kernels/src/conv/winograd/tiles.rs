@@ -6,8 +6,8 @@ use super::bounds::Measure;
 use super::transforms::Transform;
 use crate::conv::Geometry;
 use crate::conv::window::Region;
-use crate::gemm::spans;
-use crate::simd::{MOST_LANES, Vector, dispatch};
+use pelton_gemm::spans;
+use pelton_simd::{MOST_LANES, Vector, dispatch};
 
 const MOST_PLACES: usize = 36;
 /// The most channels that are moved at a time.

@@ -1,6 +1,6 @@
 //! Winograd's transforms. A tile of side 2 uses the points 0, ±1 and ∞; one of side 4 uses 0, ±A, ±B and ∞.
 
-use crate::simd::Vector;
+use pelton_simd::Vector;
 
 /// Nearer to each other's reciprocals than the usual 1 and 2, which halves the error. Their powers are exact.
 const A: f32 = 0.625;

@@ -11,8 +11,8 @@ use super::transforms::{KernelGradient, Source, TargetGradient, Transform};
 use crate::conv::sweep::unravel;
 use crate::conv::weight_gradient::{WANTED_TASKS, add_transposed};
 use crate::conv::{self, Geometry};
-use crate::gemm::{Start, Strip, StripLayout, Term, Upcoming, spans};
-use crate::simd::{Vector, dispatch, vectorized};
+use pelton_gemm::{Start, Strip, StripLayout, Term, Upcoming, spans};
+use pelton_simd::{Vector, dispatch, vectorized};
 
 const POINTS: usize = 36;
 /// A task's sums, and the points of the tiles that it adds at a time, stay in L2 together.

@@ -8,7 +8,7 @@ use super::vector::Vector;
 /// # Safety
 /// The processor runs `V`, `from` is in bounds, and `to` has room.
 #[inline(always)]
-pub(super) unsafe fn pack<V: Vector>(from: Matrix<V::Element>, to: *mut V::Element, stride: usize) {
+pub(crate) unsafe fn pack<V: Vector>(from: Matrix<V::Element>, to: *mut V::Element, stride: usize) {
     let Matrix { rows, cols, row_stride, col_stride, .. } = from;
     let (len, from, whole) = (from.data.len(), from.data.as_ptr(), cols - cols % V::LANES);
     // SAFETY: as the caller promises.

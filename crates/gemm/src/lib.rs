@@ -25,22 +25,22 @@ mod workspace;
 use std::ops::Range;
 
 pub use extras::{Epilogue, Extras, Patch};
-pub(crate) use hint::{Upcoming, prefetch};
+pub use hint::Upcoming;
 pub use matrix::{BatchAxis, Matrix, Start};
-pub(crate) use method::FEW_ROWS;
+pub use method::FEW_ROWS;
 pub use pairs::Pair;
 pub use panels::{gains_from_packing, pack, suits_packing};
 use routines::STRIP_ROWS;
 pub use routines::{Float, Term};
 pub use serial::multiply_serial;
-pub(crate) use threaded::{TASK_WORK, finish_rows};
+pub use threaded::{TASK_WORK, finish_rows};
 pub use threaded::{multiply, multiply_with};
-pub(crate) use tile::{Strip, StripLayout};
-pub(crate) use workspace::{WORKSPACE_BYTES, with_workspace};
+pub use tile::{Strip, StripLayout};
+pub use workspace::{WORKSPACE_BYTES, with_workspace};
 
 /// Cuts `range` into consecutive ranges of `len`, and a shorter last one.
 #[inline]
-pub(crate) fn spans(mut range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
+pub fn spans(mut range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
     std::iter::from_fn(move || {
         let span = range.start..range.end.min(range.start + len);
         range.start = span.end;

@@ -3,8 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use super::{MOST_LANES, Vector};
-use crate::gemm::prefetch;
+use crate::{MOST_LANES, Vector, prefetch};
 
 /// How many numbers ahead memory is requested. The processor's own prefetcher lags on data beyond L2.
 const LOOKAHEAD: usize = 512;
@@ -85,15 +84,15 @@ impl<V: Vector> Lanes<V> {
 
 /// `for_lanes!(V, range, |at| ...)` runs the body on each of the [`Lanes`] that cover the range. The body is compiled
 /// twice, so that only the tail pays for being partial.
+#[macro_export]
 macro_rules! for_lanes {
     ($vector:ty, $range:expr, |$at:ident| $body:expr) => {{
         let range = $range;
-        for $at in $crate::simd::Lanes::<$vector>::whole(range.clone()) {
+        for $at in $crate::Lanes::<$vector>::whole(range.clone()) {
             $body;
         }
-        if let Some($at) = $crate::simd::Lanes::<$vector>::tail(range) {
+        if let Some($at) = $crate::Lanes::<$vector>::tail(range) {
             $body;
         }
     }};
 }
-pub(crate) use for_lanes;

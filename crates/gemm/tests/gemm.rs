@@ -1,8 +1,9 @@
 //! Matrix products against plain loops in `f64`.
 
+#[path = "../../kernels/tests/guarded/mod.rs"]
 mod guarded;
 
-use pelton_kernels::gemm::{self, BatchAxis, Extras, Float, Matrix, Pair, Patch, Start};
+use pelton_gemm::{self as gemm, BatchAxis, Extras, Float, Matrix, Pair, Patch, Start};
 use pelton_runtime::memory::Scratch;
 use pelton_runtime::pool;
 

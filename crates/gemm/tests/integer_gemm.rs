@@ -1,11 +1,12 @@
 //! Products of 8-bit integers against plain loops.
 
+#[path = "../../kernels/tests/guarded/mod.rs"]
 mod guarded;
 
 use std::sync::Mutex;
 
-use pelton_kernels::gemm::integer::{self, Factor};
-use pelton_kernels::gemm::{BatchAxis, Matrix, Patch};
+use pelton_gemm::integer::{self, Factor};
+use pelton_gemm::{BatchAxis, Matrix, Patch};
 
 fn bytes(len: usize, seed: usize) -> Vec<u8> {
     (seed..seed + len).map(|at| (at.wrapping_mul(2_654_435_761) >> 13) as u8).collect()

@@ -7,17 +7,17 @@ use super::{Matrix, Term, WORKSPACE_BYTES};
 /// The most terms that a tile sums before it goes back to memory.
 const DEPTH: usize = 512;
 /// With so few rows, each element of `B` is used too seldom to repay packing.
-pub(crate) const FEW_ROWS: usize = 12;
+pub const FEW_ROWS: usize = 12;
 /// Up to so many rows, packing `B` still takes a fair share of the time.
-pub(super) const MODEST_ROWS: usize = 96;
+pub(crate) const MODEST_ROWS: usize = 96;
 /// How many rows of a large unpacked `B` the hardware prefetcher follows side by side.
-pub(super) const STREAMS: usize = 16;
+pub(crate) const STREAMS: usize = 16;
 const FAR_BYTES: usize = 2048;
 const L1_BYTES: usize = 32 << 10;
 
 /// How a product is summed. It fixes the result's bits, however rows and columns are then shared among threads.
 #[derive(Clone, Copy)]
-pub(super) enum Method {
+pub(crate) enum Method {
     /// Dot products, for a thin result whose operands both run along the summed index.
     Dots,
     /// Register tiles that sum `depth` terms at a time.
@@ -68,13 +68,13 @@ impl Method {
 }
 
 /// How many terms a tile sums at a time.
-pub(super) fn depth_for<T>(a: Matrix<T>) -> usize {
+pub(crate) fn depth_for<T>(a: Matrix<T>) -> usize {
     // A transposed `A` takes a cache line at each step, so fewer steps fit.
     let (k, most) = (a.cols, if a.row_stride == 1 { DEPTH / 4 } else { DEPTH });
     if k <= most { k } else { k.div_ceil(k.div_ceil(most)).next_multiple_of(16) }
 }
 
 /// Whether rows that are `stride` apart would crowd a few sets of the caches, and need a page each.
-pub(super) fn is_far<T>(stride: usize) -> bool {
+pub(crate) fn is_far<T>(stride: usize) -> bool {
     stride >= FAR_BYTES / size_of::<T>()
 }

@@ -7,7 +7,7 @@ use std::ops::{Add, Mul};
 /// # Safety
 /// Every method needs the processor to have the type's instruction set, and its pointers to be valid for the lanes
 /// that it touches.
-pub(super) trait Vector: Copy {
+pub(crate) trait Vector: Copy {
     type Element: Copy + Default + Add<Output = Self::Element>;
     const LANES: usize = size_of::<Self>() / size_of::<Self::Element>();
     const PIECE_LANES: usize = 16 / size_of::<Self::Element>();
@@ -127,7 +127,7 @@ macro_rules! vector {
     };
 }
 #[cfg(target_arch = "x86_64")]
-pub(super) use vector;
+pub(crate) use vector;
 
 /// Defines a vector of 32-bit terms that hold several numbers each. It moves as a vector of floats does.
 #[cfg(target_arch = "x86_64")]
@@ -141,7 +141,7 @@ macro_rules! packed_vector {
         const _: () = {
             use std::mem::transmute;
 
-            use $crate::gemm::vector::{Vector, vector};
+            use $crate::vector::{Vector, vector};
 
             vector! { $name, $term,
                 fn splat(value: $term) -> Self { Self(<$floats>::splat(bytemuck::cast(value))) }
@@ -164,7 +164,7 @@ macro_rules! packed_vector {
     };
 }
 #[cfg(target_arch = "x86_64")]
-pub(super) use packed_vector;
+pub(crate) use packed_vector;
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
@@ -186,7 +186,7 @@ mod x86 {
         fn add(self, other: Self) -> Self { _mm256_add_ps(self, other) }
         fn sum(self) -> f32 { let [low, high] = transmute::<Self, [[f32; 4]; 2]>(self); low.add(high).sum() }
         fn load_first(from: *const f32, count: usize) -> Self { _mm256_maskload_ps(from, first_words(count)) }
-        fn store_first(self, to: *mut f32, count: usize) { crate::simd::avx2::store_first(self, to, count) }
+        fn store_first(self, to: *mut f32, count: usize) { pelton_simd::avx2::store_first(self, to, count) }
         fn load_pieces(from: *const f32, stride: usize) -> Self { _mm256_loadu2_m128(from.add(stride), from) }
         fn splat_piece(from: *const f32) -> Self { _mm256_loadu2_m128(from, from) }
         fn transpose_pieces(self) -> Self { _mm256_permutevar8x32_ps(self, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)) }

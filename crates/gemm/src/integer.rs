@@ -13,7 +13,7 @@ use super::bytes::{Bytes, limit_of_four};
 use super::matrix::batch_item;
 use super::panels::for_each_panel;
 use super::{BatchAxis, Epilogue, Extras, Matrix, Patch, Term};
-use crate::simd::vectorized;
+use pelton_simd::vectorized;
 
 const SHIFT: u8 = 128;
 const TERMS_PER_TASK: usize = 1 << 13;

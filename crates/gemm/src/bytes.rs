@@ -6,14 +6,14 @@ use bytemuck::{Pod, Zeroable};
 
 use super::Term;
 use super::routines::{Routines, routines};
-use crate::isa::Isa;
+use pelton_simd::Isa;
 
 /// In a left factor, `N` unsigned bytes; in a right one, signed ones; in a result, a sum that wraps. Two are widened.
 ///
 /// The factors cannot change places, so the right one is always packed: only then does every method keep them apart.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 #[repr(transparent)]
-pub(super) struct Bytes<const N: usize>(pub i32);
+pub(crate) struct Bytes<const N: usize>(pub i32);
 
 // SAFETY: it is an `i32`.
 unsafe impl<const N: usize> Zeroable for Bytes<N> {}
@@ -79,7 +79,7 @@ type ForFour = (&'static Routines<Bytes<4>>, RangeInclusive<i8>);
 const ALL: RangeInclusive<i8> = i8::MIN..=i8::MAX;
 
 /// The values that a right factor of `Bytes<4>` may hold, if that is not all of them.
-pub(super) fn limit_of_four() -> Option<RangeInclusive<i8>> {
+pub(crate) fn limit_of_four() -> Option<RangeInclusive<i8>> {
     Some(fastest_for_four().1).filter(|range| *range != ALL)
 }
 
@@ -105,7 +105,7 @@ mod x86 {
     use std::arch::x86_64::*;
 
     use super::*;
-    use crate::gemm::vector::packed_vector;
+    use crate::vector::packed_vector;
 
     /// Before VNNI, two products are added in 16 bits, with saturation. Models are often quantized to suit that.
     const SEVEN_BITS: RangeInclusive<i8> = -64..=64;
@@ -152,7 +152,7 @@ mod tests {
     use bytemuck::cast;
 
     use super::*;
-    use crate::gemm::{Start, Strip, StripLayout, Upcoming};
+    use crate::{Start, Strip, StripLayout, Upcoming};
 
     fn check<const N: usize>(routines: &Routines<Bytes<N>>, [a, b]: [Bytes<N>; 2], product: i32)
     where

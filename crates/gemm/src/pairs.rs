@@ -78,7 +78,7 @@ fn native() -> Option<&'static Routines<Pair>> {
 
     super::vector::packed_vector!(Pairs512 of Pair: __m512, _mm512_add_ps, |sums, a, b| _mm512_dpbf16_ps(sums, a, b));
     // Only AMD has SSE4a. Intel's processors take at least as long for the instruction as for two multiply-adds.
-    let suits = crate::isa::Isa::current() == crate::isa::Isa::Avx512 && has!("avx512bf16") && has!("sse4a");
+    let suits = pelton_simd::Isa::current() == pelton_simd::Isa::Avx512 && has!("avx512bf16") && has!("sse4a");
     suits.then_some(routines!(#[target_feature(enable = "avx512f,avx512bf16")] Pairs512, tiles:
         1 => [8, 4, 1] [12, 4, 1] [], 2 => [8, 4, 1] [12, 4, 1] [], 3 => [8, 4, 1] [8, 4, 1] [], 4 => [6, 4, 2, 1] [6, 4, 1] []))
 }

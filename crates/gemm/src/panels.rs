@@ -33,7 +33,7 @@ pub fn pack<T: Term>(b: Matrix<T>) -> Result<Scratch<T>, OutOfMemory> {
 }
 
 /// Gives `fill` the columns and the room of each panel of a packed factor, on the pool.
-pub(super) fn for_each_panel<T: Term>(
+pub(crate) fn for_each_panel<T: Term>(
     packed: &mut [T],
     [rows, cols]: [usize; 2],
     fill: impl Fn(Range<usize>, &mut [T]) + Sync,
@@ -50,7 +50,7 @@ pub(super) fn for_each_panel<T: Term>(
 
 /// What [`pack`] made, from some row and some panel on.
 #[derive(Clone, Copy)]
-pub(super) struct Panels<'a, T> {
+pub(crate) struct Panels<'a, T> {
     data: &'a [T],
     rows: usize,
     first_row: usize,

@@ -8,13 +8,13 @@ use bytemuck::Pod;
 
 use super::tile::{Strip, StripLayout};
 use super::{Matrix, Start, Upcoming};
-use crate::isa::Isa;
+use pelton_simd::Isa;
 
 /// A multiple of every vector's lanes and every tallest tile's height.
-pub(super) const STRIP_ROWS: usize = 48;
-pub(super) const DOT_ROWS: usize = 4;
+pub(crate) const STRIP_ROWS: usize = 48;
+pub(crate) const DOT_ROWS: usize = 4;
 /// The panels of a [`StripLayout::Abreast`] tile.
-pub(super) const ABREAST: usize = 4;
+pub(crate) const ABREAST: usize = 4;
 
 /// What the factors of a product consist of.
 pub trait Term: Pod + Default + Send + Sync + Add<Output = Self> + Mul<Output = Self> + Into<f64> {
@@ -30,28 +30,28 @@ pub trait Float: Term {}
 
 type Tile<T> = unsafe fn(&Strip<T>, usize, (*const u8, usize));
 /// Tiles of one width, with their heights, from the tallest down to a single row.
-pub(super) type Tiles<T> = &'static [(usize, Tile<T>)];
+pub(crate) type Tiles<T> = &'static [(usize, Tile<T>)];
 
 /// Only those of [`Isa::current`] are handed out, so the processor can run them.
 pub struct Routines<T: 'static> {
-    pub(crate) lanes: usize,
+    pub lanes: usize,
     /// For each width in vectors: the tiles of each [`StripLayout`] but the last.
-    pub(super) tiles: &'static [[Tiles<T>; 3]],
-    pub(super) abreast: Tile<T>,
-    pub(crate) pack: unsafe fn(Matrix<T>, *mut T, usize),
-    pub(crate) columnwise: unsafe fn(&Strip<T>),
-    pub(super) dot: unsafe fn(&[T], *const T, usize) -> [T; 1],
-    pub(super) dots: unsafe fn(&[T], *const T, usize) -> [T; DOT_ROWS],
+    pub(crate) tiles: &'static [[Tiles<T>; 3]],
+    pub(crate) abreast: Tile<T>,
+    pub pack: unsafe fn(Matrix<T>, *mut T, usize),
+    pub columnwise: unsafe fn(&Strip<T>),
+    pub(crate) dot: unsafe fn(&[T], *const T, usize) -> [T; 1],
+    pub(crate) dots: unsafe fn(&[T], *const T, usize) -> [T; DOT_ROWS],
 }
 
 impl<T: Term> Routines<T> {
     /// The columns of the widest tile.
-    pub(crate) fn panel_cols(&self) -> usize {
+    pub fn panel_cols(&self) -> usize {
         self.tiles.len() * self.lanes
     }
 
     /// The terms in each step of a [`StripLayout::Narrow`] strip.
-    pub(crate) fn piece_lanes(&self) -> usize {
+    pub fn piece_lanes(&self) -> usize {
         16 / size_of::<T>()
     }
 
@@ -61,7 +61,7 @@ impl<T: Term> Routines<T> {
     }
 
     /// `cols`, rounded up to whole vectors.
-    pub(crate) fn padded(&self, cols: usize) -> usize {
+    pub fn padded(&self, cols: usize) -> usize {
         self.vectors(cols) * self.lanes
     }
 
@@ -70,7 +70,7 @@ impl<T: Term> Routines<T> {
     /// # Safety
     /// The strip has that form, all its addresses are valid, and nothing else uses its output.
     #[inline]
-    pub(crate) unsafe fn multiply(&self, strip: &Strip<T>, form: StripLayout, upcoming: &mut Upcoming<T>) {
+    pub unsafe fn multiply(&self, strip: &Strip<T>, form: StripLayout, upcoming: &mut Upcoming<T>) {
         let width = if form == StripLayout::Narrow { strip.cols * self.piece_lanes() } else { strip.cols };
         let mut first = 0;
         let by_form = &self.tiles[self.vectors(width) - 1];
@@ -90,7 +90,7 @@ impl<T: Term> Routines<T> {
     ///
     /// # Safety
     /// As for [`Routines::multiply`], for all the panels and their columns.
-    pub(super) unsafe fn multiply_abreast(&self, strip: &Strip<T>, second: *const T) {
+    pub(crate) unsafe fn multiply_abreast(&self, strip: &Strip<T>, second: *const T) {
         // SAFETY: as the caller promises.
         unsafe {
             let [a_rows, c_rows] = &[second.offset_from_unsigned(strip.b), strip.cols]
@@ -105,7 +105,7 @@ impl<T: Term> Routines<T> {
     }
 
     /// Copies `from` to rows that are `stride` apart, and fills each row's last vector with zeros.
-    pub(crate) fn pack(&self, from: Matrix<T>, to: &mut [T], stride: usize) {
+    pub fn pack(&self, from: Matrix<T>, to: &mut [T], stride: usize) {
         from.assert_in_bounds();
         Matrix::row_major(to, from.rows, self.padded(from.cols), stride).assert_in_bounds();
         // SAFETY: both were just checked.
@@ -117,9 +117,9 @@ impl<T: Term> Routines<T> {
 /// general ones serve.
 macro_rules! routines {
     ($(#[$features:meta])? $vector:ty, tiles: $($vectors:literal => [$($any:literal),*] [$($adjacent:literal),*] [$($narrow:literal),*]),*) => {{
-        use $crate::gemm::routines::{ABREAST, DOT_ROWS, Routines};
-        use $crate::gemm::vector::Vector;
-        use $crate::gemm::{StripLayout, Matrix, Strip, tile};
+        use $crate::routines::{ABREAST, DOT_ROWS, Routines};
+        use $crate::vector::Vector;
+        use $crate::{StripLayout, Matrix, Strip, tile};
         type T = <$vector as Vector>::Element;
         $(#[$features])?
         unsafe fn product<const ROWS: usize, const VECTORS: usize, const FORM: usize>(
@@ -133,7 +133,7 @@ macro_rules! routines {
         $(#[$features])?
         unsafe fn pack(from: Matrix<T>, to: *mut T, stride: usize) {
             // SAFETY: the contract is the callee's.
-            unsafe { $crate::gemm::pack::pack::<$vector>(from, to, stride) }
+            unsafe { $crate::pack::pack::<$vector>(from, to, stride) }
         }
         $(#[$features])?
         unsafe fn columnwise(strip: &Strip<T>) {
@@ -161,7 +161,7 @@ macro_rules! routines {
         &ROUTINES
     }};
 }
-pub(super) use routines;
+pub(crate) use routines;
 
 macro_rules! float {
     ($float:ty, $portable:ty, $avx2:ty, $avx512:ty) => {

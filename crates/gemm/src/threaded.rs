@@ -12,7 +12,7 @@ use super::serial::Product;
 use super::{BatchAxis, Extras, Matrix, Patch, Start, Term, parts};
 
 /// Multiply-adds that repay handing a task to another thread: about five microseconds' worth.
-pub(crate) const TASK_WORK: usize = 1 << 18;
+pub const TASK_WORK: usize = 1 << 18;
 /// Bringing in an element costs about as much as this many multiply-adds.
 const ELEMENT_WORK: usize = 8;
 /// A block this long on both sides spends little of its time packing, so more tasks than threads cost little.
@@ -86,7 +86,7 @@ pub fn multiply<T: Term>(
 }
 
 /// Runs the epilogue over an output that is already complete.
-pub(crate) fn finish_rows<T: Term>(extras: Extras<T>, out: &mut [T], cols: usize) {
+pub fn finish_rows<T: Term>(extras: Extras<T>, out: &mut [T], cols: usize) {
     if let Some(epilogue) = extras.epilogue {
         pool::for_each_chunk(out, (TASK_WORK / ELEMENT_WORK).next_multiple_of(cols), |at, chunk| {
             epilogue(Patch {

@@ -8,12 +8,12 @@ use super::serial::Product;
 use super::{Matrix, STRIP_ROWS, Start, Strip, StripLayout, Term, Upcoming, WORKSPACE_BYTES, spans};
 
 /// The most of `B` that is kept in L2 at a time.
-pub(super) const BLOCK_BYTES: usize = WORKSPACE_BYTES / 2;
+pub(crate) const BLOCK_BYTES: usize = WORKSPACE_BYTES / 2;
 const FEW_TERMS: usize = 8;
 
 impl<T: Term> Product<'_, T> {
     /// A block of `B` stays in cache while strips of `A` pass over its panels.
-    pub(super) fn by_tiles(&self, depth: usize, pack_b: bool, workspace: &mut [T]) {
+    pub(crate) fn by_tiles(&self, depth: usize, pack_b: bool, workspace: &mut [T]) {
         let Self { a, b, panels, c, c_stride, .. } = *self;
         let routines = T::routines();
         let panel_cols = routines.panel_cols();

@@ -4,20 +4,27 @@
 //! All that it calls must be `#[inline(always)]` too: a function or closure that stays out of line is compiled without
 //! the instruction set, and is correct but many times slower.
 
+// These are public for the sake of `dispatch!`, which alone may name them.
 #[cfg(target_arch = "x86_64")]
-pub(crate) mod avx2;
+#[doc(hidden)]
+pub mod avx2;
 #[cfg(target_arch = "x86_64")]
-pub(crate) mod avx512;
-pub(crate) mod portable;
+#[doc(hidden)]
+pub mod avx512;
+#[doc(hidden)]
+pub mod portable;
 
+mod isa;
 mod lanes;
+mod prefetch;
 mod twin;
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Sub};
 
+pub use isa::Isa;
 pub use lanes::Lanes;
-pub(crate) use lanes::for_lanes;
-pub(crate) use twin::Four;
+pub use prefetch::prefetch;
+pub use twin::Four;
 
 /// The lanes of the widest register.
 pub const MOST_LANES: usize = 16;
@@ -139,27 +146,28 @@ pub trait Vector:
 pub const ROUNDER: f32 = (3 << 22) as f32;
 
 /// `dispatch!(|V| kernel::<V>(...))` evaluates the expression with the current instruction set and its [`Vector`].
+#[macro_export]
 macro_rules! dispatch {
     (|$vector:ident| $body:expr) => {
-        match $crate::isa::Isa::current() {
+        match $crate::Isa::current() {
             #[cfg(target_arch = "x86_64")]
-            $crate::isa::Isa::Avx512 => {
-                $crate::simd::dispatch!(avx512, "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl", $vector, $body)
+            $crate::Isa::Avx512 => {
+                $crate::dispatch!(avx512, "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl", $vector, $body)
             }
             #[cfg(target_arch = "x86_64")]
-            $crate::isa::Isa::Avx2 => $crate::simd::dispatch!(avx2, "avx2,fma,f16c", $vector, $body),
-            _ => $crate::simd::dispatch!(portable, $vector, $body),
+            $crate::Isa::Avx2 => $crate::dispatch!(avx2, "avx2,fma,f16c", $vector, $body),
+            _ => $crate::dispatch!(portable, $vector, $body),
         }
     };
     ($isa:ident, $($features:literal,)? $vector:ident, $body:expr) => {{
         #[allow(dead_code)]
-        type $vector = $crate::simd::$isa::Floats;
+        type $vector = $crate::$isa::Floats;
         // Defined at each use, so that a profile names the kernel.
         $(#[target_feature(enable = $features)])?
         unsafe fn $isa<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
-        let work = $crate::simd::once(
+        let work = $crate::once(
             #[inline(always)]
             || $body,
         );
@@ -167,11 +175,11 @@ macro_rules! dispatch {
         unsafe { $isa(work) }
     }};
 }
-pub(crate) use dispatch;
 
 /// Makes a closure `FnOnce` and no more. Any other is called through a shim, which need not be inlined.
+#[doc(hidden)]
 #[inline(always)]
-pub(crate) fn once<R, F: FnOnce() -> R>(work: F) -> F {
+pub fn once<R, F: FnOnce() -> R>(work: F) -> F {
     work
 }
 
@@ -181,7 +189,7 @@ pub(crate) fn once<R, F: FnOnce() -> R>(work: F) -> F {
 ///
 /// ```
 /// let mut values = [1.0f32; 100];
-/// pelton_kernels::simd::vectorized(
+/// pelton_simd::vectorized(
 ///     #[inline(always)]
 ///     || values.iter_mut().for_each(|value| *value *= 2.0),
 /// );

@@ -30,7 +30,7 @@ impl Floats {
 /// # Safety
 /// The processor has AVX, and `count` numbers are writable.
 #[inline(always)]
-pub(crate) unsafe fn store_first(lanes: __m256, mut to: *mut f32, count: usize) {
+pub unsafe fn store_first(lanes: __m256, mut to: *mut f32, count: usize) {
     // SAFETY: the parts add up to `count`.
     unsafe {
         let mut rest = _mm256_castps256_ps128(lanes);

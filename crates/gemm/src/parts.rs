@@ -21,12 +21,12 @@ const LONGEST_BLOCK: usize = 2048;
 const COMBINED_PER_TASK: usize = 1 << 15;
 
 /// How many parts each of `items` products of this shape is cut into, if any.
-pub(super) fn count([m, k, n]: [usize; 3], items: usize, affordable_tasks: usize) -> Option<usize> {
+pub(crate) fn count([m, k, n]: [usize; 3], items: usize, affordable_tasks: usize) -> Option<usize> {
     let parts = (k / SHORTEST_PART).min(affordable_tasks / items).min(MOST_PARTS);
     (parts >= 2 && m * n <= SMALL_RESULT && (items == 1 || k >= VERY_LONG)).then_some(parts)
 }
 
-pub(super) fn multiply<T: Term>(
+pub(crate) fn multiply<T: Term>(
     a: Matrix<T>,
     b: Matrix<T>,
     panels: Option<Panels<T>>,

@@ -29,18 +29,18 @@ impl<'a, T: Copy> Matrix<'a, T> {
     }
 
     /// The same shape, `offset` elements further on.
-    pub(crate) fn shifted(self, offset: usize) -> Self {
+    pub fn shifted(self, offset: usize) -> Self {
         Self { data: self.data.get(offset..).unwrap_or_default(), ..self }
     }
 
     /// All of its memory if that has no gaps, and otherwise nothing.
-    pub(super) fn dense_data(self) -> &'a [T] {
+    pub fn dense_data(self) -> &'a [T] {
         let is_dense = |x: &Self| x.col_stride == 1 && x.row_stride == x.cols;
 
         if is_dense(&self) || is_dense(&self.transposed()) { &self.data[..self.rows * self.cols] } else { &[] }
     }
 
-    pub(super) fn assert_in_bounds(&self) {
+    pub fn assert_in_bounds(&self) {
         if self.rows > 0 && self.cols > 0 {
             let down = (self.rows - 1).saturating_mul(self.row_stride);
             let across = (self.cols - 1).saturating_mul(self.col_stride);
@@ -63,7 +63,7 @@ pub enum Start<'a, T> {
 impl<T> Start<'_, T> {
     /// For the columns from `cols` on.
     #[inline(always)]
-    pub(crate) fn skip(self, cols: usize) -> Self {
+    pub fn skip(self, cols: usize) -> Self {
         match self {
             Self::Bias(bias) => Self::Bias(&bias[cols..]),
             other => other,
@@ -80,7 +80,7 @@ pub struct BatchAxis {
 }
 
 /// The operands of product number `index`, counting in row-major order.
-pub(super) fn batch_item<'a, T: Copy>(
+pub(crate) fn batch_item<'a, T: Copy>(
     a: Matrix<'a, T>,
     b: Matrix<'a, T>,
     batch: &[BatchAxis],

@@ -5,14 +5,14 @@ use std::cell::Cell;
 use bytemuck::Pod;
 use pelton_runtime::memory::ALIGNMENT;
 
-pub(crate) const WORKSPACE_BYTES: usize = 512 << 10;
+pub const WORKSPACE_BYTES: usize = 512 << 10;
 
 thread_local! {
     static WORKSPACE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
 }
 
 /// Lends [`WORKSPACE_BYTES`] of aligned memory with arbitrary contents.
-pub(crate) fn with_workspace<T: Pod, R>(work: impl FnOnce(&mut [T]) -> R) -> R {
+pub fn with_workspace<T: Pod, R>(work: impl FnOnce(&mut [T]) -> R) -> R {
     let mut bytes = WORKSPACE.take();
     if bytes.is_empty() {
         bytes = vec![0; WORKSPACE_BYTES + ALIGNMENT];

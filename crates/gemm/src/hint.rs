@@ -1,29 +1,10 @@
 //! Advice to the processor and the compiler, which changes no result.
 
-#[cfg(target_arch = "x86_64")]
-use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
-
-pub(super) const CACHE_LINE: usize = 64;
-
-/// Asks for a cache line in L1 or L2. Any address is allowed.
-#[inline(always)]
-pub(crate) fn prefetch<const LEVEL: u8>(address: *const impl Sized) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
-    unsafe {
-        if LEVEL == 1 {
-            _mm_prefetch::<_MM_HINT_T0>(address.cast())
-        } else {
-            _mm_prefetch::<_MM_HINT_T1>(address.cast())
-        }
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
-}
+pub(crate) const CACHE_LINE: usize = 64;
 
 /// Hides how a pointer advances. Otherwise the compiler may keep, and advance, a copy for each offset from it.
 #[inline(always)]
-pub(super) fn opaque<T>(pointer: *const T) -> *const T {
+pub(crate) fn opaque<T>(pointer: *const T) -> *const T {
     #[cfg(target_arch = "x86_64")]
     {
         let mut address = pointer.expose_provenance();
@@ -37,7 +18,7 @@ pub(super) fn opaque<T>(pointer: *const T) -> *const T {
 
 /// Memory that the next piece of work will read. Tiles fetch it into L2 a little at each step, so that the wait for
 /// it hides behind their arithmetic.
-pub(crate) struct Upcoming<'a, T> {
+pub struct Upcoming<'a, T> {
     pub parts: [&'a [T]; 2],
     bytes_per_step: usize,
 }
@@ -63,7 +44,7 @@ impl<'a, T> Upcoming<'a, T> {
 
     /// Where a tile of `steps` steps starts to fetch, and how many bytes it advances at each.
     #[inline]
-    pub(super) fn take(&mut self, steps: usize) -> Option<(*const u8, usize)> {
+    pub(crate) fn take(&mut self, steps: usize) -> Option<(*const u8, usize)> {
         let rest = self.parts.iter_mut().find(|rest| (1..=Self::MOST_BYTES / size_of::<T>()).contains(&rest.len()))?;
         let start = rest.as_ptr().cast();
         *rest = rest.get(steps * self.bytes_per_step / size_of::<T>()..).unwrap_or_default();

@@ -1,7 +1,9 @@
 //! The innermost loops, which hold a tile of the result in registers.
 
 use super::Start;
-use super::hint::{CACHE_LINE, opaque, prefetch};
+use pelton_simd::prefetch;
+
+use super::hint::{CACHE_LINE, opaque};
 use super::vector::Vector;
 
 /// Some rows of `C = start + A B`, where `B` is a panel of a few vectors' width.
@@ -9,7 +11,7 @@ use super::vector::Vector;
 /// `A` is addressed through tables, so that it can be a strided matrix or the windows of a convolution. The summed
 /// index walks `runs` of equal length, and element `i` of run `j` in row `r` is `a[a_rows[r] + runs[j] + i * a_step]`.
 #[derive(Clone, Copy)]
-pub(crate) struct Strip<'a, T> {
+pub struct Strip<'a, T> {
     pub a: *const T,
     pub a_rows: &'a [usize],
     pub runs: &'a [usize],
@@ -28,7 +30,7 @@ pub(crate) struct Strip<'a, T> {
 
 /// What a tile may assume about a strip.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum StripLayout {
+pub enum StripLayout {
     General,
     /// The `a_rows` count up by one, which saves a register for each.
     Adjacent,
@@ -45,7 +47,7 @@ pub(crate) enum StripLayout {
 /// # Safety
 /// The processor runs `V`, the strip has that width and [`StripLayout`], the rows exist, and all addresses are valid.
 #[inline(always)]
-pub(super) unsafe fn product<V: Vector, const ROWS: usize, const VECTORS: usize, const FORM: usize>(
+pub(crate) unsafe fn product<V: Vector, const ROWS: usize, const VECTORS: usize, const FORM: usize>(
     strip: &Strip<V::Element>,
     first: usize,
     (mut upcoming, upcoming_step): (*const u8, usize),
@@ -207,7 +209,7 @@ unsafe fn load<V: Vector>(from: *const V::Element, lanes: usize) -> V {
 /// # Safety
 /// The processor runs `V`, and all addresses are valid.
 #[inline(always)]
-pub(super) unsafe fn columnwise<V: Vector>(strip: &Strip<V::Element>) {
+pub(crate) unsafe fn columnwise<V: Vector>(strip: &Strip<V::Element>) {
     let mut first = 0;
     while first < strip.a_rows.len() {
         // SAFETY: as the caller promises; each arm takes no more rows than are left.
@@ -268,7 +270,7 @@ unsafe fn columnwise_tile<V: Vector, const ROWS: usize>(
 /// # Safety
 /// The processor runs `V`, and each row is as long as `x`.
 #[inline(always)]
-pub(super) unsafe fn dots<V: Vector, const ROWS: usize>(
+pub(crate) unsafe fn dots<V: Vector, const ROWS: usize>(
     x: &[V::Element],
     rows: *const V::Element,
     stride: usize,

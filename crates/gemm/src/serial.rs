@@ -7,7 +7,7 @@ use super::method::{Method, depth_for};
 use super::panels::Panels;
 use super::routines::DOT_ROWS;
 use super::{Matrix, STRIP_ROWS, Start, Term, spans, with_workspace};
-use crate::simd::vectorized;
+use pelton_simd::vectorized;
 
 /// Writes `start + a b` to rows of `out` that are `out_stride` apart, on this thread and without allocating.
 ///
@@ -45,11 +45,11 @@ impl Method {
 }
 
 /// Is told the rows and columns of each part of a product as soon as its sums are complete.
-pub(super) type Completed<'a> = &'a dyn Fn(Range<usize>, Range<usize>);
+pub(crate) type Completed<'a> = &'a dyn Fn(Range<usize>, Range<usize>);
 
 /// Its methods are reached only through [`Method::run`], so all of it is in bounds and the output is ours.
 #[derive(Clone, Copy)]
-pub(super) struct Product<'a, T> {
+pub(crate) struct Product<'a, T> {
     pub a: Matrix<'a, T>,
     pub b: Matrix<'a, T>,
     pub panels: Option<Panels<'a, T>>,
@@ -60,7 +60,7 @@ pub(super) struct Product<'a, T> {
 }
 
 impl<T: Term> Product<'_, T> {
-    pub(super) fn complete(&self, rows: Range<usize>, cols: Range<usize>) {
+    pub(crate) fn complete(&self, rows: Range<usize>, cols: Range<usize>) {
         if let Some(completed) = self.completed {
             completed(rows, cols);
         }
