@@ -25,7 +25,7 @@ sys.path.append(str(TESTS))
 import pelton as pt  # noqa: E402
 from conformance.harness import Trial  # noqa: E402
 from conformance.table import CASES  # noqa: E402
-from pelton import _serialization  # noqa: E402
+from pelton._io import serialization  # noqa: E402
 from pelton._jit import storage  # noqa: E402
 from twins import Learner, batch  # noqa: E402
 
@@ -110,7 +110,7 @@ def editable(data):
 def safetensors_files():
     yield (TESTS / "data" / "version1.safetensors").read_bytes()
     for dtype in pt._core.DTYPES.values():
-        _serialization.write(
+        serialization.write(
             {"x": pt.ones((2, 1), dtype=dtype), "y": pt.zeros(0)}, file := io.BytesIO(), with_checksums=False
         )
         yield file.getvalue()
@@ -138,7 +138,7 @@ def keep(target, seeds):
 
 def main():
     states = [file[storage._OPENING.size : -storage._CHECKSUM_SIZE] for file in executable_files()]
-    keep("executable", (_serialization.read(io.BytesIO(state), len(state))["program"].tobytes() for state in states))
+    keep("executable", (serialization.read(io.BytesIO(state), len(state))["program"].tobytes() for state in states))
     files = [*safetensors_files(), *states[::50]]
     keep("safetensors", [*files, *map(editable, files)])
     keep("onnx", node_cases() + microsoft_cases())

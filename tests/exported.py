@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import pelton as pt
-from pelton import _tree, nn
+from pelton import nn
+from pelton._utils import pytree
 from pelton.nn import functional as F
 
 
@@ -134,7 +135,7 @@ SUBJECTS = {
 
 
 def feed(session, arguments):
-    arrays = [np.asarray(leaf) for leaf in _tree.leaves(arguments)]
+    arrays = [np.asarray(leaf) for leaf in pytree.leaves(arguments)]
     return dict(zip((port.name for port in session.get_inputs()), arrays, strict=True))
 
 
@@ -146,6 +147,6 @@ def check_subject(subject, path, open_session):
     session = open_session(path)
     for sizes in subject.sizes:
         arguments = subject.arguments(*sizes)
-        expected = [np.asarray(leaf) for leaf in _tree.leaves(function(*arguments))]
+        expected = [np.asarray(leaf) for leaf in pytree.leaves(function(*arguments))]
         for actual, wanted in zip(session.run(None, feed(session, arguments)), expected, strict=True):
             np.testing.assert_allclose(actual, wanted, rtol=1e-4, atol=1e-5, strict=True, err_msg=f"at {sizes}")

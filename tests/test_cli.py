@@ -16,7 +16,7 @@ import pytest
 import pelton as pt
 from pelton._cli import main
 from pelton._demo import text
-from pelton._progress import Progress
+from pelton._terminal.progress import Progress
 
 PROSE = "Über den Fluß — “déjà vu”, said the miller.\n\n\tThe wheel turns.\n" * 30
 COMMAND = [sys.executable, "-m", "pelton"]

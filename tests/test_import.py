@@ -1,6 +1,7 @@
 """`import pelton` loads the tensors, and leaves the rest to its first use. benchmarks/importing.py times it."""
 
 import ast
+import graphlib
 import importlib
 import os
 import subprocess
@@ -104,3 +105,27 @@ def test_all_parts_load_and_files_are_saved_without_what_only_unix_has(tmp_path)
             pt.save(dict(x=pt.asarray(value)), path := {str(tmp_path / "file")!r})
         print(pt.load(path)["x"].item())
     """) == ["2"]
+
+
+def imported_names(path):
+    """The dotted name of everything that a file imports, within functions and for type checkers too."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_the_imports_between_subpackages_have_no_cycle():
+    root = Path(pt.__file__).parent
+    owners = {path: path.relative_to(root).parts[0].removesuffix(".py") for path in root.rglob("*.py")}
+    graph = {part: set() for part in (*owners.values(), "_core")}
+    for path, owner in owners.items():
+        for name in imported_names(path):
+            package, part, *_ = f"{name}.__init__".split(".")
+            if package == "pelton":
+                # A name that is no module, as in `from pelton import Tensor`, comes from pelton/__init__.py.
+                graph[owner] |= {part if part in graph else "__init__"} - {owner}
+    order = list(graphlib.TopologicalSorter(graph).static_order())  # A CycleError names the subpackages of a cycle.
+    assert order.index("_array") < order.index("nn") < order.index("_jit") < order.index("__init__")

@@ -21,7 +21,8 @@ import safetensors
 import safetensors.numpy
 
 import pelton as pt
-from pelton import _core, _serialization, nn
+from pelton import _core, nn
+from pelton._io import serialization
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions, links and limits")
 
@@ -146,14 +147,14 @@ def test_a_file_of_each_version_loads(version):
 @pytest.mark.parametrize("is_nested", [False, True])
 def test_no_flipped_bit_goes_unnoticed(state, is_nested):
     tensors = {name: pt.asarray(value) for name, value in state.items()}
-    _serialization.write({"model": tensors, "epoch": 3} if is_nested else tensors, file := io.BytesIO())
+    serialization.write({"model": tensors, "epoch": 3} if is_nested else tensors, file := io.BytesIO())
     whole = file.getvalue()
-    _serialization.read(io.BytesIO(whole), len(whole))
+    serialization.read(io.BytesIO(whole), len(whole))
     for bit in range(8 * len(whole)):
         damaged = bytearray(whole)
         damaged[bit // 8] ^= 1 << bit % 8
         with pytest.raises(pt.errors.InvalidValueError):
-            _serialization.read(io.BytesIO(damaged), len(whole))
+            serialization.read(io.BytesIO(damaged), len(whole))
 
 
 def test_the_checksum_is_the_one_that_the_manual_describes(path):

@@ -3,13 +3,14 @@
 import numpy as np
 
 import pelton as pt
-from pelton import _tree, nn
+from pelton import nn
+from pelton._utils import pytree
 from pelton.nn import functional as F
 
 
 def assert_same(actual, expected, tolerance=1e-5):
     """Of pytrees of tensors and numbers."""
-    (found, nesting), (wanted, wanted_nesting) = _tree.flatten(actual), _tree.flatten(expected)
+    (found, nesting), (wanted, wanted_nesting) = pytree.flatten(actual), pytree.flatten(expected)
     assert nesting == wanted_nesting
     for a, b in zip(found, wanted, strict=True):
         if isinstance(b, pt.Tensor):
@@ -44,4 +45,4 @@ class Learner:
         """A copy of all that a step changes."""
         grads = [parameter.grad for parameter in self.model.parameters()]
         live = [dict(self.model.state_dict()), self.optimizer.state_dict()["state"], grads]
-        return _tree.map_leaves(lambda tensor: tensor.detach().clone(), live)
+        return pytree.map_leaves(lambda tensor: tensor.detach().clone(), live)

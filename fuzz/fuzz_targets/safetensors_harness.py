@@ -10,7 +10,7 @@ import sys
 import zlib
 
 import pelton as pt
-from pelton import _serialization
+from pelton._io import serialization
 from pelton._jit import storage
 
 PACKAGE = os.path.dirname(pt.__file__)
@@ -56,7 +56,7 @@ def as_file(data):
 
 
 def load(data):
-    state = _serialization.read(io.BytesIO(data), len(data))
+    state = serialization.read(io.BytesIO(data), len(data))
     if isinstance(state, dict) and "program" in state:
         # An executable's file is such a state in an envelope, whose checksum no fuzzer would find.
         body = storage._OPENING.pack(storage._MAGIC, storage._VERSION) + data

@@ -3,7 +3,11 @@
 import os as _os
 import typing as _typing
 
-from pelton import _core, _in_place, _lazy, _tensor_methods, autograd, errors, linalg, providers
+# Imported first, so that its fork hook is registered first and therefore runs last before a fork.
+from pelton._utils import lazy as _lazy
+
+# isort: split
+from pelton import _core, _tensor_methods, autograd, errors, linalg, providers
 from pelton._array.creation import *
 from pelton._array.dtypes import *
 from pelton._array.elementwise import *
@@ -15,9 +19,9 @@ from pelton._array.reductions import *
 from pelton._array.searching import *
 from pelton._array.sets import *
 from pelton._core import Device, DType, Tensor, Token
-from pelton._devices import default_device, get_default_device
-from pelton._modes import autocast, enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
-from pelton._process import (
+from pelton._state.devices import default_device, get_default_device
+from pelton._state.modes import autocast, enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
+from pelton._state.process import (
     build_info,
     empty_cache,
     get_num_threads,
@@ -30,8 +34,6 @@ from pelton._process import (
 from pelton.errors import Error
 from pelton.providers._registry import devices
 
-_in_place.install()
-
 _tensor_methods.install()
 
 __version__ = _core.VERSION
@@ -43,36 +45,36 @@ if _typing.TYPE_CHECKING:
     from pelton import onnx as onnx
     from pelton import parallel as parallel
     from pelton import sparse as sparse
-    from pelton._jit.callbacks import Spec, host_callback
-    from pelton._jit.control import cond, while_loop
+    from pelton._control_flow.primitives import cond, while_loop
+    from pelton._debug.anomalies import detect_anomaly
+    from pelton._debug.dumps import dump, replay
+    from pelton._debug.profiler import Profile, profile
+    from pelton._io.serialization import load, save
     from pelton._jit.executable import Executable, live_executables, load_executable
     from pelton._jit.function import jit
     from pelton._jit.sharding import ShardedToken
-    from pelton._looking.anomalies import detect_anomaly
-    from pelton._looking.dumps import dump, replay
-    from pelton._looking.profiler import Profile, profile
-    from pelton._serialization import load, save
+    from pelton._tracing.callbacks import Spec, host_callback
     from pelton._transforms import checkpoint, grad, value_and_grad, vjp
 else:
     __getattr__, __dir__ = _lazy.attach(
         __name__,
         submodules=["distributed", "nn", "onnx", "optim", "parallel", "sparse"],
         members={
-            "_jit.callbacks": ["Spec", "host_callback"],
-            "_jit.control": ["cond", "while_loop"],
+            "_control_flow.primitives": ["cond", "while_loop"],
+            "_debug.anomalies": ["detect_anomaly"],
+            "_debug.dumps": ["dump", "replay"],
+            "_debug.profiler": ["Profile", "profile"],
+            "_io.serialization": ["load", "save"],
             "_jit.executable": ["Executable", "live_executables", "load_executable"],
             "_jit.function": ["jit"],
             "_jit.sharding": ["ShardedToken"],
-            "_looking.anomalies": ["detect_anomaly"],
-            "_looking.dumps": ["dump", "replay"],
-            "_looking.profiler": ["Profile", "profile"],
-            "_serialization": ["load", "save"],
+            "_tracing.callbacks": ["Spec", "host_callback"],
             "_transforms": ["checkpoint", "grad", "value_and_grad", "vjp"],
         },
     )
 
 if _trace_path := _os.environ.get("PELTON_PROFILE"):
-    from pelton._looking.profiler import profile_process as _profile_process
+    from pelton._debug.profiler import profile_process as _profile_process
 
     _profile_process(_os.path.abspath(_trace_path))
 

@@ -4,11 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
-from pelton import _core, _tree
+from pelton import _core
 from pelton._array.arguments import integers
 from pelton._core import Tensor
 from pelton._messages import type_name
-from pelton._modes import enable_grad
+from pelton._state.modes import enable_grad
+from pelton._utils import pytree
 from pelton.errors import DTypeError, InvalidValueError
 
 _Result = TypeVar("_Result")
@@ -25,7 +26,7 @@ def _check_callable(operation: str, function: object) -> None:
 
 def _dense_leaves(tree: Any) -> list[Any]:
     containers: list[Any] = []
-    leaves, _ = _tree.flatten(tree, containers)
+    leaves, _ = pytree.flatten(tree, containers)
     if any(isinstance(fields, dict) and fields.keys() >= {"format", "values", "indptr"} for fields in containers):
         raise DTypeError("cannot differentiate a sparse tensor, or by one; use its `values`, and `with_values`")
     return leaves
@@ -36,9 +37,9 @@ class _Linearization:
 
     def __init__(self, function: Callable[..., Any], primals: tuple[Any, ...], has_aux: bool) -> None:
         self.variables = [_core.variable(leaf) for leaf in _dense_leaves(primals)]
-        self.primals = _tree.replace_leaves(object, primals, self.variables)
+        self.primals = pytree.replace_leaves(object, primals, self.variables)
         # The function gets handles of its own, which it may point elsewhere.
-        arguments = _tree.map_leaves(_core.snapshot, self.primals)
+        arguments = pytree.map_leaves(_core.snapshot, self.primals)
         try:
             with enable_grad():
                 result = function(*arguments)
@@ -57,8 +58,8 @@ class _Linearization:
 
     def visible(self, tree: Any) -> Any:
         """The tree, off the tape unless somebody outside may differentiate it."""
-        tensors = _tree.leaves_of_type(Tensor, tree)
-        return tree if self._is_watched(tensors) else _tree.replace_leaves(Tensor, tree, map(Tensor, tensors))
+        tensors = pytree.leaves_of_type(Tensor, tree)
+        return tree if self._is_watched(tensors) else pytree.replace_leaves(Tensor, tree, map(Tensor, tensors))
 
     def pull(self, seeds: Sequence[Tensor | None], again: bool) -> Any:
         roots = [(output, seed) for output, seed in zip(self.outputs, seeds, strict=True) if output.requires_grad]
@@ -73,7 +74,7 @@ class _Linearization:
             else grad
             for variable, grad in zip(self.variables, grads, strict=True)
         )
-        return _tree.replace_leaves(Tensor, self.primals, filled)
+        return pytree.replace_leaves(Tensor, self.primals, filled)
 
 
 def value_and_grad(
@@ -132,7 +133,7 @@ def vjp(function: Callable[..., Any], *args: Any, has_aux: bool = False) -> tupl
     call = _Linearization(function, args, has_aux)
 
     def pullback(cotangent: Any) -> Any:
-        seeds = [cotangent] if isinstance(call.output, Tensor) else _tree.leaves_like(call.output, cotangent)
+        seeds = [cotangent] if isinstance(call.output, Tensor) else pytree.leaves_like(call.output, cotangent)
         return call.pull([_core.snapshot(seed) for seed in seeds], again=True)
 
     return (call.visible(call.output), pullback, *([call.visible(call.aux)] if has_aux else []))
@@ -145,17 +146,17 @@ def checkpoint(function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -
     writes to them (running statistics, say) is forgotten. Python state, such as `training`, is not restored.
     """
     _check_callable("checkpoint", function)
-    arguments = _tree.copied((args, kwargs))
+    arguments = pytree.copied((args, kwargs))
     first_result: list[_Result] | None = []
 
     def run() -> list[Tensor]:
-        positional, named = (args, kwargs) if first_result is not None else _tree.copied(arguments)
+        positional, named = (args, kwargs) if first_result is not None else pytree.copied(arguments)
         result = function(*positional, **named)
         if first_result is not None:
             first_result.append(result)
-        return _tree.leaves_of_type(Tensor, result)
+        return pytree.leaves_of_type(Tensor, result)
 
     outputs = _core.checkpoint(run)
     # The closure lives as long as the tape, and must not keep the first run's tape alive.
     (result,), first_result = first_result or [], None
-    return cast(_Result, _tree.replace_leaves(Tensor, result, outputs))
+    return cast(_Result, pytree.replace_leaves(Tensor, result, outputs))

@@ -5,7 +5,7 @@ from typing import Any
 
 from pelton import _core
 from pelton._core import Tensor
-from pelton._modes import no_grad, set_grad_enabled
+from pelton._state.modes import no_grad, set_grad_enabled
 from pelton.errors import ExecutionError, UnsupportedError
 
 __all__ = ["Function", "FunctionCtx", "backward", "grad"]

@@ -10,7 +10,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import pelton as pt
-from pelton._tree import map_leaves
+from pelton._utils.pytree import map_leaves
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(lr_scheduler.step|epoch parameter):UserWarning")
 

@@ -21,6 +21,7 @@ import pytest
 
 import pelton as pt
 from pelton import nn
+from pelton._utils import pytree
 
 ONE = pt.ones(())
 
@@ -560,7 +561,7 @@ CHANGES = {
 
 
 def plain(tree):
-    return pt._tree.map_leaves(lambda leaf: leaf.tolist() if isinstance(leaf, pt.Tensor) else leaf, tree)
+    return pytree.map_leaves(lambda leaf: leaf.tolist() if isinstance(leaf, pt.Tensor) else leaf, tree)
 
 
 @pytest.mark.parametrize("name", CHANGES)

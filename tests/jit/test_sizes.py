@@ -6,6 +6,7 @@ import pytest
 
 import pelton as pt
 from pelton import nn
+from pelton._utils import pytree
 from pelton.nn import functional as F
 from twins import Learner, assert_same, batch
 
@@ -79,7 +80,7 @@ FUNCTIONS = {
 def test_the_library_keeps_sizes_open(name):
     def with_gradient(x):
         x = x.detach().clone().requires_grad_()
-        results = pt._tree.leaves(FUNCTIONS[name](x))
+        results = pytree.leaves(FUNCTIONS[name](x))
         tracked = [(result * result).sum() for result in results if result.requires_grad]
         return results, tracked and pt.autograd.grad(sum(tracked), x)
 

@@ -13,6 +13,7 @@ import onnx
 import pelton as pt
 from exported import SUBJECTS, LanguageModel, check_subject, convolutional, floats, integers
 from pelton import nn
+from pelton._utils import pytree
 from pelton.nn import functional as F
 
 
@@ -44,7 +45,7 @@ def test_the_loaded_model_has_the_same_parameters_and_gradients(name, path):
     own = dict(module.named_parameters())
     assert dict(loaded.named_parameters()).keys() == own.keys()
     for model in (module, pt.jit(loaded)):
-        sum((output**2).sum() for output in pt._tree.leaves(model(*arguments))).backward()
+        sum((output**2).sum() for output in pytree.leaves(model(*arguments))).backward()
     for key, parameter in loaded.named_parameters():
         assert_allclose(parameter.grad, own[key].grad, rtol=1e-3, atol=1e-4 * max(1, own[key].grad.abs().max().item()))
 

@@ -1,4 +1,4 @@
-//! Symbolic sizes for Python. `pelton._jit.numbers` wraps them so that they behave like integers.
+//! Symbolic sizes for Python. `pelton._tracing.numbers` wraps them so that they behave like integers.
 
 use pelton_ir::{DType, Size};
 use pelton_tensor::Tensor;
@@ -12,7 +12,7 @@ use crate::arguments::{Object, SizeArg, TensorArg};
 use crate::dtype::PyDType;
 use crate::error::{Result, raise};
 
-const NUMBERS: &str = "pelton._jit.numbers";
+const NUMBERS: &str = "pelton._tracing.numbers";
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Expression>()?;

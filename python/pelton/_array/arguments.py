@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pelton._core import Tensor
-from pelton._jit.numbers import TracedInt
+from pelton._tracing.numbers import TracedInt
 from pelton.errors import AxisError, DTypeError, InvalidValueError
 
 Number: TypeAlias = bool | int | float

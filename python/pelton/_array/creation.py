@@ -10,9 +10,9 @@ from pelton._array import dlpack, host
 from pelton._array.arguments import Ints, Operand, integer, require_matrices
 from pelton._array.dtypes import INTEGERS, as_dtype, cast, float32, float64, iinfo, int64, result_type
 from pelton._core import Device, DType, Tensor
-from pelton._devices import DeviceLike, device_or_default, moved, settled
-from pelton._jit.numbers import TracedInt, is_number, is_open, larger
 from pelton._messages import type_name
+from pelton._state.devices import DeviceLike, device_or_default, moved, settled
+from pelton._tracing.numbers import TracedInt, is_number, is_open, larger
 from pelton.errors import DTypeError, IntegerOverflowError, InvalidValueError
 
 __all__ = [

@@ -9,8 +9,8 @@ import numpy as np
 from pelton import _core
 from pelton._array.arguments import Number
 from pelton._core import DTYPES, DType, Tensor
-from pelton._devices import CPU, DeviceLike, moved
-from pelton._jit.numbers import TracedFloat, TracedInt
+from pelton._state.devices import CPU, DeviceLike, moved
+from pelton._tracing.numbers import TracedFloat, TracedInt
 from pelton.errors import DTypeError, InvalidValueError
 
 __all__ = [

@@ -25,7 +25,7 @@ from pelton._array.dtypes import (
     result_type,
 )
 from pelton._core import DType, Tensor
-from pelton._jit.numbers import OPEN_TYPES, TracedFloat
+from pelton._tracing.numbers import OPEN_TYPES, TracedFloat
 from pelton.errors import DTypeError, IntegerOverflowError, InvalidValueError
 
 _MOST_DIMENSIONS = 64

@@ -6,7 +6,7 @@ from typing import Any
 from pelton import _core
 from pelton._array.dtypes import bfloat16, float16, float32, int64, isdtype
 from pelton._core import Device, DType
-from pelton._devices import DeviceLike, device_or_default, get_default_device
+from pelton._state.devices import DeviceLike, device_or_default, get_default_device
 from pelton.providers._registry import devices
 
 __all__ = ["__array_api_version__", "__array_namespace_info__", "e", "inf", "nan", "newaxis", "pi"]

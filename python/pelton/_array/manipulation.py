@@ -12,7 +12,7 @@ from pelton._array.arguments import Axes, Ints, Operand, along, axis_index, axis
 from pelton._array.creation import as_tensor
 from pelton._array.dtypes import INTEGERS, cast, int64
 from pelton._core import Tensor
-from pelton._jit.numbers import TracedInt, is_host_number, known, larger, surely_equal
+from pelton._tracing.numbers import TracedInt, is_host_number, known, larger, surely_equal
 from pelton.errors import DTypeError, InvalidValueError
 
 __all__ = [

@@ -13,10 +13,10 @@ from pelton._array.dtypes import cast, widened
 from pelton._array.elementwise import promoted
 from pelton._array.manipulation import moveaxis
 from pelton._core import Tensor
-from pelton._jit.numbers import is_open, larger, smaller, surely_equal
-from pelton._jit.session import in_place_of_view
 from pelton._messages import type_name
-from pelton._modes import autocast
+from pelton._state.modes import autocast
+from pelton._tracing.numbers import is_open, larger, smaller, surely_equal
+from pelton._tracing.session import in_place_of_view
 from pelton.errors import DTypeError, InvalidValueError
 
 __all__ = ["einsum", "matmul", "matrix_transpose", "outer", "tensordot", "vecdot"]

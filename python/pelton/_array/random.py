@@ -9,8 +9,8 @@ from pelton._array.dtypes import INTEGERS, cast, finfo, float32, float64, iinfo,
 from pelton._array.elementwise import isfinite, log
 from pelton._array.searching import topk
 from pelton._core import DType, Tensor
-from pelton._devices import DeviceLike, device_or_default
-from pelton._jit.numbers import is_open
+from pelton._state.devices import DeviceLike, device_or_default
+from pelton._tracing.numbers import is_open
 from pelton.errors import DTypeError, IntegerOverflowError, InvalidValueError
 
 __all__ = [

@@ -21,7 +21,7 @@ from pelton._array.creation import as_operand, as_tensor
 from pelton._array.dtypes import HALVES, as_dtype, cast, widened
 from pelton._array.elementwise import exp, isclose, isfinite, log, promoted, sqrt, truth
 from pelton._core import DType, Tensor
-from pelton._jit.numbers import is_open
+from pelton._tracing.numbers import is_open
 from pelton.errors import DTypeError, InvalidValueError
 
 __all__ = [

@@ -8,7 +8,7 @@ from pelton._array.arguments import Operand, axis_index, axis_or_dim, integer
 from pelton._array.creation import as_tensor
 from pelton._array.elementwise import promoted, truth
 from pelton._core import Tensor
-from pelton._jit.numbers import is_open, known, larger, surely_equal
+from pelton._tracing.numbers import is_open, known, larger, surely_equal
 from pelton.errors import DTypeError, InvalidValueError
 
 __all__ = [

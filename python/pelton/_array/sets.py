@@ -10,7 +10,7 @@ from pelton._array.elementwise import promoted
 from pelton._array.reductions import diff
 from pelton._array.searching import sort
 from pelton._core import Tensor
-from pelton._jit.numbers import smaller
+from pelton._tracing.numbers import smaller
 
 __all__ = ["isin", "unique_all", "unique_counts", "unique_inverse", "unique_values"]
 

@@ -9,8 +9,8 @@ from pelton import _core
 from pelton._array.creation import eye
 from pelton._array.elementwise import isfinite
 from pelton._core import Tensor
-from pelton._jit.callbacks import Spec, host_callback
-from pelton._jit.numbers import smaller
+from pelton._tracing.callbacks import Spec, host_callback
+from pelton._tracing.numbers import smaller
 from pelton.autograd import Function
 
 

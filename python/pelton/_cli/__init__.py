@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import pelton as pt
 from pelton._cli import bench, demo, devices, inspect, profile, run
-from pelton._tables import printable
+from pelton._terminal.tables import printable
 
 _COMMANDS = {
     "inspect": (inspect, "list an ONNX model's inputs, outputs, inner values and weights"),

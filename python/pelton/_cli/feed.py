@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pelton import _files
 from pelton._cli import arguments, shapes
 from pelton._cli.output import print_table, shape_text
 from pelton._cli.shapes import Port, Shapes
+from pelton._io.files import reading
 from pelton.errors import InvalidValueError, OutOfMemoryError
 from pelton.onnx import _values
 from pelton.onnx._ports import element_of
@@ -99,7 +99,7 @@ def print_inputs(report: list[dict[str, Any]]) -> None:
 
 
 def _load(path: str) -> NDArray[Any] | dict[str, NDArray[Any]]:
-    with _files.reading(path, "an input") as file, warnings.catch_warnings(action="ignore"):
+    with reading(path, "an input") as file, warnings.catch_warnings(action="ignore"):
         if not file.read(len(_NPY)).startswith((_NPY, _ZIP)):
             raise InvalidValueError("it is not a .npy or .npz file; write one with numpy.save")
         file.seek(0)

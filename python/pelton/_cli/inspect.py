@@ -11,6 +11,7 @@ from pelton._cli import arguments, shapes
 from pelton._cli.feed import random_inputs
 from pelton._cli.output import print_json, print_table, shape_text
 from pelton._cli.shapes import Port, Shapes
+from pelton._utils import pytree
 from pelton.onnx._graph import Graph
 from pelton.onnx._module import OnnxModule
 from pelton.onnx._ports import element_of
@@ -94,7 +95,7 @@ def _without_gradient(module: OnnxModule, ports: list[Port], sizes: Shapes) -> s
     parameters, unreached = dict(module.named_parameters()), set[str]()
 
     def differentiate() -> list[tuple[pt.Tensor, int | None]]:
-        outputs = pt._tree.leaves(module(**feed))
+        outputs = pytree.leaves(module(**feed))
         totals = [output.sum() for output in outputs if isinstance(output, pt.Tensor) and output.requires_grad]
         variables = [*parameters.values()]
         grads = pt.autograd.grad(totals, variables, allow_unused=True) if totals else [None] * len(variables)

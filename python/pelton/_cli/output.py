@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from pelton._tables import table
+from pelton._terminal.tables import table
 
 
 def shape_text(shape: Sequence[int | str | None] | None) -> str:

@@ -6,7 +6,7 @@ import pelton as pt
 from pelton._cli import arguments, feed
 from pelton._cli.output import print_json
 from pelton._cli.run import open_session
-from pelton._looking import summary
+from pelton._debug import summary
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import pelton as pt
-from pelton import _files
 from pelton._cli import arguments, feed
 from pelton._cli.output import print_json, print_table, shape_text
-from pelton._tables import printable
+from pelton._io import files
+from pelton._terminal.tables import printable
 from pelton.errors import InvalidValueError
 
 _SHOWN = 6
@@ -82,7 +82,7 @@ def _row(summary: dict[str, Any]) -> list[Any]:
 def _write(outputs: dict[str, NDArray[Any]], path: str) -> None:
     if path.endswith(".npy") and len(outputs) != 1:
         raise InvalidValueError(f"an .npy file holds one array, but the outputs are {list(outputs)}; name an .npz file")
-    with _files.replacing(path) as file:
+    with files.replacing(path) as file:
         if path.endswith(".npy"):
             np.save(file, next(iter(outputs.values())), allow_pickle=False)
             return

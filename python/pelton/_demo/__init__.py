@@ -6,7 +6,7 @@ import pelton as pt
 from pelton import Tensor
 from pelton._demo import text
 from pelton._demo.model import CONTEXT, GPT
-from pelton._progress import Progress
+from pelton._terminal.progress import Progress
 from pelton.nn import functional as F
 
 BATCH = 16

@@ -10,26 +10,27 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pelton import _core, _tree
+from pelton import _core
 from pelton._core import Tensor
-from pelton._jit import numbers
 from pelton._jit.libraries import has_watched_attributes
 from pelton._jit.values import Variable, describe, has_become_another_number, is_plain_number, matches
 from pelton._messages import not_a_tensor, type_name
+from pelton._tracing import numbers
+from pelton._utils import pytree
 from pelton.errors import AxisError, DTypeError, InvalidValueError
 from pelton.nn import Module
 
 Dynamic: TypeAlias = Mapping[str, str | Mapping[int, str]]
 
 
-def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], _tree.Structure]:
+def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], pytree.Structure]:
     """NumPy arrays become tensors. The order of keywords does not matter."""
-    leaves, structure = _tree.flatten((args, dict(sorted(kwargs.items()))) if kwargs else (args, None))
+    leaves, structure = pytree.flatten((args, dict(sorted(kwargs.items()))) if kwargs else (args, None))
     return [Tensor(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves], structure
 
 
-def unflatten_call(structure: _tree.Structure, leaves: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    args, kwargs = _tree.unflatten(structure, leaves)
+def unflatten_call(structure: pytree.Structure, leaves: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    args, kwargs = pytree.unflatten(structure, leaves)
     return args, kwargs or {}
 
 
@@ -60,7 +61,7 @@ class Parameters:
             if not (isinstance(spec, str) or is_axes):
                 raise DTypeError(f"jit: dynamic[{name!r}] must be a name, or a dict from axes to names, not {spec!r}")
 
-    def describe(self, structure: _tree.Structure) -> list[tuple[str, Any]]:
+    def describe(self, structure: pytree.Structure) -> list[tuple[str, Any]]:
         """Each leaf's path, and its entry of `dynamic`."""
         positional, keywords = structure[2]
         named = [
@@ -71,14 +72,14 @@ class Parameters:
         ]
         named += [(key, key) for key in (keywords[1] if keywords else ())]
         parts = zip(named, [*positional[2], *(keywords[2] if keywords else ())], strict=True)
-        return [(path, self.dynamic.get(name)) for (root, name), part in parts for path in _tree.paths(part, root)]
+        return [(path, self.dynamic.get(name)) for (root, name), part in parts for path in pytree.paths(part, root)]
 
 
 @dataclass
 class Signature:
     """What a trace needs of the leaves of its arguments. Each list goes by the leaf's number."""
 
-    structure: _tree.Structure
+    structure: pytree.Structure
     names: list[str] = field(default_factory=list)
     # With their positions.
     tensors: list[tuple[int, int]] = field(default_factory=list)
@@ -115,7 +116,7 @@ class Signature:
         self.frozen.append((at, leaf if is_kept else _Copy(leaf)))
         return leaf
 
-    def difference(self, leaves: list[Any], structure: _tree.Structure) -> str | None:
+    def difference(self, leaves: list[Any], structure: pytree.Structure) -> str | None:
         """How these arguments do not suit the trace, apart from the types of tensors."""
         if structure != self.structure:
             return "the arguments changed in number, in their keywords or in their nesting"
@@ -138,7 +139,7 @@ class Signature:
         """Whether some Python number among the arguments is an input."""
         return any(type(value) is Variable for _, value in self.frozen)
 
-    def changed_numbers(self, leaves: list[Any], structure: _tree.Structure) -> list[str]:
+    def changed_numbers(self, leaves: list[Any], structure: pytree.Structure) -> list[str]:
         """The names of the arguments that were one number, and are another now."""
         frozen = self.frozen if structure == self.structure else []
         return [self.names[at] for at, value in frozen if has_become_another_number(value, leaves[at])]

@@ -6,20 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from pelton import _core, _tree
+from pelton import _core
 from pelton._core import Tensor
-from pelton._jit import numbers, session
 from pelton._jit.values import original, same_value
+from pelton._tracing import numbers, session
+from pelton._utils import pytree
 
 CACHED_FUNCTION = type(functools.cache(len))
 
 
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The cache outlives the trace, so the function runs eagerly. Each call then checks that its result still holds."""
-    tracing, objects = session.active(), [leaf for leaf in _tree.leaves((args, kwargs)) if not numbers.is_open(leaf)]
+    tracing, objects = session.active(), [leaf for leaf in pytree.leaves((args, kwargs)) if not numbers.is_open(leaf)]
     if tracing is None or any(isinstance(each, Tensor) or tracing.is_new(each) for each in objects):
         return function(*args, **kwargs)
-    args, kwargs = _tree.map_leaves(lambda leaf: original(numbers.fixed(leaf)), (args, kwargs))
+    args, kwargs = pytree.map_leaves(lambda leaf: original(numbers.fixed(leaf)), (args, kwargs))
     ask = functools.partial(function, *args, **kwargs)
     result = _core.outside_trace(ask)
     tracing.adopt(result)
@@ -33,7 +34,7 @@ def _is_same(new: Any, old: Any) -> bool:
     """A small cache may drop a result and make an equal one, even within one call."""
     if new is old:
         return True
-    (new_leaves, new_structure), (old_leaves, old_structure) = _tree.flatten(new), _tree.flatten(old)
+    (new_leaves, new_structure), (old_leaves, old_structure) = pytree.flatten(new), pytree.flatten(old)
     return new_structure == old_structure and all(map(_is_same_leaf, new_leaves, old_leaves))
 
 

@@ -6,14 +6,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pelton import _core, _tree
+from pelton import _core
 from pelton._core import Tensor
-from pelton._jit import numbers
 from pelton._jit.libraries import has_watched_attributes
 from pelton._jit.places import SHALLOW, Place, Rebinding
 from pelton._jit.reach import Reach
 from pelton._jit.values import MISSING, Contents, has_become_another_number, original, same_value
 from pelton._jit.watcher import Seen, Watcher
+from pelton._tracing import numbers
+from pelton._utils import pytree
 from pelton.errors import ExecutionError
 from pelton.nn import Module, Parameter
 from pelton.optim import Optimizer
@@ -45,7 +46,7 @@ class Changes:
                 is_guarded = self._add(seen, changes.get(seen))
             self._is_guarded[seen] = is_guarded
 
-    def _add(self, seen: Seen, change: tuple[list[Any], _tree.Structure] | None) -> bool:
+    def _add(self, seen: Seen, change: tuple[list[Any], pytree.Structure] | None) -> bool:
         """Tells whether the place needs a guard. What the function overwrites without a look may hold anything."""
         place, old = seen.place, seen.leaves
         leaves, structure = change or (seen.given_leaves, seen.structure)
@@ -92,12 +93,12 @@ class Changes:
         added = (
             seen.value[len(first) :] if type(seen.value) is list else [it for it in seen.value if id(it) not in before]
         )
-        leaves, structure = _tree.flatten(added)
+        leaves, structure = pytree.flatten(added)
         if not any(isinstance(leaf, Tensor) for leaf in leaves):
             return False
         seen.is_read = True
         if type(seen.value) is not list:
-            return self._add(seen, _tree.flatten(seen.value))
+            return self._add(seen, pytree.flatten(seen.value))
         kept = tuple(self._maker(seen.place, leaf) for leaf in leaves)
         self.rebindings.append(Rebinding(seen.place, structure, kept, False, appends=True))
         self.outputs += [(leaf, None) for leaf in leaves if isinstance(leaf, Tensor)]
@@ -159,7 +160,7 @@ def _check_arrays_unchanged(seen: Seen) -> None:
             )
 
 
-def _check_can_change(seen: Seen, new: list[Any], structure: _tree.Structure, is_reset: bool) -> None:
+def _check_can_change(seen: Seen, new: list[Any], structure: pytree.Structure, is_reset: bool) -> None:
     place, known = seen.place, set(map(id, seen.leaves))
     if any(isinstance(leaf, Parameter) and id(leaf) not in known for leaf in new):
         raise ExecutionError(f"jit: {place.label} got a new Parameter during the trace; create it before the call")

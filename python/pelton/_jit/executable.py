@@ -8,16 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from pelton import _core, _files, _tree, providers
+from pelton import _core, providers
 from pelton._array.creation import asarray
 from pelton._core import Device, Tensor, Token
-from pelton._devices import DeviceLike, default_device, device_or_default
+from pelton._io import files
 from pelton._jit import sharding, storage
 from pelton._jit.arguments import flatten_call
 from pelton._jit.sharding import ShardedToken
 from pelton._jit.trace import Started, Trace
 from pelton._messages import type_name
-from pelton._weak import WeakTable
+from pelton._state.devices import DeviceLike, default_device, device_or_default
+from pelton._utils import pytree
+from pelton._utils.weak import WeakTable
 from pelton.errors import DTypeError, Error, ExecutionError, InvalidValueError, UnsupportedError
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -30,10 +32,10 @@ def live_executables() -> list["Executable"]:
     return _LIVE.keys()
 
 
-def load_executable(path: _files.Path, device: DeviceLike = None) -> "Executable":
+def load_executable(path: files.Path, device: DeviceLike = None) -> "Executable":
     """Reads what `Executable.save` wrote, for any device. It has state of its own there, and passes no gradient."""
-    path = _files.as_path(path, "load_executable(path)")
-    with default_device(device_or_default(device)), _files.reading(path, "load_executable") as file:
+    path = files.as_path(path, "load_executable(path)")
+    with default_device(device_or_default(device)), files.reading(path, "load_executable") as file:
         return Executable(storage.load(file))
 
 
@@ -66,7 +68,7 @@ class Executable:
             return trace.function(*args, **kwargs)
         leaves, structure = flatten_call(args, kwargs)
         if trace.function is None:
-            structure = _tree.plain(structure)
+            structure = pytree.plain(structure)
         if difference := trace.signature.difference(leaves, structure):
             raise _ArgumentError(f"executable: {difference}; it takes ({', '.join(trace.signature.names)})")
         return trace.results.assemble(self._start(leaves).results)
@@ -188,9 +190,9 @@ class Executable:
         """Where it was made."""
         return "".join(traceback.format_list(self._frames))
 
-    def save(self, path: _files.Path) -> None:
+    def save(self, path: files.Path) -> None:
         """Writes the program and the present values of its state. An earlier file stays whole if that fails."""
-        storage.save(self._contents(), _files.as_path(path, "save(path)"))
+        storage.save(self._contents(), files.as_path(path, "save(path)"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As `save` and `load_executable`, but it shares its tensors with a model that is pickled along with it."""

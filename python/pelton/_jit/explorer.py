@@ -20,7 +20,7 @@ from types import (
 from typing import Any, TypeVar
 
 from pelton._core import Tensor
-from pelton._jit import entropy, libraries, session, stand_ins
+from pelton._jit import entropy, libraries, stand_ins
 from pelton._jit.bytecode import Path, Summary, summarize
 from pelton._jit.closures import Closures
 from pelton._jit.hooks import AttributeHook, CallHook
@@ -29,6 +29,7 @@ from pelton._jit.places import Container, Field, Global, Place, Slot
 from pelton._jit.reach import Reach
 from pelton._jit.values import MISSING
 from pelton._jit.watcher import Access, Watcher
+from pelton._tracing import session
 from pelton.nn import Module
 from pelton.optim import Optimizer
 

@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from types import MethodType
 from typing import Any, overload
 
-from pelton import _core, _log, _pickling, _tree
-from pelton._jit import session
+from pelton import _core
 from pelton._jit.arguments import Dynamic, Parameters, flatten_call
 from pelton._jit.executable import Executable
 from pelton._jit.history import History
@@ -18,6 +17,8 @@ from pelton._jit.retirement import Retirement
 from pelton._jit.trace import Started, Trace
 from pelton._jit.tracer import trace_call
 from pelton._messages import type_name
+from pelton._tracing import session
+from pelton._utils import log, pickling, pytree
 from pelton.errors import DTypeError, ExecutionError
 from pelton.nn import Module
 
@@ -98,7 +99,7 @@ class CompiledFunction:
     def _find(
         self,
         leaves: list[Any],
-        structure: _tree.Structure,
+        structure: pytree.Structure,
         use: Callable[[Trace], Any],
         listed: bool,
         may_wait: bool = True,
@@ -120,7 +121,7 @@ class CompiledFunction:
                 raise outcome
         return found
 
-    def _trace(self, leaves: list[Any], structure: _tree.Structure, listed: bool, opens_arguments: bool) -> Trace:
+    def _trace(self, leaves: list[Any], structure: pytree.Structure, listed: bool, opens_arguments: bool) -> Trace:
         traces = {entry: trace for entry in self._cache if (trace := entry._trace) is not None}
         for trace in traces.values():
             for name in trace.signature.changed_numbers(leaves, structure):
@@ -135,7 +136,7 @@ class CompiledFunction:
         return new
 
     def _search(
-        self, leaves: list[Any], structure: _tree.Structure, use: Callable[[Trace], Any]
+        self, leaves: list[Any], structure: pytree.Structure, use: Callable[[Trace], Any]
     ) -> tuple[Trace, Any] | str:
         """On a miss, the reason: that of the closest trace, or of the latest among equally close ones."""
         cache, far, near = self._cache, list[list[str]](), None
@@ -155,7 +156,7 @@ class CompiledFunction:
 
     def _count(self, reason: str) -> None:
         self._traces += 1
-        _log.info("jit", "traced %r: %s", self, reason)
+        log.info("jit", "traced %r: %s", self, reason)
         self._reasons.append(f"trace {self._traces}: {reason}")
         if self._traces == TRACES_BEFORE_WARNING:
             warnings.warn(
@@ -174,7 +175,7 @@ class CompiledFunction:
         return getattr(self._function, name)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        return _pickling.global_name(self) or (jit, (self._function, self._parameters.dynamic))
+        return pickling.global_name(self) or (jit, (self._function, self._parameters.dynamic))
 
     def __repr__(self) -> str:
         return f"jit({getattr(self._function, '__qualname__', type(self._function).__name__)})"

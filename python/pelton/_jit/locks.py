@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from pelton._cleanup import with_cleanup
+from pelton._utils.cleanup import with_cleanup
 
 _Result = TypeVar("_Result")
 

@@ -10,7 +10,7 @@ from reprlib import repr as brief
 from types import FunctionType
 from typing import Any, TypeAlias
 
-from pelton import _core, _tree
+from pelton import _core
 from pelton._core import Tensor
 from pelton._jit.values import (
     MISSING,
@@ -24,6 +24,7 @@ from pelton._jit.values import (
     matches,
     original,
 )
+from pelton._utils import pytree
 from pelton.nn import Module, Parameter
 
 # A dict and a key in it, or a function and its argument, with the object that they gave.
@@ -61,13 +62,13 @@ class _Visits(list[Any]):
         super().append(container)
 
 
-def flatten(value: Any, mutable: list[Any] | None = None) -> tuple[list[Any], _tree.Structure]:
-    """As `_tree.flatten`, but it also takes a container that holds itself, or that cannot be copied."""
+def flatten(value: Any, mutable: list[Any] | None = None) -> tuple[list[Any], pytree.Structure]:
+    """As `pytree.flatten`, but it also takes a container that holds itself, or that cannot be copied."""
     if type(value) in _COMMON_LEAVES:
-        return [value], _tree.LEAF
+        return [value], pytree.LEAF
     found: list[Any] = _Visits()
     try:
-        leaves, structure = _tree.flatten(value, found)
+        leaves, structure = pytree.flatten(value, found)
     except Exception:
         entries = value if isinstance(value, dict | list | tuple | deque) else vars(value)
         leaves, structure = [*entries, *(dict.values(entries) if isinstance(entries, dict) else ())], SHALLOW
@@ -85,7 +86,7 @@ class Place:
     name: str
     # The place holds parameter groups, whose settings do not count.
     has_settings: bool = False
-    structure: _tree.Structure = None
+    structure: pytree.Structure = None
     # Each `as_guarded`, or a `Variable`.
     leaves: tuple[Any, ...] = ()
     # For each leaf, where the trace used it, if it did.
@@ -107,7 +108,9 @@ class Place:
 
     def paths(self) -> list[str]:
         """How Python would spell each leaf."""
-        return [self.label] * len(self.leaves) if self.structure == SHALLOW else _tree.paths(self.structure, self.label)
+        return (
+            [self.label] * len(self.leaves) if self.structure == SHALLOW else pytree.paths(self.structure, self.label)
+        )
 
     def entries(self) -> Any:
         return object.__getattribute__(self.owner, "__dict__")
@@ -125,7 +128,7 @@ class Place:
         # Some classes, such as Pydantic's, replace the whole dict to assign an attribute.
         return found if isinstance(self.owner, Module) else [*found, (vars, self.owner, self.entries())]
 
-    def flatten(self, mutable: list[Any] | None = None) -> tuple[list[Any], _tree.Structure]:
+    def flatten(self, mutable: list[Any] | None = None) -> tuple[list[Any], pytree.Structure]:
         """What it holds, as it would be without the stand-ins of any trace that is running."""
         value = self.value()
         if self.has_settings:
@@ -171,7 +174,7 @@ class Place:
         pairs = zip(self.leaves, leaves, strict=False) if structure == self.structure else ()
         return [at for at, pair in enumerate(pairs) if has_become_another_number(*pair)]
 
-    def _change(self, leaves: list[Any], structure: _tree.Structure) -> str:
+    def _change(self, leaves: list[Any], structure: pytree.Structure) -> str:
         if self.name == "_hooks":
             return f"the hooks of {type(self.owner).__name__} changed"
         if self.name == "_autocast":
@@ -183,7 +186,7 @@ class Place:
         return f"{self.label} changed from {before} to {after}{cause}"
 
 
-def _describe(leaves: list[Any], structure: _tree.Structure) -> str:
+def _describe(leaves: list[Any], structure: pytree.Structure) -> str:
     """Every miss in the cache comes here, so it must be quick even for a whole model."""
     if structure == SHALLOW or len(leaves) > 16:
         return f"{len(leaves)} items"
@@ -196,7 +199,7 @@ def _describe(leaves: list[Any], structure: _tree.Structure) -> str:
         for leaf in leaves
     ]
     try:
-        return brief(_tree.unflatten(structure, shown))
+        return brief(pytree.unflatten(structure, shown))
     except Exception:
         return brief(shown)
 
@@ -354,7 +357,7 @@ class Rebinding:
     """A place that each call changes as the function did."""
 
     place: Place
-    structure: _tree.Structure
+    structure: pytree.Structure
     # For each new leaf: the number of the old leaf that it is, None for the next result, or a function that makes it.
     kept: tuple[int | Callable[[], Any] | None, ...]
     # The function changed a list or dict where it was.
@@ -365,7 +368,7 @@ class Rebinding:
     def new_value(self, results: Iterator[Tensor]) -> Any:
         old = self.place.flatten()[0] if any(isinstance(at, int) for at in self.kept) else []
         leaves = [next(results) if at is None else old[at] if isinstance(at, int) else at() for at in self.kept]
-        value = _tree.unflatten(self.structure, leaves)
+        value = pytree.unflatten(self.structure, leaves)
         return (len(self.place.value()), value) if self.appends else value
 
     def store(self, value: Any) -> None:
@@ -411,7 +414,7 @@ def overwrite(old: Any, new: Any) -> Any:
     elif isinstance(old, tuple) and len(old) == len(new):
         items = [*map(overwrite, old, new)]
         return old if all(map(operator.is_, old, items)) else new
-    elif isinstance(old, dict) or _tree.is_record(old):
+    elif isinstance(old, dict) or pytree.is_record(old):
         entries, given = (old, new) if isinstance(old, dict) else (vars(old), vars(new))
         refill(entries, {key: overwrite(entries.get(key), item) for key, item in given.items()})
     else:

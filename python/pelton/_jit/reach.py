@@ -25,15 +25,17 @@ from typing import Any
 
 import numpy as np
 
-from pelton import _core, _tree
+from pelton import _core
 from pelton._core import Tensor
-from pelton._jit import libraries, session
+from pelton._jit import libraries
 from pelton._jit.bytecode import Path, Step, Summary, Use
 from pelton._jit.caches import CACHED_FUNCTION
 from pelton._jit.hooks import INTERCEPTED
 from pelton._jit.places import Cell, ClassAttribute, Container, Field, Global, Item, Place
 from pelton._jit.values import BUFFERS, MISSING, attributes_of, original
 from pelton._jit.watcher import Access, Watcher
+from pelton._tracing import session
+from pelton._utils import pytree
 from pelton.nn import Module
 from pelton.optim import Optimizer
 
@@ -83,7 +85,7 @@ class Reach:
             if id(value) not in visited and not self.is_old(value):
                 visited.add(id(value))
                 is_object = issubclass(type(value), Module | Optimizer) or libraries.has_watched_attributes(type(value))
-                pending += _tree.leaves(attributes_of(value)) if is_object else ()
+                pending += pytree.leaves(attributes_of(value)) if is_object else ()
         return False
 
     # Places, and the objects in them.
@@ -258,7 +260,7 @@ class Reach:
 
 def _is_library_object(value: object) -> bool:
     """Such an object may change itself as it is used, and that is no concern of the trace."""
-    is_plain = type(value) is FunctionType or isinstance(value, Tensor | threading.local) or _tree.is_record(value)
+    is_plain = type(value) is FunctionType or isinstance(value, Tensor | threading.local) or pytree.is_record(value)
     return not is_plain and libraries.is_library(str(type(value).__module__))
 
 
@@ -286,7 +288,7 @@ def _has_item(value: Any, step: Step, is_get: bool) -> bool:
     """Whether the step does no more than take one entry of `value`."""
     cls = type(value)
     if step.is_attribute:
-        return _tree.is_record(value) and step.key in vars(value) and not hasattr(getattr(cls, step.key, 0), "__set__")
+        return pytree.is_record(value) and step.key in vars(value) and not hasattr(getattr(cls, step.key, 0), "__set__")
     is_plain = issubclass(cls, dict) and libraries.is_library(str(cls.__module__))
     return is_plain and (cls.get is dict.get if is_get else cls.__getitem__ is dict.__getitem__)
 
@@ -305,7 +307,7 @@ def _held_by(value: object) -> Iterator[Any]:
             yield from held.values() if type(held) is dict else (held,)
 
 
-def _types_and_keys(structure: _tree.Structure) -> Iterator[Any]:
+def _types_and_keys(structure: pytree.Structure) -> Iterator[Any]:
     """What the code can reach in a tree besides its leaves."""
     if isinstance(structure, tuple):
         kind, _, children, blank = structure

@@ -19,8 +19,9 @@ from typing import Any
 
 import numpy as np
 
-from pelton._jit import caches, libraries, numbers, session
+from pelton._jit import caches, libraries
 from pelton._jit.values import Contents
+from pelton._tracing import numbers, session
 
 DRAW = (
     "draws a random number outside Pelton, which every call would then repeat; draw with pt.rand, pt.randn and the "

@@ -12,13 +12,15 @@ from typing import Any, BinaryIO, cast
 
 import numpy as np
 
-from pelton import _core, _files, _serialization, _tree
+from pelton import _core
 from pelton._core import DType, Tensor
+from pelton._io import files, serialization
 from pelton._jit.arguments import Signature
 from pelton._jit.places import Place, Rebinding
 from pelton._jit.trace import Results, Trace
 from pelton._jit.values import TENSOR
 from pelton._messages import type_name
+from pelton._utils import pytree
 from pelton.errors import DTypeError, ExecutionError, InvalidValueError, UnsupportedError
 
 _MAGIC = b"\x89Pelton exe\n"
@@ -55,15 +57,15 @@ def describe(trace: Trace, leading: int) -> dict[str, Any]:
 
 
 def save(contents: dict[str, Any], path: str) -> None:
-    with _files.saving(path) as file:
+    with files.saving(path) as file:
         hashing = _Hashing(file)
         hashing.write(_OPENING.pack(_MAGIC, _VERSION))
-        _serialization.write(contents, cast(BinaryIO, hashing), with_checksums=False)
+        serialization.write(contents, cast(BinaryIO, hashing), with_checksums=False)
         file.write(hashing.hash.digest())
 
 
 def load(file: BinaryIO) -> Trace:
-    contents = _serialization.read(file, _check_envelope(file))
+    contents = serialization.read(file, _check_envelope(file))
     try:
         return assemble(**contents)
     except InvalidValueError:
@@ -101,8 +103,8 @@ def _check_envelope(file: BinaryIO) -> int:
     return end
 
 
-def _template(structure: _tree.Structure) -> Any:
-    return _tree.unflatten(_tree.plain(structure), iter(lambda: 0, None))
+def _template(structure: pytree.Structure) -> Any:
+    return pytree.unflatten(pytree.plain(structure), iter(lambda: 0, None))
 
 
 def _constant(value: Any, what: str) -> dict[str, Any]:
@@ -179,8 +181,8 @@ def _results(nesting: Any, leaves: Sequence[Any]) -> Results:
     return Results(_structure(nesting, leaves), kinds)
 
 
-def _structure(nesting: Any, leaves: Sequence[Any]) -> _tree.Structure:
-    places, structure = _tree.flatten(nesting)
+def _structure(nesting: Any, leaves: Sequence[Any]) -> pytree.Structure:
+    places, structure = pytree.flatten(nesting)
     _expect(len(places) == len(leaves), "nesting")
     return structure
 
@@ -191,7 +193,7 @@ def _add_attribute(
     _expect(all(at is None or at in range(len(values)) for at in kept), "attributes")
     marks = tuple(TENSOR if isinstance(value, Tensor) else value for value in values)
     place = Place(SimpleNamespace(state=values), "state", False, _structure(values, positions), marks, tuple(positions))
-    trace.rebindings.append(Rebinding(place, _tree.flatten([0] * len(kept))[1], tuple(kept), False))
+    trace.rebindings.append(Rebinding(place, pytree.flatten([0] * len(kept))[1], tuple(kept), False))
     if values:
         trace.moving.append(place)
 

@@ -6,16 +6,17 @@ from functools import cached_property
 from itertools import count, starmap
 from typing import Any, NamedTuple
 
-from pelton import _core, _tree
-from pelton._cleanup import with_cleanup
+from pelton import _core
 from pelton._core import Device, Tensor
-from pelton._devices import get_default_device
-from pelton._jit import session
 from pelton._jit.arguments import Signature, unflatten_call
 from pelton._jit.guards import Guards
 from pelton._jit.locks import with_claim_on
 from pelton._jit.places import Place, Rebinding
 from pelton._jit.values import same_value
+from pelton._state.devices import get_default_device
+from pelton._tracing import session
+from pelton._utils import pytree
+from pelton._utils.cleanup import with_cleanup
 from pelton.errors import ExecutionError, InvalidValueError
 
 
@@ -35,7 +36,7 @@ class Copied(tuple[Any]):
 class Results:
     """How the function's value is made of the program's results."""
 
-    structure: _tree.Structure
+    structure: pytree.Structure
     # For each leaf: "tensor", "number" (the item of the next result), or a 1-tuple that holds a constant.
     leaves: list[Any]
 
@@ -49,7 +50,7 @@ class Results:
             next(fresh) if kind == "tensor" else next(fresh).item() if kind == "number" else kind[0]
             for kind in self.leaves
         ]
-        return _tree.unflatten(self.structure, leaves)
+        return pytree.unflatten(self.structure, leaves)
 
 
 @dataclass
@@ -82,7 +83,7 @@ class Trace:
         """The places that may hold something else than when it was traced."""
         return self._guards.suspects()
 
-    def differences(self, leaves: list[Any], structure: _tree.Structure) -> list[str]:
+    def differences(self, leaves: list[Any], structure: pytree.Structure) -> list[str]:
         """How the Python arguments and the modes of a call do not suit the trace."""
         found = [difference] if (difference := self.signature.difference(leaves, structure)) else []
         if self.modes[0] is not _core.is_grad_enabled():
@@ -194,7 +195,7 @@ class Trace:
                 "it reads has changed since the call; take the derivative first"
             )
         args, kwargs = unflatten_call(self.signature.structure, leaves)
-        results = zip(_tree.leaves(self.function(*args, **kwargs)), self.results.leaves, strict=True)
+        results = zip(pytree.leaves(self.function(*args, **kwargs)), self.results.leaves, strict=True)
         return [leaf if kind == "tensor" else _as_result(leaf) for leaf, kind in results if isinstance(kind, str)]
 
     def _is_same_operand(self, position: int, new: Tensor, old: Tensor) -> bool:

@@ -9,10 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from pelton import _core, _tree
-from pelton._cleanup import with_cleanup
+from pelton import _core
 from pelton._core import Tensor
-from pelton._jit import numbers, session
 from pelton._jit.arguments import Parameters, Signature, unflatten_call
 from pelton._jit.changes import Changes, Output
 from pelton._jit.explorer import Explorer
@@ -22,6 +20,9 @@ from pelton._jit.places import Place
 from pelton._jit.trace import Copied, Results, Trace
 from pelton._jit.values import original, same_value
 from pelton._jit.watcher import Watcher, inside_region
+from pelton._tracing import numbers, session
+from pelton._utils import pytree
+from pelton._utils.cleanup import with_cleanup
 from pelton.errors import ExecutionError, UnsupportedError
 from pelton.nn import Module
 
@@ -31,7 +32,7 @@ def trace_call(
     parameters: Parameters,
     history: History | None,
     leaves: list[Any],
-    structure: _tree.Structure,
+    structure: pytree.Structure,
     opens_arguments: bool = False,
 ) -> Trace:
     """The caller holds `Locks.tracing`. Without a history, the trace is one to export and not to call.
@@ -137,7 +138,7 @@ class _Tracer(session.Session):
         _at_work.pop(self, None)
 
     def trace(
-        self, function: Callable[..., Any], parameters: Parameters, leaves: list[Any], structure: _tree.Structure
+        self, function: Callable[..., Any], parameters: Parameters, leaves: list[Any], structure: pytree.Structure
     ) -> Trace:
         history, results = self.watcher.history, Results(None, [])
         signature = Signature(structure, takes_plain_tensors=self._opens_arguments and history.tests_tensor_classes)
@@ -228,7 +229,7 @@ class _Tracer(session.Session):
         self._explorer.follow_imports()
         self.needs_fixed_sizes = not all(_core.hold_one_value(*pair) for pair in self.unchanging)
         _check_containers_unchanged(given, signature.structure, call)
-        leaves, results.structure = _tree.flatten(returned)
+        leaves, results.structure = pytree.flatten(returned)
         tensors = _split_results(leaves, results.leaves, self._explorer.reach.is_old)
         self._changes = Changes(self.watcher, self._explorer.reach, self._is_called)
         self._check_backward = self._forbid_changes(_in_backward)
@@ -272,8 +273,8 @@ def _split_results(returned: list[Any], kinds: list[Any], is_old: Callable[[obje
     return tensors
 
 
-def _check_containers_unchanged(given: list[Any], structure: _tree.Structure, call: Any) -> None:
-    leaves, now = _tree.flatten(call)
+def _check_containers_unchanged(given: list[Any], structure: pytree.Structure, call: Any) -> None:
+    leaves, now = pytree.flatten(call)
     if now != structure or not all(map(same_value, given, leaves)):
         raise ExecutionError(
             "jit: the function changed a list, dict or dataclass among its arguments, of which it has only a copy; "

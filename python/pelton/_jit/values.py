@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from pelton import _tree
 from pelton._core import Tensor
 from pelton._jit.libraries import has_watched_attributes
+from pelton._utils import pytree
 
 
 class Marker:
@@ -49,7 +49,7 @@ def same_value(a: Any, b: Any) -> bool:
         return False
     # The guards on attributes look at `a`, and `==` may leave out some that the function reads.
     try:
-        (own, structure), (others, other_structure) = (_tree.flatten(attributes_of(each)) for each in (a, b))
+        (own, structure), (others, other_structure) = (pytree.flatten(attributes_of(each)) for each in (a, b))
         return structure == other_structure and all(map(same_value, own, others)) and (a == b) is True
     except Exception:
         return False

@@ -7,9 +7,9 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any
 
-from pelton import _core, _tree
+from pelton import _core
 from pelton._core import Tensor
-from pelton._jit import numbers, session, stand_ins
+from pelton._jit import stand_ins
 from pelton._jit.history import History
 from pelton._jit.locks import Claim
 from pelton._jit.places import SHALLOW, Cell, Global, Item, Place, Slot, flatten, is_setting, overwrite, refill
@@ -24,6 +24,8 @@ from pelton._jit.values import (
     original,
     same_value,
 )
+from pelton._tracing import numbers, session
+from pelton._utils import pytree
 from pelton.errors import ExecutionError
 
 # Comparing an array of this many bytes takes a few microseconds.
@@ -256,7 +258,7 @@ class Watcher:
         STAND_INS[id(stand_in)] = stand_in, value
 
     def _give(self, seen: Seen, leaves: list[Any]) -> None:
-        value = overwrite(seen.given, _tree.unflatten(seen.structure, leaves))
+        value = overwrite(seen.given, pytree.unflatten(seen.structure, leaves))
         if value is not seen.given:
             former, seen.given = seen.given, value
             try:
@@ -288,7 +290,7 @@ class Watcher:
                     group[key] = [*parts] if isinstance(entry, list) else tuple(parts)
                 elif is_setting(entry):
                     group[key] = opened(number, key, None, entry)
-        seen.given_leaves = _tree.leaves(seen.value)
+        seen.given_leaves = pytree.leaves(seen.value)
 
     # Changes.
 
@@ -302,7 +304,7 @@ class Watcher:
         # An input that is assigned its present value has changed for the other values.
         return not numbers.is_open(seen.given_leaves[at]) and same_value(seen.leaves[at], leaf)
 
-    def changes(self) -> dict[Seen, tuple[list[Any], _tree.Structure]]:
+    def changes(self) -> dict[Seen, tuple[list[Any], pytree.Structure]]:
         """The places that the function has changed so far, with what they hold now."""
         found = {}
         for seen in self.seen.values():

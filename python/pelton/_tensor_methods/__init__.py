@@ -1,6 +1,7 @@
 """The methods of `Tensor` that are written in Python."""
 
 from pelton._core import Tensor
+from pelton._tensor_methods import augmented_assignment
 from pelton._tensor_methods.gradients import GradientMethods
 from pelton._tensor_methods.in_place import InPlaceMethods
 from pelton._tensor_methods.numpy_style import NumPyMethods
@@ -14,6 +15,7 @@ class TensorMethods(Protocols, NumPyMethods, SharedNames, TorchMethods, Conversi
 
 
 def install() -> None:
+    augmented_assignment.install()
     for mixin in TensorMethods.__bases__:
         for name, attribute in vars(mixin).items():
             if callable(attribute) or isinstance(attribute, property):

@@ -10,7 +10,7 @@ from pelton._array import dtypes, elementwise, products, reductions, searching
 from pelton._array.arguments import Axes, Operand, Spellings, axis_or_dim, respelled
 from pelton._array.creation import as_tensor
 from pelton._core import DType, Tensor
-from pelton._devices import DeviceLike, moved
+from pelton._state.devices import DeviceLike, moved
 from pelton.errors import InvalidValueError
 
 

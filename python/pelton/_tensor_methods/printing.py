@@ -9,7 +9,7 @@ from pelton import _core
 from pelton._array.arguments import along
 from pelton._array.dtypes import PYTHON_DTYPES, float32
 from pelton._core import Tensor
-from pelton._devices import CPU
+from pelton._state.devices import CPU
 from pelton.errors import Error
 
 _PREFIX = "Tensor("

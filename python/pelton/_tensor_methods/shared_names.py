@@ -15,7 +15,7 @@ from pelton._array import manipulation, reductions, searching
 from pelton._array.arguments import Axes, Ints, Spellings, axis_index, axis_indices, integers, respelled, spread
 from pelton._array.searching import ValuesAndIndices
 from pelton._core import DType, Tensor
-from pelton._jit.numbers import TracedInt
+from pelton._tracing.numbers import TracedInt
 from pelton.errors import DTypeError, InvalidValueError
 
 

@@ -11,9 +11,9 @@ from pelton._array import creation, dtypes, elementwise, manipulation, products,
 from pelton._array.arguments import Axes, Ints, Number, Operand, along, axis_index, spread
 from pelton._array.dtypes import as_dtype, cast, widened
 from pelton._core import Device, DType, Tensor
-from pelton._devices import DeviceLike
-from pelton._jit.numbers import is_open, surely_equal
+from pelton._state.devices import DeviceLike
 from pelton._tensor_methods.numpy_style import reduction_method
+from pelton._tracing.numbers import is_open, surely_equal
 from pelton.errors import DTypeError, InvalidValueError
 
 

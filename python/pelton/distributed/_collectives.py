@@ -3,8 +3,8 @@
 from pelton import _core
 from pelton._array.arguments import Operand
 from pelton._core import Tensor
-from pelton._devices import settled
-from pelton._jit import session
+from pelton._state.devices import settled
+from pelton._tracing import session
 from pelton.errors import DTypeError, ExecutionError
 
 

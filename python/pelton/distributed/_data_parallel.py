@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from pelton import _core, _tree
+from pelton import _core
 from pelton._core import Tensor
-from pelton._jit import session
 from pelton._messages import type_name
-from pelton._modes import no_grad
+from pelton._state.modes import no_grad
+from pelton._tracing import session
+from pelton._utils import pytree
 from pelton.distributed._collectives import all_reduce, broadcast, world_size
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.nn import Module
@@ -49,14 +50,14 @@ class DistributedDataParallel(Module):
             with no_grad():
                 for grad in [weight.grad for weight in weights if weight.grad is not None]:
                     grad.copy_(all_reduce(grad, "mean"))
-        outputs = _tree.leaves_of_type(Tensor, output)
+        outputs = pytree.leaves_of_type(Tensor, output)
         if weights and not outputs:
             raise InvalidValueError(
                 f"DistributedDataParallel: finds no tensor in the module's {type_name(output)}, and so could not "
                 "average the gradients; return tensors, or tuples, lists, dicts or dataclasses of them"
             )
         world_size()
-        return _tree.replace_leaves(Tensor, output, self._averaging.attach(outputs, weights))
+        return pytree.replace_leaves(Tensor, output, self._averaging.attach(outputs, weights))
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from pelton import _core, _devices, _log, providers
+from pelton import _core, providers
 from pelton._array.arguments import integer
 from pelton._core import Device, Tensor
+from pelton._state.devices import CPU, get_default_device, set_default_device, settled
+from pelton._utils import log
 from pelton.errors import ExecutionError, InvalidValueError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -90,14 +92,14 @@ def init(provider: str | None = None) -> None:
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     # The launcher may have bound the ranks to cores of their own.
     _core.set_num_threads(max(1, _core.get_num_threads() // machine.allgather(cores).count(cores)))
-    name = provider or _devices.get_default_device().type
-    devices = [_devices.CPU] if name == "cpu" else providers.get(name).devices
+    name = provider or get_default_device().type
+    devices = [CPU] if name == "cpu" else providers.get(name).devices
     transport = Transport(world)
     ranks = _core.Ranks(world.rank, world.size, transport)
     _job = _Job(transport, ranks, machine.rank, devices[machine.rank % len(devices)], os.getpid())
-    _devices.set_default_device(_job.device)
+    set_default_device(_job.device)
     atexit.register(_leave)
-    _log.info(
+    log.info(
         "distributed",
         "rank %d of %d is on %s with %d threads",
         world.rank,
@@ -197,7 +199,7 @@ def recv(x: Tensor | int | None = None, src: int | None = None) -> Tensor:
     job.ranks.in_turn(lambda: received.append(job.transport.receive(source)))
     tensor = received[0].tensor()
     if x is None:
-        return _devices.settled(tensor)
+        return settled(tensor)
     if (x.shape, x.dtype) != (tensor.shape, tensor.dtype):
         raise InvalidValueError(f"recv: rank {source} sent {tensor.dtype}{tensor.shape}, not {x.dtype}{x.shape}")
     return x.copy_(tensor)

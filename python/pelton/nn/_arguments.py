@@ -7,7 +7,7 @@ from pelton import _core
 from pelton._array.arguments import integers
 from pelton._array.dtypes import HALVES
 from pelton._core import DType, Tensor
-from pelton._jit.numbers import known
+from pelton._tracing.numbers import known
 from pelton.errors import DTypeError, InvalidValueError
 
 # One number for every spatial axis, or one for each.

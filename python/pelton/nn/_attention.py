@@ -3,11 +3,14 @@
 import math
 from collections.abc import Sequence
 
-import pelton as pt
 from pelton import _core
+from pelton._array import dtypes
 from pelton._array.dtypes import HALVES
+from pelton._array.manipulation import concat
 from pelton._core import Device, DType, Tensor, where
-from pelton._jit.numbers import is_host_number, is_open, larger
+from pelton._state.modes import autocast
+from pelton._tracing.numbers import is_host_number, is_open, larger
+from pelton._transforms import checkpoint
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.nn import init
 from pelton.nn._arguments import check_positive, check_probability, check_shape, in_dtype_of, widened
@@ -71,12 +74,12 @@ def _attend(
         return _core.attention(query, key, value, masks, scale, False, dropout_p)
 
     starts = range(0, query.shape[-2], rows)
-    return pt.concat([pt.checkpoint(chunk, start, query, key, value, masks) for start in starts], axis=-2)
+    return concat([checkpoint(chunk, start, query, key, value, masks) for start in starts], axis=-2)
 
 
 def _queries_at_once(query: Tensor, key: Tensor, masks: list[Tensor]) -> int | None:
     """None for all: where the kernel serves, a size is dynamic, or the scores are not much larger than a mask."""
-    if query.dtype is not pt.float64 and not any(mask.requires_grad for mask in masks):
+    if query.dtype is not dtypes.float64 and not any(mask.requires_grad for mask in masks):
         return None
     if min(query.ndim, key.ndim) < 2 or any(is_open(size) for x in (query, key, *masks) for size in x.shape):
         return None
@@ -128,7 +131,7 @@ def _attention_weights(query: Tensor, key: Tensor, masks: Sequence[Tensor]) -> T
     """The probabilities, which the fused kernel never holds in full."""
     scores = (query * larger(query.shape[-1], 1) ** -0.5) @ key.swapaxes(-1, -2)
     for mask in masks:
-        scores = where(mask, scores, -math.inf) if mask.dtype is pt.bool else scores + in_dtype_of(mask, scores)
+        scores = where(mask, scores, -math.inf) if mask.dtype is dtypes.bool else scores + in_dtype_of(mask, scores)
     if not masks or not scores.shape[-1]:
         return _core.softmax(scores, -1, False)
     blind = _core.reduce("max", scores.detach(), -1, True) == -math.inf
@@ -137,7 +140,7 @@ def _attention_weights(query: Tensor, key: Tensor, masks: Sequence[Tensor]) -> T
 
 def _with_visible_keys(mask: Tensor, before: int, after: int) -> Tensor:
     widths = [(0, 0)] * (mask.ndim - 1) + [(before, after)]
-    return _core.pad(mask, widths, "constant", mask.dtype is pt.bool) if before or after else mask
+    return _core.pad(mask, widths, "constant", mask.dtype is dtypes.bool) if before or after else mask
 
 
 class MultiheadAttention(Module):
@@ -245,7 +248,7 @@ class MultiheadAttention(Module):
         if keys:
             k, v = _core.concat([k, *keys], 2), _core.concat([v, *values], 2)
             masks = [_with_visible_keys(mask, 0, len(keys)) for mask in masks]
-        with pt.autocast(enabled=False):
+        with autocast(enabled=False):
             weights = dropout(_attention_weights(widened(q), widened(k), masks), dropout_p)
             return in_dtype_of(weights @ widened(v), v), weights
 
@@ -305,6 +308,6 @@ class MultiheadAttention(Module):
             check_shape(name, "key_padding_mask", padding, (batch, keys) if batched else (keys,))
             masks.append(padding.reshape(batch, 1, 1, keys))
         for mask in masks:
-            if mask.dtype is not pt.bool and not mask.dtype.is_floating_point:
+            if mask.dtype is not dtypes.bool and not mask.dtype.is_floating_point:
                 raise DTypeError(f"{name}: a mask must be bool or floating-point, not {mask.dtype.name}")
-        return [~mask if mask.dtype is pt.bool else mask for mask in masks]
+        return [~mask if mask.dtype is dtypes.bool else mask for mask in masks]

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 
-import pelton as pt
 from pelton import _core
 from pelton._array.arguments import axis_index
 from pelton._array.creation import as_tensor
+from pelton._array.manipulation import broadcast_shapes
+from pelton._array.products import vecdot
 from pelton._core import Tensor
+from pelton._transforms import checkpoint
 from pelton.nn._arguments import half_dtype_of, in_dtype_of, narrowed, widened
 from pelton.nn._module import Module
 
@@ -36,15 +38,15 @@ def normalize(input: Tensor, p: float = 2.0, dim: int | Sequence[int] = 1, eps: 
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosine of the angle between the vectors along `dim`. A vector counts as at least `eps` long."""
     x1, x2 = as_tensor(x1), as_tensor(x2)
-    shape = pt.broadcast_shapes(x1.shape, x2.shape)
+    shape = broadcast_shapes(x1.shape, x2.shape)
     axis = axis_index("cosine_similarity", dim, max(len(shape), 1)) - max(len(shape), 1)
 
     def direction(x: Tensor) -> Tensor:
         """Broadcast along the axis alone, since the others may pair each vector with each."""
         along_axis = (*shape[axis:][:1], *(1,) * (-axis - 1)) or (1,)
-        return normalize(_core.broadcast_to(widened(x), pt.broadcast_shapes(x.shape, along_axis)), 2, axis, eps)
+        return normalize(_core.broadcast_to(widened(x), broadcast_shapes(x.shape, along_axis)), 2, axis, eps)
 
-    return narrowed(pt.vecdot(direction(x1), direction(x2), axis=axis), half_dtype_of(x1, x2))
+    return narrowed(vecdot(direction(x1), direction(x2), axis=axis), half_dtype_of(x1, x2))
 
 
 def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
@@ -61,7 +63,7 @@ def _in_pieces(reduction: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tens
     """Reduces the last axis of two operands. Where they pair each vector with each, it takes a few pairs at a time."""
     if any(type(size) is not int for size in (*a.shape, *b.shape)) or a.shape == b.shape:
         return reduction(a, b)
-    shape = pt.broadcast_shapes(a.shape, b.shape)
+    shape = broadcast_shapes(a.shape, b.shape)
     budget = max(a.size + b.size + math.prod(shape[:-1]), _LEAST_PIECE_ELEMENTS)
     if math.prod(shape) <= budget:
         return reduction(a, b)
@@ -72,7 +74,7 @@ def _in_pieces(reduction: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tens
         is_broadcast = x.ndim < -axis or x.shape[axis] == 1
         return x if is_broadcast else x[(..., slice(start, start + step), *[slice(None)] * (-axis - 1))]
 
-    pieces = [pt.checkpoint(reduction, piece(a, at), piece(b, at)) for at in range(0, shape[axis], step)]
+    pieces = [checkpoint(reduction, piece(a, at), piece(b, at)) for at in range(0, shape[axis], step)]
     return _core.concat(pieces, len(shape) + axis)
 
 

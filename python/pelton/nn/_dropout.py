@@ -2,7 +2,7 @@
 
 from pelton import _core
 from pelton._core import Tensor
-from pelton._jit.numbers import is_host_number
+from pelton._tracing.numbers import is_host_number
 from pelton.nn._activations import deliver
 from pelton.nn._arguments import FLOAT32, check_probability, in_dtype_of, widened, with_batch
 from pelton.nn._module import Module

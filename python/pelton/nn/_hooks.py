@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from pelton import _core
 from pelton._core import DType, Tensor
 from pelton._messages import type_name
-from pelton._tree import map_leaves
+from pelton._utils.pytree import map_leaves
 from pelton.errors import DTypeError, ExecutionError
 from pelton.nn._arguments import widened
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pelton import _core
 from pelton._core import DType, Tensor, where
-from pelton._jit.numbers import is_open, surely_equal
+from pelton._tracing.numbers import is_open, surely_equal
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.nn._arguments import FLOAT32, INT64, Sizes, check_choice, in_dtype_of, per_axis, widened
 from pelton.nn._module import Module

@@ -5,7 +5,7 @@ from typing import Self
 from pelton import _core
 from pelton._array.creation import as_tensor
 from pelton._core import Device, DType, Tensor
-from pelton._modes import no_grad
+from pelton._state.modes import no_grad
 from pelton.errors import DTypeError, InvalidValueError, OutOfRangeError, UnsupportedError
 from pelton.nn import init
 from pelton.nn._arguments import INT64, check_shape, half_dtype_of, in_dtype_of, widened

@@ -8,7 +8,7 @@ import numpy as np
 from pelton import _core
 from pelton._core import Tensor
 from pelton._messages import not_a_tensor, type_name
-from pelton._modes import no_grad
+from pelton._state.modes import no_grad
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.nn._parameter import Parameter
 

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from pelton import _core
 from pelton._array.creation import as_tensor
 from pelton._core import DType, Tensor, where
-from pelton._jit.numbers import known, larger
+from pelton._tracing.numbers import known, larger
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.nn._activations import logsigmoid, relu
 from pelton.nn._arguments import (

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-import pelton as pt
 from pelton import _core
+from pelton._array import dtypes, reductions
 from pelton._core import Tensor
-from pelton._jit.numbers import is_host_number
+from pelton._tracing.numbers import is_host_number
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.nn._arguments import along_channels, check_shape, in_dtype_of, widened
 
@@ -27,8 +27,8 @@ def _normalized(x: Tensor, axes: int, weight: Tensor | None, bias: Tensor | None
         return _core.layer_norm(x, axes, weight, bias, eps, is_rms)
     # The kernel takes a constant, while this `eps` is an input of a trace.
     last, y = tuple(range(-axes, 0)), widened(x)
-    y = y if is_rms else y - pt.mean(y, axis=last, keepdims=True)
-    y = y * (pt.mean(y * y, axis=last, keepdims=True) + eps) ** -0.5
+    y = y if is_rms else y - reductions.mean(y, axis=last, keepdims=True)
+    y = y * (reductions.mean(y * y, axis=last, keepdims=True) + eps) ** -0.5
     y = y if weight is None else y * weight
     return in_dtype_of(y if bias is None else y + bias, x)
 
@@ -51,7 +51,7 @@ def rms_norm(
     """Divides the last axes by their root mean square, then scales. `eps` defaults to that of the arithmetic."""
     axes = _trailing_axes("rms_norm", input, normalized_shape)
     if eps is None:
-        eps = 2.0**-52 if input.dtype is pt.float64 else 2.0**-23
+        eps = 2.0**-52 if input.dtype is dtypes.float64 else 2.0**-23
     return _normalized(input, axes, weight, None, eps, True)
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-import pelton as pt
 from pelton import _core
+from pelton._array.creation import zeros
 from pelton._core import Device, DType, Tensor
 from pelton.errors import InvalidValueError
 from pelton.nn import init
@@ -136,7 +136,7 @@ class _TrackingNorm(_Norm):
             ("running_var", (num_features,), dtype),
             ("num_batches_tracked", (), INT64),
         ]:
-            self.register_buffer(name, pt.zeros(shape, dtype=its_dtype, device=device) if track_running_stats else None)
+            self.register_buffer(name, zeros(shape, dtype=its_dtype, device=device) if track_running_stats else None)
         self._add_parameters((num_features,), affine, bias, device, dtype)
 
     def reset_running_stats(self) -> None:

@@ -3,8 +3,8 @@
 import copy
 from typing import Any, Self, SupportsIndex
 
-import pelton as pt
 from pelton import _core
+from pelton._array.creation import zeros
 from pelton._core import Device, DType, Tensor
 
 
@@ -15,7 +15,7 @@ class Parameter(Tensor):
     """
 
     def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Self:
-        self = super().__new__(cls, pt.zeros(0) if data is None else data, requires_grad)
+        self = super().__new__(cls, zeros(0) if data is None else data, requires_grad)
         if isinstance(data, Tensor) and data.device == self.device:
             self.data = data
         _core.mark_state(self)
@@ -47,4 +47,4 @@ def _restore(cls: type[Parameter], data: Tensor, requires_grad: bool) -> Paramet
 
 def new_parameter(shape: tuple[int, ...], device: Device | str | None, dtype: DType | None) -> Parameter:
     """Zeros, for a layer's `reset_parameters` to fill."""
-    return Parameter(pt.zeros(shape, dtype=dtype, device=device))
+    return Parameter(zeros(shape, dtype=dtype, device=device))

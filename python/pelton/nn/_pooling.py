@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from pelton import _core
 from pelton._core import Tensor, where
-from pelton._jit.numbers import is_open, larger, surely_equal
+from pelton._tracing.numbers import is_open, larger, surely_equal
 from pelton.errors import InvalidValueError
 from pelton.nn._arguments import Sizes, batched_like, in_dtype_of, per_axis, widened, with_batch
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import pelton as pt
 from pelton import _core
 from pelton._array.dtypes import HALVES
+from pelton._array.manipulation import stack, unstack
+from pelton._control_flow.scan import scan
 from pelton._core import Device, DType, Tensor
-from pelton._jit.numbers import is_open
-from pelton._jit.scan import scan
+from pelton._tracing.numbers import is_open
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.nn import init
 from pelton.nn._activations import relu, sigmoid, tanh
@@ -261,7 +261,7 @@ class _Layers(_Recurrent):
                 finals.append(final)
             x = _core.concat(directions, -1) if self.bidirectional else directions[0]
 
-        state = tuple(pt.stack(parts) if batched else _core.concat(parts, 0) for parts in zip(*finals, strict=True))
+        state = tuple(stack(parts) if batched else _core.concat(parts, 0) for parts in zip(*finals, strict=True))
         if self.weight_hh_l0.dtype in HALVES:
             x, state = _narrowed((x,), self.weight_hh_l0, input)[0], _narrowed(state, self.weight_hh_l0, input)
         output = x[:, 0] if not batched else x.swapaxes(0, 1) if self.batch_first else x
@@ -283,10 +283,10 @@ class _Layers(_Recurrent):
             states = scan(step, step(inputs[order][0], state, weights), inputs[order][1:], weights)
             return _core.snapshot(states[0][: x.shape[0]][order]), tuple(part[-1] for part in states)
         outputs = []
-        for fresh in pt.unstack(inputs)[order]:
+        for fresh in unstack(inputs)[order]:
             state = step(fresh, state, weights)
             outputs.append(state[0])
-        return pt.stack(outputs[order]), state
+        return stack(outputs[order]), state
 
     def extra_repr(self) -> str:
         options = self._changed(proj_size=0, num_layers=1, bias=True, batch_first=False, dropout=0, bidirectional=False)

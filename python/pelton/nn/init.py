@@ -6,7 +6,7 @@ import numpy as np
 
 from pelton import _core
 from pelton._core import Tensor
-from pelton._modes import no_grad
+from pelton._state.modes import no_grad
 from pelton.errors import InvalidValueError
 from pelton.nn._arguments import FLOAT32, check_choice, check_positive, check_probability
 

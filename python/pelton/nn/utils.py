@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from pelton import _core
 from pelton._core import Tensor
-from pelton._modes import no_grad
+from pelton._state.modes import no_grad
 from pelton.errors import ExecutionError, InvalidValueError
 from pelton.nn._arguments import FLOAT32, widened
 from pelton.nn._distances import norm

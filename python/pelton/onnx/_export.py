@@ -6,13 +6,15 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import pelton as pt
-from pelton import _core, _files, _tree
+from pelton import _core
 from pelton._core import Tensor
+from pelton._io import files
 from pelton._jit.arguments import Dynamic, Parameters, flatten_call
 from pelton._jit.locks import Locks
 from pelton._jit.trace import Trace
 from pelton._jit.tracer import trace_call
+from pelton._state.modes import no_grad
+from pelton._utils import pytree
 from pelton.errors import DTypeError, Error, ExecutionError, InvalidValueError, UnsupportedError
 from pelton.nn import Module
 from pelton.onnx._module import OnnxModule
@@ -22,7 +24,7 @@ from pelton.onnx._storage import write_model
 def export(
     fn_or_module: Callable[..., Any],
     args: Any,
-    path: _files.Path,
+    path: files.Path,
     dynamic: Dynamic | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
@@ -36,7 +38,7 @@ def export(
     `dynamic` is as in `jit`, and may also go by `input_names`. Weights bear their names in the module's `state_dict`.
     A module is traced in the mode that it is in, so call `eval()` first. `external_data` is as in a model's `save`.
     """
-    target = _files.as_path(path, "export")
+    target = files.as_path(path, "export")
     if not callable(fn_or_module):
         raise DTypeError(f"export: needs a function or a Module, not {type(fn_or_module).__name__}")
     if _core.is_tracing():
@@ -88,7 +90,7 @@ class _Parameters(Parameters):
             self._by_name = {}
         super().__init__(function, dynamic)
 
-    def describe(self, structure: _tree.Structure) -> list[tuple[str, Any]]:
+    def describe(self, structure: pytree.Structure) -> list[tuple[str, Any]]:
         described, names, known = [], iter(self._input_names), {self._rest, *self._input_names}
         for leaf, (path, spec) in zip(self._leaves, super().describe(structure), strict=True):
             spec = self._by_name.get(path, spec)
@@ -109,7 +111,7 @@ def _trace(
         return function(*args, **kwargs)
 
     leaves, structure = flatten_call(args, kwargs)
-    with Locks.tracing, pt.no_grad():
+    with Locks.tracing, no_grad():
         return trace_call(call, _Parameters(function, leaves, dynamic, input_names), None, leaves, structure)
 
 
@@ -144,7 +146,7 @@ def _output_names(function: Any, trace: Trace, given: list[str] | None) -> list[
     results = trace.results
     if not results.count:
         raise InvalidValueError("export: the function returns no tensor, but a model needs an output")
-    paths = _tree.paths(results.structure, "output")
+    paths = pytree.paths(results.structure, "output")
     # A dict's or a dataclass's own keys are names enough.
     paths = [re.sub(r"^output(?:\['(.+?)'\]|\.)", r"\1", path) for path in paths]
     paths = [path for path, kind in zip(paths, results.leaves, strict=True) if isinstance(kind, str)]

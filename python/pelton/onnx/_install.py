@@ -5,7 +5,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-import pelton as pt
+from pelton import _core
+from pelton._array.random import manual_seed
+from pelton._state.process import build_info, set_num_threads
 from pelton.errors import Error, ExecutionError
 from pelton.onnx._ort_value import OrtValueVector
 
@@ -24,16 +26,18 @@ _WITHOUT_EFFECT = (
 
 def install_as_onnxruntime() -> None:
     """Makes a later `import onnxruntime` give Pelton. It raises if the real one has been imported."""
+    # The public names are those of the package that imports this module, so they are looked up at the call.
+    package = sys.modules["pelton.onnx"]
     if (present := sys.modules.get("onnxruntime")) is not None:
-        if getattr(present, "InferenceSession", None) is pt.onnx.InferenceSession:
+        if getattr(present, "InferenceSession", None) is package.InferenceSession:
             return
         raise ExecutionError("install_as_onnxruntime: onnxruntime is imported already; call this before that import")
-    names: dict[str, Any] = {name: getattr(pt.onnx, name) for name in pt.onnx.__all__}
+    names: dict[str, Any] = {name: getattr(package, name) for name in package.__all__}
     names |= dict.fromkeys(_WITHOUT_EFFECT, lambda *_, **__: None)
     names.update(__version__=_VERSION, version=_VERSION, get_version_string=lambda: _VERSION)
     names.update(package_name="onnxruntime", cuda_version="", has_collective_ops=lambda: False)
-    names.update(get_build_info=lambda: f"Pelton {pt.__version__}", print_debug_info=lambda: print(pt.build_info()))
-    names.update(set_seed=pt.manual_seed, set_global_thread_pool_sizes=_set_global_thread_pool_sizes)
+    names.update(get_build_info=lambda: f"Pelton {_core.VERSION}", print_debug_info=lambda: print(build_info()))
+    names.update(set_seed=manual_seed, set_global_thread_pool_sizes=_set_global_thread_pool_sizes)
     inner = dict.fromkeys(_EXCEPTIONS, Error) | {
         "NoSuchFile": FileNotFoundError,
         "NotImplemented": NotImplementedError,
@@ -49,7 +53,7 @@ def install_as_onnxruntime() -> None:
 
 def _set_global_thread_pool_sizes(intra_op_num_threads: int = 0, inter_op_num_threads: int = 0) -> None:
     if intra_op_num_threads:
-        pt.set_num_threads(intra_op_num_threads)
+        set_num_threads(intra_op_num_threads)
 
 
 def _add(name: str, contents: dict[str, Any]) -> None:

@@ -9,10 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-import pelton as pt
-from pelton import _core, _files
+from pelton import _core
+from pelton._array import dtypes
+from pelton._array.creation import zeros
+from pelton._array.random import rand
 from pelton._core import DType, Tensor
-from pelton._jit import session
+from pelton._io import files
+from pelton._state.modes import autocast, no_grad
+from pelton._tracing import session
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.nn import Module, Parameter
 from pelton.onnx import _values
@@ -39,7 +43,7 @@ def _is_transposed(given: Tensor | NDArray[Any], own: Tensor) -> bool:
     """Whether a matrix has the shape of the other's transpose, or is square and resembles that far beyond chance."""
     if given.shape != own.shape or own.ndim != 2 or own.shape[0] != own.shape[1] or _core.is_tracing():
         return given.shape != own.shape and given.shape == own.shape[::-1]
-    new, old = (Tensor(x[:_CORNER, :_CORNER]).astype(pt.float32).numpy().astype(float) for x in (given, own))
+    new, old = (Tensor(x[:_CORNER, :_CORNER]).astype(dtypes.float32).numpy().astype(float) for x in (given, own))
     if np.array_equal(new, old.T):
         return not np.array_equal(new, old)
     with np.errstate(all="ignore"):
@@ -107,7 +111,7 @@ class OnnxModule(Module):
         if dtype.is_floating_point or result is data:
             return result
         is_kept = (result.astype(data.dtype) == data) & (
-            (result.astype(pt.float32) < 0) == (data.astype(pt.float32) < 0)
+            (result.astype(dtypes.float32) < 0) == (data.astype(dtypes.float32) < 0)
         )
         return _core.require(result, is_kept, f"{subject} has a value that {dtype.name} cannot hold")
 
@@ -239,21 +243,21 @@ class OnnxModule(Module):
             base = getattr(self, key)
             rows, columns = base.shape[0], math.prod(base.shape[1:])
             outputs, inputs = (rows, columns) if weight.has_outputs_first else (columns, rows)
-            down = (pt.rand(rank, inputs, dtype=base.dtype, device=base.device) * 2 - 1) / math.sqrt(max(inputs, 1))
+            down = (rand(rank, inputs, dtype=base.dtype, device=base.device) * 2 - 1) / math.sqrt(max(inputs, 1))
             for suffix, value in zip(
-                _ADAPTER, (down, pt.zeros((outputs, rank), dtype=base.dtype, device=base.device)), strict=True
+                _ADAPTER, (down, zeros((outputs, rank), dtype=base.dtype, device=base.device)), strict=True
             ):
                 self._set_member(key + suffix, Parameter(value), "parameter")
             self._scales = self._scales | {position: 1.0 if alpha is None else alpha / rank}
         return [key for key, _ in chosen.values()]
 
-    def save(self, path: _files.Path, external_data: bool | None = None) -> None:
+    def save(self, path: files.Path, external_data: bool | None = None) -> None:
         """Writes the file's whole graph with the present weights, atomically. Adapters are merged in the file only.
 
         Large tensors go to a second file if `external_data` says so, or by default if the model is over 2 GiB.
         """
-        target = _files.as_path(path, "save")
-        with pt.no_grad(), pt.autocast(enabled=False):
+        target = files.as_path(path, "save")
+        with no_grad(), autocast(enabled=False):
             saved = self._graph.trainable.saved(self._state(), os.path.basename(target), external_data)
         write_model(saved, target)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from pelton import providers as registry
 from pelton._core import Device
-from pelton._devices import CPU as CPU_DEVICE
+from pelton._state.devices import CPU as CPU_DEVICE
 from pelton.errors import DTypeError, ExecutionError, InvalidValueError, UnsupportedError
 from pelton.providers._provider import as_texts
 from pelton.providers._registry import find_device

@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pelton import _core, _log
-from pelton._looking.profiler import Profile
+from pelton import _core
+from pelton._debug.profiler import Profile
+from pelton._utils import log
 from pelton.errors import DTypeError, ExecutionError, InvalidValueError, UnsupportedError
 from pelton.onnx import _providers, _values
 from pelton.onnx._binding import IOBinding
@@ -208,7 +209,7 @@ class InferenceSession:
                 outputs = self._session.run(given, stop)
         if (obstacle := self._session.obstacle) not in (None, self._obstacle):
             self._obstacle = obstacle
-            _log.info("onnx", "%s ran node by node: %s", self._model_path or "a model", obstacle)
+            log.info("onnx", "%s ran node by node: %s", self._model_path or "a model", obstacle)
         return outputs if positions is None else [outputs[position] for position in positions]
 
     def _output_positions(self, names: Sequence[str]) -> list[int]:

@@ -6,10 +6,11 @@ import re
 from contextlib import suppress
 from typing import Any, TypeAlias
 
-from pelton import _core, _files
+from pelton import _core
+from pelton._io.files import Path, saving
 from pelton.errors import DTypeError, Error
 
-Source: TypeAlias = _files.Path | bytes | bytearray | memoryview
+Source: TypeAlias = Path | bytes | bytearray | memoryview
 
 _PIECE_BYTES = 1 << 20
 _LONGEST_NAME = 1024
@@ -57,9 +58,9 @@ def write_model(saved: _core.OnnxSaved, path: str) -> None:
     new_data = None if data is None or os.path.exists(data) else data
     try:
         if data is not None:
-            with _files.saving(data) as file:
+            with saving(data) as file:
                 saved.write_data(file.write)
-        with _files.saving(path) as file:
+        with saving(path) as file:
             saved.write_model(file.write)
     except BaseException:
         if new_data is not None:

@@ -8,8 +8,8 @@ import numpy as np
 from pelton import _core
 from pelton._array.dtypes import HALVES, float32, float64
 from pelton._core import DType, Tensor
-from pelton._jit import numbers, session
-from pelton._modes import enable_grad
+from pelton._state.modes import enable_grad
+from pelton._tracing import numbers, session
 from pelton.errors import InvalidValueError, UnsupportedError
 from pelton.optim._optimizer import Group, Optimizer
 

@@ -11,7 +11,7 @@ from pelton import _core
 from pelton._core import Device, DType, Tensor
 from pelton._messages import not_a_tensor, type_name
 from pelton._tensor_methods.gradients import clear_gradients
-from pelton._tree import map_leaves
+from pelton._utils.pytree import map_leaves
 from pelton.errors import DTypeError, InvalidValueError, UnsupportedError
 
 Group: TypeAlias = dict[str, Any]

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pelton import _core, _tree
+from pelton import _core
 from pelton._array.arguments import integer
 from pelton._array.dtypes import INTEGERS
 from pelton._core import Device, Tensor
-from pelton._jit.numbers import smaller, surely_equal
+from pelton._tracing.numbers import smaller, surely_equal
+from pelton._utils import pytree
 from pelton.errors import DTypeError, InvalidValueError
 
 # What surely holds no tensor.
@@ -25,7 +26,7 @@ class Batch:
     """The tensors and arrays of a tree, which agree on their first axis. All else goes to every part."""
 
     def __init__(self, operation: str, tree: Any) -> None:
-        leaves, self.structure = _tree.flatten(tree)
+        leaves, self.structure = pytree.flatten(tree)
         self._leaves = [Tensor(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
         batched = [leaf for leaf in self._leaves if _has_rows(leaf)]
         if not batched:
@@ -53,16 +54,16 @@ class Batch:
     def _part(self, start: int, stop: int) -> Part:
         # No views, or a change in place would reach the batch from the parts that stay on its device, and no others.
         leaves = [_core.snapshot(leaf[start:stop]) if _has_rows(leaf) else leaf for leaf in self._leaves]
-        return Part(_tree.unflatten(self.structure, leaves), stop - start)
+        return Part(pytree.unflatten(self.structure, leaves), stop - start)
 
 
 def _has_rows(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) and leaf.ndim > 0
 
 
-def by_leaf(operation: str, results: Sequence[Any]) -> tuple[list[tuple[Any, ...]], _tree.Structure]:
+def by_leaf(operation: str, results: Sequence[Any]) -> tuple[list[tuple[Any, ...]], pytree.Structure]:
     """For each leaf of the parts' results its value in each part, and the structure that they share."""
-    leaves, structures = zip(*map(_tree.flatten, results), strict=True)
+    leaves, structures = zip(*map(pytree.flatten, results), strict=True)
     if any(structure != structures[0] for structure in structures):
         raise InvalidValueError(f"{operation}: the results for different parts of the batch are nested differently")
     return list(zip(*leaves, strict=True)), structures[0]
@@ -93,10 +94,12 @@ def joined(operation: str, results: tuple[Any, ...], rows: list[int], device: De
 def moved(tree: Any, device: Device) -> Any:
     if isinstance(tree, Tensor):
         return tree.to_device(device)
-    leaves, structure = _tree.flatten(tree)
+    leaves, structure = pytree.flatten(tree)
     if not any(isinstance(leaf, Tensor) for leaf in leaves):
         return tree
-    return _tree.unflatten(structure, [leaf.to_device(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
+    return pytree.unflatten(
+        structure, [leaf.to_device(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    )
 
 
 def snapshot(tree: Any) -> Any:
@@ -105,13 +108,13 @@ def snapshot(tree: Any) -> Any:
         return tree
     if isinstance(tree, Tensor):
         return _core.snapshot(tree)
-    leaves, structure = _tree.flatten(tree)
+    leaves, structure = pytree.flatten(tree)
     if not any(isinstance(leaf, Tensor | np.ndarray) for leaf in leaves):
         return tree
     copies = [
         _core.snapshot(x) if isinstance(x, Tensor) else x.copy() if isinstance(x, np.ndarray) else x for x in leaves
     ]
-    return _tree.unflatten(structure, copies)
+    return pytree.unflatten(structure, copies)
 
 
 def device_list(operation: str, devices: Iterable[Device | str]) -> list[Device]:

@@ -10,8 +10,8 @@ from pelton._core import Tensor
 from pelton._jit.arguments import Dynamic, flatten_call
 from pelton._jit.function import CompiledFunction
 from pelton._jit.trace import Host, Trace
-from pelton._modes import no_grad
-from pelton._weak import WeakTable
+from pelton._state.modes import no_grad
+from pelton._utils.weak import WeakTable
 from pelton.errors import InvalidValueError, UnsupportedError
 from pelton.parallel._stages import Arguments, Grads, Pull, pull_through, takes_several
 

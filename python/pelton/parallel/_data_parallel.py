@@ -5,10 +5,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
-from pelton import _core, _log, _tree
+from pelton import _core
 from pelton._core import Device, Tensor
 from pelton._messages import type_name
-from pelton._modes import no_grad
+from pelton._state.modes import no_grad
+from pelton._utils import log, pytree
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.nn import Module
 from pelton.parallel import _batches
@@ -48,7 +49,7 @@ class DataParallel(Module):
         restore()
         if kind is not None:
             self._splits[kind] = False
-        _log.info("parallel", "DataParallel cannot weigh a loss or a 0-d result, and runs on %s alone", self.devices[0])
+        log.info("parallel", "DataParallel cannot weigh a loss or a 0-d result, and runs on %s alone", self.devices[0])
         return _Run(self.module, batch, self.devices[:1]).result()
 
     def _adds_up(self, split: "_Run", batch: Batch, kind: Any) -> bool:
@@ -114,13 +115,13 @@ class _Run:
             else _batches.joined("DataParallel", each, self.rows, self._device, remedy)
             for at, each in enumerate(self._leaves)
         ]
-        return _tree.unflatten(self._structure, leaves)
+        return pytree.unflatten(self._structure, leaves)
 
 
 def _result_and_terms(module: Module, /, *args: Any, **kwargs: Any) -> tuple[Any, dict[int, Any], bool]:
     """Also tells whether a loss went anywhere but into a 0-d result, such as an attribute or a stack of losses."""
     result, count = with_partial_losses(module, *args, **kwargs)
-    leaves = enumerate(_tree.leaves(result))
+    leaves = enumerate(pytree.leaves(result))
     scalars = {at: terms_of(leaf) for at, leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim == 0}
     return result, scalars, len({term.call for terms in scalars.values() for term in terms or ()}) < count
 

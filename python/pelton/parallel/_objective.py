@@ -5,9 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
-from pelton import _core, _tree, nn
+from pelton import _core, nn
 from pelton._core import Device, DType, Tensor
 from pelton._messages import type_name
+from pelton._utils import pytree
 from pelton.errors import InvalidValueError
 from pelton.nn import functional as F
 from pelton.nn._arguments import INT64, narrowed, widened
@@ -50,7 +51,7 @@ class Objective:
         loss, pull = Called(judge, None, False).run_to_train(outputs)
         self._losses.append(Tensor(loss))
         grads = iter(pull([_core.full((), 1, loss.dtype)]))
-        return [[next(grads) for _ in _tree.leaves_of_type(Tensor, output)] for output in outputs]
+        return [[next(grads) for _ in pytree.leaves_of_type(Tensor, output)] for output in outputs]
 
     def loss(self) -> Tensor:
         return narrowed(sum(self._losses[1:], self._losses[0]), self._dtype)
@@ -65,7 +66,7 @@ class Objective:
             return whole.to_device(each[0].device) if isinstance(whole, Tensor) else whole
 
         leaves, structure = _batches.by_leaf("train_step", outputs)
-        return _tree.unflatten(structure, map(joined, leaves))
+        return pytree.unflatten(structure, map(joined, leaves))
 
 
 def objective_of(loss_fn: LossFunction, batch: Batch, count: int, weigh: Callable[[Any], Any] | None) -> Objective:

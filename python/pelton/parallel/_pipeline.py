@@ -13,11 +13,11 @@ from typing import Any, Self
 
 from pelton import _core
 from pelton._core import Device, Tensor
-from pelton._devices import default_device, get_default_device
 from pelton._failures import restated
 from pelton._jit.arguments import Dynamic
 from pelton._messages import type_name
-from pelton._modes import enable_grad
+from pelton._state.devices import default_device, get_default_device
+from pelton._state.modes import enable_grad
 from pelton.errors import DTypeError, InvalidValueError, UnsupportedError
 from pelton.nn import Module
 from pelton.parallel import _batches

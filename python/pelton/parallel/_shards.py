@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any
 
-from pelton import _core, _pickling, _tree
+from pelton import _core
 from pelton._core import Device, Tensor
-from pelton._devices import default_device
 from pelton._messages import type_name
+from pelton._state.devices import default_device
+from pelton._utils import pickling, pytree
 from pelton.errors import DTypeError
 from pelton.parallel import _batches
 from pelton.parallel._batches import Batch, Part
@@ -47,7 +48,7 @@ class _Mapped:
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        return _pickling.global_name(self) or (_Mapped, (self._function, self._devices))
+        return pickling.global_name(self) or (_Mapped, (self._function, self._devices))
 
 
 def map_parts(
@@ -65,7 +66,7 @@ def map_parts(
         except Exception as error:
             error.add_note(f"in shard {at}, on {devices[at]}")
             raise
-        return _tree.leaves_of_type(Tensor, results[at])
+        return pytree.leaves_of_type(Tensor, results[at])
 
     tensors = _core.map_shards(devices, first_changes_alone, shard)
-    return [_tree.replace_leaves(Tensor, result, own) for result, own in zip(results, tensors, strict=True)]
+    return [pytree.replace_leaves(Tensor, result, own) for result, own in zip(results, tensors, strict=True)]

@@ -4,8 +4,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
-from pelton import _core, _tree
+from pelton import _core
 from pelton._core import Device, Tensor
+from pelton._utils import pytree
 from pelton.nn import Module
 from pelton.parallel._batches import PLAIN, moved, snapshot
 
@@ -40,13 +41,13 @@ class Called:
             return output
         output = snapshot(output)
         # So that a late error is this stage's and this item's.
-        for tensor in (output,) if type(output) is Tensor else _tree.leaves_of_type(Tensor, output):
+        for tensor in (output,) if type(output) is Tensor else pytree.leaves_of_type(Tensor, output):
             _core.wait_for(tensor)
         return output
 
     def run_to_train(self, value: Any) -> tuple[Any, Pull]:
-        inputs = [] if self._is_first else [Tensor(x, x.requires_grad) for x in _tree.leaves_of_type(Tensor, value)]
-        output = self.run(_tree.replace_leaves(Tensor, value, changeable(inputs)) if inputs else value)
+        inputs = [] if self._is_first else [Tensor(x, x.requires_grad) for x in pytree.leaves_of_type(Tensor, value)]
+        output = self.run(pytree.replace_leaves(Tensor, value, changeable(inputs)) if inputs else value)
 
         def pull(grads: Grads) -> Grads:
             pull_through(output, grads)
@@ -61,7 +62,7 @@ def changeable(leaves: list[Tensor]) -> list[Tensor]:
 
 
 def pull_through(output: Any, grads: Grads) -> None:
-    pairs = zip(_tree.leaves_of_type(Tensor, output), grads, strict=True)
+    pairs = zip(pytree.leaves_of_type(Tensor, output), grads, strict=True)
     roots = [(tensor, grad) for tensor, grad in pairs if tensor.requires_grad and grad is not None]
     # The microbatches may share an older part of the tape. Their own parts go with their outputs.
     _core.backward([tensor for tensor, _ in roots], [grad for _, grad in roots], True, False)

@@ -3,8 +3,9 @@
 import threading
 from typing import Self, TypeAlias
 
-from pelton import _core, _log
+from pelton import _core
 from pelton._core import Device
+from pelton._utils import log
 
 Placement: TypeAlias = dict[str, dict[str, int]]
 
@@ -34,7 +35,7 @@ class Fallback:
 
     def __exit__(self, *exception: object) -> None:
         _core.set_fallback(_entered.former.pop())
-        _log.info("providers", "under a fallback, the operations went to %s", self.placement)
+        log.info("providers", "under a fallback, the operations went to %s", self.placement)
 
 
 def fallback(*devices: Device | str) -> Fallback:

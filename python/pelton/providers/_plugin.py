@@ -3,7 +3,8 @@
 from collections.abc import Hashable
 from typing import Any
 
-from pelton import _core, _log
+from pelton import _core
+from pelton._utils import log
 from pelton.errors import Error, ExecutionError
 from pelton.providers._discovery import Source
 from pelton.providers._elf import is_cut_short
@@ -29,7 +30,7 @@ class Plugin:
         if self._taken is None and not self.failures:
             self._taken, self.failures = _newest_that_starts(self.sources, self.entry)
             for outcome in [*self.failures, *([f"loaded {self._taken[1]}"] if self._taken else [])]:
-                _log.info("providers", "%s: %s", self.name, outcome)
+                log.info("providers", "%s: %s", self.name, outcome)
         if self._taken is None:
             raise ExecutionError(f"the provider {self.name!r} cannot be loaded: {'; '.join(self.failures)}")
         try:

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from pelton import _core, _files
+from pelton import _core
 from pelton._core import Device
+from pelton._io import files
 from pelton.errors import DTypeError, Error, ExecutionError, InvalidValueError
 from pelton.providers._discovery import NAME, Source, as_paths, discover
 from pelton.providers._plugin import Plugin
@@ -58,7 +59,7 @@ atexit.register(_core.close_plugins)
 
 def register(
     name: str,
-    library_path: _files.Path | Sequence[_files.Path],
+    library_path: files.Path | Sequence[files.Path],
     *,
     entry_symbol: str = _core.DEFAULT_ENTRY,
     **default_options: Any,

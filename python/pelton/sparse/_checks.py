@@ -7,7 +7,7 @@ from pelton import _core
 from pelton._array.creation import as_operand
 from pelton._array.dtypes import INTEGERS, int64
 from pelton._core import Device, Tensor
-from pelton._devices import moved
+from pelton._state.devices import moved
 from pelton.errors import DTypeError, InvalidValueError, OutOfRangeError
 
 

@@ -10,7 +10,7 @@ from pelton._array.creation import asarray
 from pelton._array.manipulation import stack
 from pelton._array.searching import nonzero
 from pelton._core import Tensor
-from pelton._devices import DeviceLike
+from pelton._state.devices import DeviceLike
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.sparse import _checks
 from pelton.sparse._tensor import SparseTensor, assemble

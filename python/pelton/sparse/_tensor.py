@@ -11,7 +11,7 @@ from pelton._array.dtypes import bfloat16, float16, float32, int64
 from pelton._array.dtypes import bool as bool_
 from pelton._array.manipulation import broadcast_arrays, moveaxis, stack
 from pelton._core import Device, DType, Tensor
-from pelton._devices import DeviceLike, moved
+from pelton._state.devices import DeviceLike, moved
 from pelton.errors import DTypeError, InvalidValueError, UnsupportedError
 from pelton.sparse import _coordinates
 

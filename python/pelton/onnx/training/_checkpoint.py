@@ -13,8 +13,9 @@ from typing import Any, BinaryIO, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from pelton import _core, _files
+from pelton import _core
 from pelton._core import Tensor
+from pelton._io import files
 from pelton.errors import UnsupportedError
 from pelton.onnx import _values
 from pelton.onnx.training import _flatbuffer
@@ -100,7 +101,7 @@ class Checkpoint:
 
 
 def read(path: str) -> Checkpoint:
-    with _files.reading(path, "load_checkpoint") as file, ExitStack() as stack:
+    with files.reading(path, "load_checkpoint") as file, ExitStack() as stack:
         if file.read(8)[4:] != _IDENTIFIER:
             raise RefusedError("it is not a checkpoint of ONNX Runtime's, which has ODTC at byte 4")
         checksums = _stored_checksums(file)
@@ -115,7 +116,7 @@ def read(path: str) -> Checkpoint:
             raise RefusedError("it is damaged: it has no parameters")
         external = None
         if module.scalar(_Module.HAS_EXTERNAL_DATA, "?"):
-            external = stack.enter_context(_files.reading(_pending_data(path) or f"{path}.data", "its external data"))
+            external = stack.enter_context(files.reading(_pending_data(path) or f"{path}.data", "its external data"))
         reader = _Reader(external)
         is_nominal = bool(module.scalar(_Module.IS_NOMINAL, "?"))
         parameters = _by_name(
@@ -241,10 +242,10 @@ def write(checkpoint: Checkpoint, path: str, *, with_optimizer: bool = False, as
     pieces = _flatbuffer.encode(root, _IDENTIFIER)
     _settle(path)
     try:
-        with _files.saving(path) as file:
+        with files.saving(path) as file:
             checksums = [_write_pieces(file, pieces), 0]
             if external:
-                with _files.saving(f"{path}.data", _PENDING) as data:
+                with files.saving(f"{path}.data", _PENDING) as data:
                     checksums[1] = _write_pieces(data, external)
             file.write(_TRAILER.pack(_MARK, *checksums))
     finally:

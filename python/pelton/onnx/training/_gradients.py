@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-import pelton as pt
-from pelton import _core, _log
+from pelton import _core, _transforms
 from pelton._core import Tensor
-from pelton._jit.function import TRACES_BEFORE_WARNING, CompiledFunction
+from pelton._jit.function import TRACES_BEFORE_WARNING, CompiledFunction, jit
+from pelton._state.modes import autocast, no_grad
+from pelton._utils import log
 from pelton.errors import Error, UnsupportedError
 from pelton.onnx import _values
 from pelton.onnx.training import _rewrites
@@ -46,7 +47,7 @@ class Gradients:
         self._parameters = parameters
         self._used = [name for name in inputs if name in parameters]
         self._trained = {name for name in self._used if parameters[name].requires_grad}
-        self._compiled: CompiledFunction | None = pt.jit(self._step, _open_axes(graph, self.input_names))
+        self._compiled: CompiledFunction | None = jit(self._step, _open_axes(graph, self.input_names))
 
     def accumulate(self, inputs: Mapping[str, Any], resets: bool) -> list[Any]:
         """Adds to each `grad`, or replaces it, and gives the outputs. A step that fails changes nothing."""
@@ -77,13 +78,13 @@ class Gradients:
             obstacle = str(error)
         # If this fails too, the inputs were at fault.
         outcome, self._compiled = self._finished(self._step, inputs), None
-        _log.info("onnx", "a training model runs node by node: %s", obstacle)
+        log.info("onnx", "a training model runs node by node: %s", obstacle)
         return outcome
 
     def _finished(self, step: Callable[..., Any], inputs: Mapping[str, Any]) -> tuple[dict[str, Tensor], list[Any]]:
         entries = self._parameters
         weights = {name: _values.from_array(entries[name].data, name, True) for name in self._used}
-        with pt.no_grad(), pt.autocast(enabled=False):
+        with no_grad(), autocast(enabled=False):
             for name, (origin, _) in self._statistics.items():
                 getattr(self._forward, name).copy_(_values.from_array(entries[origin].data, origin, False))
             grads, outputs = step(weights, **{_key(at): inputs[name] for at, name in enumerate(self.input_names)})
@@ -96,7 +97,7 @@ class Gradients:
         """The gradients by name, and the outputs."""
         trained = {name: weight for name, weight in weights.items() if name in self._trained}
         given = {name: inputs[_key(at)] for at, name in enumerate(self.input_names)}
-        return pt.grad(self._loss, has_aux=True)(trained, given | weights)
+        return _transforms.grad(self._loss, has_aux=True)(trained, given | weights)
 
     def _loss(self, trained: dict[str, Tensor], inputs: dict[str, Any]) -> tuple[Tensor, tuple[Any, ...]]:
         outputs = self._forward(**inputs | trained)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pelton import _core
-from pelton._devices import CPU
+from pelton._state.devices import CPU
 from pelton.onnx import _values
 from pelton.onnx._graph import Graph as LoadedGraph
 from pelton.onnx._module import OnnxModule

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pelton import _files
+from pelton._io import files
 from pelton.errors import DTypeError, ExecutionError
 from pelton.onnx import _values
 from pelton.onnx._options import EXTERNAL_FOLDER, SessionOptions
@@ -32,9 +32,9 @@ class Module:
 
     def __init__(
         self,
-        train_model_uri: _files.Path,
+        train_model_uri: files.Path,
         state: CheckpointState,
-        eval_model_uri: _files.Path | None = None,
+        eval_model_uri: files.Path | None = None,
         device: str = "cpu",
         session_options: SessionOptions | None = None,
     ) -> None:
@@ -46,12 +46,12 @@ class Module:
             session_options._check()
         self.training = True
         self._checkpoint, self._resets = checkpoint_of(state, "Module"), False
-        model = read_training_model(_files.as_path(train_model_uri, "Module"), self._checkpoint.parameters)
+        model = read_training_model(files.as_path(train_model_uri, "Module"), self._checkpoint.parameters)
         self._blanks = _blanks(model, self._checkpoint)
         self._gradients = Gradients(model, self._checkpoint.parameters, self._blanks)
         self._evaluation = None
         if eval_model_uri is not None:
-            self._evaluation = _Evaluation(_files.as_path(eval_model_uri, "Module"), self._checkpoint, session_options)
+            self._evaluation = _Evaluation(files.as_path(eval_model_uri, "Module"), self._checkpoint, session_options)
         for name, blank in self._blanks.items():
             if (entry := self._checkpoint.parameters[name]).requires_grad:
                 entry.grad = np.zeros(blank.shape, blank.dtype)
@@ -140,10 +140,10 @@ class Module:
             checkpoint.parameters[name].data[...] = value
         checkpoint.is_nominal = False
 
-    def export_model_for_inferencing(self, inference_model_uri: _files.Path, graph_output_names: Sequence[str]) -> None:
+    def export_model_for_inferencing(self, inference_model_uri: files.Path, graph_output_names: Sequence[str]) -> None:
         """Writes the part of the eval model that computes these values, with the present parameters, atomically."""
         operation = "export_model_for_inferencing"
-        path, model = _files.as_path(inference_model_uri, operation), self._evaluated(operation).model
+        path, model = files.as_path(inference_model_uri, operation), self._evaluated(operation).model
         self._checkpoint.check_complete(operation)
         if isinstance(graph_output_names, str) or not graph_output_names:
             raise RefusedError(f"{operation}: needs a list of at least one name, not {graph_output_names!r}")

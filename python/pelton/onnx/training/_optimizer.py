@@ -6,7 +6,7 @@ import warnings
 
 import numpy as np
 
-from pelton import _files
+from pelton._io import files
 from pelton.errors import DTypeError
 from pelton.onnx import _values
 from pelton.onnx.training._checkpoint import Group
@@ -24,10 +24,10 @@ class Optimizer:
     The learning rate starts at 0.001, after loading a checkpoint too.
     """
 
-    def __init__(self, optimizer_uri: _files.Path, module: Module) -> None:
+    def __init__(self, optimizer_uri: files.Path, module: Module) -> None:
         if not isinstance(module, Module):
             raise DTypeError(f"Optimizer: the module must be an api.Module, not {type(module).__name__}")
-        self._update = Update.read(_files.as_path(optimizer_uri, "Optimizer"))
+        self._update = Update.read(files.as_path(optimizer_uri, "Optimizer"))
         self._checkpoint, blanks = module._checkpoint, module._chosen(trainable_only=True)
         self._group = group = self._checkpoint.groups.get(_GROUP) or Group()
         moments = group.moments or {

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pelton import _files
+from pelton._io import files
 from pelton.errors import DTypeError, IntegerOverflowError
 from pelton.onnx import _values
 from pelton.onnx.training import _checkpoint
@@ -150,16 +150,16 @@ class CheckpointState:
         self._checkpoint = state
 
     @classmethod
-    def load_checkpoint(cls, checkpoint_uri: _files.Path) -> Self:
+    def load_checkpoint(cls, checkpoint_uri: files.Path) -> Self:
         """Reads a complete or a nominal checkpoint, which Pelton or ONNX Runtime has written."""
-        return cls(_checkpoint.read(_files.as_path(checkpoint_uri, "load_checkpoint")))
+        return cls(_checkpoint.read(files.as_path(checkpoint_uri, "load_checkpoint")))
 
     @classmethod
     def save_checkpoint(
-        cls, state: "CheckpointState", checkpoint_uri: _files.Path, include_optimizer_state: bool = False
+        cls, state: "CheckpointState", checkpoint_uri: files.Path, include_optimizer_state: bool = False
     ) -> None:
         """Writes the parameters and properties, atomically. Gradients and the present learning rate are not kept."""
-        checkpoint, path = checkpoint_of(state, "save_checkpoint"), _files.as_path(checkpoint_uri, "save_checkpoint")
+        checkpoint, path = checkpoint_of(state, "save_checkpoint"), files.as_path(checkpoint_uri, "save_checkpoint")
         _checkpoint.write(checkpoint, path, with_optimizer=include_optimizer_state)
 
     @property

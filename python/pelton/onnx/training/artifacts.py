@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from enum import Enum
 from typing import Any
 
-from pelton import _core, _files
+from pelton import _core
+from pelton._io import files
 from pelton.errors import DTypeError, UnsupportedError
 from pelton.onnx import _values
 from pelton.onnx._storage import write_model
@@ -42,10 +43,10 @@ def generate_artifacts(
     frozen_params: Iterable[str] | None = None,
     loss: LossType | None = None,
     optimizer: OptimType | None = None,
-    artifact_directory: _files.Path | bytes | None = None,
+    artifact_directory: files.Path | bytes | None = None,
     prefix: str = "",
     ort_format: bool = False,
-    custom_op_library: _files.Path | bytes | None = None,
+    custom_op_library: files.Path | bytes | None = None,
     additional_output_names: Sequence[str] | None = None,
     nominal_checkpoint: bool = False,
     loss_input_names: Sequence[str] | None = None,
@@ -74,7 +75,7 @@ def generate_artifacts(
         raise RefusedError(f"generate_artifacts: {both} are in both requires_grad and frozen_params")
     if optimizer is not None and not trained:
         raise RefusedError("generate_artifacts: an optimizer needs parameters; name them in requires_grad")
-    folder = "" if artifact_directory is None else _files.as_path(artifact_directory, "generate_artifacts")
+    folder = "" if artifact_directory is None else files.as_path(artifact_directory, "generate_artifacts")
 
     base = Model.read(model.SerializeToString() if hasattr(model, "SerializeToString") else model)
     parameters = _parameters(base, trained, frozen)
@@ -97,7 +98,7 @@ def generate_artifacts(
         _checkpoint.write(Checkpoint(parameters), path("nominal_checkpoint"), as_nominal=True)
     if optimizer is not None:
         element = TensorType.of(parameters[trained[0]].data).element
-        with _files.replacing(path("optimizer_model.onnx")) as file:
+        with files.replacing(path("optimizer_model.onnx")) as file:
             file.write(bytes(optimizer_model(optimizer is OptimType.AdamW, element, base.opset)))
 
 

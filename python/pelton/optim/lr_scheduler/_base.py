@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any, ClassVar, TypeVar
 
 from pelton import _core
-from pelton._tree import map_leaves
+from pelton._utils.pytree import map_leaves
 from pelton.errors import DTypeError, ExecutionError, InvalidValueError, UnsupportedError
 from pelton.optim._optimizer import Optimizer
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import pelton as pt
 from pelton import Tensor, _core
-from pelton._jit.numbers import surely_equal
+from pelton._tracing.numbers import surely_equal
 from pelton.errors import UnsupportedError
 from pelton.torch._operators.shapes import with_part
 from pelton.torch._operators.table import aten, linear_gradient, lowers, with_an_axis

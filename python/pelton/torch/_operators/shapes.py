@@ -10,7 +10,7 @@ import torch
 
 import pelton as pt
 from pelton import Tensor, _core
-from pelton._jit.numbers import larger, smaller, surely_equal
+from pelton._tracing.numbers import larger, smaller, surely_equal
 from pelton.torch._operators.table import along, aten, lowers, prims
 
 for _function in (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.neg):

@@ -1,0 +1,1 @@
+"""Reading and writing users' files: atomic replacement, the safetensors format, and `save` and `load`."""

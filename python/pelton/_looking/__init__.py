@@ -1,1 +1,0 @@
-"""Looking inside: where the time goes, and what values pass."""

@@ -1,0 +1,1 @@
+"""Text output that the command line, the demo and the profiler share."""
