@@ -1,0 +1,3 @@
+//! The files in which Pelton stores tensors. Every reader takes any bytes, and answers bad ones with an error.
+
+#![forbid(unsafe_code)]
