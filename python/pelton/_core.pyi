@@ -5,7 +5,7 @@ An axis may be negative. Operands are promoted to one dtype, and integers to flo
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Literal, Self, SupportsIndex, TypeAlias, TypeVar, final
+from typing import Any, ClassVar, Literal, Protocol, Self, SupportsIndex, TypeAlias, TypeVar, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,23 @@ _IntOrInts: TypeAlias = SupportsIndex | _Ints
 VERSION: str
 COMMIT: str
 DTYPES: dict[str, DType]
+
+@final
+class Operation:
+    """A row of the table in the `ops` crate. It takes all the parameters of its Rust function, by position."""
+
+    def __call__(self, *arguments: Any) -> Tensor:
+        """The first result."""
+    def several(self, *arguments: Any) -> list[Any]:
+        """All the results, with None for an optional one that is missing."""
+    @property
+    def aten(self) -> str | None:
+        """The name of PyTorch's operator that takes the same arguments, if there is one."""
+
+class _Operations(Protocol):
+    def __getattr__(self, name: str, /) -> Operation: ...
+
+ops: _Operations
 
 @final
 class DType:

@@ -17,6 +17,7 @@ mod held;
 mod identity;
 mod nn;
 mod onnx;
+mod ops;
 mod parallel;
 mod plugin;
 mod process;
@@ -47,6 +48,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     plugin::register(module)?;
     exchange::register(module)?;
     array::register(module)?;
+    ops::register(module)?;
     nn::register(module)?;
     sparse::register(module)?;
     symbolic::register(module)?;

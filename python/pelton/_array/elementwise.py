@@ -147,7 +147,7 @@ def rsqrt(x: Operand, /) -> Tensor:
 
 def sigmoid(x: Operand, /) -> Tensor:
     """`1 / (1 + exp(-x))`."""
-    return _core.activation("sigmoid", as_tensor(x))
+    return _core.ops.sigmoid(as_tensor(x))
 
 
 def round(x: Operand, /, decimals: int = 0) -> Tensor:

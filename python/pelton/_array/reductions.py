@@ -149,7 +149,7 @@ def logsumexp(x: Operand, /, axis: Axes = None, keepdims: bool = False, **spelli
 
 def softmax(x: Operand, /, axis: int | None = None, *, dim: int | None = None) -> Tensor:
     """`exp(x)`, scaled to sum to 1 along an axis; by default, along the last."""
-    return _core.softmax(as_tensor(x), axis_or_dim("softmax", axis, dim, -1), False)
+    return _core.ops.softmax(as_tensor(x), axis_or_dim("softmax", axis, dim, -1), False)
 
 
 def _scan(name: Literal["sum", "prod"], x: Tensor, axis: int | None, dtype: DType | None, initial: bool) -> Tensor:

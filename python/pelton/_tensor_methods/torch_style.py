@@ -284,11 +284,11 @@ class TorchMethods:
 
     def relu(self: Tensor) -> Tensor:
         """Zero in place of each negative value."""
-        return _core.activation("relu", self)
+        return _core.ops.relu(self)
 
     def log_softmax(self: Tensor, dim: int = -1) -> Tensor:
         """The logarithm of `softmax`, accurate also where that underflows."""
-        return _core.softmax(self, dim, True)
+        return _core.ops.softmax(self, dim, True)
 
     def norm(self: Tensor, p: float | str | None = "fro", dim: Axes = None, keepdim: bool = False) -> Tensor:
         """The vector norm of order `p`, by default 2, over some axes; by default, over all."""

@@ -5,23 +5,18 @@ wrong for the backward pass, because the tape keeps values.
 """
 
 from pelton import _core
-from pelton._core import DType, Tensor, where
+from pelton._core import DType, Tensor, ops
 from pelton.errors import InvalidValueError
-from pelton.nn._arguments import along_channels, check_choice, in_dtype_of, widened
+from pelton.nn._arguments import along_channels, check_choice
 
 
 def deliver(input: Tensor, result: Tensor, inplace: bool) -> Tensor:
     return input.copy_(result) if inplace else result
 
 
-def _rounded(input: Tensor, result: Tensor, inplace: bool = False) -> Tensor:
-    """Delivers a result that was computed from `widened(input)`."""
-    return input.copy_(result) if inplace else in_dtype_of(result, input)
-
-
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     """`max(x, 0)`."""
-    result = _core.activation("relu", input)
+    result = ops.relu(input)
     return input.copy_(result) if inplace else result
 
 
@@ -29,7 +24,7 @@ def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace
     """Clips to the interval from `min_val` to `max_val`."""
     if min_val > max_val:
         raise InvalidValueError(f"hardtanh: min_val must not exceed max_val, but they are {min_val} and {max_val}")
-    return deliver(input, where(input <= min_val, min_val, where(input >= max_val, max_val, input)), inplace)
+    return deliver(input, ops.hardtanh(input, min_val, max_val), inplace)
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
@@ -39,7 +34,7 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """`x` where it is positive, else `negative_slope * x`."""
-    return deliver(input, where(input > 0, input, input * negative_slope), inplace)
+    return deliver(input, ops.leaky_relu(input, negative_slope), inplace)
 
 
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
@@ -53,61 +48,50 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
             f"prelu: the weight must hold one slope, or one for each channel of shape {input.shape}, "
             f"but has shape {weight.shape}"
         )
-    return where(input > 0, input, in_dtype_of(input * slope, input))
-
-
-def _exponential_below_zero(x: Tensor, height: float, width: float) -> Tensor:
-    positive = x > 0
-    # The inner `where` keeps an overflow in the unused branch out of the gradient.
-    return where(positive, x, height * _core.unary("expm1", where(positive, 0, x) / width))
+    return ops.leaky_relu(input, slope)
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
-    return _rounded(input, _exponential_below_zero(widened(input), alpha, 1.0), inplace)
+    return deliver(input, ops.elu(input, alpha), inplace)
 
 
 def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`x` where it is positive, else `alpha * (exp(x / alpha) - 1)`."""
     if alpha == 0:
         raise InvalidValueError("celu: alpha must not be 0")
-    return _rounded(input, _exponential_below_zero(widened(input), alpha, alpha), inplace)
+    return deliver(input, ops.celu(input, alpha), inplace)
 
 
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     """`elu`, scaled so that it keeps mean 0 and variance 1."""
-    return _rounded(
-        input, 1.0507009873554805 * _exponential_below_zero(widened(input), 1.6732632423543772, 1.0), inplace
-    )
+    return deliver(input, ops.selu(input, 1.6732632423543772, 1.0507009873554805), inplace)
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """`x` times the normal distribution function of `x`, exactly or by the "tanh" formula."""
     check_choice("gelu", "approximate", approximate, ("none", "tanh"))
-    return _core.activation("gelu" if approximate == "none" else "gelu_tanh", input)
+    return ops.gelu(input, approximate)
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """`x * sigmoid(x)`."""
-    return deliver(input, _core.activation("silu", input), inplace)
+    return deliver(input, ops.silu(input), inplace)
 
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     """`x * tanh(softplus(x))`."""
-    x = widened(input)
-    return _rounded(input, x * tanh(softplus(x)), inplace)
+    return deliver(input, ops.mish(input), inplace)
 
 
 def sigmoid(input: Tensor) -> Tensor:
     """`1 / (1 + exp(-x))`."""
-    return _core.activation("sigmoid", input)
+    return ops.sigmoid(input)
 
 
 def logsigmoid(input: Tensor) -> Tensor:
     """`log(sigmoid(x))`, without overflow."""
-    x = widened(input)
-    negative = x < 0
-    return _rounded(input, where(negative, x, 0) - _core.unary("log1p", _core.unary("exp", where(negative, x, -x))))
+    return ops.log_sigmoid(input)
 
 
 def tanh(input: Tensor) -> Tensor:
@@ -117,41 +101,33 @@ def tanh(input: Tensor) -> Tensor:
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     """A straight line from 0 at -3 to 1 at 3, and flat outside."""
-    return _rounded(input, (hardtanh(widened(input), -3, 3) + 3) / 6, inplace)
+    return deliver(input, ops.hardsigmoid(input), inplace)
 
 
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     """`x * hardsigmoid(x)`."""
-    x = widened(input)
-    return _rounded(input, x * hardsigmoid(x), inplace)
+    return deliver(input, ops.hardswish(input), inplace)
 
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """`log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` exceeds `threshold`."""
-    x = widened(input)
-    scaled = x * beta
-    return _rounded(input, where(scaled > threshold, x, logsigmoid(-scaled) / -beta))
+    return ops.scaled_softplus(input, beta, threshold)
 
 
 def softsign(input: Tensor) -> Tensor:
     """`x / (1 + |x|)`."""
-    x = widened(input)
-    return _rounded(input, x / (1 + abs(x)))
+    return ops.softsign(input)
 
 
 def glu(input: Tensor, dim: int = -1) -> Tensor:
     """The first half along `dim`, times the sigmoid of the second."""
-    moved = widened(input).swapaxes(dim, -1)
-    half, odd = divmod(moved.shape[-1], 2)
-    if odd:
-        raise InvalidValueError(f"glu: axis {dim} of shape {input.shape} must have an even size")
-    return _rounded(input, moved[..., :half] * sigmoid(moved[..., half:])).swapaxes(dim, -1)
+    return ops.glu(input, dim)
 
 
 def _softmax(operation: str, x: Tensor, dim: int | None, dtype: DType | None) -> Tensor:
     if dim is None:
         raise InvalidValueError(f"{operation}: say which axis of shape {x.shape} to normalize, such as dim=-1")
-    return _core.softmax(x if dtype is None else _core.astype(x, dtype), dim, operation == "log_softmax")
+    return ops.softmax(x if dtype is None else _core.astype(x, dtype), dim, operation == "log_softmax")
 
 
 def softmax(input: Tensor, dim: int | None = None, *, dtype: DType | None = None) -> Tensor:

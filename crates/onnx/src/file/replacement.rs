@@ -1,12 +1,12 @@
 //! The value that a tensor is to have in a saved file. It is worked out a few rows at a time, as it is written.
 
 use pelton_ir::{DType, Result, TensorType, ensure};
+use pelton_ops::shorthand::{Elementwise, Math};
 use pelton_tensor::Tensor;
 use pelton_tensor::mode::Mode;
 
 use super::save::Sink;
 use crate::value::Value;
-use crate::value::math::{Elementwise, Math};
 
 const BLOCK_BYTES: usize = 2 << 20;
 

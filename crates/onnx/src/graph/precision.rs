@@ -8,12 +8,12 @@
 use std::collections::HashSet;
 
 use pelton_ir::{DType, Result, bail};
+use pelton_ops::shorthand::Math;
 use pelton_tensor::{Tensor, trace};
 
 use super::types::Types;
 use super::{Body, Id, Model, Node};
 use crate::ops;
-use crate::value::math::Math;
 use crate::value::{Element, Value};
 
 const FLOAT16: Option<Element> = Some(Element::Plain(DType::F16));

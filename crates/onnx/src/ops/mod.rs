@@ -7,6 +7,7 @@ mod attributes;
 mod call;
 mod cast;
 mod chunks;
+mod composed;
 mod constraints;
 mod control;
 mod convolution;
@@ -41,8 +42,10 @@ mod straight_through;
 mod text;
 
 use std::ops::RangeInclusive;
+use std::sync::LazyLock;
 
 use pelton_ir::{Error, Result, ensure, error};
+use pelton_ops::table::{Attribute, Operation};
 
 pub(crate) use self::attributes::{Attributes, Signature};
 pub(crate) use self::call::{Call, Context, Declared, Lowering};
@@ -57,6 +60,13 @@ struct Domain {
     name: &'static str,
     newest: i64,
     tables: &'static [&'static [Operator]],
+}
+
+impl Domain {
+    fn operators(&self) -> impl Iterator<Item = &'static Operator> {
+        static COMPOSED: LazyLock<Vec<Operator>> = LazyLock::new(composed::operators);
+        self.tables.iter().copied().flatten().chain(if self.name.is_empty() { &COMPOSED[..] } else { &[] })
+    }
 }
 
 const DOMAINS: &[Domain] = &[
@@ -105,7 +115,14 @@ pub(crate) struct Operator {
     pub name: &'static str,
     inputs: RangeInclusive<usize>,
     most_outputs: usize,
-    read: fn(&Attributes<'_>) -> Lowering,
+    reader: Reader,
+}
+
+/// How an operator's attributes become a function of its inputs.
+#[derive(Clone, Copy)]
+enum Reader {
+    Own(fn(&Attributes<'_>) -> Lowering),
+    Composed(&'static Operation, &'static [Attribute]),
 }
 
 pub(crate) const fn op(
@@ -113,7 +130,7 @@ pub(crate) const fn op(
     inputs: RangeInclusive<usize>,
     read: fn(&Attributes<'_>) -> Lowering,
 ) -> Operator {
-    Operator { name, inputs, most_outputs: 1, read }
+    Operator { name, inputs, most_outputs: 1, reader: Reader::Own(read) }
 }
 
 impl Operator {
@@ -121,12 +138,19 @@ impl Operator {
         Self { most_outputs, ..self }
     }
 
+    fn read(&self, attributes: &Attributes<'_>) -> Lowering {
+        match self.reader {
+            Reader::Own(read) => read(attributes),
+            Reader::Composed(operation, numbers) => composed::read(operation, numbers, attributes),
+        }
+    }
+
     /// The errors are all that is wrong with the node.
     pub fn build(&self, attributes: Attributes<'_>) -> Result<Lowering, Vec<Error>> {
         let (inputs, outputs) = (attributes.input_count(), attributes.output_count());
         attributes.require(self.inputs.contains(&inputs), format_args!("{} cannot have {inputs} inputs", self.name));
         attributes.require(outputs <= self.most_outputs, format_args!("{} cannot have {outputs} outputs", self.name));
-        let (lowering, errors) = ((self.read)(&attributes), attributes.finish());
+        let (lowering, errors) = (self.read(&attributes), attributes.finish());
         if errors.is_empty() { Ok(straight_through::in_arithmetic(self.name, lowering)) } else { Err(errors) }
     }
 }
@@ -140,8 +164,8 @@ fn qualified(domain: &str, name: &str) -> String {
 }
 
 pub(crate) fn find(domain: &str, name: &str) -> Result<&'static Operator> {
-    let tables = DOMAINS.iter().filter(|known| known.name == domain).flat_map(|known| known.tables);
-    let found = tables.copied().flatten().find(|operator| operator.name == name);
+    let mut operators = DOMAINS.iter().filter(|known| known.name == domain).flat_map(Domain::operators);
+    let found = operators.find(|operator| operator.name == name);
     found.ok_or_else(|| error!(Unsupported, "the operator {} is not supported", qualified(domain, name).escape_debug()))
 }
 
@@ -157,9 +181,7 @@ pub(crate) fn opset(domain: &str, imports: &[OperatorSetId]) -> Result<i64> {
 
 /// Each with its domain in front, unless that is the default one.
 pub fn operator_names() -> Vec<String> {
-    let names = |domain: &'static Domain| {
-        domain.tables.iter().copied().flatten().map(|operator| qualified(domain.name, operator.name))
-    };
+    let names = |domain: &'static Domain| domain.operators().map(|operator| qualified(domain.name, operator.name));
     let mut names: Vec<_> = DOMAINS.iter().flat_map(names).collect();
     names.sort();
     names
@@ -167,12 +189,9 @@ pub fn operator_names() -> Vec<String> {
 
 /// What nearly every file of operators uses.
 mod prelude {
-    pub use pelton_ir::{Axes, DType, Reduction, Result, Scalar, Shape, Size, TensorType, bail, ensure, error};
-    pub use pelton_tensor::ops::concat;
-    pub use pelton_tensor::{Tensor, trace};
+    pub use pelton_ops::prelude::*;
 
     pub(crate) use super::call::{one, several, values};
     pub(crate) use super::{ANY, Attributes, Call, Lowering, Operator, op};
-    pub use crate::value::math::{Elementwise, Math, arange, axis_among, integer, stack, zeros};
     pub use crate::value::{Element, Value};
 }

@@ -1,6 +1,8 @@
 //! The experimental operators that ONNX dropped with opset 10. Early files still have them, and ONNX Runtime runs them.
 
-use super::activation::{affine, scaled_tanh, softplus, with};
+use pelton_ops::activation::softplus;
+
+use super::activation::{affine, scaled_tanh, with};
 use super::movement::slice;
 use super::moving::{FIRST, moving};
 use super::prelude::*;

@@ -1,10 +1,10 @@
 //! Tells masks and computed tables from learned weights, by their values.
 
 use pelton_ir::{Result, Size};
+use pelton_ops::shorthand::Math;
 use pelton_tensor::Tensor;
 
 use super::Role;
-use crate::value::math::Math;
 
 /// Only the first elements are looked at, so that a large table's pages stay on disk.
 const MOST_READ: usize = 1 << 18;

@@ -1,7 +1,6 @@
 //! What flows along the edges of an ONNX graph.
 
 mod element;
-pub(crate) mod math;
 mod narrow;
 mod rounded;
 mod sequence;
@@ -10,10 +9,10 @@ mod sparse;
 use std::sync::Arc;
 
 use pelton_ir::{DType, Result, Scalar, Shape, Size, TensorType, bail, ensure};
+use pelton_ops::shorthand::Math;
 use pelton_tensor::{Tensor, ops, trace};
 
 pub use self::element::{Element, Narrow};
-use self::math::Math;
 pub(crate) use self::narrow::Rounding;
 pub use self::rounded::Rounded;
 pub use self::sequence::Sequence;

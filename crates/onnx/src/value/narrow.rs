@@ -3,10 +3,10 @@
 use std::ops::RangeInclusive;
 
 use pelton_ir::{BinaryOp, DType, Result};
+use pelton_ops::shorthand::{Elementwise, Math};
 use pelton_tensor::Tensor;
 
 use super::Narrow;
-use super::math::{Elementwise, Math};
 
 /// How a number becomes a code where it has none of its own.
 #[derive(Clone, Copy)]

@@ -1,8 +1,7 @@
 use pelton_ir::{Combine, Compressed, DType, Result, Shape, Size, TensorType, ensure};
+use pelton_ops::shorthand::Math;
 use pelton_tensor::Tensor;
 use pelton_tensor::ops::SparseMatrix;
-
-use super::math::Math;
 
 /// A tensor that is zero but for some values. Those at one place add up.
 pub struct Sparse {

@@ -23,9 +23,7 @@ _ARITHMETIC = {
     aten.exp2: partial(pt.pow, 2.0),
     aten.mul: pt.multiply,
     aten.neg: pt.negative,
-    aten.relu: partial(_core.activation, "relu"),
     aten.round.default: pt.round,
-    aten.silu: partial(_core.activation, "silu"),
 }
 _COMPARISONS = {
     aten.eq: pt.equal,
@@ -123,15 +121,6 @@ def _hardtanh(x: Tensor, min_val: Any = -1, max_val: Any = 1) -> Tensor:
     return _clamp(x, min_val, max_val)
 
 
-def _gelu_name(approximate: str) -> Any:
-    return "gelu_tanh" if approximate == "tanh" else "gelu"
-
-
-@lowers(aten.gelu)
-def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
-    return _core.activation(_gelu_name(approximate), x)
-
-
 def _activation_grad(name: str, grad: Tensor, saved: Tensor) -> Tensor:
     return _core.composite(f"{name}_grad", pt.broadcast_arrays(grad, saved))[0]
 
@@ -142,7 +131,7 @@ for _name in ("sigmoid", "silu", "tanh"):
 
 @lowers(aten.gelu_backward, promotion="result")
 def _gelu_backward(grad: Tensor, x: Tensor, approximate: str = "none") -> Tensor:
-    return _activation_grad(_gelu_name(approximate), grad, x)
+    return _activation_grad("gelu_tanh" if approximate == "tanh" else "gelu", grad, x)
 
 
 @lowers(aten.threshold_backward, promotion="result")

@@ -6,6 +6,7 @@ afterwards. An error of Pelton's leaves that one call to PyTorch.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -37,6 +38,18 @@ def lowers(*operators: Any, promotion: Promotion | None = None) -> Callable[[_Fu
         return function
 
     return register
+
+
+def _with_defaults(operation: _core.Operation, schema: Any, *arguments: Any, **keywords: Any) -> Tensor:
+    rest = schema.arguments[len(arguments) :]
+    return operation(*arguments, *(keywords.get(parameter.name, parameter.default_value) for parameter in rest))
+
+
+# The composed operations whose rows in the `ops` crate name an operator of PyTorch's.
+for _operation in vars(_core.ops).values():
+    if isinstance(_operation, _core.Operation) and _operation.aten:
+        _operator = getattr(aten, _operation.aten).default
+        lowers(_operator, promotion="result")(partial(_with_defaults, _operation, _operator._schema))
 
 
 def lowering_of(operator: Any) -> Lowering | None:

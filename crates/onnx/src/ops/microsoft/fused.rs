@@ -3,7 +3,7 @@
 use pelton_ir::Activation;
 
 use super::{plus_bias, standard};
-use crate::ops::activation::{Function, swish};
+use crate::ops::activation::Function;
 use crate::ops::prelude::*;
 use crate::ops::product::{scaled, times_weight};
 
@@ -16,7 +16,7 @@ pub const OPERATORS: &[Operator] = &[
     op("Gelu", 1..=1, |_| gelu(Activation::Gelu)),
     op("QuickGelu", 1..=1, |a| {
         let alpha = a.float_or("alpha", 1.702);
-        one(move |c| swish(&c.tensor(0)?, alpha))
+        one(move |c| pelton_ops::activation::swish(&c.tensor(0)?, alpha))
     }),
 ];
 

@@ -27,7 +27,7 @@ fn standard(
     name: &str,
     a: &Attributes<'_>,
 ) -> impl Fn(&Call<'_>, Vec<Option<Value>>) -> Result<Tensor> + Send + Sync + use<> {
-    let lowering = (super::find("", name).expect("it is in the tables").read)(a);
+    let lowering = super::find("", name).expect("it is in the tables").read(a);
     move |c, inputs| lowering(&Call::new(inputs, c.context))?[0].tensor()
 }
 

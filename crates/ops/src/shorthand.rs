@@ -1,4 +1,4 @@
-//! Short names for the tensor operations that operators are written in.
+//! Short names for the tensor operations that formulas are written in.
 
 use pelton_ir::{Axes, BinaryOp, CompareOp, DType, Reduction, Result, Shape, Size, Span, TensorType, UnaryOp, ensure};
 use pelton_tensor::{Operand, Tensor, ops};
@@ -34,20 +34,26 @@ math! {
 
 pub trait Math {
     fn clamp<'a>(&self, low: impl Into<Operand<'a>>, high: impl Into<Operand<'a>>) -> Result<Tensor>;
-    /// With this tensor as the condition.
+    /// Picks each element from one of two operands, with this tensor as the condition.
     fn choose<'a>(&self, if_true: impl Into<Operand<'a>>, if_false: impl Into<Operand<'a>>) -> Result<Tensor>;
     /// `number - self`
     fn subtracted_from<'a>(&self, number: impl Into<Operand<'a>>) -> Result<Tensor>;
     fn reciprocal(&self) -> Result<Tensor>;
-    /// Half precision becomes float32, so that a formula of several steps rounds once.
+    /// Converts half precision to float32, and leaves other dtypes alone.
     fn widened(&self) -> Result<Tensor>;
-    /// Along one axis, which goes.
+    /// Converts integers and bools to float64, and leaves floats alone.
+    fn as_real(&self) -> Result<Tensor>;
+    /// Converts a result to the dtype of the input `x`, unless `x` holds no floats.
+    fn in_dtype_of(&self, x: &Tensor) -> Result<Tensor>;
+    /// Applies a formula of several steps in at least float32, so that half precision rounds only at the end.
+    fn rounded_once(&self, formula: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor>;
+    /// Reduces one axis, and drops it.
     fn fold(&self, reduction: Reduction, axis: usize) -> Result<Tensor>;
     fn unsqueeze(&self, axis: usize) -> Result<Tensor>;
     fn flat(&self) -> Result<Tensor>;
-    /// The only element, with no axes.
+    /// Reshapes a tensor of one element to have no axes.
     fn scalar(&self) -> Result<Tensor>;
-    /// One position along an axis, which goes.
+    /// Takes one position along an axis, and drops the axis.
     fn at(&self, axis: usize, position: impl Into<Size>) -> Result<Tensor>;
     fn part(&self, axis: usize, start: impl Into<Size>, len: impl Into<Size>) -> Result<Tensor>;
     /// A vector with axes of size 1 around it, so that it lies along `axis` of `rank`.
@@ -55,9 +61,9 @@ pub trait Math {
     fn move_axis(&self, from: usize, to: usize) -> Result<Tensor>;
     /// Replaces one axis by several.
     fn split_axis(&self, axis: usize, sizes: &[Size]) -> Result<Tensor>;
-    /// Each position along an axis, so many times in a row.
+    /// Repeats each position along an axis, so many times in a row.
     fn repeat_each(&self, axis: usize, times: impl Into<Size>) -> Result<Tensor>;
-    /// Its sizes, if there are this many.
+    /// The sizes of a tensor that must have `RANK` axes. The error calls the tensor `name`.
     fn sizes<const RANK: usize>(&self, name: &str) -> Result<[Size; RANK]>;
     fn check_rank_from(&self, least: usize, name: &str) -> Result<()>;
 }
@@ -81,6 +87,21 @@ impl Math for Tensor {
 
     fn widened(&self) -> Result<Tensor> {
         self.astype(self.dtype().widened())
+    }
+
+    fn as_real(&self) -> Result<Tensor> {
+        self.astype(if self.dtype().is_float() { self.dtype() } else { DType::F64 })
+    }
+
+    fn in_dtype_of(&self, x: &Tensor) -> Result<Tensor> {
+        self.astype(if x.dtype().is_float() { x.dtype() } else { self.dtype() })
+    }
+
+    fn rounded_once(&self, formula: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
+        match self.dtype() {
+            DType::F32 | DType::F64 => formula(self),
+            _ => formula(&self.astype(DType::F32)?)?.in_dtype_of(self),
+        }
     }
 
     fn fold(&self, reduction: Reduction, axis: usize) -> Result<Tensor> {

@@ -1,0 +1,31 @@
+//! Composed operations: formulas over tensor operations, each written once for Python, ONNX and the PyTorch backend.
+//!
+//! A composed operation has no kernel and no derivative of its own. It gets both from the operations that it calls.
+//! Each file holds one family as plain functions, and lists in `OPERATIONS` those that front ends find by name.
+
+#![forbid(unsafe_code)]
+
+pub mod activation;
+
+pub mod shorthand;
+pub mod table;
+
+const FAMILIES: &[&[table::Operation]] = &[
+    // One family to a line, in the order of the alphabet.
+    activation::OPERATIONS,
+];
+
+/// The rows of all families.
+pub fn operations() -> impl Iterator<Item = &'static table::Operation> {
+    FAMILIES.iter().copied().flatten()
+}
+
+/// What nearly every family uses.
+pub mod prelude {
+    pub use pelton_ir::{Axes, DType, Reduction, Result, Scalar, Shape, Size, TensorType, bail, ensure, error};
+    pub use pelton_tensor::ops::concat;
+    pub use pelton_tensor::{Operand, Tensor, trace};
+
+    pub use crate::shorthand::{Elementwise, Math, arange, axis_among, integer, stack, zeros};
+    pub(crate) use crate::table::{Operation, operation};
+}

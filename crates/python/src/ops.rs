@@ -1,0 +1,116 @@
+//! `_core.ops`: an attribute for each row of the table of composed operations.
+
+use pelton_ir::{DType, Result, Scalar, Size};
+use pelton_ops::table::{Argument, Operation, Results};
+use pelton_tensor::{Operand, Tensor};
+use pyo3::prelude::*;
+use pyo3::types::{PyList, PyTuple};
+use smallvec::SmallVec;
+
+use crate::arguments::{DTypeArg, Flag, Int, NumberArg, Object, Real, SizeArg, TensorArg, operand};
+use crate::error::{self, Raised, raise};
+use crate::tensor::{PyTensor, wrap};
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    let ops = PyModule::new(module.py(), "pelton._core.ops")?;
+    for operation in pelton_ops::operations() {
+        ops.setattr(operation.name, PyOperation(operation))?;
+    }
+    module.add_class::<PyOperation>()?;
+    module.add("ops", ops)
+}
+
+#[pyclass(name = "Operation", module = "pelton._core", frozen)]
+struct PyOperation(&'static Operation);
+
+impl PyOperation {
+    fn results(&self, objects: &Bound<'_, PyTuple>) -> Result<Results> {
+        let objects: SmallVec<[Object<'_>; 6]> = objects.iter().collect();
+        let arguments: SmallVec<[_; 6]> =
+            objects.iter().map(|object| PyArgument { object, first: &objects[0] }).collect();
+        self.0.call(&arguments.iter().map(|argument| argument as &dyn Argument).collect::<SmallVec<[_; 6]>>())
+    }
+}
+
+#[pymethods]
+impl PyOperation {
+    #[pyo3(signature = (*arguments))]
+    fn __call__(&self, arguments: &Bound<'_, PyTuple>) -> error::Result<PyTensor> {
+        match self.results(arguments)?.into_iter().next() {
+            Some(Some(first)) => wrap(Ok(first)),
+            _ => raise!(Runtime, "{} has no first result", self.0.name),
+        }
+    }
+
+    #[pyo3(signature = (*arguments))]
+    fn several(&self, arguments: &Bound<'_, PyTuple>) -> error::Result<Vec<Option<PyTensor>>> {
+        self.results(arguments)?.into_iter().map(|result| result.map(Ok).map(wrap).transpose()).collect()
+    }
+
+    #[getter]
+    fn aten(&self) -> Option<&'static str> {
+        self.0.aten
+    }
+}
+
+struct PyArgument<'a, 'py> {
+    object: &'a Object<'py>,
+    /// The operation's first argument, whose dtype a number takes.
+    first: &'a Object<'py>,
+}
+
+impl<'a, 'py> PyArgument<'a, 'py> {
+    fn extract<T: FromPyObject<'a, 'py, Error: Into<Raised>>>(&self) -> Result<T> {
+        self.object.extract::<T>().map_err(|error| error.into().0)
+    }
+}
+
+impl Argument for PyArgument<'_, '_> {
+    fn is_none(&self) -> bool {
+        self.object.is_none()
+    }
+
+    fn operand(&self) -> Result<Operand<'static>> {
+        let beside = self.first.cast::<PyTensor>().ok().map(|first| first.get().0.peek(Tensor::dtype));
+        operand(self.object, beside).map_err(|raised| raised.0)
+    }
+
+    fn tensor(&self) -> Result<Tensor> {
+        Ok(self.extract::<TensorArg>()?.0)
+    }
+
+    fn number(&self) -> Result<Scalar> {
+        Ok(self.extract::<NumberArg>()?.0)
+    }
+
+    fn real(&self) -> Result<f64> {
+        Ok(self.extract::<Real>()?.0)
+    }
+
+    fn int(&self) -> Result<i64> {
+        Ok(self.extract::<Int>()?.0)
+    }
+
+    fn flag(&self) -> Result<bool> {
+        Ok(self.extract::<Flag>()?.0)
+    }
+
+    fn size(&self) -> Result<Size> {
+        Ok(self.extract::<SizeArg>()?.0)
+    }
+
+    fn text(&self) -> Result<String> {
+        self.extract()
+    }
+
+    fn dtype(&self) -> Result<DType> {
+        Ok(self.extract::<DTypeArg>()?.0)
+    }
+
+    fn for_each(&self, visit: &mut dyn FnMut(&dyn Argument) -> Result<()>) -> Result<()> {
+        if !self.object.is_instance_of::<PyTuple>() && !self.object.is_instance_of::<PyList>() {
+            return visit(self);
+        }
+        self.extract::<Vec<Object<'_>>>()?.iter().try_for_each(|object| visit(&PyArgument { object, ..*self }))
+    }
+}
