@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex};
 
 use pelton_device::{DeviceHandle, Host, Stream};
 use pelton_ir::{DType, Result, Size, TensorType, ensure, error, outgrown_sizes};
+use pelton_jit::{Call, Executable};
 use pelton_runtime::sync::lock;
-use pelton_tensor::executable::{Call, Executable};
 use pelton_tensor::mode::Mode;
 use pelton_tensor::placement::{Fallback, Report};
 use pelton_tensor::{Handle, Tensor, host, trace};
@@ -294,7 +294,7 @@ impl Session {
         keeps_sizes_open: bool,
     ) -> Result<Program> {
         let (mut outputs, mut argument_count, mut symbols) = (Vec::new(), 0, HashMap::new());
-        let (executable, mut handles) = trace::trace(|| {
+        let (recording, mut handles) = trace::trace(|| {
             let mut traced_feed = Vec::new();
             for (position, ((port, given), form)) in self.model.inputs().iter().zip(feed).zip(kinds).enumerate() {
                 let mut argument = |x: Tensor| {
@@ -318,7 +318,7 @@ impl Session {
             }
             Ok(results)
         })?;
-        Ok(Program { executable, hidden: handles.split_off(argument_count), outputs })
+        Ok(Program { executable: Executable::new(recording)?, hidden: handles.split_off(argument_count), outputs })
     }
 }
 

@@ -4,10 +4,10 @@ use std::sync::{Condvar, Mutex};
 
 use pelton_device::{DeviceHandle, Token, on_device_streams};
 use pelton_ir::{Error, Result, ensure};
+use pelton_jit::{Call, Executable, Mismatch};
 use pelton_runtime::fork::ProcessLocal;
 use pelton_runtime::sync::{lock, wait_until};
 use pelton_tensor::Tensor;
-use pelton_tensor::executable::{Call, Executable, Mismatch};
 use pelton_tensor::mode::Mode;
 use pelton_tensor::side_thread::SideThread;
 
@@ -38,7 +38,7 @@ pub fn execute_sharded<'a>(
     call: &(dyn Fn(usize) -> Call<'a> + Sync),
 ) -> Result<Result<Started, (usize, Mismatch)>> {
     ensure!(
-        !executable.changes_state(),
+        !executable.boundary.changes_state(),
         Value,
         "it changes state, such as weights or the random stream, so its shards would race"
     );

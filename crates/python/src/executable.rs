@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use pelton_device::{Array, Host, Token, Value};
 use pelton_ir::{Error, Symbol, TensorType, ensure};
+use pelton_jit::{Call, Executable, Mismatch};
 use pelton_runtime::profile::{self, Category, Details};
-use pelton_tensor::executable::{Call, Executable, Mismatch};
 use pelton_tensor::placement::Report;
 use pelton_tensor::{Handle, anywhere};
 use pyo3::prelude::*;
@@ -113,13 +113,13 @@ impl PyExecutable {
     fn check_tape(&self, tensors: Vec<Bound<'_, PyTensor>>) -> Option<PyMismatch> {
         let handles = handles(&tensors);
         let values: Vec<_> = handles.iter().map(Handle::get).collect();
-        self.0.check_tape(&handles, &values).err().map(PyMismatch)
+        self.0.boundary.check_tape(&handles, &values).err().map(PyMismatch)
     }
 
     /// The bases that a trace must share for a call with these tensors, and that this one did not.
     #[pyo3(signature = (tensors, /))]
     fn shared_bases(&self, tensors: Vec<Bound<'_, PyTensor>>) -> Vec<PyTensor> {
-        self.0.shared_bases(&handles(&tensors)).into_iter().map(PyTensor).collect()
+        self.0.boundary.shared_bases(&handles(&tensors)).into_iter().map(PyTensor).collect()
     }
 
     #[pyo3(signature = (tensors, integers, follows_tape, host, rerun, device, /))]
@@ -150,7 +150,7 @@ impl PyExecutable {
         Ok(match self.0.call(call)? {
             Ok((results, token)) => {
                 kept.into_iter().for_each(|weak| held::note(&results, weak));
-                let results = self.0.link_views(results, &handles, &integers);
+                let results = self.0.boundary.link_views(results, &handles, &integers);
                 Outcome::Started((results.into_iter().map(PyTensor).collect(), PyToken(token)))
             }
             Err(mismatch) => Outcome::Refused(PyMismatch(mismatch)),

@@ -28,7 +28,7 @@ fn is_tracing() -> bool {
 /// `run` gives each result with the position of its fallback.
 #[pyfunction]
 fn trace_function(run: &Object<'_>) -> Result<(PyExecutable, Vec<PyTensor>)> {
-    let (executable, handles) = trace::trace(|| {
+    let (recording, handles) = trace::trace(|| {
         call_back(|_| {
             let results: Vec<(Object<'_>, Option<usize>)> = run.call0()?.extract()?;
             let output = |(result, fallback)| {
@@ -37,7 +37,7 @@ fn trace_function(run: &Object<'_>) -> Result<(PyExecutable, Vec<PyTensor>)> {
             results.into_iter().map(output).collect()
         })
     })?;
-    Ok((PyExecutable(executable.into()), handles.into_iter().map(PyTensor).collect()))
+    Ok((PyExecutable(pelton_jit::Executable::new(recording)?.into()), handles.into_iter().map(PyTensor).collect()))
 }
 
 #[pyfunction]

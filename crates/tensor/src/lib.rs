@@ -14,9 +14,9 @@
 #![forbid(unsafe_code)]
 
 pub mod autograd;
+pub mod boundary;
 pub mod collective;
 pub mod control;
-pub mod executable;
 mod lend;
 pub mod mode;
 pub mod observe;

@@ -13,7 +13,7 @@ use pelton_runtime::sync::lock;
 use crate::{Tensor, anywhere, dispatch, trace};
 
 /// The number of the first probe's callback: above the user's, and below the collectives'.
-pub(crate) const FIRST_PROBE: usize = 1 << 61;
+pub const FIRST_PROBE: usize = 1 << 61;
 
 pub struct Observation<'a> {
     pub op: &'a Op,
@@ -79,7 +79,7 @@ pub fn replay(graph: &Graph, inputs: &[&Tensor]) -> Result<Outputs<Tensor>> {
 }
 
 /// A program whose graph has probes.
-pub(crate) struct Probing {
+pub struct Probing {
     pub program: Arc<dyn BoundProgram>,
     pub probes: Arc<[Probe]>,
     pub bindings: Bindings,

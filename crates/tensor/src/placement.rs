@@ -56,12 +56,12 @@ pub(crate) fn fallback() -> Option<Arc<Fallback>> {
     FALLBACK.with_borrow(Clone::clone)
 }
 
-pub(crate) fn fallbacks() -> Vec<DeviceHandle> {
+pub fn fallbacks() -> Vec<DeviceHandle> {
     FALLBACK.with_borrow(|fallback| fallback.iter().flat_map(|fallback| fallback.devices.clone()).collect())
 }
 
 /// Adds work to the report of the fallback that is in force.
-pub(crate) fn note(work: &Report) {
+pub fn note(work: &Report) {
     let Some(fallback) = fallback() else { return };
     let mut report = lock(&fallback.report);
     for (device, counts) in work {
@@ -89,7 +89,7 @@ pub(crate) fn device_of<'a>(operation: impl Fn() -> &'static str, inputs: &[&'a 
 }
 
 #[cold]
-pub(crate) fn mixed(first: &DeviceHandle, second: &DeviceHandle) -> Error {
+pub fn mixed(first: &DeviceHandle, second: &DeviceHandle) -> Error {
     if first.name() == second.name() {
         return error!(
             Runtime,

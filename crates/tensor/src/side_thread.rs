@@ -97,7 +97,7 @@ impl SideThread {
     }
 }
 
-pub(crate) fn device() -> Option<DeviceHandle> {
+pub fn device() -> Option<DeviceHandle> {
     RUNNING.with_borrow(|running| running.as_ref()?.thread.device.clone())
 }
 

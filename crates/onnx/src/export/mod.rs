@@ -22,8 +22,8 @@ use std::collections::HashMap;
 
 use pelton_compiler::{everywhere, remove_dead_code};
 use pelton_ir::{DType, Graph, NodeKind, Op, Result, Symbol, TensorType, bail, ensure};
+use pelton_jit::{Executable, GradChange, Source};
 use pelton_tensor::Tensor;
-use pelton_tensor::executable::{Executable, GradChange, Source};
 use pelton_tensor::trace::{Guard, Relation};
 
 use self::builder::Builder;

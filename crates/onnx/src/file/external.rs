@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::path::{Component, Path, PathBuf};
 
 use bytes::Bytes;
+use pelton_formats::source::Sources;
 use pelton_ir::{Result, ensure, error};
 
 use super::proto::{EXTERNAL, TensorProto, lossy};
-use super::source::Sources;
 
 #[derive(Default)]
 pub struct ExternalData {

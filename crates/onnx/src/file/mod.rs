@@ -7,7 +7,6 @@ mod replacement;
 mod save;
 mod screen;
 mod sites;
-mod source;
 mod statistics;
 pub(crate) mod tensor;
 
@@ -15,6 +14,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use bytes::Bytes;
+use pelton_formats::source::Sources;
 use pelton_ir::{Result, bail, error};
 use pelton_tensor::Tensor;
 use prost::Message;
@@ -24,7 +24,6 @@ use self::proto::{GraphProto, ModelProto, SparseTensorProto, TensorProto, lossy}
 pub(crate) use self::replacement::Replacement;
 pub use self::save::Saved;
 use self::sites::{Site, for_each_site};
-use self::source::Sources;
 use crate::value::Value;
 
 /// Its nodes are in order, its external data has been found, and each of its tensors has been read.

@@ -1,11 +1,11 @@
 //! The value that a tensor is to have in a saved file. It is worked out a few rows at a time, as it is written.
 
+use pelton_formats::source::Sink;
 use pelton_ir::{DType, Result, TensorType, ensure};
 use pelton_ops::shorthand::{Elementwise, Math};
 use pelton_tensor::Tensor;
 use pelton_tensor::mode::Mode;
 
-use super::save::Sink;
 use crate::value::Value;
 
 const BLOCK_BYTES: usize = 2 << 20;

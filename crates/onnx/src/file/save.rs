@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 
 use bytes::{Buf, Bytes};
+use pelton_formats::source::{Sink, Sources};
 use pelton_ir::{Result, ensure};
 use prost::Message as _;
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, encode_key, encode_varint, skip_field};
@@ -13,7 +14,6 @@ use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, encode
 use super::proto::{EXTERNAL, Entry, ModelProto, TensorProto};
 use super::screen::{MOST_BYTES, Message};
 use super::sites::{Site, for_each_site};
-use super::source::Sources;
 use super::{File, Replacement, tensor};
 
 /// Smaller tensors stay in the model, where shape inference can read them.
@@ -22,9 +22,6 @@ const LEAST_EXTERNAL_BYTES: usize = 1024;
 const ALIGNMENT: usize = 4096;
 /// The number of the field `TensorProto::raw_data`.
 const RAW_DATA: u32 = 9;
-
-/// Takes bytes in order, as a file does.
-pub type Sink<'a> = &'a mut dyn FnMut(&[u8]) -> Result<()>;
 
 enum Piece {
     /// Encoded messages and padding.

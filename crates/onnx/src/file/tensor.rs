@@ -3,11 +3,11 @@
 use std::borrow::Cow;
 
 use bytemuck::cast_slice;
+use pelton_formats::source::Sources;
 use pelton_ir::{Combine, CompareOp, DType, Result, Shape, Size, TensorType, bail, ensure, error};
 use pelton_tensor::Tensor;
 
 use super::proto::{SparseTensorProto, TensorProto};
-use super::source::Sources;
 use crate::value::{Element, Table, Value};
 
 /// The bytes that a file's sparse tensors may take once they are dense.

@@ -1,9 +1,9 @@
 use std::sync::{Arc, Mutex};
 
+use pelton_jit::{Item, Staged};
 use pelton_parallel::{Conveyor, Direction, Outcome, RoundTrips};
 use pelton_runtime::sync::lock;
 use pelton_tensor::autograd::Journal;
-use pelton_tensor::executable::{Item, Staged};
 use pelton_tensor::side_thread::{self, SideThread};
 use pyo3::prelude::*;
 

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use pelton_device::Host;
-use pelton_tensor::executable::Call;
+use pelton_jit::Call;
 use pyo3::prelude::*;
 
 use crate::arguments::tensors;

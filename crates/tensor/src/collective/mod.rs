@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use pelton_device::{Stream, Token};
 use pelton_ir::{Axes, BinaryOp, DType, Error, Reduction, Result, Shape, Size, Span, TensorType, ensure, error};
 
-pub(crate) use self::relay::{Relay, has_collectives};
+pub use self::relay::{Relay, has_collectives};
 use crate::autograd::{self, Pull};
 use crate::ops::concat;
 use crate::{Handle, Tensor, dispatch, side_thread, trace};
@@ -71,7 +71,7 @@ pub fn current() -> Option<Arc<dyn Communicator>> {
     side_thread::communicator().or_else(|| WORLD.get().cloned())
 }
 
-pub(crate) fn required() -> Result<Arc<dyn Communicator>> {
+pub fn required() -> Result<Arc<dyn Communicator>> {
     let remedy = "call pelton.distributed.init() first, or use it inside pmap or execute_sharded";
     current().ok_or_else(|| error!(Runtime, "a collective needs a group; {remedy}"))
 }

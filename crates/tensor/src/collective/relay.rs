@@ -39,7 +39,7 @@ pub(super) fn trace_finish(handle: &Tensor, result: TensorType) -> Result<Tensor
     traced(FINISH, handle, result)
 }
 
-pub(crate) fn has_collectives(graph: &Graph) -> bool {
+pub fn has_collectives(graph: &Graph) -> bool {
     graph.nodes().iter().any(|node| match &node.kind {
         NodeKind::Callback { function, .. } => function & FLAG != 0,
         kind => kind.regions().any(|region| has_collectives(region)),
@@ -47,7 +47,7 @@ pub(crate) fn has_collectives(graph: &Graph) -> bool {
 }
 
 /// The host of a program with collectives.
-pub(crate) struct Relay {
+pub struct Relay {
     pub communicator: Arc<dyn Communicator>,
     others: Arc<dyn Host + Send>,
     fingerprint: Arc<str>,

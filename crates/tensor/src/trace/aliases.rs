@@ -7,7 +7,7 @@ use pelton_ir::Result;
 
 use super::{Session, check_active, is_active, with_session};
 use crate::Handle;
-use crate::executable::{InputView, OutputView, Place, Source};
+use crate::boundary::{InputView, OutputView, Place, Source};
 use crate::slot::Slot;
 use crate::tensor::Data;
 use crate::trace::Traced;

@@ -46,7 +46,7 @@ fn begin(whole: &Graph, inputs: &[ValueId]) -> (GraphBuilder, Renaming) {
 }
 
 /// Some nodes of a graph as a graph of their own.
-pub(crate) fn extract(whole: &Graph, inputs: &[ValueId], nodes: &[Node], outputs: &[ValueId]) -> Result<Graph> {
+pub fn extract(whole: &Graph, inputs: &[ValueId], nodes: &[Node], outputs: &[ValueId]) -> Result<Graph> {
     let (builder, renaming) = begin(whole, inputs);
     finish_with(builder, renaming, nodes, outputs)
 }

@@ -1,4 +1,4 @@
-//! From the end of a trace to an executable: what changed, and the backward pass if the tape will want one.
+//! From the end of a trace to its recording: what changed, and the backward pass if the tape will want one.
 
 use pelton_device::DeviceHandle;
 use pelton_ir::{Graph, NodeKind, Result, Symbol, ValueId, bail, ensure};
@@ -7,14 +7,12 @@ use super::aliases::output_views;
 use super::copy::extract;
 use super::recorder::value_of;
 use super::stand_in::{GradUse, StandIn};
-use super::{Output, Session, with_session};
+use super::{Output, Recording, Session, TracedBackward, TracedGraph, with_session};
 use crate::autograd::{self, Edge, Hook, Options};
-use crate::executable::{
-    Aliases, Backward, BackwardGraph, Compiled, Executable, GradChange, Homes, Interface, Port, Source, Tracking,
-};
+use crate::boundary::{Aliases, Boundary, GradChange, Homes, Interface, Port, Source, Tracking};
 use crate::{Handle, Tensor, host, mode};
 
-pub(super) fn finish(results: Vec<Output>) -> Result<(Executable, Vec<Handle>)> {
+pub(super) fn finish(results: Vec<Output>) -> Result<(Recording, Vec<Handle>)> {
     let fallbacks = results.iter().map(|result| result.fallback).collect();
     let held = |result: &Output| result.handle.as_ref().map(|handle| Handle::from(handle.slot().into_owned()));
     let handles: Vec<_> = results.iter().map(held).collect();
@@ -43,9 +41,7 @@ pub(super) fn finish(results: Vec<Output>) -> Result<(Executable, Vec<Handle>)> 
     let (main, mut node_devices) = node_devices(&joint)?;
     let backward = pullback.map(|pullback| {
         let devices = node_devices.split_off(forward_nodes);
-        let graph =
-            pullback.and_then(|pullback| split_backward(&joint, (&main, devices), pullback, &mut output_values));
-        Backward { outputs: differentiable, interior, graph }
+        pullback.and_then(|pullback| split_backward(&joint, (&main, devices), pullback, &mut output_values))
     });
     let inputs = joint.inputs().iter().zip(sources).filter_map(|(&input, source)| Some((input, source?)));
     let (inputs, sources): (Vec<_>, _) = inputs.unzip();
@@ -53,15 +49,16 @@ pub(super) fn finish(results: Vec<Output>) -> Result<(Executable, Vec<Handle>)> 
     let mut marks = with_session(|session| std::mem::take(&mut session.innermost().marks));
     marks.resize(forward_nodes, None);
     let homes = Homes {
-        marks,
         ports: stand_ins.iter().map(|stand_in| stand_in.input.device().clone()).collect(),
         results: outputs[..result_count].iter().map(|output| output.device().clone()).collect(),
     };
-    let forward = Compiled::new(graph, main, node_devices);
+    let forward = TracedGraph { graph, main, node_devices };
     let (handles, hooks): (_, Vec<Vec<Hook>>) = stand_ins.into_iter().map(|one| (one.outer, one.hooks)).unzip();
     let interface = Interface { ports, sources, fallbacks, guards };
     let aliases = Aliases { outputs: views, ..with_session(|session| std::mem::take(&mut session.aliases)) };
-    Ok((Executable::traced(interface, aliases, homes, forward, hooks, backward)?, handles))
+    let differentiable = if is_wanted { differentiable.into() } else { Default::default() };
+    let boundary = Boundary { differentiable, interior, aliases, hooks, ..Boundary::new(interface, homes) };
+    Ok((Recording { boundary, forward, backward, stages: marks }, handles))
 }
 
 /// The main device, which runs the control flow, and each node's.
@@ -199,7 +196,7 @@ fn split_backward(
     (main, devices): (&DeviceHandle, Vec<DeviceHandle>),
     Pullback { seeds, grads }: Pullback,
     forward_outputs: &mut Vec<ValueId>,
-) -> Result<BackwardGraph> {
+) -> Result<TracedBackward> {
     let (forward, backward) = joint.nodes().split_at(joint.nodes().len() - devices.len());
     let outputs: Vec<_> = grads.iter().flatten().copied().collect();
     let mut is_available = vec![false; joint.value_count()];
@@ -221,9 +218,6 @@ fn split_backward(
     }
     let graph = extract(joint, &[residuals.as_slice(), &seeds].concat(), backward, &outputs)?;
     forward_outputs.extend(&residuals);
-    Ok(BackwardGraph::new(
-        Compiled::new(graph, main.clone(), devices),
-        measured,
-        grads.iter().map(Option::is_some).collect(),
-    ))
+    let graph = TracedGraph { graph, main: main.clone(), node_devices: devices };
+    Ok(TracedBackward { graph, measured, gives: grads.iter().map(Option::is_some).collect() })
 }

@@ -17,12 +17,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use pelton_device::DeviceHandle;
-use pelton_ir::{Bindings, Result, ensure};
+use pelton_ir::{Bindings, Graph, Result, Symbol, ensure};
 use pelton_runtime::profile::{self, Category, Details};
 use pelton_runtime::site;
 
 pub use self::aliases::share_bases;
 pub(crate) use self::aliases::{note_contiguous, note_new_data};
+pub use self::copy::extract;
 pub use self::folding::folding;
 pub(crate) use self::folding::folds;
 pub use self::recorder::callback;
@@ -33,7 +34,7 @@ pub(crate) use self::sizes::{is_negative, is_one, smaller};
 pub use self::stand_in::{argument, declare, position};
 pub(crate) use self::stand_in::{stand_in, touch_grad};
 use self::{recorder::Recorder, stand_in::StandIn};
-use crate::executable::{Aliases, Executable, Source};
+use crate::boundary::{Aliases, Boundary, Source};
 use crate::slot::Slot;
 use crate::{Handle, Tensor, observe, watch};
 
@@ -130,8 +131,34 @@ impl From<Tensor> for Output {
     }
 }
 
+/// All that a trace has found out about a function. The crate `pelton-jit` makes an executable of it.
+pub struct Recording {
+    pub boundary: Boundary,
+    pub forward: TracedGraph,
+    /// This is `None` if no output is differentiable, and an error if the backward pass could not be traced.
+    pub backward: Option<Result<TracedBackward>>,
+    /// For each node of the forward graph, the stage of a pipeline that it was marked with.
+    pub stages: Vec<Option<usize>>,
+}
+
+/// A graph, with the device that runs its control flow and the device of each node.
+pub struct TracedGraph {
+    pub graph: Graph,
+    pub main: DeviceHandle,
+    pub node_devices: Vec<DeviceHandle>,
+}
+
+/// A backward pass. Its graph takes the forward graph's residuals, and then a gradient for each differentiable output.
+pub struct TracedBackward {
+    pub graph: TracedGraph,
+    /// The sizes that the forward pass measured from data. Their values are the first residuals.
+    pub measured: Vec<Symbol>,
+    /// For each port that requires a gradient, whether the graph gives one.
+    pub gives: Vec<bool>,
+}
+
 /// Traces `function`, which declares its own [`argument`]s. Gives the handles that it used, by position.
-pub fn trace(function: impl FnOnce() -> Result<Vec<Output>>) -> Result<(Executable, Vec<Handle>)> {
+pub fn trace(function: impl FnOnce() -> Result<Vec<Output>>) -> Result<(Recording, Vec<Handle>)> {
     struct End(Option<Session>, bool);
 
     impl Drop for End {

@@ -6,7 +6,7 @@ use pelton_ir::{Result, TensorType, ensure};
 
 use super::{Recorder, Session, check_active, is_active, value_before_trace, with_session};
 use crate::autograd::{Edge, Hook};
-use crate::executable::{Source, Tracking};
+use crate::boundary::{Source, Tracking};
 use crate::slot::Slot;
 use crate::{Handle, Tensor};
 

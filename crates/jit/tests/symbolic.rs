@@ -1,8 +1,8 @@
 //! One graph with symbolic sizes must give, at every size, what eager operations give.
 
 use pelton_ir::{Activation, Axes, CompareOp, DType, ErrorKind, Norm, Result, Shape, Size, TensorType};
+use pelton_jit::{Call, Executable};
 use pelton_tensor::autograd::{Options, gradients};
-use pelton_tensor::executable::{Call, Executable};
 use pelton_tensor::ops::{Index, PadMode, attention, concat};
 use pelton_tensor::trace::{self, Output};
 use pelton_tensor::{Handle, Tensor, random};
@@ -15,7 +15,7 @@ fn traced(examples: &[(Tensor, &[&str])], function: impl FnOnce(&[Tensor]) -> Re
     };
     let run =
         || Ok(function(&examples.iter().map(argument).collect::<Vec<_>>())?.into_iter().map(Output::from).collect());
-    trace::trace(run).unwrap().0
+    Executable::new(trace::trace(run).unwrap().0).unwrap()
 }
 
 fn run(executable: &Executable, inputs: &[Tensor]) -> Result<Vec<Tensor>, String> {

@@ -1,35 +1,40 @@
-//! How a graph's inputs and outputs relate to handles, and the check that given handles suit it.
+//! How a graph's inputs and outputs relate to handles, the check that a call's handles suit the graph, and
+//! the stored form of that description.
 
 use std::fmt;
 
-use pelton_ir::{Bindings, ErrorKind, TensorType};
+use pelton_ir::encoding::{Decode, Encode, Reader};
+use pelton_ir::{Bindings, ErrorKind, Result, TensorType, encode_enums, encode_structs};
 
 use crate::autograd::Edge;
-use crate::trace::Guard;
+use crate::trace::{Guard, Relation};
 use crate::{Handle, Tensor};
 
-/// The graph's outputs are the results, then each port's new value and new gradient, then what backward needs.
+/// The graph's outputs are the results, then each port's new value and new gradient, then the residuals.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Interface {
-    /// One for each handle of a call, arguments and state alike.
+    /// There is one port for each handle of a call, whether that is an argument or state.
     pub ports: Vec<Port>,
-    /// One for each input of the graph.
+    /// For each input of the graph, where its value comes from.
     pub sources: Vec<Source>,
     /// For each result, the port whose old value stands in for it if a call fails.
     pub fallbacks: Vec<Option<usize>>,
+    /// The facts about symbolic sizes that the trace relied on.
     pub guards: Vec<Guard>,
 }
 
+/// What the trace saw of one handle, and what the function does to it.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Port {
     pub ty: TensorType,
     pub tracking: Tracking,
-    /// Whether it had a gradient, if the function looked.
+    /// Whether the tensor had a gradient. This is `None` if the function did not look.
     pub has_grad: Option<bool>,
     pub is_written: bool,
     pub grad_change: GradChange,
 }
 
+/// The value or the gradient of the port with this number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Source {
     Value(usize),
@@ -44,11 +49,12 @@ pub enum Tracking {
     Result,
 }
 
+/// What a call does to the `.grad` of a port.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum GradChange {
     None,
     Cleared,
-    /// In place, so that handles to the gradient see it.
+    /// The gradient is changed in place, so that existing handles to it see the change.
     Updated,
     Replaced,
 }
@@ -76,10 +82,10 @@ impl GradChange {
 /// Why an executable does not suit a call.
 #[derive(Debug, Clone)]
 pub struct Mismatch {
-    /// None if it is a matter of the sizes together.
+    /// The port that is at fault. This is `None` if the sizes of several ports break a guard together.
     pub position: Option<usize>,
     pub kind: ErrorKind,
-    /// Follows the name of what is at that position.
+    /// The rest of a sentence that begins with the name of that port's tensor.
     pub reason: String,
 }
 
@@ -90,7 +96,7 @@ impl Mismatch {
 }
 
 impl Interface {
-    /// Adds the sizes of `values` to `bindings`, and checks all but the tape.
+    /// Adds the sizes of `values` to `bindings`, and checks types, gradients and guards. It does not look at the tape.
     pub(super) fn check(
         &self,
         values: &[Tensor],
@@ -124,5 +130,45 @@ impl Interface {
         let sizes: Vec<_> = bindings.iter().map(|(symbol, value)| format!("{symbol} = {value}")).collect();
         let reason = format!("the trace relies on {guard}, but now {}", sizes.join(", "));
         Err(Mismatch { position: None, kind: ErrorKind::Value, reason })
+    }
+}
+
+// An interface is stored in the files of executables, so these names and the order of the fields never change.
+encode_structs! {
+    Interface { ports, sources, fallbacks, guards }
+    Guard { size, relation }
+}
+
+encode_enums! {
+    Source "source of an input" {
+        "value" Value(port),
+        "grad" Grad(port),
+    }
+    GradChange "change of a gradient" {
+        "none" None,
+        "cleared" Cleared,
+        "updated" Updated,
+        "replaced" Replaced,
+    }
+    Relation "relation" {
+        "zero" Zero,
+        "not zero" NotZero,
+        "not negative" NotNegative,
+    }
+}
+
+impl Encode for Port {
+    fn write(&self, out: &mut Vec<u8>) {
+        self.ty.write(out);
+        self.has_grad.write(out);
+        self.is_written.write(out);
+        self.grad_change.write(out);
+    }
+}
+
+impl Decode for Port {
+    fn read(reader: &mut Reader<'_>) -> Result<Self> {
+        let (ty, has_grad, is_written, grad_change) = (reader.read()?, reader.read()?, reader.read()?, reader.read()?);
+        Ok(Self { ty, tracking: Tracking::Off, has_grad, is_written, grad_change })
     }
 }

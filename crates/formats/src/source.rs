@@ -1,4 +1,7 @@
-//! The memory that a model's bytes are in. Tensors in a mapped file are used where they lie.
+//! Reading a user's file so that its tensors can be used where they lie.
+//!
+//! A large file is copied to a private one, which is mapped. So writing over the user's file later can neither crash
+//! the process nor change a tensor, and a tensor costs memory only while it is in use.
 
 use std::io::{self, Read, Seek};
 use std::path::Path;
@@ -9,7 +12,8 @@ use pelton_ir::{Error, Result, TensorType, ensure, error};
 use pelton_runtime::file::ReadError;
 use pelton_tensor::{MappedFile, Tensor};
 
-use super::save::Sink;
+/// A function that is given the bytes of a file or a tensor, one piece after another.
+pub type Sink<'a> = &'a mut dyn FnMut(&[u8]) -> Result<()>;
 
 /// A smaller file is not worth a mapping, and is read into memory.
 const LEAST_MAPPED_BYTES: u64 = 1 << 20;
@@ -17,6 +21,7 @@ const LEAST_MAPPED_BYTES: u64 = 1 << 20;
 const OPENING_BYTES: u64 = 256;
 const PIECE_BYTES: usize = 1 << 20;
 
+/// The mapped files that a model's bytes lie in.
 #[derive(Default, Clone)]
 pub struct Sources(Vec<Arc<MappedFile>>);
 
@@ -33,7 +38,7 @@ fn failed(cause: io::Error) -> Error {
 }
 
 impl Sources {
-    /// `check` is given the file's first bytes and its length, and can refuse it before the rest is read.
+    /// Gives a file's contents. `check` sees the first bytes and the length, and can refuse the file before it is copied.
     pub fn read(&mut self, path: &Path, check: fn(&[u8], u64) -> Result<()>) -> Result<Bytes> {
         ensure!(path.metadata().map_err(failed)?.is_file(), Value, "it is a folder, a pipe or a device, not a file");
         let mut file = &std::fs::File::open(path).map_err(failed)?;
@@ -49,7 +54,7 @@ impl Sources {
         bytes
     }
 
-    /// Treats a file's contents as the file, so that they too leave memory once their weights are packed.
+    /// Treats bytes in memory as if they were read from a file, so that they too leave memory once they are packed.
     pub fn copy(&mut self, contents: &[u8]) -> Result<Bytes> {
         match contents.len() as u64 {
             ..LEAST_MAPPED_BYTES => Ok(Bytes::copy_from_slice(contents)),
@@ -67,12 +72,13 @@ impl Sources {
         Ok(Bytes::from_owner(Owner(mapped)))
     }
 
-    /// The mapped file that these bytes lie in, and their offset there.
+    /// Finds the mapped file that these bytes lie in, and their offset there.
     fn locate(&self, bytes: &[u8]) -> Option<(&Arc<MappedFile>, usize)> {
         let file = self.0.iter().find(|file| file.as_ptr_range().contains(&bytes.as_ptr()))?;
         Some((file, bytes.as_ptr().addr() - file.as_ptr().addr()))
     }
 
+    /// Makes a tensor of these bytes. They are copied unless they lie in a mapped file.
     pub fn tensor(&self, ty: TensorType, bytes: &[u8]) -> Result<Tensor> {
         match self.locate(bytes) {
             Some((file, offset)) => Tensor::from_mapped(ty, file, offset),

@@ -1,4 +1,5 @@
-//! An executable in stages, through which several items can be on their way at once.
+//! An executable that is split into the stages of a pipeline. Several calls, here called *items*, can be in different
+//! stages at once.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -6,21 +7,24 @@ use std::sync::Arc;
 use pelton_compiler::{Piece, Staging};
 use pelton_device::{Host, Load, ProgramLaunch};
 use pelton_ir::{Bindings, Graph, Node, NodeKind, Result, Symbol, TensorType, Type, ValueId, ensure, error};
+use pelton_tensor::autograd::{self, Options};
+use pelton_tensor::boundary::{GradChange, Mismatch, Source, Write};
+use pelton_tensor::trace::TracedGraph;
+use pelton_tensor::{Handle, Tensor, side_thread};
 
-use super::compiled::{Compiled, Target};
-use super::{BackwardGraph, Call, Executable, GradChange, Mismatch, Source, Write};
-use crate::autograd::{self, Options};
-use crate::{Handle, Tensor, side_thread};
+use crate::backward::BackwardPass;
+use crate::compiled::{Compiled, Target};
+use crate::{Call, Executable};
 
-/// What a loop's body counts for in an estimate, since its number of steps is not known.
+/// An estimate of time assumes that a loop takes this many steps, since the true number is not known.
 const STEPS_OF_A_LOOP: f64 = 16.0;
-/// Passing a value on mostly costs the cache, and a fusion that is lost.
+/// The estimated speed of passing a value between stages. The cost is mostly that of cache misses and a lost fusion.
 const PASSED_BYTES_PER_NANOSECOND: f64 = 64.0;
 
 pub struct Staged {
     executable: Arc<Executable>,
     forward: Vec<Stage>,
-    /// In the order in which they run: that of the last stage first. Empty without a backward pass.
+    /// The parts of the backward pass, if there is one, in the order in which they run: the last stage's part is first.
     backward: Vec<Stage>,
     /// For each write of the executable, the stage that makes it.
     write_stages: Vec<usize>,
@@ -30,16 +34,16 @@ struct Stage {
     compiled: Compiled,
     inputs: Vec<ValueId>,
     outputs: Vec<ValueId>,
-    /// The sizes that it measures, each with the value that holds it.
+    /// The sizes that the stage measures from data, each with the value that holds it.
     measures: Vec<(Symbol, ValueId)>,
-    /// What no later stage reads.
+    /// The inputs that no later stage reads, and that can therefore be freed.
     spent: Vec<ValueId>,
 }
 
 /// One call on its way through the stages, with its own values and sizes.
 pub struct Item {
     handles: Vec<Handle>,
-    /// What the handles held when it began.
+    /// The values that the handles held when the item began.
     ports: Vec<Tensor>,
     bindings: Bindings,
     host: Arc<dyn Host + Send>,
@@ -47,16 +51,16 @@ pub struct Item {
 }
 
 impl Executable {
-    /// One more than the highest stage that the trace has marked, or 0.
+    /// Gives one more than the highest stage that the trace has marked, or 0 if it has marked none.
     pub fn marked_stages(&self) -> usize {
-        self.homes.marks.iter().flatten().max().map_or(0, |last| last + 1)
+        self.stages.iter().flatten().max().map_or(0, |last| last + 1)
     }
 }
 
 impl Staged {
-    /// By the trace's marks if it has any, and otherwise by the cost at the sizes of this call.
+    /// Splits by the trace's marks if it has any, and otherwise by the estimated cost at the sizes of `example`.
     pub fn new(executable: Arc<Executable>, count: usize, example: &Call<'_>) -> Result<Self> {
-        let ports = &executable.interface.ports;
+        let ports = &executable.interface().ports;
         let uses_grads = ports.iter().any(|port| port.grad_change != GradChange::None || port.has_grad == Some(true));
         ensure!(
             !uses_grads,
@@ -72,19 +76,20 @@ impl Staged {
                 let passing = |value| typical(graph, value, &sizes).known_bytes() as f64 / PASSED_BYTES_PER_NANOSECOND;
                 Staging::by_cost(graph, count, &|at| duration(graph, &graph.nodes()[at], &sizes), &passing)
             }
-            _ => Staging::by_marks(graph, &executable.homes.marks, count)?,
+            _ => Staging::by_marks(graph, &executable.stages, count)?,
         };
-        let written = executable.writes.iter().zip(&graph.outputs()[executable.fallbacks.len()..]);
+        let written = executable.boundary.writes.iter().zip(&graph.outputs()[executable.boundary.fallbacks.len()..]);
         let updates: Vec<_> =
             written.clone().filter_map(|((_, old), &new)| Some((graph.inputs()[(*old)?], new))).collect();
         staging.settle(&updates);
         let write_stages = written.map(|(_, &new)| staging.stage_of(new)).collect();
         let forward = stages(&executable.forward, &staging, count)?;
-        let backward = match executable.backward.as_ref().map(|backward| &backward.graph) {
+        let backward = match &executable.backward {
             None => Vec::new(),
             Some(backward) => {
                 let compiled = &backward.as_ref().map_err(Clone::clone)?.compiled;
-                // A residual is wanted back where it was last used, and the seeds are there at once.
+                // The backward pass gets each residual in the stage that last used it, and the gradients of the
+                // results from its start.
                 let last_use = |&value| staging.readers(value).fold(staging.stage_of(value), usize::max);
                 let floors: Vec<_> = executable.residuals().iter().map(|value| count - 1 - last_use(value)).collect();
                 let mut staging = Staging::by_inputs(&compiled.graph, &floors);
@@ -97,29 +102,33 @@ impl Staged {
 
     pub fn begin(&self, call: Call<'_>) -> Result<Result<Item, Mismatch>> {
         let executable = &self.executable;
-        let handles = executable.aliases.with_bases(call.handles).into_owned();
-        let inputs = match executable.inputs(&call, &executable.copies_of_shared(&handles)?)? {
+        let handles = executable.boundary.with_bases(call.handles).into_owned();
+        let inputs = match executable.inputs(&call, &executable.boundary.copies_of_shared(&handles)?)? {
             Ok(inputs) => inputs,
             Err(mismatch) => return Ok(Err(mismatch)),
         };
-        executable.check_writes(&handles)?;
-        let steady = self.sources().filter(|&(_, port)| !executable.interface.ports[port].is_written);
+        executable.boundary.check_writes(&handles)?;
+        let steady = self.sources().filter(|&(_, port)| !executable.interface().ports[port].is_written);
         let values = steady.map(|(input, port)| (input, inputs.values[port].detach())).collect();
         let (ports, bindings) = (inputs.values, inputs.bindings);
         Ok(Ok(Item { handles, ports, bindings, host: call.host, values }))
     }
 
-    /// Each input of the graph, with its port.
+    /// Gives each input of the graph, with the number of its port.
     fn sources(&self) -> impl Iterator<Item = (ValueId, usize)> {
-        let ports = self.executable.interface.sources.iter().map(|&(Source::Value(port) | Source::Grad(port))| port);
+        let ports = self.executable.interface().sources.iter().map(|&(Source::Value(port) | Source::Grad(port))| port);
         self.executable.graph().inputs().iter().copied().zip(ports)
     }
 
     /// Runs a stage to its end. Items must come to it in order, after they have passed the earlier ones.
     pub fn forward(&self, stage: usize, item: &mut Item) -> Result<()> {
         let (executable, graph) = (&self.executable, self.executable.graph());
-        let writes =
-            executable.writes.iter().zip(&graph.outputs()[executable.fallbacks.len()..]).zip(&self.write_stages);
+        let writes = executable
+            .boundary
+            .writes
+            .iter()
+            .zip(&graph.outputs()[executable.boundary.fallbacks.len()..])
+            .zip(&self.write_stages);
         let own = writes.filter(|(_, at)| **at == stage);
         let own: Vec<_> =
             own.map(|((&(Write::Value(port) | Write::Grad(port), old), &new), _)| (port, old, new)).collect();
@@ -134,27 +143,28 @@ impl Staged {
         Ok(())
     }
 
-    /// After the last stage. Each comes with whether [`Self::seed`] has a use for its gradient.
+    /// Gives the results once the last stage has run, each with whether [`Self::seed`] has a use for its gradient.
     pub fn results(&self, item: &Item) -> Result<Vec<(Tensor, bool)>> {
-        let is_tracked = |at| self.executable.backward.as_ref().is_some_and(|backward| backward.outputs.contains(&at));
-        let results = self.executable.graph().outputs()[..self.executable.fallbacks.len()].iter().enumerate();
+        let is_tracked = |at| self.executable.boundary.differentiable.contains(&at);
+        let results = self.executable.graph().outputs()[..self.executable.boundary.fallbacks.len()].iter().enumerate();
         results.map(|(at, &output)| Ok((item.value(output)?.clone(), is_tracked(at)))).collect()
     }
 
-    /// Turns the item around, with the gradient of each result that has one.
+    /// Prepares the item for the backward pass, with the gradient of each result that has one.
     pub fn seed(&self, item: &mut Item, grads: &[Option<Tensor>]) -> Result<()> {
-        let (Some(backward), Some(graph)) = (&self.executable.backward, self.backward_graph()) else { return Ok(()) };
+        let Some(graph) = self.backward_graph() else { return Ok(()) };
         let seed = |&at: &usize| {
             let output = item.value(self.executable.graph().outputs()[at])?;
             grads.get(at).cloned().flatten().map_or_else(|| output.full_beside(output.ty().clone(), 0), Ok)
         };
         let residuals = self.executable.residuals().iter().map(|&residual| item.value(residual).cloned());
-        let inputs = residuals.chain(backward.outputs.iter().map(seed)).collect::<Result<Vec<_>>>()?;
+        let inputs =
+            residuals.chain(self.executable.boundary.differentiable.iter().map(seed)).collect::<Result<Vec<_>>>()?;
         item.values = graph.compiled.graph.inputs().iter().copied().zip(inputs).collect();
         Ok(())
     }
 
-    /// Runs a stage's part of the backward pass, and adds the gradients that it completes to their tensors'.
+    /// Runs a stage's part of the backward pass, and adds the gradients that it completes to their tensors' `.grad`.
     pub fn backward(&self, stage: usize, item: &mut Item) -> Result<()> {
         let (Some(graph), Some(part)) = (self.backward_graph(), self.backward.iter().rev().nth(stage)) else {
             return Ok(());
@@ -172,11 +182,11 @@ impl Staged {
         autograd::backward(&roots, Options { retain_graph: true, create_graph: false })
     }
 
-    fn backward_graph(&self) -> Option<&BackwardGraph> {
-        self.executable.backward.as_ref()?.graph.as_ref().ok()
+    fn backward_graph(&self) -> Option<&BackwardPass> {
+        self.executable.backward.as_ref()?.as_deref().ok()
     }
 
-    /// Each stage's graph, for people.
+    /// Gives each stage's graph as text.
     pub fn texts(&self) -> Vec<String> {
         self.forward.iter().map(|stage| stage.compiled.graph.to_string()).collect()
     }
@@ -184,7 +194,7 @@ impl Staged {
 
 impl Executable {
     fn residuals(&self) -> &[ValueId] {
-        &self.graph().outputs()[self.fallbacks.len() + self.writes.len()..]
+        &self.graph().outputs()[self.boundary.visible_outputs()..]
     }
 }
 
@@ -233,9 +243,9 @@ fn stages(whole: &Compiled, staging: &Staging<'_>, count: usize) -> Result<Vec<S
         let is_spent = |&value: &ValueId| {
             !staging.uses().is_output(value) && !is_count(value) && staging.readers(value).all(|reader| reader <= stage)
         };
-        let devices = nodes.iter().map(|&at| whole.node_devices[at].clone()).collect();
-        let (compiled, spent) =
-            (Compiled::new(piece, whole.main.clone(), devices), inputs.iter().copied().filter(is_spent).collect());
+        let node_devices = nodes.iter().map(|&at| whole.node_devices[at].clone()).collect();
+        let compiled = Compiled::new(TracedGraph { graph: piece, main: whole.main.clone(), node_devices });
+        let spent = inputs.iter().copied().filter(is_spent).collect();
         Ok(Stage { compiled, inputs, outputs, measures, spent })
     };
     (0..count).map(stage).collect()
@@ -246,7 +256,7 @@ fn typical(graph: &Graph, value: ValueId, sizes: &Bindings) -> TensorType {
     ty.bind(sizes)
 }
 
-/// In nanoseconds.
+/// Estimates the time that a node takes, in nanoseconds.
 fn duration(graph: &Graph, node: &Node, sizes: &Bindings) -> f64 {
     let types = |values: &[ValueId]| values.iter().map(|&value| typical(graph, value, sizes)).collect::<Vec<_>>();
     let regions =

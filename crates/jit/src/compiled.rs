@@ -1,3 +1,5 @@
+//! The caches of a graph: a program for each set of devices, and a bound program for each set of sizes.
+
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
@@ -7,21 +9,21 @@ use pelton_ir::{Bindings, Graph, Result, TensorType};
 use pelton_providers::placed::{self, Placed, Placement};
 use pelton_runtime::profile::{self, Category, Details};
 use pelton_runtime::sync::lock;
+use pelton_tensor::observe::{self, FIRST_PROBE, Probing};
+use pelton_tensor::placement;
+use pelton_tensor::trace::TracedGraph;
 
-use crate::observe::{self, FIRST_PROBE, Probing};
-use crate::placement;
-
-/// Binding again costs well under a millisecond, so few are kept.
+/// Binding a program to its sizes again costs well under a millisecond, so few bound programs are kept.
 const MOST_BINDINGS: usize = 32;
 const MOST_TARGETS: usize = 64;
 
 /// A graph, compiled for each target when that is first needed.
 pub(crate) struct Compiled {
     pub graph: Arc<Graph>,
-    /// The device that it was traced for. A call may put another in its place.
+    /// The device that the graph was traced for. A call may put another in its place.
     pub main: DeviceHandle,
     pub node_devices: Vec<DeviceHandle>,
-    /// The latest first.
+    /// The program of the latest call comes first.
     programs: Mutex<VecDeque<Arc<Targeted>>>,
 }
 
@@ -33,18 +35,20 @@ pub(crate) struct Target {
     pub outputs: Vec<DeviceHandle>,
 }
 
+/// The graph as it is compiled for one target.
 pub(crate) struct Targeted {
-    /// None if all is on the host, whose devices share one program.
+    /// The target and the fallback devices. This is `None` if all work is on the host, whose devices share one program.
     purpose: Option<(Target, Vec<DeviceHandle>)>,
     pub placed: Placed,
-    /// If it was made for an observer.
+    /// The callbacks that show each operation's values, if the program was compiled while an observer was set.
     probes: Option<Arc<[Probe]>>,
     recent: Mutex<VecDeque<(Bindings, Arc<Bound>)>>,
 }
 
+/// A program whose symbolic sizes have values.
 pub(crate) struct Bound {
     pub program: Arc<dyn BoundProgram>,
-    /// None where a size depends on data.
+    /// The type of each output, or `None` where one of its sizes depends on data.
     pub results: Vec<Option<TensorType>>,
 }
 
@@ -67,16 +71,16 @@ impl Targeted {
 }
 
 impl Compiled {
-    pub fn new(graph: Graph, main: DeviceHandle, node_devices: Vec<DeviceHandle>) -> Self {
+    pub fn new(TracedGraph { graph, main, node_devices }: TracedGraph) -> Self {
         Self { graph: Arc::new(graph), main, node_devices, programs: Mutex::default() }
     }
 
-    /// What becomes of a device of the trace in a call on `main`.
+    /// Gives the device that takes the place of a traced `device` in a call on `main`.
     pub fn moved<'a>(&self, device: &'a DeviceHandle, main: &'a DeviceHandle) -> &'a DeviceHandle {
         if *device == self.main && !(device.is_anywhere() && *main == self.main) { main } else { device }
     }
 
-    /// The program of the latest call or, before any, that for the main device.
+    /// Gives the program of the latest call or, before any call, the program for the traced device.
     pub fn latest(&self) -> Result<Arc<Targeted>> {
         let latest = lock(&self.programs).iter().find(|program| program.probes.is_none()).cloned();
         let [inputs, outputs] =
@@ -92,7 +96,7 @@ impl Compiled {
         Some(programs[0].clone())
     }
 
-    /// Compiling lets the host run its other threads.
+    /// Gives the program for a target, and compiles it if need be. The host's other threads may run meanwhile.
     pub fn program(&self, target: &Target) -> Result<Arc<Targeted>> {
         if let Some(program) = self.cached(target) {
             return Ok(program);
@@ -119,7 +123,7 @@ impl Compiled {
         Ok(program)
     }
 
-    /// For a run, which it adds to the report of the fallback that is in force.
+    /// Gives the bound program for a run, and adds that run to the report of the fallback that is in force.
     pub fn bind_to_run(&self, target: &Target, bindings: &Bindings) -> Result<Arc<Bound>> {
         let program = self.program(target)?;
         if program.purpose.is_some() {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use pelton_ir::{Bindings, ErrorKind};
 
-use super::{Executable, GradChange, Mismatch, Source};
+use super::{Boundary, GradChange, Mismatch, Source};
 use crate::slot::Slot;
 use crate::view::{Layout, Link};
 use crate::{Handle, Tensor};
@@ -38,6 +38,7 @@ pub(crate) struct OutputView {
     pub shares_history: bool,
 }
 
+/// Where the caller finds a tensor after a call.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Place {
     Result(usize),
@@ -51,11 +52,16 @@ fn handle_of(source: Source, handles: &[Handle]) -> Option<Handle> {
     }
 }
 
-impl Aliases {
-    /// The handles of a call, with the present base of its views at each port that stands for one.
-    pub(super) fn with_bases<'a>(&self, handles: &'a [Handle]) -> Cow<'a, [Handle]> {
+impl Boundary {
+    /// Whether the graph takes any of its inputs as a view of another.
+    pub fn has_input_views(&self) -> bool {
+        !self.aliases.inputs.is_empty()
+    }
+
+    /// Gives the handles of a call, in which each port that stands for a base holds the present base of its views.
+    pub fn with_bases<'a>(&self, handles: &'a [Handle]) -> Cow<'a, [Handle]> {
         let mut all = Cow::Borrowed(handles);
-        for InputView { input, base, .. } in self.inputs.iter().filter(|view| view.base < handles.len()) {
+        for InputView { input, base, .. } in self.aliases.inputs.iter().filter(|view| view.base < handles.len()) {
             if let Some(view) = handle_of(*input, handles) {
                 all.to_mut()[*base] = Handle::from(view.target().place().0).off_tape();
             }
@@ -85,14 +91,15 @@ impl Access {
     }
 }
 
-impl Executable {
-    /// The bases that a call depends on unbeknown to this trace, as when it changes one and reads a view of it.
+impl Boundary {
+    /// Finds the bases that a call shares in a way that this trace does not know of, as when the function changes one
+    /// tensor and reads a view of it through another port.
     /// A trace that begins with [`share_bases`](crate::trace::share_bases) on them suits that call.
     pub fn shared_bases(&self, handles: &[Handle]) -> Vec<Handle> {
         self.conflicts(handles).into_iter().map(|(_, handle)| handle.target().place().0.into()).collect()
     }
 
-    /// For each such base, a port that reaches it and the tensor there.
+    /// Gives, for each base of [`Self::shared_bases`], a port that reaches the base, and the tensor at that port.
     fn conflicts(&self, handles: &[Handle]) -> Vec<(usize, Handle)> {
         let is_own = |source| self.aliases.inputs.iter().all(|view| view.input != source);
         let is_misjudged = |&&at: &&usize| {
@@ -124,7 +131,7 @@ impl Executable {
         accesses.chunk_by(|(a, _), (b, _)| a.base == b.base).filter_map(conflict).chain(misjudged).collect()
     }
 
-    /// Whether the handles share elements as those of the trace did, wherever that matters.
+    /// Checks that the handles share elements as those of the trace did, wherever that matters.
     pub(super) fn check_aliases(&self, handles: &[Handle]) -> Result<(), Mismatch> {
         for InputView { input, base, layout } in &self.aliases.inputs {
             let is_same = |(given, own): (Arc<Slot>, Layout)| {
@@ -142,13 +149,14 @@ impl Executable {
         Err(Mismatch::at(port, ErrorKind::Value, reason))
     }
 
-    /// Handles for the results of a call. Whatever the function left as a view of its tensors becomes one again.
+    /// Makes handles for the results of a call. Each tensor that the function left as a view of another becomes such a
+    /// view again, since the graph gave it as a separate value.
     pub fn link_views(&self, results: Vec<Tensor>, handles: &[Handle], integers: &Bindings) -> Vec<Handle> {
         let results: Vec<_> = results.into_iter().map(Handle::new).collect();
         if self.aliases.outputs.is_empty() {
             return results;
         }
-        let (handles, mut bindings) = (self.aliases.with_bases(handles), integers.clone());
+        let (handles, mut bindings) = (self.with_bases(handles), integers.clone());
         for (port, handle) in self.interface.ports.iter().zip(handles.iter()) {
             handle.peek(|value| port.ty.bind_symbols_from(value.ty(), &mut bindings));
         }
@@ -159,7 +167,7 @@ impl Executable {
         let device = |handle: &Handle| handle.peek(|value| value.device().clone());
         for OutputView { view, base, layout, shares_history } in &self.aliases.outputs {
             let (layout, pair) = (layout.bind(&bindings), handle_at(*view).zip(handle_at(*base)));
-            // A size that depends on data is not known here.
+            // A layout with a size that depends on data cannot be bound here, so that tensor stays separate.
             if let Some((view, base)) = pair.filter(|(a, b)| device(a) == device(b) && !layout.is_symbolic()) {
                 view.share(&base, *shares_history, |outer| Some(outer.then(&layout)));
             }

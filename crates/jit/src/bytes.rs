@@ -1,14 +1,14 @@
-//! An executable as bytes: its interface, and its graph as traced. They hold no machine code, and nothing of the tape.
+//! An executable as bytes: its interface, and its forward graph as it was traced. The bytes hold no machine code and
+//! no backward pass.
 
 use std::collections::HashSet;
 
-use pelton_ir::encoding::{self, Decode, Encode, Reader};
-use pelton_ir::{Graph, Result, Type, encode_enums, encode_structs, ensure};
+use pelton_ir::{Graph, Result, Type, encode_structs, encoding, ensure};
+use pelton_tensor::boundary::{Boundary, Homes, Interface, Port, Source};
+use pelton_tensor::host;
+use pelton_tensor::trace::{Recording, TracedGraph, extract};
 
-use super::{Aliases, Compiled, Executable, GradChange, Homes, Interface, Port, Source, Tracking};
-use crate::host;
-use crate::trace::copy::extract;
-use crate::trace::{Guard, Relation};
+use crate::Executable;
 
 struct Saved {
     interface: Interface,
@@ -17,49 +17,13 @@ struct Saved {
 
 encode_structs! {
     Saved { interface, graph }
-    Interface { ports, sources, fallbacks, guards }
-    Guard { size, relation }
-}
-
-encode_enums! {
-    Source "source of an input" {
-        "value" Value(port),
-        "grad" Grad(port),
-    }
-    GradChange "change of a gradient" {
-        "none" None,
-        "cleared" Cleared,
-        "updated" Updated,
-        "replaced" Replaced,
-    }
-    Relation "relation" {
-        "zero" Zero,
-        "not zero" NotZero,
-        "not negative" NotNegative,
-    }
-}
-
-impl Encode for Port {
-    fn write(&self, out: &mut Vec<u8>) {
-        self.ty.write(out);
-        self.has_grad.write(out);
-        self.is_written.write(out);
-        self.grad_change.write(out);
-    }
-}
-
-impl Decode for Port {
-    fn read(reader: &mut Reader<'_>) -> Result<Self> {
-        let (ty, has_grad, is_written, grad_change) = (reader.read()?, reader.read()?, reader.read()?, reader.read()?);
-        Ok(Self { ty, tracking: Tracking::Off, has_grad, is_written, grad_change })
-    }
 }
 
 impl Executable {
-    /// Bytes that every later release reads.
+    /// Encodes the executable in a form that every later release reads.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         ensure!(
-            self.aliases.inputs.is_empty(),
+            !self.boundary.has_input_views(),
             Unsupported,
             "cannot save a function that changes a tensor and also uses a view of it from outside; take the view inside"
         );
@@ -67,30 +31,26 @@ impl Executable {
     }
 
     fn encoded(&self) -> Result<Vec<u8>> {
-        let (whole, outputs) = (self.graph(), self.fallbacks.len() + self.writes.len());
+        let (whole, outputs) = (self.graph(), self.boundary.visible_outputs());
         let graph = extract(whole, whole.inputs(), whole.nodes(), &whole.outputs()[..outputs])?;
-        Ok(encoding::to_bytes(&Saved { interface: self.interface.clone(), graph }))
+        Ok(encoding::to_bytes(&Saved { interface: self.interface().clone(), graph }))
     }
 
-    /// Takes any bytes. The result is off the tape.
+    /// Decodes an executable, which passes no gradients. The bytes need not be trusted, since all of them are checked.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let Saved { interface, graph } = encoding::from_bytes(bytes, "the program")?;
         graph.check_measures()?;
         ensure!(!graph.has_effects(), Value, "the program calls back into its host");
         check_agreement(&interface, &graph)?;
         let host = host()?;
-        let [ports, results, nodes] = [interface.ports.len(), interface.fallbacks.len(), graph.nodes().len()]
+        let [ports, results, node_devices] = [interface.ports.len(), interface.fallbacks.len(), graph.nodes().len()]
             .map(|count| vec![host.clone(); count]);
-        let forward = Compiled::new(graph, host.clone(), nodes);
-        forward.latest()?;
-        Self::traced(
-            interface,
-            Aliases::default(),
-            Homes { ports, results, marks: Vec::new() },
-            forward,
-            Vec::new(),
-            None,
-        )
+        let boundary = Boundary::new(interface, Homes { ports, results });
+        let forward = TracedGraph { graph, main: host.clone(), node_devices };
+        let executable = Self::new(Recording { boundary, forward, backward: None, stages: Vec::new() })?;
+        // Compiling now refuses a graph that could not run.
+        executable.forward.latest()?;
+        Ok(executable)
     }
 
     /// The BLAKE3 hash of [`Self::to_bytes`], which is the same in every process and on every machine.
@@ -99,6 +59,7 @@ impl Executable {
     }
 }
 
+/// Checks that a decoded interface describes the inputs and outputs of the decoded graph.
 fn check_agreement(Interface { ports, sources, fallbacks, .. }: &Interface, graph: &Graph) -> Result<()> {
     let is_of = |value, port: &Port| matches!(graph.type_of(value), Type::Tensor(ty) if *ty == port.ty);
     let supplies = |(source, &input): (&Source, _)| match *source {

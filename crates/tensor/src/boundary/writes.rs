@@ -1,4 +1,4 @@
-//! The state that a compiled call changes.
+//! Storing the outputs of a compiled call in the tensors and gradients that the function changes.
 
 use std::sync::Arc;
 
@@ -6,19 +6,19 @@ use pelton_device::Array;
 use pelton_ir::{Result, ensure};
 use pelton_runtime::sync::uninterrupted;
 
-use super::{Executable, GradChange};
+use super::{Boundary, GradChange};
 use crate::tensor::Data;
 use crate::{Handle, Tensor, watch};
 
 /// An output that is the new value, or the new gradient, of a port.
 #[derive(Clone, Copy)]
-pub(super) enum Write {
+pub enum Write {
     Value(usize),
     Grad(usize),
 }
 
-/// Where such an output goes.
-pub(super) enum Destination<'a> {
+/// Where the output of a [`Write`] goes.
+pub enum Destination<'a> {
     /// A tensor that holds its own elements.
     Own(&'a Handle),
     /// A view, which takes an operation on its base to write.
@@ -27,15 +27,17 @@ pub(super) enum Destination<'a> {
     NewGrad(usize),
 }
 
-impl Executable {
-    /// A floating-point tensor that a call changes, or whose gradient it does. It tells one model's steps from another's.
-    pub(super) fn first_weight<'a>(&self, handles: &'a [Handle]) -> Option<&'a Handle> {
+impl Boundary {
+    /// Finds a floating-point tensor whose value or gradient the call changes. Its identity tells the training steps
+    /// of one model from those of another.
+    pub fn first_weight<'a>(&self, handles: &'a [Handle]) -> Option<&'a Handle> {
         let mut ports = self.writes.iter().map(|&(Write::Value(port) | Write::Grad(port), _)| port);
         ports.find(|&port| self.interface.ports[port].ty.dtype.is_float()).map(|port| &handles[port])
     }
 
-    /// Refuses tensors that cannot be changed, and a `.grad` that the trace took for two.
-    pub(super) fn check_writes(&self, handles: &[Handle]) -> Result<()> {
+    /// Refuses tensors that cannot be changed, and a tensor that reaches the call through two ports if its `.grad`
+    /// changes, since the trace took it for two tensors.
+    pub fn check_writes(&self, handles: &[Handle]) -> Result<()> {
         let mut grads = Vec::new();
         for (port, handle) in self.interface.ports.iter().zip(handles) {
             if port.is_written {
@@ -54,13 +56,13 @@ impl Executable {
         Ok(())
     }
 
-    /// Also makes the views of that tensor let go of its memory, which the program can then reuse.
-    pub(super) fn destination<'a>(
-        &self,
-        write: Write,
-        handles: &'a [Handle],
-        grads: &'a [Option<Handle>],
-    ) -> Destination<'a> {
+    /// Finds where each write goes. The views of those tensors let go of their memory, so that the program can reuse it.
+    pub fn destinations<'a>(&self, handles: &'a [Handle], grads: &'a [Option<Handle>]) -> Vec<Destination<'a>> {
+        self.aliases.reassigned.iter().for_each(|&port| handles[port].target().leave_family());
+        self.writes.iter().map(|&(write, _)| self.destination(write, handles, grads)).collect()
+    }
+
+    fn destination<'a>(&self, write: Write, handles: &'a [Handle], grads: &'a [Option<Handle>]) -> Destination<'a> {
         let handle = match write {
             Write::Value(port) => &handles[port],
             Write::Grad(port) => match (self.interface.ports[port].grad_change, &grads[port]) {
@@ -75,9 +77,9 @@ impl Executable {
         Destination::Own(handle)
     }
 
-    /// Points the state at the pending outputs. It runs under a lock, so it gives back what must be done afterwards: the
-    /// old gradients to drop, and the views to write.
-    pub(super) fn install(
+    /// Points the changed handles at the outputs, which are still pending. The caller holds a lock, so this returns the
+    /// work that must wait until the lock is released: the old gradients to drop, and the views to write.
+    pub fn install(
         &self,
         handles: &[Handle],
         destinations: &[Destination<'_>],
@@ -103,7 +105,7 @@ impl Executable {
     }
 }
 
-/// Ctrl-C cannot come between them, since a compiled step is whole or not at all.
-pub(super) fn store_all(values: Vec<(Handle, Tensor)>) -> Result<()> {
+/// Stores each value in its handle. Ctrl-C is held back meanwhile, since a compiled step happens whole or not at all.
+pub fn store_all(values: Vec<(Handle, Tensor)>) -> Result<()> {
     uninterrupted(|| values.into_iter().try_for_each(|(handle, value)| handle.store(value)))
 }
