@@ -45,7 +45,7 @@ if _typing.TYPE_CHECKING:
     from pelton import onnx as onnx
     from pelton import parallel as parallel
     from pelton import sparse as sparse
-    from pelton._control_flow.primitives import cond, while_loop
+    from pelton._control_flow import cond, while_loop
     from pelton._debug.anomalies import detect_anomaly
     from pelton._debug.dumps import dump, replay
     from pelton._debug.profiler import Profile, profile
@@ -60,7 +60,7 @@ else:
         __name__,
         submodules=["distributed", "nn", "onnx", "optim", "parallel", "sparse"],
         members={
-            "_control_flow.primitives": ["cond", "while_loop"],
+            "_control_flow": ["cond", "while_loop"],
             "_debug.anomalies": ["detect_anomaly"],
             "_debug.dumps": ["dump", "replay"],
             "_debug.profiler": ["Profile", "profile"],

@@ -111,6 +111,20 @@ def test_a_recurrent_layer_trains_at_any_length(layer, lowered):
     assert compiled.traces == 1
 
 
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_has_second_derivatives_at_any_length(layer):
+    def penalty_gradients(x):
+        slopes = pt.grad(lambda x: sum((y * y).sum() for y in pytree.leaves(module(x))))(x)
+        return pt.autograd.grad((slopes * slopes).sum(), [*module.parameters()])
+
+    module = layer(4, 6, bidirectional=True)
+    compiled = pt.jit(penalty_gradients, dynamic={"x": {0: "length"}})
+    for length in (5, 1):
+        x = pt.randn((length, 2, 4))
+        assert_same(compiled(x), penalty_gradients(x), 1e-4)
+    assert compiled.traces == 1
+
+
 @pytest.mark.parametrize("first", [0, 1, 4])
 def test_the_example_may_have_any_size(first):
     compiled = pt.jit(lambda x: (x * 2 + x.sum(axis=0)).T @ x, dynamic={"x": {0: "n"}})

@@ -6,6 +6,14 @@
 #![forbid(unsafe_code)]
 
 pub mod activation;
+pub mod attention;
+pub mod chunks;
+pub mod determinant;
+pub mod dropout;
+pub mod einsum;
+pub mod fourier;
+pub mod recurrent;
+pub mod rotary;
 
 pub mod shorthand;
 pub mod table;
@@ -13,6 +21,9 @@ pub mod table;
 const FAMILIES: &[&[table::Operation]] = &[
     // One family to a line, in the order of the alphabet.
     activation::OPERATIONS,
+    attention::OPERATIONS,
+    einsum::OPERATIONS,
+    recurrent::OPERATIONS,
 ];
 
 /// The rows of all families.
@@ -26,6 +37,6 @@ pub mod prelude {
     pub use pelton_tensor::ops::concat;
     pub use pelton_tensor::{Operand, Tensor, trace};
 
-    pub use crate::shorthand::{Elementwise, Math, arange, axis_among, integer, stack, zeros};
+    pub use crate::shorthand::{Elementwise, Math, arange, axis_among, check_shape, integer, stack, zeros};
     pub(crate) use crate::table::{Operation, operation};
 }

@@ -190,3 +190,11 @@ pub fn axis_among(axis: i64, rank: usize) -> Result<usize> {
     ensure!((-count..count).contains(&axis), Axis, "axis {axis} is out of range for {rank} dimensions");
     Ok(axis.rem_euclid(count) as usize)
 }
+
+/// Checks that `x`, which the operation calls `name`, has one of the shapes.
+pub fn check_shape(operation: &str, name: &str, x: &Tensor, shapes: &[&[Size]]) -> Result<()> {
+    let wanted = || shapes.iter().map(|&shape| Shape::from(shape).to_string()).collect::<Vec<_>>().join(" or ");
+    let fits = shapes.iter().any(|shape| pelton_tensor::trace::are_equal(x.shape(), shape));
+    ensure!(fits, Value, "{operation}: {name} must have shape {}, not {}", wanted(), x.shape());
+    Ok(())
+}

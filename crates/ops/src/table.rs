@@ -169,6 +169,12 @@ impl<T: Parameter> Parameter for Vec<T> {
     }
 }
 
+impl<T: Parameter, const COUNT: usize> Parameter for [T; COUNT] {
+    fn read(argument: &dyn Argument) -> Result<Self> {
+        Vec::read(argument)?.try_into().or_else(|_| bail!(Value, "expected {COUNT} items"))
+    }
+}
+
 impl<T: Parameter> Parameter for (T, T) {
     fn read(argument: &dyn Argument) -> Result<Self> {
         <[T; 2]>::try_from(Vec::read(argument)?)

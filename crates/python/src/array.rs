@@ -18,7 +18,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
         full, arange, uniform, normal, integers, manual_seed, get_rng_state, set_rng_state,
         unary, binary, update, select, astype, copy, promote,
         permute_dims, broadcast_to, concat, pad, take, take_along_axis, put_along_axis, check_indices, require, flat_nonzero,
-        reduce, arg_reduce, scan, argsort, searchsorted, matmul, einsum,
+        reduce, arg_reduce, scan, argsort, searchsorted, matmul,
     );
     Ok(())
 }
@@ -214,9 +214,4 @@ fn searchsorted(ordered: TensorArg, values: &Object<'_>, right: bool) -> Result<
 #[pyfunction]
 fn matmul(a: TensorArg, b: TensorArg) -> Result<PyTensor> {
     wrap(a.matmul(&b))
-}
-
-#[pyfunction]
-fn einsum(equation: &str, operands: Vec<TensorArg>) -> Result<PyTensor> {
-    wrap(ops::einsum(equation, &tensors(operands)))
 }

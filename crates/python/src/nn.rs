@@ -13,7 +13,7 @@ use crate::tensor::{PyTensor, wrap};
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::add_functions!(module:
         linear, conv, conv_transpose, max_pool, avg_pool, activation, softmax, dropout,
-        layer_norm, batch_norm, cross_entropy, attention, mark_state, shows_state, after, optimizer_step, composite,
+        layer_norm, batch_norm, cross_entropy, mark_state, shows_state, after, optimizer_step, composite,
     );
     Ok(())
 }
@@ -27,7 +27,7 @@ fn linear(x: TensorArg, weight: TensorArg, bias: Option<TensorArg>) -> Result<Py
 #[pyfunction]
 #[pyo3(signature = (name, operands, number = 0.0, flag = false))]
 fn composite(name: &str, operands: Vec<TensorArg>, number: f64, flag: bool) -> Result<Vec<PyTensor>> {
-    let (eps, ignore_index, scale, causal) = (number, number as i64, number, flag);
+    let (eps, ignore_index) = (number, number as i64);
     let composite = match name {
         "relu_grad" => Composite::ActivationGrad(Activation::Relu),
         "sigmoid_grad" => Composite::ActivationGrad(Activation::Sigmoid),
@@ -44,8 +44,6 @@ fn composite(name: &str, operands: Vec<TensorArg>, number: f64, flag: bool) -> R
         "batch_norm_grad" => Composite::NormGrad { norm: Norm::Batch, eps },
         "cross_entropy" => Composite::CrossEntropy { ignore_index },
         "cross_entropy_grad" => Composite::CrossEntropyGrad { ignore_index },
-        "attention" => Composite::Attention { scale, causal },
-        "attention_grad" => Composite::AttentionGrad { scale, causal },
         _ => raise!(Value, "there is no composite {name:?}"),
     };
     let operands: Vec<&Tensor> = operands.iter().map(|operand| &**operand).collect();
@@ -182,21 +180,6 @@ fn batch_norm(
 #[pyfunction]
 fn cross_entropy(logits: TensorArg, targets: TensorArg, ignore_index: Int) -> Result<PyTensor> {
     wrap(logits.cross_entropy(&targets, *ignore_index))
-}
-
-#[pyfunction]
-fn attention(
-    query: TensorArg,
-    key: TensorArg,
-    value: TensorArg,
-    masks: Vec<TensorArg>,
-    scale: Option<Real>,
-    causal: Flag,
-    dropout: Real,
-) -> Result<PyTensor> {
-    let masks = masks.iter().map(|mask| Tensor::clone(mask).into()).collect();
-    let attention = ops::Attention { masks, scale: scale.as_deref().copied(), causal: *causal, dropout: *dropout };
-    wrap(attention.apply([&query, &key, &value]))
 }
 
 #[pyfunction]

@@ -37,11 +37,11 @@ def einsum(equation: str, /, *operands: Operand) -> Tensor:
         raise DTypeError(f"einsum: expected an equation such as 'ij,jk->ik', not {type_name(equation)}")
     if len(operands) == 1 and isinstance(x := operands[0], Tensor) and (view := _einsum_view(equation, x)) is not None:
         return view
-    return _core.einsum(equation, operands)
+    return _core.ops.einsum(equation, operands)
 
 
 def _einsum_view(equation: str, x: Tensor) -> Tensor | None:
-    """None unless the equation only reorders axes and takes diagonals. `_core.einsum` explains a faulty one."""
+    """None unless the equation only reorders axes and takes diagonals. `_core.ops.einsum` explains a faulty one."""
     given, arrow, wanted = "".join(equation.split()).partition("->")
     if not all(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", side) for side in (given, wanted)):
         return None
@@ -117,7 +117,7 @@ def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
     if dtype.is_floating_point and _is_repeated(a, b) and _is_repeated(b, a):
         # The elements' products would outnumber both the operands and the result, so a matrix product sums them.
         with autocast(enabled=False):
-            return cast(_core.einsum("...i,...i->...", [a, b]), dtype)
+            return cast(_core.ops.einsum("...i,...i->...", [a, b]), dtype)
     return cast(_core.reduce("sum", a * b, -1, False), dtype)
 
 

@@ -4,8 +4,7 @@ Layers such as `nn.MultiheadAttention` call it from code that Dynamo does not lo
 Dynamo's graph, but in PyTorch's dispatcher, while AOTAutograd traces.
 """
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,8 +12,7 @@ import torch
 from torch._C import DispatchKey
 
 import pelton as pt
-from pelton import Tensor, _core
-from pelton.nn._arguments import widened
+from pelton._core import Tensor, ops
 from pelton.torch._composites import LIBRARY
 from pelton.torch._exchange import borrow, hand_over
 
@@ -30,26 +28,16 @@ ATTENTION_BACKWARD = torch.ops.pelton.attention_backward.default
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 
 
-def lowered(composite: str, *arguments: Any) -> list[Tensor]:
-    """One of the two operators, on Pelton's tensors."""
-    *operands, mask, seed, dropout, causal, scale = arguments
-    dtype = widened(operands[0]).dtype
-    if mask is not None:
-        operands += [mask, pt.full((), -math.inf, dtype)] if mask.dtype is pt.bool else [mask]
-    return _core.composite(
-        composite, [*operands, seed.astype(pt.uint64), pt.full((), 1 - dropout, dtype)], scale, causal
-    )
+def lowered(*arguments: Any) -> list[Tensor]:
+    """Either of the two operators, on Pelton's tensors. Both end in the five options."""
+    return ops.attention_kernel.several(arguments[:-5], *arguments[-5:])
 
 
-def _on_torch_tensors(composite: str) -> Callable[..., tuple[torch.Tensor, ...]]:
-    """For a call that stays in PyTorch, as within `torch.cond`."""
-
-    def run(*arguments: Any) -> tuple[torch.Tensor, ...]:
-        with pt.no_grad(), pt.default_device("cpu"):
-            results = lowered(composite, *(borrow(x.detach()) if torch.is_tensor(x) else x for x in arguments))
-            return tuple(hand_over(result, tuple(range(result.ndim))) for result in results)
-
-    return run
+def _on_torch_tensors(*arguments: Any) -> tuple[torch.Tensor, ...]:
+    """Runs a call that stays in PyTorch, as one within `torch.cond` does."""
+    with pt.no_grad(), pt.default_device("cpu"):
+        results = lowered(*(borrow(x.detach()) if torch.is_tensor(x) else x for x in arguments))
+        return tuple(hand_over(result, tuple(range(result.ndim))) for result in results)
 
 
 def _empty_results(query: torch.Tensor, _key: Any, value: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -70,8 +58,8 @@ def _pull(ctx: Any, grad: torch.Tensor, _of_log_sum_exp: torch.Tensor) -> tuple[
     return *ATTENTION_BACKWARD(grad, *ctx.saved_tensors, *ctx.settings), *[None] * 5
 
 
-LIBRARY.impl("attention", _on_torch_tensors("attention"), "CPU")
-LIBRARY.impl("attention_backward", _on_torch_tensors("attention_grad"), "CPU")
+LIBRARY.impl("attention", _on_torch_tensors, "CPU")
+LIBRARY.impl("attention_backward", _on_torch_tensors, "CPU")
 torch.library.register_fake(ATTENTION, _empty_results, lib=LIBRARY)
 torch.library.register_fake(ATTENTION_BACKWARD, _empty_gradients, lib=LIBRARY)
 torch.library.register_autograd(ATTENTION, _pull, setup_context=_save, lib=LIBRARY)

@@ -2,7 +2,8 @@
 
 use pelton_ir::{Activation, Combine, Convolution, Sliding};
 
-use super::chunks::Chunked;
+use pelton_ops::chunks::Chunked;
+
 use super::prelude::*;
 use super::sampling::{Padding, Taps, sample};
 use super::sliding::{Geometry, tap_coordinates};

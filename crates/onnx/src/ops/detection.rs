@@ -3,7 +3,8 @@
 use pelton_ir::{BinaryOp, Extreme};
 use pelton_tensor::control;
 
-use super::chunks::Chunked;
+use pelton_ops::chunks::Chunked;
+
 use super::prelude::*;
 use super::sampling::{Padding, Taps, sample};
 

@@ -6,7 +6,6 @@ mod attention;
 mod attributes;
 mod call;
 mod cast;
-mod chunks;
 mod composed;
 mod constraints;
 mod control;

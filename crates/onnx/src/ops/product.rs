@@ -1,22 +1,24 @@
 //! Matrix products and determinants.
 
-use std::ops::Range;
+use pelton_ops::determinant::determinant;
+use pelton_ops::einsum::einsum;
 
-use pelton_ir::Extreme;
-
-use super::chunks::checkpointed;
 use super::limits::check_steps;
 use super::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
-    op("Det", 1..=1, |_| one(determinant)),
+    op("Det", 1..=1, |_| {
+        one(|c| {
+            let x = c.tensor(0)?;
+            x.shape().iter().nth_back(1).map(|rows| check_steps(rows, "rows")).transpose()?;
+            determinant(&x)
+        })
+    }),
     op("Einsum", 1..=ANY, |a| {
         let equation = a.required("equation", Attributes::text);
         one(move |c| {
-            c.tensors().and_then(|operands| {
-                let result = pelton_tensor::ops::einsum(&equation, &operands)?;
-                if result.dtype().is_float() { Ok(result) } else { result.astype(operands[0].dtype()) }
-            })
+            let result = einsum(&equation, c.tensors()?)?;
+            if result.dtype().is_float() { Ok(result) } else { result.astype(c.tensor(0)?.dtype()) }
         })
     }),
     op("Gemm", 2..=3, gemm),
@@ -82,41 +84,4 @@ fn grouped(a: &Attributes<'_>) -> Lowering {
         let result = c.optional(3)?.map_or(Ok(result.clone()), |bias| result.add(bias.take(&choices, 0)?))?;
         result.split_axis(0, &[rows, each])
     })
-}
-
-fn determinant(c: &Call<'_>) -> Result<Tensor> {
-    let x = c.tensor(0)?;
-    let [batch @ .., rows, columns] = x.shape().as_slice() else { bail!(Value, "shape {} is no matrix", x.shape()) };
-    ensure!(
-        trace::are_equal(std::slice::from_ref(rows), std::slice::from_ref(columns)),
-        Value,
-        "the matrices of shape {} are not square",
-        x.shape()
-    );
-    let matrices = x.merge_axes(0..batch.len())?;
-    let ones = Tensor::full(TensorType::new(x.dtype(), &matrices.shape()[..1]), 1)?;
-    eliminated(&[ones, matrices], 1..check_steps(rows, "rows")? as i64 + 1)?[0].reshape(batch)
-}
-
-/// Steps of Gaussian elimination, with the largest element of each column as the pivot. The state is the product of the
-/// pivots and the matrices that are left, whose sizes go down through `lens`.
-fn eliminated(state: &[Tensor], lens: Range<i64>) -> Result<Vec<Tensor>> {
-    const MOST_TAPED: i64 = 16;
-    let (mut product, mut rest) = (state[0].clone(), state[1].clone());
-    // The tape would keep a matrix for each step. This way it keeps one for each halving.
-    if rest.requires_grad() && lens.end - lens.start > MOST_TAPED {
-        let (start, middle, end) = (lens.start, (lens.start + lens.end) / 2, lens.end);
-        let halfway = checkpointed(state, move |state| eliminated(state, middle..end))?;
-        return eliminated(&halfway, start..middle);
-    }
-    for len in lens.rev() {
-        let best = rest.part(2, Size::ZERO, Size::ONE)?.abs()?.arg_reduce(Extreme::Max, 1, true)?;
-        let (row, others) = (rest.take_along_axis(&best, 1)?, arange(len - 1)?.add(1)?.along_axis(1, 3)?);
-        let others = rest.take_along_axis(&others.unless(&others.eq(&best)?, 0)?, 1)?;
-        let pivot = row.part(2, Size::ZERO, Size::ONE)?;
-        product = product.mul(pivot.unless(&best.ne(0)?, pivot.neg()?)?.flat()?)?;
-        let factors = others.part(2, Size::ZERO, Size::ONE)?.div(pivot.unless(&pivot.eq(0)?, 1)?)?;
-        rest = others.sub(factors.mul(row)?)?.part(2, Size::ONE, len - 1)?;
-    }
-    Ok(vec![product, rest])
 }

@@ -83,7 +83,7 @@ impl Pull<'_> {
         self.totals.is_some()
     }
 
-    pub(crate) fn grad(&self, output: usize) -> Option<&Tensor> {
+    pub fn grad(&self, output: usize) -> Option<&Tensor> {
         self.grads.get(output)?.as_ref()
     }
 

@@ -1,19 +1,36 @@
+//! A loop over the items of sequences. A trace either writes out its steps or records it as a loop.
+
 use pelton_ir::{CompareOp, DType, Result, Size, Span, TensorType, ensure};
 
 use super::repetition::collecting_loop;
 use crate::ops::concat;
 use crate::{Tensor, trace};
 
-/// A trace writes out a loop of up to so many steps, which lets passes work across them.
-const MOST_UNROLLED: i64 = 32;
-/// Empty sequences cost nothing however long they are, but each step does.
+/// By default a trace writes out a scan of up to this many steps, which lets passes work across the steps.
+pub const MOST_UNROLLED: i64 = 32;
+/// An empty sequence takes no memory however long it is, but each step takes time, so the steps are limited.
 const MOST_EMPTY_STEPS: i64 = 1 << 20;
 
 type ScanBody<'a> = &'a dyn Fn(&[Tensor], &[Tensor]) -> Result<Vec<Tensor>>;
 
 /// Walks along the first axis of `sequences`. From the state and an item of each, `step` makes the next state and then
 /// any further values. Gives the last state, and then those values stacked.
-pub fn scan(sequences: &[Tensor], mut state: Vec<Tensor>, step: ScanBody<'_>) -> Result<Vec<Tensor>> {
+pub fn scan(sequences: &[Tensor], state: Vec<Tensor>, step: ScanBody<'_>) -> Result<Vec<Tensor>> {
+    scan_unrolling(MOST_UNROLLED, sequences, state, step)
+}
+
+/// Whether a scan of `len` steps is recorded as a loop, if a trace writes out at most `most_unrolled` steps.
+pub fn scans_as_loop(len: &Size, most_unrolled: i64) -> bool {
+    len.constant().is_none_or(|steps| steps > most_unrolled && trace::is_active())
+}
+
+/// A [`scan`] of which a trace writes out at most `most` steps.
+pub fn scan_unrolling(
+    most: i64,
+    sequences: &[Tensor],
+    mut state: Vec<Tensor>,
+    step: ScanBody<'_>,
+) -> Result<Vec<Tensor>> {
     let len = sequences.first().and_then(|first| first.shape().first()).cloned().unwrap_or(Size::ZERO);
     let fits =
         |sequence: &Tensor| sequence.rank() > 0 && trace::are_equal(&sequence.shape()[..1], &sequences[0].shape()[..1]);
@@ -37,7 +54,7 @@ pub fn scan(sequences: &[Tensor], mut state: Vec<Tensor>, step: ScanBody<'_>) ->
         }
         Ok(results)
     };
-    let Some(steps) = len.constant().filter(|&steps| steps <= MOST_UNROLLED || !trace::is_active()) else {
+    let Some(steps) = len.constant().filter(|_| !scans_as_loop(&len, most)) else {
         state.insert(0, Tensor::full(TensorType::scalar(DType::I64), 0)?);
         let body = |state: &[Tensor]| {
             Ok([vec![state[0].add(1)?], advance(&state[1..], &|sequence| sequence.take(&state[0], 0))?].concat())
@@ -60,7 +77,7 @@ pub fn scan(sequences: &[Tensor], mut state: Vec<Tensor>, step: ScanBody<'_>) ->
         collect(state.split_off(carried), 1)?;
     }
     if steps == 0 {
-        // Only a step can tell the types of what it would give.
+        // The types of the empty stacks are known only from a step, so one runs on zeros.
         let zeros = |sequence: &Tensor| Tensor::full(TensorType::new(sequence.dtype(), &sequence.shape()[1..]), 0);
         collect(advance(&state, &zeros)?.split_off(carried), 0)?;
     }

@@ -2,7 +2,6 @@
 
 mod attention;
 mod conv;
-mod einsum;
 mod elementwise;
 mod index;
 mod nn;
@@ -19,7 +18,6 @@ use std::borrow::Cow;
 use pelton_ir::{DType, Op, Result, Scalar, Size, TensorType};
 
 pub use self::attention::{Attention, Mask, attention};
-pub use self::einsum::einsum;
 pub(crate) use self::elementwise::promoted_in_place;
 pub use self::elementwise::{binary, compare};
 pub use self::index::Index;

@@ -7,7 +7,6 @@ from typing import Any
 
 import pelton as pt
 from pelton import Tensor, _core
-from pelton.errors import UnsupportedError
 from pelton.nn import functional
 from pelton.nn._arguments import along_channels, widened
 from pelton.nn._normalization import _scale_and_shift
@@ -147,20 +146,6 @@ def _batch_norm_backward(
     return grad * along_channels(weight * scale, x), of_weight, pt.sum(grad, others)
 
 
-def _attention_operands(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> list[Tensor]:
-    """With a head of keys and values for each head of queries."""
-    if dropout:
-        raise UnsupportedError("dropout inside the attention kernel")
-    heads, shared = query.shape[1], key.shape[1]
-    return [query, *(x if heads == shared else pt.repeat(x, heads // shared, axis=1) for x in (key, value))]
-
-
-def _attend(name: str, operands: list[Tensor], causal: bool, mask: Tensor | None, scale: float | None) -> list[Tensor]:
-    query = operands[0]
-    masks = [] if mask is None else [mask]
-    return _core.composite(name, operands + masks, int(query.shape[-1]) ** -0.5 if scale is None else scale, causal)
-
-
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu)
 def _flash_attention(
     query: Tensor,
@@ -172,7 +157,7 @@ def _flash_attention(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> list[Tensor]:
-    return _attend("attention", _attention_operands(query, key, value, dropout_p), is_causal, attn_mask, scale)
+    return _attention.lowered(query, key, value, attn_mask, None, dropout_p, is_causal, scale)
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward)
@@ -189,16 +174,11 @@ def _flash_attention_backward(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> list[Tensor]:
-    operands = [grad, *_attention_operands(query, key, value, dropout_p), result, log_sum_exp]
-    of_query, *others = _attend("attention_grad", operands, is_causal, attn_mask, scale)
-    heads, shared = query.shape[1], key.shape[1]
-    if heads != shared:
-        others = [pt.sum(x.reshape(x.shape[0], shared, heads // shared, *x.shape[2:]), 2) for x in others]
-    return [of_query, *others]
+    options = attn_mask, None, dropout_p, is_causal, scale
+    return _attention.lowered(grad, query, key, value, result, log_sum_exp, *options)
 
 
-lowers(_attention.ATTENTION)(partial(_attention.lowered, "attention"))
-lowers(_attention.ATTENTION_BACKWARD)(partial(_attention.lowered, "attention_grad"))
+lowers(_attention.ATTENTION, _attention.ATTENTION_BACKWARD)(_attention.lowered)
 
 
 @lowers(_composites.CROSS_ENTROPY)

@@ -1,8 +1,9 @@
 //! Attention whose queries, keys and values have the same heads.
 
+use pelton_ops::attention::{Scoring, Window, join_heads, split_heads};
+
 use super::integer::real_product;
 use super::plus_bias;
-use crate::ops::attention::{Scoring, Window, join_heads, split_heads};
 use crate::ops::movement::cut;
 use crate::ops::prelude::*;
 use crate::ops::product::times_weight;
@@ -14,15 +15,16 @@ pub const OPERATORS: &[Operator] = &[
     op("QAttention", 5..=9, quantized).giving(2),
 ];
 
-/// Zero, too, asks for the default.
+/// The factor of the scores. A scale of zero asks for the default, as a missing one does.
 pub fn scale(a: &Attributes<'_>) -> Option<f64> {
     a.float("scale").filter(|&scale| scale != 0.0)
 }
 
+/// The attributes that these operators share.
 struct Heads {
     count: usize,
     scale: Option<f64>,
-    /// Is added to the score of a masked key.
+    /// This is added to the score of a masked key.
     hiding: f64,
     is_causal: bool,
 }
@@ -99,7 +101,7 @@ impl Heads {
 fn seen_keys(mask: &Tensor, batch: &Size, len: &Size) -> Result<Tensor> {
     match mask.rank() {
         1 => {
-            // Where each row's keys end, and then perhaps where they begin.
+            // The mask says where each row's keys end, and then perhaps where they begin.
             let bounds = |start: &Size| mask.part(0, start, batch)?.along_axis(0, 4);
             let is_seen = arange(len)?.lt(bounds(&Size::ZERO)?)?;
             let excess = &mask.shape()[0] - batch * 2;
@@ -123,7 +125,7 @@ fn attention(a: &Attributes<'_>) -> Lowering {
     a.require(widths.as_ref().is_none_or(|widths| widths.len() == 3), "qkv_hidden_sizes must have 3 elements");
     refuse_variants(a);
     a.refuse_input(6, "past_sequence_length");
-    // It has a meaning only with do_rotary.
+    // This attribute has a meaning only with do_rotary.
     a.accept("rotary_embedding_dim");
     several(move |c| {
         let packed = plus_bias(times_weight(&c.tensor(0)?, c.value(1)?, false)?, c, 2)?;
@@ -151,7 +153,7 @@ fn multi_head(a: &Attributes<'_>) -> Lowering {
         let mut parts = Vec::new();
         for x in (0..3).filter_map(|input| c.optional(input).transpose()) {
             match x? {
-                // Packed: (batch, length, heads, 2 or 3, width).
+                // A packed input is (batch, length, heads, 2 or 3, width).
                 x if x.rank() == 5 => {
                     for at in 0..trace::specialize(&x.shape()[3])?.min(4) {
                         parts.push(x.at(3, at)?.merge_axes(2..4)?);
@@ -162,7 +164,7 @@ fn multi_head(a: &Attributes<'_>) -> Lowering {
         }
         ensure!(parts.len() == 3, Value, "it needs a query, a key and a value, apart or packed");
         let mut start = Size::ZERO;
-        // Keys and values that are split already have been through here, and have their bias.
+        // Keys and values that are already split into heads come from an earlier run, and include their bias.
         for part in parts.iter_mut().filter(|part| part.rank() == 3) {
             let width = part.shape()[2].clone();
             if let Some(bias) = c.optional(3)? {

@@ -1,10 +1,11 @@
 //! A decoder's attention, whose queries share keys in a cache, and its rotary positions.
 
 use pelton_ir::Combine;
+use pelton_ops::attention::{Scoring, Window, join_heads, split_heads};
+use pelton_ops::rotary::rotate;
 
 use super::attention::scale;
 use super::rows_at;
-use crate::ops::attention::{Scoring, Window, join_heads, rotate, split_heads};
 use crate::ops::movement::cut;
 use crate::ops::prelude::*;
 
@@ -16,7 +17,7 @@ fn rotary_embedding(a: &Attributes<'_>) -> Lowering {
     let is_interleaved = a.flag("interleaved");
     a.require(turned.is_none() || heads.is_some(), "rotary_embedding_dim needs num_heads");
     a.support(a.float_or("scale", 1.0) == 1.0, "a scale other than 1");
-    // It only allows a sequence that is longer than the caches, which is always allowed here.
+    // This attribute only allows a sequence that is longer than the caches, which is always allowed here.
     a.accept("is_packed_batching");
     one(move |c| {
         let (given, positions) = (c.tensor(0)?, c.tensor(1)?);
@@ -48,7 +49,7 @@ struct Grouped {
     /// How many keys a query sees, with its own.
     window: Option<i64>,
     is_smooth: bool,
-    /// If it turns queries and keys, whether their pairs are interleaved.
+    /// If the operator rotates queries and keys, whether their pairs are interleaved.
     rotation: Option<bool>,
 }
 
@@ -72,13 +73,13 @@ fn grouped(a: &Attributes<'_>) -> Lowering {
     (12..)
         .zip(["k_scale", "v_scale", "q_norm_weight", "k_norm_weight"])
         .for_each(|(at, name)| a.refuse_input(at, name));
-    // They have a meaning only with the weights of the norms.
+    // These attributes have a meaning only with the weights of the norms.
     ["qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"].into_iter().for_each(|name| a.accept(name));
     several(move |c| grouped.run(c))
 }
 
 impl Grouped {
-    /// Each as `(batch, heads, length, width)`.
+    /// The query, the key and the value, each as `(batch, heads, length, width)`.
     fn operands(&self, c: &Call<'_>) -> Result<[Tensor; 3]> {
         let (query, counts) = (c.tensor(0)?, [self.query_heads, self.key_heads, self.key_heads]);
         let parts = match c.get(1) {
@@ -94,7 +95,7 @@ impl Grouped {
     fn run(&self, c: &Call<'_>) -> Result<Vec<Tensor>> {
         let [mut query, mut key, value] = self.operands(c)?;
         let ([batch, _, len, _], total) = (query.sizes("the query")?, c.size(6)?);
-        // For each row, where its new tokens end and begin. A prompt may be padded on the right.
+        // `ends` and `starts` say where each row's new tokens lie in the cache. A prompt may be padded on the right.
         let ends = c.tensor(5)?.reshape([&batch, &Size::ONE])?.check_indices(total.clone(), false)?.add(1)?;
         let counts = c.optional(16)?.map_or_else(|| ends.minimum(len.clone()), |counts| counts.along_axis(0, 2))?;
         let starts = ends.sub(&counts)?;
@@ -134,7 +135,7 @@ impl Grouped {
         let sink = c.optional(11)?.or(self.is_smooth.then(|| query.number(0)).transpose()?);
         let (before, after) = (self.window.map(|len| len - 1), self.is_causal.then_some(0));
         let window = Window { offset: Some(starts.along_axis(0, 4)?), before, after };
-        let mut scoring = Scoring { scale: self.scale, softcap: self.softcap, window, sink, masks: Vec::new() };
+        let mut scoring = Scoring { scale: self.scale, softcap: self.softcap, window, sink, ..Scoring::default() };
         scoring.mask(&arange(&total)?.lt(ends.along_axis(0, 4)?)?)?;
         if let Some(bias) = c.optional(10)? {
             scoring.mask(&bias.part(3, Size::ZERO, &total)?)?;

@@ -1,9 +1,11 @@
 //! Products of 8-bit integers that give floats.
 
+use pelton_ops::recurrent::{Kind, Projection};
+
 use super::plus_bias;
 use crate::ops::prelude::*;
 use crate::ops::quantized::{Quantized, biased_sums, product, quantize, quantize_dynamically, without_vector_axes};
-use crate::ops::recurrent::{Cell, Layer};
+use crate::ops::recurrent::Layer;
 
 pub const OPERATORS: &[Operator] = &[
     op("DynamicQuantizeLSTM", 12..=12, lstm).giving(3),
@@ -31,15 +33,19 @@ fn dynamic_product(x: &Tensor, weight: &Quantized, weight_scale: Tensor) -> Resu
 }
 
 fn lstm(a: &Attributes<'_>) -> Lowering {
-    let layer = Layer::read(a, Cell::Lstm { couples_gates: a.flag("input_forget") });
+    let layer = Layer::read(a, Kind::Lstm { couples_gates: a.flag("input_forget") });
     several(move |c| {
         let [_, width, _] = c.tensor(2)?.sizes("R")?;
-        // An LSTM takes all its gates in one product.
-        let times = |x: &Tensor, direction: usize, [weight, scale, zero]: [usize; 3]| {
-            let own = |input| c.tensor(input)?.at(0, direction);
-            dynamic_product(x, &Quantized::new(&own(weight)?.into(), Some(own(zero)?))?, own(scale)?)
+        let product = |own: &Projection, x: &Tensor| {
+            let weight = Quantized::new(&own.weight.clone().into(), Some(own.quantization[1].clone()))?;
+            let y = dynamic_product(x, &weight, own.quantization[0].clone())?;
+            own.bias.as_ref().map_or(Ok(y.clone()), |bias| y.add(bias))
         };
-        layer.run(c, &width, [&|x, at, _| times(x, at, [1, 8, 9]), &|x, at, _| times(x, at, [2, 10, 11])])
+        layer.run(c, &width, |input, direction| {
+            let own = |input| c.tensor(input)?.at(0, direction);
+            let quantization = vec![own(6 + 2 * input)?, own(7 + 2 * input)?];
+            Ok(Projection { weight: own(input)?, bias: None, quantization, product })
+        })
     })
 }
 

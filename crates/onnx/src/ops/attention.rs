@@ -1,35 +1,15 @@
-//! Attention, and rotary positions.
+//! Attention and rotary position embedding, whose formulas are in [`pelton_ops`].
 
-use super::chunks::scan_in_stretches;
+use pelton_ops::attention::{LinearAttention, Scoring, Window, join_heads, split_heads};
+use pelton_ops::rotary::rotate;
+
 use super::prelude::*;
-
-mod scoring;
-
-use self::scoring::shared_by;
-pub use self::scoring::{Scoring, Window};
 
 pub const OPERATORS: &[Operator] = &[
     op("Attention", 3..=7, attention).giving(4),
     op("LinearAttention", 3..=6, linear_attention).giving(3),
     op("RotaryEmbedding", 3..=4, rotary_embedding),
 ];
-
-/// From `(batch, length, heads * width)` to `(batch, heads, length, width)`, unless it is so already.
-pub fn split_heads(x: &Tensor, heads: Option<usize>) -> Result<Tensor> {
-    if x.rank() == 4 {
-        return Ok(x.clone());
-    }
-    let (heads, [.., all]) = (
-        heads.filter(|&heads| heads > 0).ok_or_else(|| error!(Value, "it needs the number of heads"))?.into(),
-        x.sizes::<3>("an input")?,
-    );
-    let width = all.floor_div(&heads);
-    x.split_axis(2, &[heads, width])?.swap_axes(1, 2)
-}
-
-pub fn join_heads(x: &Tensor) -> Result<Tensor> {
-    x.swap_axes(1, 2)?.merge_axes(2..4)
-}
 
 fn attention(a: &Attributes<'_>) -> Lowering {
     let (query_heads, key_heads, is_causal) = (a.count("q_num_heads"), a.count("kv_num_heads"), a.flag("is_causal"));
@@ -77,18 +57,6 @@ fn attention(a: &Attributes<'_>) -> Lowering {
     })
 }
 
-/// Turns pairs among the first features of `(batch, heads, length, width)`. The tables are `(batch, length, pairs)`.
-pub fn rotate(x: &Tensor, cos: &Tensor, sin: &Tensor, is_interleaved: bool) -> Result<Tensor> {
-    let ([.., pairs], width) = (cos.sizes::<3>("the cosines")?, &x.shape()[3]);
-    let (cos, sin, turned) = (cos.unsqueeze(1)?, sin.unsqueeze(1)?, &pairs * 2);
-    let (sizes, axis) = if is_interleaved { ([pairs, 2usize.into()], 4) } else { ([2usize.into(), pairs], 3) };
-    let halves = x.part(3, Size::ZERO, &turned)?.split_axis(3, &sizes)?;
-    let (a, b) = (halves.at(axis, 0usize)?, halves.at(axis, 1usize)?);
-    let halves = stack(&[a.mul(&cos)?.sub(b.mul(&sin)?)?, a.mul(&sin)?.add(b.mul(&cos)?)?], axis)?;
-    let y = halves.merge_axes(3..5)?;
-    if turned == *width { Ok(y) } else { concat(&[y, x.part(3, &turned, width - &turned)?], 3) }
-}
-
 fn rotary_embedding(a: &Attributes<'_>) -> Lowering {
     let (is_interleaved, turned) = (a.flag("interleaved"), a.int_or("rotary_embedding_dim", 0));
     let heads = a.int("num_heads").and_then(|heads| usize::try_from(heads).ok()).filter(|&heads| heads > 0);
@@ -111,45 +79,14 @@ fn linear_attention(a: &Attributes<'_>) -> Lowering {
     let state_heads = a.int("v_num_heads").filter(|&heads| heads > 0).map_or(key_heads, |heads| heads as usize);
     let rules =
         [("gated_delta", (true, true)), ("gated", (true, false)), ("delta", (false, true)), ("linear", (false, false))];
-    let ((decays, corrects), scale) = (a.choice("update_rule", &rules), a.float_or("scale", 0.0));
-    // It tunes a parallel form, whose results are the same.
+    let (rule, scale) = (a.choice("update_rule", &rules), a.float("scale").filter(|&scale| scale != 0.0));
+    let attention = LinearAttention { heads: [query_heads, key_heads, state_heads], scale };
+    // This attribute tunes a parallel form of the operator, whose results are the same.
     a.accept("chunk_size");
     several(move |c| {
-        ensure!(
-            (c.get(4).is_some(), c.get(5).is_some()) == (decays, corrects),
-            Value,
-            "its decay and beta do not suit its update_rule"
-        );
-        // Each becomes (time, batch, heads, width, 1).
-        let by_step = |input: usize, own: usize, heads: usize| {
-            let x = c.tensor(input)?;
-            x.sizes::<3>("an input")?;
-            shared_by(&split_heads(&x, Some(own))?, &heads.into())?.move_axis(2, 0)?.unsqueeze(4)
-        };
-        let (heads, dtype) = (query_heads.max(state_heads), c.tensor(0)?.dtype());
-        let mut sequences = vec![
-            by_step(0, query_heads, heads)?,
-            by_step(1, key_heads, state_heads)?,
-            by_step(2, state_heads, state_heads)?,
-        ];
-        sequences.extend(decays.then(|| by_step(4, state_heads, state_heads)?.exp()).transpose()?);
-        sequences.extend(c.optional(5)?.map(|beta| beta.swap_axes(0, 1)?.unsqueeze(3)?.unsqueeze(4)).transpose()?);
-        let shape: Shape = sequences[1].shape()[1..4].iter().chain([&sequences[2].shape()[3]]).collect();
-        let past = c.optional(3)?.map_or_else(|| zeros(dtype, shape.clone()), |past| past.reshape(shape.clone()))?;
-        let scale = if scale == 0.0 { (trace::specialize(&shape[2])? as f64).powf(-0.5) } else { scale };
-        let read = |state: &Tensor, with: &Tensor| with.transposed()?.matmul(state);
-        let wants_states = c.context.wants(2);
-        let results = scan_in_stretches(&sequences, past, move |state, items| {
-            let state = if decays { state[0].mul(&items[3])? } else { state[0].clone() };
-            let mut value = items[2].transposed()?;
-            if corrects {
-                value = value.sub(read(&state, &items[1])?)?.mul(&items[items.len() - 1])?;
-            }
-            let state = state.add(items[1].mul(value)?)?;
-            let output = read(&shared_by(&state, &heads.into())?, &items[0])?.mul(scale)?.merge_axes(1..4)?;
-            Ok([state.clone(), output].into_iter().chain(wants_states.then_some(state)).collect())
-        })?;
-        let states = results.get(2).map(|states| states.swap_axes(0, 1));
-        [results[1].swap_axes(0, 1)?.astype(dtype), Ok(results[0].clone())].into_iter().chain(states).collect()
+        let given = (c.get(4).is_some(), c.get(5).is_some());
+        ensure!(given == rule, Value, "its decay and beta do not suit its update_rule");
+        let operands = [c.tensor(0)?, c.tensor(1)?, c.tensor(2)?];
+        attention.apply(operands, [c.optional(3)?, c.optional(4)?, c.optional(5)?], c.context.wants(2))
     })
 }

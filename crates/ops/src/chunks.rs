@@ -2,15 +2,15 @@
 
 use pelton_tensor::{Handle, autograd, control};
 
-use super::prelude::*;
+use crate::prelude::*;
 
-/// The elements of an intermediate value that one chunk aims at.
+/// A chunk is sized so that its largest intermediate value has about this many elements.
 const CHUNK_ELEMENTS: i64 = 1 << 22;
 
 /// Some of the positions along the axis.
 pub struct Chunk {
     len: Size,
-    /// None for all of them.
+    /// `None` stands for all positions.
     positions: Option<Tensor>,
 }
 
@@ -42,13 +42,13 @@ impl Chunk {
 pub struct Chunked<'a> {
     pub axis: usize,
     pub len: &'a Size,
-    /// The elements of the largest intermediate value, for each position.
+    /// The number of elements that each position adds to the largest intermediate value.
     pub elements_each: Size,
     /// Chunks much shorter than this would be slow.
     pub shortest: i64,
 }
 
-/// The results of `work`, of which the tape keeps only the operands. The backward pass does the work again.
+/// Calls `work`, and keeps only the operands for the backward pass, which calls `work` again.
 pub fn checkpointed(
     operands: &[Tensor],
     work: impl Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'static,
@@ -57,36 +57,7 @@ pub fn checkpointed(
     autograd::checkpoint(move || work(&handles.iter().map(Handle::get).collect::<Vec<_>>()))
 }
 
-/// As [`control::scan`] with one state. The tape keeps that state for each stretch of steps, and not for each step.
-pub fn scan_in_stretches(
-    sequences: &[Tensor],
-    mut state: Tensor,
-    step: impl Fn(&[Tensor], &[Tensor]) -> Result<Vec<Tensor>> + Copy + Send + Sync + 'static,
-) -> Result<Vec<Tensor>> {
-    const SHORTEST: i64 = 64;
-    let is_on_tape = sequences.iter().chain([&state]).any(Tensor::requires_grad);
-    let Some(len) = sequences[0].shape()[0].constant().filter(|&len| is_on_tape && len > SHORTEST) else {
-        return control::scan(sequences, vec![state], &step);
-    };
-    ensure!(
-        sequences.iter().all(|sequence| trace::are_equal(&sequence.shape()[..1], &[len.into()])),
-        Value,
-        "needs sequences of one length, not {sequences:?}"
-    );
-    let (each, mut collected) = (len.isqrt().max(SHORTEST), Vec::new());
-    for start in (0..len).step_by(each as usize) {
-        let parts = sequences.iter().map(|sequence| sequence.part(0, start, each.min(len - start)));
-        let operands = [Ok(state)].into_iter().chain(parts).collect::<Result<Vec<_>>>()?;
-        let mut results =
-            checkpointed(&operands, move |operands| control::scan(&operands[1..], operands[..1].to_vec(), &step))?;
-        state = results.remove(0);
-        collected.resize(results.len(), Vec::new());
-        collected.iter_mut().zip(results).for_each(|(parts, part)| parts.push(part));
-    }
-    [Ok(state)].into_iter().chain(collected.iter().map(|parts| concat(parts, 0))).collect()
-}
-
-/// The size, with a symbol of its own if its formula is long. Formulas made from a long one would outgrow their limit.
+/// The same size, as a new symbol if its formula is long. Formulas built on a long one would pass their limit of length.
 fn brief(size: &Size) -> Result<Size> {
     const MOST_SYMBOLS: usize = 4;
     let mut symbols = 0;
@@ -95,7 +66,7 @@ fn brief(size: &Size) -> Result<Size> {
 }
 
 impl Chunked<'_> {
-    /// The number of chunks and their length, unless one will surely do.
+    /// The number of chunks and their length, or `None` if a single chunk surely suffices.
     fn division(&self) -> Result<Option<(Size, Size)>> {
         if self.len.surely_at_most(&self.shortest.into()) {
             return Ok(None);
@@ -119,7 +90,7 @@ impl Chunked<'_> {
         };
         // The chunks have one length, so the last one repeats the last position.
         let positions = arange(&count * &each)?.minimum(len - 1)?.reshape([&count, &each])?;
-        // A loop of a trace computes its steps again for the backward pass anyway.
+        // A traced loop needs no checkpoint, since its backward pass computes the steps again anyway.
         let checkpoints = count.constant().is_some() && operands.iter().any(Tensor::requires_grad);
         let step = |_: &[Tensor], positions: &[Tensor]| {
             let chunk = Chunk { len: len.clone(), positions: Some(positions[0].clone()) };

@@ -1,23 +1,26 @@
 //! Einstein summation, as a series of batched matrix products.
 
-use pelton_ir::{Axes, Reduction, Result, Shape, Size, Span, bail, ensure};
+use pelton_ir::Span;
 
-use crate::{Tensor, trace};
+use crate::prelude::*;
 
-/// The axes that `...` stands for sort first, and are numbered from its right end.
+pub const OPERATIONS: &[Operation] = &[operation!(einsum(equation, operands))];
+
+/// The name of an axis. The axes that `...` stands for sort first, and are numbered from its right end.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Label {
     Dots(std::cmp::Reverse<usize>),
     Letter(char),
 }
 
+/// An operand or a partial result, with a label for each axis.
 struct Term {
     tensor: Tensor,
     labels: Vec<Label>,
 }
 
-pub fn einsum(equation: &str, operands: &[Tensor]) -> Result<Tensor> {
-    evaluate(equation, operands).map_err(|error| error.within(&format!("einsum {equation:?}")))
+pub fn einsum(equation: &str, operands: Vec<Tensor>) -> Result<Tensor> {
+    evaluate(equation, &operands).map_err(|error| error.within(&format!("einsum {equation:?}")))
 }
 
 fn evaluate(equation: &str, operands: &[Tensor]) -> Result<Tensor> {
@@ -49,7 +52,7 @@ fn evaluate(equation: &str, operands: &[Tensor]) -> Result<Tensor> {
     if result.dtype() == dtype.widened() { result.astype(dtype) } else { Ok(result) }
 }
 
-/// Whether it takes more than one product, or a sum before the product.
+/// Whether the equation takes more than one product, or a sum before the product.
 fn has_partial_results(terms: &[Term], output: &[Label]) -> bool {
     let sums_alone = |a: &Term, b: &Term| a.labels.iter().any(|it| !output.contains(it) && !b.labels.contains(it));
     match terms {
@@ -112,7 +115,7 @@ fn broadcast(terms: Vec<Term>) -> Result<Vec<Term>> {
 
 /// The two terms whose product is smallest.
 fn cheapest_pair(terms: &[Term], output: &[Label]) -> (usize, usize) {
-    /// What a symbolic size counts as. It must be large, since nothing keeps it small.
+    /// The estimate for a symbolic size. It is large, since the size may turn out to be.
     const OPEN_SIZE: i64 = 1024;
     let elements = |&(a, b): &(usize, usize)| {
         let others =
@@ -159,7 +162,7 @@ impl Term {
         self.tensor.permute(&groups.concat().iter().filter_map(|label| self.axis(label)).collect::<Vec<_>>())
     }
 
-    /// Sums over the other labels.
+    /// Sums over the axes whose labels `keep` refuses.
     fn keeping(mut self, keep: impl Fn(&Label) -> bool) -> Result<Self> {
         let summed: Axes = (0..self.labels.len()).filter(|&axis| !keep(&self.labels[axis])).collect();
         if !summed.is_empty() {
