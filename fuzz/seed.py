@@ -122,7 +122,10 @@ def program_words():
         zigzag = 2 * number if number >= 0 else -2 * number - 1
         groups = [zigzag >> shift & 127 for shift in range(0, zigzag.bit_length(), 7)]
         yield bytes([*(group | 128 for group in groups[:-1]), groups[-1]])
-    tables = (FUZZ.parent / "crates/ir/src/encoding/tables.rs").read_text()
+    tables = "".join(
+        (FUZZ.parent / "crates/ir/src" / file).read_text()
+        for file in ("op/table.rs", "graph/bytes.rs", "encoding/basic.rs")
+    )
     for name in sorted({*re.findall(r'"(\w+)"', tables), *pt._core.DTYPES}):
         yield bytes([2 * len(name)]) + name.encode()
 

@@ -17,24 +17,12 @@ def guide():
     return {op: set(re.findall(r"`(\w+)`", row[2])) for row in rows for op in re.findall(r"`(\w+)`", row[0])}
 
 
-def texts(source, pattern):
-    return set(re.findall(pattern, (ROOT / "crates" / source).read_text()))
-
-
 def nodes_of(function, plugin, capfd):
     plugin("table.supports = print_node")
     with pt.default_device("example"), pt.providers.fallback():
         function()
     pt.sync()
     return ast.literal_eval(f"[{capfd.readouterr().out}]")
-
-
-def test_the_guide_has_every_name_in_the_source():
-    lowering, named = "providers/src/plugin/attributes.rs", r'=> "(\w+)",\n'
-    ops = texts("ir/src/op/mod.rs", named) | texts("ir/src/op/composite.rs", named) | texts(lowering, named)
-    ops |= texts("ir/src/op/elementwise.rs", r'\w "(\w+)" [A-Z]+,') | {"host_callback"}
-    assert set(guide()) == ops - {"fused", "activation_grad", "norm_grad"}
-    assert set().union(*guide().values()) == texts(lowering, r'\("(\w+)", ')
 
 
 def test_a_plugin_sees_types_and_attributes(plugin, capfd):

@@ -17,10 +17,12 @@ impl Load {
         let Some(first) = results.peek().filter(|_| !op.is_view()) else { return Self::default() };
         let arithmetic = op.multiply_adds(operands, first) / MULTIPLY_ADDS_PER_NANOSECOND;
         let written = results.fold(0usize, |sum, ty| sum.saturating_add(ty.known_bytes()));
-        let moving = Self::of_moving(match op {
-            Op::Gather { .. } => written.saturating_mul(2),
-            _ => operands.iter().fold(written, |sum, ty| sum.saturating_add(ty.known_bytes())),
-        });
+        // A gather reads only as much as it writes, however large its operand is.
+        let read = match matches!(op, Op::Gather { .. }) {
+            true => written,
+            false => operands.iter().fold(0usize, |sum, ty| sum.saturating_add(ty.known_bytes())),
+        };
+        let moving = Self::of_moving(written.saturating_add(read));
         Self { nanoseconds: moving.nanoseconds.max(arithmetic), ..moving }
     }
 

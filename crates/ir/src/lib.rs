@@ -4,7 +4,6 @@
 
 pub mod encoding;
 
-mod decompose;
 mod dtype;
 mod error;
 mod few;

@@ -20,6 +20,7 @@ mod onnx;
 mod ops;
 mod parallel;
 mod plugin;
+mod primitive;
 mod process;
 mod scope;
 mod sparse;
@@ -49,6 +50,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     exchange::register(module)?;
     array::register(module)?;
     ops::register(module)?;
+    primitive::register(module)?;
     nn::register(module)?;
     sparse::register(module)?;
     symbolic::register(module)?;

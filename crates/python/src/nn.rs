@@ -13,7 +13,7 @@ use crate::tensor::{PyTensor, wrap};
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::add_functions!(module:
         linear, conv, conv_transpose, max_pool, avg_pool, activation, softmax, dropout,
-        layer_norm, batch_norm, cross_entropy, mark_state, shows_state, after, optimizer_step, composite,
+        layer_norm, batch_norm, cross_entropy, mark_state, shows_state, after, optimizer_step,
     );
     Ok(())
 }
@@ -21,33 +21,6 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 #[pyfunction]
 fn linear(x: TensorArg, weight: TensorArg, bias: Option<TensorArg>) -> Result<PyTensor> {
     wrap(x.linear(&weight, bias.as_deref()))
-}
-
-/// One composite as it is, for a front end that brings its own backward pass. `number` and `flag` are its attributes.
-#[pyfunction]
-#[pyo3(signature = (name, operands, number = 0.0, flag = false))]
-fn composite(name: &str, operands: Vec<TensorArg>, number: f64, flag: bool) -> Result<Vec<PyTensor>> {
-    let (eps, ignore_index) = (number, number as i64);
-    let composite = match name {
-        "relu_grad" => Composite::ActivationGrad(Activation::Relu),
-        "sigmoid_grad" => Composite::ActivationGrad(Activation::Sigmoid),
-        "silu_grad" => Composite::ActivationGrad(Activation::Silu),
-        "gelu_grad" => Composite::ActivationGrad(Activation::Gelu),
-        "gelu_tanh_grad" => Composite::ActivationGrad(Activation::GeluTanh),
-        "tanh_grad" => Composite::TanhGrad,
-        "softmax_grad" => Composite::SoftmaxGrad { log: flag },
-        "layer_norm" => Composite::Norm { norm: Norm::Layer, eps },
-        "rms_norm" => Composite::Norm { norm: Norm::Rms, eps },
-        "batch_norm" => Composite::Norm { norm: Norm::Batch, eps },
-        "layer_norm_grad" => Composite::NormGrad { norm: Norm::Layer, eps },
-        "rms_norm_grad" => Composite::NormGrad { norm: Norm::Rms, eps },
-        "batch_norm_grad" => Composite::NormGrad { norm: Norm::Batch, eps },
-        "cross_entropy" => Composite::CrossEntropy { ignore_index },
-        "cross_entropy_grad" => Composite::CrossEntropyGrad { ignore_index },
-        _ => raise!(Value, "there is no composite {name:?}"),
-    };
-    let operands: Vec<&Tensor> = operands.iter().map(|operand| &**operand).collect();
-    Tensor::composite(composite, &operands)?.into_iter().map(|result| wrap(Ok(result))).collect()
 }
 
 type Padding = Vec<(Count, Count)>;

@@ -130,6 +130,11 @@ pub(crate) fn replay(graph: &Graph, inputs: &[&Tensor]) -> Result<Outputs<Tensor
 }
 
 impl Tensor {
+    /// All results of an operation, with no promotion and no autocast.
+    pub fn primitive(op: &Op, operands: &[&Self]) -> Result<Outputs<Self>> {
+        apply(op, operands)
+    }
+
     /// All results of a composite, with no promotion and no autocast.
     pub fn composite(composite: pelton_ir::Composite, operands: &[&Self]) -> Result<Outputs<Self>> {
         apply(&composite.into(), operands)

@@ -3,7 +3,7 @@
 use std::ops::{BitAnd, BitOr, BitXor};
 
 use half::{bf16, f16};
-use pelton_ir::{Activation, BinaryOp, CompareOp, Composite, DType, Op, Result, UnaryOp, ensure};
+use pelton_ir::{Activation, BinaryOp, CompareOp, Composite, DType, Op, Result, UnaryOp, ensure, lookup};
 use pelton_kernels::number::{Integer, Number, Real, next_after};
 use pelton_kernels::{activation, math};
 
@@ -25,14 +25,13 @@ macro_rules! vector {
 /// The kernel of an operation whose last operand has this dtype, which has been widened if the operation needs that.
 #[inline]
 pub(super) fn kernel(op: &Op, dtype: DType) -> Option<Kernel> {
-    Some(match *op {
+    lookup!(*op, {
         Op::Unary(op) => unary(op, dtype),
         Op::Binary(op) => binary(op, dtype),
         Op::Compare(op) => compare(op, dtype),
         Op::Select => with_bits!(dtype, T => Kernel::select::<T>()),
         Op::Cast(to) => cast::kernel(dtype, to),
-        Op::Composite(composite) if dtype == DType::F32 => return activation(composite),
-        _ => return None,
+        Op::Composite(composite) if dtype == DType::F32 => activation(composite)?,
     })
 }
 
@@ -155,7 +154,7 @@ fn compare(op: CompareOp, dtype: DType) -> Kernel {
 
 fn activation(composite: Composite) -> Option<Kernel> {
     use Activation::*;
-    Some(match composite {
+    lookup!(composite, {
         Composite::Activation(Relu) => vector!(activation::relu, x),
         Composite::Activation(Sigmoid) => vector!(activation::sigmoid, x),
         Composite::Activation(Silu) => vector!(activation::silu, x),
@@ -167,6 +166,5 @@ fn activation(composite: Composite) -> Option<Kernel> {
         Composite::ActivationGrad(Gelu) => vector!(activation::gelu_grad, grad, saved),
         Composite::ActivationGrad(GeluTanh) => vector!(activation::gelu_tanh_grad, grad, saved),
         Composite::TanhGrad => vector!(activation::tanh_grad, grad, y),
-        _ => return None,
     })
 }

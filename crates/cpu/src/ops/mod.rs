@@ -23,7 +23,7 @@ mod softmax;
 mod sort;
 mod sparse;
 
-use pelton_ir::{BinaryOp, Combine, Composite, DType, Op, Outputs, Result, Shape, TensorType, bail, map_outputs};
+use pelton_ir::{BinaryOp, Composite, DType, Op, Outputs, Result, Shape, TensorType, bail, map_outputs};
 use smallvec::SmallVec;
 
 use crate::layout::dims_of;
@@ -107,15 +107,16 @@ fn run_composite(composite: Composite, inputs: &[Operand<'_>], results: &[&Tenso
         Composite::Linear => one(matmul::linear(inputs, results[0], None)),
         Composite::Softmax { log } => one(softmax::forward(&inputs[0], log)),
         Composite::SoftmaxGrad { log } => one(softmax::backward(&inputs[0], &inputs[1], log)),
-        Composite::Norm { norm, eps } if inputs[0].len() > 0 => norm::forward(norm, eps, inputs, results),
-        Composite::NormGrad { norm, eps } if inputs[0].len() > 0 => norm::backward(norm, eps, inputs, results),
+        Composite::Norm { .. } | Composite::NormGrad { .. } if inputs[0].len() == 0 => decomposed(composite, inputs),
+        Composite::Norm { norm, eps } => norm::forward(norm, eps, inputs, results),
+        Composite::NormGrad { norm, eps } => norm::backward(norm, eps, inputs, results),
         Composite::CrossEntropy { ignore_index } => cross_entropy::forward(ignore_index, inputs),
         Composite::CrossEntropyGrad { ignore_index } => one(cross_entropy::backward(ignore_index, inputs)),
         Composite::Attention { scale, causal } => attention::forward(scale, causal, inputs, results),
         Composite::AttentionGrad { scale, causal } => attention::backward(scale, causal, inputs, results),
         Composite::Adam { decoupled_decay } => optimizer::adam(decoupled_decay, inputs),
         Composite::Sgd { nesterov } => optimizer::sgd(nesterov, inputs),
-        _ => decomposed(composite, inputs),
+        Composite::SparseProduct { .. } | Composite::SampledProduct { .. } => decomposed(composite, inputs),
     }
 }
 
@@ -127,12 +128,7 @@ fn decomposed(composite: Composite, inputs: &[Operand<'_>]) -> Result<Outputs<Vi
 
 /// Whether the operation moves elements without computing on them, or depends on their exact format.
 fn handles_half(op: &Op) -> bool {
-    match op {
-        Op::SliceUpdate { combine, .. } | Op::Scatter { combine, .. } => *combine == Combine::Replace,
-        Op::Select | Op::Cast(_) | Op::Copy | Op::Require(_) | Op::Concat { .. } | Op::Gather { .. } => true,
-        Op::Fused(_) => true,
-        _ => op.is_view() || matches!(op, Op::Binary(BinaryOp::NextAfter)),
-    }
+    op.only_moves_elements() || matches!(op, Op::Select | Op::Cast(_) | Op::Fused(_) | Op::Binary(BinaryOp::NextAfter))
 }
 
 /// Half-precision arithmetic is done in float32, and rounded once.

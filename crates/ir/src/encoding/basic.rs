@@ -4,10 +4,27 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Decode, Encode, Reader};
+use super::{Decode, Encode, Reader, unknown};
 use crate::{
-    Axes, DType, Literal, MOST_DIMENSIONS, Result, Shape, Size, Span, Symbol, TensorType, Window, bail, ensure, error,
+    Axes, Convolution, DType, Literal, MOST_DIMENSIONS, Pooling, Result, Scalar, Shape, Size, Sliding, Span, Symbol,
+    TensorType, Window, bail, encode_enums, encode_structs, ensure, error,
 };
+
+encode_structs! {
+    Span { start, step, len }
+    Sliding { stride, dilation, pad_before, pad_after }
+    Convolution { axes, groups }
+    Pooling { axes, kernel }
+}
+
+encode_enums! {
+    Scalar "kind of number" {
+        "bool" Bool(value),
+        "int" Int(value),
+        "float" Float(value),
+        "size" Size(value),
+    }
+}
 
 impl Encode for i128 {
     fn write(&self, out: &mut Vec<u8>) {
@@ -61,6 +78,9 @@ written_as! {
     bool: |value| i128::from(*value), |number: i128| {
         ensure!(matches!(number, 0 | 1), Value, "a flag is {number}, not 0 or 1");
         Ok(number == 1)
+    };
+    DType: |dtype| dtype.name(), |name: Arc<str>| {
+        Self::ALL.into_iter().find(|dtype| dtype.name() == &*name).ok_or_else(|| unknown("dtype", &name))
     };
     Symbol: |symbol| symbol.to_string(), |name: Arc<str>| Ok(Self::new(&name));
     Shape: |shape| shape.as_slice(), |sizes: Vec<Size>| {

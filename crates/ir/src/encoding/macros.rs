@@ -19,10 +19,10 @@ macro_rules! encode_structs {
     )+};
 }
 
-/// The variants after `never` are the compiler's own, which are free to change from release to release.
+/// Writes the name of the variant, and then its fields in the given order.
 #[macro_export]
 macro_rules! encode_enums {
-    ($($ty:ident $what:literal $(never [$($private:ident),+])? {
+    ($($ty:ident $what:literal {
         $($name:literal $variant:ident $(($only:ident))? $({ $($field:ident),+ })?,)+
     })+) => {$(
         impl $crate::encoding::Encode for $ty {
@@ -33,7 +33,6 @@ macro_rules! encode_enums {
                         $($only.write(out);)?
                         $($($field.write(out);)+)?
                     })+
-                    $($(Self::$private { .. })|+ => panic!("only a graph that no pass has changed has bytes"),)?
                 }
             }
         }

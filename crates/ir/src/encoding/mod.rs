@@ -9,7 +9,6 @@
 
 mod basic;
 mod macros;
-mod tables;
 
 use crate::{Error, Result, ensure, error};
 

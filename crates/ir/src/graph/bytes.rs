@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Graph, GraphBuilder, NodeKind, Type, ValueId};
+use super::{Graph, GraphBuilder, ListOp, NodeKind, Type, ValueId};
 use crate::encoding::{self, Decode, Encode, Reader};
-use crate::{Result, ensure};
+use crate::{Result, encode_enums, ensure};
 
 impl Graph {
     /// Bytes that every later release reads.
@@ -25,6 +25,29 @@ impl Graph {
     /// The BLAKE3 hash of [`Self::to_bytes`], which is the same in every process and on every machine.
     pub fn fingerprint(&self) -> [u8; 32] {
         blake3::hash(&self.to_bytes()).into()
+    }
+}
+
+// Files hold these names and fields, so rows may be added, but never changed or removed.
+encode_enums! {
+    Type "kind of value" {
+        "tensor" Tensor(ty),
+        "list" List(item),
+    }
+    NodeKind "kind of node" {
+        "op" Op(op),
+        "cond" Cond { if_true, if_false },
+        "loop" Loop { condition, body },
+        "list" List(op),
+        "measure" Measure(symbol),
+        "callback" Callback { function, results },
+    }
+    ListOp "list operation" {
+        "empty" Empty(item),
+        "push" Push,
+        "get" Get,
+        "len" Len,
+        "stack" Stack(len),
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Graph, Node, NodeKind, Type, ValueId};
-use crate::{Op, Result, Scalar, Size, Symbol, bail};
+use crate::{Result, Size, Symbol, bail};
 
 impl Graph {
     /// The symbols that whoever runs the graph must bind, those in the shapes of its inputs included: all that it
@@ -14,13 +14,8 @@ impl Graph {
 
     /// Visits the sizes in a node's attributes and results, but not those in its regions.
     pub fn for_each_size(&self, node: &Node, visit: &mut dyn FnMut(&Size)) {
-        match &node.kind {
-            NodeKind::Op(Op::Full { value: Scalar::Size(size), .. } | Op::CheckIndex { len: size, .. }) => visit(size),
-            NodeKind::Op(Op::Slice(window) | Op::SliceUpdate { window, .. }) => {
-                window.iter().flat_map(|span| [&span.start, &span.len]).for_each(&mut *visit);
-            }
-            // The other attributes show in the types of the results.
-            _ => {}
+        if let NodeKind::Op(op) = &node.kind {
+            op.for_each_size(visit);
         }
         self.sizes_of(&node.outputs).for_each(visit);
     }

@@ -54,7 +54,7 @@ impl Graph {
             }
             writeln!(f)?;
             if let NodeKind::Op(Op::Fused(fused)) = &node.kind {
-                fused.write(f, &"  ".repeat(depth + 2))?;
+                fused.write_steps(f, &"  ".repeat(depth + 2))?;
             }
             let regions = match &node.kind {
                 NodeKind::Cond { if_true, if_false } => [("if_true", if_true), ("if_false", if_false)],
@@ -73,13 +73,13 @@ fn joined(values: &[ValueId], text: impl Fn(ValueId) -> String) -> String {
 
 /// Writes what neither the name nor the result's type tells.
 pub(crate) fn write_attributes(f: &mut fmt::Formatter<'_>, op: &Op) -> fmt::Result {
-    match op {
-        Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) | Op::Copy | Op::After => Ok(()),
-        Op::Iota { .. } | Op::Reshape(_) | Op::Broadcast(_) | Op::Nonzero { .. } => Ok(()),
-        Op::MatMul | Op::IntegerMatMul => Ok(()),
-        Op::Fused(_) => Ok(()),
-        Op::Full { value, .. } => write!(f, " {value:?}"),
-        Op::Composite(composite) => write!(f, " {composite:?}"),
-        _ => write!(f, " {op:?}"),
+    if let Op::Full { value, .. } = op {
+        write!(f, " {value:?}")
+    } else if let Op::Composite(composite) = op {
+        write!(f, " {composite:?}")
+    } else if op.attributes().is_empty() {
+        Ok(())
+    } else {
+        write!(f, " {op:?}")
     }
 }

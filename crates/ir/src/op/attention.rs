@@ -1,21 +1,24 @@
-//! The operands of attention, and its shape rule.
+//! Attention: its optional operands, shape rule, cost and decomposition.
 
 use smallvec::{SmallVec, smallvec};
 
-use super::infer::same_float;
+use super::CompareOp::{Eq, Lt};
+use super::checks::{alike, copies, match_results, per_element, same_float};
+use super::sketch::Expr;
+use super::{Distribution, Op, UnaryOp, softmax};
 use crate::{DType, Outputs, Result, TensorType, bail, ensure};
 
-/// What is done to the scores. The addend and the condition broadcast to them.
+/// A mask changes the scores before the softmax. Its addend or its condition broadcasts to them.
 #[derive(Debug, Clone, Copy)]
 pub enum Mask<T> {
-    /// One operand, in the query's dtype or the widened one.
+    /// One operand is added. It has the query's dtype or the widened one.
     Added(T),
-    /// Two operands, a bool and a widened number: `where(visible, score, fill)`.
+    /// Two operands, a bool and a widened number, give `where(visible, score, fill)`.
     Selecting { visible: T, fill: T },
 }
 
-/// Two operands. A weight is divided by `kept`, a widened number, where the float32 that `Distribution::Uniform` draws
-/// for it from `state` is below that. It is multiplied by zero elsewhere.
+/// Dropout takes two operands. A weight is divided by `kept`, a widened number, where the float32 that
+/// `Distribution::Uniform` draws for it from `state` is below `kept`. It is multiplied by zero elsewhere.
 #[derive(Debug, Clone, Copy)]
 pub struct Dropout<T> {
     pub state: T,
@@ -24,7 +27,7 @@ pub struct Dropout<T> {
 
 /// The optional operands of attention and of its gradient. They come last, and their dtypes tell them apart.
 pub struct AttentionOptions<T> {
-    /// In the order in which they apply.
+    /// The masks apply in this order.
     pub masks: SmallVec<[Mask<T>; 2]>,
     pub dropout: Option<Dropout<T>>,
 }
@@ -46,7 +49,7 @@ impl<T: Copy> AttentionOptions<T> {
 }
 
 /// The types of the result and the log-sum-exp.
-pub(super) fn infer(operands: [&TensorType; 3], options: &[&TensorType]) -> Result<Outputs<TensorType>> {
+pub(super) fn types(operands: [&TensorType; 3], options: &[&TensorType]) -> Result<Outputs<TensorType>> {
     let dtype = same_float(&operands)?;
     let [query, key, value] = operands.map(|operand| &operand.shape);
     ensure!(
@@ -73,4 +76,79 @@ pub(super) fn infer(operands: [&TensorType; 3], options: &[&TensorType]) -> Resu
         ensure!(fits, Value, "dropout needs a random state of two uint64 and {number}, not {state} and {kept}");
     }
     Ok(smallvec![TensorType::new(dtype, query.with(3, value[3].clone())), TensorType::new(number.dtype, &query[..3])])
+}
+
+pub(super) fn grad_types(
+    grad: &TensorType,
+    operands: [&TensorType; 3],
+    results: [&TensorType; 2],
+    options: &[&TensorType],
+) -> Result<Outputs<TensorType>> {
+    alike(&[grad, results[0]])?;
+    match_results(&types(operands, options)?, results).map(|()| copies(&operands))
+}
+
+/// The cost of so many matrix products, in each of which every element of `rows` meets every key.
+pub(super) fn cost(rows: &TensorType, key: &TensorType, products: usize) -> usize {
+    per_element(rows, &key.shape[2..3]).saturating_mul(products)
+}
+
+/// Whether the options are more than one added mask of the query's dtype, which is all that simple kernels take.
+pub(super) fn is_general(query: &TensorType, options: &[&TensorType]) -> bool {
+    options.len() > 1 || options.iter().any(|mask| mask.dtype != query.dtype)
+}
+
+/// The decomposition of attention, which holds the whole matrix of scores.
+pub(super) struct Scores<'a> {
+    operands: [Expr<'a>; 3],
+    scale: f64,
+    options: AttentionOptions<Expr<'a>>,
+    weights: Expr<'a>,
+    log_sum_exp: Expr<'a>,
+}
+
+impl<'a> Scores<'a> {
+    pub fn new(operands @ [query, key, _]: [Expr<'a>; 3], options: &[Expr<'a>], scale: f64, causal: bool) -> Self {
+        let options = AttentionOptions::parse(options.iter().copied(), |option| option.ty().dtype);
+        let mut scores =
+            options.masks.iter().fold(query.matmul(key.transposed()) * scale, |scores, mask| match *mask {
+                Mask::Added(addend) => scores + addend,
+                Mask::Selecting { visible, fill } => visible.select(scores, fill),
+            });
+        if causal {
+            let future = query.iota(&query.shape()[2]).unsqueeze_last().compare(Lt, key.iota(&key.shape()[2]));
+            scores = scores.unless(future, f64::NEG_INFINITY);
+        }
+        let top = scores.max(scores.last_axis());
+        let blind = top.is(Eq, f64::NEG_INFINITY);
+        let powers = (scores - top.unless(blind, 0.0)).exp();
+        let total = powers.sum(scores.last_axis()).unless(blind, 1.0);
+        Self { operands, scale, options, weights: powers / total, log_sum_exp: top + total.unary(UnaryOp::Log) }
+    }
+
+    pub fn forward(&self) -> Vec<Expr<'a>> {
+        let ([query, _, value], drop) = (self.operands, self.dropout());
+        vec![drop(self.weights).matmul(value), self.log_sum_exp.reshape(&query.shape()[..3])]
+    }
+
+    pub fn backward(&self, grad: Expr<'a>) -> Vec<Expr<'a>> {
+        let ([query, key, value], drop) = (self.operands, self.dropout());
+        let of_masked = softmax::backward(drop(grad.matmul(value.transposed())), self.weights, false) * self.scale;
+        let of_products = self.options.masks.iter().fold(of_masked, |grads, mask| match *mask {
+            Mask::Added(_) => grads,
+            Mask::Selecting { visible, .. } => visible.select(grads, grads.number(0.0)),
+        });
+        let of_value = drop(self.weights).transposed().matmul(grad);
+        vec![of_products.matmul(key), of_products.transposed().matmul(query), of_value]
+    }
+
+    /// Gives a function that drops the same elements of any matrix of scores.
+    fn dropout(&self) -> impl Fn(Expr<'a>) -> Expr<'a> {
+        let factors = self.options.dropout.map(|Dropout { state, kept }| {
+            let ty = TensorType::new(DType::F32, self.weights.shape());
+            let draws = state.then(Op::Random { distribution: Distribution::Uniform, ty }).cast(kept.ty().dtype);
+            draws.compare(Lt, kept).select(1.0 / kept, kept.number(0.0))
+        });
+        move |x| factors.map_or(x, |factors| x * factors)
+    }
 }

@@ -1,10 +1,12 @@
 //! Several operations that a provider runs as one.
 
 use std::fmt;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use super::Op;
+use crate::encoding::{Decode, Encode, Reader, unknown};
 use crate::{Outputs, Result, Scalar, TensorType, ensure};
 
 /// One operation of a [`Fused`]. It has one result.
@@ -35,16 +37,14 @@ impl Fused {
         Ok(Self { operands, steps, results })
     }
 
-    /// Whether the operation can be a step: it names no symbol.
+    /// Whether the operation can be a step, which must name no symbol.
     pub fn admits(op: &Op) -> bool {
-        match op {
-            Op::Full { value, ty } => ty.rank() == 0 && !matches!(value, Scalar::Size(_)),
-            Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) | Op::Reduce { .. } => true,
-            Op::Concat { .. } | Op::Permute(_) | Op::Composite(_) => true,
-            Op::MatMul | Op::IntegerMatMul | Op::Conv(_) => true,
-            Op::ConvTranspose { .. } => op.symbolic_size().is_none(),
-            _ => false,
+        if let Op::Full { value, ty } = op {
+            return ty.rank() == 0 && !matches!(value, Scalar::Size(_));
         }
+        let is_product = matches!(op, Op::MatMul | Op::IntegerMatMul | Op::Conv(_) | Op::ConvTranspose { .. });
+        let is_other = matches!(op, Op::Reduce { .. } | Op::Concat { .. } | Op::Permute(_) | Op::Composite(_));
+        (op.is_elementwise() || is_product || is_other) && op.symbolic_size().is_none()
     }
 
     pub fn operand_count(&self) -> usize {
@@ -88,8 +88,8 @@ impl Fused {
         self.steps.iter().zip(&types[self.operands..]).map(work).fold(0, usize::saturating_add)
     }
 
-    /// A line for each step. Operands are called `a0`, `a1` and so on, and the steps' results `t0`, `t1`.
-    pub(crate) fn write(&self, f: &mut fmt::Formatter<'_>, indent: &str) -> fmt::Result {
+    /// Writes a line for each step. Operands are called `a0`, `a1` and so on, and the steps' results `t0`, `t1`.
+    pub(crate) fn write_steps(&self, f: &mut fmt::Formatter<'_>, indent: &str) -> fmt::Result {
         let name = |&value: &usize| match value.checked_sub(self.operands) {
             Some(step) => format!("t{step}"),
             None => format!("a{value}"),
@@ -97,13 +97,25 @@ impl Fused {
         let names = |values: &[usize]| values.iter().map(name).collect::<Vec<_>>().join(", ");
         for (at, FusedStep { op, inputs }) in self.steps.iter().enumerate() {
             write!(f, "{indent}t{at} = {}({})", op.name(), names(inputs))?;
-            match op {
-                Op::Cast(dtype) | Op::Full { ty: TensorType { dtype, .. }, .. } => write!(f, " {dtype}")?,
-                _ => {}
+            if let Op::Cast(dtype) | Op::Full { ty: TensorType { dtype, .. }, .. } = op {
+                write!(f, " {dtype}")?;
             }
             crate::graph::write_attributes(f, op)?;
             writeln!(f)?;
         }
         writeln!(f, "{indent}return {}", names(&self.results))
+    }
+}
+
+/// Fused operations are free to change from release to release, so no file holds one.
+impl Encode for Fused {
+    fn write(&self, _: &mut Vec<u8>) {
+        panic!("only a graph that no pass has changed has bytes")
+    }
+}
+
+impl Decode for Arc<Fused> {
+    fn read(_: &mut Reader<'_>) -> Result<Self> {
+        Err(unknown("operation", "fused"))
     }
 }

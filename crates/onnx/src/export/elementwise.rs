@@ -4,16 +4,16 @@
 
 use std::f64::consts::{LN_2, LN_10, PI};
 
-use pelton_ir::{BinaryOp, CompareOp, DType, Distribution, TensorType, UnaryOp, error};
+use pelton_ir::{BinaryOp, CompareOp, DType, Distribution, TensorType, UnaryOp, lookup};
 
 use super::builder::{Attribute, Builder};
 use super::wire::Wire;
 
-pub(super) fn unary(op: UnaryOp, x: Wire<'_>) -> Wire<'_> {
+pub(super) fn unary(op: UnaryOp, x: Wire<'_>) -> Option<Wire<'_>> {
     use UnaryOp::*;
     let dtype = x.dtype();
     let native = |name| x.computable().then(name);
-    match op {
+    let result = lookup!(op, {
         Floor | Ceil | Round | Trunc if !dtype.is_float() => x,
         Abs if dtype == DType::Bool || dtype.is_unsigned() => x,
         Sign if dtype.is_unsigned() => !x.eq(0),
@@ -45,8 +45,8 @@ pub(super) fn unary(op: UnaryOp, x: Wire<'_>) -> Wire<'_> {
         Acosh => native("Acosh"),
         Atanh => native("Atanh"),
         Erf => native("Erf"),
-    }
-    .cast(dtype)
+    });
+    Some(result?.cast(dtype))
 }
 
 /// Whether it is so near zero that adding one would lose its digits, and itself where it is, and zero elsewhere.
@@ -68,10 +68,10 @@ fn log_of_one_plus(x: Wire<'_>) -> Wire<'_> {
     (x + 1).then("Log") + (near - (sum - 1)) / sum
 }
 
-pub(super) fn binary<'a>(op: BinaryOp, a: Wire<'a>, b: Wire<'a>) -> Wire<'a> {
+pub(super) fn binary<'a>(op: BinaryOp, a: Wire<'a>, b: Wire<'a>) -> Option<Wire<'a>> {
     use BinaryOp::*;
     let dtype = a.dtype();
-    match op {
+    let result = lookup!(op, {
         Add | Max if dtype == DType::Bool => a | b,
         Mul | Min if dtype == DType::Bool => a & b,
         Add => a + b,
@@ -90,7 +90,6 @@ pub(super) fn binary<'a>(op: BinaryOp, a: Wire<'a>, b: Wire<'a>) -> Wire<'a> {
         Atan2 => angle(a.widened(), b.widened()),
         Hypot => length(a.widened(), b.widened()),
         CopySign => a.widened().then("Abs") * sign_of(b.widened()),
-        NextAfter => a.builder.refuse(error!(Unsupported, "ONNX has no operator for nextafter"), a.ty()),
         And => a & b,
         Or => a | b,
         Xor => a ^ b,
@@ -100,8 +99,8 @@ pub(super) fn binary<'a>(op: BinaryOp, a: Wire<'a>, b: Wire<'a>) -> Wire<'a> {
             let signs = -a.lt(0).cast(dtype);
             shift(a ^ signs, b, "RIGHT") ^ signs
         }
-    }
-    .cast(dtype)
+    });
+    Some(result?.cast(dtype))
 }
 
 /// Whether a remainder that has the dividend's sign, as ONNX's has, must become one with the divisor's.

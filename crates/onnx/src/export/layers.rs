@@ -2,7 +2,9 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
 
-use pelton_ir::{Activation, AttentionOptions, Axes, Composite, DType, Mask, Norm, Reduction, Shape, Size, TensorType};
+use pelton_ir::{
+    Activation, AttentionOptions, Axes, Composite, DType, Mask, Norm, Reduction, Shape, Size, TensorType, lookup,
+};
 
 use super::builder::Attribute;
 use super::wire::Wire;
@@ -10,7 +12,7 @@ use super::wire::Wire;
 /// The first result, if there is a better form of it than the decomposition.
 pub(super) fn natural<'a>(composite: Composite, operands: &[Wire<'a>]) -> Option<Wire<'a>> {
     let x = operands[0];
-    let result = match (composite, &operands[1..]) {
+    let result = lookup!((composite, &operands[1..]), {
         (Composite::Activation(activation), _) => activate(activation, x.computable()),
         (Composite::Softmax { log }, _) => x.computable().then(if log { "LogSoftmax" } else { "Softmax" }),
         (Composite::Linear, [weight, bias @ ..]) => linear(x, *weight, bias),
@@ -30,9 +32,8 @@ pub(super) fn natural<'a>(composite: Composite, operands: &[Wire<'a>]) -> Option
             }
             attention([x, *key, *value].map(Wire::widened), &options.masks, scale, causal)
         }
-        _ => return None,
-    };
-    Some(result.cast(x.dtype()))
+    });
+    Some(result?.cast(x.dtype()))
 }
 
 fn activate(activation: Activation, x: Wire<'_>) -> Wire<'_> {

@@ -1,7 +1,7 @@
 //! Lowers a graph's nodes one by one.
 
 use pelton_compiler::Uses;
-use pelton_ir::{Composite, Graph, Node, NodeKind, Op, TensorType, Type, ValueId, error};
+use pelton_ir::{Composite, Graph, Node, NodeKind, Op, TensorType, Type, ValueId, error, lookup};
 
 use super::builder::Builder;
 use super::wire::Wire;
@@ -50,14 +50,7 @@ impl<'a, 'graph> Walk<'a, 'graph> {
         let types: Vec<_> =
             node.outputs.iter().filter_map(|&output| self.graph.type_of(output).tensor().ok()).collect();
         match &node.kind {
-            NodeKind::Op(Op::Composite(composite)) => self.composite(*composite, &operands, &types),
-            NodeKind::Op(Op::MaxPool(pooling)) => windows::max_pool(operands[0], pooling, &types[0].shape),
-            NodeKind::Op(op) => {
-                vec![
-                    self.pattern(node.outputs[0]).unwrap_or_else(|| self.primitive(op, &operands, types[0]));
-                    types.len()
-                ]
-            }
+            NodeKind::Op(op) => self.operation(op, node.outputs[0], &operands, &types),
             NodeKind::Cond { if_true, if_false } => control::cond(builder, [if_true, if_false], &operands),
             NodeKind::Loop { condition, body } => control::repeat(builder, condition, body, &operands),
             NodeKind::List(op) => vec![control::list(builder, op, &operands)],
@@ -67,6 +60,21 @@ impl<'a, 'graph> Walk<'a, 'graph> {
             }
             NodeKind::Callback { .. } => unreachable!("a graph with effects has been refused"),
         }
+    }
+
+    /// An operation that the exporter does not know fails the export, with its name.
+    fn operation(&self, op: &Op, first: ValueId, operands: &[Wire<'a>], types: &[&TensorType]) -> Vec<Wire<'a>> {
+        if let Op::Composite(composite) = op {
+            return self.composite(*composite, operands, types);
+        }
+        if let Op::MaxPool(pooling) = op {
+            return windows::max_pool(operands[0], pooling, &types[0].shape);
+        }
+        if let Some(result) = self.pattern(first).or_else(|| self.primitive(op, operands, types[0])) {
+            return vec![result];
+        }
+        let error = error!(Unsupported, "ONNX has no operator for {}", op.name());
+        types.iter().map(|&ty| self.builder.refuse(error.clone(), ty.clone())).collect()
     }
 
     fn composite(&self, composite: Composite, operands: &[Wire<'a>], types: &[&TensorType]) -> Vec<Wire<'a>> {
@@ -83,16 +91,16 @@ impl<'a, 'graph> Walk<'a, 'graph> {
         results
     }
 
-    fn primitive(&self, op: &Op, operands: &[Wire<'a>], ty: &TensorType) -> Wire<'a> {
+    fn primitive(&self, op: &Op, operands: &[Wire<'a>], ty: &TensorType) -> Option<Wire<'a>> {
         let (builder, shape) = (self.builder, &ty.shape);
-        match (op, operands) {
+        lookup!((op, operands), {
             (Op::Full { value, .. }, _) => builder.full(value.clone(), ty),
             (Op::Constant(literal), _) => builder.literal(literal),
             (Op::Iota { len }, _) => builder.iota(len),
             (Op::Random { distribution, .. }, _) => elementwise::random(builder, *distribution, ty),
 
-            (Op::Unary(op), &[x]) => elementwise::unary(*op, x),
-            (Op::Binary(op), &[a, b]) => elementwise::binary(*op, a, b),
+            (Op::Unary(op), &[x]) => elementwise::unary(*op, x)?,
+            (Op::Binary(op), &[a, b]) => elementwise::binary(*op, a, b)?,
             (Op::Compare(op), &[a, b]) => elementwise::compare(*op, a, b),
             (Op::Select, &[condition, if_true, if_false]) => if_false.unless(condition, if_true),
             (Op::Cast(dtype), &[x]) => x.cast(*dtype),
@@ -122,7 +130,6 @@ impl<'a, 'graph> Walk<'a, 'graph> {
             (Op::Conv(conv), _) => windows::conv(operands, conv, shape),
             (Op::ConvTranspose { conv, .. }, _) => windows::conv_transpose(operands, conv, shape),
             (Op::ConvWeightGrad { conv, .. }, &[x, y]) => windows::conv_weight_grad(x, y, conv, shape),
-            _ => builder.refuse(error!(Unsupported, "ONNX has no operator for {}", op.name()), ty.clone()),
-        }
+        })
     }
 }

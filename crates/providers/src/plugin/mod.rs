@@ -2,7 +2,6 @@
 //!
 //! Trusting a plugin to keep the header's rules is the premise of every `unsafe` block here. What can be checked is.
 
-mod attributes;
 mod device;
 mod functions;
 mod instance;

@@ -4,10 +4,12 @@ use std::ffi::CString;
 use std::ptr::null;
 
 use pelton_abi::*;
-use pelton_ir::{DType, Graph, Node, Result, TensorType, ValueId};
+use pelton_ir::{Attribute, DType, Graph, Node, NodeKind, Op, Result, TensorType, UNKNOWN_SIZE, ValueId, bail, ensure};
 
-use super::attributes::{Setting, describe, number};
 use super::status::{Listed, c_text};
+
+// Attributes go to a plugin as they are, so both sides must mark an unknown size alike.
+const _: () = assert!(UNKNOWN_SIZE == PELTON_UNKNOWN);
 
 pub(super) fn with_type<R>(ty: &TensorType, call: impl FnOnce(&PeltonType) -> R) -> R {
     call(&lower_type(ty, &dims(ty)))
@@ -45,7 +47,7 @@ fn positions(values: &[ValueId]) -> Vec<usize> {
 }
 
 fn dims(ty: &TensorType) -> Vec<i64> {
-    ty.shape.iter().map(number).collect()
+    ty.shape.iter().map(|size| size.constant().unwrap_or(PELTON_UNKNOWN)).collect()
 }
 
 fn lower_type(ty: &TensorType, dims: &[i64]) -> PeltonType {
@@ -73,27 +75,35 @@ struct NodeParts {
     op: CString,
     inputs: Vec<usize>,
     outputs: Vec<usize>,
-    settings: Vec<(CString, Setting)>,
+    settings: Vec<(CString, Attribute)>,
 }
 
 impl NodeParts {
     fn of(graph: &Graph, node: &Node) -> Result<Self> {
-        let (op, settings) = describe(graph, node)?;
+        let (op, settings) = if let NodeKind::Op(op) = &node.kind {
+            ensure!(!matches!(op, Op::Fused(_)), Unsupported, "a plugin cannot be given a fused operation");
+            let operands = node.inputs.iter().map(|&input| graph.type_of(input).tensor());
+            (op.plugin_name(&operands.collect::<Result<Vec<_>>>()?), op.attributes())
+        } else if let NodeKind::Callback { function, .. } = node.kind {
+            (node.kind.name(), vec![("function", Attribute::Integers(vec![function.try_into().unwrap_or(i64::MAX)]))])
+        } else {
+            bail!(Unsupported, "a plugin cannot be given {}", node.kind.name())
+        };
         let settings =
             settings.into_iter().map(|(name, setting)| Ok((c_text(name)?, setting))).collect::<Result<_>>()?;
         Ok(Self { op: c_text(op)?, inputs: positions(&node.inputs), outputs: positions(&node.outputs), settings })
     }
 
     fn attributes(&self) -> Listed<PeltonAttribute> {
-        let lower = |(name, setting): &(CString, Setting)| {
+        let lower = |(name, setting): &(CString, Attribute)| {
             let (size, name) = (size_of::<PeltonAttribute>(), name.as_ptr());
             let empty =
                 PeltonAttribute { size, name, count: 0, integers: null(), reals: null(), text: null(), data: null() };
             match setting {
-                Setting::Integers(all) => PeltonAttribute { count: all.len(), integers: all.as_ptr(), ..empty },
-                Setting::Real(real) => PeltonAttribute { count: 1, reals: real, ..empty },
-                Setting::Text(text) => PeltonAttribute { count: text.count_bytes(), text: text.as_ptr(), ..empty },
-                Setting::Data(literal) => {
+                Attribute::Integers(all) => PeltonAttribute { count: all.len(), integers: all.as_ptr(), ..empty },
+                Attribute::Real(real) => PeltonAttribute { count: 1, reals: real, ..empty },
+                Attribute::Text(text) => PeltonAttribute { count: text.count_bytes(), text: text.as_ptr(), ..empty },
+                Attribute::Data(literal) => {
                     PeltonAttribute { count: literal.bytes().len(), data: literal.bytes().as_ptr(), ..empty }
                 }
             }

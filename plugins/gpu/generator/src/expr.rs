@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Sub};
 use std::rc::Rc;
 
-use pelton_ir::{BinaryOp, CompareOp, DType, Distribution, Op, Scalar, UnaryOp};
+use pelton_ir::{BinaryOp, CompareOp, DType, Distribution, Op, Scalar, UnaryOp, lookup};
 
 use crate::{Layout, View};
 
@@ -77,11 +77,13 @@ impl Expr {
     }
 
     pub fn apply(op: &Op, operands: &[&Self]) -> Self {
-        let dtype = match op {
+        let last = operands[operands.len() - 1].dtype;
+        let dtype = lookup!(*op, {
             Op::Compare(_) => DType::Bool,
-            Op::Cast(dtype) => *dtype,
-            _ => operands[operands.len() - 1].dtype,
-        };
+            Op::Cast(dtype) => dtype,
+            Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Composite(_) => last,
+        });
+        let dtype = dtype.expect("`supports` admits no other elementwise operation");
         Self::new(Term::Apply(op.clone()), operands, dtype)
     }
 

@@ -35,12 +35,11 @@ fn decompose(graph: &Graph) -> Result<Graph> {
 }
 
 fn push_decomposed(rewriter: &mut Rewriter<'_>, kind: &NodeKind, operands: &[ValueId]) -> Result<Outputs<ValueId>> {
-    let formula = match kind {
-        NodeKind::Op(Op::Composite(composite)) if !has_kernels(*composite, rewriter.tensor(operands[0])) => {
-            composite.decompose(&operands.iter().map(|&operand| rewriter.tensor(operand)).collect::<Vec<_>>())?
-        }
-        _ => return rewriter.push(kind.clone(), operands),
-    };
+    let NodeKind::Op(Op::Composite(composite)) = *kind else { return rewriter.push(kind.clone(), operands) };
+    if has_kernels(composite, rewriter.tensor(operands[0])) {
+        return rewriter.push(kind.clone(), operands);
+    }
+    let formula = composite.decompose(&operands.iter().map(|&operand| rewriter.tensor(operand)).collect::<Vec<_>>())?;
     let mut values: HashMap<_, _> = formula.inputs().iter().copied().zip(operands.iter().copied()).collect();
     for node in formula.nodes() {
         let operands: Vec<_> = node.inputs.iter().map(|input| values[input]).collect();

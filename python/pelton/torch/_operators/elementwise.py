@@ -122,7 +122,10 @@ def _hardtanh(x: Tensor, min_val: Any = -1, max_val: Any = 1) -> Tensor:
 
 
 def _activation_grad(name: str, grad: Tensor, saved: Tensor) -> Tensor:
-    return _core.composite(f"{name}_grad", pt.broadcast_arrays(grad, saved))[0]
+    operands = pt.broadcast_arrays(grad, saved)
+    if name == "tanh":
+        return _core.primitive("tanh_grad", operands)[0]
+    return _core.primitive("activation_grad", operands, activation=name)[0]
 
 
 for _name in ("sigmoid", "silu", "tanh"):

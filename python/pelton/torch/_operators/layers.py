@@ -29,7 +29,7 @@ def _softmax(log: bool, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 
 def _softmax_backward(log: bool, grad: Tensor, y: Tensor, dim: int, _input_dtype: Any) -> Tensor:
     rows = [with_an_axis(each).swapaxes(dim, -1) for each in (grad, y)]
-    return _core.composite("softmax_grad", rows, flag=log)[0].swapaxes(dim, -1).reshape(y.shape)
+    return _core.primitive("softmax_grad", rows, log=log)[0].swapaxes(dim, -1).reshape(y.shape)
 
 
 lowers(aten._softmax)(partial(_softmax, False))
@@ -56,14 +56,15 @@ def _layer_norm(
     x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> list[Tensor]:
     rows = x.flatten(-len(shape))
-    y, *statistics = _core.composite("layer_norm", [rows, *_flat_parameters(x, rows.shape[-1], weight, bias)], eps)
+    parameters = _flat_parameters(x, rows.shape[-1], weight, bias)
+    y, *statistics = _core.primitive("norm", [rows, *parameters], norm="layer", eps=eps)
     return [y.reshape(x.shape), *(each.reshape(rows.shape[:-1] + (1,) * len(shape)) for each in statistics)]
 
 
 def _rows_gradients(grad: Tensor, x: Tensor, weight: Tensor, mean: Tensor, scale: Tensor) -> Sequence[Tensor]:
     """Those of a layer norm's input, weight and bias."""
     if x.dtype is pt.float32:
-        return _core.composite("layer_norm_grad", [grad, x, weight, mean, scale])
+        return _core.primitive("norm_grad", [grad, x, weight, mean, scale], norm="layer", eps=0.0)
     # Without a kernel the composite would find the statistics anew, from an epsilon that ATen does not pass on.
     unit, pulled, leading = (x - mean) * scale, grad * weight, tuple(range(x.ndim - 1))
     drift = pt.mean(pulled, -1, keepdims=True) + unit * pt.mean(pulled * unit, -1, keepdims=True)
@@ -140,7 +141,7 @@ def _batch_norm_backward(
 ) -> Sequence[Tensor]:
     (weight,) = _flat_parameters(x, x.shape[1], weight)
     if training:
-        return _core.composite("batch_norm_grad", [grad, x, weight, mean, 1 / (scale * scale) - eps], eps)
+        return _core.primitive("norm_grad", [grad, x, weight, mean, 1 / (scale * scale) - eps], norm="batch", eps=eps)
     scale, others = pt.rsqrt(running_variance + eps), (0, *range(2, x.ndim))
     of_weight = pt.sum(grad * (x - along_channels(running_mean, x)), others) * scale
     return grad * along_channels(weight * scale, x), of_weight, pt.sum(grad, others)
@@ -183,11 +184,11 @@ lowers(_attention.ATTENTION, _attention.ATTENTION_BACKWARD)(_attention.lowered)
 
 @lowers(_composites.CROSS_ENTROPY)
 def _cross_entropy(logits: Tensor, targets: Tensor, ignore_index: int) -> list[Tensor]:
-    return _core.composite("cross_entropy", [logits, targets], ignore_index)
+    return _core.primitive("cross_entropy", [logits, targets], ignore_index=ignore_index)
 
 
 @lowers(_composites.CROSS_ENTROPY_BACKWARD)
 def _cross_entropy_backward(
     grad: Tensor, logits: Tensor, targets: Tensor, log_sum_exp: Tensor, ignore_index: int
 ) -> Tensor:
-    return _core.composite("cross_entropy_grad", [grad, logits, targets, log_sum_exp], ignore_index)[0]
+    return _core.primitive("cross_entropy_grad", [grad, logits, targets, log_sum_exp], ignore_index=ignore_index)[0]

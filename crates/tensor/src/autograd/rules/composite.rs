@@ -1,26 +1,27 @@
-use pelton_ir::{Axes, Composite, Reduction, Result, bail};
+//! The derivatives of the composites that have backward kernels. The others are differentiated by decomposition.
+
+use pelton_ir::{Axes, Composite, Reduction, Result, error, lookup};
 
 use super::{Backward, Cotangents, Reads};
 use crate::Tensor;
 use crate::dispatch::{apply, apply_one};
 use crate::ops::SparseMatrix;
 
-/// None for a composite that has no rule of its own.
+/// What the composite's rule reads, or `None` if it has no rule of its own.
 pub(super) fn reads(composite: Composite) -> Option<Reads> {
-    Some(match composite {
+    lookup!(composite, {
         Composite::Activation(activation) if activation.derives_from_output() => Reads::Results,
         Composite::Activation(_) | Composite::SparseProduct { .. } => Reads::Inputs,
         Composite::Linear => Reads::OtherFactor,
         Composite::Softmax { .. } => Reads::Results,
         Composite::Norm { .. } | Composite::CrossEntropy { .. } => Reads::InputsAndStatistics,
         Composite::Attention { .. } => Reads::Everything,
-        _ => return None,
     })
 }
 
 pub(super) fn pull(composite: Composite, step: &Backward<'_>) -> Result<Cotangents> {
     let (grad, input, statistic) = (step.grad, |input| step.input(input), |output| step.side_result(output));
-    let (backward, operands) = match composite {
+    let (backward, operands) = lookup!(composite, {
         Composite::Linear => {
             return step.each(|operand| match operand {
                 0 => grad.matmul(&input(1)),
@@ -55,8 +56,8 @@ pub(super) fn pull(composite: Composite, step: &Backward<'_>) -> Result<Cotangen
             operands.splice(3..3, [step.result(), statistic(1)]);
             (Composite::AttentionGrad { scale, causal }, operands)
         }
-        _ => bail!(Unsupported, "{} has no derivative", composite.name()),
-    };
+    })
+    .ok_or_else(|| error!(Unsupported, "{} has no derivative", composite.name()))?;
     let grads = apply(&backward.into(), &[grad].into_iter().chain(&operands).collect::<Vec<&Tensor>>())?;
     step.each(|operand| Ok(grads[operand].clone()))
 }

@@ -1,18 +1,23 @@
+//! The derivatives of the unary and binary operations.
+
 use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LN_10};
 
 use pelton_ir::CompareOp::{Eq, Ge, Gt, Lt};
 use pelton_ir::{BinaryOp, Composite, Result, UnaryOp};
 
-use super::{Backward, Reads};
+use super::{Backward, Reads, Rounding};
 use crate::Tensor;
 use crate::dispatch::apply_one;
 
-pub(super) fn unary_reads(op: UnaryOp) -> Reads {
+pub(super) fn unary_needs(op: UnaryOp) -> (Reads, Rounding) {
     use UnaryOp::*;
     match op {
-        Neg | Sign | Not | Floor | Ceil | Round | Trunc => Reads::Nothing,
-        Sqrt | Exp | Expm1 | Tan | Tanh => Reads::Results,
-        _ => Reads::Inputs,
+        Neg | Sign | Not | Floor | Ceil | Round | Trunc => (Reads::Nothing, Rounding::Once),
+        Exp | Tanh => (Reads::Results, Rounding::Once),
+        Sqrt | Expm1 | Tan => (Reads::Results, Rounding::Repeatedly),
+        Abs | Log => (Reads::Inputs, Rounding::Once),
+        Log1p | Log2 | Log10 | Erf => (Reads::Inputs, Rounding::Repeatedly),
+        Sin | Cos | Asin | Acos | Atan | Sinh | Cosh | Asinh | Acosh | Atanh => (Reads::Inputs, Rounding::Repeatedly),
     }
 }
 
@@ -48,14 +53,16 @@ pub(super) fn unary(op: UnaryOp, step: &Backward<'_>) -> Result<Tensor> {
     }
 }
 
-pub(super) fn binary_reads(op: BinaryOp) -> Reads {
+pub(super) fn binary_needs(op: BinaryOp) -> (Reads, Rounding) {
     use BinaryOp::*;
     match op {
-        Mul => Reads::OtherFactor,
-        Div => Reads::Divisor,
-        Rem | Max | Min | Atan2 => Reads::Inputs,
-        Pow | Hypot | CopySign => Reads::Everything,
-        Add | Sub | FloorDiv | NextAfter | And | Or | Xor | Shl | Shr => Reads::Nothing,
+        Mul => (Reads::OtherFactor, Rounding::AsProduct),
+        Div => (Reads::Divisor, Rounding::AsQuotient),
+        Max | Min => (Reads::Inputs, Rounding::Once),
+        Rem | Atan2 => (Reads::Inputs, Rounding::Repeatedly),
+        Pow | Hypot => (Reads::Everything, Rounding::Repeatedly),
+        CopySign => (Reads::Everything, Rounding::Once),
+        Add | Sub | FloorDiv | NextAfter | And | Or | Xor | Shl | Shr => (Reads::Nothing, Rounding::Once),
     }
 }
 

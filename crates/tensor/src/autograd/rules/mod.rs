@@ -4,11 +4,11 @@
 
 mod composite;
 mod elementwise;
-mod structural;
+mod primitive;
 
 use std::sync::Arc;
 
-use pelton_ir::{BinaryOp, Composite, Op, Reduction, Result, TensorType, UnaryOp};
+use pelton_ir::{Composite, Op, Result, TensorType};
 use smallvec::SmallVec;
 
 use super::node::{Cotangent, Cotangents, Edge, Node, Pull, Rule};
@@ -32,24 +32,29 @@ enum Reads {
     Indices,
 }
 
+/// How often a rule rounds. In half precision, a rule that rounds repeatedly is evaluated in float32.
+#[derive(Clone, Copy)]
+enum Rounding {
+    Once,
+    Repeatedly,
+    /// A product rounds again where a gradient is summed to undo broadcasting.
+    AsProduct,
+    /// A quotient does too, and also in the gradient of the divisor.
+    AsQuotient,
+}
+
 /// Without a rule, a composite is differentiated through its decomposition.
 pub(crate) fn has_rule(composite: Composite, inputs: &[&Tensor]) -> bool {
-    match composite {
-        Composite::Attention { .. } => !inputs.iter().skip(3).any(|option| option.requires_grad()),
-        _ => composite::reads(composite).is_some(),
-    }
+    // The backward kernel of attention gives no gradients for masks.
+    let trains_mask = || inputs.iter().skip(3).any(|option| option.requires_grad());
+    composite::reads(composite).is_some() && !(matches!(composite, Composite::Attention { .. }) && trains_mask())
 }
 
 pub(crate) fn record(op: &Op, inputs: &[&Tensor], outputs: &mut [Tensor]) -> Result<()> {
     if !outputs[0].dtype().is_float() {
         return Ok(());
     }
-    let reads = match op {
-        Op::Unary(op) => elementwise::unary_reads(*op),
-        Op::Binary(op) => elementwise::binary_reads(*op),
-        Op::Composite(composite) => composite::reads(*composite).unwrap_or(Reads::Nothing),
-        _ => structural::reads(op),
-    };
+    let (reads, _) = primitive::needs(op);
     let mut step =
         RecordedOp { op: op.clone(), inputs: SmallVec::new(), results: SmallVec::new(), keeps_memory: false };
     for (position, input) in inputs.iter().enumerate() {
@@ -82,18 +87,15 @@ struct RecordedOp {
 }
 
 impl RecordedOp {
-    /// Whether its rule rounds more than once. In half precision such a rule is evaluated in float32.
+    /// Whether its rule rounds more than once, to give the gradients of the inputs that `needs` marks.
     fn has_partial_results(&self, needs: &[bool]) -> bool {
-        use {BinaryOp::*, UnaryOp::*};
         let shape = |input: usize| &self.inputs[input].0.shape;
         let is_summed = |input: usize| needs[input] && shape(1 - input).check_broadcasts_to(shape(input)).is_err();
-        match self.op {
-            Op::Unary(op) => !matches!(op, Neg | Abs | Exp | Log | Tanh | Sign | Floor | Ceil | Round | Trunc),
-            Op::Binary(Mul) => is_summed(0) || is_summed(1),
-            Op::Binary(Div) => is_summed(0) || needs[1],
-            Op::Binary(op) => matches!(op, Rem | Pow | Atan2 | Hypot),
-            Op::Reduce { reduction, .. } | Op::Scan { reduction, .. } => reduction == Reduction::Prod,
-            _ => false,
+        match primitive::needs(&self.op).1 {
+            Rounding::Once => false,
+            Rounding::Repeatedly => true,
+            Rounding::AsProduct => is_summed(0) || is_summed(1),
+            Rounding::AsQuotient => is_summed(0) || needs[1],
         }
     }
 }
@@ -106,12 +108,7 @@ impl Rule for RecordedOp {
         if let Some(widened) = &widened {
             (step.grad, step.widened) = (&widened.grad, Some(widened));
         }
-        let mut grads = match &self.op {
-            Op::Unary(op) => step.each(|_| elementwise::unary(*op, &step)),
-            Op::Binary(op) => step.each(|input| elementwise::binary(*op, &step, input)?.sum_to(&step.ty(input).shape)),
-            Op::Composite(composite) => composite::pull(*composite, &step),
-            op => structural::pull(op, &step),
-        }?;
+        let mut grads = primitive::pull(&self.op, &step)?;
         for (grad, (ty, _)) in grads.iter_mut().zip(&self.inputs) {
             let Some(Cotangent::Dense(grad)) = grad else { continue };
             if widened.is_some() {

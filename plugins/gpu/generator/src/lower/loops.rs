@@ -1,8 +1,8 @@
 //! Elementwise operations, alone or fused.
 
-use pelton_ir::{Axes, DType, Distribution, Fused, Op, Result};
+use pelton_ir::{Axes, DType, Distribution, Fused, Op, Result, lookup};
 
-use super::{Planner, dims_of, type_of};
+use super::{Planner, dims_of, no_kernel, type_of};
 use crate::expr::{Expr, Term};
 use crate::kernel::{Map, Store, Total};
 use crate::{Layout, View};
@@ -33,36 +33,36 @@ impl Planner {
         let mut grid = Vec::new();
         for step in fused.steps() {
             let (ty, inputs) = (&types[values.len()], step.inputs.iter().map(|&input| &values[input]));
-            let value = match &step.op {
+            let value = lookup!(&step.op, {
                 Op::Full { value, .. } => Expr::number(value.clone(), ty.dtype),
                 Op::Reduce { .. } | Op::Concat { .. } => {
                     grid = dims_of(&types[step.inputs[0]].shape)?;
                     // No step reads it.
                     values[step.inputs[0]].clone()
                 }
-                op => {
+                op if op.is_elementwise() => {
                     grid = dims_of(&ty.shape)?;
                     Expr::apply(op, &inputs.collect::<Vec<_>>())
                 }
-            };
-            values.push(value);
+            });
+            values.push(value.ok_or_else(|| no_kernel(&step.op))?);
         }
 
         let (mut results, mut stores, mut totals, mut folded) = (Vec::new(), Vec::new(), Vec::new(), Axes::default());
         for &result in fused.results() {
             let (step, value) = (&fused.steps()[result - operands.len()], &values[result]);
             let target = self.allocate(value.dtype, &dims_of(&types[result].shape)?)?;
-            match step.op {
-                Op::Reduce { reduction, axes, .. } => {
-                    let kept = (0..grid.len()).filter(|&axis| !axes.contains(axis)).map(|axis| grid[axis]);
-                    let target = target.with(Layout::row_major(&kept.collect::<Vec<_>>()));
-                    totals.push(Total { reduction, value: value.cast(value.dtype.widened()), target });
-                    folded = axes;
-                }
-                Op::Concat { axis } => stores.extend(step.inputs.iter().enumerate().map(|(place, &part)| {
+            if let Op::Reduce { reduction, axes, .. } = step.op {
+                let kept = (0..grid.len()).filter(|&axis| !axes.contains(axis)).map(|axis| grid[axis]);
+                let target = target.with(Layout::row_major(&kept.collect::<Vec<_>>()));
+                totals.push(Total { reduction, value: value.cast(value.dtype.widened()), target });
+                folded = axes;
+            } else if let Op::Concat { axis } = step.op {
+                stores.extend(step.inputs.iter().enumerate().map(|(place, &part)| {
                     Store::new(&target.narrow(axis, place * grid[axis], grid[axis]), &values[part])
-                })),
-                _ => stores.push(Store::new(&target, value)),
+                }));
+            } else {
+                stores.push(Store::new(&target, value));
             }
             results.push(target);
         }

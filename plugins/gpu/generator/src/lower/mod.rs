@@ -13,7 +13,9 @@ mod reduce;
 mod rows;
 mod sort;
 
-use pelton_ir::{Composite, DType, Graph, Node, NodeKind, Op, Result, Shape, Size, TensorType, ValueId, bail};
+use pelton_ir::{
+    Composite, DType, Error, Graph, Node, NodeKind, Op, Result, Shape, Size, TensorType, ValueId, bail, error, lookup,
+};
 
 use crate::expr::Expr;
 use crate::kernel::{Kernel, Map, Store};
@@ -91,7 +93,7 @@ impl Planner {
     /// `SliceUpdate` and `Scatter` get a row-major first operand that they may write over.
     fn operation(&mut self, op: &Op, operands: &[View], types: &[&TensorType]) -> Result<Vec<View>> {
         let (dtype, dims) = (types[0].dtype, dims_of(&types[0].shape)?);
-        let result = match (op, operands) {
+        let result = lookup!((op, operands), {
             (Op::Fused(fused), _) => return self.fused(fused, operands),
             (Op::MaxPool(pooling), [x]) => return self.max_pool(x, pooling, &dims),
             (&Op::Composite(Composite::CrossEntropy { ignore_index }), [logits, targets]) => {
@@ -145,9 +147,8 @@ impl Planner {
                 Op::MatMul | Op::IntegerMatMul | Op::Conv(_) | Op::ConvTranspose { .. } | Op::ConvWeightGrad { .. },
                 _,
             ) => self.sums_of_products(op, &operands[0], &operands[1], dtype, &dims)?,
-            _ => bail!(Unsupported, "the GPU has no kernel for {}", op.name()),
-        };
-        Ok(vec![result])
+        });
+        Ok(vec![result.ok_or_else(|| no_kernel(op))?])
     }
 
     fn callback(&mut self, function: usize, arguments: &[View], types: &[&TensorType]) -> Result<Vec<View>> {
@@ -189,6 +190,10 @@ impl Planner {
     fn compute(&mut self, dims: &[usize], value: &Expr) -> Result<View> {
         Ok(self.compute_all(dims, std::slice::from_ref(value))?.remove(0))
     }
+}
+
+fn no_kernel(op: &Op) -> Error {
+    error!(Unsupported, "the GPU has no kernel for {}", op.name())
 }
 
 fn dims_of(shape: &[Size]) -> Result<Vec<usize>> {

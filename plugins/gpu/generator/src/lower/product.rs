@@ -1,8 +1,8 @@
 //! Sums of products of two strided views, which is what matrix products and convolutions are.
 
-use pelton_ir::{DType, Op, Reduction, Result, Scalar};
+use pelton_ir::{DType, Op, Reduction, Result, Scalar, lookup};
 
-use super::Planner;
+use super::{Planner, no_kernel};
 use crate::expr::Expr;
 use crate::kernel::{Kernel, Product};
 use crate::view::checked_count;
@@ -27,14 +27,14 @@ impl Planner {
         dims: &[usize],
     ) -> Result<View> {
         let result = self.allocate(dtype, dims)?;
-        match op {
+        let planned = lookup!(op, {
             _ if a.is_empty() || b.is_empty() || result.is_empty() => self.fill(&result, Scalar::Int(0)),
             Op::Conv(conv) => self.conv(conv, a, b, &result)?,
             Op::ConvTranspose { conv, .. } => self.conv_transpose(conv, a, b, &result)?,
             Op::ConvWeightGrad { conv, .. } => self.conv_weight_grad(conv, a, b, &result)?,
-            _ => self.matmul(a, b, &result)?,
-        }
-        Ok(result)
+            Op::MatMul | Op::IntegerMatMul => self.matmul(a, b, &result)?,
+        });
+        planned.map(|()| result).ok_or_else(|| no_kernel(op))
     }
 
     fn matmul(&mut self, a: &View, b: &View, target: &View) -> Result<()> {

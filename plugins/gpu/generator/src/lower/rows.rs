@@ -1,6 +1,6 @@
 //! Softmax and the norms over the last axis, each in one launch. The formula is read off the decomposition.
 
-use pelton_ir::{Composite, NodeKind, Norm, Op, Result, TensorType, bail};
+use pelton_ir::{Composite, NodeKind, Norm, Op, Result, TensorType, error, lookup};
 
 use super::{Planner, dims_of, type_of};
 use crate::View;
@@ -13,9 +13,9 @@ const LONGEST: usize = 2 * RUN * THREADS;
 const ELEMENTS_PER_LANE: usize = 4;
 
 pub(super) fn suits(composite: Composite, first_operand: &TensorType) -> bool {
-    use Composite::{Softmax, SoftmaxGrad};
     let len = first_operand.shape.last().and_then(|len| len.known().ok());
-    matches!(composite, Softmax { .. } | SoftmaxGrad { .. } | Composite::Norm { norm: Norm::Layer | Norm::Rms, .. })
+    let is_softmax = matches!(composite, Composite::Softmax { .. } | Composite::SoftmaxGrad { .. });
+    (is_softmax || matches!(composite, Composite::Norm { norm: Norm::Layer | Norm::Rms, .. }))
         && len.is_some_and(|len| (1..=LONGEST).contains(&len))
 }
 
@@ -29,7 +29,7 @@ impl Planner {
         }
         for node in formula.nodes() {
             let inputs: Vec<_> = node.inputs.iter().flat_map(|input| &values[input.index()]).collect();
-            let value = match &node.kind {
+            let value = lookup!(&node.kind, {
                 NodeKind::Op(Op::Full { value, ty }) => Expr::number(value.clone(), ty.dtype),
                 NodeKind::Op(op) if op.is_elementwise() => Expr::apply(op, &inputs),
                 // These only line a value up with the rows, as broadcasting does anyway.
@@ -38,8 +38,8 @@ impl Planner {
                     totals.push((*reduction, inputs[0].clone()));
                     Expr::new(Term::RowTotal(totals.len() - 1), &[], inputs[0].dtype)
                 }
-                _ => bail!(Unsupported, "{} does not work along rows", composite.name()),
-            };
+            });
+            let value = value.ok_or_else(|| error!(Unsupported, "{} does not work along rows", composite.name()))?;
             values[node.outputs[0].index()] = Some(value);
         }
 

@@ -1,26 +1,25 @@
 //! Operations on integers and bools. They are computed in the whole storage word, and then wrapped.
 
-use pelton_ir::{BinaryOp, DType, UnaryOp};
+use pelton_ir::{BinaryOp, DType, UnaryOp, lookup};
 
 use super::type_name;
 
-pub(super) fn unary(op: UnaryOp, x: &str, dtype: DType) -> String {
+pub(super) fn unary(op: UnaryOp, x: &str, dtype: DType) -> Option<String> {
     use UnaryOp::*;
     let ty = type_name(dtype);
-    match op {
+    lookup!(op, {
         Floor | Ceil | Round | Trunc => x.to_owned(),
         Not if dtype == DType::Bool => format!("({x} ^ 1u)"),
         Not => wrapped(&format!("(~{x})"), dtype),
         Neg => wrapped(&format!("({ty}(0) - {x})"), dtype),
         Abs | Sign => wrapped(&format!("s_{}_{ty}({x})", op.name()), dtype),
-        _ => unreachable!("{} does not take {dtype}", op.name()),
-    }
+    })
 }
 
-pub(super) fn binary(op: BinaryOp, a: &str, b: &str, dtype: DType) -> String {
+pub(super) fn binary(op: BinaryOp, a: &str, b: &str, dtype: DType) -> Option<String> {
     use BinaryOp::*;
     let infix = |operator| format!("({a} {operator} {b})");
-    match op {
+    lookup!(op, {
         Add if dtype == DType::Bool => infix('|'),
         Add => wrapped(&infix('+'), dtype),
         Sub => wrapped(&infix('-'), dtype),
@@ -31,8 +30,7 @@ pub(super) fn binary(op: BinaryOp, a: &str, b: &str, dtype: DType) -> String {
         Max => format!("max({a}, {b})"),
         Min => format!("min({a}, {b})"),
         FloorDiv | Rem | Pow | Shl | Shr => wrapped(&format!("s_{}_{}({a}, {b})", op.name(), type_name(dtype)), dtype),
-        Div | Atan2 | Hypot | CopySign | NextAfter => unreachable!("{} does not take {dtype}", op.name()),
-    }
+    })
 }
 
 /// A storage word brought into the range of its dtype.

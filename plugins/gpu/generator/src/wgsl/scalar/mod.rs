@@ -13,7 +13,7 @@ mod random;
 use std::collections::BTreeSet;
 
 use half::{bf16, f16};
-use pelton_ir::{BinaryOp, CompareOp, DType, Distribution, Op, Scalar, UnaryOp};
+use pelton_ir::{CompareOp, DType, Distribution, Op, Scalar, lookup};
 
 pub use self::random::random_parameters;
 
@@ -47,17 +47,23 @@ pub fn word(value: &Scalar, dtype: DType) -> u64 {
     }
 }
 
-/// Whether [`Functions`] can compute an elementwise or random operation. Float64 lacks the transcendental functions.
+/// Whether [`Functions`] can compute an elementwise operation on these dtypes.
 pub fn supports(op: &Op, operands: &[DType]) -> bool {
-    use BinaryOp::{Atan2, Hypot, Pow};
-    use UnaryOp::{Abs, Ceil, Floor, Neg, Round, Sign, Sqrt, Trunc};
-    match op {
-        Op::Random { distribution, ty } => (*distribution, ty.dtype) != (Distribution::Normal, DType::F64),
-        _ if !operands.contains(&DType::F64) => op.is_elementwise(),
-        Op::Unary(op) => matches!(op, Neg | Abs | Sign | Floor | Ceil | Round | Trunc | Sqrt),
-        Op::Binary(op) => !matches!(op, Pow | Atan2 | Hypot),
-        _ => matches!(op, Op::Compare(_) | Op::Select | Op::Cast(_)),
-    }
+    expression(op, &operands.iter().map(|&dtype| ("x", dtype)).collect::<Vec<_>>()).is_some()
+}
+
+/// The WGSL of an elementwise operation on variables, if the library has the functions for it.
+fn expression(op: &Op, operands: &[(&str, DType)]) -> Option<String> {
+    lookup!((op, operands), {
+        (&Op::Unary(op), &[(x, dtype)]) if dtype.is_float() => float::unary(op, x, dtype)?,
+        (&Op::Unary(op), &[(x, dtype)]) => integer::unary(op, x, dtype)?,
+        (&Op::Binary(op), &[(a, dtype), (b, _)]) if dtype.is_float() => float::binary(op, a, b, dtype)?,
+        (&Op::Binary(op), &[(a, dtype), (b, _)]) => integer::binary(op, a, b, dtype)?,
+        (&Op::Compare(op), &[(a, dtype), (b, _)]) => format!("u32({})", comparison(op, a, b, dtype)),
+        (Op::Select, [(condition, _), (yes, _), (no, _)]) => format!("select({no}, {yes}, {condition} != 0u)"),
+        (&Op::Cast(to), &[(x, from)]) => cast::cast(x, from, to),
+        (&Op::Composite(composite), _) => float::activation(composite, operands)?,
+    })
 }
 
 /// Writes the expressions of one shader, and remembers the functions that they call. Their names begin with `s_`.
@@ -70,17 +76,7 @@ impl Functions {
     /// An elementwise operation that [`supports`] accepts, on variables. The caller rules out integer division by
     /// zero and negative integer exponents, which give any value.
     pub fn apply(&mut self, op: &Op, operands: &[(&str, DType)]) -> String {
-        self.noted(match (op, operands) {
-            (&Op::Unary(op), &[(x, dtype)]) if dtype.is_float() => float::unary(op, x, dtype),
-            (&Op::Unary(op), &[(x, dtype)]) => integer::unary(op, x, dtype),
-            (&Op::Binary(op), &[(a, dtype), (b, _)]) if dtype.is_float() => float::binary(op, a, b, dtype),
-            (&Op::Binary(op), &[(a, dtype), (b, _)]) => integer::binary(op, a, b, dtype),
-            (&Op::Compare(op), &[(a, dtype), (b, _)]) => format!("u32({})", comparison(op, a, b, dtype)),
-            (Op::Select, [(condition, _), (yes, _), (no, _)]) => format!("select({no}, {yes}, {condition} != 0u)"),
-            (&Op::Cast(to), &[(x, from)]) => cast::cast(x, from, to),
-            (&Op::Composite(composite), _) => float::activation(composite, operands),
-            _ => unreachable!("{} is not an elementwise operation on {operands:?}", op.name()),
-        })
+        self.noted(expression(op, operands).unwrap_or_else(|| unreachable!("no {} on {operands:?}", op.name())))
     }
 
     /// The element at a row-major `u32` position of the stream with this `u64` key and offset. The parameters are

@@ -1,4 +1,7 @@
-//! Graphs written as formulas. The first error is kept for the end, so that a formula needs no `?`.
+//! Builds the graph of a decomposition from a formula in ordinary arithmetic.
+//!
+//! A [`Sketch`] is a graph under construction, and an [`Expr`] is one of its values. The sketch keeps the first error
+//! for the end, so that a formula needs no `?`.
 
 use std::cell::RefCell;
 use std::ops::{Add, Div, Mul, Neg, Sub};
@@ -102,7 +105,7 @@ impl<'a> Expr<'a> {
         self.beside(Op::Select, &[self, if_true, if_false])
     }
 
-    /// This, but `value` where the condition holds.
+    /// Gives this expression, but `value` where the condition holds.
     pub fn unless(self, condition: Self, value: impl Into<Scalar>) -> Self {
         condition.select(self.number(value), self)
     }
@@ -125,7 +128,7 @@ impl<'a> Expr<'a> {
         self.beside(Op::MatMul, &[self, other])
     }
 
-    /// The numbers of a 1-d expression, one by one.
+    /// Splits a 1-d expression into its numbers.
     pub fn unpack<const N: usize>(self) -> [Self; N] {
         let window = |at: usize| Window::along(&self.shape(), 0, Span::new(at, Size::ONE));
         std::array::from_fn(|at| self.then(Op::Slice(window(at))).reshape(Shape::default()))
@@ -141,7 +144,7 @@ impl<'a> Expr<'a> {
         self.sum(axes) / self.number(axes.iter().fold(Size::ONE, |count, axis| count * &shape[axis]))
     }
 
-    /// Minus infinity along an empty axis.
+    /// Gives minus infinity along an empty axis.
     pub fn max(self, axes: Axes) -> Self {
         let shape = self.shape();
         match axes.iter().any(|axis| shape[axis] == Size::ZERO) {

@@ -1,82 +1,15 @@
-//! The geometry of slices, convolutions and pooling.
-
-use std::ops::{Deref, DerefMut};
+//! Convolutions and pooling, which slide a kernel over space: their geometry, shape rules and cost.
 
 use smallvec::SmallVec;
 
-use crate::{DType, Result, Shape, Size, TensorType, ensure};
+use super::attribute::{Attribute, Attributes, Field};
+use super::checks::{per_element, same_float};
+use crate::{DType, Outputs, Result, Shape, Size, TensorType, ensure};
 
-/// The positions `start + i * step` for `i` in `0..len`. The step may be negative.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Span {
-    pub start: Size,
-    pub step: i64,
-    pub len: Size,
-}
-
-impl Span {
-    pub fn new(start: impl Into<Size>, len: impl Into<Size>) -> Self {
-        Self { start: start.into(), step: 1, len: len.into() }
-    }
-}
-
-/// One span for each axis.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Window(Vec<Span>);
-
-impl Window {
-    pub fn whole(shape: &Shape) -> Self {
-        Self(shape.iter().map(|len| Span::new(Size::ZERO, len)).collect())
-    }
-
-    /// All of `shape`, but for one axis.
-    pub fn along(shape: &Shape, axis: usize, span: Span) -> Self {
-        let mut window = Self::whole(shape);
-        window[axis] = span;
-        window
-    }
-
-    pub fn shape(&self) -> Shape {
-        self.iter().map(|span| &span.len).collect()
-    }
-
-    pub fn covers(&self, shape: &Shape) -> bool {
-        self.iter().zip(shape.iter()).all(|(span, len)| span.step == 1 && span.start == Size::ZERO && span.len == *len)
-    }
-
-    pub(super) fn check_within(&self, shape: &Shape) -> Result<()> {
-        ensure!(self.len() == shape.len(), Value, "a window of {} axes does not suit shape {shape}", self.len());
-        for (axis, (Span { start, step, len }, size)) in self.iter().zip(shape.iter()).enumerate() {
-            let outside = |at: &Size| !at.is_valid() || at.surely_less(&Size::ZERO) || (size - 1).surely_less(at);
-            ensure!(
-                *step != 0
-                    && !(Size::ZERO.surely_less(len) && (outside(start) || outside(&(start + (len - 1) * *step)))),
-                Index,
-                "{len} positions from {start} in steps of {step} leave axis {axis} of shape {shape}"
-            );
-        }
-        Ok(())
-    }
-}
-
-impl From<Vec<Span>> for Window {
-    fn from(spans: Vec<Span>) -> Self {
-        Self(spans)
-    }
-}
-
-impl Deref for Window {
-    type Target = [Span];
-
-    fn deref(&self) -> &[Span] {
-        &self.0
-    }
-}
-
-impl DerefMut for Window {
-    fn deref_mut(&mut self) -> &mut [Span] {
-        &mut self.0
-    }
+/// In a convolution and in both of its adjoints, each element of the output `y` meets one whole filter.
+#[inline]
+pub(super) fn cost(y: &TensorType, weight: &TensorType) -> usize {
+    per_element(y, &weight.shape[1..])
 }
 
 /// How a kernel moves along one spatial axis.
@@ -89,7 +22,7 @@ pub struct Sliding {
 }
 
 impl Sliding {
-    /// Keeps all index arithmetic in kernels far from overflow.
+    /// This limit keeps all index arithmetic in kernels far from overflow.
     const LARGEST: usize = i32::MAX as usize;
 
     /// The distance from a kernel's first tap to just past its last.
@@ -135,7 +68,31 @@ pub struct Convolution {
 }
 
 impl Convolution {
-    pub(super) fn output(&self, x: &Shape, weight: &Shape) -> Result<Shape> {
+    pub(super) fn forward(&self, x: &TensorType, weight: &TensorType) -> Result<TensorType> {
+        Ok(TensorType::new(same_float(&[x, weight])?, self.output(&x.shape, &weight.shape)?))
+    }
+
+    pub(super) fn transposed(&self, y: &TensorType, weight: &TensorType, space: &Shape) -> Result<TensorType> {
+        let leading = [y.shape[0].clone(), &weight.shape[1] * Size::from(self.groups)];
+        let x: Shape = leading.iter().chain(space.iter()).collect();
+        self.check_gives(&x, &weight.shape, &y.shape)?;
+        Ok(TensorType::new(same_float(&[y, weight])?, x))
+    }
+
+    pub(super) fn weight_grad(&self, x: &TensorType, y: &TensorType, kernel: &Shape) -> Result<TensorType> {
+        let leading = [y.shape[1].clone(), x.shape[1].floor_div(&self.groups.into())];
+        let weight: Shape = leading.iter().chain(kernel.iter()).collect();
+        self.check_gives(&x.shape, &weight, &y.shape)?;
+        Ok(TensorType::new(same_float(&[x, y])?, weight))
+    }
+
+    fn check_gives(&self, x: &Shape, weight: &Shape, y: &Shape) -> Result<()> {
+        let expected = self.output(x, weight)?;
+        ensure!(expected.may_equal(y), Value, "the weight {weight} needs an input of shape {expected}, not {y}");
+        Ok(())
+    }
+
+    fn output(&self, x: &Shape, weight: &Shape) -> Result<Shape> {
         let (rank, groups) = (self.axes.len() + 2, Size::from(self.groups));
         ensure!(
             x.len() == rank && weight.len() == rank,
@@ -168,11 +125,35 @@ pub struct Pooling {
 }
 
 impl Pooling {
-    pub(super) fn output(&self, x: &Shape) -> Result<Shape> {
+    pub(super) fn maxima(&self, input: &TensorType) -> Result<Outputs<TensorType>> {
+        let x = &input.shape;
         ensure!(x.len() > 2, Value, "the input {x} needs a batch axis, a channel axis and spatial axes");
         let kernel = TensorType::new(DType::I64, self.kernel.iter().copied().collect::<Shape>());
         kernel.check().map_err(|error| error.within("the kernel"))?;
         let space = Sliding::positions(&self.axes, &x[2..], &kernel.shape)?;
-        Ok(x[..2].iter().chain(space.iter()).collect())
+        let shape: Shape = x[..2].iter().chain(space.iter()).collect();
+        Ok([input.dtype, DType::I64].into_iter().map(|dtype| TensorType::new(dtype, shape.clone())).collect())
     }
+}
+
+impl Field for Convolution {
+    fn describe(&self, _: &'static str, out: &mut Attributes) {
+        describe_axes(&self.axes, out);
+        self.groups.describe("groups", out);
+    }
+}
+
+impl Field for Pooling {
+    fn describe(&self, _: &'static str, out: &mut Attributes) {
+        describe_axes(&self.axes, out);
+        out.push(("kernel", Attribute::integers(self.kernel.iter().copied())));
+    }
+}
+
+fn describe_axes(axes: &[Sliding], out: &mut Attributes) {
+    let mut push = |name, part: fn(&Sliding) -> usize| out.push((name, Attribute::integers(axes.iter().map(part))));
+    push("strides", |axis| axis.stride);
+    push("dilations", |axis| axis.dilation);
+    push("pads_before", |axis| axis.pad_before);
+    push("pads_after", |axis| axis.pad_after);
 }

@@ -1,28 +1,60 @@
-//! Derivatives of the primitives that move, reduce or multiply elements.
+//! The derivative of each primitive: what its rule needs of the forward pass, and the rule itself.
 
 use pelton_ir::CompareOp::{Eq, Ne};
 use pelton_ir::{Axes, BinaryOp, Combine, Convolution, Op, Reduction, Result, Shape, Size, Span, TensorType, bail};
 use smallvec::{SmallVec, smallvec};
 
-use super::{Backward, Cotangent, Cotangents, Reads};
+use super::{Backward, Cotangent, Cotangents, Reads, Rounding, composite, elementwise};
 use crate::dispatch::apply_one;
 use crate::{Tensor, trace};
 
-pub(super) fn reads(op: &Op) -> Reads {
-    match op {
-        Op::Select | Op::Gather { .. } | Op::Scatter { .. } => Reads::Indices,
-        Op::MatMul | Op::Conv(_) | Op::ConvTranspose { .. } | Op::ConvWeightGrad { .. } => Reads::OtherFactor,
-        Op::Reduce { reduction: Reduction::Sum, .. } | Op::Scan { reduction: Reduction::Sum, .. } => Reads::Nothing,
-        Op::Reduce { .. } | Op::Scan { .. } => Reads::Everything,
-        Op::MaxPool(_) => Reads::Results,
-        _ => Reads::Nothing,
-    }
+/// The operations that have no float operand or no float result, and the one that no trace makes.
+macro_rules! without_derivative {
+    () => {
+        Op::Full { .. }
+            | Op::Constant(_)
+            | Op::Iota { .. }
+            | Op::Random { .. }
+            | Op::Compare(_)
+            | Op::IntegerMatMul
+            | Op::ArgReduce { .. }
+            | Op::ArgSort { .. }
+            | Op::SearchSorted { .. }
+            | Op::Nonzero { .. }
+            | Op::CheckIndex { .. }
+            | Op::Fused(_)
+    };
 }
 
+/// What the forward pass must keep for the operation's rule, and how often that rule rounds.
+pub(super) fn needs(op: &Op) -> (Reads, Rounding) {
+    let reads = match op {
+        Op::Unary(op) => return elementwise::unary_needs(*op),
+        Op::Binary(op) => return elementwise::binary_needs(*op),
+        Op::Composite(composite) => composite::reads(*composite).unwrap_or(Reads::Nothing),
+        Op::Select | Op::Gather { .. } | Op::Scatter { .. } => Reads::Indices,
+        Op::MatMul | Op::Conv(_) | Op::ConvTranspose { .. } | Op::ConvWeightGrad { .. } => Reads::OtherFactor,
+        Op::Reduce { reduction, .. } | Op::Scan { reduction, .. } => match reduction {
+            Reduction::Sum => Reads::Nothing,
+            Reduction::Prod => return (Reads::Everything, Rounding::Repeatedly),
+            Reduction::Max | Reduction::Min => Reads::Everything,
+        },
+        Op::MaxPool(_) => Reads::Results,
+        Op::Cast(_) | Op::Copy | Op::After | Op::Require(_) | Op::Concat { .. } => Reads::Nothing,
+        Op::Reshape(_) | Op::Permute(_) | Op::Broadcast(_) | Op::Slice(_) | Op::SliceUpdate { .. } => Reads::Nothing,
+        without_derivative!() => Reads::Nothing,
+    };
+    (reads, Rounding::Once)
+}
+
+/// The gradients of the operation's inputs, from that of its result.
 pub(super) fn pull(op: &Op, step: &Backward<'_>) -> Result<Cotangents> {
     let (grad, shape) = (step.grad, |input: usize| &step.ty(input).shape);
     let sparse = |op, operands| Ok(smallvec![Some(Cotangent::Sparse(Box::new((step.ty(0).clone(), op, operands))))]);
     match op {
+        Op::Unary(op) => step.each(|_| elementwise::unary(*op, step)),
+        Op::Binary(op) => step.each(|input| elementwise::binary(*op, step, input)?.sum_to(shape(input))),
+        Op::Composite(composite) => composite::pull(*composite, step),
         Op::Cast(_) => step.each(|_| grad.astype(step.ty(0).dtype)),
         Op::Copy | Op::After | Op::Require(_) => Ok(smallvec![Some(Cotangent::Dense(grad.clone()))]),
         Op::Select => step.each(|input| {
@@ -82,12 +114,14 @@ pub(super) fn pull(op: &Op, step: &Backward<'_>) -> Result<Cotangents> {
             _ => apply_one(&Op::Conv(conv.clone()), &[&step.input(0), grad]),
         }),
         Op::MaxPool(_) => step.each(|_| max_pool(step)),
-        _ => bail!(Unsupported, "{} has no derivative", op.name()),
+        Op::Scan { reduction: Reduction::Max | Reduction::Min, .. } | without_derivative!() => {
+            bail!(Unsupported, "{} has no derivative", op.name())
+        }
     }
 }
 
-/// `left @ right`, summed over the batch axes along which `shape` was broadcast. Where the separate products would take
-/// more memory than their factors, those axes join the inner one, so that one product does the sum.
+/// Computes `left @ right`, summed over the batch axes along which `shape` was broadcast. Where the separate products
+/// would take more memory than their factors, those axes join the inner one, so that one product does the sum.
 fn summed_product(left: &Tensor, right: &Tensor, shape: &Shape) -> Result<Tensor> {
     let rank = left.rank().max(right.rank());
     let (rows, columns) = (rank - 2, rank - 1);
@@ -137,7 +171,7 @@ fn reduce(reduction: Reduction, axes: Axes, step: &Backward<'_>) -> Result<Tenso
             let share = grad.astype(grad.dtype().widened())?.div(winners.reduce(Reduction::Sum, axes, true)?)?;
             share.astype(grad.dtype())?.mul(winners)
         }
-        // The product of all others, without a division, so that zeros are right.
+        // Each gradient is the product of all other elements. It is found without a division, so that zeros are right.
         Reduction::Prod => {
             let others = (0..shape.len()).filter(|&axis| !axes.contains(axis));
             let (last, order) = (others.clone().count(), others.chain(axes.iter()).collect::<SmallVec<[_; 4]>>());

@@ -1,0 +1,36 @@
+//! Operations that make a tensor from their attributes: fills and random numbers.
+
+use super::checks::{has_dtype, same_float};
+use super::{Attribute, Distribution, UNKNOWN_SIZE};
+use crate::{DType, Kind, Result, Scalar, TensorType, bail, ensure};
+
+pub(super) fn random(distribution: Distribution, ty: &TensorType, state: &TensorType) -> Result<TensorType> {
+    ensure!(*state == TensorType::new(DType::U64, [2usize]), Value, "the state must be two uint64, not {state}");
+    match distribution {
+        Distribution::Integer { low, high } => {
+            ensure!(low < high, Value, "low ({low}) must be less than high ({high})");
+            has_dtype("the result", ty, DType::I64)?;
+        }
+        Distribution::Bernoulli { probability, .. } if !(0.0..=1.0).contains(&probability) => {
+            bail!(Value, "the probability {probability} must be between 0 and 1");
+        }
+        _ => _ = same_float(&[ty])?,
+    }
+    Ok(ty.clone())
+}
+
+/// The value of a fill as plugins see it: a real for a float dtype, and otherwise an integer.
+pub(super) fn fill_value(value: &Scalar, dtype: DType) -> Attribute {
+    let (whole, real) = match *value {
+        Scalar::Bool(value) => (value.into(), value.into()),
+        Scalar::Int(value) => (value as i64, value as f64),
+        Scalar::Float(value) => (value as i128 as i64, value),
+        Scalar::Size(_) if dtype.is_float() => return Attribute::Real(f64::NAN),
+        Scalar::Size(_) => return Attribute::integers([UNKNOWN_SIZE]),
+    };
+    match dtype.kind() {
+        Kind::Float => Attribute::Real(real),
+        Kind::Integer => Attribute::integers([whole]),
+        Kind::Bool => Attribute::integers([real != 0.0]),
+    }
+}
