@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use pelton_compiler::{Probe, Probed, add_probes};
 use pelton_device::{BoundProgram, DeviceHandle};
+use pelton_exec::placement::{Placed, Placement, compile};
 use pelton_ir::{Bindings, Graph, Result, TensorType};
-use pelton_providers::placed::{self, Placed, Placement};
 use pelton_runtime::profile::{self, Category, Details};
 use pelton_runtime::sync::lock;
 use pelton_tensor::observe::{self, FIRST_PROBE, Probing};
@@ -114,7 +114,7 @@ impl Compiled {
         };
         let (inputs, outputs) = (&target.inputs[..], &target.outputs[..]);
         let placement = Placement { inputs, outputs, nodes: &nodes, fallbacks: fallbacks.as_deref().unwrap_or(&[]) };
-        let placed = placed::compile(&graph, &placement)?;
+        let placed = compile(&graph, &placement, pelton_tensor::host()?)?;
         let purpose = fallbacks.map(|fallbacks| (target.clone(), fallbacks));
         let program = Arc::new(Targeted { purpose, placed, probes, recent: Mutex::default() });
         let mut programs = lock(&self.programs);

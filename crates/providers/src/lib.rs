@@ -1,7 +1,6 @@
-//! Devices other than the host: the plugins that bring them, and programs that are divided among them.
+//! Loads the plugins that bring devices other than the host.
 
 #![deny(unsafe_code)]
 
-pub mod placed;
 #[expect(unsafe_code, reason = "it speaks the C ABI")]
 pub mod plugin;

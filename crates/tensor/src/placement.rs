@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex};
 
 use pelton_compiler::alone;
 use pelton_device::{BoundProgram, DeviceHandle, transfer};
+pub use pelton_exec::placement::Report;
+use pelton_exec::placement::{Placed, Placement, compile};
 use pelton_ir::encoding::Encode;
 use pelton_ir::{Bindings, Error, NodeKind, Op, Result, error};
-pub use pelton_providers::placed::Report;
-use pelton_providers::placed::{self, Placed, Placement};
 use pelton_runtime::sync::lock;
 
 use crate::tensor::Data;
@@ -113,7 +113,7 @@ pub(crate) fn program_for(device: &DeviceHandle, op: &Op, inputs: &[&Tensor]) ->
         let [inputs, outputs, nodes] =
             [inputs.len(), graph.outputs().len(), 1].map(|count| vec![device.clone(); count]);
         let placement = Placement { inputs: &inputs, outputs: &outputs, nodes: &nodes, fallbacks: &fallbacks };
-        let Placed { program, report } = placed::compile(&graph, &placement)?;
+        let Placed { program, report } = compile(&graph, &placement, pelton_cpu::host()?)?;
         Ok((program.bind(&Bindings::new())?, report))
     })?;
     note(&known.1);

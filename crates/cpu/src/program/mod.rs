@@ -1,33 +1,29 @@
-//! Compiled graphs. A graph is put in [`order`] and made a [`schedule`] once, gets a [`binding`] for each set of sizes,
-//! and is then [`run`] any number of times.
+//! Compiled graphs on the CPU. The interpreter in `pelton_exec` runs them, with the kernels that [`lower`] chooses and
+//! [`launch`] starts. This file adds what a whole call needs: donation, the plan of memory and the limit on threads.
 
-mod binding;
-mod list;
-mod order;
-mod run;
-mod schedule;
+mod launch;
+mod lower;
 
 use std::sync::Arc;
 
 use pelton_device::{BoundProgram, Buffer, Host, Program, Value};
+use pelton_exec::order::{Task, updates_last};
+use pelton_exec::{Binding, Schedule};
 use pelton_ir::{Bindings, Graph, Outputs, Result};
 use pelton_runtime::memory::{Outcome, Planner};
 use pelton_runtime::pool;
 
-use self::binding::Binding;
-use self::order::Task;
-use self::run::Interpreter;
-use self::schedule::Schedule;
+use self::launch::{CpuRun, Kernel, to_value};
 use crate::view::View;
 
 pub(crate) struct CpuProgram {
     graph: Graph,
-    schedule: Arc<Schedule>,
+    schedule: Arc<Schedule<CpuRun>>,
 }
 
 impl CpuProgram {
     pub fn new(graph: Graph) -> Result<Self> {
-        Ok(Self { schedule: Schedule::new(&graph, &order::updates_last(&graph))?, graph })
+        Ok(Self { schedule: lower::schedule(&graph, &updates_last(&graph))?, graph })
     }
 }
 
@@ -37,13 +33,13 @@ impl Program for CpuProgram {
     }
 
     fn bind(&self, bindings: &Bindings) -> Result<Arc<dyn BoundProgram>> {
-        let planner = if self.schedule.stages.len() > 1 { Planner::wary() } else { Planner::default() };
+        let planner = if self.schedule.measures() { Planner::wary() } else { Planner::default() };
         Ok(Arc::new(Bound { binding: Binding::new(&self.schedule, bindings)?, planner }))
     }
 }
 
 struct Bound {
-    binding: Binding,
+    binding: Binding<CpuRun>,
     planner: Planner,
 }
 
@@ -57,19 +53,25 @@ impl BoundProgram for Bound {
         let donated = inputs.iter_mut().filter_map(|input| View::of(Arc::get_mut(input)?).sole_memory()).collect();
         let inputs = inputs.iter().map(|input| View::of(&**input));
         inputs.clone().for_each(View::expect_reuse);
-        let run = || self.planner.run(|| Interpreter::new(host, donated).program(&self.binding, inputs.clone()));
+        let run = || {
+            self.planner.run(|| pelton_exec::run(CpuRun::new(donated), &self.binding, inputs.clone().cloned(), host))
+        };
         let Outcome { result, has_strays } = pool::limited(host.most_threads(), run);
         if has_strays {
-            // A packed weight has taken the place of one that was not kept.
+            // A packed weight was put in the arena, all of which it would keep alive.
             inputs.for_each(View::forget_planned);
-            self.binding.schedule.for_each_constant(&View::forget_planned);
+            self.binding.schedule.for_each_kernel(&|kernel| {
+                if let Kernel::Constant(view) = kernel {
+                    view.forget_planned();
+                }
+            });
         }
-        result?.into_iter().map(|output| Ok(run::to_value(output.detached()?))).collect()
+        result?.into_iter().map(|output| Ok(to_value(output.detached()?))).collect()
     }
 }
 
 /// Runs a graph without symbols once, as it stands.
 pub(crate) fn evaluate<'a>(graph: &Graph, inputs: impl ExactSizeIterator<Item = &'a View>) -> Result<Outputs<View>> {
-    let binding = Binding::new(&Schedule::new(graph, &Task::all_of(graph))?, &Bindings::new())?;
-    Ok(Interpreter::new(&(), Vec::new()).program(&binding, inputs)?.into())
+    let binding = Binding::new(&lower::schedule(graph, &Task::all_of(graph))?, &Bindings::new())?;
+    Ok(pelton_exec::run(CpuRun::new(Vec::new()), &binding, inputs.cloned(), &())?.into())
 }

@@ -1,20 +1,23 @@
-//! The order in which a program's nodes run: all that can fail comes before its inputs are overwritten.
+//! The order in which a program's nodes run. Everything that can fail comes before any input is overwritten, so that a
+//! failed training step leaves the model as it was.
 
 use pelton_ir::{Graph, ListOp, Node, NodeKind, Op, Type, ValueId};
 
+/// One thing that a program does.
 #[derive(Clone, Copy)]
-pub(super) enum Task<'a> {
+pub enum Task<'a> {
     Run(&'a Node),
     /// Checks the indices of a gather or scatter ahead of it, after which it cannot fail.
     CheckIndices {
         node: &'a Node,
         axis: usize,
     },
-    /// From here on, inputs may be overwritten.
+    /// Marks the point from which donated inputs may be overwritten.
     Commit,
 }
 
 impl<'a> Task<'a> {
+    /// The graph's nodes in their own order. Without a commit, no input is ever overwritten.
     pub fn all_of(graph: &'a Graph) -> Vec<Self> {
         graph.nodes().iter().map(Self::Run).collect()
     }
@@ -35,14 +38,15 @@ impl<'a> Task<'a> {
 struct Entry<'a> {
     task: Task<'a>,
     can_fail: bool,
-    /// Whether it is an update of an input, or depends on one.
+    /// Whether the task could overwrite an input, or depends on a task that could.
     follows_update: bool,
 }
 
-/// The graph's own order, except that updates of inputs wait for the last failure that does not depend on them.
+/// The graph's own order, except that an update of an input waits for the last node that can fail, unless that node
+/// needs the update.
 ///
 /// Nothing else moves, since a node that waits keeps its operands alive.
-pub(super) fn updates_last(graph: &Graph) -> Vec<Task<'_>> {
+pub fn updates_last(graph: &Graph) -> Vec<Task<'_>> {
     let entries = entries(graph);
     let guarded = entries.iter().rposition(|entry| entry.can_fail).map_or(0, |last| last + 1);
     let (guarded, free) = entries.split_at(guarded);
@@ -125,13 +129,13 @@ fn can_fail(graph: &Graph, node: &Node) -> bool {
             .regions()
             .any(|region| region.nodes().iter().any(|node| can_fail(region, node) || is_symbolic(region, node))),
         NodeKind::List(op) => matches!(op, ListOp::Get | ListOp::Stack(_)),
-        // A loop can be interrupted.
+        // A loop counts as able to fail, since the user can interrupt it.
         NodeKind::Loop { .. } | NodeKind::Measure(_) | NodeKind::Callback { .. } => true,
     }
 }
 
-/// Whether the node is checked again when sizes are bound.
-pub(super) fn is_symbolic(graph: &Graph, node: &Node) -> bool {
+/// Whether the node has a symbolic size, and so must be checked again when sizes are bound.
+pub fn is_symbolic(graph: &Graph, node: &Node) -> bool {
     let has_symbols = |&value: &ValueId| {
         let (Type::Tensor(ty) | Type::List(ty)) = graph.type_of(value);
         ty.shape.iter().any(|size| size.constant().is_none())

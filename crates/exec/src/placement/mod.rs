@@ -1,5 +1,5 @@
-//! A graph on several devices. Each compiles its segments; copies, control flow and symbolic sizes are handled here, so
-//! that a plugin needs to know nothing of them.
+//! Runs a graph on several devices. Each device compiles its segments, which are runs of nodes without control flow.
+//! Copies, control flow and symbolic sizes are handled here, so that a plugin needs to know nothing of them.
 
 mod plan;
 mod run;
@@ -8,23 +8,24 @@ mod text;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pelton_device::{BoundProgram, Buffer, Device, DeviceHandle, Host, Program, Value};
-use pelton_ir::{Bindings, Graph, Result, bail};
+use pelton_device::{BoundProgram, Buffer, Device, DeviceHandle, Host, Program, Value, transfer};
+use pelton_ir::{Bindings, Graph, Result};
 
-use self::plan::{PlacedGraph, Planner};
-use self::run::{Item, PlacedRun};
+use self::plan::Planner;
+use self::run::{Divided, upload};
+use crate::{Binding, Schedule};
 
 /// Where a graph's values are, and where its nodes should run.
 pub struct Placement<'a> {
     pub inputs: &'a [DeviceHandle],
     pub outputs: &'a [DeviceHandle],
-    /// The first choice of each node, which holds for its regions too. "Anywhere" follows the node's readers.
+    /// The first choice of each node, which holds for its regions too. A node on "anywhere" follows its readers.
     pub nodes: &'a [DeviceHandle],
     /// In order of priority, the devices that get what a first choice does not support.
     pub fallbacks: &'a [DeviceHandle],
 }
 
-/// By the name of a device, how many operations of each name it has.
+/// By the name of a device, how many operations of each name it runs.
 pub type Report = BTreeMap<String, BTreeMap<&'static str, usize>>;
 
 pub struct Placed {
@@ -32,9 +33,9 @@ pub struct Placed {
     pub report: Report,
 }
 
-pub fn compile(graph: &Arc<Graph>, placement: &Placement<'_>) -> Result<Placed> {
+/// `host` is the CPU, which supports every node. A graph that stays on the CPU is compiled whole.
+pub fn compile(graph: &Arc<Graph>, placement: &Placement<'_>, host: &DeviceHandle) -> Result<Placed> {
     let Placement { inputs, outputs, nodes, fallbacks } = *placement;
-    let host = pelton_cpu::host()?;
     if inputs.iter().chain(outputs).chain(nodes).all(|device| device.is_host()) {
         let (device, mut report) = (nodes.first().unwrap_or(host), Report::new());
         count(graph, device.name(), &mut report);
@@ -54,21 +55,21 @@ pub fn compile(graph: &Arc<Graph>, placement: &Placement<'_>) -> Result<Placed> 
     let team = Arc::new(Team { members, fallbacks });
     let wanted: Vec<_> = nodes.iter().zip(firsts).map(|(node, first)| (!node.is_anywhere()).then_some(first)).collect();
     let mut planner = Planner { team: &team, report: Report::new() };
-    let plan = Arc::new(planner.plan(graph, &inputs, &wanted, &outputs)?);
-    Ok(Placed { report: planner.report, program: Arc::new(Divided { team, plan, bindings: Bindings::new() }) })
+    let schedule = planner.plan(graph, &inputs, &wanted, &outputs)?;
+    Ok(Placed { report: planner.report, program: Arc::new(DividedProgram { team, schedule, inputs }) })
 }
 
 fn count(graph: &Graph, device: &str, report: &mut Report) {
     for node in graph.nodes() {
         node.kind.regions().for_each(|region| count(region, device, report));
-        // What depends on nothing is data, wherever it is made.
+        // A node without operands is data, wherever it is made, so it does not count as an operation.
         if !node.inputs.is_empty() {
             *report.entry(device.into()).or_default().entry(node.kind.name()).or_default() += 1;
         }
     }
 }
 
-/// The devices of a program, by number.
+/// The devices of a program. Everything else names a device by its position here.
 struct Team {
     members: Vec<Member>,
     fallbacks: Vec<usize>,
@@ -81,49 +82,52 @@ struct Member {
     device: Arc<dyn Device>,
 }
 
-struct Divided {
+struct DividedProgram {
     team: Arc<Team>,
-    plan: Arc<PlacedGraph>,
-    bindings: Bindings,
+    schedule: Arc<Schedule<Divided>>,
+    /// The device of each input.
+    inputs: Vec<usize>,
 }
 
-impl Program for Divided {
+impl Program for DividedProgram {
     fn text(&self) -> String {
-        text::describe(&self.plan, &self.team)
+        text::describe(&self.schedule, &|input| &self.team.members[self.inputs[input]].name)
     }
 
     fn bind(&self, bindings: &Bindings) -> Result<Arc<dyn BoundProgram>> {
-        self.plan.first_segments().try_for_each(|segment| segment.bind(bindings).map(drop))?;
-        Ok(Arc::new(Self { team: self.team.clone(), plan: self.plan.clone(), bindings: bindings.clone() }))
+        Ok(Arc::new(Bound { binding: Binding::new(&self.schedule, bindings)?, team: self.team.clone() }))
     }
 }
 
-impl BoundProgram for Divided {
+struct Bound {
+    binding: Binding<Divided>,
+    team: Arc<Team>,
+}
+
+impl BoundProgram for Bound {
     fn nanoseconds(&self) -> usize {
         usize::MAX
     }
 
+    /// Prepares the segments that surely run, and whose sizes are known before the run.
     fn prepare(&self) -> Result<()> {
-        self.plan.first_segments().try_for_each(|segment| segment.bind(&self.bindings)?.prepare())
+        self.binding.steps.iter().flat_map(|step| &step.kernel).try_for_each(|segment| segment.prepare())
     }
 
     fn finish(&self) -> Result<()> {
         self.team.members.iter().try_for_each(|member| member.device.finish())
     }
 
-    /// It only borrows the inputs, so no failure can cost any of them.
+    /// The inputs are shared and never donated, so no failure can cost any of them.
     fn run(&self, inputs: &mut [Arc<dyn Buffer>], host: &dyn Host) -> Result<Vec<Value>> {
-        let graph = &self.plan.graph;
-        let item = |(&input, buffer): (_, &Arc<dyn Buffer>)| {
-            Ok(Item::Tensor(Value { ty: graph.type_of(input).tensor()?.bind(&self.bindings), buffer: buffer.clone() }))
+        let types = self.binding.schedule.inputs.iter().map(|&input| self.binding.sizes.type_of(input));
+        let inputs = types.zip(&*inputs).map(|(ty, buffer)| Value { ty: ty.clone(), buffer: buffer.clone() });
+        // A result must not be memory that another library can change.
+        let cpu = &*self.team.members[HOST].device;
+        let unshared = |value: Value| match value.buffer.is_shared() {
+            true => upload(&value.ty, &transfer::read(&value, cpu)?, cpu),
+            false => Ok(value),
         };
-        let items = graph.inputs().iter().zip(&*inputs).map(item).collect::<Result<_>>()?;
-        let outputs = PlacedRun { team: &self.team, host }.plan(&self.plan, items, &self.bindings)?;
-        let result = |output| match output {
-            Item::Tensor(value) if value.buffer.is_shared() => run::unshared(&value, &self.team),
-            Item::Tensor(value) => Ok(value),
-            Item::List(_) => bail!(Unsupported, "a program can return only tensors, not a list"),
-        };
-        outputs.into_iter().map(result).collect()
+        crate::run(Divided, &self.binding, inputs, host)?.into_iter().map(unshared).collect()
     }
 }
