@@ -45,7 +45,7 @@ nav:
       - devices.md
       - parallel.md
       - distributed.md
-      - looking-inside.md
+      - debugging.md
       - reliability.md
   - Details:
       - onnx-operators.md
