@@ -131,6 +131,24 @@ def test_an_lstm_with_the_batch_first():
         np.testing.assert_allclose(batch_first, time_first.transpose(order), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize(("op", "gates", "more"), [("LSTM", 4, ", , , peepholes"), ("GRU", 3, "")])
+def test_gradients_of_a_recurrence_that_is_compiled_as_a_loop(op, gates, more):
+    """An eager run differentiates each operation of each step, where the loop has a backward pass of its own."""
+    node = f'y, last = {op}<hidden_size = 3, direction = "bidirectional">(x, w, r, b, lens{more})'
+    text = f"(float[40, 3, 2] x) => (float[?, ?, ?, ?] y, float[?, ?, ?] last) {{ {node} }}"
+    weights = {"w": normal(2, 3 * gates, 2), "r": normal(2, 3 * gates, 3) / 2, "b": normal(2, 6 * gates)}
+    model = module(build(text, lens=np.array([40, 7, 0], np.int32), peepholes=normal(2, 9) / 2, **weights))
+
+    def gradients(x):
+        loss = sum((y * y).sum() for y in model(x))
+        return pt.autograd.grad(loss, [x, *(p for name, p in model.named_parameters() if name in node)])
+
+    x, compiled = pt.asarray(normal(40, 3, 2)).requires_grad_(), pt.jit(gradients)
+    assert "loop" in compiled.compile(x).text()
+    for found, expected in zip(compiled(x), gradients(x), strict=True):
+        np.testing.assert_allclose(found.numpy(), expected.numpy(), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("name", ["int8", "int16", "int32", "int64", "uint8", "uint64", "float16", "float", "double"])
 def test_unique_keeps_its_dtype(name):
     dtype = {"float": "float32"}.get(name, name)

@@ -3,7 +3,7 @@
 use pelton_ir::{Activation, Axes, CompareOp, DType, ErrorKind, Norm, Result, Shape, Size, TensorType};
 use pelton_jit::{Call, Executable};
 use pelton_tensor::autograd::{Options, gradients};
-use pelton_tensor::ops::{Index, PadMode, attention, concat};
+use pelton_tensor::ops::{Attention, Index, PadMode, concat};
 use pelton_tensor::trace::{self, Output};
 use pelton_tensor::{Handle, Tensor, random};
 
@@ -47,7 +47,8 @@ fn a_loss_and_its_gradients_follow_batch_and_length() {
         let heads =
             hidden.reshape_inferring([&x.shape()[0], &(-1i64).into(), &2usize.into(), &4usize.into()].into())?;
         let heads = heads.swap_axes(1, 2)?;
-        let mixed = attention([&heads, &heads, &heads], None, None, true)?.activation(Activation::Gelu)?;
+        let mixed =
+            Attention { causal: true, ..Attention::default() }.apply([&heads; 3])?.activation(Activation::Gelu)?;
         let later = Index::Range { start: Some(Size::ONE), stop: None, step: 2 };
         let joined = concat(
             &[mixed.index(&[Index::Ellipsis, later, Index::At((-1i64).into())])?, mixed.mean(Axes::one(3), false)?],

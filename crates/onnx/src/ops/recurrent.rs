@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pelton_ops::recurrent::{self, Cell, Kind, Projection};
-use pelton_tensor::control::MOST_UNROLLED;
+use pelton_tensor::control::Scan;
 
 use super::activation::Function;
 use super::arithmetic::clipped;
@@ -31,14 +31,9 @@ fn layer(a: &Attributes<'_>, kind: Kind) -> Lowering {
         layer.run(c, &width, |input, direction| {
             let weights = c.tensor(input)?;
             let [_, _, features] = weights.sizes("W")?;
-            let (shape, expected) =
-                (weights.shape(), [layer.directions.len().into(), &width * kind.counts().0, features]);
-            ensure!(
-                trace::are_equal(shape, &expected),
-                Value,
-                "a weight has shape {shape}, not {}",
-                Shape::from(expected)
-            );
+            let expected = Shape::from([layer.directions.len().into(), &width * kind.counts().0, features]);
+            let shape = weights.shape();
+            ensure!(trace::are_equal(shape, &expected), Value, "a weight has shape {shape}, not {expected}");
             let product = |own: &Projection, x: &Tensor| x.linear(&own.weight, own.bias.as_ref())?.astype(x.dtype());
             Ok(Projection { weight: weights.at(0, direction)?, bias: None, quantization: Vec::new(), product })
         })
@@ -106,7 +101,7 @@ impl Layer {
             let cell =
                 Cell { kind, width, order, functions, input: input?, hidden: hidden?, peepholes, narrowing: None };
             let start = (5..5 + parts).map(start).collect::<Result<_>>()?;
-            let results = cell.run(&x, start, c.optional(4)?.as_ref(), is_reversed, MOST_UNROLLED)?;
+            let results = cell.run(&x, start, c.optional(4)?.as_ref(), Scan { is_reversed, ..Scan::DEFAULT })?;
             outputs.iter_mut().zip(results).for_each(|(output, result)| output.push(result));
         }
         let joined = |(output, parts): (usize, &Vec<Tensor>)| match (output, self.has_batch_first) {

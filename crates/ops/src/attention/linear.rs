@@ -1,6 +1,7 @@
 //! Linear attention, which keeps a matrix for each head in place of all the earlier keys and values.
 
 use pelton_tensor::control::scan;
+use pelton_tensor::ops::attention_scale;
 
 use super::heads::{shared_by, split_heads};
 use crate::chunks::checkpointed;
@@ -40,8 +41,7 @@ impl LinearAttention {
             .collect::<Result<Vec<_>>>()?;
         let shape: Shape = sequences[1].shape()[1..4].iter().chain([&sequences[2].shape()[3]]).collect();
         let past = past.map_or_else(|| zeros(dtype, shape.clone()), |past| past.reshape(shape.clone()))?;
-        let scale =
-            self.scale.map_or_else(|| trace::specialize(&shape[2]).map(|width| (width as f64).powf(-0.5)), Ok)?;
+        let scale = attention_scale(self.scale, &shape[2])?;
         let read = |state: &Tensor, with: &Tensor| with.transposed()?.matmul(state);
         let results = scan_in_stretches(&sequences, past, move |state, items| {
             let state = if decays { state[0].mul(&items[3])? } else { state[0].clone() };
@@ -69,11 +69,8 @@ fn scan_in_stretches(
     let Some(len) = sequences[0].shape()[0].constant().filter(|&len| is_on_tape && len > SHORTEST) else {
         return scan(sequences, vec![state], &step);
     };
-    ensure!(
-        sequences.iter().all(|sequence| trace::are_equal(&sequence.shape()[..1], &[len.into()])),
-        Value,
-        "needs sequences of one length, not {sequences:?}"
-    );
+    let have_one_length = sequences.iter().all(|sequence| trace::are_equal(&sequence.shape()[..1], &[len.into()]));
+    ensure!(have_one_length, Value, "needs sequences of one length, not {sequences:?}");
     let (each, mut collected) = (len.isqrt().max(SHORTEST), Vec::new());
     for start in (0..len).step_by(each as usize) {
         let parts = sequences.iter().map(|sequence| sequence.part(0, start, each.min(len - start)));

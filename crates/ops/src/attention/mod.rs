@@ -1,12 +1,15 @@
 //! Attention. This file has PyTorch's forms of it, and [`Scoring`] computes those and ONNX's.
 
+mod cache;
 mod heads;
 mod linear;
 mod multi_head;
 mod scoring;
 
-use pelton_ir::Composite;
+use pelton_ir::Composite::{Attention, AttentionGrad};
+use pelton_tensor::ops::attention_scale;
 
+pub use self::cache::write_cache;
 use self::heads::shared_by;
 pub use self::heads::{join_heads, split_heads};
 pub use self::linear::LinearAttention;
@@ -99,11 +102,8 @@ pub fn attention_kernel(
     if let Some(seed) = seed {
         operands.extend([seed.astype(DType::U64)?, number(1.0 - dropout)?]);
     }
-    let scale = scale.map_or_else(|| trace::specialize(&width).map(|width| (width.max(1) as f64).powf(-0.5)), Ok)?;
-    let kernel = match is_backward {
-        true => Composite::AttentionGrad { scale, causal: is_causal },
-        false => Composite::Attention { scale, causal: is_causal },
-    };
+    let (scale, causal) = (attention_scale(scale, &width)?, is_causal);
+    let kernel = if is_backward { AttentionGrad { scale, causal } } else { Attention { scale, causal } };
     let mut results = Tensor::composite(kernel, &Vec::from_iter(&operands))?.into_vec();
     for grad in results.iter_mut().skip(1).filter(|_| is_backward && groups != heads) {
         *grad = grad.split_axis(1, &[groups.clone(), heads.floor_div(&groups)])?.fold(Reduction::Sum, 2)?;

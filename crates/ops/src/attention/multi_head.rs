@@ -56,6 +56,7 @@ pub fn multi_head_attention(
 
     let window = Window { after: is_causal.then_some(0), ..Window::default() };
     // Only the weights can be dropped with a probability that a trace keeps open, since the kernel needs a constant.
+    // The kernel refuses the NaN that stands for such a probability.
     let fixed = if let Operand::Number(Scalar::Float(probability)) = dropout { Some(probability) } else { None };
     let scoring = Scoring { window, masks, dropout: fixed.unwrap_or(f64::NAN), ..Scoring::default() };
     let kept = |x: Tensor| x.part(2, skipped, &queries);

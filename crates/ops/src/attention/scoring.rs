@@ -3,7 +3,7 @@
 //! The fused kernel ([`Attention`]) never holds a score for each query and each key. Where it does not apply, the
 //! queries are taken in chunks, so that only a chunk's scores are held at once.
 
-use pelton_tensor::ops::Attention;
+use pelton_tensor::ops::{Attention, attention_scale};
 
 use super::heads::{Runs, shared_by, times_shared};
 use crate::chunks::{Chunk, Chunked};
@@ -117,12 +117,8 @@ impl Scoring {
     }
 
     fn kernel(&self, masks: Vec<Tensor>, causal: bool) -> Attention {
-        Attention {
-            masks: masks.into_iter().map(Into::into).collect(),
-            scale: self.scale,
-            causal,
-            dropout: self.dropout,
-        }
+        let Self { scale, dropout, .. } = *self;
+        Attention { masks: masks.into_iter().map(Into::into).collect(), scale, causal, dropout }
     }
 
     /// Calls `attend` for chunks of at least `shortest` queries, and joins its results.
@@ -160,8 +156,7 @@ impl Scoring {
     }
 
     fn stages_of(&self, query: &Tensor, key: &Tensor, chunk: &Chunk) -> Result<[Tensor; 4]> {
-        let by_width = || trace::specialize(&query.shape()[3]).map(|width| (width.max(1) as f64).powf(-0.5));
-        let scaled = rows_of(query, chunk)?.mul(self.scale.map_or_else(by_width, Ok)?)?;
+        let scaled = rows_of(query, chunk)?.mul(attention_scale(self.scale, &query.shape()[3])?)?;
         let (scores, (masks, _)) = (times_shared(&scaled, &key.transposed()?)?, self.masks_of(chunk, key, false)?);
         let capped =
             if self.softcap > 0.0 { scores.div(self.softcap)?.tanh()?.mul(self.softcap)? } else { scores.clone() };

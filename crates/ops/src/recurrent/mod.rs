@@ -6,6 +6,7 @@ mod sequence;
 use std::sync::Arc;
 
 use pelton_ir::Activation;
+use pelton_tensor::control::Scan;
 
 pub use self::cell::{Cell, Function, Kind, Projection};
 use crate::prelude::*;
@@ -66,7 +67,8 @@ pub fn recurrent_layers(
             let at = ends[0].len();
             let start = state.iter().map(|part| with_batch(part)?.at(0, at)).collect::<Result<_>>()?;
             // Each step of a fixed length is written out, so that the compiler can merge the steps' products.
-            let mut results = cells[at].0.run(&y, start, None, direction > 0, i64::MAX)?;
+            let scan = Scan { most_unrolled: i64::MAX, is_reversed: direction > 0 };
+            let mut results = cells[at].0.run(&y, start, None, scan)?;
             outputs.push(results.remove(0));
             ends.iter_mut().zip(results).for_each(|(parts, part)| parts.push(part));
         }

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use pelton_ir::Combine;
 use pelton_tensor::autograd::{self, Options, Pull};
-use pelton_tensor::control::{scan, scan_unrolling, scans_as_loop};
+use pelton_tensor::control::Scan;
 use pelton_tensor::mode::{self, Mode};
 
 use super::Cell;
@@ -12,29 +12,21 @@ use crate::prelude::*;
 
 impl Cell {
     /// Gives the hidden state after each step of `x`, which is `(steps, batch, features)`, and then the last state.
-    /// `lens` has the number of steps of each row. A trace writes out up to `most_unrolled` steps.
-    pub fn run(
-        &self,
-        x: &Tensor,
-        start: Vec<Tensor>,
-        lens: Option<&Tensor>,
-        is_reversed: bool,
-        most_unrolled: i64,
-    ) -> Result<Vec<Tensor>> {
+    /// `lens` has the number of steps of each row.
+    pub fn run(&self, x: &Tensor, start: Vec<Tensor>, lens: Option<&Tensor>, scan: Scan) -> Result<Vec<Tensor>> {
         let ([steps, batch, _], parts) = (x.sizes("the input")?, start.len());
-        let turned = |x: &Tensor| if is_reversed { x.flip(0) } else { Ok(x.clone()) };
         let lens = lens.map(|lens| lens.reshape([&batch, &Size::ONE])?.check_indices(&steps + 1, false)).transpose()?;
-        let is_within = lens.as_ref().map(|lens| turned(&arange(&steps)?.along_axis(0, 3)?.lt(lens)?)).transpose()?;
-        let sequences: Vec<_> = [self.input.apply(&turned(x)?)?].into_iter().chain(is_within.clone()).collect();
-        let mut last = match scans_as_loop(&steps, most_unrolled) {
-            true => self.run_as_loop(sequences, start)?,
-            false => scan_unrolling(most_unrolled, &sequences, start, &|state, items| self.step(state, items, 1))?,
+        let is_within = lens.as_ref().map(|lens| arange(&steps)?.along_axis(0, 3)?.lt(lens)).transpose()?;
+        let sequences: Vec<_> = [self.input.apply(x)?].into_iter().chain(is_within.clone()).collect();
+        let mut last = match scan.is_loop(&steps) {
+            true => self.run_as_loop(sequences, start, scan)?,
+            false => scan.run(&sequences, start, &|state, items| self.step(state, items, 1))?,
         };
         let outputs = last.split_off(parts).swap_remove(0);
-        let outputs = is_within.map_or(Ok(outputs.clone()), |is_within| is_within.choose(&outputs, 0))?;
+        let outputs = is_within.map_or(Ok(outputs.clone()), |is_within| is_within.choose(&outputs, 0));
         // A row of no steps ends in zeros, as in ONNX Runtime. The specification leaves it open.
         let ended = |part: Tensor| lens.as_ref().map_or(Ok(part.clone()), |lens| part.unless(&lens.eq(0)?, 0));
-        [turned(&outputs)].into_iter().chain(last.into_iter().map(ended)).collect()
+        [outputs].into_iter().chain(last.into_iter().map(ended)).collect()
     }
 
     /// The next state, and then its first `collected` parts again, for a scan to stack. `items` has the projected input,
@@ -50,7 +42,7 @@ impl Cell {
 
     /// The general derivative of a loop would run it a second time, and add up a gradient as large as the whole
     /// sequence at each step. So this keeps the state of each step, and records a derivative of its own.
-    fn run_as_loop(&self, sequences: Vec<Tensor>, start: Vec<Tensor>) -> Result<Vec<Tensor>> {
+    fn run_as_loop(&self, sequences: Vec<Tensor>, start: Vec<Tensor>, scan: Scan) -> Result<Vec<Tensor>> {
         // A loop must keep its dtypes, which autocast may change. A trial step, whose values go unused, finds them.
         let trial = self.next(&start, &zeros(sequences[0].dtype(), &sequences[0].shape()[1..])?)?;
         let start = start.iter().zip(&trial).map(|(part, next)| part.astype(next.dtype()));
@@ -61,9 +53,10 @@ impl Cell {
         let (parts, collected) = (start.len(), if is_on_tape { start.len() } else { 1 });
         let mut results = {
             let _mode = Mode { grad: false, autocast }.enter();
-            scan(&sequences, start, &|state, items| self.step(state, items, collected))?
+            scan.run(&sequences, start, &|state, items| self.step(state, items, collected))?
         };
-        let recorded = Loop { cell, autocast, sequences, inputs: inputs.clone(), states: results[parts..].to_vec() };
+        let states = results[parts..].to_vec();
+        let recorded = Loop { cell, scan, autocast, sequences, inputs: inputs.clone(), states };
         autograd::record_custom(&Vec::from_iter(&inputs), &mut results, move |pull| recorded.backward(pull));
         Ok(results)
     }
@@ -72,6 +65,7 @@ impl Cell {
 /// What the backward pass of a loop needs. The results of the loop are its last state, and then `states`.
 struct Loop {
     cell: Cell,
+    scan: Scan,
     autocast: Option<DType>,
     sequences: Vec<Tensor>,
     /// The parts of the first state, then the projected input, then the trained weights.
@@ -83,13 +77,15 @@ struct Loop {
 impl Loop {
     /// A scan from the last step to the first, which carries the gradient of each input.
     fn backward(&self, pull: &Pull<'_>) -> Result<Vec<Option<Tensor>>> {
-        let (parts, create_graph) = (self.states.len(), mode::is_grad_enabled());
+        let (parts, len, create_graph) = (self.states.len(), &self.states[0].shape()[0], mode::is_grad_enabled());
         let or_zeros = |grad: Option<Tensor>, x: &Tensor| grad.map_or_else(|| x.full_beside(x.ty().clone(), 0), Ok);
         let retreat = |totals: &[Tensor], at: &[Tensor]| {
             let (at, mut cell, mut variables) = (&at[0], self.cell.clone(), Vec::new());
+            let earlier = at.add(if self.scan.is_reversed { 1 } else { -1 })?.clamp(0, len - 1)?;
             for (part, states) in self.states.iter().enumerate() {
-                let earlier = pull.result(parts + part, states).take(&at.sub(1)?.maximum(0)?, 0)?;
-                variables.push(at.eq(0)?.choose(&self.inputs[part], earlier)?.variable()?);
+                let state = pull.result(parts + part, states).take(&earlier, 0)?;
+                // Only the first step has no earlier one.
+                variables.push(at.eq(&earlier)?.choose(&self.inputs[part], state)?.variable()?);
             }
             let mut items = self.sequences.iter().map(|sequence| sequence.take(at, 0)).collect::<Result<Vec<_>>>()?;
             for x in items[..1].iter_mut().chain(cell.trained_weights()) {
@@ -121,7 +117,7 @@ impl Loop {
         };
         let first = |(input, x)| or_zeros(pull.grad(input).filter(|_| input < parts).cloned(), x);
         let totals = self.inputs.iter().enumerate().map(first).collect::<Result<_>>()?;
-        let positions = arange(&self.sequences[0].shape()[0])?.flip(0)?;
-        Ok(scan_unrolling(0, &[positions], totals, &retreat)?.into_iter().map(Some).collect())
+        let backwards = Scan { is_reversed: !self.scan.is_reversed, ..self.scan };
+        Ok(backwards.run(&[arange(len)?], totals, &retreat)?.into_iter().map(Some).collect())
     }
 }

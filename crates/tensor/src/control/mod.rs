@@ -12,7 +12,7 @@ use pelton_ir::{DType, Result, Shape, Size, ensure};
 
 pub use self::branch::cond;
 pub use self::repetition::{collecting_loop, while_loop};
-pub use self::scan::{MOST_UNROLLED, scan, scan_unrolling, scans_as_loop};
+pub use self::scan::{Scan, scan};
 use crate::autograd::Edge;
 use crate::slot::Slot;
 use crate::{Tensor, watch};

@@ -39,10 +39,9 @@ pub struct Attention {
     pub dropout: f64,
 }
 
-/// [`Attention`] with at most one mask, and no dropout.
-pub fn attention(operands: [&Tensor; 3], mask: Option<&Tensor>, scale: Option<f64>, causal: bool) -> Result<Tensor> {
-    let masks = mask.cloned().map(Mask::from).into_iter().collect();
-    Attention { masks, scale, causal, dropout: 0.0 }.apply(operands)
+/// The factor of the scores, which by default is one over the square root of the queries' width.
+pub fn attention_scale(given: Option<f64>, width: &Size) -> Result<f64> {
+    given.map_or_else(|| trace::specialize(width).map(|width| (width.max(1) as f64).powf(-0.5)), Ok)
 }
 
 impl Attention {
@@ -76,8 +75,7 @@ impl Attention {
         if dropout > 0.0 {
             inputs.extend([random::advance(random::stream()?)?.to_device(&device)?, number(1.0 - dropout)?]);
         }
-        let by_width = || trace::specialize(&query[query.len() - 1]).map(|width| (width.max(1) as f64).powf(-0.5));
-        let composite = Composite::Attention { scale: self.scale.map_or_else(by_width, Ok)?, causal };
+        let composite = Composite::Attention { scale: attention_scale(self.scale, &query[query.len() - 1])?, causal };
         let inputs: Vec<_> = inputs.iter().collect();
         // An exported file has no random state, so its backward pass could not draw the same weights again.
         let results = if dropout > 0.0 && trace::is_active() && !trace::recognizes_attention() {

@@ -17,7 +17,7 @@ use std::borrow::Cow;
 
 use pelton_ir::{DType, Op, Result, Scalar, Size, TensorType};
 
-pub use self::attention::{Attention, Mask, attention};
+pub use self::attention::{Attention, Mask, attention_scale};
 pub(crate) use self::elementwise::promoted_in_place;
 pub use self::elementwise::{binary, compare};
 pub use self::index::Index;

@@ -1,7 +1,6 @@
 //! A decoder's attention, whose queries share keys in a cache, and its rotary positions.
 
-use pelton_ir::Combine;
-use pelton_ops::attention::{Scoring, Window, join_heads, split_heads};
+use pelton_ops::attention::{Scoring, Window, join_heads, split_heads, write_cache};
 use pelton_ops::rotary::rotate;
 
 use super::attention::scale;
@@ -116,19 +115,7 @@ impl Grouped {
             };
             (query, key) = (turned(&query)?, turned(&key)?);
         }
-        // A cache either grows to the total, or is a buffer with room to spare.
-        let cached = |new: &Tensor, input: usize| {
-            let past = c.optional(input)?.map_or_else(|| new.part(2, Size::ZERO, Size::ZERO), Ok)?;
-            let [_, _, held, _] = past.sizes("the past")?;
-            let room = held.maximum(&total);
-            let places = places.part(1, Size::ZERO, &new.shape()[2])?.check_indices(room.clone(), false)?;
-            // What a buffer holds past a row's end may be anything, and no mask hides a NaN.
-            let is_unused = arange(&room)?.ge(&ends)?.unsqueeze(1)?.unsqueeze(3)?;
-            let cache = past.pad_axis(2, Size::ZERO, room - held, 0.into())?;
-            cache
-                .put_along_axis(&places.unsqueeze(1)?.unsqueeze(3)?, new.into(), 2, Combine::Replace)?
-                .unless(&is_unused, 0)
-        };
+        let cached = |new: &Tensor, input: usize| write_cache(c.optional(input)?, new, &places, &ends, &total);
         let (keys, values) = (cached(&key, 3)?, cached(&value, 4)?);
         let used = |cache: &Tensor| cache.part(2, Size::ZERO, &total);
 
