@@ -1,7 +1,6 @@
 """Texts with labels for finetune_text.py: the standard library's docstrings, or the rows of a CSV file."""
 
 import ast
-import codecs
 import csv
 import io
 import random
@@ -12,6 +11,10 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+import chardet
+
+# These are the encodings in which spreadsheets save text.
+ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 PACKAGES = ("asyncio", "email", "http", "importlib", "logging", "multiprocessing", "unittest", "xml")
 MOST_PER_PACKAGE = 250
 
@@ -54,16 +57,12 @@ def plain(cell: str) -> str:
 
 
 def decode(data: bytes) -> str:
-    """As spreadsheets save text: UTF-8, UTF-16 or Windows-1252."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    if b"\0" in data:
+    encoding = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=ENCODINGS)["encoding"]
+    if encoding is None:
         raise ValueError("it is not a CSV file in UTF-8; save it as one")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
+    if encoding == "Windows-1252":
         print("The file is not UTF-8, so it is read as Windows-1252.")
-        return data.decode("cp1252", errors="replace")
+    return data.decode(encoding, errors="replace")
 
 
 def rows(content: str, columns: list[str]) -> list[tuple[int, str, str]]:

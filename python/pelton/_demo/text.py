@@ -16,13 +16,7 @@ MAX_BYTES = 16_000_000
 MAX_ALPHABET = 4096
 
 _UNKNOWN = "\N{REPLACEMENT CHARACTER}"
-# The mark of UTF-32 begins with that of UTF-16.
-_BYTE_ORDER_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "UTF-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "UTF-16"),
-    ((codecs.BOM_UTF8,), "UTF-8"),
-)
-_NEVER_IN_TEXT = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 # The sample is printed, so it must not be able to steer a terminal.
 _UNPRINTABLE = re.compile("\x1b\\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff]")
 
@@ -46,13 +40,17 @@ def python_reference() -> Text:
 
 def read(path: str) -> Text:
     """The beginning of a text file in any common encoding, with plain line ends."""
+    try:
+        import chardet
+    except ImportError:
+        raise InvalidValueError("reading a text file needs chardet; run `pip install chardet`") from None
     with open(path, "rb") as file:
         data = file.read(MAX_BYTES)
         is_whole = not file.read(1)
-    encoding = _guess_encoding(data)
-    text = codecs.getincrementaldecoder(encoding)(errors="replace").decode(data, final=is_whole)
-    if _NEVER_IN_TEXT.subn("", text)[1] > len(text) / 100:
+    detected = chardet.detect(data, max_bytes=MAX_BYTES, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
+    if (encoding := detected["encoding"]) is None:
         raise InvalidValueError(f"{path} is not plain text; unpack it, or export it as a UTF-8 .txt file")
+    text = codecs.getincrementaldecoder(encoding)(errors="replace").decode(data, final=is_whole)
     text = unicodedata.normalize("NFC", _UNPRINTABLE.sub("", re.sub("\r+\n|\r+", _line_ends, text)))
     if not text.strip():
         raise InvalidValueError(f"{path} is empty; name a file with some text, or none for the built-in text")
@@ -68,20 +66,6 @@ def read(path: str) -> Text:
 
 def _line_ends(run: re.Match[str]) -> str:
     return "\n" if run[0].endswith("\n") else "\n" * len(run[0])
-
-
-def _guess_encoding(data: bytes) -> str:
-    for marks, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(marks):
-            return encoding
-    # Without a mark, UTF-16 shows in its spaces and line ends: zeros, at every second byte only.
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if max(even, odd) > max(len(data) / 50, 10 * min(even, odd)):
-        return "UTF-16-BE" if even > odd else "UTF-16-LE"
-    # Other encodings seldom form valid UTF-8 by chance, so a few bad bytes among many good ones are mere damage.
-    text = codecs.getincrementaldecoder("UTF-8")(errors="replace").decode(data)
-    beyond_ascii = len(text) - len(text.encode("ascii", errors="ignore"))
-    return "UTF-8" if text.count(_UNKNOWN) <= beyond_ascii / 2 else "Windows-1252"
 
 
 def tokenize(text: str) -> tuple[str, NDArray[np.int32]]:
