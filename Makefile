@@ -49,7 +49,6 @@ bench: build-bench
 fuzz: export PATH := $(CURDIR)/.venv-test/bin:$(PATH)
 fuzz: build-test
 	python fuzz/seed.py
-	export LD_LIBRARY_PATH=$$(python -c "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))") && \
 	for target in $(FUZZ_TARGETS); do \
 		cargo +nightly fuzz run --sanitizer none --codegen-units 16 $$target -- -max_total_time=$(FUZZ_SECONDS) \
 			-max_len=4096 -timeout=10 -fork=1 $$(test $$target = executable && echo -dict=fuzz/corpus/executable.dict) || exit 1; \

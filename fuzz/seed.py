@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import importlib.util
-import io
 import os
 import re
 import sys
@@ -25,8 +24,6 @@ sys.path.append(str(TESTS))
 import pelton as pt  # noqa: E402
 from conformance.harness import Trial  # noqa: E402
 from conformance.table import CASES  # noqa: E402
-from pelton._io import serialization  # noqa: E402
-from pelton._jit import storage  # noqa: E402
 from twins import Learner, batch  # noqa: E402
 
 LARGEST_BYTES = 4096
@@ -93,27 +90,32 @@ def executables():
     yield pt.jit(doubled_with_gradient).compile(pt.ones(2))
 
 
-def executable_files():
-    yield (TESTS / "data" / "version1.pelton").read_bytes()
-    with tempfile.TemporaryDirectory() as folder:
-        for executable in executables():
-            executable.save(path := Path(folder, "seed.pelton"))
-            yield path.read_bytes()
+def saved_states(path):
+    """The safetensors file inside each executable's file, which lies between 16 bytes of opening and a SHA-256."""
+    yield (TESTS / "data" / "version1.pelton").read_bytes()[16:-32]
+    for executable in executables():
+        executable.save(path)
+        yield path.read_bytes()[16:-32]
+
+
+def program_of(state, path):
+    path.write_bytes(state)
+    return pt.load(path)["program"].tobytes()
 
 
 def editable(data):
-    """A safetensors file in the form whose header can change its length. See `as_file` in the harness."""
+    """A safetensors file in the form whose header can change its length. See `as_file` in the target."""
     end = 8 + int.from_bytes(data[:8], "little")
     return data[8:end] + b"\0" + data[end:]
 
 
-def safetensors_files():
-    yield (TESTS / "data" / "version1.safetensors").read_bytes()
+def safetensors_files(path):
+    for name in ("version1", "version2", "dump-1"):
+        yield (TESTS / "data" / f"{name}.safetensors").read_bytes()
     for dtype in pt._core.DTYPES.values():
-        serialization.write(
-            {"x": pt.ones((2, 1), dtype=dtype), "y": pt.zeros(0)}, file := io.BytesIO(), with_checksums=False
-        )
-        yield file.getvalue()
+        pt.save({"x": pt.ones((2, 1), dtype=dtype), "y": pt.zeros(0)}, path)
+        # With the checksums' keys renamed, the fuzzer's changes to a tensor reach the checks that follow them.
+        yield path.read_bytes().replace(b"pelton.", b"unused.")
 
 
 def program_words():
@@ -140,9 +142,10 @@ def keep(target, seeds):
 
 
 def main():
-    states = [file[storage._OPENING.size : -storage._CHECKSUM_SIZE] for file in executable_files()]
-    keep("executable", (serialization.read(io.BytesIO(state), len(state))["program"].tobytes() for state in states))
-    files = [*safetensors_files(), *states[::50]]
+    with tempfile.TemporaryDirectory() as folder:
+        states = [*saved_states(path := Path(folder, "seed"))]
+        keep("executable", (program_of(state, path) for state in states))
+        files = [*safetensors_files(path), *states[::50]]
     keep("safetensors", [*files, *map(editable, files)])
     keep("onnx", node_cases() + microsoft_cases())
     words = ("".join(f"\\x{byte:02x}" for byte in word) for word in program_words())

@@ -145,16 +145,18 @@ def test_a_file_of_each_version_loads(version):
 
 @pytest.mark.parametrize("state", [{"w": np.ones(2, "f")}, {"w": np.ones(0, "f"), "v": np.int8(3)}], ids=str)
 @pytest.mark.parametrize("is_nested", [False, True])
-def test_no_flipped_bit_goes_unnoticed(state, is_nested):
+def test_no_flipped_bit_goes_unnoticed(state, is_nested, path):
     tensors = {name: pt.asarray(value) for name, value in state.items()}
-    serialization.write({"model": tensors, "epoch": 3} if is_nested else tensors, file := io.BytesIO())
-    whole = file.getvalue()
-    serialization.read(io.BytesIO(whole), len(whole))
+    pt.save({"model": tensors, "epoch": 3} if is_nested else tensors, path)
+    whole = path.read_bytes()
+    pt.load(path)
     for bit in range(8 * len(whole)):
         damaged = bytearray(whole)
         damaged[bit // 8] ^= 1 << bit % 8
+        path.unlink()  # Some file systems flush a file that is overwritten.
+        path.write_bytes(damaged)
         with pytest.raises(pt.errors.InvalidValueError):
-            serialization.read(io.BytesIO(damaged), len(whole))
+            pt.load(path)
 
 
 def test_the_checksum_is_the_one_that_the_manual_describes(path):
@@ -162,6 +164,47 @@ def test_the_checksum_is_the_one_that_the_manual_describes(path):
     fields = json.loads(path.read_bytes()[8:-2])["w"]
     assert int(fields["pelton.crc32"], 16) == zlib.crc32(b'["w","U8",[1,2]]' + bytes([1, 2]))
     path.write_bytes(path.read_bytes()[:-1] + bytes([3]))
+    with pytest.raises(ValueError, match="checksum of the tensor 'w' does not match"):
+        pt.load(path)
+
+
+def test_the_checksum_spells_a_name_in_ascii(path):
+    pt.save({(name := 'größe\x7f\x1f\n"🌊'): pt.asarray([7], dtype=pt.uint8)}, path)
+    description = json.dumps([name, "U8", [1]], separators=(",", ":")).encode()
+    assert int(json.loads(path.read_bytes()[8:-1])[name]["pelton.crc32"], 16) == zlib.crc32(description + b"\7")
+
+
+def test_what_is_saved_has_the_bytes_of_the_stored_version_2(path):
+    pt.save(checkpoint(), path)
+    assert path.read_bytes() == (Path(__file__).parent / "data" / "version2.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("padding", [0, 1], ids=["aligned", "unaligned"])
+@pytest.mark.parametrize("size", [0, 3_000_000], ids=["emptied", "overwritten"])
+def test_mapped_tensors_outlive_their_file_and_can_be_changed(size, padding, path):
+    grid = np.arange(2**19, dtype=np.float32).reshape(512, -1) % 7
+    header = json.dumps({"w": entry("F32", grid.shape, (0, grid.nbytes))}).encode().ljust(128 + padding)
+    path.write_bytes(file_of(header, grid.tobytes()))
+    weight = pt.load(path)["w"]
+    path.write_bytes(bytes(size))
+    np.testing.assert_array_equal((pt.ones((3, 512)) @ weight).numpy(), np.ones((3, 512)) @ grid)
+    weight += 1
+    np.testing.assert_array_equal((pt.ones((3, 512)) @ weight).numpy(), np.ones((3, 512)) @ (grid + 1))
+
+
+def test_a_backward_pass_keeps_no_copy_of_a_loaded_weight(path):
+    pt.save({"w": pt.ones((2048, 1024))}, path)
+    weight, x = pt.load(path)["w"], pt.ones((16, 2048), requires_grad=True)
+    before = pt.memory_stats()["live_bytes"]
+    (x @ weight).sum().backward()
+    assert x.grad[0, 0].item() == 1024
+    assert pt.memory_stats()["live_bytes"] - before < 1 << 20
+
+
+def test_damage_deep_in_a_mapped_file_is_noticed(path):
+    pt.save({"w": pt.ones(2**20), "history": np.arange(2**18)}, path)
+    np.testing.assert_array_equal(pt.load(path)["history"], np.arange(2**18), strict=True)
+    path.write_bytes(path.read_bytes()[:-1] + b"\0")
     with pytest.raises(ValueError, match="checksum of the tensor 'w' does not match"):
         pt.load(path)
 
@@ -176,9 +219,9 @@ def test_a_file_that_another_tool_has_edited_has_no_stale_checksum(path):
 
 def test_a_file_that_changes_while_it_is_read_is_refused(path, monkeypatch):
     safetensors.numpy.save_file({"a": np.zeros(5000), "b": np.zeros(5000)}, path)
-    newer, from_numpy = safetensors.numpy.save({"a": np.ones(5000), "b": np.ones(5000)}), _core.from_numpy
+    newer, unflatten = safetensors.numpy.save({"a": np.ones(5000), "b": np.ones(5000)}), serialization.unflatten
     os.utime(path, (0, 0))
-    monkeypatch.setattr(_core, "from_numpy", lambda *args: path.write_bytes(newer) and from_numpy(*args))
+    monkeypatch.setattr(serialization, "unflatten", lambda *args: path.write_bytes(newer) and unflatten(*args))
     with pytest.raises(ValueError, match="written to while it was being read"):
         pt.load(path)
 

@@ -8,8 +8,8 @@ use std::time::Instant;
 use pelton_device::{Host, Value};
 use pelton_fuzz::{OPEN_SIZE, PATIENCE, confine, mutate_with, program, read, small_input};
 use pelton_ir::{Bindings, Result, TensorType, ensure};
-use pelton_tensor::Handle;
 use pelton_jit::{Call, Executable, Port};
+use pelton_tensor::Handle;
 
 libfuzzer_sys::fuzz_target!(init: confine(), |bytes: &[u8]| {
     _ = exercise(bytes);

@@ -1,36 +1,31 @@
-//! The safetensors reader is Python, so this embeds the `python3` on the path, which must be able to import Pelton.
+//! Reads a safetensors file with all its tensors, and checks that those can be written and read again.
 
 #![no_main]
 
-use std::sync::OnceLock;
+use std::io::Cursor;
 
-use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pelton_formats::safetensors::{Contents, Item, Reader};
+use pelton_ir::Result;
 
-const COUNTER_COUNT: usize = 1 << 16;
-
-/// libFuzzer takes the bytes of this section for coverage. The Python side counts the steps between its lines here.
-#[used]
-#[unsafe(link_section = "__libfuzzer_extra_counters")]
-static mut COUNTERS: [u8; COUNTER_COUNT] = [0; COUNTER_COUNT];
-
-static HARNESS: OnceLock<Py<PyAny>> = OnceLock::new();
-
-fn harness(py: Python<'_>) -> PyResult<Py<PyAny>> {
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/fuzz_targets/safetensors_harness.py");
-    let class = py.import("runpy")?.call_method1("run_path", (path,))?.get_item("Harness")?;
-    Ok(class.call1(((&raw mut COUNTERS).expose_provenance(), COUNTER_COUNT))?.unbind())
+/// An input may be a header, a zero and the data. It gets its size here, so that the header can change its length.
+fn as_file(input: &[u8]) -> Vec<u8> {
+    match input.iter().position(|&byte| byte == 0).filter(|_| input.starts_with(b"{")) {
+        Some(end) => [&(end as u64).to_le_bytes(), &input[..end], &input[end + 1..]].concat(),
+        None => input.to_vec(),
+    }
 }
 
-fn start() {
-    HARNESS.get_or_init(|| Python::attach(harness).expect("Pelton is installed for the python3 on the path"));
+fn read(file: Vec<u8>) -> Result<Contents<'static>> {
+    let reader = Reader::new(Default::default(), file.into())?;
+    reader.structure()?;
+    let tensors = reader.entries.keys().map(|name| Ok((name.clone(), Item::of(reader.tensor(name)?)?)));
+    Ok(Contents { tensors: tensors.collect::<Result<_>>()?, metadata: Default::default() })
 }
 
-libfuzzer_sys::fuzz_target!(init: start(), |bytes: &[u8]| {
-    Python::attach(|py| {
-        if let Err(error) = HARNESS.wait().call1(py, (PyBytes::new(py, bytes),)) {
-            error.display(py);
-            panic!("the reader raised an exception that it does not promise");
-        }
-    });
+libfuzzer_sys::fuzz_target!(init: pelton_fuzz::confine(), |input: &[u8]| {
+    if let Ok(contents) = read(as_file(input)) {
+        let mut file = Cursor::new(Vec::new());
+        contents.write(&mut file).expect("what was read can be written");
+        read(file.into_inner()).expect("what was written can be read");
+    }
 });

@@ -49,7 +49,12 @@ pub unsafe fn share(
 }
 
 /// A buffer over the row-major elements that a file holds from `offset` on, which need not be aligned.
-pub fn map_file(file: &Arc<MappedFile>, offset: usize, ty: &TensorType) -> Result<Arc<dyn Buffer>> {
+pub fn map_file(
+    file: &Arc<MappedFile>,
+    offset: usize,
+    ty: &TensorType,
+    packs_at_once: bool,
+) -> Result<Arc<dyn Buffer>> {
     /// Less than this is not worth its pages.
     const SMALLEST_BYTES: usize = 16 << 10;
     ty.check()?;
@@ -62,7 +67,8 @@ pub fn map_file(file: &Arc<MappedFile>, offset: usize, ty: &TensorType) -> Resul
         return Ok(Arc::new(crate::ops::creation::from_bytes(ty, &file[range])?));
     }
     let extent = Extent::new(file.clone(), range, ty.dtype.bytes()).map_err(out_of_memory)?;
-    let storage = Arc::new(Storage::Mapped(Box::new((extent, Packings::at_once()))));
+    let packings = if packs_at_once { Packings::at_once() } else { Packings::default() };
+    let storage = Arc::new(Storage::Mapped(Box::new((extent, packings))));
     Ok(Arc::new(View { storage, dtype: ty.dtype, layout: Layout::row_major(dims_of(&ty.shape)) }))
 }
 

@@ -61,7 +61,7 @@ fn products_and_other_readers_see_the_files_values() {
         let expected = run(cpu().upload(&weight, &numbers(&weight)).unwrap());
         for offset in [0, 3, 4, 4098] {
             let file = mapped("products", &[vec![0; offset], numbers(&weight)].concat());
-            let buffer = map_file(&file, offset, &weight).unwrap();
+            let buffer = map_file(&file, offset, &weight, true).unwrap();
             assert!([buffer.clone(), buffer.clone(), buffer].map(run).iter().all(|found| *found == expected));
             assert_eq!(file[offset..], numbers(&weight), "even the last holder does not write to it");
         }
@@ -71,9 +71,9 @@ fn products_and_other_readers_see_the_files_values() {
 #[test]
 fn what_the_file_does_not_hold_is_refused() {
     let file = mapped("refused", &[2; 20_000]);
-    let refusal = |offset, ty| map_file(&file, offset, &ty).err().unwrap().to_string();
+    let refusal = |offset, ty| map_file(&file, offset, &ty, true).err().unwrap().to_string();
     assert!(refusal(1, float(&[5000])).contains("beyond the end of a file of 20000 bytes"));
     assert!(refusal(usize::MAX, float(&[1])).contains("beyond the end"));
     assert!(refusal(0, TensorType::new(DType::Bool, [20_000usize])).contains("0 or 1"));
-    assert!(map_file(&mapped("empty", &[]), 0, &float(&[0])).is_ok());
+    assert!(map_file(&mapped("empty", &[]), 0, &float(&[0]), true).is_ok());
 }

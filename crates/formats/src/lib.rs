@@ -2,4 +2,6 @@
 
 #![forbid(unsafe_code)]
 
+pub mod executable;
+pub mod safetensors;
 pub mod source;

@@ -23,7 +23,12 @@ const PIECE_BYTES: usize = 1 << 20;
 
 /// The mapped files that a model's bytes lie in.
 #[derive(Default, Clone)]
-pub struct Sources(Vec<Arc<MappedFile>>);
+pub struct Sources {
+    files: Vec<Arc<MappedFile>>,
+    /// Whether the tensors are saved state, which training may replace after one use. Packing those at their first
+    /// use, as a model's constants are packed, would hold each twice: once for each direction of the first step.
+    pub(crate) holds_state: bool,
+}
 
 struct Owner(Arc<MappedFile>);
 
@@ -68,20 +73,20 @@ impl Sources {
             ReadError::Memory(cause) => error!(Memory, "no temporary folder has room for a copy of it, and {cause}"),
             ReadError::Interrupted(cause) => cause.into(),
         })?;
-        self.0.push(mapped.clone());
+        self.files.push(mapped.clone());
         Ok(Bytes::from_owner(Owner(mapped)))
     }
 
     /// Finds the mapped file that these bytes lie in, and their offset there.
     fn locate(&self, bytes: &[u8]) -> Option<(&Arc<MappedFile>, usize)> {
-        let file = self.0.iter().find(|file| file.as_ptr_range().contains(&bytes.as_ptr()))?;
+        let file = self.files.iter().find(|file| file.as_ptr_range().contains(&bytes.as_ptr()))?;
         Some((file, bytes.as_ptr().addr() - file.as_ptr().addr()))
     }
 
     /// Makes a tensor of these bytes. They are copied unless they lie in a mapped file.
     pub fn tensor(&self, ty: TensorType, bytes: &[u8]) -> Result<Tensor> {
         match self.locate(bytes) {
-            Some((file, offset)) => Tensor::from_mapped(ty, file, offset),
+            Some((file, offset)) => Tensor::from_mapped(ty, file, offset, !self.holds_state),
             None => Tensor::from_bytes(ty, bytes),
         }
     }
@@ -99,6 +104,6 @@ impl Sources {
 
     /// Gives back the pages that loading has touched.
     pub fn release(&self) {
-        self.0.iter().for_each(|file| file.release(0..file.len()));
+        self.files.iter().for_each(|file| file.release(0..file.len()));
     }
 }

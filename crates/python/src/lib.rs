@@ -12,6 +12,7 @@ mod error;
 mod exchange;
 mod executable;
 mod exit;
+mod formats;
 mod guards;
 mod held;
 mod identity;
@@ -57,6 +58,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     trace::register(module)?;
     guards::register(module)?;
     executable::register(module)?;
+    formats::register(module)?;
     parallel::register(module)?;
     onnx::register(module)?;
     autograd::register(module)?;

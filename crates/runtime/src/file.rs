@@ -175,3 +175,10 @@ impl Extent {
         Ok(read(bytes))
     }
 }
+
+/// Other parts may keep the file mapped for long, and this part's pages should not stay in memory with them.
+impl Drop for Extent {
+    fn drop(&mut self) {
+        self.file.release(self.range.clone());
+    }
+}

@@ -12,7 +12,7 @@ from pelton._array.arguments import integer
 from pelton._core import Tensor
 from pelton._debug import observers
 from pelton._debug.observers import Operation
-from pelton._io import files, safetensors
+from pelton._io import files
 from pelton.errors import DTypeError, InvalidValueError
 
 _VERSION_KEY, _VERSION = "pelton.dump", "1"
@@ -63,29 +63,30 @@ def _write(operation: Operation, step: int, folder: str, numbers: Iterator[int])
     tensors |= {f"output.{at}": tensor for at, tensor in enumerate(operation.results)}
     metadata = {_VERSION_KEY: _VERSION, "operation": operation.name, "site": operation.site or "", "step": str(step)}
     metadata |= {"graph": (operation.graph or b"").hex()} | ({"error": str(operation.error)} if operation.error else {})
-    metadata = {key: text.encode(errors="replace").decode() for key, text in metadata.items()}
+    fields = [(key, text.encode(errors="replace").decode()) for key, text in metadata.items()]
     ending = f"{operation.name}{'-failed' * bool(operation.error)}.safetensors"
     for number in numbers:
         # A name that an earlier dump has taken is skipped, so that its file is not overwritten.
         with suppress(FileExistsError), open(os.path.join(folder, f"{step:04}-{number:06}-{ending}"), "xb") as file:
-            return safetensors.write(file, tensors, metadata)
+            return _core.write_safetensors(file, tensors, fields, False)
 
 
 def replay(path: files.Path) -> list[Tensor]:
     """Runs the operation in a file of `dump` on its stored inputs, on the default device, and lists its results."""
-    with files.reading(files.as_path(path, "replay(path)"), "replay") as file:
-        reader = safetensors.Reader(file, os.fstat(file.fileno()).st_size)
-        if (version := reader.metadata.get(_VERSION_KEY)) != _VERSION:
+    with files.reading(path := files.as_path(path, "replay(path)"), "replay"):
+        reader = _core.SafetensorsReader(path)
+        metadata, entries = dict(reader.metadata()), dict(reader.entries())
+        if (version := metadata.get(_VERSION_KEY)) != _VERSION:
             newer = f"it has format version {version!r}, and this Pelton reads {_VERSION}; upgrade Pelton"
             raise InvalidValueError("it was not written by dump" if version is None else newer)
-        names = itertools.takewhile(reader.entries.__contains__, (f"input.{at}" for at in itertools.count()))
-        operands = [*map(reader.tensor, names)]
+        names = itertools.takewhile(entries.__contains__, (f"input.{at}" for at in itertools.count()))
+        operands = [Tensor(reader.tensor(name)) for name in names]
         try:
-            graph = bytes.fromhex(reader.metadata.get("graph", ""))
+            graph = bytes.fromhex(metadata.get("graph", ""))
         except ValueError:
             raise InvalidValueError("its graph is corrupt") from None
         if not graph:
-            raise InvalidValueError(f"its operation was refused: {reader.metadata.get('error')}")
+            raise InvalidValueError(f"its operation was refused: {metadata.get('error')}")
     results = _core.replay(graph, operands)
     for result in results:
         _core.wait_for(result)

@@ -1,1 +1,1 @@
-"""Reading and writing users' files: atomic replacement, the safetensors format, and `save` and `load`."""
+"""Reading and writing users' files: atomic replacement, and `save` and `load`."""

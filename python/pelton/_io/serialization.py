@@ -1,4 +1,4 @@
-"""`save` and `load`: nested state in a safetensors file.
+"""`save` and `load`: nested Python state in a safetensors file, whose bytes the crate `formats` reads and writes.
 
 A dict of tensors is an ordinary file. Anything else adds the metadata `pelton.structure`, with a version and a
 checksum. The structure is JSON, in which null, bools, strings, numbers and lists stand for themselves, and each object
@@ -9,26 +9,26 @@ has one key:
 
 import json
 import math
-import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from reprlib import repr as brief
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pelton._core import Tensor
-from pelton._io import files, safetensors
-from pelton._io.checksum import VERSION_KEY, Checksum, stored_in
+from pelton import _core
+from pelton._core import SafetensorsReader, Tensor
+from pelton._io import files
 from pelton._messages import not_a_tensor
 from pelton.errors import DTypeError, InvalidValueError
 
-# Version 1 is the same, but without checksums.
-_UNCHECKED = {VERSION_KEY: "1"}
 _STRUCTURE_KEY = "pelton.structure"
-# A dict takes three levels of JSON.
-_MAX_DEPTH = safetensors.MAX_JSON_DEPTH // 4
+# The reader takes JSON that is nested 256 deep, and a dict takes three levels of it.
+_MAX_DEPTH = 64
+_ARRAY_DTYPES = (_core.DTYPES.keys() - {"bfloat16"}) | {"complex64"}
 
+# The keys and indices that lead from the whole state to one of its values.
 _Place: TypeAlias = tuple[str | int, ...]
 
 
@@ -40,17 +40,15 @@ def save(state: Any, path: files.Path) -> None:
     appears twice loads as two, and none requires gradients.
     """
     with files.saving(files.as_path(path, "save(state, path)")) as file:
-        write(state, file)
+        _core.write_safetensors(file, *flatten(state), True)
 
 
-def write(state: Any, file: BinaryIO, *, with_checksums: bool = True) -> None:
+def flatten(state: Any) -> tuple[dict[str, Any], list[tuple[str, str]]]:
+    """Splits state into the named tensors and the metadata of a file."""
     flattener = _Flattener()
     structure = flattener.describe(state, ())
-    metadata = {}
-    if structure != {"dict": [[name, {"tensor": name}] for name in flattener.tensors]}:
-        text = json.dumps(structure, separators=(",", ":"))
-        metadata = (Checksum(text).fields() if with_checksums else _UNCHECKED) | {_STRUCTURE_KEY: text}
-    safetensors.write(file, flattener.tensors, metadata, with_checksums=with_checksums)
+    is_flat = structure == {"dict": [[name, {"tensor": name}] for name in flattener.tensors]}
+    return flattener.tensors, [] if is_flat else [(_STRUCTURE_KEY, json.dumps(structure, separators=(",", ":")))]
 
 
 def load(path: files.Path) -> Any:
@@ -58,23 +56,15 @@ def load(path: files.Path) -> Any:
 
     Floats of 8 bits and fewer become float32, and complex numbers a NumPy array. It never runs code from the file.
     """
-    with files.reading(files.as_path(path, "load(path)"), "load") as file:
-        return read(file, os.fstat(file.fileno()).st_size)
-
-
-def read(file: BinaryIO, end: int) -> Any:
-    """Loads the state that is stored between the file's position and the offset `end`."""
-    reader = safetensors.Reader(file, end)
-    if VERSION_KEY in reader.metadata or _STRUCTURE_KEY in reader.metadata:
-        return _load_nested(reader)
-    return {name: reader.tensor_or_array(name) for name in reader.entries}
+    with files.reading(path := files.as_path(path, "load(path)"), "load"):
+        return unflatten(SafetensorsReader(path))
 
 
 class _Flattener:
     """Splits state into named tensors and a description of the rest."""
 
     def __init__(self) -> None:
-        self.tensors: dict[str, Tensor | NDArray[Any]] = {}
+        self.tensors: dict[str, Any] = {}
 
     def describe(self, value: Any, place: _Place) -> Any:
         if len(place) > _MAX_DEPTH:
@@ -89,8 +79,8 @@ class _Flattener:
             case Tensor():
                 # A new handle keeps the value, even if another thread updates the tensor while it is being written.
                 return {"tensor": self._add(Tensor(value), place)}
-            case np.ndarray() if value.dtype.name in safetensors.ARRAY_DTYPES and not hasattr(value, "mask"):
-                return {"array": self._add(np.asarray(value), place)}
+            case np.ndarray() if value.dtype.name in _ARRAY_DTYPES and not hasattr(value, "mask"):
+                return {"array": self._add((value.dtype.name, value.shape, partial(_pieces, np.asarray(value))), place)}
             case list() | tuple():
                 items = [self.describe(item, (*place, index)) for index, item in enumerate(value)]
                 return items if isinstance(value, list) else {"tuple": items}
@@ -105,10 +95,10 @@ class _Flattener:
         )
         raise DTypeError(f"save: cannot save {_spell(place)}, of type {kind}; {remedy}")
 
-    def _add(self, tensor: Tensor | NDArray[Any], place: _Place) -> str:
+    def _add(self, tensor: object, place: _Place) -> str:
         """Stores a tensor under a readable name. Loading finds it through the structure, so any unique name will do."""
         name = ".".join(map(str, place)).encode(errors="replace").decode() if place else "tensor"
-        while name in self.tensors or name == safetensors.METADATA_KEY:
+        while name in self.tensors or name == "__metadata__":
             name += f"#{len(self.tensors)}"
         self.tensors[name] = tensor
         return name
@@ -126,37 +116,49 @@ def _spell(place: _Place) -> str:
     return "state" + "".join(f"[{key!r}]" for key in place)
 
 
-def _load_nested(reader: safetensors.Reader) -> Any:
-    text = reader.metadata.get(_STRUCTURE_KEY, "")
-    if (stored := stored_in(reader.metadata)) != _UNCHECKED:
-        Checksum(text).verify(stored, _STRUCTURE_KEY)
-    structure = safetensors.parse_json(text, _STRUCTURE_KEY)
-    unread = set(reader.entries)
+def _pieces(array: NDArray[Any]) -> Iterator[bytes]:
+    """Yields an array's bytes in small pieces, little-endian and in row-major order, whatever its strides."""
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    pieces: Any = np.nditer(array, flags, op_dtypes=[array.dtype.newbyteorder("<")], order="C", buffersize=1 << 17)
+    # NumPy lets a bool hold any byte, and a file does not.
+    return ((piece != 0 if array.dtype == bool else piece).tobytes() for piece in pieces)
 
-    def build(node: Any) -> Any:
-        match node:
-            case None | int() | float() | str():
-                return node
-            case list():
-                return list(map(build, node))
-            case _ if len(node) != 1:
-                pass
-            case {"float": "inf" | "-inf" | "nan" as word}:
+
+def unflatten(reader: SafetensorsReader) -> Any:
+    """Builds the state that a file holds."""
+    unread = dict(reader.entries())
+
+    def read(name: str, is_array: bool) -> Tensor | NDArray[Any]:
+        if name not in unread:
+            raise InvalidValueError(f"{_STRUCTURE_KEY} needs the tensor {brief(name)}, which is missing or used")
+        dtype, shape = unread.pop(name)
+        if is_array and dtype not in _ARRAY_DTYPES:
+            raise InvalidValueError(f"{brief(name)} is marked as a NumPy array, but NumPy has no {dtype}")
+        if not is_array and dtype == "complex64":
+            raise InvalidValueError(f"{brief(name)} is marked as a tensor, but no tensor holds complex numbers")
+        stored = reader.tensor(name)
+        return _core.to_bytes(stored).view(dtype).reshape(shape) if is_array else Tensor(stored)
+
+    def build(fields: list[tuple[str, Any]]) -> Any:
+        match fields:
+            case [("float", str("inf" | "-inf" | "nan" as word))]:
                 return float(word)
-            case {"tuple": list(items)}:
-                return tuple(map(build, items))
-            case {"dict": list(pairs)} if all(map(_is_pair, pairs)) and len(dict(pairs)) == len(pairs):
-                return {key: build(item) for key, item in pairs}
-            case {"tensor": str(name)} | {"array": str(name)}:
-                if name not in unread:
-                    raise InvalidValueError(
-                        f"{_STRUCTURE_KEY} needs the tensor {brief(name)}, which is missing or used"
-                    )
-                unread.remove(name)
-                return reader.tensor(name) if "tensor" in node else reader.array(name)
-        raise InvalidValueError(f"{_STRUCTURE_KEY} is corrupt at {brief(node)}")
+            case [("tuple", list(items))]:
+                return tuple(items)
+            case [("dict", list(pairs))] if all(map(_is_pair, pairs)) and len(dict(pairs)) == len(pairs):
+                return dict(pairs)
+            case [("tensor" | "array" as kind, str(name))]:
+                return read(name, kind == "array")
+        raise InvalidValueError(f"{_STRUCTURE_KEY} is corrupt at {brief(dict(fields))}")
 
-    state = build(structure)
+    if (structure := reader.structure()) is None:
+        return {name: read(name, dtype == "complex64") for name, (dtype, _) in reader.entries()}
+    try:
+        state = json.loads(structure, object_pairs_hook=build)
+    except InvalidValueError:
+        raise
+    except ValueError as error:
+        raise InvalidValueError(f"{_STRUCTURE_KEY} is corrupt, as it is not valid JSON: {error}") from None
     if unread:
         raise InvalidValueError(f"{_STRUCTURE_KEY} has no place for the tensors {brief(sorted(unread))}")
     return state

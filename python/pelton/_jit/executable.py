@@ -11,7 +11,7 @@ import numpy as np
 from pelton import _core, providers
 from pelton._array.creation import asarray
 from pelton._core import Device, Tensor, Token
-from pelton._io import files
+from pelton._io import files, serialization
 from pelton._jit import sharding, storage
 from pelton._jit.arguments import flatten_call
 from pelton._jit.sharding import ShardedToken
@@ -35,8 +35,8 @@ def live_executables() -> list["Executable"]:
 def load_executable(path: files.Path, device: DeviceLike = None) -> "Executable":
     """Reads what `Executable.save` wrote, for any device. It has state of its own there, and passes no gradient."""
     path = files.as_path(path, "load_executable(path)")
-    with default_device(device_or_default(device)), files.reading(path, "load_executable") as file:
-        return Executable(storage.load(file))
+    with default_device(device_or_default(device)), files.reading(path, "load_executable"):
+        return Executable(storage.load(path))
 
 
 class Executable:
@@ -192,7 +192,9 @@ class Executable:
 
     def save(self, path: files.Path) -> None:
         """Writes the program and the present values of its state. An earlier file stays whole if that fails."""
-        storage.save(self._contents(), files.as_path(path, "save(path)"))
+        contents = self._contents()
+        with files.saving(files.as_path(path, "save(path)")) as file:
+            _core.write_executable(file, *serialization.flatten(contents))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As `save` and `load_executable`, but it shares its tensors with a model that is pickled along with it."""

@@ -1,20 +1,17 @@
-"""An executable as a file: `_MAGIC`, the version, version 1 of what `pelton.save` writes, and a SHA-256 of it all.
+"""An executable as a dict that `pelton.save` could write, which is the form that its files and pickles hold.
 
-The saved dict holds the program's bytes, the values of its state, and how calls relate to them. It needs no code.
+The dict has the program's bytes, the values of its state, and how calls relate to them. It needs no code.
 """
 
-import hashlib
-import os
-import struct
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any, BinaryIO, cast
+from typing import Any
 
 import numpy as np
 
 from pelton import _core
 from pelton._core import DType, Tensor
-from pelton._io import files, serialization
+from pelton._io import serialization
 from pelton._jit.arguments import Signature
 from pelton._jit.places import Place, Rebinding
 from pelton._jit.trace import Results, Trace
@@ -23,14 +20,9 @@ from pelton._messages import type_name
 from pelton._utils import pytree
 from pelton.errors import DTypeError, ExecutionError, InvalidValueError, UnsupportedError
 
-_MAGIC = b"\x89Pelton exe\n"
-_VERSION = 1
-_OPENING = struct.Struct(f"<{len(_MAGIC)}sI")
-_CHECKSUM_SIZE = hashlib.sha256().digest_size
-
 
 def describe(trace: Trace, leading: int) -> dict[str, Any]:
-    """What `assemble` takes. The first `leading` arguments belong to the executable, and not to its callers."""
+    """Makes the dict. The first `leading` arguments belong to the executable, and not to its callers."""
     if trace.program.has_collectives:
         raise UnsupportedError("save: an executable with collectives cannot be saved; save its model's state_dict")
     if trace.callbacks:
@@ -56,51 +48,14 @@ def describe(trace: Trace, leading: int) -> dict[str, Any]:
     }
 
 
-def save(contents: dict[str, Any], path: str) -> None:
-    with files.saving(path) as file:
-        hashing = _Hashing(file)
-        hashing.write(_OPENING.pack(_MAGIC, _VERSION))
-        serialization.write(contents, cast(BinaryIO, hashing), with_checksums=False)
-        file.write(hashing.hash.digest())
-
-
-def load(file: BinaryIO) -> Trace:
-    contents = serialization.read(file, _check_envelope(file))
+def load(path: str) -> Trace:
+    contents = serialization.unflatten(_core.SafetensorsReader(path, is_executable=True))
     try:
         return assemble(**contents)
     except InvalidValueError:
         raise
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
         raise InvalidValueError(f"its description of the call is malformed: {error}") from None
-
-
-class _Hashing:
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self.hash = file, hashlib.sha256()
-
-    def write(self, data: bytes) -> None:
-        self.hash.update(data)
-        self._file.write(data)
-
-
-def _check_envelope(file: BinaryIO) -> int:
-    """Leaves the file at the start of its contents, and gives their end."""
-    opening = file.read(_OPENING.size)
-    if not opening or not opening.startswith(_MAGIC[: len(opening)]):
-        raise InvalidValueError("it is empty" if not opening else "it was not written by Executable.save")
-    end = file.seek(0, os.SEEK_END) - _CHECKSUM_SIZE
-    if end < _OPENING.size:
-        raise InvalidValueError("it is cut short; copy it again")
-    if (version := _OPENING.unpack(opening)[1]) != _VERSION:
-        raise InvalidValueError(f"it has format version {version}, and this Pelton reads {_VERSION}; upgrade Pelton")
-    checksum = hashlib.sha256()
-    file.seek(0)
-    while chunk := file.read(min(1 << 20, end - file.tell())):
-        checksum.update(chunk)
-    if checksum.digest() != file.read():
-        raise InvalidValueError("its checksum does not match, so it is cut short or corrupt; copy it again")
-    file.seek(_OPENING.size)
-    return end
 
 
 def _template(structure: pytree.Structure) -> Any:
@@ -134,7 +89,7 @@ def _describe_arguments(signature: Signature, leading: int) -> dict[str, Any]:
 
 
 def _describe_attribute(rebinding: Rebinding, is_read: bool) -> dict[str, Any]:
-    """The attribute becomes a flat list, with 0 in place of what is no tensor."""
+    """Describes an attribute that each call rebinds, as a flat list with 0 in place of each value that is no tensor."""
     place = rebinding.place
     values = [leaf if isinstance(leaf, Tensor) else 0 for leaf in place.flatten()[0]] if is_read else []
     return {"values": values, "positions": place.positions if is_read else (), "kept": rebinding.kept}
@@ -149,6 +104,7 @@ def assemble(
     results: Any,
     attributes: Any,
 ) -> Trace:
+    """Makes a trace of the dict's items, and checks that they agree with the program, as a damaged file's may not."""
     core = _core.Executable.from_bytes(program.tobytes())
     for position, grad in grads.items():
         state[position].grad = grad

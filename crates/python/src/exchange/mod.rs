@@ -20,7 +20,7 @@ use crate::error::{Raised, Result, raise};
 use crate::tensor::{PyTensor, wrap};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_functions!(module: from_numpy, to_bytes, read_into, read_in_pieces, shared_memory);
+    crate::add_functions!(module: from_numpy, to_bytes, read_into, shared_memory);
     buffer::register(module)?;
     dlpack::register(module)
 }
@@ -88,12 +88,6 @@ fn read_into(x: TensorArg, target: &Object<'_>) -> Result<()> {
         x.read_into(unsafe { std::slice::from_raw_parts_mut(buffer.buf_ptr().cast(), buffer.len_bytes()) })?;
     }
     Ok(())
-}
-
-/// Calls `write` with those bytes, a small piece at a time.
-#[pyfunction]
-fn read_in_pieces(x: TensorArg, write: &Object<'_>) -> Result<()> {
-    Ok(x.read_in_pieces(&mut sink(write))?)
 }
 
 /// Hands each piece to a Python function, such as a file's `write`. Ctrl-C ends the writing between two pieces.

@@ -1,17 +1,13 @@
 //! The element types of a byte or less, whose elements are held as codes.
 
 use pelton_onnx::{pack, unpack};
-use pelton_tensor::trace;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use super::value::from_python;
-use crate::arguments::Object;
 use crate::error::{Result, raise};
-use crate::tensor::{PyTensor, wrap};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_functions!(module: pack_codes, unpack_codes, decode_codes);
+    crate::add_functions!(module: pack_codes, unpack_codes);
     Ok(())
 }
 
@@ -36,12 +32,4 @@ fn unpack_codes<'py>(py: Python<'py>, packed: &[u8], bits: usize, count: usize) 
         raise!(Value, "{} bytes do not hold {count} codes of {bits} bits", packed.len());
     }
     Ok(PyBytes::new(py, &unpack(packed, bits, count)))
-}
-
-/// The numbers of an element type's name and its codes, as float32 or int8.
-#[pyfunction]
-#[pyo3(signature = (value, /))]
-fn decode_codes(value: &Object<'_>) -> Result<PyTensor> {
-    let value = from_python(value)?;
-    wrap(trace::outside(|| value.numbers()))
 }
