@@ -2,14 +2,12 @@
 
 import math
 
-from pelton import _core
 from pelton._array.arguments import Axes, Operand, axis_indices, require_matrices
 from pelton._array.creation import as_tensor
 from pelton._array.dtypes import cast, widened
 from pelton._array.manipulation import expand_dims, moveaxis
 from pelton._array.products import diagonal, matmul, matrix_transpose, outer, tensordot, vecdot
-from pelton._array.reductions import never_empty, power_flat_at_zero
-from pelton._core import Tensor
+from pelton._core import Tensor, ops
 from pelton.errors import InvalidValueError
 
 __all__ = [
@@ -27,21 +25,8 @@ def vector_norm(x: Operand, /, *, axis: Axes = None, keepdims: bool = False, ord
     """
     if isinstance(ord, str):
         raise InvalidValueError(f"vector_norm: the order must be a number, not {ord!r}")
-    x, dtype = widened(as_tensor(x))
-    axes = axis_indices("vector_norm", axis, x.ndim)
-    if ord == 2:
-        result = power_flat_at_zero(_core.reduce("sum", x * x, axes, keepdims), 0.5)
-    elif ord == 0:
-        result = _core.reduce("sum", x != 0, axes, keepdims)
-    elif ord == 1:
-        result = _core.reduce("sum", abs(x), axes, keepdims)
-    elif ord == math.inf:
-        result = _core.reduce("max", never_empty(abs(x), axes, 0.0), axes, keepdims)
-    elif ord == -math.inf:
-        result = _core.reduce("min", abs(x), axes, keepdims)
-    else:
-        result = power_flat_at_zero(_core.reduce("sum", power_flat_at_zero(abs(x), ord), axes, keepdims), 1 / ord)
-    return cast(result, dtype)
+    x = as_tensor(x)
+    return ops.vector_norm(x, axis_indices("vector_norm", axis, x.ndim), keepdims, ord)
 
 
 def _matrix_norm(x: Tensor, axes: tuple[int, ...], keepdims: bool, ord: float | str) -> Tensor:

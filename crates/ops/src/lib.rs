@@ -11,9 +11,14 @@ pub mod chunks;
 pub mod determinant;
 pub mod dropout;
 pub mod einsum;
+pub mod elementwise;
 pub mod fourier;
+pub mod positions;
 pub mod recurrent;
+pub mod reduction;
+pub mod repetition;
 pub mod rotary;
+pub mod searching;
 
 pub mod shorthand;
 pub mod table;
@@ -23,7 +28,12 @@ const FAMILIES: &[&[table::Operation]] = &[
     activation::OPERATIONS,
     attention::OPERATIONS,
     einsum::OPERATIONS,
+    elementwise::OPERATIONS,
+    positions::OPERATIONS,
     recurrent::OPERATIONS,
+    reduction::OPERATIONS,
+    repetition::OPERATIONS,
+    searching::OPERATIONS,
 ];
 
 /// The rows of all families.

@@ -1,7 +1,8 @@
 //! Short names for the tensor operations that formulas are written in.
 
 use pelton_ir::{Axes, BinaryOp, CompareOp, DType, Reduction, Result, Shape, Size, Span, TensorType, UnaryOp, ensure};
-use pelton_tensor::{Operand, Tensor, ops};
+use pelton_tensor::ops::{self, Index};
+use pelton_tensor::{Operand, Tensor};
 
 macro_rules! math {
     ($($unary:ident: $u:ident),+; $($binary:ident: $b:ident),+; $($compare:ident: $c:ident),+) => {
@@ -56,6 +57,8 @@ pub trait Math {
     /// Takes one position along an axis, and drops the axis.
     fn at(&self, axis: usize, position: impl Into<Size>) -> Result<Tensor>;
     fn part(&self, axis: usize, start: impl Into<Size>, len: impl Into<Size>) -> Result<Tensor>;
+    /// Slices one axis as Python does: a negative bound counts from the end, and one out of range is clamped.
+    fn range(&self, axis: usize, start: Option<i64>, stop: Option<i64>) -> Result<Tensor>;
     /// A vector with axes of size 1 around it, so that it lies along `axis` of `rank`.
     fn along_axis(&self, axis: usize, rank: usize) -> Result<Tensor>;
     fn move_axis(&self, from: usize, to: usize) -> Result<Tensor>;
@@ -127,6 +130,12 @@ impl Math for Tensor {
 
     fn part(&self, axis: usize, start: impl Into<Size>, len: impl Into<Size>) -> Result<Tensor> {
         self.narrow(self.axis(axis as i64)?, Span::new(start, len))
+    }
+
+    fn range(&self, axis: usize, start: Option<i64>, stop: Option<i64>) -> Result<Tensor> {
+        let mut key = vec![Index::Range { start: None, stop: None, step: 1 }; axis];
+        key.push(Index::Range { start: start.map(Size::from), stop: stop.map(Size::from), step: 1 });
+        self.index(&key)
     }
 
     fn along_axis(&self, axis: usize, rank: usize) -> Result<Tensor> {

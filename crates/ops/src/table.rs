@@ -3,7 +3,7 @@
 //! A front end wraps its own values as [`Argument`]s. The type of each parameter of the Rust function then decides how
 //! its argument is read, so that a wrong argument gets the front end's own error.
 
-use pelton_ir::{DType, Result, Scalar, Size, bail, ensure};
+use pelton_ir::{Axes, DType, Result, Scalar, Size, bail, ensure};
 use pelton_tensor::{Operand, Tensor};
 use smallvec::{SmallVec, smallvec};
 
@@ -152,6 +152,13 @@ impl Parameter for usize {
         let count = argument.int()?;
         ensure!(count >= 0, Value, "expected a size, stride or count, which cannot be negative, but got {count}");
         Ok(count as Self)
+    }
+}
+
+/// The front end has checked that the axes exist, and has counted them from the front.
+impl Parameter for Axes {
+    fn read(argument: &dyn Argument) -> Result<Self> {
+        Ok(Vec::<usize>::read(argument)?.into_iter().collect())
     }
 }
 

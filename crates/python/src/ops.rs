@@ -26,10 +26,14 @@ struct PyOperation(&'static Operation);
 impl PyOperation {
     fn results(&self, objects: &Bound<'_, PyTuple>) -> Result<Results> {
         let objects: SmallVec<[Object<'_>; 6]> = objects.iter().collect();
-        let arguments: SmallVec<[_; 6]> =
-            objects.iter().map(|object| PyArgument { object, first: &objects[0] }).collect();
+        let arguments: SmallVec<[_; 6]> = objects.iter().map(|object| PyArgument { object, all: &objects }).collect();
         self.0.call(&arguments.iter().map(|argument| argument as &dyn Argument).collect::<SmallVec<[_; 6]>>())
     }
+}
+
+/// A formula may give back an input as it is, whose memory another library could go on to change.
+fn own(result: Tensor) -> error::Result<PyTensor> {
+    wrap(result.unshared())
 }
 
 #[pymethods]
@@ -37,14 +41,14 @@ impl PyOperation {
     #[pyo3(signature = (*arguments))]
     fn __call__(&self, arguments: &Bound<'_, PyTuple>) -> error::Result<PyTensor> {
         match self.results(arguments)?.into_iter().next() {
-            Some(Some(first)) => wrap(Ok(first)),
+            Some(Some(first)) => own(first),
             _ => raise!(Runtime, "{} has no first result", self.0.name),
         }
     }
 
     #[pyo3(signature = (*arguments))]
     fn several(&self, arguments: &Bound<'_, PyTuple>) -> error::Result<Vec<Option<PyTensor>>> {
-        self.results(arguments)?.into_iter().map(|result| result.map(Ok).map(wrap).transpose()).collect()
+        self.results(arguments)?.into_iter().map(|result| result.map(own).transpose()).collect()
     }
 
     #[getter]
@@ -55,8 +59,8 @@ impl PyOperation {
 
 struct PyArgument<'a, 'py> {
     object: &'a Object<'py>,
-    /// The operation's first argument, whose dtype a number takes.
-    first: &'a Object<'py>,
+    /// All the arguments of the call. A list or an open float takes the precision of the first tensor among them.
+    all: &'a [Object<'py>],
 }
 
 impl<'a, 'py> PyArgument<'a, 'py> {
@@ -71,7 +75,8 @@ impl Argument for PyArgument<'_, '_> {
     }
 
     fn operand(&self) -> Result<Operand<'static>> {
-        let beside = self.first.cast::<PyTensor>().ok().map(|first| first.get().0.peek(Tensor::dtype));
+        let first = self.all.iter().find_map(|object| object.cast::<PyTensor>().ok());
+        let beside = first.map(|first| first.get().0.peek(Tensor::dtype));
         operand(self.object, beside).map_err(|raised| raised.0)
     }
 

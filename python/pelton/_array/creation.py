@@ -9,7 +9,7 @@ from pelton import _core
 from pelton._array import dlpack, host
 from pelton._array.arguments import Ints, Operand, integer, require_matrices
 from pelton._array.dtypes import INTEGERS, as_dtype, cast, float32, float64, iinfo, int64, result_type
-from pelton._core import Device, DType, Tensor
+from pelton._core import Device, DType, Tensor, ops
 from pelton._messages import type_name
 from pelton._state.devices import DeviceLike, device_or_default, moved, settled
 from pelton._tracing.numbers import TracedInt, is_number, is_open, larger
@@ -223,9 +223,10 @@ def linspace(
     return created(cast(_core.unary("floor", x) if dtype in INTEGERS else x, dtype), device, requires_grad)
 
 
-def _diagonal_tests(comparison: str, rows: int, columns: int, k: int) -> Tensor:
-    k = k if is_open(k) else min(max(k, -1 << 62), 1 << 62)  # Past every matrix, and short of where int64 wraps.
-    return _core.binary(comparison, _core.arange(columns) - k, _core.arange(rows)[:, None])
+def _offset(operation: str, k: int) -> int:
+    """A diagonal's offset within int64. One that is clamped still lies outside every matrix."""
+    k = integer(operation, k)
+    return k if is_open(k) else min(max(k, -1 << 62), 1 << 62)
 
 
 def eye(
@@ -242,23 +243,23 @@ def eye(
     rows, columns = integer("eye", n_rows), integer("eye", n_rows if n_cols is None else n_cols)
     if rows < 0 or columns < 0:
         raise InvalidValueError(f"eye: the shape {(rows, columns)} has a negative size")
-    diagonal = _diagonal_tests("equal", rows, columns, integer("eye", k))
+    diagonal = ops.eye(rows, columns, _offset("eye", k))
     return created(cast(diagonal, dtype_or(dtype, float32)), device, requires_grad)
 
 
-def _triangle(operation: str, comparison: str, x: Tensor, k: int) -> Tensor:
+def _triangle(operation: str, x: Tensor, k: int) -> Tensor:
     require_matrices(operation, x)
-    return _core.where(_diagonal_tests(comparison, x.shape[-2], x.shape[-1], integer(operation, k)), x, False)
+    return ops.triangle(x, _offset(operation, k), operation == "triu")
 
 
 def tril(x: Operand, /, k: int = 0) -> Tensor:
     """Each matrix with zeros above its diagonal `k`."""
-    return _triangle("tril", "less_equal", as_tensor(x), k)
+    return _triangle("tril", as_tensor(x), k)
 
 
 def triu(x: Operand, /, k: int = 0) -> Tensor:
     """Each matrix with zeros below its diagonal `k`."""
-    return _triangle("triu", "greater_equal", as_tensor(x), k)
+    return _triangle("triu", as_tensor(x), k)
 
 
 def meshgrid(*arrays: Operand, indexing: str = "xy") -> tuple[Tensor, ...]:

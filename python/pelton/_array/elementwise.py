@@ -1,6 +1,5 @@
 """Functions of each element. Operands broadcast, and are promoted to one dtype."""
 
-import builtins
 import math
 from collections.abc import Callable
 from typing import TypeAlias
@@ -9,8 +8,8 @@ from pelton import _core
 from pelton._array import dtypes
 from pelton._array.arguments import Operand, integer
 from pelton._array.creation import as_operand, as_tensor, zeros_like
-from pelton._array.dtypes import INTEGERS, cast, float64, iinfo, result_type, widened
-from pelton._core import Tensor
+from pelton._array.dtypes import cast, result_type, widened
+from pelton._core import Tensor, ops
 from pelton.errors import DTypeError
 
 __all__ = [
@@ -147,7 +146,7 @@ def rsqrt(x: Operand, /) -> Tensor:
 
 def sigmoid(x: Operand, /) -> Tensor:
     """`1 / (1 + exp(-x))`."""
-    return _core.ops.sigmoid(as_tensor(x))
+    return ops.sigmoid(as_tensor(x))
 
 
 def round(x: Operand, /, decimals: int = 0) -> Tensor:
@@ -159,11 +158,7 @@ def round(x: Operand, /, decimals: int = 0) -> Tensor:
         if decimals < 0:
             raise DTypeError(f"round: negative decimals need a float tensor, not {x.dtype.name}")
         return _core.copy(x)
-    wide, scale = cast(x, float64), 10.0 ** min(builtins.abs(decimals), 308)
-    if decimals < 0:
-        return cast(round(wide / scale) * scale, x.dtype)
-    scaled = wide * scale
-    return cast(_core.where(isinf(scaled), wide, round(scaled) / scale), x.dtype)
+    return ops.round_to(x, decimals)
 
 
 def isnan(x: Operand, /) -> Tensor:
@@ -189,9 +184,7 @@ def signbit(x: Operand, /) -> Tensor:
 
 def isclose(a: Operand, b: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     """Whether `abs(a - b) <= atol + rtol * abs(b)`. An infinity is close only to itself."""
-    a, b = (widened(x.detach())[0] if x.dtype.is_floating_point else cast(x, float64) for x in promoted(a, b))
-    close = (a == b) | ((abs(a - b) <= abs(b) * rtol + atol) & isfinite(b))
-    return close | (isnan(a) & isnan(b)) if equal_nan else close
+    return ops.is_close(a, b, rtol, atol, bool(equal_nan))
 
 
 def logical_not(x: Operand, /) -> Tensor:
@@ -216,11 +209,7 @@ def logical_xor(x1: Operand, x2: Operand, /) -> Tensor:
 
 def logaddexp(x1: Operand, x2: Operand, /) -> Tensor:
     """`log(exp(x1) + exp(x2))`, without overflow on the way."""
-    (a, dtype), (b, _) = map(widened, promoted(x1, x2))
-    # Unlike maximum and minimum, a choice keeps the higher derivatives right where the two are equal.
-    first_is_larger = a > b
-    high, low = _core.where(first_is_larger, a, b), _core.where(first_is_larger, b, a)
-    return cast(_core.where(isinf(high) & (high == low), high, high + log1p(exp(low - high))), dtype)
+    return ops.log_add_exp(x1, x2)
 
 
 def clip(x: Operand, /, min: Operand | None = None, max: Operand | None = None) -> Tensor:
@@ -228,15 +217,4 @@ def clip(x: Operand, /, min: Operand | None = None, max: Operand | None = None) 
 
     As in PyTorch, a value that lies on a bound has no gradient if that is a number, and half if it is a tensor.
     """
-    clipped = x = as_tensor(x)
-    if min is not None and not (x.dtype in INTEGERS and isinstance(min, int) and min < iinfo(x).min):
-        clipped = _bounded(clipped, min, maximum, greater)
-    if max is not None and not (x.dtype in INTEGERS and isinstance(max, int) and max > iinfo(x).max):
-        clipped = _bounded(clipped, max, minimum, less)
-    return _core.copy(x) if clipped is x else clipped
-
-
-def _bounded(x: Tensor, bound: Operand, limit: _Binary, is_within: _Binary) -> Tensor:
-    if isinstance(bound, Tensor) or not x.requires_grad:
-        return limit(x, bound)
-    return _core.where(is_within(x, bound), x, limit(x.detach(), bound))
+    return ops.clip(x, min, max)

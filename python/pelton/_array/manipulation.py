@@ -1,6 +1,5 @@
 """Rearranging elements."""
 
-import math
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -10,9 +9,9 @@ import numpy as np
 from pelton import _core
 from pelton._array.arguments import Axes, Ints, Operand, along, axis_index, axis_indices, integer, integers
 from pelton._array.creation import as_tensor
-from pelton._array.dtypes import INTEGERS, cast, int64
-from pelton._core import Tensor
-from pelton._tracing.numbers import TracedInt, is_host_number, known, larger, surely_equal
+from pelton._array.dtypes import INTEGERS
+from pelton._core import Tensor, ops
+from pelton._tracing.numbers import TracedInt, is_host_number, known, surely_equal
 from pelton.errors import DTypeError, InvalidValueError
 
 __all__ = [
@@ -184,11 +183,8 @@ def roll(x: Operand, /, shift: Ints, axis: Axes = None) -> Tensor:
     for steps, each in zip(shifts, axes, strict=True):
         each = axis_index("roll", each, x.ndim)
         length = x.shape[each]
-        if isinstance(length, TracedInt) or isinstance(steps, TracedInt):
-            x = _core.take(x, (_core.arange(length) - steps) % larger(length, 1), each)
-        else:
-            cut = -steps % max(length, 1)
-            x = _core.concat([x[along(each, slice(cut, None))], x[along(each, slice(cut))]], each)
+        are_open = isinstance(length, TracedInt) or isinstance(steps, TracedInt)
+        x = ops.roll(x, steps if are_open else steps % max(length, 1), each)
     return x if axes else _core.copy(x)
 
 
@@ -197,17 +193,7 @@ def tile(x: Operand, repetitions: Ints, /) -> Tensor:
     x, counts = as_tensor(x), integers("tile", repetitions)
     if any(count < 0 for count in counts):
         raise InvalidValueError(f"tile: the repetitions {counts} must not be negative")
-    sizes = (1,) * (len(counts) - x.ndim) + x.shape
-    counts = (1,) * (x.ndim - len(counts)) + counts
-    return _spread_out(x, [[(1, count), (size, size)] for count, size in zip(counts, sizes, strict=True)])
-
-
-def _spread_out(x: Tensor, axes: list[list[tuple[int, int]]]) -> Tensor:
-    """A broadcast copy. Each of its axes is given as a product of sizes, each before and after broadcasting."""
-    # Without the sizes of 1, they stay within the limit on dimensions.
-    factors = [factor for axis in axes for factor in axis if not all(surely_equal(size, 1) for size in factor)]
-    spread = _core.broadcast_to(x.reshape([old for old, _ in factors]), [new for _, new in factors])
-    return _core.copy(spread).reshape([math.prod(new for _, new in axis) for axis in axes])
+    return ops.tile(x, counts)
 
 
 def repeat(x: Operand, repeats: Operand, /, axis: int | None = None) -> Tensor:
@@ -215,24 +201,19 @@ def repeat(x: Operand, repeats: Operand, /, axis: int | None = None) -> Tensor:
     x = as_tensor(x).reshape(-1) if axis is None else as_tensor(x)
     axis = axis_index("repeat", axis or 0, x.ndim)
     if not isinstance(repeats, int | np.integer | TracedInt):
-        return _core.take(x, _repeated_positions(as_tensor(repeats), x.shape[axis]), axis)
+        return ops.repeat_by(x, _checked_counts(as_tensor(repeats), x.shape[axis]), axis)
     count = integer("repeat", repeats)
     if count < 0:
         raise InvalidValueError(f"repeat: the count {count} must not be negative")
-    return _spread_out(x, [[(size, size), (1, count if each == axis else 1)] for each, size in enumerate(x.shape)])
+    return ops.repeat(x, count, axis)
 
 
-def _repeated_positions(counts: Tensor, length: int) -> Tensor:
+def _checked_counts(counts: Tensor, length: int) -> Tensor:
     if counts.dtype not in INTEGERS:
         raise DTypeError(f"repeat: the counts must be integers, not {counts.dtype.name}")
     if counts.shape not in ((), (length,), (1,)):
         raise InvalidValueError(f"repeat: counts of shape {counts.shape} do not suit an axis of size {length}")
-    counts = _core.broadcast_to(cast(counts, int64), length)
-    ends = _core.scan("sum", counts, 0)
-    is_sound = _core.reduce("sum", (counts < 0) | (ends < 0), None, False) == 0
-    problem = "repeat: the counts must not be negative, and their sum must fit in int64"
-    total = _core.require(_core.reduce("sum", counts, None, False), is_sound, problem)
-    return _core.searchsorted(ends, _core.arange(_core.measure(total)), True)
+    return counts
 
 
 def pad(x: Operand, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = None) -> Tensor:

@@ -1,7 +1,6 @@
 """Reductions and running totals. NaN wins every one of them."""
 
 import builtins
-import math
 from typing import Literal, Unpack
 
 from pelton import _core
@@ -17,10 +16,10 @@ from pelton._array.arguments import (
     may_be_empty,
     respelled,
 )
-from pelton._array.creation import as_operand, as_tensor
+from pelton._array.creation import as_tensor
 from pelton._array.dtypes import HALVES, as_dtype, cast, widened
-from pelton._array.elementwise import exp, isclose, isfinite, log, promoted, sqrt, truth
-from pelton._core import DType, Tensor
+from pelton._array.elementwise import isclose, promoted, truth
+from pelton._core import DType, Tensor, ops
 from pelton._tracing.numbers import is_open
 from pelton.errors import DTypeError, InvalidValueError
 
@@ -92,64 +91,31 @@ def allclose(a: Operand, b: Operand, rtol: float = 1e-5, atol: float = 1e-8, equ
     return bool(all(isclose(a, b, rtol, atol, equal_nan)).item())
 
 
-def power_flat_at_zero(x: Tensor, exponent: float) -> Tensor:
-    """A power of values that are not negative, whose gradient at zero is zero and not infinite."""
-    is_zero = x == 0
-    safe = _core.where(is_zero, 1.0, x)
-    return _core.where(is_zero, 0.0 if exponent > 0 else math.inf, sqrt(safe) if exponent == 0.5 else safe**exponent)
-
-
-def _variance(operation: str, x: Tensor, axis: Axes, correction: float, keepdims: bool) -> Tensor:
-    axes = axis_indices(operation, axis, x.ndim)
-    # Measured from one of its own elements, a constant has no variance at all, however its mean would round.
-    x = x - x.detach()[tuple(slice(1 if each in axes else None) for each in range(x.ndim))]
-    deviations = x - _core.reduce("mean", x, axes, True)
-    freedom = math.prod(x.shape[each] for each in axes) - float(correction)
-    return _core.reduce("sum", deviations * deviations, axes, keepdims) / _positive_or_nan(freedom, x.dtype)
-
-
-def _positive_or_nan(number: float, dtype: DType) -> Operand:
-    if not is_open(number):
-        return number if number > 0 else math.nan
-    x = as_operand(number, dtype)
-    return _core.where(x > 0, x, math.nan)
-
-
 def var(x: Operand, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The sum of squared deviations from the mean, divided by their number less `correction`.
 
     It is NaN where that divisor is not positive.
     """
-    x, dtype = widened(as_tensor(x))
-    return cast(_variance("var", x, axis, correction, keepdims), dtype)
+    x = as_tensor(x)
+    return ops.variance(x, axis_indices("var", axis, x.ndim), keepdims, correction)
 
 
 def std(x: Operand, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The square root of `var`. The gradient is zero where all values are equal."""
-    x, dtype = widened(as_tensor(x))
-    return cast(power_flat_at_zero(_variance("std", x, axis, correction, keepdims), 0.5), dtype)
-
-
-def never_empty(x: Tensor, axes: tuple[int, ...], filler: float) -> Tensor:
-    """For a maximum: `x`, with one more element on each of the axes that may have none."""
-    widths = [(0, int(axis in axes and (is_open(size) or size == 0))) for axis, size in enumerate(x.shape)]
-    return _core.pad(x, widths, "constant", filler) if (0, 1) in widths else x
+    x = as_tensor(x)
+    return ops.standard_deviation(x, axis_indices("std", axis, x.ndim), keepdims, correction)
 
 
 def logsumexp(x: Operand, /, axis: Axes = None, keepdims: bool = False, **spellings: Unpack[Spellings]) -> Tensor:
     """`log(sum(exp(x)))`, without overflow on the way."""
     axis, keepdims = respelled("logsumexp", axis, keepdims, spellings)
-    x, dtype = widened(as_tensor(x))
-    axes = axis_indices("logsumexp", axis, x.ndim)
-    peak = _core.reduce("max", never_empty(x.detach(), axes, -math.inf), axes, True)
-    peak = _core.where(isfinite(peak), peak, 0.0)
-    total = _core.reduce("sum", exp(x - peak), axes, keepdims)
-    return cast(log(total) + peak.reshape(total.shape), dtype)
+    x = as_tensor(x)
+    return ops.log_sum_exp(x, axis_indices("logsumexp", axis, x.ndim), keepdims)
 
 
 def softmax(x: Operand, /, axis: int | None = None, *, dim: int | None = None) -> Tensor:
     """`exp(x)`, scaled to sum to 1 along an axis; by default, along the last."""
-    return _core.ops.softmax(as_tensor(x), axis_or_dim("softmax", axis, dim, -1), False)
+    return ops.softmax(as_tensor(x), axis_or_dim("softmax", axis, dim, -1), False)
 
 
 def _scan(name: Literal["sum", "prod"], x: Tensor, axis: int | None, dtype: DType | None, initial: bool) -> Tensor:

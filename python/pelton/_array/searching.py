@@ -1,21 +1,18 @@
 """Finding, picking and ordering elements. NaN is the largest value, and positions are int64."""
 
-import math
 from typing import Literal, NamedTuple, overload
 
 from pelton import _core
 from pelton._array.arguments import Operand, axis_index, axis_or_dim, integer
 from pelton._array.creation import as_tensor
 from pelton._array.elementwise import promoted, truth
-from pelton._core import Tensor
-from pelton._tracing.numbers import is_open, known, larger, surely_equal
+from pelton._core import Tensor, ops
+from pelton._tracing.numbers import known
 from pelton.errors import DTypeError, InvalidValueError
 
 __all__ = [
     "argmax", "argmin", "argsort", "nonzero", "searchsorted", "sort", "take", "take_along_axis", "topk", "where",
 ]  # fmt: skip
-
-_BLOCK = 16
 
 
 class ValuesAndIndices(NamedTuple):
@@ -56,11 +53,7 @@ def nonzero(x: Operand, /) -> tuple[Tensor, ...]:
     x = truth(x)
     if x.ndim == 0:
         raise InvalidValueError("nonzero: a 0-d tensor has no coordinates; reshape it to (1,) first")
-    positions, coordinates = _core.flat_nonzero(x), []
-    for size in x.shape[:0:-1]:
-        coordinates.append(positions % larger(size, 1))
-        positions = positions // larger(size, 1)
-    return (positions, *reversed(coordinates))
+    return tuple(ops.nonzero.several(x))
 
 
 @overload
@@ -118,36 +111,4 @@ def topk(
     axis = axis_index("topk", axis_or_dim("topk", axis, dim, -1), x.ndim)
     if known(lambda: not 0 <= k <= x.shape[axis]):
         raise InvalidValueError(f"topk: cannot take {k} values from axis {axis} of shape {x.shape}")
-    if surely_equal(k, 1) and largest:
-        indices = _core.arg_reduce("max", x, axis, True)
-    else:
-        indices = _core.copy(_first_in_order(x.detach().swapaxes(axis, -1), k, largest).swapaxes(axis, -1))
-    return ValuesAndIndices(_core.take_along_axis(x, indices, axis), indices)
-
-
-def _first_in_order(x: Tensor, k: int, descending: bool) -> Tensor:
-    """The first `k` positions that a stable sort of the last axis gives.
-
-    A long axis is cut into blocks. The winners can only be in the `k` blocks whose own winners come first, or in the
-    remainder, so only those are sorted.
-    """
-    *batch, length = x.shape
-    if is_open(length) or is_open(k) or k == 0 or length < 4 * _BLOCK * max(k, 16):
-        return _core.argsort(x, -1, descending)[..., :k].reshape(*batch, k)
-    count = length // _BLOCK
-    winners = _winners(x[..., : count * _BLOCK].reshape(*batch, count, _BLOCK), descending)
-    starts = sort(_first_in_order(winners, k, descending)) * _BLOCK
-    inside = (starts[..., None] + _core.arange(_BLOCK)).reshape(*batch, k * _BLOCK)
-    remainder = _core.broadcast_to(_core.arange(length % _BLOCK) + count * _BLOCK, (*batch, length % _BLOCK))
-    candidates = _core.concat([inside, remainder], -1)
-    order = _core.argsort(_core.take_along_axis(x, candidates, -1), -1, descending)
-    return _core.take_along_axis(candidates, order[..., :k], -1)
-
-
-def _winners(blocks: Tensor, descending: bool) -> Tensor:
-    """The value that a sort of the last axis puts first."""
-    if descending or not blocks.dtype.is_floating_point:
-        return _core.reduce("max" if descending else "min", blocks, -1, False)
-    is_number = blocks == blocks
-    least = _core.reduce("min", _core.where(is_number, blocks, math.inf), -1, False)
-    return _core.where(_core.reduce("max", is_number, -1, False), least, math.nan)
+    return ValuesAndIndices(*ops.top_k.several(x, k, axis, largest))

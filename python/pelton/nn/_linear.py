@@ -181,4 +181,4 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
         if 0 in tensor.shape:
             raise InvalidValueError("one_hot: an empty tensor does not tell the number of classes; pass num_classes")
         num_classes = max(int(tensor.max().item()), 0) + 1
-    return _core.astype(_core.check_indices(tensor, num_classes)[..., None] == _core.arange(num_classes), INT64)
+    return _core.astype(_core.ops.one_hot(_core.check_indices(tensor, num_classes), num_classes, -1), INT64)

@@ -1,8 +1,8 @@
 //! The activation functions whose attributes need reading. The others are in `composed.rs`.
 
 use pelton_ops::activation::*;
+use pelton_ops::elementwise::clip;
 
-use super::arithmetic::clipped;
 use super::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
@@ -39,11 +39,7 @@ const FUNCTIONS: [(&str, fn(&Tensor, f64, f64) -> Result<Tensor>, &[f64]); 14] =
     ("softplus", |x, _, _| softplus(x), &[]),
     ("selu", selu, &[1.673_263_2, 1.050_701]),
     ("hardswish", |x, _, _| hardswish(x), &[]),
-    (
-        "clip",
-        |x, low, high| clipped(x, [Some(x.number(low)?), Some(x.number(high)?)]),
-        &[f64::NEG_INFINITY, f64::INFINITY],
-    ),
+    ("clip", |x, low, high| clip(x, Some(low.into()), Some(high.into())), &[f64::NEG_INFINITY, f64::INFINITY]),
 ];
 
 impl Function {

@@ -1,6 +1,7 @@
 //! Elementwise arithmetic, logic and comparison.
 
 use pelton_ir::{BinaryOp, CompareOp, UnaryOp};
+use pelton_ops::elementwise::{self, fmod, truncated_power, truncated_quotient};
 
 use super::moving::moving;
 use super::prelude::*;
@@ -84,28 +85,13 @@ fn binary(op: BinaryOp) -> Lowering {
 
 fn combined(op: BinaryOp, c: &Call<'_>) -> Result<Tensor> {
     (1..c.inputs.len()).try_fold(c.tensor(0)?, |a, input| match c.tensor(input)? {
-        b if op == BinaryOp::Div && a.dtype().is_integer() => truncated_quotient(&a, &b),
+        b if op == BinaryOp::Div && a.dtype().is_integer() => truncated_quotient(a.into(), b.into()),
         b => a.binary(op, b),
     })
 }
 
-pub fn truncated_quotient(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    let floor = a.floor_div(b)?;
-    floor.add(floor.lt(0)?.and(a.rem(b)?.ne(0)?)?.astype(floor.dtype())?)
-}
-
 fn modulo(a: &Attributes<'_>) -> Lowering {
-    if !a.flag("fmod") {
-        return binary(BinaryOp::Rem);
-    }
-    one(|c| match (c.tensor(0)?, c.tensor(1)?) {
-        (a, b) if a.dtype().is_float() => {
-            // An absolute value would have no gradient at zero.
-            let sign = a.number(1)?.binary(BinaryOp::CopySign, a.detach())?;
-            a.mul(&sign)?.rem(b.abs()?)?.mul(sign)
-        }
-        (a, b) => a.sub(truncated_quotient(&a, &b)?.mul(b)?),
-    })
+    if a.flag("fmod") { one(|c| fmod(c.tensor(0)?.into(), c.tensor(1)?.into())) } else { binary(BinaryOp::Rem) }
 }
 
 fn power(c: &Call<'_>) -> Result<Tensor> {
@@ -117,11 +103,7 @@ fn power(c: &Call<'_>) -> Result<Tensor> {
             let dtype = if is_narrow(&base) && is_narrow(&exponent) { DType::F32 } else { DType::F64 };
             base.astype(dtype)?.pow(exponent.astype(dtype)?)?
         }
-        (_, exponent) => {
-            // A negative power is a fraction, which is cut to zero, but for a base of 1 or -1.
-            let (base, exponent) = (base.astype(DType::I64)?, exponent.astype(DType::I64)?);
-            base.pow(exponent.abs()?)?.unless(&exponent.lt(0)?.and(base.abs()?.ne(1)?)?, 0)?
-        }
+        (_, exponent) => truncated_power(base.astype(DType::I64)?.into(), exponent.astype(DType::I64)?.into())?,
     };
     result.astype(base.dtype())
 }
@@ -176,14 +158,12 @@ fn clip(a: &Attributes<'_>) -> Lowering {
     })
 }
 
-/// Between a lower and an upper limit. As in PyTorch, what lies on a limit has no gradient, or half if that is learned.
+/// A limit that is not learned counts as a number, so that a value which lies on it gets no gradient.
 pub fn clipped(x: &Tensor, limits: [Option<Tensor>; 2]) -> Result<Tensor> {
-    let sides = [(BinaryOp::Max, CompareOp::Le), (BinaryOp::Min, CompareOp::Ge)];
-    limits.into_iter().zip(sides).try_fold(x.clone(), |x, (limit, (extreme, reaches))| match limit {
-        Some(limit) if x.requires_grad() && !limit.requires_grad() => {
-            x.unless(&x.compare(reaches, &limit)?.or(limit.ne(&limit)?)?, limit)
-        }
-        Some(limit) => x.binary(extreme, limit),
-        None => Ok(x),
-    })
+    let operand = |limit: Tensor| match x.requires_grad() && !limit.requires_grad() {
+        true => Operand::WeakFloat(limit),
+        false => limit.into(),
+    };
+    let [low, high] = limits.map(|limit| limit.map(operand));
+    elementwise::clip(x, low, high)
 }

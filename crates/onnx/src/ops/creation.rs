@@ -1,5 +1,6 @@
 //! Tensors made from little or nothing.
 
+use pelton_ops::positions;
 use pelton_tensor::trace::Relation;
 
 use super::moving::{FIRST, moving};
@@ -56,24 +57,17 @@ fn eye_like(a: &Attributes<'_>) -> Lowering {
     one(move |c| {
         let x = c.tensor(0)?;
         let [rows, columns] = x.sizes("the input")?;
-        arange(columns)?.eq(diagonal(&rows, &integer(offset)?)?)?.astype(dtype.unwrap_or(x.dtype()))
+        positions::eye(&rows, &columns, &integer(offset)?)?.astype(dtype.unwrap_or(x.dtype()))
     })
-}
-
-/// For each row of a matrix, the column in which the diagonal that is `offset` above the main one crosses it.
-pub fn diagonal(rows: &Size, offset: &Tensor) -> Result<Tensor> {
-    const BEYOND_ANY_COLUMN: i64 = 1 << 62;
-    arange(rows)?.unsqueeze(1)?.add(offset.astype(DType::I64)?.minimum(BEYOND_ANY_COLUMN)?)
 }
 
 fn one_hot(a: &Attributes<'_>) -> Lowering {
     let (axis, wraps) = (a.int_or("axis", -1), a.opset >= 11);
     let pick = one(move |c| {
         let (indices, choices) = (c.tensor(0)?.astype(DType::I64)?, c.tensor(2)?.reshape([2usize])?);
-        let (axis, depth) = (axis_among(axis, indices.rank() + 1)?, c.size(1)?);
+        let depth = c.size(1)?;
         let indices = if wraps { indices.unless(&indices.lt(0)?, indices.add(depth.clone())?)? } else { indices };
-        let is_hot = indices.unsqueeze(axis)?.eq(arange(depth)?.along_axis(axis, indices.rank() + 1)?)?;
-        is_hot.choose(choices.at(0, 1usize)?, choices.at(0, 0usize)?)
+        positions::one_hot(&indices, &depth, axis)?.choose(choices.at(0, 1usize)?, choices.at(0, 0usize)?)
     });
     moving(|input| input == 2, pick)
 }

@@ -101,12 +101,8 @@ fn compress(a: &Attributes<'_>) -> Lowering {
 
 fn nonzero(c: &Call<'_>) -> Result<Tensor> {
     let x = c.tensor(0)?;
-    let (positions, shape) = (x.flat_nonzero()?, x.shape());
-    let coordinate = |axis: usize| {
-        positions
-            .floor_div(Shape::product(&shape[axis + 1..]).maximum(&Size::ONE))?
-            .rem(shape[axis].maximum(&Size::ONE))
-    };
-    let rows = (0..x.rank()).map(coordinate).collect::<Result<Vec<_>>>()?;
-    if rows.is_empty() { zeros(DType::I64, [&Size::ZERO, &positions.shape()[0]]) } else { stack(&rows, 0) }
+    match pelton_ops::searching::nonzero(&x)? {
+        rows if rows.is_empty() => zeros(DType::I64, [&Size::ZERO, &x.flat_nonzero()?.shape()[0]]),
+        rows => stack(&rows, 0),
+    }
 }

@@ -1,9 +1,9 @@
 //! Cutting, joining, padding and rearranging.
 
+use pelton_ops::{positions, repetition};
 use pelton_tensor::ops::{Index, PadMode};
 use pelton_tensor::trace::Relation;
 
-use super::creation::diagonal;
 use super::moving::{FIRST, FIRST_AND_THIRD, moving};
 use super::prelude::*;
 
@@ -217,19 +217,14 @@ fn center_crop_pad(a: &Attributes<'_>) -> Lowering {
 fn tile(c: &Call<'_>) -> Result<Tensor> {
     let (x, repeats) = (c.tensor(0)?, c.sizes(1)?);
     ensure!(repeats.len() == x.rank(), Value, "{} repeats do not suit shape {}", repeats.len(), x.shape());
-    repeats.into_iter().enumerate().filter(|(_, times)| *times != Size::ONE).try_fold(x, |x, (axis, times)| {
-        let spread = x.unsqueeze(axis)?;
-        spread.broadcast_to(spread.shape().with(axis, times))?.merge_axes(axis..axis + 2)
-    })
+    repetition::tile(&x, &repeats)
 }
 
 fn triangle(a: &Attributes<'_>) -> Lowering {
     let is_upper = a.flag_or("upper", true);
     one(move |c| {
         let (x, offset) = (c.tensor(0)?, c.optional(1)?.map_or_else(|| integer(0usize), |k| k.scalar())?);
-        let [.., rows, columns] = x.shape().as_slice() else { bail!(Value, "shape {} is no matrix", x.shape()) };
-        let (columns, diagonal) = (arange(columns)?, diagonal(rows, &offset)?);
-        x.unless(&if is_upper { columns.lt(diagonal)? } else { columns.gt(diagonal)? }, false)
+        positions::triangle(&x, &offset, is_upper)
     })
 }
 

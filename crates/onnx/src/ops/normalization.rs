@@ -183,6 +183,6 @@ fn mean_variance(a: &Attributes<'_>) -> Lowering {
         if !divides {
             return Ok(centered);
         }
-        centered.div(super::reduction::root(&centered.mul(&centered)?.mean(axes, true)?)?.add(epsilon)?)
+        centered.div(pelton_ops::reduction::root(&centered.mul(&centered)?.mean(axes, true)?)?.add(epsilon)?)
     })
 }

@@ -1,6 +1,7 @@
 //! Reductions and running totals.
 
 use pelton_ir::Extreme;
+use pelton_ops::reduction::{log_sum_exp, vector_norm};
 use pelton_tensor::trace::Relation;
 
 use super::prelude::*;
@@ -10,11 +11,10 @@ pub const OPERATORS: &[Operator] = &[
     op("ArgMin", 1..=1, |a| position_of(a, Extreme::Min)),
     op("CumProd", 2..=2, |a| running(a, Reduction::Prod)),
     op("CumSum", 2..=2, |a| running(a, Reduction::Sum)),
-    op("LogCumSumExp", 1..=1, running_log_sum_exp),
     op("ReduceL1", 1..=2, |a| reduce(a, None, |x, axes| sum(&x.abs()?, axes))),
-    op("ReduceL2", 1..=2, |a| reduce(a, None, |x, axes| real(x).and_then(|x| root(&sum(&x.mul(&x)?, axes)?)))),
-    op("ReduceLogSum", 1..=2, |a| reduce(a, None, |x, axes| real(&sum(x, axes)?)?.log())),
-    op("ReduceLogSumExp", 1..=2, |a| reduce(a, None, log_sum_exp)),
+    op("ReduceL2", 1..=2, |a| reduce(a, None, |x, axes| vector_norm(&x.as_real()?, axes, true, 2.0))),
+    op("ReduceLogSum", 1..=2, |a| reduce(a, None, |x, axes| sum(x, axes)?.as_real()?.log())),
+    op("ReduceLogSumExp", 1..=2, |a| reduce(a, None, |x, axes| log_sum_exp(&x.as_real()?, axes, true))),
     op("ReduceMax", 1..=2, |a| reduce(a, Some(Size::maximum), |x, axes| extreme(x, Reduction::Max, axes))),
     op("ReduceMean", 1..=2, |a| reduce(a, None, mean)),
     op("ReduceMin", 1..=2, |a| reduce(a, Some(Size::minimum), |x, axes| extreme(x, Reduction::Min, axes))),
@@ -51,29 +51,16 @@ fn sum(x: &Tensor, axes: Axes) -> Result<Tensor> {
     x.reduce(Reduction::Sum, axes, true)
 }
 
-/// Of no elements, it is zero, as in ONNX Runtime. The specification leaves that open.
+/// The mean of no elements is zero, as in ONNX Runtime. The specification leaves that open.
 fn mean(x: &Tensor, axes: Axes) -> Result<Tensor> {
-    let (x, count) = (real(x)?, axes.iter().fold(Size::ONE, |count, axis| count * &x.shape()[axis]));
+    let (x, count) = (x.as_real()?, axes.iter().fold(Size::ONE, |count, axis| count * &x.shape()[axis]));
     match trace::decide(&count, Relation::Zero) {
         Some(false) => x.mean(axes, true),
         _ => sum(&x, axes)?.div(count.maximum(&Size::ONE)),
     }
 }
 
-fn real(x: &Tensor) -> Result<Tensor> {
-    if x.dtype().is_float() { Ok(x.clone()) } else { x.astype(DType::F64) }
-}
-
-/// The square root, whose gradient at zero is zero, as that of a norm is in PyTorch.
-pub fn root(x: &Tensor) -> Result<Tensor> {
-    if !x.requires_grad() {
-        return x.sqrt();
-    }
-    let is_zero = x.eq(0)?;
-    x.unless(&is_zero, 1)?.sqrt()?.unless(&is_zero, 0)
-}
-
-/// Of no elements, it is the other end of the dtype.
+/// The maximum of no elements is the least value of the dtype, and their minimum is the greatest.
 fn extreme(x: &Tensor, reduction: Reduction, axes: Axes) -> Result<Tensor> {
     if axes.iter().all(|axis| x.shape()[axis] != Size::ZERO) {
         return x.reduce(reduction, axes, true);
@@ -85,17 +72,6 @@ fn extreme(x: &Tensor, reduction: Reduction, axes: Axes) -> Result<Tensor> {
         _ => Scalar::Int(if is_max { *dtype.integer_range().start() } else { *dtype.integer_range().end() }),
     };
     Tensor::full(TensorType::new(dtype, x.shape().reduced(axes, true)), end)
-}
-
-/// What to take off before the exponential: the largest value, unless that is infinite.
-fn shift(largest: &Tensor) -> Result<Tensor> {
-    largest.detach().unless(&largest.abs()?.eq(f64::INFINITY)?, 0)
-}
-
-fn log_sum_exp(x: &Tensor, axes: Axes) -> Result<Tensor> {
-    let x = real(x)?;
-    let shift = shift(&extreme(&x, Reduction::Max, axes)?)?;
-    sum(&x.sub(&shift)?.exp()?, axes)?.log()?.add(shift)
 }
 
 fn position_of(a: &Attributes<'_>, extreme: Extreme) -> Lowering {
@@ -121,20 +97,5 @@ fn running(a: &Attributes<'_>, reduction: Reduction) -> Lowering {
             terms = terms.pad_axis(axis, 1i64, -1i64, i64::from(reduction == Reduction::Prod).into())?;
         }
         turned(terms.scan(reduction, axis)?)?.astype(x.dtype())
-    })
-}
-
-fn running_log_sum_exp(a: &Attributes<'_>) -> Lowering {
-    let axis = a.int_or("axis", 0);
-    one(move |c| {
-        let x = c.tensor(0)?;
-        let axis = x.axis(axis)?;
-        let terms = x.move_axis(axis, 0)?;
-        let step = |total: &[Tensor], term: &[Tensor]| {
-            let shift = shift(&total[0].maximum(&term[0])?)?;
-            Ok(vec![total[0].sub(&shift)?.exp()?.add(term[0].sub(&shift)?.exp()?)?.log()?.add(shift)?; 2])
-        };
-        let nothing = Tensor::full(TensorType::new(terms.dtype(), &terms.shape()[1..]), f64::NEG_INFINITY)?;
-        pelton_tensor::control::scan(&[terms], vec![nothing], &step)?[1].move_axis(0, axis)
     })
 }

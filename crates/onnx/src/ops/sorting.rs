@@ -1,6 +1,6 @@
-//! What needs an order.
+//! The operators that sort: TopK and Unique.
 
-use pelton_ir::Combine;
+use pelton_ops::searching::{self, EqualRows};
 
 use super::limits::check_parts;
 use super::prelude::*;
@@ -10,7 +10,7 @@ pub const OPERATORS: &[Operator] = &[op("TopK", 1..=2, top_k).giving(2), op("Uni
 fn top_k(a: &Attributes<'_>) -> Lowering {
     let fixed = (a.opset < 10).then(|| a.required("k", Attributes::int));
     let (axis, is_largest) = (a.int_or("axis", -1), a.flag_or("largest", true));
-    // Any order will do for those who ask for none.
+    // The results are always sorted, which also suits a node that asks for no order.
     a.accept("sorted");
     several(move |c| {
         let (x, count) = (c.tensor(0)?, fixed.map_or_else(|| c.size(1), |k| Ok(k.into()))?);
@@ -21,8 +21,7 @@ fn top_k(a: &Attributes<'_>) -> Lowering {
             "axis {axis} of shape {} has no {count} elements",
             x.shape()
         );
-        let positions = x.argsort(axis, is_largest)?.part(axis, Size::ZERO, count)?;
-        Ok(vec![x.take_along_axis(&positions, axis)?, positions])
+        Ok(searching::top_k(&x, &count, axis, is_largest)?.into())
     })
 }
 
@@ -45,17 +44,9 @@ fn unique(a: &Attributes<'_>) -> Lowering {
 /// Where each distinct row is first, which of them each row is, and how often each occurs.
 fn distinct_rows(rows: &Tensor, is_sorted: bool) -> Result<[Tensor; 3]> {
     let [len, columns] = rows.sizes("the rows")?;
-    let mut order = arange(&len)?;
     let columns = if len == Size::ZERO { 0 } else { check_parts(&columns, "elements in each slice")? };
-    for column in (0..columns).rev() {
-        order = order.take(&rows.at(1, column)?.take(&order, 0)?.argsort(0, false)?, 0)?;
-    }
-    let sorted = rows.take(&order, 0)?;
-    let differs = sorted.ne(sorted.pad_axis(0, 1i64, -1i64, 0.into())?)?.fold(Reduction::Sum, 1)?.gt(0)?;
-    let is_first = differs.or(arange(&len)?.eq(0)?)?;
-    let (firsts, groups) = (order.take(&is_first.flat_nonzero()?, 0)?, is_first.scan(Reduction::Sum, 0)?.sub(1)?);
-    let inverse = zeros(DType::I64, [len])?.put_along_axis(&order, (&groups).into(), 0, Combine::Replace)?;
-    let counts = zeros(DType::I64, firsts.shape().clone())?.put_along_axis(&groups, 1.into(), 0, Combine::Add)?;
+    let runs = EqualRows::of(rows, columns)?;
+    let (firsts, inverse, counts) = (runs.firsts()?, runs.inverse()?, runs.counts()?);
     if is_sorted {
         return Ok([firsts, inverse, counts]);
     }

@@ -21,6 +21,7 @@ _ARITHMETIC = {
     aten.__rshift__: pt.bitwise_right_shift,
     aten.bitwise_not: pt.bitwise_invert,
     aten.exp2: partial(pt.pow, 2.0),
+    aten.fmod: _core.ops.fmod,
     aten.mul: pt.multiply,
     aten.neg: pt.negative,
     aten.round.default: pt.round,
@@ -73,17 +74,7 @@ lowers(inductor_prims.fma, promotion="result")(lambda a, b, c: a * b + c)
 def _divide(x: Tensor, other: Any, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
         return pt.divide(x, other)
-    if rounding_mode == "floor":
-        return pt.floor_divide(x, other)
-    return pt.trunc(x / other) if x.dtype.is_floating_point else (x - _fmod(x, other)) // other
-
-
-@lowers(aten.fmod, promotion="result")
-def _fmod(x: Tensor, other: Any) -> Tensor:
-    if x.dtype.is_floating_point:
-        return pt.copysign(abs(x) % abs(other), x)
-    rest = pt.remainder(x, other)
-    return pt.where((rest != 0) & ((x < 0) != (other < 0)), rest - other, rest)
+    return pt.floor_divide(x, other) if rounding_mode == "floor" else _core.ops.truncated_quotient(x, other)
 
 
 @lowers(aten.pow, promotion="result")
@@ -91,7 +82,7 @@ def _power(base: Any, exponent: Any) -> Tensor:
     if not isinstance(exponent, Tensor) or exponent.dtype.is_floating_point:
         return pt.pow(base, exponent)
     # Pelton refuses an integer's negative power, which PyTorch truncates.
-    return pt.where((exponent < 0) & (abs(base) != 1), 0, pt.pow(base, abs(exponent)))
+    return _core.ops.truncated_power(base, exponent)
 
 
 @lowers(aten.sign, promotion="result")
@@ -112,13 +103,12 @@ def _smaller_number(a: Tensor, b: Tensor) -> Tensor:
 
 @lowers(aten.clamp, promotion="result")
 def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    x = x if min is None else pt.maximum(x, min)
-    return x if max is None else pt.minimum(x, max)
+    return _core.ops.clip(x, min, max)
 
 
 @lowers(aten.hardtanh, promotion="result")
 def _hardtanh(x: Tensor, min_val: Any = -1, max_val: Any = 1) -> Tensor:
-    return _clamp(x, min_val, max_val)
+    return _core.ops.hardtanh(x, min_val, max_val)
 
 
 def _activation_grad(name: str, grad: Tensor, saved: Tensor) -> Tensor:

@@ -104,9 +104,6 @@ def _flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     return pt.flip(x, tuple(dims)) if x.ndim else x
 
 
-lowers(aten.repeat)(pt.tile)
-
-
 @lowers(aten.constant_pad_nd)
 def _pad(x: Tensor, amounts: Sequence[int], value: Any = 0) -> Tensor:
     return pt.nn.functional.pad(x, amounts, value=value)
