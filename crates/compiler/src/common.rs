@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use pelton_ir::{Graph, Node, NodeKind, Op, Result};
+use pelton_ir::{Effect, Graph, Node, NodeKind, Op, Result};
 
 use crate::Rewriter;
 
@@ -39,10 +39,6 @@ pub fn merge_common_nodes(graph: &Graph) -> Result<Graph> {
 }
 
 fn can_merge(op: &Op) -> bool {
-    match op {
-        Op::Random { .. } | Op::Copy => false,
-        // Filling anew costs less than keeping the memory, and lets each reader write over its own.
-        Op::Full { ty, .. } => ty.rank() == 0,
-        _ => true,
-    }
+    // Filling a tensor anew costs less than keeping its memory, and lets each reader write over its own.
+    matches!(op.effect(), Effect::Pure | Effect::Orders) && !matches!(op, Op::Full { ty, .. } if ty.rank() > 0)
 }

@@ -48,13 +48,9 @@ pub fn fuse_epilogues(graph: &Graph) -> Result<Graph> {
 
 /// Whether the node is elementwise, and all its results have the shape of `sums`.
 fn is_epilogue(graph: &Graph, node: &Node, sums: ValueId) -> bool {
-    let is_elementwise = match &node.kind {
-        NodeKind::Op(Op::Fused(fused)) => {
-            fused.steps().iter().all(|step| step.op.is_elementwise() || matches!(step.op, Op::Full { .. }))
-        }
-        NodeKind::Op(op) => op.is_elementwise(),
-        _ => false,
-    };
+    let NodeKind::Op(op) = &node.kind else { return false };
+    let suits = |step: &FusedStep| step.op.is_elementwise() || matches!(step.op, Op::Full { .. });
+    let is_elementwise = op.is_elementwise() || matches!(op, Op::Fused(fused) if fused.steps().iter().all(suits));
     let Ok(sums) = graph.type_of(sums).tensor() else { return false };
     let fits = |&result: &ValueId| graph.type_of(result).tensor().is_ok_and(|ty| ty.shape == sums.shape);
     is_elementwise && node.outputs.iter().all(fits)

@@ -2,7 +2,7 @@
 //!
 //! The kernel then widens the weight once, into the packed form that it keeps, and not whole in every run.
 
-use pelton_ir::{Composite, DType, Graph, NodeKind, Op, Result, ValueId};
+use pelton_ir::{Composite, DType, Graph, NodeKind, Op, Result, Term, ValueId};
 
 use crate::Rewriter;
 
@@ -24,15 +24,11 @@ pub fn pass_half_weights(graph: &Graph) -> Result<Graph> {
 
 /// The same matrix in half precision, if it is an input of the graph that was only widened and perhaps transposed.
 fn before_widening(rewriter: &mut Rewriter<'_>, factor: ValueId) -> Result<Option<ValueId>> {
-    match rewriter.operation(factor) {
-        Some((Op::Cast(DType::F32), &[weight])) => {
-            let (ty, is_input) = (rewriter.tensor(weight), rewriter.producer(weight).is_none());
-            Ok((is_input && ty.dtype.is_half() && ty.rank() == 2).then_some(weight))
-        }
-        Some((permute @ Op::Permute(_), &[source])) => {
-            let permute = permute.clone();
-            before_widening(rewriter, source)?.map(|stored| rewriter.apply(permute, &[stored])).transpose()
-        }
-        _ => Ok(None),
+    let Some((op, source)) = rewriter.term(factor).source() else { return Ok(None) };
+    if let Op::Permute(_) = op {
+        let (permute, source) = (op.clone(), source.value);
+        return before_widening(rewriter, source)?.map(|stored| rewriter.apply(permute, &[stored])).transpose();
     }
+    let is_stored = source.node().is_none() && source.ty().dtype.is_half() && source.ty().rank() == 2;
+    Ok((*op == Op::Cast(DType::F32) && is_stored).then_some(source.value))
 }

@@ -5,9 +5,9 @@
 #![forbid(unsafe_code)]
 
 mod common;
-mod constants;
 mod dead_code;
 mod epilogues;
+mod folding;
 mod fusion;
 mod half_weights;
 mod layouts;
@@ -24,9 +24,9 @@ mod unrolled;
 mod uses;
 
 pub use common::merge_common_nodes;
-pub use constants::{Evaluator, fold_constants};
 pub use dead_code::remove_dead_code;
 pub use epilogues::{fuse_epilogues, is_product};
+pub use folding::{Evaluator, Folder, fold_constants};
 pub use fusion::{LoopRules, fuse_loops};
 pub use half_weights::pass_half_weights;
 pub use layouts::choose_layouts;
@@ -34,7 +34,7 @@ pub use linear_layers::form_linear_layers;
 pub use partition::{Devices, Part, Partition, alone, partition};
 pub use piece::Piece;
 pub use probes::{Probe, Probed, add_probes};
-pub use rewrite::{Rewriter, everywhere};
+pub use rewrite::{Rewriter, everywhere, rewrite};
 pub use simplify::simplify;
 pub use specialize::specialize;
 pub use stages::Staging;

@@ -2,94 +2,71 @@
 //!
 //! The kernel then adds the bias in registers, and no reshape stands between the product and its epilogue.
 
-use pelton_ir::{BinaryOp, Composite, DType, Graph, Node, NodeKind, Op, Result, Shape, Size, TensorType, ValueId};
+use pelton_ir::{BinaryOp, Composite, DType, Graph, GraphTerm, Op, Result, Shape, Size, Term, ValueId, destructure};
 use smallvec::{SmallVec, smallvec};
 
-use crate::{Rewriter, Uses};
+use crate::{Rewriter, Uses, remove_dead_code, rewrite};
 
 pub fn form_linear_layers(graph: &Graph) -> Result<Graph> {
-    let (uses, mut rewriter) = (Uses::of(graph), Rewriter::new(graph));
-    let mut fates = vec![Fate::Stays; graph.nodes().len()];
-    for (position, node) in graph.nodes().iter().enumerate() {
-        if let Some((layer, followers)) = Layer::starting_at(graph, &uses, node)
-            && let Some(&last) = followers.last()
-            && matches!(fates[last], Fate::Stays)
-        {
-            followers.into_iter().chain([position]).for_each(|member| fates[member] = Fate::Goes);
-            fates[last] = Fate::Becomes(layer);
-        }
-        match fates[position] {
-            Fate::Stays => rewriter.copy(node)?,
-            Fate::Goes => {}
-            Fate::Becomes(layer) => {
-                let result = layer.emit(&tensor(graph, node.outputs[0]).shape, &mut rewriter)?;
-                rewriter.credit(layer.product);
-                rewriter.replace(&node.outputs, &[result])?;
-            }
-        }
-    }
-    Ok(rewriter.finish())
+    let uses = Uses::of(graph);
+    remove_dead_code(&rewrite(graph, |rewriter, term| {
+        let layer = Layer::biased(term, &uses).or_else(|| Layer::reshaped(term, &uses));
+        layer.map(|layer| layer.emit(term.shape(), rewriter)).transpose()
+    })?)
 }
 
-/// A layer takes the place of its last node, where its bias exists.
-#[derive(Clone, Copy)]
-enum Fate<'a> {
-    Stays,
-    Goes,
-    Becomes(Layer<'a>),
-}
-
-#[derive(Clone, Copy)]
 struct Layer<'a> {
-    product: &'a Node,
-    bias: Option<ValueId>,
+    product: GraphTerm<'a>,
+    x: GraphTerm<'a>,
+    weight: GraphTerm<'a>,
+    bias: Option<GraphTerm<'a>>,
 }
 
 impl<'a> Layer<'a> {
-    /// With the positions of the nodes that follow the product.
-    fn starting_at(graph: &'a Graph, uses: &Uses, product: &'a Node) -> Option<(Self, SmallVec<[usize; 2]>)> {
-        let NodeKind::Op(Op::MatMul | Op::Composite(Composite::Linear)) = product.kind else { return None };
-        let (weight, sums) = (tensor(graph, product.inputs[1]), tensor(graph, product.outputs[0]));
-        let is_plain = |size: &Size| size.constant().is_some_and(|len| len > 0);
-        if weight.dtype != DType::F32 || weight.rank() != 2 || !weight.shape.iter().all(is_plain) {
+    /// Matches a product with a float32 matrix of known sizes, if the product has one reader.
+    fn product(product: GraphTerm<'a>, uses: &Uses) -> Option<Self> {
+        let (Op::MatMul | Op::Composite(Composite::Linear), operands) = uses.private(product)?.origin()? else {
             return None;
-        }
-        let features = &sums.shape[sums.rank() - 1..];
-        let next = |value| uses.sole_reader(value).map(|at| (at, &graph.nodes()[at]));
-        let (mut bias, mut result) = (product.inputs.get(2).copied(), product.outputs[0]);
-        let mut followers = SmallVec::new();
-        if let Some((at, add)) = next(result)
-            && bias.is_none()
-            && add.kind == NodeKind::Op(Op::Binary(BinaryOp::Add))
-            && let Some(&addend) = add.inputs.iter().find(|&&input| input != result)
-            && tensor(graph, addend).shape[..] == *features
-        {
-            (bias, result) = (Some(addend), add.outputs[0]);
-            followers.push(at);
-        }
-        if let Some((at, Node { kind: NodeKind::Op(Op::Reshape(shape)), .. })) = next(result)
-            && shape.ends_with(features)
-        {
-            followers.push(at);
-        }
-        Some((Self { product, bias }, followers))
+        };
+        let (x, weight, bias) = (operands[0], operands[1], operands.get(2).copied());
+        let is_plain = |size: &Size| size.constant().is_some_and(|len| len > 0);
+        let suits = weight.ty().dtype == DType::F32 && weight.ty().rank() == 2 && weight.shape().iter().all(is_plain);
+        suits.then_some(Self { product, x, weight, bias })
     }
 
+    /// Matches `product + bias`.
+    fn biased(sum: GraphTerm<'a>, uses: &Uses) -> Option<Self> {
+        sum.either_order(BinaryOp::Add, |product, bias| {
+            let layer = Self::product(product, uses).filter(|layer| layer.bias.is_none())?;
+            (bias.shape()[..] == *layer.features()).then_some(Self { bias: Some(bias), ..layer })
+        })
+    }
+
+    /// Matches a reshape of a layer's result that keeps the last axis.
+    fn reshaped(term: GraphTerm<'a>, uses: &Uses) -> Option<Self> {
+        destructure!(term => Reshape(shape)[result]);
+        let layer = Self::product(result, uses).or_else(|| Self::biased(uses.private(result)?, uses))?;
+        shape.ends_with(layer.features()).then_some(layer)
+    }
+
+    fn features(&self) -> &'a [Size] {
+        &self.product.shape()[self.product.ty().rank() - 1..]
+    }
+
+    /// If the rows of the result are arranged otherwise than those of the input, the input is reshaped.
     fn emit(self, result: &Shape, rewriter: &mut Rewriter<'_>) -> Result<ValueId> {
-        let [mut x, mut weight] = [0, 1].map(|at| rewriter.value(self.product.inputs[at]));
-        if self.product.kind == NodeKind::Op(Op::MatMul) {
+        let [mut x, mut weight] = [self.x, self.weight].map(|term| rewriter.value(term.value));
+        if self.product.op() == Some(&Op::MatMul) {
             weight = rewriter.apply(Op::Permute(smallvec![1, 0]), &[weight])?;
         }
-        let (given, last) = (&rewriter.tensor(x).shape, result.len() - 1);
+        let (given, last) = (self.x.shape(), result.len() - 1);
         if given[..given.len() - 1] != result[..last] {
             x = rewriter.apply(Op::Reshape(result.with(last, given[given.len() - 1].clone())), &[x])?;
         }
         let mut operands: SmallVec<[_; 3]> = smallvec![x, weight];
-        operands.extend(self.bias.map(|bias| rewriter.value(bias)));
-        rewriter.apply(Composite::Linear.into(), &operands)
+        operands.extend(self.bias.map(|bias| rewriter.value(bias.value)));
+        let layer = rewriter.apply(Composite::Linear.into(), &operands)?;
+        rewriter.credit(self.product.node().expect("a product has a node"));
+        Ok(layer)
     }
-}
-
-fn tensor(graph: &Graph, value: ValueId) -> &TensorType {
-    graph.type_of(value).tensor().expect("operations take and give tensors")
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pelton_ir::{Graph, GraphBuilder, Node, NodeKind, Op, Outputs, Result, Site, TensorType, ValueId, ensure};
+use pelton_ir::{Graph, GraphBuilder, GraphTerm, Node, NodeKind, Op, Outputs, Result, TensorType, ValueId, ensure};
 use smallvec::SmallVec;
 
 /// Holds a new graph, and what stands in it for each value of the old one. Values are new unless called `old`.
@@ -10,9 +10,6 @@ pub struct Rewriter<'a> {
     old: &'a Graph,
     builder: GraphBuilder,
     replacements: Vec<Option<ValueId>>,
-    producers: Vec<Option<usize>>,
-    /// For each old value, that of its node.
-    sites: Vec<Option<&'a Site>>,
 }
 
 impl<'a> Rewriter<'a> {
@@ -22,11 +19,7 @@ impl<'a> Rewriter<'a> {
         for &input in old.inputs() {
             replacements[input.index()] = Some(builder.input(old.type_of(input).clone()));
         }
-        let mut sites = vec![None; old.value_count()];
-        for node in old.nodes() {
-            node.outputs.iter().for_each(|output| sites[output.index()] = node.site.as_ref());
-        }
-        Self { old, builder, replacements, sites, producers: vec![None; old.inputs().len()] }
+        Self { old, builder, replacements }
     }
 
     /// What stands for an old value, whose node must have been copied or replaced.
@@ -43,23 +36,13 @@ impl<'a> Rewriter<'a> {
         self.builder.type_of(value).tensor().expect("operations take and give tensors")
     }
 
-    pub fn producer(&self, value: ValueId) -> Option<&Node> {
-        self.producers[value.index()].map(|position| &self.builder.nodes()[position])
-    }
-
-    /// The operation that makes a value, and its operands.
-    pub fn operation(&self, value: ValueId) -> Option<(&Op, &[ValueId])> {
-        match self.producer(value)? {
-            Node { kind: NodeKind::Op(op), inputs, .. } => Some((op, inputs)),
-            _ => None,
-        }
+    /// A value of the new graph, for the pattern matcher.
+    pub fn term(&self, value: ValueId) -> GraphTerm<'_> {
+        self.builder.term(value)
     }
 
     pub fn push(&mut self, kind: NodeKind, inputs: &[ValueId]) -> Result<Outputs<ValueId>> {
-        let producer = Some(self.builder.nodes().len());
-        let outputs = self.builder.push(kind, inputs)?;
-        self.producers.extend(outputs.iter().map(|_| producer));
-        Ok(outputs)
+        self.builder.push(kind, inputs)
     }
 
     /// Pushes an operation, and gives its first result.
@@ -67,7 +50,7 @@ impl<'a> Rewriter<'a> {
         Ok(self.push(NodeKind::Op(op), inputs)?[0])
     }
 
-    /// Says that the nodes just pushed do the work of this old one.
+    /// Gives the nodes just pushed the site of this old one, which is the line that errors and profiles name.
     pub fn credit(&mut self, old: &Node) {
         self.builder.credit(old.site.as_ref());
     }
@@ -75,7 +58,7 @@ impl<'a> Rewriter<'a> {
     /// From now on, these values stand for the old ones. Nodes without credit get the site of the first.
     pub fn replace(&mut self, old: &[ValueId], values: &[ValueId]) -> Result<()> {
         assert_eq!(old.len(), values.len());
-        self.builder.credit(old.first().and_then(|first| self.sites[first.index()]));
+        self.builder.credit(old.first().and_then(|&first| self.old.term(first).node()?.site.as_ref()));
         for (&old, &value) in old.iter().zip(values) {
             let (before, after) = (self.old.type_of(old), self.builder.type_of(value));
             ensure!(before == after, Runtime, "a pass turned a {before} into a {after}; this is a bug in Pelton");
@@ -100,6 +83,25 @@ impl<'a> Rewriter<'a> {
         let outputs = self.values(self.old.outputs());
         self.builder.finish(&outputs)
     }
+}
+
+/// The frame of most passes. `rule` sees the result of each operation that has one result, as a term of the old graph.
+/// It gives the new value that replaces the term, or `None` to keep the node. Nodes that lose their readers stay.
+pub fn rewrite<'a>(
+    graph: &'a Graph,
+    mut rule: impl FnMut(&mut Rewriter<'a>, GraphTerm<'a>) -> Result<Option<ValueId>>,
+) -> Result<Graph> {
+    let mut rewriter = Rewriter::new(graph);
+    for node in graph.nodes() {
+        if let (NodeKind::Op(_), &[result]) = (&node.kind, &node.outputs[..])
+            && let Some(value) = rule(&mut rewriter, graph.term(result))?
+        {
+            rewriter.replace(&[result], &[value])?;
+        } else {
+            rewriter.copy(node)?;
+        }
+    }
+    Ok(rewriter.finish())
 }
 
 /// Runs a pass on each region, innermost first, and then on the graph itself.

@@ -2,36 +2,34 @@
 //! where it skips no check of symbolic sizes.
 
 use pelton_ir::{
-    BinaryOp, DType, Graph, Kind, NodeKind, Op, Result, Scalar, Shape, Size, Span, TensorType, UnaryOp, ValueId, Window,
+    BinaryOp, DType, Few, Graph, GraphTerm, Kind, NodeKind, Op, Result, Scalar, Shape, Size, Span, TensorType, Term,
+    UnaryOp, ValueId, Window, lookup,
 };
 
-use crate::{Rewriter, Uses};
+use crate::{Rewriter, Uses, rewrite};
 
+/// The rules look at the new graph, so that each sees what the earlier ones have made of its operands.
 pub fn simplify(graph: &Graph) -> Result<Graph> {
     let (uses, escapes) = (Uses::of(graph), escaping_values(graph));
-    let mut rewriter = Rewriter::new(graph);
-    for node in graph.nodes() {
-        let (NodeKind::Op(op), &[first, ..], &[result]) = (&node.kind, &node.inputs[..], &node.outputs[..]) else {
-            rewriter.copy(node)?;
-            continue;
-        };
-        let (mut op, mut inputs, ty) = (op.clone(), rewriter.values(&node.inputs), graph.type_of(result).tensor()?);
-        if let Some((chained, source)) = chain(&rewriter, &op, inputs[0], uses.count(first) > 1)
-            && !(escapes[result.index()] && chained == Op::Cast(rewriter.tensor(source).dtype))
+    rewrite(graph, |rewriter, term| {
+        let Some((op, operands)) = term.origin().filter(|(_, operands)| !operands.is_empty()) else { return Ok(None) };
+        let (mut op, escapes) = (op.clone(), escapes[term.value.index()]);
+        let mut inputs: Few<_> = operands.iter().map(|operand| rewriter.value(operand.value)).collect();
+        if let Some((chained, source)) = chain(&op, rewriter.term(inputs[0]), uses.count(operands[0].value) > 1)
+            && !(escapes && chained == Op::Cast(source.ty().dtype))
         {
-            (op, inputs[0]) = (chained, source);
+            (op, inputs[0]) = (chained, source.value);
         }
         if matches!(op, Op::Binary(_) | Op::Compare(_) | Op::Select) {
-            drop_broadcasts(&mut rewriter, &mut inputs, &ty.shape)?;
+            drop_broadcasts(rewriter, &mut inputs, term.shape())?;
         }
-        let value = match unchanged_operand(&rewriter, &op, &inputs, ty) {
-            // What leaves the graph must not come to share memory with an input, which another library may own.
-            Some(operand) if op.is_view() || !escapes[result.index()] => operand,
-            _ => rewriter.apply(op, &inputs)?,
-        };
-        rewriter.replace(&[result], &[value])?;
-    }
-    Ok(rewriter.finish())
+        let same = unchanged_operand(&op, &inputs.iter().map(|&input| rewriter.term(input)).collect::<Few<_>>());
+        // What leaves the graph must not come to share memory with an input, which another library may own.
+        if let Some(same) = same.filter(|same| same.ty() == term.ty() && (op.is_view() || !escapes)) {
+            return Ok(Some(same.value));
+        }
+        rewriter.apply(op, &inputs).map(Some)
+    })
 }
 
 /// For each value, whether its memory may be seen outside the graph.
@@ -49,11 +47,11 @@ fn escaping_values(graph: &Graph) -> Vec<bool> {
     escapes
 }
 
-/// One operation, and its operand, that does the work of `op` and of the one that makes `x`.
-fn chain(rewriter: &Rewriter<'_>, op: &Op, x: ValueId, is_shared: bool) -> Option<(Op, ValueId)> {
-    let (inner, &[source]) = rewriter.operation(x)? else { return None };
-    let (from, between) = (rewriter.tensor(source), rewriter.tensor(x));
-    let chained = match (inner, op) {
+/// One operation, and its operand, that does the work of `op` and of the operation that makes `x`.
+fn chain<'a>(op: &Op, x: GraphTerm<'a>, is_shared: bool) -> Option<(Op, GraphTerm<'a>)> {
+    let (inner, source) = x.source()?;
+    let (from, between) = (source.ty(), x.ty());
+    let chained = lookup!((inner, op), {
         // A reshape may have to copy, which its readers should not each do again.
         (Op::Reshape(_), Op::Reshape(shape)) if !is_shared || *shape == from.shape => {
             (from.shape.element_count() == between.shape.element_count()).then(|| op.clone())?
@@ -68,8 +66,7 @@ fn chain(rewriter: &Rewriter<'_>, op: &Op, x: ValueId, is_shared: bool) -> Optio
             let is_alike = to == from.dtype || (from.dtype.kind() == between.dtype.kind() && !to.is_half());
             (is_alike && holds_all_of(between.dtype, from.dtype)).then(|| op.clone())?
         }
-        _ => return None,
-    };
+    })?;
     Some((chained, source))
 }
 
@@ -118,38 +115,38 @@ fn drop_broadcasts(rewriter: &mut Rewriter<'_>, inputs: &mut [ValueId], result: 
                 && shapes.clone().all(|shape| surely_broadcasts(shape, result))
                 && shapes.try_fold(Shape::default(), |all, shape| all.broadcast(shape)).is_ok_and(|all| all == *result)
         };
-        match rewriter.operation(inputs[at]) {
-            Some((Op::Broadcast(_), &[source])) if suffices(&rewriter.tensor(source).shape) => inputs[at] = source,
-            Some((Op::Full { value, ty }, _)) if ty.rank() > 0 && suffices(&Shape::default()) => {
-                inputs[at] =
-                    rewriter.apply(Op::Full { value: value.clone(), ty: TensorType::scalar(ty.dtype) }, &[])?;
-            }
-            _ => {}
+        let term = rewriter.term(inputs[at]);
+        if let Some((Op::Broadcast(_), source)) = term.source()
+            && suffices(source.shape())
+        {
+            inputs[at] = source.value;
+        } else if let Some(Op::Full { value, ty }) = term.op()
+            && ty.rank() > 0
+            && suffices(&Shape::default())
+        {
+            inputs[at] = rewriter.apply(Op::Full { value: value.clone(), ty: TensorType::scalar(ty.dtype) }, &[])?;
         }
     }
     Ok(())
 }
 
-/// The value that an operation would only give back.
-fn unchanged_operand(rewriter: &Rewriter<'_>, op: &Op, inputs: &[ValueId], result: &TensorType) -> Option<ValueId> {
-    let is_neutral = |op, value| match rewriter.operation(value) {
-        Some((Op::Full { value, ty }, _)) => ty.rank() == 0 && is_neutral(op, value, ty.dtype),
-        _ => false,
-    };
-    let operand = match (op, inputs) {
+/// The term whose elements the operation would only give back. Its type may still differ from the result's.
+fn unchanged_operand<'a>(op: &Op, operands: &[GraphTerm<'a>]) -> Option<GraphTerm<'a>> {
+    lookup!((op, operands), {
         (Op::Reshape(_) | Op::Broadcast(_) | Op::Cast(_) | Op::Concat { .. }, &[x]) => x,
         (Op::Permute(order), &[x]) if order.is_sorted() => x,
-        (Op::Slice(window), &[x]) if window.covers(&rewriter.tensor(x).shape) => x,
-        (Op::Unary(UnaryOp::Neg | UnaryOp::Not), &[x]) => rewriter.operation(x).filter(|(inner, _)| *inner == op)?.1[0],
+        (Op::Slice(window), &[x]) if window.covers(x.shape()) => x,
+        (&Op::Unary(op @ (UnaryOp::Neg | UnaryOp::Not)), &[x]) => x.unary(op)?,
         (&Op::Binary(op), &[x, other]) if is_neutral(op, other) => x,
         (&Op::Binary(op @ (BinaryOp::Add | BinaryOp::Mul)), &[other, x]) if is_neutral(op, other) => x,
-        _ => return None,
-    };
-    (rewriter.tensor(operand) == result).then_some(operand)
+    })
 }
 
-/// Whether `x op value` is `x`. Among floats, `-0.0 + 0.0` is not.
-fn is_neutral(op: BinaryOp, value: &Scalar, dtype: DType) -> bool {
+/// Whether `x op term` is `x` for every `x`. Among floats, adding 0.0 is not neutral, since `-0.0 + 0.0` is 0.0.
+fn is_neutral(op: BinaryOp, term: GraphTerm<'_>) -> bool {
+    let Some(Op::Full { value, ty: TensorType { dtype, .. } }) = term.op().filter(|_| term.shape().is_empty()) else {
+        return false;
+    };
     let value = match *value {
         Scalar::Bool(value) => value.into(),
         Scalar::Int(value) => value as f64,

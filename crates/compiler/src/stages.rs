@@ -21,7 +21,7 @@ impl<'a> Staging<'a> {
         let (mut needs, mut last_effect, mut last_measure) = (vec![Vec::new(); count], None, None);
         for &position in &live {
             let node = &graph.nodes()[position];
-            needs[position].extend(node.inputs.iter().filter_map(|&input| uses.producer(input)).chain(last_measure));
+            needs[position].extend(node.inputs.iter().filter_map(|&input| graph.producer(input)).chain(last_measure));
             if node.kind.has_effects() {
                 needs[position].extend(last_effect.replace(position));
             }
@@ -103,7 +103,7 @@ impl<'a> Staging<'a> {
         loop {
             let mut limits = Vec::new();
             for &(old, new) in updates {
-                limits.extend(self.uses.producer(new).zip(self.readers(old).min()));
+                limits.extend(self.graph.producer(new).zip(self.readers(old).min()));
             }
             for &position in &self.live {
                 let is_list = |value: &&ValueId| matches!(self.graph.type_of(**value), Type::List(_));
@@ -129,7 +129,7 @@ impl<'a> Staging<'a> {
 
     /// The stage that makes a value. An input is there from the first.
     pub fn stage_of(&self, value: ValueId) -> usize {
-        self.uses.producer(value).map_or(0, |position| self.stages[position])
+        self.graph.producer(value).map_or(0, |position| self.stages[position])
     }
 
     /// The stages that read a value.

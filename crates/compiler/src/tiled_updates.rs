@@ -4,7 +4,10 @@
 
 use std::collections::HashMap;
 
-use pelton_ir::{BinaryOp, Combine, Graph, NodeKind, Op, Result, Scalar, Size, Span, TensorType, ValueId};
+use pelton_ir::{
+    BinaryOp, Combine, Graph, GraphTerm, NodeKind, Op, Result, Scalar, Size, Span, TensorType, Term, ValueId,
+    destructure,
+};
 
 use crate::{Rewriter, Uses};
 
@@ -51,9 +54,9 @@ struct Tiling {
 impl Tiling {
     /// Follows a chain of updates, of which nothing else reads the intermediate results, until they fill the tensor.
     fn starting_at(graph: &Graph, uses: &Uses, first: usize) -> Option<Self> {
-        let (axis, _) = update_along_one_axis(graph, first)?;
-        let base = &graph.nodes()[uses.producer(graph.nodes()[first].inputs[0])?];
-        let NodeKind::Op(Op::Full { value, ty }) = &base.kind else { return None };
+        let result = |position: usize| Some(graph.term(*graph.nodes()[position].outputs.first()?));
+        let (base, axis, _) = update_along_one_axis(result(first)?)?;
+        let Op::Full { value, ty } = base.op()? else { return None };
         if !matches!(*value, Scalar::Bool(false) | Scalar::Int(0))
             && !matches!(*value, Scalar::Float(x) if x.to_bits() == 0)
         {
@@ -61,7 +64,7 @@ impl Tiling {
         }
         let (mut by_start, mut filled, mut last) = (HashMap::new(), Size::ZERO, first);
         loop {
-            let (_, span) = update_along_one_axis(graph, last).filter(|&(along, _)| along == axis)?;
+            let (_, _, span) = update_along_one_axis(result(last)?).filter(|&(_, along, _)| along == axis)?;
             by_start.insert(&span.start, (last, &span.len));
             filled = filled + &span.len;
             if filled == ty.shape[axis] {
@@ -80,14 +83,14 @@ impl Tiling {
     }
 }
 
-/// The axis and the span of an update that is whole along all others, is not empty, and needs no broadcasting.
-fn update_along_one_axis(graph: &Graph, position: usize) -> Option<(usize, &Span)> {
-    let node = &graph.nodes()[position];
-    let NodeKind::Op(Op::SliceUpdate { window, .. }) = &node.kind else { return None };
-    let [whole, update] = [0, 1].map(|operand| graph.type_of(node.inputs[operand]).tensor().ok().map(|ty| &ty.shape));
-    let spans = window.iter().zip(whole?.iter()).enumerate();
+/// Matches an update that is whole along all axes but one, is not empty, and needs no broadcasting. Gives the tensor
+/// that is updated, that axis, and the span along it.
+fn update_along_one_axis(term: GraphTerm<'_>) -> Option<(GraphTerm<'_>, usize, &Span)> {
+    destructure!(term => SliceUpdate { window, .. }[whole, update]);
+    let spans = window.iter().zip(whole.shape().iter()).enumerate();
     let mut partial = spans.filter(|(_, (span, len))| **span != Span::new(Size::ZERO, *len));
     let (axis, (span, _)) = partial.next()?;
-    let suits = partial.next().is_none() && span.step == 1 && span.len != Size::ZERO && window.shape() == *update?;
-    suits.then_some((axis, span))
+    let suits =
+        partial.next().is_none() && span.step == 1 && span.len != Size::ZERO && window.shape() == *update.shape();
+    suits.then_some((whole, axis, span))
 }

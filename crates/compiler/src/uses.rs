@@ -1,6 +1,6 @@
-//! Which node makes each value of a graph, and which nodes read it.
+//! Which nodes read each value of a graph.
 
-use pelton_ir::{Graph, ValueId};
+use pelton_ir::{Graph, GraphTerm, ValueId};
 use smallvec::SmallVec;
 
 /// Nodes are named by their positions in the graph.
@@ -10,7 +10,6 @@ pub struct Uses {
 
 #[derive(Clone, Default)]
 struct Value {
-    producer: Option<usize>,
     readers: SmallVec<[usize; 2]>,
     is_output: bool,
 }
@@ -20,15 +19,9 @@ impl Uses {
         let mut values = vec![Value::default(); graph.value_count()];
         for (position, node) in graph.nodes().iter().enumerate() {
             node.inputs.iter().for_each(|input| values[input.index()].readers.push(position));
-            node.outputs.iter().for_each(|output| values[output.index()].producer = Some(position));
         }
         graph.outputs().iter().for_each(|output| values[output.index()].is_output = true);
         Self { values }
-    }
-
-    /// An input of the graph has none.
-    pub fn producer(&self, value: ValueId) -> Option<usize> {
-        self.values[value.index()].producer
     }
 
     /// In order, and once for each operand.
@@ -43,6 +36,11 @@ impl Uses {
     /// How often the value is read. Being returned counts once.
     pub fn count(&self, value: ValueId) -> usize {
         self.readers(value).len() + usize::from(self.is_output(value))
+    }
+
+    /// The term, if it is read only once. A rule that replaces its reader then makes it dead, and repeats no work.
+    pub fn private<'a>(&self, term: GraphTerm<'a>) -> Option<GraphTerm<'a>> {
+        (self.count(term.value) == 1).then_some(term)
     }
 
     /// The node that makes the value's only use.

@@ -72,7 +72,7 @@ fn the_guide_has_every_name_and_attribute_that_plugins_see() {
             }
         }
     }
-    assert_eq!(without_example, ["fused"].into(), "add an example of each new operation to `the_rest`");
+    assert_eq!(without_example, ["fused", "relayout"].into(), "add an example of each new operation to `the_rest`");
     assert_eq!(seen, guide());
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pelton_ir::{Axes, Fused, FusedStep, Graph, Node, NodeKind, Op, Result, Shape, TensorType, ValueId};
+use pelton_ir::{Axes, Fused, FusedStep, Graph, Node, NodeKind, Op, Result, Shape, TensorType, Term, ValueId, lookup};
 use smallvec::{SmallVec, smallvec};
 
 use super::LoopRules;
@@ -65,7 +65,7 @@ impl<'a> Source<'a> {
     pub fn role(&self, position: usize) -> Option<Role<'a>> {
         let Node { kind: NodeKind::Op(op), inputs, outputs, .. } = self.node(position) else { return None };
         let last = self.tensor(*inputs.last()?)?;
-        let (shape, part) = match *op {
+        let (shape, part) = lookup!(*op, {
             Op::Reduce { reduction, axes, .. } if (self.rules.can_reduce)(reduction, last.dtype) => {
                 (&last.shape, Part::Reduction(axes))
             }
@@ -73,8 +73,7 @@ impl<'a> Source<'a> {
                 (&last.shape, Part::Concatenation)
             }
             _ if (self.rules.is_elementwise)(op, last.dtype) => (&self.tensor(outputs[0])?.shape, Part::Elementwise),
-            _ => return None,
-        };
+        })?;
         Some(Role { shape, part })
     }
 
@@ -143,8 +142,7 @@ impl<'a> Source<'a> {
     /// reduction would prevent.
     fn is_epilogue(&self, group: &Group<'_>) -> bool {
         self.operands(group).into_iter().any(|operand| {
-            let maker = self.uses.producer(operand).map(|at| &self.node(at).kind);
-            matches!(maker, Some(NodeKind::Op(op)) if is_product(op))
+            self.graph.term(operand).op().is_some_and(is_product)
                 && self.tensor(operand).is_some_and(|ty| ty.shape == *group.shape)
                 && self.uses.readers(operand).iter().all(|&reader| group.has(reader))
         })
@@ -170,12 +168,12 @@ impl<'a> Source<'a> {
 
     /// The member that makes a value.
     fn maker(&self, group: &Group<'_>, value: ValueId) -> Option<&'a Node> {
-        self.uses.producer(value).filter(|&producer| group.has(producer)).map(|producer| self.node(producer))
+        self.graph.producer(value).filter(|&producer| group.has(producer)).map(|producer| self.node(producer))
     }
 
     /// The node of a number, which each loop that reads it gets as a step.
     fn constant(&self, value: ValueId) -> Option<&'a Node> {
-        let node = self.node(self.uses.producer(value)?);
+        let node = self.graph.term(value).node()?;
         matches!(&node.kind, NodeKind::Op(op @ Op::Full { .. }) if Fused::admits(op)).then_some(node)
     }
 

@@ -1,6 +1,8 @@
 //! Gives each node to the first of its devices that can run it, whole or decomposed.
 
-use pelton_ir::{Combine, Error, Graph, GraphBuilder, Node, NodeKind, Op, Outputs, Result, TensorType, Type, ValueId};
+use pelton_ir::{
+    Combine, Error, Graph, GraphBuilder, Node, NodeKind, Op, Outputs, Result, TensorType, Term, Type, ValueId, lookup,
+};
 
 use crate::Rewriter;
 use crate::dead_code::live_nodes;
@@ -80,38 +82,35 @@ impl Devices<'_> {
         if device == self.host || (self.supports)(device, &extracted(graph, node)?)? {
             return Ok(Some(Way::Whole(Seat { device, is_compiled: true })));
         }
-        Ok(match &node.kind {
-            NodeKind::Op(Op::Constant(_)) => Some(Way::Whole(Seat { device: self.host, is_compiled: false })),
-            NodeKind::Op(Op::Full { .. } | Op::Iota { .. } | Op::Random { .. }) => {
-                self.way_on(self.host, graph, node)?
-            }
-            NodeKind::Op(op) => {
-                let operands = node.inputs.iter().map(|&input| graph.type_of(input).tensor());
-                let Some(formula) = in_other_words(op, &operands.collect::<Result<Vec<_>>>()?)? else {
-                    return Ok(None);
-                };
-                let ways = formula.nodes().iter().map(|node| self.way_on(device, &formula, node));
-                ways.collect::<Result<Option<_>>>()?.map(|ways| Way::Decomposed(formula, ways))
-            }
-            _ => None,
-        })
+        let NodeKind::Op(op) = &node.kind else { return Ok(None) };
+        if matches!(op, Op::Constant(_)) {
+            return Ok(Some(Way::Whole(Seat { device: self.host, is_compiled: false })));
+        }
+        if matches!(op, Op::Full { .. } | Op::Iota { .. } | Op::Random { .. }) {
+            return self.way_on(self.host, graph, node);
+        }
+        let operands: Vec<_> = node.inputs.iter().map(|&input| graph.term(input).ty()).collect();
+        let Some(formula) = in_other_words(op, &operands)? else { return Ok(None) };
+        let ways = formula.nodes().iter().map(|node| self.way_on(device, &formula, node));
+        Ok(ways.collect::<Result<Option<_>>>()?.map(|ways| Way::Decomposed(formula, ways)))
     }
 }
 
 fn in_other_words(op: &Op, operands: &[&TensorType]) -> Result<Option<Graph>> {
     let mut builder = GraphBuilder::default();
     let inputs: Vec<_> = operands.iter().map(|&ty| builder.input(ty.clone())).collect();
-    let result = match op {
-        Op::Composite(composite) => return composite.decompose(operands).map(Some),
+    if let Op::Composite(composite) = op {
+        return composite.decompose(operands).map(Some);
+    }
+    let result = lookup!(op, {
         // Buffers never change, so a copy is as good as its source.
         Op::After | Op::Copy => inputs[0],
         Op::SliceUpdate { window, combine: Combine::Replace } if window.covers(&operands[0].shape) => {
             let broadcast = NodeKind::Op(Op::Broadcast(window.shape()));
             if operands[0] == operands[1] { inputs[1] } else { builder.push(broadcast, &inputs[1..])?[0] }
         }
-        _ => return Ok(None),
-    };
-    Ok(Some(builder.finish(&[result])))
+    });
+    Ok(result.map(|result| builder.finish(&[result])))
 }
 
 fn extracted(graph: &Graph, node: &Node) -> Result<Graph> {

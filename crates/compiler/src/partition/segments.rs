@@ -22,7 +22,7 @@ pub(super) fn group(graph: &Graph, seats: &[Seat], host: usize) -> Result<Vec<Pa
         if !seat.is_compiled && matches!(node.kind, NodeKind::Op(Op::Constant(_))) {
             constants.push(Group { seat, nodes: vec![position] });
         } else if seat.is_compiled {
-            let producers = node.inputs.iter().filter_map(|&input| uses.producer(input));
+            let producers = node.inputs.iter().filter_map(|&input| graph.producer(input));
             let earliest = producers.map(|producer| group_of[producer]).max().unwrap_or(0);
             let has_effects = node.kind.has_effects();
             group_of[position] =

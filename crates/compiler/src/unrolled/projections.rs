@@ -3,11 +3,11 @@
 
 use std::collections::HashMap;
 
-use pelton_ir::{Composite, Graph, Node, NodeKind, Op, Result, Size, Span, TensorType, ValueId, Window};
+use pelton_ir::{Composite, Graph, Node, NodeKind, Op, Result, Size, Span, TensorType, Term, ValueId, Window};
 use smallvec::SmallVec;
 
 use super::{FEWEST_MERGED, likely_rows};
-use crate::{Rewriter, Uses};
+use crate::Rewriter;
 
 /// A taller product gains nothing.
 const MOST_ROWS: i64 = 64;
@@ -16,8 +16,7 @@ const MOST_ELEMENTS: i64 = 1 << 20;
 const MOST_VIEWS: usize = 4;
 
 pub fn merge_projections(graph: &Graph) -> Result<Graph> {
-    let (uses, nodes) = (Uses::of(graph), graph.nodes());
-    let batches = batches(graph, &uses);
+    let (nodes, batches) = (graph.nodes(), batches(graph));
     // For each product, its batch and its place in that.
     let mut places = vec![None; nodes.len()];
     for (batch, members) in batches.iter().enumerate().filter(|(_, members)| members.len() >= FEWEST_MERGED) {
@@ -66,7 +65,7 @@ struct Kinship<'a> {
     parameters: &'a [ValueId],
 }
 
-fn batches(graph: &Graph, uses: &Uses) -> Vec<Vec<Member>> {
+fn batches(graph: &Graph) -> Vec<Vec<Member>> {
     let (mut batches, mut open) = (Vec::<Vec<Member>>::new(), HashMap::new());
     for (position, node) in graph.nodes().iter().enumerate() {
         if matches!(node.kind, NodeKind::Measure(_)) {
@@ -75,11 +74,11 @@ fn batches(graph: &Graph, uses: &Uses) -> Vec<Vec<Member>> {
         }
         let Some((part, most_members)) = thin_product(graph, node) else { continue };
         let (mut source, mut views) = (node.inputs[0], SmallVec::new());
-        while let Some(at) = uses.producer(source).filter(|_| views.len() < MOST_VIEWS)
-            && let NodeKind::Op(Op::Slice(_) | Op::Reshape(_) | Op::Permute(_)) = graph.nodes()[at].kind
+        while let Some((Op::Slice(_) | Op::Reshape(_) | Op::Permute(_), viewed)) = graph.term(source).source()
+            && views.len() < MOST_VIEWS
         {
-            views.push(at);
-            source = graph.nodes()[at].inputs[0];
+            views.extend(graph.producer(source));
+            source = viewed.value;
         }
         let kinship = Kinship { source, part, name: node.kind.name(), parameters: &node.inputs[1..] };
         let batch = open.entry(kinship).or_insert(batches.len());
@@ -95,8 +94,7 @@ fn batches(graph: &Graph, uses: &Uses) -> Vec<Vec<Member>> {
 /// The type of the left factor, and how many such products a batch may have.
 fn thin_product<'a>(graph: &'a Graph, node: &Node) -> Option<(&'a TensorType, usize)> {
     let NodeKind::Op(Op::MatMul | Op::Composite(Composite::Linear)) = node.kind else { return None };
-    let tensor = |value| graph.type_of(value).tensor().ok();
-    let (part, weight, sums) = (tensor(node.inputs[0])?, tensor(node.inputs[1])?, tensor(node.outputs[0])?);
+    let [part, weight, sums] = [node.inputs[0], node.inputs[1], node.outputs[0]].map(|value| graph.term(value).ty());
     let ([rows, terms], [_, _], [_, cols]) = (&part.shape[..], &weight.shape[..], &sums.shape[..]) else { return None };
     let rows = likely_rows(rows).filter(|rows| (1..=MOST_ROWS).contains(rows))?;
     let width = terms.constant()?.saturating_add(cols.constant()?).max(1);

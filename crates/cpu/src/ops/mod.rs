@@ -61,6 +61,7 @@ pub(crate) fn run_into<T>(
             false => Ok(View::clone(&inputs[0])),
         },
         Op::Reshape(shape) => inputs[0].reshape(&dims_of(shape)),
+        Op::Relayout(layout) => movement::relayout(&inputs[0], *layout),
         Op::Permute(order) => Ok(inputs[0].viewed(inputs[0].permuted(order.iter().copied()))),
         Op::Broadcast(shape) => Ok(inputs[0].viewed(inputs[0].broadcast_to(&dims_of(shape)))),
         Op::Slice(window) => movement::slice(&inputs[0], window),

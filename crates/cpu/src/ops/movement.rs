@@ -1,4 +1,4 @@
-//! Slices, their updates, and concatenation.
+//! Changes of layout, slices, their updates, and concatenation.
 
 use pelton_ir::{Combine, DType, Result, Size, Span, TensorType, Window};
 use pelton_kernels::number::Number;
@@ -7,6 +7,15 @@ use super::type_of;
 use crate::layout::{Layout, dims_of};
 use crate::map;
 use crate::view::{Operand, Output, View};
+
+/// Copies the elements only if they are not in that layout yet.
+pub(super) fn relayout(x: &View, layout: pelton_ir::Layout) -> Result<View> {
+    let last = x.rank() - 1;
+    match layout {
+        pelton_ir::Layout::ChannelsLast => x.dense_in(Layout::channels_last(x.rank())),
+        pelton_ir::Layout::Rows => x.reshape(&[x.dims[..last].iter().product(), x.dims[last]])?.reshape(&x.dims),
+    }
+}
 
 /// A view, unless it runs backwards: views have no negative strides, so that kernels need not handle them.
 pub(super) fn slice(x: &View, window: &Window) -> Result<View> {

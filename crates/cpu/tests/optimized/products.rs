@@ -186,13 +186,13 @@ fn a_layout_changes_once_for_all_readers() {
             apply(b, Op::ConvTranspose { conv: conv.clone(), space: [6usize, 7].into_iter().collect() }, &[y, v[1]]);
         vec![back, apply(b, Op::ConvWeightGrad { conv, kernel: [3usize, 3].into_iter().collect() }, &[v[0], y]), v[0]]
     });
-    assert_eq!(check(step).matches(" permute_dims(").count(), 2, "only the input needs a change");
+    assert_eq!(check(step).matches(" relayout(").count(), 1, "only the input needs a change");
 
     let heads = of_floats(&[&[N, 3, 5], &[6, 5], &[7, 5]], |b, v| {
         let x = apply(b, Op::Permute(smallvec![1, 0, 2]), &v[..1]);
         vec![apply(b, LINEAR, &[x, v[1]]), apply(b, LINEAR, &[x, v[2]])]
     });
-    assert_eq!(check(heads).matches(" reshape(").count(), 2);
+    assert_eq!(check(heads).matches(" relayout(").count(), 1);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 use smallvec::smallvec;
 
 use super::{Graph, ListOp, Node, NodeKind, Type, ValueId};
-use crate::{DType, Outputs, Result, Shape, Site, TensorType, bail, ensure};
+use crate::{DType, GraphTerm, Outputs, Result, Shape, Site, TensorType, bail, ensure};
 
 /// Makes a graph node by node, checking each.
 #[derive(Default)]
@@ -14,14 +14,14 @@ pub struct GraphBuilder {
 impl GraphBuilder {
     /// May be called at any time, as a trace finds what it captures.
     pub fn input(&mut self, ty: impl Into<Type>) -> ValueId {
-        let value = self.define(ty.into());
+        let value = self.define(ty.into(), None);
         self.graph.inputs.push(value);
         value
     }
 
     pub fn push(&mut self, kind: NodeKind, inputs: &[ValueId]) -> Result<Outputs<ValueId>> {
         let types = infer(&kind, &self.graph.types_of(inputs))?;
-        let outputs: Outputs<_> = types.into_iter().map(|ty| self.define(ty)).collect();
+        let outputs: Outputs<_> = types.into_iter().map(|ty| self.define(ty, Some(self.graph.nodes.len()))).collect();
         self.graph.nodes.push(Node { kind, inputs: inputs.to_vec(), outputs: outputs.clone(), site: None });
         Ok(outputs)
     }
@@ -41,11 +41,17 @@ impl GraphBuilder {
         self.graph.nodes()
     }
 
+    /// A value so far, for the pattern matcher.
+    pub fn term(&self, value: ValueId) -> GraphTerm<'_> {
+        self.graph.term(value)
+    }
+
     pub fn finish(self, outputs: &[ValueId]) -> Graph {
         Graph { outputs: outputs.to_vec(), ..self.graph }
     }
 
-    fn define(&mut self, ty: Type) -> ValueId {
+    fn define(&mut self, ty: Type, producer: Option<usize>) -> ValueId {
+        self.graph.producers.push(producer);
         self.graph.types.push(ty);
         ValueId(self.graph.types.len() - 1)
     }

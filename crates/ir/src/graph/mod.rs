@@ -119,6 +119,7 @@ impl PartialEq for Node {
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Graph {
     types: Vec<Type>,
+    producers: Vec<Option<usize>>,
     inputs: Vec<ValueId>,
     nodes: Vec<Node>,
     outputs: Vec<ValueId>,
@@ -143,6 +144,11 @@ impl Graph {
 
     pub fn type_of(&self, value: ValueId) -> &Type {
         &self.types[value.0]
+    }
+
+    /// The position of the node that makes a value. An input has none.
+    pub fn producer(&self, value: ValueId) -> Option<usize> {
+        self.producers[value.0]
     }
 
     pub fn has_effects(&self) -> bool {

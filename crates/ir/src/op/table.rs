@@ -83,6 +83,10 @@ operations! {
         /// The elements in row-major order, in another shape.
         Reshape "reshape" (shape: Shape): View, Never, Pure,
             [x] => movement::reshape(x, shape)?, attributes: [];
+        /// The same tensor, with its elements in this layout in memory. They are copied unless they lie so already.
+        /// Only the CPU's passes make it, so plugins and stored programs do not have it.
+        Relayout "relayout" (layout: Layout): View, Never, Pure,
+            [x] => has_axis(x, 1).map(|()| x.clone())?;
         /// Axis `i` of the result is axis `order[i]` of `x`.
         Permute "permute" (order: SmallVec<[usize; 4]>): View, Never, Pure,
             [x] => movement::permute(x, order)?, name: "permute_dims";
@@ -331,6 +335,14 @@ choices! {
 
     Extreme "extreme" (operation: &'static str) {
         Max "max" ("argmax"), Min "min" ("argmin"),
+    }
+
+    /// An arrangement of a tensor's elements in memory.
+    Layout "layout" () {
+        /// Without gaps and in the order `(batch, space..., channels)`, which is how convolutions read and write.
+        ChannelsLast "channels_last" (),
+        /// With all axes but the last evenly spaced as one, which is how a linear layer and its gradient read.
+        Rows "rows" (),
     }
 
     /// What an update does to the element that it lands on.

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use pelton_ir::BinaryOp::{Add, Div, Mul, Pow};
-use pelton_ir::{Activation, Composite, Op, UnaryOp};
+use pelton_ir::{Activation, Composite, Op, REACH, Term, UnaryOp, lookup};
 
 use super::Match;
-use super::term::{REACH, Term, is_close};
+use super::term::{TracedTerm, is_close};
 
 /// The powers of `x` and of the gate.
 type Powers = [usize; 2];
@@ -21,7 +21,7 @@ const GELU: Expected = &[([1, 0], 0.5), ([1, 1], 0.5)];
 
 /// The activation that has this gate, the gate's argument, and the whole.
 fn formula(gate: &Op) -> Option<(Activation, Expected, Expected)> {
-    Some(match gate {
+    lookup!(gate, {
         Op::Unary(UnaryOp::Erf) => (Activation::Gelu, &[([1, 0], FRAC_1_SQRT_2)], GELU),
         Op::Unary(UnaryOp::Tanh) => {
             (Activation::GeluTanh, &[([1, 0], TANH_SCALE), ([3, 0], TANH_SCALE * 0.044715)], GELU)
@@ -29,11 +29,10 @@ fn formula(gate: &Op) -> Option<(Activation, Expected, Expected)> {
         Op::Composite(Composite::Activation(Activation::Sigmoid)) => {
             (Activation::Silu, &[([1, 0], 1.0)], &[([1, 1], 1.0)])
         }
-        _ => return None,
     })
 }
 
-pub(super) fn find(root: Term<'_>) -> Option<Match> {
+pub(super) fn find(root: TracedTerm<'_>) -> Option<Match> {
     const GATE_DEPTH: usize = 4;
     search(root, GATE_DEPTH, &|gate| {
         let (op, operands) = gate.origin()?;
@@ -46,21 +45,21 @@ pub(super) fn find(root: Term<'_>) -> Option<Match> {
 }
 
 /// Tries `term`, and then the parts of its arithmetic.
-fn search<'a>(term: Term<'a>, reach: usize, find: &dyn Fn(Term<'a>) -> Option<Match>) -> Option<Match> {
+fn search<'a>(term: TracedTerm<'a>, reach: usize, find: &dyn Fn(TracedTerm<'a>) -> Option<Match>) -> Option<Match> {
     find(term).or_else(|| {
         let (Op::Binary(Add | Mul | Div | Pow), operands) = term.origin()? else { return None };
         operands.into_iter().find_map(|operand| search(operand, reach.checked_sub(1)?, find))
     })
 }
 
-fn expands_to(term: Term<'_>, variables: &[Term<'_>], expected: Expected) -> bool {
+fn expands_to(term: TracedTerm<'_>, variables: &[TracedTerm<'_>], expected: Expected) -> bool {
     expand(term, variables, REACH).is_some_and(|found| {
         found.len() == expected.len() && found.iter().zip(expected).all(|(a, b)| *a.0 == b.0 && is_close(*a.1, b.1))
     })
 }
 
 /// Only positive constants are taken, so that nothing cancels here that would not cancel in floats.
-fn expand(term: Term<'_>, variables: &[Term<'_>], reach: usize) -> Option<BTreeMap<Powers, f64>> {
+fn expand(term: TracedTerm<'_>, variables: &[TracedTerm<'_>], reach: usize) -> Option<BTreeMap<Powers, f64>> {
     if let Some(position) = variables.iter().position(|variable| variable.is(term)) {
         return Some([([0, 1].map(|at| usize::from(at == position)), 1.0)].into());
     }
@@ -69,7 +68,7 @@ fn expand(term: Term<'_>, variables: &[Term<'_>], reach: usize) -> Option<BTreeM
     }
     let (op, operands) = term.origin()?;
     let operand = |at: usize| expand(operands[at], variables, reach.checked_sub(1)?);
-    match op {
+    lookup!(op, {
         Op::Binary(Add) => Some(sum(operand(0)?.into_iter().chain(operand(1)?))),
         Op::Binary(Mul) => Some(product(&operand(0)?, &operand(1)?)),
         Op::Binary(Div) => {
@@ -77,8 +76,7 @@ fn expand(term: Term<'_>, variables: &[Term<'_>], reach: usize) -> Option<BTreeM
             Some(product(&operand(0)?, &[([0, 0], 1.0 / divisor)].into()))
         }
         Op::Binary(Pow) if term.base(3.0).is_some() => operand(0).map(|base| product(&product(&base, &base), &base)),
-        _ => None,
-    }
+    })?
     .filter(|polynomial| polynomial.keys().all(|&[x, gate]| x <= 3 && gate <= 1))
 }
 

@@ -4,10 +4,10 @@ use std::ops::RangeInclusive;
 
 use pelton_ir::BinaryOp::{Add, And};
 use pelton_ir::CompareOp::{Eq, Ne};
-use pelton_ir::{Combine, Composite, DType, Op, Result, Shape, Size, TensorType, UnaryOp, Window};
+use pelton_ir::{Combine, Composite, DType, Op, REACH, Result, Shape, Size, TensorType, Term, UnaryOp, Window};
 
 use super::Match;
-use super::term::{REACH, Term};
+use super::term::TracedTerm;
 use crate::Tensor;
 use crate::ops::{Attention, Mask};
 
@@ -17,7 +17,7 @@ const MILDEST_FILL: f64 = -1e9;
 /// The composite scales the product and not its factors. A scale beyond these could be what keeps the product in range.
 const MOVABLE_SCALES: RangeInclusive<f64> = 1.0 / 256.0..=256.0;
 
-pub(super) fn find(root: Term<'_>) -> Option<Match> {
+pub(super) fn find(root: TracedTerm<'_>) -> Option<Match> {
     let [weights, value] = root.operands(Op::MatMul)?;
     let guarded = under_nan_guard(weights.same_rows());
     let [scores] = guarded.unwrap_or(weights).same_rows().operands(Composite::Softmax { log: false })?;
@@ -41,15 +41,15 @@ pub(super) fn find(root: Term<'_>) -> Option<Match> {
 }
 
 /// `x` for `where(isnan(x), 0, x)`.
-fn under_nan_guard(term: Term<'_>) -> Option<Term<'_>> {
+fn under_nan_guard(term: TracedTerm<'_>) -> Option<TracedTerm<'_>> {
     let [condition, zero, x] = term.operands(Op::Select)?;
     let compared: [_; 2] = condition.detached_or_not().operands(Op::Compare(Ne))?;
     (zero.number() == Some(0.0) && compared.iter().all(|side| side.is(x))).then_some(x)
 }
 
 struct Scores<'a> {
-    query: Term<'a>,
-    transposed_key: Term<'a>,
+    query: TracedTerm<'a>,
+    transposed_key: TracedTerm<'a>,
     formula: Formula,
 }
 
@@ -66,7 +66,7 @@ struct Formula {
 }
 
 impl<'a> Scores<'a> {
-    fn of(term: Term<'a>, reach: usize) -> Option<Self> {
+    fn of(term: TracedTerm<'a>, reach: usize) -> Option<Self> {
         let term = term.same_rows();
         if let Some(factors) = term.operands(Op::MatMul) {
             let [(query, first), (transposed_key, second)] = factors.map(unscaled);
@@ -74,7 +74,7 @@ impl<'a> Scores<'a> {
             let formula = Formula { scale: first, masks: Vec::new(), product, unmasked, masked };
             return Self { query, transposed_key, formula }.times(second);
         }
-        let before = |inner: Term<'a>| Self::of(inner, reach.checked_sub(1)?);
+        let before = |inner: TracedTerm<'a>| Self::of(inner, reach.checked_sub(1)?);
         // An operation in place, such as `masked_fill_`, ends with an assignment.
         let assignment = Op::SliceUpdate { window: Window::whole(term.shape()), combine: Combine::Replace };
         if let Some([_, assigned]) = term.operands(assignment) {
@@ -83,7 +83,7 @@ impl<'a> Scores<'a> {
         if let Some((inner, factor)) = term.scaled() {
             return before(inner)?.times(factor);
         }
-        let masked = |inner: Term<'a>, mask| before(inner)?.with_mask(mask, inner.shape(), term.shape());
+        let masked = |inner: TracedTerm<'a>, mask| before(inner)?.with_mask(mask, inner.shape(), term.shape());
         match term.operands(Op::Select) {
             Some([condition, a, b]) => match WrittenMask::selecting(condition, a, true) {
                 Some(mask) => masked(b, mask),
@@ -120,11 +120,11 @@ enum WrittenMask {
 
 impl WrittenMask {
     /// The composite has no kernel for the gradient of a mask.
-    fn adding(addend: Term<'_>) -> Option<Self> {
+    fn adding(addend: TracedTerm<'_>) -> Option<Self> {
         (!addend.needs_gradient()).then(|| Self::Added(addend.leaf()))
     }
 
-    fn selecting(condition: Term<'_>, fill: Term<'_>, fills_where_true: bool) -> Option<Self> {
+    fn selecting(condition: TracedTerm<'_>, fill: TracedTerm<'_>, fills_where_true: bool) -> Option<Self> {
         let fill = fill.number().filter(|&fill| fill <= MILDEST_FILL)?;
         Some(Self::Selecting { condition: condition.leaf(), fill, fills_where_true })
     }
@@ -145,8 +145,9 @@ impl WrittenMask {
 }
 
 /// A factor of the product, without the number that it was multiplied by.
-fn unscaled(factor: Term<'_>) -> (Term<'_>, f64) {
-    let is_movable = |(inner, by): &(Term<'_>, f64)| MOVABLE_SCALES.contains(by) && inner.shape() == factor.shape();
+fn unscaled(factor: TracedTerm<'_>) -> (TracedTerm<'_>, f64) {
+    let is_movable =
+        |(inner, by): &(TracedTerm<'_>, f64)| MOVABLE_SCALES.contains(by) && inner.shape() == factor.shape();
     factor.scaled().filter(is_movable).unwrap_or((factor, 1.0))
 }
 

@@ -13,10 +13,10 @@ mod softmax;
 mod term;
 
 use pelton_ir::BinaryOp::{Add, Div, Mul, Sub};
-use pelton_ir::{Composite, DType, Op, Result};
+use pelton_ir::{Composite, DType, Op, Result, lookup};
 
 pub(crate) use self::term::Origins;
-use self::term::Term;
+use self::term::TracedTerm;
 use crate::autograd::Edge;
 use crate::{Tensor, trace};
 
@@ -29,26 +29,25 @@ struct Match {
 }
 
 impl Match {
-    fn new(leaves: &[Term<'_>], replacement: impl FnOnce(&[Tensor]) -> Result<Tensor> + 'static) -> Self {
+    fn new(leaves: &[TracedTerm<'_>], replacement: impl FnOnce(&[Tensor]) -> Result<Tensor> + 'static) -> Self {
         Self { leaves: leaves.iter().map(|leaf| leaf.leaf()).collect(), replacement: Box::new(replacement) }
     }
 
-    fn composite(composite: Composite, x: Term<'_>) -> Self {
+    fn composite(composite: Composite, x: TracedTerm<'_>) -> Self {
         Self::new(&[x], move |leaves| leaves[0].then(&composite.into()))
     }
 }
 
-fn find(op: &Op, root: Term<'_>) -> Option<Match> {
-    match op {
+fn find(op: &Op, root: TracedTerm<'_>) -> Option<Match> {
+    lookup!(op, {
         Op::MatMul if trace::recognizes_attention() => attention::find(root),
         Op::Binary(Add | Sub | Mul | Div) => {
             softmax::find(root).or_else(|| norm::find(root)).or_else(|| activation::find(root))
         }
-        _ => None,
-    }
+    })?
 }
 
-/// Hears of each traced operation, and replaces its first result if that completes a pattern.
+/// Is called for each traced operation, and replaces its first result if that completes a pattern.
 #[cold]
 pub(crate) fn observe(op: &Op, operands: &[&Tensor], written: &mut Tensor) {
     let found = trace::with_origins(|origins| {

@@ -2,26 +2,26 @@
 
 use pelton_ir::BinaryOp::{Add, Div, Sub};
 use pelton_ir::UnaryOp::{Exp, Log};
-use pelton_ir::{Composite, Extreme, Op, Reduction};
+use pelton_ir::{Composite, Extreme, Op, Reduction, Term, destructure};
 
 use super::Match;
-use super::term::Term;
+use super::term::TracedTerm;
 
-pub(super) fn find(root: Term<'_>) -> Option<Match> {
+pub(super) fn find(root: TracedTerm<'_>) -> Option<Match> {
     let (x, log) = softmax(root).map(|x| (x, false)).or_else(|| Some((log_softmax(root)?, true)))?;
     Some(Match::composite(Composite::Softmax { log }, x))
 }
 
-fn softmax(root: Term<'_>) -> Option<Term<'_>> {
-    let [powers, total] = root.binary(Div)?;
-    let shift = Shift::of(powers.unary(Exp)?)?;
+fn softmax(root: TracedTerm<'_>) -> Option<TracedTerm<'_>> {
+    destructure!(root => Binary(Div)[Unary(Exp)[shifted], total]);
+    let shift = Shift::of(shifted)?;
     (total.is_column_of(shift.x) && Shift::of_total(total)?.is(&shift)).then_some(shift.x)
 }
 
 /// `(x - top) - log(total)` or `x - (top + log(total))`.
-fn log_softmax<'a>(root: Term<'a>) -> Option<Term<'a>> {
+fn log_softmax<'a>(root: TracedTerm<'a>) -> Option<TracedTerm<'a>> {
     let [left, right] = root.binary(Sub)?;
-    let completed = |shift: Shift<'a>, log_total: Term<'a>| {
+    let completed = |shift: Shift<'a>, log_total: TracedTerm<'a>| {
         let inner = Shift::of_total(log_total.unreshaped().unary(Log)?)?;
         (log_total.is_column_of(shift.x) && inner.is(&shift)).then_some(shift.x)
     };
@@ -31,21 +31,21 @@ fn log_softmax<'a>(root: Term<'a>) -> Option<Term<'a>> {
 
 /// `x - top`, where `top` has the maxima of the rows of `x`.
 struct Shift<'a> {
-    x: Term<'a>,
-    top: Term<'a>,
+    x: TracedTerm<'a>,
+    top: TracedTerm<'a>,
 }
 
 impl<'a> Shift<'a> {
-    fn new(x: Term<'a>, top: Term<'a>) -> Option<Self> {
+    fn new(x: TracedTerm<'a>, top: TracedTerm<'a>) -> Option<Self> {
         (top.is_column_of(x) && maximum(top.detached_or_not())?.is(x)).then_some(Self { x, top })
     }
 
-    fn of(term: Term<'a>) -> Option<Self> {
+    fn of(term: TracedTerm<'a>) -> Option<Self> {
         term.binary(Sub).and_then(|[x, top]| Self::new(x, top))
     }
 
     /// The shift in `sum(exp(shift))`.
-    fn of_total(total: Term<'a>) -> Option<Self> {
+    fn of_total(total: TracedTerm<'a>) -> Option<Self> {
         Self::of(total.reduced_rows(Reduction::Sum)?.unary(Exp)?)
     }
 
@@ -57,10 +57,10 @@ impl<'a> Shift<'a> {
 }
 
 /// `x` for the maxima of its rows, which PyTorch's `max(dim=)` finds by their positions.
-fn maximum(top: Term<'_>) -> Option<Term<'_>> {
+fn maximum(top: TracedTerm<'_>) -> Option<TracedTerm<'_>> {
     top.reduced_rows(Reduction::Max).or_else(|| {
-        let (Op::Gather { axis }, operands) = top.unreshaped().origin()? else { return None };
-        let [x] = operands[1].detached_or_not().operands(Op::ArgReduce { extreme: Extreme::Max, axis: *axis })?;
-        (x.is(operands[0]) && x.last_axis() == Some(*axis)).then_some(operands[0])
+        destructure!(top.unreshaped() => Gather { axis }[rows, positions]);
+        let [x] = positions.detached_or_not().operands(Op::ArgReduce { extreme: Extreme::Max, axis: *axis })?;
+        (x.is(rows) && x.last_axis() == Some(*axis)).then_some(rows)
     })
 }

@@ -4,9 +4,9 @@
 //! of the graph, and what the stand-ins hold at the end are the hidden outputs.
 
 mod aliases;
-pub(crate) mod copy;
+pub(crate) mod constants;
+mod copy;
 mod finish;
-mod folding;
 mod recorder;
 mod region;
 mod sizes;
@@ -23,9 +23,9 @@ use pelton_runtime::site;
 
 pub use self::aliases::share_bases;
 pub(crate) use self::aliases::{note_contiguous, note_new_data};
+pub use self::constants::folding;
+pub(crate) use self::constants::folds;
 pub use self::copy::extract;
-pub use self::folding::folding;
-pub(crate) use self::folding::folds;
 pub use self::recorder::callback;
 pub(crate) use self::recorder::{Traced, push, with_origins};
 pub(crate) use self::region::Region;
@@ -59,7 +59,7 @@ struct Session {
     stage: Option<usize>,
     collectives: usize,
     measured: usize,
-    folding: folding::Folding,
+    folding: constants::Folding,
     recognizes_attention: bool,
 }
 

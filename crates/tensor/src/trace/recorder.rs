@@ -9,7 +9,7 @@ use pelton_ir::{Error, GraphBuilder, Literal, NodeKind, Op, Outputs, Result, Ten
 use pelton_runtime::site;
 
 use super::copy::Renaming;
-use super::{Session, check_active, folding, is_active, with_session};
+use super::{Session, check_active, constants, is_active, with_session};
 use crate::autograd::TapePart;
 use crate::recognize::Origins;
 use crate::slot::Slot;
@@ -176,7 +176,7 @@ pub(super) fn value_of(tensor: &Tensor) -> Result<ValueId> {
         Data::Traced(traced) => return with_session(|session| session.capture(traced)),
         Data::Array(array) => array,
     };
-    if let Some(input) = folding::as_input(array) {
+    if let Some(input) = constants::as_input(array) {
         return value_of(&input);
     }
     let address = Arc::as_ptr(array).addr();

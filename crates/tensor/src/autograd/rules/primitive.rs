@@ -40,7 +40,7 @@ pub(super) fn needs(op: &Op) -> (Reads, Rounding) {
             Reduction::Max | Reduction::Min => Reads::Everything,
         },
         Op::MaxPool(_) => Reads::Results,
-        Op::Cast(_) | Op::Copy | Op::After | Op::Require(_) | Op::Concat { .. } => Reads::Nothing,
+        Op::Cast(_) | Op::Copy | Op::Relayout(_) | Op::After | Op::Require(_) | Op::Concat { .. } => Reads::Nothing,
         Op::Reshape(_) | Op::Permute(_) | Op::Broadcast(_) | Op::Slice(_) | Op::SliceUpdate { .. } => Reads::Nothing,
         without_derivative!() => Reads::Nothing,
     };
@@ -56,7 +56,7 @@ pub(super) fn pull(op: &Op, step: &Backward<'_>) -> Result<Cotangents> {
         Op::Binary(op) => step.each(|input| elementwise::binary(*op, step, input)?.sum_to(shape(input))),
         Op::Composite(composite) => composite::pull(*composite, step),
         Op::Cast(_) => step.each(|_| grad.astype(step.ty(0).dtype)),
-        Op::Copy | Op::After | Op::Require(_) => Ok(smallvec![Some(Cotangent::Dense(grad.clone()))]),
+        Op::Copy | Op::Relayout(_) | Op::After | Op::Require(_) => Ok(smallvec![Some(Cotangent::Dense(grad.clone()))]),
         Op::Select => step.each(|input| {
             let (if_true, if_false) = if input == 1 { (grad.into(), 0.into()) } else { (0.into(), grad.into()) };
             step.input(0).select(if_true, if_false)?.sum_to(shape(input))
