@@ -5,13 +5,13 @@ import shutil
 import struct
 import zlib
 
+import flatbuffers
 import numpy as np
 import pytest
 
 import pelton as pt
 from ort_artifacts import DATA, PERCEPTRON, assert_close, expected, opened, train
-from pelton.onnx.training import _checkpoint, _flatbuffer
-from pelton.onnx.training._flatbuffer import Scalar
+from pelton.onnx.training import _checkpoint
 from pelton.onnx.training.api import CheckpointState
 
 THEIRS, OURS = DATA / "perceptron/after-five-steps", DATA / "pelton-1/checkpoint"
@@ -165,11 +165,35 @@ def test_damage_anywhere_gives_an_error_of_ours_or_a_checkpoint(path):
 
 
 def tensor(name="w", dims=(1,), element=1, raw=bytes(4)):
-    return {0: name, 2: np.array(dims, "<i8"), 3: Scalar("i", element), 4: np.frombuffer(raw, np.uint8)}
+    return {0: name, 2: np.array(dims, "<i8"), 3: np.int32(element), 4: np.frombuffer(raw, np.uint8)}
 
 
 def encoded(*tensors, version=2):
-    return b"".join(_flatbuffer.encode({0: Scalar("i", version), 1: {0: list(tensors)}}, b"ODTC"))
+    """A checkpoint from the reference builder. A dict is a table by slot. An array is stored only once."""
+
+    def built(value):
+        if isinstance(value, str):
+            return builder.CreateString(value)
+        if isinstance(value, np.ndarray):
+            if id(value) not in vectors:
+                vectors[id(value)] = builder.CreateNumpyVector(value)
+            return vectors[id(value)]
+        if isinstance(value, list):
+            offsets = [built(table) for table in value]
+            builder.StartVector(4, len(offsets), 4)
+            for offset in reversed(offsets):
+                builder.PrependUOffsetTRelative(offset)
+            return builder.EndVector()
+        fields = {slot: field if isinstance(field, np.integer) else built(field) for slot, field in value.items()}
+        builder.StartObject(max(fields) + 1)
+        scalars = {np.int32: builder.PrependInt32Slot, np.int64: builder.PrependInt64Slot}
+        for slot, field in fields.items():
+            scalars.get(type(field), builder.PrependUOffsetTRelativeSlot)(slot, int(field), -1)
+        return builder.EndObject()
+
+    builder, vectors = flatbuffers.Builder(), {}
+    builder.Finish(built({0: np.int32(version), 1: {0: list(tensors)}}), b"ODTC")
+    return bytes(builder.Output())
 
 
 @pytest.mark.parametrize(
@@ -182,7 +206,7 @@ def encoded(*tensors, version=2):
         (encoded(tensor(dims=[-1, -1])), "has the shape"),
         (encoded(tensor(dims=[1] * 100)), "has the shape"),
         (encoded(tensor(element=8)), "element type 8"),
-        (encoded(tensor() | {6: Scalar("q", 0)}), "external data"),
+        (encoded(tensor() | {6: np.int64(0)}), "external data"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -197,9 +221,8 @@ def test_version_1_opens(path):
     assert load(path).parameters["w"].data.tolist() == [1.5]
 
 
-def test_a_small_file_cannot_claim_its_bytes_many_times():
-    buffer = _flatbuffer.Buffer(encoded(tensor(raw=bytes(4000))))
-    (table,) = buffer.root().table(1).tables(0)
+def test_a_small_file_cannot_claim_its_bytes_many_times(path):
+    shared = tensor(dims=[1000], raw=bytes(4000))
+    path.write_bytes(encoded(*(shared | {0: f"w{count}"} for count in range(10))))
     with pytest.raises(ValueError, match="again and again"):
-        for _ in range(10):
-            table.array(4, "B")
+        load(path)

@@ -278,6 +278,18 @@ def test_batch_normalization_that_was_exported_for_training():
     assert_close(module.eval()(x), x - floats([1.1, 1.3]))
 
 
+def test_of_two_normalizations_that_share_a_statistic_the_later_one_updates_it():
+    text = """(float[n, 2] x) => (float[n, 2] y) {
+        p = BatchNormalization(x, w, b, mean, variance)
+        y = BatchNormalization(p, w, b, mean, variance)
+    }"""
+    model = build(text, w=floats([1, 1]), b=floats([3, 5]), mean=floats([0, 0]), variance=floats([1, 1]))
+    state, module = generated(model, frozen=["mean", "variance"])
+    module(floats([[0, 0], [4, 16]]))
+    # The mean of the first node's output is its bias.
+    assert_close(state.parameters["mean"].data, floats([0.3, 0.5]))
+
+
 def test_parameters_that_only_a_subgraph_reads_or_that_nothing_does():
     text = """(float[2] x, bool flag) => (float[2] y) {
         y = If(flag) <then_branch = a () => (float[2] p) { q = Mul(x, w) p = Dropout(q) },

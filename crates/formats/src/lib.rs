@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod checkpoint;
 pub mod executable;
 pub mod safetensors;
 pub mod source;

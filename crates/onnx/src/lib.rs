@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod artifacts;
 mod export;
 mod file;
 mod graph;
@@ -16,11 +17,11 @@ mod value;
 
 pub use export::{Export, Input};
 pub use file::tensor::{pack, unpack};
-pub use file::{File, Metadata, Saved, Supplied};
+pub use file::{Dialect, File, Metadata, Saved, Supplied};
 pub use graph::{Dimension, Example, Model, Port, Problem, ValueType};
 pub use ops::{NEWEST_OPSET, operator_names};
 pub use session::{Options, Session, Stop};
-pub use train::{Current, Role, Trainable, Weight, fixed_value};
+pub use train::{Current, Phase, Role, Trainable, Weight, fixed_value};
 pub use value::{Element, Narrow, Sequence, Sparse, Table, Value};
 
 #[cfg(target_endian = "big")]

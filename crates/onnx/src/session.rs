@@ -62,10 +62,6 @@ impl Host for SessionRun {
 }
 
 impl Driver for SessionRun {
-    fn training(&self) -> Option<bool> {
-        None
-    }
-
     /// Waiting here gives an error the name of its node.
     fn check(&self, results: &[Value]) -> Result<()> {
         results.iter().try_for_each(Value::wait)?;

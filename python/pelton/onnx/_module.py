@@ -59,6 +59,9 @@ class OnnxModule(Module):
     A pattern is a glob. It matches a weight by either name, or by the name of a node that uses it.
     """
 
+    # If this is set, a Dropout in training mode drops only if its own `training_mode` input is true.
+    _has_own_dropout = False
+
     def __init__(self, graph: Graph) -> None:
         super().__init__()
         self._graph = graph
@@ -96,7 +99,7 @@ class OnnxModule(Module):
         if twice := given.keys() & inputs_by_name.keys():
             raise DTypeError(f"the inputs {sorted(twice)} were given both by position and by name")
         feed = self._graph.inputs.feed(given | inputs_by_name, self._as_input)
-        outputs = self._graph.trainable.forward(feed, self._state(), self.training)
+        outputs = self._graph.trainable.forward(feed, self._state(), self.training, self._has_own_dropout)
         outputs = [_values.to_numpy(output) if isinstance(output, tuple) else output for output in outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 

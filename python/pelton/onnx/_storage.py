@@ -10,7 +10,7 @@ from pelton import _core
 from pelton._io.files import Path, saving
 from pelton.errors import DTypeError, Error
 
-Source: TypeAlias = Path | bytes | bytearray | memoryview
+Source: TypeAlias = Path | bytes | bytearray | memoryview | _core.OnnxModel
 
 _PIECE_BYTES = 1 << 20
 _LONGEST_NAME = 1024
@@ -23,16 +23,23 @@ def open_model(
     folder: str | None = None,
     initializers: dict[str, Any] | None = None,
     files: dict[str, bytes] | None = None,
+    is_eval_model: bool = False,
     must_run: bool = True,
 ) -> _core.OnnxModel:
-    """`folder` is where a model that is given as bytes has its external data, but for the contents in `files`."""
-    given = initializers or {}, files or {}
-    if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
+    """Imports a model. One that has been imported already is only given the other arguments, and checked.
+
+    `folder` is where a model that is given as bytes has its external data, but for the contents in `files`.
+    `is_eval_model` reads the file as ONNX Runtime's training interface does for evaluation.
+    """
+    given = initializers or {}, files or {}, is_eval_model
+    if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview | _core.OnnxModel):
         remedy = "; use its SerializeToString()" if hasattr(source, "SerializeToString") else ""
         raise DTypeError(f"a model is a path or bytes, not {type(source).__name__}{remedy}")
     try:
-        if isinstance(source, bytes | bytearray | memoryview):
-            name = "the model's bytes"
+        name = "the model's bytes"
+        if isinstance(source, _core.OnnxModel):
+            model = source.reimported(given) if any(given) else source
+        elif isinstance(source, bytes | bytearray | memoryview):
             model = _core.OnnxModel.from_bytes(bytes(source), folder, outputs, given)
         else:
             name = repr(path := os.fsdecode(source))

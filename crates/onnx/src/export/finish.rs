@@ -6,7 +6,7 @@ use pelton_ir::{Result, Size, TensorType};
 
 use super::builder::Builder;
 use super::wire::Wire;
-use crate::file::proto::{DimensionProto, GraphProto, NodeProto, ShapeProto, TensorTypeProto, TypeProto, ValueInfo};
+use crate::file::proto::{DimensionProto, GraphProto, NodeProto, ShapeProto, ValueInfo};
 use crate::value::Element;
 
 impl Builder {
@@ -26,10 +26,8 @@ impl Builder {
         let node = std::mem::take(&mut state.scope.nodes);
         let mut graph = GraphProto { name: Some("main".into()), node, input, output, ..Default::default() };
         rename(&mut graph.node, &renaming);
-        let mut needed = HashSet::new();
-        prune(&mut graph, &mut needed);
-        graph.initializer = state.constants.drain(..).filter(|constant| needed.contains(constant.name())).collect();
-        Ok(graph)
+        graph.initializer = std::mem::take(&mut state.constants);
+        graph.prune(&|_| true).map(|()| graph)
     }
 }
 
@@ -41,12 +39,7 @@ pub(super) fn describe(name: String, ty: &TensorType, names_sizes: bool) -> Valu
         DimensionProto { dim_value: size.constant(), dim_param, denotation: None }
     };
     let shape = Some(ShapeProto { dim: ty.shape.iter().map(dimension).collect() });
-    let tensor_type = Some(TensorTypeProto { elem_type: Some(Element::Plain(ty.dtype).code()), shape });
-    ValueInfo { name: Some(name), ty: Some(TypeProto { tensor_type, ..Default::default() }), ..Default::default() }
-}
-
-fn subgraphs(node: &mut NodeProto) -> impl Iterator<Item = &mut GraphProto> {
-    node.attribute.iter_mut().filter_map(|attribute| attribute.g.as_deref_mut())
+    ValueInfo::tensor(&name, Element::Plain(ty.dtype).code(), shape)
 }
 
 fn rename(nodes: &mut [NodeProto], renaming: &HashMap<String, String>) {
@@ -54,20 +47,11 @@ fn rename(nodes: &mut [NodeProto], renaming: &HashMap<String, String>) {
         for name in node.input.iter_mut().chain(&mut node.output) {
             renaming.get(name).into_iter().for_each(|new| name.clone_from(new));
         }
-        subgraphs(node).for_each(|graph| rename(&mut graph.node, renaming));
+        node.attribute
+            .iter_mut()
+            .flat_map(|attribute| &mut attribute.g)
+            .for_each(|graph| rename(&mut graph.node, renaming));
     }
-}
-
-fn prune(graph: &mut GraphProto, needed: &mut HashSet<String>) {
-    needed.extend(graph.output.iter().map(|output| output.name().to_owned()));
-    for mut node in std::mem::take(&mut graph.node).into_iter().rev() {
-        if node.output.iter().any(|name| needed.contains(name)) {
-            needed.extend(node.input.iter().cloned());
-            subgraphs(&mut node).for_each(|inner| prune(inner, needed));
-            graph.node.push(node);
-        }
-    }
-    graph.node.reverse();
 }
 
 /// The names that these nodes and their subgraphs read.

@@ -1,5 +1,9 @@
-//! A model as it is stored: reading it, checking its tensors, and writing it back.
+//! A model as it is stored: reading it, checking its tensors, editing it, and writing it back.
+//!
+//! A site is a place where the file stores a tensor. Sites are numbered in the order in which `sites` visits them.
 
+mod dialect;
+mod edit;
 mod external;
 mod order;
 pub(crate) mod proto;
@@ -19,6 +23,7 @@ use pelton_ir::{Result, bail, error};
 use pelton_tensor::Tensor;
 use prost::Message;
 
+pub use self::dialect::Dialect;
 use self::external::ExternalData;
 use self::proto::{GraphProto, ModelProto, SparseTensorProto, TensorProto, lossy};
 pub(crate) use self::replacement::Replacement;
@@ -26,25 +31,27 @@ pub use self::save::Saved;
 use self::sites::{Site, for_each_site};
 use crate::value::Value;
 
-/// Its nodes are in order, its external data has been found, and each of its tensors has been read.
+/// An imported file. Its nodes are in order, its external data has been found, and each of its tensors has been read.
 pub struct File {
-    /// Boxed, so that the addresses of its tensors stay.
+    /// The message is boxed so that its tensors keep their addresses, which are the keys of `sites`.
     pub(crate) proto: Box<ModelProto>,
-    /// By site. One of a type that Pelton lacks is an error only if a node uses it.
+    /// Each site has its value here. A type that Pelton lacks is an error only if a node uses the value.
     pub(crate) stored: Vec<Result<Value>>,
     sites: HashMap<usize, usize>,
-    /// By site, the tensors that the caller has supplied. Their messages have no data.
+    /// These are the tensors that the caller has supplied, by site. Their messages have no data.
     supplied: HashMap<usize, Tensor>,
     sources: Sources,
+    unshared: statistics::Changes,
 }
 
-/// What the caller gives in place of parts of a model.
+/// What the caller gives the importer beside the file.
 #[derive(Default)]
 pub struct Supplied {
-    /// By name. A tensor of plain numbers is used where it lies.
+    /// These values replace the initializers of the same names. A tensor of plain numbers is not copied.
     pub initializers: HashMap<String, Value>,
-    /// Files of external data, each as its location and its contents.
+    /// These replace files of external data. Each has its location and its contents.
     pub files: Vec<(String, Vec<u8>)>,
+    pub dialect: Dialect,
 }
 
 /// What a file says of itself.
@@ -74,12 +81,47 @@ impl File {
         Self::decode(sources.copy(bytes)?, sources, external, supplied)
     }
 
-    fn decode(bytes: Bytes, mut sources: Sources, external: ExternalData, supplied: Supplied) -> Result<Self> {
-        let (initializers, mut external) = (supplied.initializers, external.with_files(supplied.files));
+    /// Imports the same model again, with other initializers or in another dialect.
+    pub fn reimported(&self, supplied: Supplied) -> Result<Self> {
+        self.edited(supplied.dialect, |_, initializers| {
+            initializers.extend(supplied.initializers);
+            Ok(())
+        })
+    }
+
+    /// Imports a changed copy of the model, which shares this one's memory and so reads no file again. `edit` gets the
+    /// graph as its author wrote it, and the values of [`Supplied::initializers`].
+    pub(crate) fn edited(
+        &self,
+        dialect: Dialect,
+        edit: impl FnOnce(&mut GraphProto, &mut HashMap<String, Value>) -> Result<()>,
+    ) -> Result<Self> {
+        let named = |(&site, x): (&usize, &Tensor)| (self.graph().initializer[site].name().into(), x.clone().into());
+        let (mut proto, mut initializers) = (self.proto.clone(), self.supplied.iter().map(named).collect());
+        // Before IR version 4, every initializer had to be an input too.
+        proto.ir_version = Some(proto.ir_version().max(4));
+        let graph = proto.graph.get_or_insert_default();
+        self.unshared.undo(graph);
+        edit(graph, &mut initializers)?;
+        let supplied = Supplied { initializers, files: Vec::new(), dialect };
+        Self::import(proto, self.sources.clone(), ExternalData::default(), supplied)
+    }
+
+    fn decode(bytes: Bytes, sources: Sources, external: ExternalData, supplied: Supplied) -> Result<Self> {
         screen::screen(&bytes)?;
-        let mut proto = Box::new(
-            ModelProto::decode(bytes).map_err(|cause| error!(Value, "it is corrupt, or not an ONNX model: {cause}"))?,
-        );
+        let proto =
+            ModelProto::decode(bytes).map_err(|cause| error!(Value, "it is corrupt, or not an ONNX model: {cause}"))?;
+        Self::import(proto.into(), sources, external, supplied)
+    }
+
+    fn import(
+        mut proto: Box<ModelProto>,
+        mut sources: Sources,
+        external: ExternalData,
+        supplied: Supplied,
+    ) -> Result<Self> {
+        let (initializers, mut external) = (supplied.initializers, external.with_files(supplied.files));
+        supplied.dialect.restate(&mut proto);
         let Some(graph) = &mut proto.graph else {
             bail!(Value, "it has no graph, so it is cut short or not an ONNX model")
         };
@@ -91,7 +133,8 @@ impl File {
                 supplied.extend(tensor::replace(value, stored)?.map(|tensor| (site, tensor)));
             }
         }
-        for (origin, copy) in statistics::unshare(graph) {
+        let unshared = statistics::unshare(graph);
+        for &(origin, copy) in &unshared.copies {
             supplied.extend(supplied.get(&origin).map(|tensor| (copy, tensor.clone())));
         }
         proto.functions.iter_mut().try_for_each(|function| order::sort_nodes(&mut function.node).map(drop))?;
@@ -124,14 +167,14 @@ impl File {
             Ok(())
         })?;
         sources.release();
-        Ok(Self { proto, stored, sites, supplied, sources })
+        Ok(Self { proto, stored, sites, supplied, sources, unshared })
     }
 
     pub(crate) fn graph(&self) -> &GraphProto {
         self.proto.graph.as_ref().expect("decoding has checked it")
     }
 
-    /// Of one of this file's own tensors.
+    /// The tensor must be one of this file's own messages, and not a copy.
     pub(crate) fn site(&self, tensor: &TensorProto) -> usize {
         self.sites[&std::ptr::from_ref(tensor).addr()]
     }
@@ -142,6 +185,19 @@ impl File {
 
     pub fn initializer_names(&self) -> impl Iterator<Item = &str> {
         self.graph().initializer.iter().map(TensorProto::name)
+    }
+
+    /// Gives the main graph's dense initializers with their values, without the copies that importing has added.
+    pub fn stored_initializers(&self) -> impl Iterator<Item = (&str, &Result<Value>)> {
+        self.initializer_names().zip(&self.stored).take(self.graph().initializer.len() - self.unshared.copies.len())
+    }
+
+    /// Gives each node of the main graph as its operator and its attributes. One that is no number reads as 0.
+    pub fn node_settings(&self) -> impl Iterator<Item = (&str, HashMap<&str, f64>)> {
+        self.graph().node.iter().map(|node| {
+            let numbers = node.attribute.iter().map(|a| (a.name(), a.f.map_or(a.i() as f64, f64::from)));
+            (node.op_type(), numbers.collect())
+        })
     }
 
     pub fn metadata(&self) -> Metadata {

@@ -20,15 +20,7 @@ pub fn sort_graph(graph: &mut GraphProto) -> Result<HashSet<String>> {
 
 /// Nodes that are in order stay so. Gives the names that they read.
 pub fn sort_nodes(nodes: &mut Vec<NodeProto>) -> Result<HashSet<String>> {
-    let mut reads = Vec::with_capacity(nodes.len());
-    for node in nodes.iter_mut() {
-        let mut names: HashSet<_> = node.input.iter().cloned().collect();
-        for graph in node.attribute.iter_mut().flat_map(|attribute| &mut attribute.g) {
-            names.extend(sort_graph(graph)?);
-        }
-        names.remove("");
-        reads.push(names);
-    }
+    let reads = nodes.iter_mut().map(reads).collect::<Result<Vec<_>>>()?;
     let mut makers = HashMap::new();
     for (position, node) in nodes.iter().enumerate() {
         for name in node.output.iter().filter(|name| !name.is_empty()) {
@@ -64,6 +56,16 @@ pub fn sort_nodes(nodes: &mut Vec<NodeProto>) -> Result<HashSet<String>> {
     }
     *nodes = order.into_iter().map(|node| std::mem::take(&mut nodes[node])).collect();
     Ok(reads.into_iter().flatten().collect())
+}
+
+/// Gives the names that a node reads, and those that its subgraphs take from outside. It sorts the subgraphs.
+pub fn reads(node: &mut NodeProto) -> Result<HashSet<String>> {
+    let mut names: HashSet<_> = node.input.iter().cloned().collect();
+    for graph in node.attribute.iter_mut().flat_map(|attribute| &mut attribute.g) {
+        names.extend(sort_graph(graph)?);
+    }
+    names.remove("");
+    Ok(names)
 }
 
 impl NodeProto {

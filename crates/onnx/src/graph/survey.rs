@@ -14,10 +14,6 @@ pub type Example = Vec<(usize, Option<String>)>;
 struct Survey;
 
 impl Driver for Survey {
-    fn training(&self) -> Option<bool> {
-        None
-    }
-
     fn check(&self, _: &[Value]) -> Result<()> {
         Ok(pelton_runtime::sync::poll()?)
     }

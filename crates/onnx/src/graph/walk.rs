@@ -19,8 +19,10 @@ const MOST_TRACED_NODES: usize = 1 << 20;
 
 /// Whoever a graph is walked for.
 pub(crate) trait Driver {
-    /// None leaves it to the nodes.
-    fn training(&self) -> Option<bool>;
+    /// Says whether the nodes of this operator are in training mode. None leaves that to each node.
+    fn training(&self, _op: &str) -> Option<bool> {
+        None
+    }
 
     /// Called after each node.
     fn check(&self, results: &[Value]) -> Result<()>;
@@ -155,7 +157,7 @@ impl Context for AtNode<'_> {
     }
 
     fn training(&self) -> Option<bool> {
-        self.walk.driver.training()
+        self.walk.driver.training(&self.node.op)
     }
 
     fn run(&self, body: usize, inputs: Vec<Value>) -> Result<Vec<Value>> {

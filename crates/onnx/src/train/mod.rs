@@ -49,6 +49,15 @@ pub fn fixed_value(handle: &Handle) -> Option<Tensor> {
     (!value.is_traced() && !value.requires_grad() && value.ty().known_elements() <= MOST_ELEMENTS).then_some(value)
 }
 
+/// Says which nodes are in training mode during a forward pass.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Phase {
+    Evaluation,
+    Training,
+    /// Each Dropout follows its own `training_mode` input, as in ONNX Runtime. All other nodes train.
+    TrainingWithOwnDropout,
+}
+
 pub struct Trainable {
     model: Arc<Model>,
     weights: Vec<Weight>,
@@ -110,11 +119,11 @@ impl Trainable {
     }
 
     /// `feed` has an entry for each of the model's inputs, and `current` for each weight.
-    pub fn forward(&self, feed: Vec<Option<Value>>, current: &[Current], is_training: bool) -> Result<Vec<Value>> {
+    pub fn forward(&self, feed: Vec<Option<Value>>, current: &[Current], phase: Phase) -> Result<Vec<Value>> {
         self.model.check_feed(&feed)?;
         let mut constants: Vec<_> = self.model.constants.iter().map(|constant| constant.value.clone()).collect();
         self.weights.iter().zip(self.values(current)?).for_each(|(weight, value)| constants[weight.constant] = value);
-        walk(&self.model, constants, feed, &ForwardPass { trainable: self, current, is_training })
+        walk(&self.model, constants, feed, &ForwardPass { trainable: self, current, phase })
     }
 
     /// The file with these weights, each in the dtype that it had. See [`crate::File::saved`] for the rest.
@@ -135,12 +144,12 @@ impl Trainable {
 struct ForwardPass<'a> {
     trainable: &'a Trainable,
     current: &'a [Current],
-    is_training: bool,
+    phase: Phase,
 }
 
 impl Driver for ForwardPass<'_> {
-    fn training(&self) -> Option<bool> {
-        Some(self.is_training)
+    fn training(&self, op: &str) -> Option<bool> {
+        (self.phase != Phase::TrainingWithOwnDropout || op != "Dropout").then_some(self.phase != Phase::Evaluation)
     }
 
     fn check(&self, _: &[Value]) -> Result<()> {

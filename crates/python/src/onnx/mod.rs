@@ -1,5 +1,6 @@
-//! ONNX models, sessions and trainable graphs.
+//! ONNX models, sessions, trainable graphs and training checkpoints.
 
+mod checkpoint;
 mod codes;
 mod export;
 mod model;
@@ -17,7 +18,9 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<trainable::OnnxTrainable>()?;
     module.add_class::<trainable::OnnxSaved>()?;
     module.add("ONNX_OPSET", pelton_onnx::NEWEST_OPSET)?;
+    module.add("ONNX_TRAINING_MODEL_MARK", pelton_onnx::artifacts::TRAINING_MODEL_MARK)?;
     crate::add_functions!(module: onnx_operators, onnx_elements);
+    checkpoint::register(module)?;
     codes::register(module)?;
     export::register(module)
 }

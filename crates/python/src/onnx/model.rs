@@ -1,16 +1,19 @@
-use std::collections::HashMap;
+//! An imported ONNX model, and the models for training that are made from it.
+
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use pelton_ir::Size;
-use pelton_onnx::{Dimension, Example, File, Model, Port, Supplied, Value, ValueType};
+use pelton_onnx::artifacts::{self, Loss, Recipe, Statistic};
+use pelton_onnx::{Dialect, Dimension, Example, File, Model, Port, Supplied, Value, ValueType};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
 
 use super::trainable::OnnxSaved;
-use super::value::from_python;
-use crate::arguments::Object;
-use crate::error::Result;
+use super::value::{from_python, to_python};
+use crate::arguments::{DTypeArg, Object, TensorArg};
+use crate::error::{Result, raise};
 
 #[pyclass(frozen, module = "pelton._core")]
 pub struct OnnxModel(pub Arc<Model>, Arc<File>);
@@ -34,15 +37,16 @@ fn describe(port: &Port) -> Description {
     (port.name.clone(), port.ty.to_string(), shape, port.has_default)
 }
 
-/// The values of initializers by their names, and the contents of files of external data by their locations.
+/// This has initializers by name, files of external data by location, and whether the file is an eval model.
 #[derive(FromPyObject)]
-struct Given<'py>(HashMap<String, Object<'py>>, HashMap<String, Bound<'py, PyBytes>>);
+struct Given<'py>(HashMap<String, Object<'py>>, HashMap<String, Bound<'py, PyBytes>>, bool);
 
 impl Given<'_> {
     fn supplied(self) -> Result<Supplied> {
         let initializers = self.0.into_iter().map(|(name, value)| Ok((name, from_python(&value)?)));
         let files = self.1.into_iter().map(|(location, bytes)| (location, bytes.as_bytes().to_vec()));
-        Ok(Supplied { initializers: initializers.collect::<Result<_>>()?, files: files.collect() })
+        let dialect = if self.2 { Dialect::Evaluation } else { Dialect::Standard };
+        Ok(Supplied { initializers: initializers.collect::<Result<_>>()?, files: files.collect(), dialect })
     }
 }
 
@@ -87,6 +91,63 @@ impl OnnxModel {
     #[pyo3(signature = (outputs, /))]
     fn giving(&self, outputs: Vec<String>) -> Result<Self> {
         Ok(Self(Arc::new(Model::new(self.1.clone(), Some(&outputs))?), self.1.clone()))
+    }
+
+    #[pyo3(signature = (given, /))]
+    fn reimported(&self, given: Given<'_>) -> Result<Self> {
+        Self::of(self.1.reimported(given.supplied()?), None)
+    }
+
+    /// `loss` is the name of a member of Python's `LossType`.
+    #[pyo3(signature = (parameters, loss, operands, additional_outputs, /))]
+    fn training_and_eval_models(
+        &self,
+        parameters: HashSet<String>,
+        loss: Option<&str>,
+        operands: Vec<String>,
+        additional_outputs: Vec<String>,
+    ) -> Result<Vec<Self>> {
+        let loss = match loss {
+            None => None,
+            Some("MSELoss") => Some(Loss::Squared),
+            Some("CrossEntropyLoss") => Some(Loss::CrossEntropy),
+            Some("BCEWithLogitsLoss") => Some(Loss::BinaryCrossEntropy),
+            Some("L1Loss") => Some(Loss::Absolute),
+            Some(name) => raise!(Value, "there is no loss {name:?}"),
+        };
+        let files = Recipe { parameters, loss, operands, additional_outputs }.models(&self.1)?;
+        files.into_iter().map(|file| Self::of(Ok(file), None)).collect()
+    }
+
+    #[pyo3(signature = (is_adamw, dtype, /))]
+    fn optimizer_model(&self, is_adamw: bool, dtype: DTypeArg) -> Result<OnnxSaved> {
+        Ok(OnnxSaved(artifacts::optimizer_model(&self.1, is_adamw, *dtype)?))
+    }
+
+    #[pyo3(signature = (inputs, outputs, /))]
+    fn forward_model(&self, inputs: Vec<String>, outputs: Vec<String>) -> Result<(Self, Vec<Statistic>)> {
+        let (file, statistics) = artifacts::forward_model(&self.1, &inputs, &outputs)?;
+        Ok((Self::of(Ok(file), None)?, statistics))
+    }
+
+    #[pyo3(signature = (outputs, parameters, /))]
+    fn inference_model(&self, outputs: Vec<String>, parameters: HashMap<String, TensorArg>) -> Result<Self> {
+        let parameters = parameters.into_iter().map(|(name, value)| (name, value.0)).collect();
+        Self::of(artifacts::inference_model(&self.1, &outputs, &parameters), None)
+    }
+
+    /// Lists the initializers in the file's order. Only those that are `wanted` have a value, and the others None.
+    #[pyo3(signature = (wanted, /))]
+    fn stored_initializers<'py>(&self, py: Python<'py>, wanted: HashSet<String>) -> Result<Vec<(&str, Object<'py>)>> {
+        let entry = |(name, value): (_, &pelton_ir::Result<Value>)| {
+            Ok((name, to_python(py, &if wanted.contains::<str>(name) { value.clone()? } else { Value::Absent })?))
+        };
+        self.1.stored_initializers().map(entry).collect()
+    }
+
+    #[getter]
+    fn node_settings(&self) -> Vec<(&str, HashMap<&str, f64>)> {
+        self.1.node_settings().collect()
     }
 
     #[pyo3(signature = (name, external, /))]

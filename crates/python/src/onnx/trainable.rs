@@ -1,7 +1,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use pelton_onnx::{Current, Model, Saved, Trainable, Value, Weight, fixed_value};
+use pelton_onnx::{Current, Model, Phase, Saved, Trainable, Value, Weight, fixed_value};
 use pelton_tensor::Tensor;
 use pyo3::prelude::*;
 
@@ -52,15 +52,18 @@ impl OnnxTrainable {
     }
 
     /// Narrow types come out as their numbers.
-    #[pyo3(signature = (given, state, training, /))]
+    #[pyo3(signature = (given, state, training, own_dropout, /))]
     fn forward<'py>(
         &self,
         py: Python<'py>,
         given: HashMap<usize, Object<'py>>,
         state: State<'py>,
         training: bool,
+        own_dropout: bool,
     ) -> Result<Vec<Object<'py>>> {
-        let outputs = self.0.forward(feed(&self.1, given)?, &state.current(), training)?;
+        let trains = if own_dropout { Phase::TrainingWithOwnDropout } else { Phase::Training };
+        let phase = if training { trains } else { Phase::Evaluation };
+        let outputs = self.0.forward(feed(&self.1, given)?, &state.current(), phase)?;
         let decoded =
             |value: Value| if let Value::Codes(..) = value { value.numbers().map(Value::Tensor) } else { Ok(value) };
         all_to_python(py, &outputs.into_iter().map(decoded).collect::<pelton_ir::Result<Vec<_>>>()?)

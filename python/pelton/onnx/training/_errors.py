@@ -1,5 +1,8 @@
 """Errors that programs written for ONNX Runtime catch too."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from pelton.errors import Error, ExecutionError, InvalidValueError
 
 
@@ -9,3 +12,12 @@ class RefusedError(InvalidValueError, ExecutionError):
 
 class UnknownNameError(Error, KeyError):
     """A parameter or a property that a checkpoint lacks."""
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """Raises the extension's errors about bad values as `RefusedError`."""
+    try:
+        yield
+    except InvalidValueError as error:
+        raise RefusedError(str(error)) from None

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pelton import _core, _transforms
 from pelton._core import Tensor
@@ -13,41 +12,35 @@ from pelton._state.modes import autocast, no_grad
 from pelton._utils import log
 from pelton.errors import Error, UnsupportedError
 from pelton.onnx import _values
-from pelton.onnx.training import _rewrites
+from pelton.onnx._graph import Graph
+from pelton.onnx._module import OnnxModule
+from pelton.onnx._storage import open_model
 from pelton.onnx.training._checkpoint import Entry
 from pelton.onnx.training._errors import RefusedError
-from pelton.onnx.training._model import Graph, Model, TensorType
 
-# The metadata that marks a training model of Pelton's, which has no gradient nodes.
-FORMAT_KEY, FORMAT_VERSION = "pelton.training_model", "1"
-
-# The ports through which ONNX Runtime's training models accumulate gradients.
+# ONNX Runtime's training models accumulate gradients through inputs and outputs with these names and suffixes.
 _RESET, _BUFFER, _FLAG = "lazy_reset_grad", "_grad.accumulation.buffer", "_grad.accumulation.out"
 
 
 class Gradients:
-    def __init__(self, model: Model, parameters: Mapping[str, Entry], blanks: Mapping[str, NDArray[Any]]) -> None:
-        """`blanks` has an array of each parameter's shape and dtype."""
-        graph = model.graph
+    def __init__(self, model: _core.OnnxModel, parameters: Mapping[str, Entry]) -> None:
         self.input_names = [
             name
-            for name in graph.inputs
-            if not (name in parameters or name in graph.initializers or name == _RESET or name.endswith(_BUFFER))
+            for name, _, _, has_default in model.inputs
+            if not (name in parameters or has_default or name == _RESET or name.endswith(_BUFFER))
         ]
-        outputs = {name: declared for name, declared in graph.outputs.items() if not name.endswith(_FLAG)}
-        self.output_names = list(outputs)
-        forward = _rewrites.for_training(model.giving(outputs))
-        forward, self._statistics = _rewrites.with_own_statistics(forward)
-        if unknown := sorted({origin for origin, _ in self._statistics.values()} - blanks.keys()):
+        self.output_names = [name for name, *_ in model.outputs if not name.endswith(_FLAG)]
+        # Each running statistic is a buffer of the module. It has the parameter that it is copied from before a step,
+        # and whether it is copied back afterwards.
+        forward, self._statistics = model.forward_model(self.input_names, self.output_names)
+        if unknown := sorted({origin for _, origin, _ in self._statistics} - parameters.keys()):
             raise RefusedError(f"Module: the checkpoint lacks the running statistics {unknown}")
-        # The user's inputs are checked even where nothing reads them.
-        inputs = {name: graph.inputs[name] for name in self.input_names} | dict(forward.graph.inputs)
-        statistics = {name: blanks[origin] for name, (origin, _) in self._statistics.items()}
-        self._forward = forward.with_graph(inputs=inputs).loaded(statistics).requires_grad_(False).train()
+        self._forward = OnnxModule(Graph(open_model(forward), None)).requires_grad_(False).train()
+        self._forward._has_own_dropout = True
         self._parameters = parameters
-        self._used = [name for name in inputs if name in parameters]
+        self._used = [name for name, *_ in forward.inputs if name in parameters]
         self._trained = {name for name in self._used if parameters[name].requires_grad}
-        self._compiled: CompiledFunction | None = jit(self._step, _open_axes(graph, self.input_names))
+        self._compiled: CompiledFunction | None = jit(self._step, _open_axes(model, self.input_names))
 
     def accumulate(self, inputs: Mapping[str, Any], resets: bool) -> list[Any]:
         """Adds to each `grad`, or replaces it, and gives the outputs. A step that fails changes nothing."""
@@ -62,8 +55,8 @@ class Gradients:
             elif name in grads:
                 with np.errstate(all="ignore"):
                     entry.grad += _values.to_numpy(grads[name])
-        for name, (origin, is_origin) in self._statistics.items():
-            if is_origin:
+        for name, origin, is_copied_back in self._statistics:
+            if is_copied_back:
                 _values.read_into(getattr(self._forward, name), entries[origin].data)
         return results
 
@@ -85,7 +78,7 @@ class Gradients:
         entries = self._parameters
         weights = {name: _values.from_array(entries[name].data, name, True) for name in self._used}
         with no_grad(), autocast(enabled=False):
-            for name, (origin, _) in self._statistics.items():
+            for name, origin, _ in self._statistics:
                 getattr(self._forward, name).copy_(_values.from_array(entries[origin].data, origin, False))
             grads, outputs = step(weights, **{_key(at): inputs[name] for at, name in enumerate(self.input_names)})
         results = [output if isinstance(output, np.ndarray) else _values.to_numpy(output) for output in outputs]
@@ -94,7 +87,7 @@ class Gradients:
         return grads, results
 
     def _step(self, weights: dict[str, Tensor], **inputs: Any) -> Any:
-        """The gradients by name, and the outputs."""
+        """Gives the gradients by name, and the outputs."""
         trained = {name: weight for name, weight in weights.items() if name in self._trained}
         given = {name: inputs[_key(at)] for at, name in enumerate(self.input_names)}
         return _transforms.grad(self._loss, has_aux=True)(trained, given | weights)
@@ -108,29 +101,29 @@ class Gradients:
 
 
 def _key(position: int) -> str:
-    """An input's keyword. Its own name could be any text."""
+    """Gives the keyword for an input, whose own name could be any text."""
     return f"input{position}"
 
 
-def _open_axes(graph: Graph, names: list[str]) -> dict[str, dict[int, str]]:
-    """As `jit` takes them. Axes that the file gives one name have one symbol."""
-    symbols, axes = dict[object, str](), {}
+def _open_axes(model: _core.OnnxModel, names: list[str]) -> dict[str, dict[int, str]]:
+    """Gives the inputs' axes of open size, as `jit` takes them. Axes that the file gives one name have one symbol."""
+    shapes, symbols, axes = {name: shape for name, _, shape, _ in model.inputs}, dict[object, str](), {}
     for at, name in enumerate(names):
         axes[_key(at)] = {
             axis: symbols.setdefault(size or (at, axis), f"size{len(symbols)}")
-            for axis, size in enumerate(TensorType.parse(graph.inputs[name]).shape or ())
-            if not isinstance(size, int) or size < 0
+            for axis, size in enumerate(shapes[name] or ())
+            if not isinstance(size, int)
         }
     return axes
 
 
-def read_training_model(path: str, parameters: Mapping[str, Entry]) -> Model:
-    model = Model.read(path)
-    inputs, version = model.graph.inputs, model.metadata.get(FORMAT_KEY)
+def read_training_model(path: str, parameters: Mapping[str, Entry]) -> _core.OnnxModel:
+    model, (key, known) = open_model(path, must_run=False), _core.ONNX_TRAINING_MODEL_MARK
+    inputs, version = [name for name, *_ in model.inputs], dict(model.metadata["custom"]).get(key)
     if version is None and _RESET not in inputs:
         raise RefusedError("Module: train_model_uri must be the training_model.onnx that generate_artifacts writes")
-    if version not in (None, FORMAT_VERSION):
-        raise UnsupportedError(f"Module: the training model has version {version!r}; Pelton reads {FORMAT_VERSION}")
+    if version not in (None, known):
+        raise UnsupportedError(f"Module: the training model has version {version!r}; Pelton reads {known}")
     trained = [name.removesuffix(_BUFFER) for name in inputs if name.endswith(_BUFFER)]
     if missing := [name for name in trained if name not in parameters]:
         raise RefusedError(f"Module: the checkpoint lacks the parameters {missing[:5]}; is it another model's?")

@@ -8,19 +8,19 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from pelton import _core
 from pelton._io import files
 from pelton.errors import DTypeError, ExecutionError
 from pelton.onnx import _values
-from pelton.onnx._options import EXTERNAL_FOLDER, SessionOptions
+from pelton.onnx._options import SessionOptions
 from pelton.onnx._ort_value import OrtValue
+from pelton.onnx._ports import element_of
 from pelton.onnx._providers import check_device
 from pelton.onnx._session import InferenceSession
-from pelton.onnx._storage import write_model
-from pelton.onnx.training import _rewrites
+from pelton.onnx._storage import open_model, write_model
 from pelton.onnx.training._checkpoint import Checkpoint
-from pelton.onnx.training._errors import RefusedError
+from pelton.onnx.training._errors import RefusedError, refusing
 from pelton.onnx.training._gradients import Gradients, read_training_model
-from pelton.onnx.training._model import Model, TensorType
 from pelton.onnx.training._state import CheckpointState, checkpoint_of
 
 
@@ -48,7 +48,7 @@ class Module:
         self._checkpoint, self._resets = checkpoint_of(state, "Module"), False
         model = read_training_model(files.as_path(train_model_uri, "Module"), self._checkpoint.parameters)
         self._blanks = _blanks(model, self._checkpoint)
-        self._gradients = Gradients(model, self._checkpoint.parameters, self._blanks)
+        self._gradients = Gradients(model, self._checkpoint.parameters)
         self._evaluation = None
         if eval_model_uri is not None:
             self._evaluation = _Evaluation(files.as_path(eval_model_uri, "Module"), self._checkpoint, session_options)
@@ -96,7 +96,7 @@ class Module:
             raise ExecutionError(f"{operation}: this needs the eval model; give the Module an eval_model_uri")
         return self._evaluation
 
-    # All parameters as one vector, in the order of the training model's inputs.
+    # These methods treat all parameters as one vector, in the order of the training model's inputs.
 
     def _chosen(self, trainable_only: bool) -> dict[str, NDArray[Any]]:
         entries = self._checkpoint.parameters
@@ -143,49 +143,47 @@ class Module:
     def export_model_for_inferencing(self, inference_model_uri: files.Path, graph_output_names: Sequence[str]) -> None:
         """Writes the part of the eval model that computes these values, with the present parameters, atomically."""
         operation = "export_model_for_inferencing"
-        path, model = files.as_path(inference_model_uri, operation), self._evaluated(operation).model
+        path, evaluation = files.as_path(inference_model_uri, operation), self._evaluated(operation)
         self._checkpoint.check_complete(operation)
         if isinstance(graph_output_names, str) or not graph_output_names:
             raise RefusedError(f"{operation}: needs a list of at least one name, not {graph_output_names!r}")
-        model = model.giving({name: model.type_of(name) for name in graph_output_names})
-        entries = self._checkpoint.parameters
-        weights = {name: entries[name].data for name in model.graph.inputs if name in entries}
-        opened = model.opened(weights, origin=self._evaluated(operation).session._model)
-        write_model(opened.saved(os.path.basename(path), None), path)
+        weights = {name: _values.from_array(entry.data, name, True) for name, entry in evaluation.parameters.items()}
+        with refusing():
+            model = evaluation.model.inference_model([*map(str, graph_output_names)], weights)
+        write_model(open_model(model).saved(os.path.basename(path), None), path)
 
 
 class _Evaluation:
     def __init__(self, path: str, checkpoint: Checkpoint, options: SessionOptions | None) -> None:
-        self.model = _rewrites.for_evaluation(Model.read(path))
-        graph, options = self.model.graph, copy.deepcopy(options) or SessionOptions()
-        self._parameters = {name: entry for name, entry in checkpoint.parameters.items() if name in graph.inputs}
-        self.input_names = [
-            name for name in graph.inputs if not (name in self._parameters or name in graph.initializers)
-        ]
-        self.output_names = list(graph.outputs)
-        options.add_session_config_entry(EXTERNAL_FOLDER, self.model.folder or "")
-        self.session = InferenceSession(bytes(self.model), options)
+        self.model = open_model(path, is_eval_model=True, must_run=False)
+        inputs = {name: has_default for name, _, _, has_default in self.model.inputs}
+        self.parameters = {name: entry for name, entry in checkpoint.parameters.items() if name in inputs}
+        self.input_names = [name for name in inputs if not (name in self.parameters or inputs[name])]
+        self.output_names = [name for name, *_ in self.model.outputs]
+        self.session = InferenceSession(self.model, copy.deepcopy(options))
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
-        return self.session.run(None, {**inputs, **{name: entry.data for name, entry in self._parameters.items()}})
+        return self.session.run(None, {**inputs, **{name: entry.data for name, entry in self.parameters.items()}})
 
 
-def _blanks(model: Model, checkpoint: Checkpoint) -> dict[str, NDArray[Any]]:
-    """For each parameter in the model's order, zeros that take no memory. A nominal checkpoint has no shapes."""
-    inputs, entries, blanks = model.graph.inputs, checkpoint.parameters, {}
+def _blanks(model: _core.OnnxModel, checkpoint: Checkpoint) -> dict[str, NDArray[Any]]:
+    """Gives each parameter, in the model's order, zeros that take no memory. A nominal checkpoint has no shapes."""
+    inputs = {name: (declared, shape) for name, declared, shape, _ in model.inputs}
+    entries, blanks = checkpoint.parameters, {}
     if unknown := [name for name in entries if name not in inputs]:
         raise RefusedError(
             f"Module: the checkpoint's parameters {unknown[:5]} are not inputs of the training model; "
             "both must come from one call of generate_artifacts"
         )
     for name in filter(entries.__contains__, inputs):
-        declared, data = TensorType.parse(inputs[name]), entries[name].data
-        shape = tuple(size if isinstance(size, int) else -1 for size in declared.shape or ())
+        (declared, sizes), data = inputs[name], entries[name].data
+        element = _values.CODES.get(element_of(declared) or "", 0) if declared.startswith("tensor") else 0
+        shape = tuple(size if isinstance(size, int) else -1 for size in sizes or ())
         suits = min(shape, default=0) >= 0 if checkpoint.is_nominal else shape == data.shape
-        if not suits or declared.element != TensorType.of(data).element:
+        if not suits or element != _values.CODES[data.dtype.name]:
             raise RefusedError(
                 f"Module: the parameter {name!r} is {data.dtype}{data.shape} in the checkpoint, "
-                f"but the training model declares the shape {shape} and ONNX's element type {declared.element}"
+                f"but the training model declares the shape {shape} and ONNX's element type {element}"
             )
         if entries[name].requires_grad and "float" not in data.dtype.name:
             raise RefusedError(f"Module: the parameter {name!r} is {data.dtype}, and so cannot train")
@@ -194,7 +192,7 @@ def _blanks(model: Model, checkpoint: Checkpoint) -> dict[str, NDArray[Any]]:
 
 
 def _is_ort_value(value: object) -> bool:
-    """Those of the real ONNX Runtime count too, since a program may still import it for inference."""
+    """The real ONNX Runtime's OrtValue counts too, since a program may still import it for inference."""
     return type(value).__name__ == OrtValue.__name__
 
 

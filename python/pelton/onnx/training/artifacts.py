@@ -9,14 +9,10 @@ from pelton import _core
 from pelton._io import files
 from pelton.errors import DTypeError, UnsupportedError
 from pelton.onnx import _values
-from pelton.onnx._storage import write_model
-from pelton.onnx.training import _checkpoint, _rewrites
+from pelton.onnx._storage import open_model, write_model
+from pelton.onnx.training import _checkpoint
 from pelton.onnx.training._checkpoint import Checkpoint, Entry
-from pelton.onnx.training._errors import RefusedError
-from pelton.onnx.training._gradients import FORMAT_KEY, FORMAT_VERSION
-from pelton.onnx.training._model import Model, TensorType, stored_values
-from pelton.onnx.training._protobuf import Message
-from pelton.onnx.training._update import optimizer_model
+from pelton.onnx.training._errors import RefusedError, refusing
 
 __all__ = ["LossType", "OptimType", "generate_artifacts"]
 
@@ -77,16 +73,16 @@ def generate_artifacts(
         raise RefusedError("generate_artifacts: an optimizer needs parameters; name them in requires_grad")
     folder = "" if artifact_directory is None else files.as_path(artifact_directory, "generate_artifacts")
 
-    base = Model.read(model.SerializeToString() if hasattr(model, "SerializeToString") else model)
+    base = open_model(model.SerializeToString() if hasattr(model, "SerializeToString") else model, must_run=False)
     parameters = _parameters(base, trained, frozen)
-    operands = _names(loss_input_names, "loss_input_names") or list(base.graph.outputs)
-    additional = {name: base.type_of(name) for name in _names(additional_output_names, "additional_output_names")}
-    training = _with_parameters_as_inputs(_with_loss(base, loss, operands, additional), parameters)
-    # Both are loaded first, so that a model which cannot run leaves no files.
-    models = {
-        "training_model.onnx": training.with_metadata({FORMAT_KEY: FORMAT_VERSION}).opened(),
-        "eval_model.onnx": _rewrites.for_evaluation(training).opened(),
-    }
+    operands = _names(loss_input_names, "loss_input_names") or [*dict.fromkeys(name for name, *_ in base.outputs)]
+    additional = _names(additional_output_names, "additional_output_names")
+    if loss is not None and len(operands) > 2:
+        raise RefusedError(f"generate_artifacts: a loss cannot take {operands}; choose one with loss_input_names")
+    with refusing():
+        made = base.training_and_eval_models(set(parameters), loss.name if loss else None, operands, additional)
+    # Both models are checked first, so that one which cannot run leaves no files.
+    models = dict(zip(["training_model.onnx", "eval_model.onnx"], map(open_model, made), strict=True))
 
     def path(name: str) -> str:
         return os.path.join(folder, f"{prefix or ''}{name}")
@@ -97,9 +93,8 @@ def generate_artifacts(
     if nominal_checkpoint:
         _checkpoint.write(Checkpoint(parameters), path("nominal_checkpoint"), as_nominal=True)
     if optimizer is not None:
-        element = TensorType.of(parameters[trained[0]].data).element
-        with files.replacing(path("optimizer_model.onnx")) as file:
-            file.write(bytes(optimizer_model(optimizer is OptimType.AdamW, element, base.opset)))
+        dtype = _core.DTYPES[parameters[trained[0]].data.dtype.name]
+        write_model(base.optimizer_model(optimizer is OptimType.AdamW, dtype), path("optimizer_model.onnx"))
 
 
 def _names(given: Iterable[str] | None, argument: str) -> list[str]:
@@ -112,68 +107,21 @@ def _names(given: Iterable[str] | None, argument: str) -> list[str]:
     raise RefusedError(f"generate_artifacts: {argument} must be a list of names, not {given!r:.100}")
 
 
-def _parameters(model: Model, trained: list[str], frozen: list[str]) -> dict[str, Entry]:
-    """In the file's order. Frozen names that it lacks are passed over, since exporters drop and merge such tensors."""
-    stored, is_trained = model.graph.initializers, dict.fromkeys(frozen, False) | dict.fromkeys(trained, True)
+def _parameters(model: _core.OnnxModel, trained: list[str], frozen: list[str]) -> dict[str, Entry]:
+    """Frozen names that the model lacks are passed over, since exporters drop and merge such tensors."""
+    is_trained = dict.fromkeys(frozen, False) | dict.fromkeys(trained, True)
+    stored = dict(model.stored_initializers(set(is_trained)))
     if unknown := [name for name in trained if name not in stored]:
         raise RefusedError(
             f"generate_artifacts: requires_grad names {unknown[:5]}, which are not initializers of the model; "
             f"the first of those are {list(stored)[:5]}, and `pelton inspect` lists all"
         )
-    names = [name for name in stored if name in is_trained]
-    values = stored_values(model.giving(dict.fromkeys(names, Message())).opened(), names) if names else {}
-    parameters = {name: Entry(_values.to_numpy(value), is_trained[name]) for name, value in values.items()}
+    parameters = {
+        name: Entry(_values.to_numpy(stored[name]), is_trained[name]) for name in stored if name in is_trained
+    }
     for name, entry in parameters.items():
         if (element := entry.data.dtype.name) not in _core.DTYPES:
             raise UnsupportedError(f"generate_artifacts: {name!r} is {element}; leave it out, to keep it in the model")
         if entry.requires_grad and not _core.DTYPES[element].is_floating_point:
             raise RefusedError(f"generate_artifacts: {name!r} is {element}, and so cannot be in requires_grad")
     return parameters
-
-
-def _with_loss(model: Model, loss: LossType | None, operands: list[str], additional: dict[str, Message]) -> Model:
-    graph = model.graph
-    # The types of the former outputs are needed again for inference.
-    hints = {**graph.hints, **graph.outputs}
-    if loss is None:
-        return model.with_graph(outputs={name: model.type_of(name) for name in operands} | additional, hints=hints)
-    if len(operands) > 2:
-        raise RefusedError(f"generate_artifacts: a loss cannot take {operands}; choose one with loss_input_names")
-    has_classes = loss is LossType.CrossEntropyLoss
-    prediction, target = [*operands, "labels" if has_classes else "target"][:2]
-    predicted = wanted = TensorType.parse(model.type_of(prediction))
-    if has_classes:
-        shape = predicted.shape
-        wanted = TensorType(_values.CODES["int64"], shape and (shape[0], *shape[2:]))
-    taken, result = graph.names(), "onnx::loss"
-    while any(name.startswith(result) for name in taken):
-        result += "_"
-    steps = _rewrites.Steps(result)
-    if has_classes:
-        steps("SoftmaxCrossEntropyLoss", prediction, target)
-    else:
-        steps("ReduceMean", _errors(steps, loss, prediction, target), keepdims=0)
-    return model.with_graph(
-        nodes=[*graph.nodes, *steps.finished()],
-        inputs=graph.inputs if target in taken else {**graph.inputs, target: wanted.declared()},
-        outputs={result: TensorType(predicted.element, ()).declared()} | additional,
-        hints=hints,
-    )
-
-
-def _errors(steps: _rewrites.Steps, loss: LossType, prediction: str, target: str) -> str:
-    if loss is LossType.BCEWithLogitsLoss:
-        # Unlike the logarithm of a sigmoid, this stays finite.
-        return steps("Sub", steps("Softplus", prediction), steps("Mul", prediction, target))
-    difference = steps("Sub", prediction, target)
-    return steps("Abs", difference) if loss is LossType.L1Loss else steps("Mul", difference, difference)
-
-
-def _with_parameters_as_inputs(model: Model, parameters: dict[str, Entry]) -> Model:
-    graph = model.graph
-    inputs = {name: declared for name, declared in graph.inputs.items() if name not in graph.initializers}
-    return model.with_graph(
-        inputs=inputs | {name: TensorType.of(entry.data).declared() for name, entry in parameters.items()},
-        initializers={name: stored for name, stored in graph.initializers.items() if name not in parameters},
-        hints={name: declared for name, declared in graph.hints.items() if name not in graph.outputs},
-    )

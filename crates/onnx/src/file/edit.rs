@@ -1,0 +1,92 @@
+//! Builds and edits ONNX's messages.
+
+use std::collections::HashSet;
+
+use pelton_ir::Result;
+use prost::Message;
+
+use super::order::reads;
+use super::proto::{
+    AttributeProto, DimensionProto, GraphProto, NodeProto, ShapeProto, TensorTypeProto, TypeProto, ValueInfo, kind,
+};
+
+impl AttributeProto {
+    pub fn int(name: &str, value: i64) -> Self {
+        Self { name: Some(name.into()), kind: Some(kind::INT), i: Some(value), ..Default::default() }
+    }
+
+    pub fn float(name: &str, value: f32) -> Self {
+        Self { name: Some(name.into()), kind: Some(kind::FLOAT), f: Some(value), ..Default::default() }
+    }
+}
+
+impl NodeProto {
+    pub fn new(op: &str, inputs: &[&str], output: &str) -> Self {
+        let input = inputs.iter().map(|&name| name.into()).collect();
+        Self { op_type: Some(op.into()), input, output: vec![output.into()], ..Default::default() }
+    }
+}
+
+impl ShapeProto {
+    pub fn fixed(lens: &[i64]) -> Self {
+        Self { dim: lens.iter().map(|&len| DimensionProto { dim_value: Some(len), ..Default::default() }).collect() }
+    }
+}
+
+impl ValueInfo {
+    pub fn new(name: &str, ty: Option<TypeProto>) -> Self {
+        Self { name: Some(name.into()), ty, ..Default::default() }
+    }
+
+    /// `element` is ONNX's number for the element type. If it is 0, which means unknown, no type is declared.
+    pub fn tensor(name: &str, element: i32, shape: Option<ShapeProto>) -> Self {
+        let tensor_type = Some(TensorTypeProto { elem_type: Some(element), shape });
+        Self::new(name, (element != 0).then(|| TypeProto { tensor_type, ..Default::default() }))
+    }
+
+    /// The result is empty unless the value is declared as a tensor.
+    pub fn tensor_type(&self) -> TensorTypeProto {
+        self.ty.as_ref().and_then(|ty| ty.tensor_type.clone()).unwrap_or_default()
+    }
+}
+
+impl GraphProto {
+    /// Gives the names of the values that the graph defines.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let given = self.input.iter().map(ValueInfo::name).chain(self.initializer.iter().map(|tensor| tensor.name()));
+        given.chain(self.node.iter().flat_map(|node| &node.output).map(String::as_str)).filter(|name| !name.is_empty())
+    }
+
+    /// A hint declares the type of an inner value. Nothing depends on hints, so a corrupt one is left out.
+    pub fn hints(&self) -> impl Iterator<Item = ValueInfo> {
+        self.value_info.iter().filter_map(|bytes| ValueInfo::decode(bytes.clone()).ok())
+    }
+
+    /// Replaces the outputs, but lists each name once. The former outputs' types stay as hints.
+    pub fn set_outputs(&mut self, mut outputs: Vec<ValueInfo>) {
+        let mut declared = HashSet::new();
+        outputs.retain(|output| declared.insert(output.name().to_owned()));
+        declared.extend(self.input.iter().map(|input| input.name().to_owned()));
+        let hints = std::mem::replace(&mut self.output, outputs).into_iter().chain(self.hints());
+        let hints = hints.filter(|hint| declared.insert(hint.name().to_owned()));
+        self.value_info = hints.map(|hint| hint.encode_to_vec().into()).collect();
+    }
+
+    /// Drops all that the outputs do not need, in subgraphs too, but keeps the inputs that `keeps` accepts.
+    /// The nodes must be in order.
+    pub fn prune(&mut self, keeps: &dyn Fn(&str) -> bool) -> Result<()> {
+        let mut needed: HashSet<_> = self.output.iter().map(|output| output.name().to_owned()).collect();
+        for mut node in std::mem::take(&mut self.node).into_iter().rev() {
+            if node.output.iter().any(|name| needed.contains(name)) {
+                node.attribute.iter_mut().flat_map(|a| &mut a.g).try_for_each(|inner| inner.prune(&|_| true))?;
+                needed.extend(reads(&mut node)?);
+                self.node.push(node);
+            }
+        }
+        self.node.reverse();
+        self.input.retain(|input| needed.contains(input.name()) || keeps(input.name()));
+        self.initializer.retain(|tensor| needed.contains(tensor.name()));
+        self.value_info.retain(|hint| ValueInfo::decode(hint.clone()).is_ok_and(|hint| needed.contains(hint.name())));
+        Ok(())
+    }
+}
