@@ -49,14 +49,9 @@ def circle_model() -> bytes:
 
 
 def warm_up(session: pt.onnx.InferenceSession) -> None:
-    """Compiles the model, and packs its weights in the forms for one row and for many, on behalf of all workers."""
-    for open_size in (1, 1, 16, 16):
-        feed = {}
-        for port in session.get_inputs():
-            feed[port.name] = np.ones(
-                [size if isinstance(size, int) else open_size for size in port.shape], int
-            ).tolist()
-        session.run(None, feed)
+    """Compiles the model and packs its weights, on behalf of all workers."""
+    shapes = {port.name: [size if isinstance(size, int) else 2 for size in port.shape] for port in session.get_inputs()}
+    session.run(None, {name: np.ones(shape, int).tolist() for name, shape in shapes.items()})
 
 
 def application(path: str | None = None, workers: int = 2) -> WSGIApplication:

@@ -1,6 +1,6 @@
 //! Hands a float32 product a weight in half precision as it is stored, in place of its widened copy.
 //!
-//! The kernel then widens the weight once, into the packed form that it keeps, and not whole in every run.
+//! The kernel then converts the weight block by block or in registers, so no run holds it in float32.
 
 use pelton_ir::{Composite, DType, Graph, NodeKind, Op, Result, Term, ValueId};
 

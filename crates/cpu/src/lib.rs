@@ -7,6 +7,7 @@ mod compile;
 mod device;
 mod exposed;
 mod kernel;
+mod known_weights;
 mod layout;
 mod loan;
 mod map;

@@ -1,13 +1,19 @@
-//! Packed forms of a weight. They belong to its memory, so they end when that is freed or written over.
+//! The packed forms of a weight: copies in the order in which a kernel reads it. They belong to the weight's memory, so
+//! they end when that is freed or written over.
+//!
+//! A weight that is known not to change is packed at the first request, which comes when a program is compiled. Any
+//! other operand is packed at the second request. So a weight that changes after each use, as in training, is never
+//! packed whole, but only by the kernel, block by block and in cache.
 
 use std::any::Any;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use bytemuck::Pod;
+use pelton_gemm::{PackedWeight, integer};
 use pelton_ir::Convolution;
 use pelton_kernels::conv::winograd::Winograd;
-use pelton_runtime::memory::{OutOfMemory, Scratch};
+use pelton_runtime::memory::{OutOfMemory, Scratch, unplanned};
 use pelton_runtime::sync::lock;
 
 use crate::layout::Layout;
@@ -21,99 +27,121 @@ const MOST_FORMS: usize = 16;
 /// What the elements are packed for.
 #[derive(Clone, PartialEq)]
 pub(crate) enum Role {
-    Factor { is_transposed: bool },
+    /// The right factor of a matrix product, in the format of this name.
+    Factor(&'static str),
+    /// The filters of a direct convolution.
     Filters { conv: Convolution, is_backward: bool },
+    /// Filters that are transformed for Winograd's method.
     Points { method: Winograd, is_backward: bool },
+}
+
+pub(crate) trait PackedForm: Any + Send + Sync {
+    fn bytes(&self) -> usize;
+}
+
+impl<T: Pod + Send + Sync> PackedForm for Scratch<T> {
+    fn bytes(&self) -> usize {
+        size_of_val::<[T]>(self)
+    }
+}
+
+impl PackedForm for PackedWeight {
+    fn bytes(&self) -> usize {
+        self.bytes()
+    }
+}
+
+impl PackedForm for integer::Packed {
+    fn bytes(&self) -> usize {
+        self.bytes()
+    }
 }
 
 struct Packing {
     role: Role,
     layout: Layout,
-    /// Absent until it is asked for a second time.
-    packed: Option<Packed>,
-}
-
-struct Packed {
-    elements: Arc<dyn Any + Send + Sync>,
-    bytes: usize,
-    is_planned: bool,
+    /// This is absent while the form has only been asked for.
+    packed: Option<Arc<dyn PackedForm>>,
 }
 
 #[derive(Default)]
 pub(crate) struct Packings {
+    /// Whether a program has read the memory, which allows packed forms whatever its size.
     expects_reuse: AtomicBool,
-    packs_at_once: bool,
-    /// Boxed, since nearly all memory has none.
+    /// Whether the memory holds a weight that is known not to change.
+    is_known: AtomicBool,
+    /// Whether the memory is given back once it is packed, so that a packed form costs nothing.
+    pub replaces_memory: bool,
+    /// The list is boxed, since nearly all memory has none.
     forms: OnceLock<Box<Mutex<Vec<Packing>>>>,
 }
 
 impl Packings {
-    /// For memory that never changes, and that is not needed once it is packed.
+    /// For a weight in a mapped file, which never changes, and is not needed once it is packed.
     pub fn at_once() -> Self {
-        Self { expects_reuse: AtomicBool::new(true), packs_at_once: true, forms: OnceLock::new() }
+        Self { is_known: AtomicBool::new(true), replaces_memory: true, ..Self::default() }
     }
 
-    /// Allows packed forms whatever the size.
     pub fn expect_reuse(&self) {
         self.expects_reuse.store(true, Relaxed);
     }
 
-    /// Must be called before the memory is written over.
+    pub fn mark_as_known_weight(&self) {
+        self.is_known.store(true, Relaxed);
+    }
+
+    /// This must be called before the memory is written over.
     #[inline]
     pub fn clear(&self) {
+        self.is_known.store(false, Relaxed);
         if let Some(forms) = self.forms.get() {
             lock(forms).clear();
         }
     }
 
-    /// They are packed again at their next use, and since they have outlived a run, its plan then leaves them out.
-    pub fn forget_planned(&self) {
-        if let Some(forms) = self.forms.get() {
-            lock(forms).iter_mut().for_each(|form| drop(form.packed.take_if(|packed| packed.is_planned)));
-        }
-    }
-
-    /// The packed form of a part of memory that is `bytes` long. As a rule there is none at the first request, so a
-    /// weight that changes after each use, as in training, is packed by the kernel, block by block and in cache.
-    pub fn get<T: Pod + Send + Sync>(
+    /// Gives the packed form of a part of the memory, unless it is not worth keeping, or not yet.
+    pub fn get<P: PackedForm>(
         &self,
         [part_bytes, bytes]: [usize; 2],
         layout: &Layout,
         role: Role,
-        pack: impl FnOnce() -> Result<Scratch<T>, OutOfMemory>,
-    ) -> Option<Arc<Scratch<T>>> {
-        if bytes > SMALL_BYTES && !self.expects_reuse.load(Relaxed) {
+        pack: impl FnOnce() -> Result<P, OutOfMemory>,
+    ) -> Option<Arc<P>> {
+        let is_known = self.is_known.load(Relaxed);
+        if bytes > SMALL_BYTES && !is_known && !self.expects_reuse.load(Relaxed) {
             return None;
         }
         let find = |forms: &[Packing]| forms.iter().position(|form| form.role == role && form.layout == *layout);
-        let kept = |forms: &[Packing]| forms.iter().filter_map(|form| Some(form.packed.as_ref()?.bytes)).sum::<usize>();
+        let kept =
+            |forms: &[Packing]| forms.iter().filter_map(|form| Some(form.packed.as_ref()?.bytes())).sum::<usize>();
         let cell = self.forms.get_or_init(Box::default);
         let mut forms = lock(cell);
-        let known = find(&forms);
-        if known.is_none() {
+        let listed = find(&forms);
+        if listed.is_none() {
             if forms.len() == MOST_FORMS {
                 let oldest_unpacked = forms.iter().position(|form| form.packed.is_none())?;
                 forms.remove(oldest_unpacked);
             }
             forms.push(Packing { role: role.clone(), layout: layout.clone(), packed: None });
-            if !self.packs_at_once {
+            if !is_known {
                 return None;
             }
         }
-        if let Some(packed) = known.and_then(|at| forms[at].packed.as_ref()) {
-            return packed.elements.clone().downcast().ok();
+        if let Some(packed) = listed.and_then(|at| forms[at].packed.clone()) {
+            return (packed as Arc<dyn Any + Send + Sync>).downcast().ok();
         }
         // Padding is not known beforehand, so only the last form can exceed the bound.
         if kept(&forms) + part_bytes > MOST_COPIES * bytes {
             return None;
         }
-        // Packing runs on the pool, which must not be entered with a lock. Without memory for it, the kernel goes on alone.
+        // Packing runs on the pool, which must not be entered with a lock.
         drop(forms);
-        let packed = Arc::new(pack().ok()?);
+        // The form outlives this run, so it stays out of the run's arena. If memory is short, the kernel goes on
+        // with the unpacked weight.
+        let packed = Arc::new(unplanned(pack).ok()?);
         let mut forms = lock(cell);
         if let Some(at) = find(&forms) {
-            let (bytes, is_planned) = (size_of_val::<[T]>(&packed), packed.is_planned());
-            forms[at].packed = Some(Packed { elements: packed.clone(), bytes, is_planned });
+            forms[at].packed = Some(packed.clone());
         }
         Some(packed)
     }

@@ -8,11 +8,11 @@ use bytemuck::Pod;
 use pelton_device::{Buffer, Input};
 use pelton_ir::{DType, Error, ErrorKind, Result, TensorType, ensure};
 use pelton_runtime::file::{Extent, MappedFile};
-use pelton_runtime::memory::{Block, OutOfMemory, Scratch, unplanned};
+use pelton_runtime::memory::{Block, OutOfMemory};
 
 use crate::layout::{Dims, Layout, bound, dims_of};
 use crate::map;
-use crate::packings::{Packings, Role};
+use crate::packings::{PackedForm, Packings, Role};
 use crate::storage::{Access, Foreign, Storage};
 
 pub(crate) fn out_of_memory(error: OutOfMemory) -> Error {
@@ -125,19 +125,6 @@ impl View {
         Self { dtype, ..self }
     }
 
-    /// Each two neighbours along an axis of even size as one uint32, if they lie like that in memory.
-    pub fn as_pairs(&self, axis: usize) -> Option<Self> {
-        assert!(self.dtype.bytes() == 2 && self.dims[axis].is_multiple_of(2));
-        let others = self.axes().enumerate().filter(|&(other, (len, _))| other != axis && len > 1);
-        let is_even = others.map(|(_, (_, stride))| stride).chain([self.offset]).all(|step| step.is_multiple_of(2));
-        (self.strides[axis] == 1 && is_even && self.storage.start().cast::<u32>().is_aligned()).then(|| {
-            let strides = self.strides.iter().map(|stride| stride / 2).collect();
-            let mut layout = Layout { dims: self.dims.clone(), strides, offset: self.offset / 2 };
-            (layout.dims[axis], layout.strides[axis]) = (self.dims[axis] / 2, 1);
-            Self { storage: self.storage.clone(), dtype: DType::U32, layout }
-        })
-    }
-
     /// Each repeated element once: axes of stride 0 shrink to size 1.
     pub fn distinct(&self) -> Self {
         let dims = self.axes().map(|(len, stride)| if stride == 0 { len.min(1) } else { len }).collect();
@@ -174,10 +161,10 @@ impl View {
         }
     }
 
-    /// Drops the packed forms that lie in an arena, all of which they would keep alive.
-    pub fn forget_planned(&self) {
+    /// Says that it is a weight that does not change, so that it is packed at the first request.
+    pub fn mark_as_known_weight(&self) {
         if let Some((packings, _)) = self.storage.packings() {
-            packings.forget_planned();
+            packings.mark_as_known_weight();
         }
     }
 
@@ -189,22 +176,27 @@ impl View {
 
     /// What `pack` makes of these elements, if that is kept with them. It never is for memory that others may write.
     /// `pack` is given what [`View::data`] would give.
-    pub fn packed<T: Pod, P: Pod + Send + Sync>(
+    pub fn packed<T: Pod, P: PackedForm>(
         &self,
         role: Role,
-        pack: impl FnOnce(&[T]) -> Result<Scratch<P>, OutOfMemory>,
-    ) -> Option<Arc<Scratch<P>>> {
+        pack: impl FnOnce(&[T]) -> Result<P, OutOfMemory>,
+    ) -> Option<Arc<P>> {
         let (packings, bytes) = self.storage.packings()?;
         packings.get([self.len() * size_of::<T>(), bytes], &self.layout, role, || match &*self.storage {
             Storage::Mapped(mapped) => {
                 let part = self.offset * size_of::<T>()..(self.offset + self.span()) * size_of::<T>();
-                mapped.0.read_once(part, |bytes| unplanned(|| pack(bytemuck::cast_slice(bytes))))?
+                mapped.0.read_once(part, |bytes| pack(bytemuck::cast_slice(bytes)))?
             }
             _ => pack(self.data()),
         })
     }
 
-    /// Whether it lies in a file, so that a packed form costs no memory beyond what reading it would.
+    /// Whether a packed form would take the place of its pages, and so cost no memory beyond what reading it would.
+    pub fn is_replaced_by_packing(&self) -> bool {
+        self.storage.packings().is_some_and(|(packings, _)| packings.replaces_memory)
+    }
+
+    /// Whether it lies in a file.
     pub fn is_mapped(&self) -> bool {
         matches!(*self.storage, Storage::Mapped(_))
     }

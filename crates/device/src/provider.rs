@@ -128,6 +128,10 @@ pub trait Program: Send + Sync {
 
     /// Fixes the symbols, but for those that the graph measures. Sizes that do not fit are refused here.
     fn bind(&self, bindings: &Bindings) -> Result<Arc<dyn BoundProgram>>;
+
+    /// Lets the program prepare the weights that all its runs will get. `weights` has an entry for each input, which is
+    /// present for a weight, and `bindings` are those of one call. This is only advice: a run may get other inputs.
+    fn pack_weights(&self, _weights: &[Option<Arc<dyn Buffer>>], _bindings: &Bindings) {}
 }
 
 /// Any number of threads may run it at once.

@@ -133,6 +133,12 @@ impl Stream {
         outcome.wait()?.clone()
     }
 
+    /// Queues work after what is queued, without waiting for it, and ignores its failure.
+    pub fn enqueue(&self, work: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
+        self.ticket()?.started()?.submit(Load::default(), move || drop(guarded(work)));
+        Ok(())
+    }
+
     /// Queues work on behalf of work that is running, without waiting for anything, and ignores its failure.
     pub fn post(&self, work: impl FnOnce() -> Result<()> + Send + 'static) {
         if let Ok(ticket) = (Ticket { queue: self.queue.get().clone(), pass: Pass::nested() }).started() {

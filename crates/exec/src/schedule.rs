@@ -151,16 +151,6 @@ impl<B: Backend> Schedule<B> {
     pub fn measures(&self) -> bool {
         self.stages.len() > 1
     }
-
-    /// Visits the kernels of the schedule and of its regions.
-    pub fn for_each_kernel(&self, visit: &dyn Fn(&B::Kernel)) {
-        for step in self.stages.iter().flat_map(|stage| &stage.steps) {
-            if let Work::Kernel(kernel) = &step.work {
-                visit(kernel);
-            }
-            step.work.regions().into_iter().flatten().for_each(|region| region.for_each_kernel(visit));
-        }
-    }
 }
 
 impl<B: Backend> Instruction<B> {

@@ -11,15 +11,23 @@ pub struct Patch {
     pub start: *mut u8,
 }
 
-/// Is called, on any thread, with patches that cover the output once. They may be cut differently for each thread count.
+/// A function that is called, on any thread, with patches that cover the output once. The patches may be cut differently
+/// for each thread count.
 pub type Epilogue<'a> = &'a (dyn Fn(Patch) + Sync);
 
-#[derive(Clone, Copy, Default)]
-pub struct Extras<'a, T> {
-    /// Added to each row: one value for each column, or channel.
+/// `T` is the type of the sums, and `P` that of the packed right factor.
+#[derive(Clone, Copy)]
+pub struct Extras<'a, T, P = &'a [T]> {
+    /// One value for each column, or channel, which is added to each row.
     pub bias: Option<&'a [T]>,
     /// The right factor or the filters, packed beforehand. Their own elements are then not read, and may be absent.
     /// Wherever `gains_from_packing` holds, this changes no bit of the result.
-    pub packed: Option<&'a [T]>,
+    pub packed: Option<P>,
     pub epilogue: Option<Epilogue<'a>>,
+}
+
+impl<T, P> Default for Extras<'_, T, P> {
+    fn default() -> Self {
+        Self { bias: None, packed: None, epilogue: None }
+    }
 }

@@ -1,41 +1,45 @@
-//! Matrix products of strided operands.
+//! Matrix products (GEMM): `C = A B`, where `A` is the left factor and `B`, often a weight, is the right one.
 //!
-//! `threaded` cuts the result into blocks, `serial` computes one by the `method` that suits it, `blocks` cuts that into
-//! strips, and `tile` computes a strip in registers.
-//! Operands are read in place unless packing pays, as it does for a transposed `B` or rows that lie far apart.
+//! | word | meaning |
+//! |---|---|
+//! | term | one step along the summed index |
+//! | tile | a few rows and vectors of `C`, which stay in registers while their terms are added up |
+//! | strip | the tiles that lie below one another, and so read the same columns of `B` |
+//! | panel | the columns of `B` under the widest tile |
+//! | packing | copying a panel so that its rows follow one another in memory, converting its elements if need be |
+//! | epilogue | elementwise work on sums that are complete and still in cache |
+//!
+//! | module | its job |
+//! |---|---|
+//! | [`formats`] | the types that `B` can be stored in, each with the types of `A` and of the sums that go with it |
+//! | `kernel` | the loops over one tile or panel, written once for all formats and instruction sets |
+//! | `arch` | those loops compiled for each instruction set, with the tile sizes and instructions that suit it |
+//! | `packed` | a whole `B` that is packed once for many products |
+//! | `driver` | cutting a product into tasks for threads, blocks for caches, and strips for the kernel |
+//!
+//! The order of each sum depends on the shapes and layouts alone, so any number of threads gives the same bits.
 
-mod blocks;
-mod bytes;
+mod arch;
+mod driver;
 mod extras;
-mod hint;
-pub mod integer;
+pub mod formats;
+mod kernel;
 mod matrix;
-mod method;
-mod pack;
-mod pairs;
-mod panels;
-mod parts;
-mod routines;
-mod serial;
-mod threaded;
-mod tile;
-mod vector;
+mod packed;
 mod workspace;
 
 use std::ops::Range;
 
+pub use driver::method::FEW_ROWS;
+pub use driver::serial::multiply_serial;
+pub use driver::{TASK_WORK, finish_rows, integer, multiply, multiply_with};
 pub use extras::{Epilogue, Extras, Patch};
-pub use hint::Upcoming;
+pub use formats::{Float, Lhs, Sum, Term, WeightFormat};
+pub use kernel::Kernel;
+pub use kernel::hint::Upcoming;
+pub use kernel::tile::{Strip, StripLayout};
 pub use matrix::{BatchAxis, Matrix, Start};
-pub use method::FEW_ROWS;
-pub use pairs::Pair;
-pub use panels::{gains_from_packing, pack, suits_packing};
-use routines::STRIP_ROWS;
-pub use routines::{Float, Term};
-pub use serial::multiply_serial;
-pub use threaded::{TASK_WORK, finish_rows};
-pub use threaded::{multiply, multiply_with};
-pub use tile::{Strip, StripLayout};
+pub use packed::{Error, PackedWeight, Panels};
 pub use workspace::{WORKSPACE_BYTES, with_workspace};
 
 /// Cuts `range` into consecutive ranges of `len`, and a shorter last one.

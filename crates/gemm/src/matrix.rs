@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use bytemuck::Pod;
+
 /// A view whose element `(i, j)` is `data[i * row_stride + j * col_stride]`. Strides may be zero.
 #[derive(Debug, Clone, Copy)]
 pub struct Matrix<'a, T> {
@@ -17,6 +19,25 @@ impl<'a, T: Copy> Matrix<'a, T> {
         Self { data, rows, cols, row_stride, col_stride: 1 }
     }
 
+    /// A matrix of the same shape and strides over other data.
+    pub fn over<U>(self, data: &[U]) -> Matrix<'_, U> {
+        Matrix { data, rows: self.rows, cols: self.cols, row_stride: self.row_stride, col_stride: self.col_stride }
+    }
+
+    /// The same bits as elements of another type of the same size.
+    pub(crate) fn cast<U: Pod>(self) -> Matrix<'a, U>
+    where
+        T: Pod,
+    {
+        assert_eq!(size_of::<T>(), size_of::<U>());
+        self.over(bytemuck::cast_slice(self.data))
+    }
+
+    #[inline(always)]
+    pub fn get(self, row: usize, col: usize) -> T {
+        self.data[row * self.row_stride + col * self.col_stride]
+    }
+
     pub fn transposed(self) -> Self {
         let Self { data, rows, cols, row_stride, col_stride } = self;
         Self { data, rows: cols, cols: rows, row_stride: col_stride, col_stride: row_stride }
@@ -28,12 +49,12 @@ impl<'a, T: Copy> Matrix<'a, T> {
         Self { rows: rows.len(), cols: cols.len(), ..self.shifted(first) }
     }
 
-    /// The same shape, `offset` elements further on.
+    /// The matrix of the same shape that begins `offset` elements further on.
     pub fn shifted(self, offset: usize) -> Self {
         Self { data: self.data.get(offset..).unwrap_or_default(), ..self }
     }
 
-    /// All of its memory if that has no gaps, and otherwise nothing.
+    /// The matrix's memory if that has no gaps, and otherwise an empty slice.
     pub fn dense_data(self) -> &'a [T] {
         let is_dense = |x: &Self| x.col_stride == 1 && x.row_stride == x.cols;
 
@@ -61,7 +82,7 @@ pub enum Start<'a, T> {
 }
 
 impl<T> Start<'_, T> {
-    /// For the columns from `cols` on.
+    /// Leaves out the first `cols` columns.
     #[inline(always)]
     pub fn skip(self, cols: usize) -> Self {
         match self {
@@ -71,7 +92,7 @@ impl<T> Start<'_, T> {
     }
 }
 
-/// A dimension along which products repeat, with each operand's stride; zero broadcasts it.
+/// An axis along which products repeat, with each factor's stride. A stride of zero broadcasts that factor.
 #[derive(Debug, Clone, Copy)]
 pub struct BatchAxis {
     pub size: usize,
@@ -80,12 +101,12 @@ pub struct BatchAxis {
 }
 
 /// The operands of product number `index`, counting in row-major order.
-pub(crate) fn batch_item<'a, T: Copy>(
-    a: Matrix<'a, T>,
-    b: Matrix<'a, T>,
+pub(crate) fn batch_item<'a, A: Copy, B: Copy>(
+    a: Matrix<'a, A>,
+    b: Matrix<'a, B>,
     batch: &[BatchAxis],
     mut index: usize,
-) -> (Matrix<'a, T>, Matrix<'a, T>) {
+) -> (Matrix<'a, A>, Matrix<'a, B>) {
     let (mut a_offset, mut b_offset) = (0, 0);
     for axis in batch.iter().rev() {
         a_offset += index % axis.size * axis.a_stride;

@@ -3,7 +3,8 @@
 #[path = "../../kernels/tests/guarded/mod.rs"]
 mod guarded;
 
-use pelton_gemm::{self as gemm, BatchAxis, Extras, Float, Matrix, Pair, Patch, Start};
+use pelton_gemm::formats::Pair;
+use pelton_gemm::{self as gemm, BatchAxis, Extras, Float, Matrix, PackedWeight, Patch, Start, Term};
 use pelton_runtime::memory::Scratch;
 use pelton_runtime::pool;
 
@@ -90,8 +91,8 @@ fn pairs_of_bfloat16_give_float32_sums() {
         let [a, b] = [0, 2].map(|at| halves[at].iter().zip(&*halves[at + 1]).map(pair).collect::<Vec<_>>());
         let bias = integers::<f32>(n, 5);
         for (left, right) in LAYOUTS[..2].iter().flat_map(|&a| LAYOUTS[..2].iter().map(move |&b| (a, b))) {
-            let extras = Extras { bias: Some(bytemuck::cast_slice(&bias)), ..Extras::default() };
-            let mut out = vec![Pair::default(); m * n];
+            let extras = Extras { bias: Some(&bias[..]), ..Extras::default() };
+            let mut out = vec![0f32; m * n];
             gemm::multiply(view(&a, m, k, left), view(&b, k, n, right), &[], extras, &mut out).unwrap();
             for (at, &found) in out.iter().enumerate() {
                 let sum = |half: usize| {
@@ -187,12 +188,12 @@ fn gainful_packing_changes_no_bit_and_the_epilogue_sees_each_final_sum_once() {
                 gemm::multiply(a, b, &batch, extras, &mut out).unwrap();
                 out
             };
-            let (sums, packed) = (product(plain), gemm::pack(b).unwrap());
+            let (sums, packed) = (product(plain), PackedWeight::of(f32::kernel(), b).unwrap());
             let mut from_packed = vec![f32::NAN; sums.len()];
-            let extras = Extras { packed: Some(&packed), ..plain };
+            let extras = Extras { packed: Some(packed.panels(f32::kernel(), [k, n]).unwrap()), ..plain };
             gemm::multiply(a, Matrix { data: &[], ..b }, &batch, extras, &mut from_packed).unwrap();
             // Elsewhere the sums are taken in another order.
-            let slack = if gemm::gains_from_packing(a, b) { 0.0 } else { 8.0 * f32::EPSILON * k as f32 };
+            let slack = if f32::kernel().gains_from_packing(a, b) { 0.0 } else { 8.0 * f32::EPSILON * k as f32 };
             let agrees = from_packed.iter().zip(&sums).all(|(found, sum)| (found - sum).abs() <= slack);
             assert!(agrees, "{m}x{k}x{n}, case {case}");
             let numbered: Vec<_> = sums.iter().enumerate().map(|(at, sum)| -sum + at as f32 / 1024.0).collect();

@@ -27,7 +27,7 @@ fn check([a, b]: [Factor; 2], axis: BatchAxis) {
     };
     let expected: Vec<_> = (0..2 * m * n).map(sum).collect();
     let packed = (axis.b_stride == 0).then(|| integer::pack(b).unwrap());
-    for packed in [None, packed.as_deref()] {
+    for packed in [None, packed.as_ref()] {
         let (mut out, shown) = (vec![7; 2 * m * n], Mutex::new(vec![7; 2 * m * n]));
         let epilogue = |patch: Patch| {
             let (first, mut shown) = (patch.rows.start * n + patch.cols.start, shown.lock().unwrap());

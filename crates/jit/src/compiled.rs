@@ -53,7 +53,7 @@ pub(crate) struct Bound {
 }
 
 impl Target {
-    fn is_on_host(&self) -> bool {
+    pub fn is_on_host(&self) -> bool {
         self.main.is_host() && self.inputs.iter().chain(&self.outputs).all(DeviceHandle::is_host)
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use pelton_device::{DeviceHandle, Host, ProgramLaunch, Stream, Token};
 use pelton_ir::{Bindings, Graph, NodeKind, Result, ensure};
 use pelton_runtime::profile::{self, Category, Details};
+use pelton_runtime::{pool, sync};
 use pelton_tensor::boundary::{
     Boundary, Destination, GradChange, Inputs, Interface, Mismatch, Rerun, Seeds, Source, store_all,
 };
@@ -15,7 +16,7 @@ use pelton_tensor::trace::{self, Recording};
 use pelton_tensor::{Handle, Tensor, random};
 
 use crate::backward::{BackwardPass, SavedCall};
-use crate::compiled::Compiled;
+use crate::compiled::{Compiled, Target};
 
 /// A traced function that can be called. It may be called from many threads at once.
 pub struct Executable {
@@ -148,11 +149,51 @@ impl Executable {
             Err(mismatch) => return Ok(Err(mismatch)),
         };
         let target = self.target(call, self.main_device(call)?, &values);
+        if self.forward.cached(&target).is_none() {
+            self.compile(&target, target.main.stream(), call, &values, &bindings)?;
+        }
         let program = self.forward.bind(&*self.forward.program(&target)?, &bindings)?.program.clone();
         if !target.main.is_host() {
             target.main.stream().run(move || program.prepare())?;
         }
         Ok(Ok(()))
+    }
+
+    /// Compiles the forward pass for a call, and lets the program pack the weights that no call changes.
+    fn compile(
+        &self,
+        target: &Target,
+        stream: &Stream,
+        call: &Call<'_>,
+        values: &[Tensor],
+        sizes: &Bindings,
+    ) -> Result<()> {
+        let compiled = self.forward.program(target)?;
+        let weight = |source: &Source| match *source {
+            Source::Value(at) if self.boundary.is_fixed_weight(at) => values[at].array().ok().cloned(),
+            Source::Value(_) | Source::Grad(_) => None,
+        };
+        let weights: Vec<_> = self.boundary.interface.sources.iter().map(weight).collect();
+        // Sizes that do not suit the program are reported when the call binds them.
+        if !target.is_on_host() || weights.iter().all(Option::is_none) || self.forward.bind(&compiled, sizes).is_err() {
+            return Ok(());
+        }
+        let are_ready = weights.iter().flatten().all(|weight| weight.is_ready());
+        let (sizes, most_threads) = (sizes.clone(), call.host.most_threads());
+        let pack = move || {
+            let buffers: Vec<_> = weights.iter().map(|weight| weight.as_ref()?.buffer().cloned()).collect();
+            pool::limited(most_threads, || compiled.placed.program.pack_weights(&buffers, &sizes));
+            Ok(())
+        };
+        if !are_ready {
+            return stream.enqueue(pack);
+        }
+        // The ticket makes a fork wait for the packing.
+        let ticket = stream.ticket()?;
+        sync::without_host(move || {
+            let _ticket = ticket;
+            pack()
+        })
     }
 
     /// Starts a run and points the changed handles at its outputs, in one step that no other thread comes between.
@@ -183,7 +224,7 @@ impl Executable {
             }
             // Other threads may change the tensors while the program is compiled, so the loop reads them again.
             drop(ticket);
-            self.forward.program(&target)?;
+            self.compile(&target, stream, &call, &inputs.values, &inputs.bindings)?;
         };
         if let Some(model) = boundary.first_weight(call.handles) {
             pelton_device::raise_unseen_at_step(model.id())?;

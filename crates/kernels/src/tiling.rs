@@ -245,13 +245,13 @@ unsafe fn transpose_vectors([rows, columns]: [usize; 2], (from, reads): Patch, (
     if rows < 4 || reads[0] != 4 || reads[1] <= 4 || writes[0] <= 0 || writes[1] != 4 {
         return 0;
     }
-    let routines = f32::routines();
-    let (cols, col_stride) = (columns - columns % routines.lanes, reads[1] as usize / 4);
+    let kernel = f32::kernel();
+    let (cols, col_stride) = (columns - columns % kernel.lanes, reads[1] as usize / 4);
     if cols > 0 {
         // SAFETY: as for `copy_tile`. Packing only moves bits, and whole vectors get no padding.
         unsafe {
             let data = std::slice::from_raw_parts(from.cast(), rows + (cols - 1) * col_stride);
-            (routines.pack)(Matrix { data, rows, cols, row_stride: 1, col_stride }, to.cast(), writes[0] as usize / 4);
+            (kernel.pack)(Matrix { data, rows, cols, row_stride: 1, col_stride }, to.cast(), writes[0] as usize / 4);
         }
     }
     cols

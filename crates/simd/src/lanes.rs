@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use crate::{MOST_LANES, Vector, prefetch};
 
-/// How many numbers ahead memory is requested. The processor's own prefetcher lags on data beyond L2.
+/// How many numbers ahead of a load or store the memory is prefetched. The processor's own prefetcher falls behind on
+/// data that is not in the L2 cache.
 const LOOKAHEAD: usize = 512;
 
 /// The positions that one vector covers in a range: `LANES` of them, or fewer at its end.
@@ -27,14 +28,14 @@ impl<V: Vector> Lanes<V> {
         (0..range.len() / V::LANES).map(at)
     }
 
-    /// What [`Lanes::whole`] leaves over.
+    /// The positions that [`Lanes::whole`] leaves over, if there are any.
     #[inline(always)]
     pub fn tail(range: Range<usize>) -> Option<Self> {
         let count = range.len() % V::LANES;
         (count > 0).then_some(Self { start: range.end - count, count, end: range.end, vector: PhantomData })
     }
 
-    /// The lanes beyond the count are zero.
+    /// Reads these positions of a slice. The lanes beyond the count are zero.
     #[inline(always)]
     pub fn load(self, from: &[f32]) -> V {
         assert!(self.end <= from.len());
@@ -67,7 +68,7 @@ impl<V: Vector> Lanes<V> {
         unsafe { value.write(run.add(self.start), self.count) }
     }
 
-    /// Narrower vectors would ask for each cache line several times.
+    /// Prefetches only for vectors as wide as a cache line, since narrower ones would ask for each line several times.
     #[inline(always)]
     fn look_ahead(self, run: *const f32) {
         for line in 0..V::LANES / MOST_LANES {
@@ -75,7 +76,7 @@ impl<V: Vector> Lanes<V> {
         }
     }
 
-    /// `value`, with `filler` in the lanes beyond the count.
+    /// Returns `value` with `filler` in the lanes beyond the count.
     #[inline(always)]
     pub fn pad(self, value: V, filler: f32) -> V {
         if self.count == V::LANES { value } else { V::select(V::first(self.count), value, V::splat(filler)) }

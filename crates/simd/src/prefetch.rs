@@ -3,7 +3,7 @@
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
 
-/// Asks for a cache line in L1 or L2. Any address is allowed.
+/// Asks for the cache line at `address` to be brought into the cache of `LEVEL` 1 or 2. Any address is allowed.
 #[inline(always)]
 pub fn prefetch<const LEVEL: u8>(address: *const impl Sized) {
     #[cfg(target_arch = "x86_64")]

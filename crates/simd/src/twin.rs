@@ -1,11 +1,11 @@
-//! Several vectors as one.
+//! Several vectors that act as one wider vector.
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Sub};
 
-use super::Vector;
+use crate::{MulAdd, Register, Vector};
 
-/// Interleaves the instructions for four vectors. A polynomial is one long chain, and the processor does not look far
-/// enough ahead to overlap more than two of them by itself.
+/// Four vectors whose instructions are interleaved. A polynomial is one long chain of dependent instructions, and the
+/// processor does not look far enough ahead to overlap more than two such chains by itself.
 pub type Four<V> = Twin<Twin<V>>;
 
 #[derive(Clone, Copy)]
@@ -34,33 +34,8 @@ macro_rules! on_both {
     )*};
 }
 
-impl<V: Vector> Vector for Twin<V> {
-    const LANES: usize = 2 * V::LANES;
-    const FUSED: bool = V::FUSED;
-    type Mask = Twin<V::Mask>;
-
-    on_both! {
-        fn sqrt(self) -> Self;
-        fn max(self, other) -> Self;
-        fn min(self, other) -> Self;
-        fn lt(self, other) -> Self::Mask;
-        fn le(self, other) -> Self::Mask;
-        fn eq(self, other) -> Self::Mask;
-        fn add_bits(self, other) -> Self;
-        fn times_two_to(self, power) -> Self;
-    }
-
-    #[inline(always)]
-    fn mul_add(self, factor: Self, addend: Self) -> Self {
-        let (first, second) = self.0.mul_add(factor.0, addend.0).tied(self.1.mul_add(factor.1, addend.1));
-        Self(first, second)
-    }
-
-    #[inline(always)]
-    fn tied(self, other: Self) -> (Self, Self) {
-        let (last, first) = self.1.tied(other.0);
-        (Self(self.0, last), Self(first, other.1))
-    }
+impl<V: Vector> Register for Twin<V> {
+    type Element = f32;
 
     #[inline(always)]
     fn splat(value: f32) -> Self {
@@ -82,6 +57,42 @@ impl<V: Vector> Vector for Twin<V> {
             self.0.write(to, first);
             self.1.write(to.add(first), count - first);
         }
+    }
+
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        (self.0 + self.1).sum()
+    }
+}
+
+impl<V: Vector> MulAdd for Twin<V> {
+    const FUSED: bool = V::FUSED;
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        let (first, second) = self.0.mul_add(factor.0, addend.0).tied(self.1.mul_add(factor.1, addend.1));
+        Self(first, second)
+    }
+}
+
+impl<V: Vector> Vector for Twin<V> {
+    type Mask = Twin<V::Mask>;
+
+    on_both! {
+        fn sqrt(self) -> Self;
+        fn max(self, other) -> Self;
+        fn min(self, other) -> Self;
+        fn lt(self, other) -> Self::Mask;
+        fn le(self, other) -> Self::Mask;
+        fn eq(self, other) -> Self::Mask;
+        fn add_bits(self, other) -> Self;
+        fn times_two_to(self, power) -> Self;
+    }
+
+    #[inline(always)]
+    fn tied(self, other: Self) -> (Self, Self) {
+        let (last, first) = self.1.tied(other.0);
+        (Self(self.0, last), Self(first, other.1))
     }
 
     #[inline(always)]
@@ -107,11 +118,6 @@ impl<V: Vector> Vector for Twin<V> {
     #[inline(always)]
     fn shift_right(self, bits: i32) -> Self {
         Self(self.0.shift_right(bits), self.1.shift_right(bits))
-    }
-
-    #[inline(always)]
-    fn sum(self) -> f32 {
-        (self.0 + self.1).sum()
     }
 
     #[inline(always)]

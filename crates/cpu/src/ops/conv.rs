@@ -2,18 +2,22 @@
 
 use std::sync::Arc;
 
-use bytemuck::Pod;
+use bytemuck::cast_slice;
+use half::bf16;
+use half::slice::HalfFloatSliceExt;
 use pelton_gemm::{Epilogue, Extras, Float};
 use pelton_ir::{Convolution, DType, Result, Shape, Sliding, TensorType};
 use pelton_kernels::conv::winograd::{self, Winograd};
 use pelton_kernels::conv::{self, Axis, Geometry, Weights};
-use pelton_runtime::memory::{OutOfMemory, unplanned};
+use pelton_kernels::float16;
+use pelton_runtime::memory::{OutOfMemory, Scratch, unplanned};
 
-use crate::layout::{Layout, dims_of};
+use super::cast;
+use crate::layout::{Dims, Layout, dims_of};
 use crate::packings::Role;
 use crate::view::{Operand, Output, View, out_of_memory};
 
-/// The convolution, or its transpose if `is_backward`.
+/// Computes the convolution, or its transpose if `is_backward`. The result of half-precision operands is float32.
 pub(super) fn convolve(
     conv: &Convolution,
     is_backward: bool,
@@ -21,28 +25,32 @@ pub(super) fn convolve(
     result: &TensorType,
     epilogue: Option<Epilogue>,
 ) -> Result<View> {
-    if !is_backward && epilogue.is_none() && is_narrowing_of_planes(conv, &inputs[0], &inputs[1], result) {
-        return by_planes(conv.groups, &inputs[0], &inputs[1], result);
+    let (source, weight) = (&cast::converted(&inputs[0], result.dtype)?, &inputs[1]);
+    if !is_backward && epilogue.is_none() && is_narrowing_of_planes(conv, source, weight, result) {
+        return by_planes(conv.groups, source, weight, result);
     }
-    let (source, weight, mut target) = (channels_last(&inputs[0])?, &inputs[1], new_activation(result)?);
-    let (x, y): (&Layout, &Layout) = if is_backward { (&target, &source) } else { (&source, &target) };
-    let geometry = &geometry(conv, x, weight, y);
-    let gains = geometry.gains_from_packing() || (weight.is_mapped() && weight.len() > 0);
-    let filters = Filters { conv, is_backward, geometry, weight, gains };
-    let Some(method) = Winograd::choose(geometry, is_backward).filter(|_| result.dtype == DType::F32) else {
+    let (source, mut target) = (channels_last(source)?, new_activation(result)?);
+    let filters = Filters::new(conv, is_backward, weight, &source, &target);
+    let geometry = &filters.geometry;
+    let Some(method) = filters.winograd() else {
         with_real!(result.dtype, T => {
             let kernel = if is_backward { conv::input_gradient::<T> } else { conv::forward::<T> };
-            filters.sum(epilogue, |weights, extras| kernel(geometry, source.data(), weights, extras, target.data_mut()))?;
+            let (source, target) = (source.data(), target.data_mut());
+            filters.sum(epilogue, |weights, extras| kernel(geometry, source, weights, extras, target))?;
         });
         return Ok(target.finish());
     };
-    let pack = |data: &[f32]| method.pack(geometry, is_backward, weights(weight, data));
-    let kept = if gains { weight.packed(Role::Points { method, is_backward }, pack) } else { None };
-    let packed = kept.map_or_else(|| pack(weight.data()).map(Arc::new), Ok).map_err(out_of_memory)?;
+    let packed = match filters.kept_points(method) {
+        Some(packed) => packed,
+        None => {
+            let weight = cast::converted(weight, DType::F32)?;
+            Arc::new(method.pack(geometry, is_backward, weights(&weight, weight.data())).map_err(out_of_memory)?)
+        }
+    };
     let remainder = method.convolve((geometry, is_backward), [source.data(), &packed], epilogue, target.data_mut());
     let remainder = remainder.map_err(out_of_memory)?;
     if !remainder.is_empty() {
-        // Its scratch space depends on the data, and would spoil a program's plan of memory.
+        // The remainder's scratch space depends on the data, and would spoil a program's plan of memory.
         unplanned(|| {
             filters.sum(epilogue, |weights, extras| remainder.sum(source.data(), weights, extras, target.data_mut()))
         })?;
@@ -50,33 +58,86 @@ pub(super) fn convolve(
     Ok(target.finish())
 }
 
-/// The weights of a direct sum.
+/// Makes the packed form of the filters that [`convolve`] will ask for, given the sizes of its source and its target.
+pub(super) fn pack_filters(conv: &Convolution, is_backward: bool, weight: &View, source: Dims, target: Dims) {
+    let filters = Filters::new(conv, is_backward, weight, &Layout::row_major(source), &Layout::row_major(target));
+    match filters.winograd() {
+        Some(method) => drop(filters.kept_points(method)),
+        None => with_real!(weight.dtype.widened(), T => drop(filters.kept_direct::<T>())),
+    }
+}
+
+/// The weights of one convolution, and their packed forms.
 struct Filters<'a> {
     conv: &'a Convolution,
     is_backward: bool,
-    geometry: &'a Geometry,
+    geometry: Geometry,
     weight: &'a View,
-    /// Whether keeping them packed saves time or memory.
-    gains: bool,
 }
 
-impl Filters<'_> {
-    /// Runs a kernel with them, in their packed form if that is kept.
-    fn sum<T: Float + Pod>(
+impl<'a> Filters<'a> {
+    fn new(conv: &'a Convolution, is_backward: bool, weight: &'a View, source: &Layout, target: &Layout) -> Self {
+        let (x, y) = if is_backward { (target, source) } else { (source, target) };
+        Self { conv, is_backward, geometry: geometry(conv, x, weight, y), weight }
+    }
+
+    fn winograd(&self) -> Option<Winograd> {
+        Winograd::choose(&self.geometry, self.is_backward).filter(|_| self.weight.dtype.widened() == DType::F32)
+    }
+
+    /// Runs a kernel of the direct sum with the weights, in their packed form if that is kept.
+    fn sum<T: Float>(
         &self,
         epilogue: Option<Epilogue>,
         kernel: impl FnOnce(Weights<T>, Extras<T>) -> Result<(), OutOfMemory>,
     ) -> Result<()> {
-        let &Self { conv, is_backward, geometry, weight, gains } = self;
-        let pack = |data: &[T]| conv::pack(geometry, is_backward, weights(weight, data));
-        let packed = if gains { weight.packed(Role::Filters { conv: conv.clone(), is_backward }, pack) } else { None };
-        let weights = weights(weight, if packed.is_some() { &[] } else { weight.data() });
-        let extras = Extras { bias: None, packed: packed.as_ref().map(|packed| &packed[..]), epilogue };
-        kernel(weights, extras).map_err(out_of_memory)
+        let outcome = if let Some(packed) = self.kept_direct::<T>() {
+            kernel(weights(self.weight, &[]), Extras { bias: None, packed: Some(&packed), epilogue })
+        } else {
+            let weight = cast::converted(self.weight, self.weight.dtype.widened())?;
+            kernel(weights(&weight, weight.data()), Extras { bias: None, packed: None, epilogue })
+        };
+        outcome.map_err(out_of_memory)
+    }
+
+    fn kept_direct<T: Float>(&self) -> Option<Arc<Scratch<T>>> {
+        let role = Role::Filters { conv: self.conv.clone(), is_backward: self.is_backward };
+        self.kept(role, |weights| conv::pack(&self.geometry, self.is_backward, weights))
+    }
+
+    fn kept_points(&self, method: Winograd) -> Option<Arc<Scratch<f32>>> {
+        let role = Role::Points { method, is_backward: self.is_backward };
+        self.kept(role, |weights| method.pack(&self.geometry, self.is_backward, weights))
+    }
+
+    /// What `pack` makes of the weights, if keeping that saves time or memory. Half precision is widened first.
+    fn kept<T: Float>(
+        &self,
+        role: Role,
+        pack: impl FnOnce(Weights<T>) -> Result<Scratch<T>, OutOfMemory>,
+    ) -> Option<Arc<Scratch<T>>> {
+        let weight = self.weight;
+        if !(self.geometry.gains_from_packing() || weight.is_replaced_by_packing() && weight.len() > 0) {
+            None
+        } else if weight.dtype.is_half() {
+            weight.packed(role, |halves| pack(weights(weight, cast_slice(&widened(halves, weight.dtype)?))))
+        } else {
+            weight.packed(role, |data| pack(weights(weight, data)))
+        }
     }
 }
 
-/// Whether it is pointwise, and turning its channels-first input would cost more than turning its result later.
+fn widened(halves: &[u16], dtype: DType) -> Result<Scratch<f32>, OutOfMemory> {
+    let mut wide = Scratch::new(halves.len())?;
+    match dtype {
+        DType::F16 => float16::widen(cast_slice(halves), &mut wide),
+        _ => cast_slice::<_, bf16>(halves).convert_to_f32_slice(&mut wide),
+    }
+    Ok(wide)
+}
+
+/// Whether the convolution is pointwise, and making its channels-first input channels-last would cost more than doing
+/// that to its result later.
 fn is_narrowing_of_planes(conv: &Convolution, x: &View, weight: &View, result: &TensorType) -> bool {
     let is_plain = |axis: &Sliding| (axis.stride, axis.pad_before, axis.pad_after) == (1, 0, 0);
     let is_pointwise = weight.dims[2..].iter().all(|&len| len == 1) && conv.axes.iter().all(is_plain);
@@ -84,7 +145,7 @@ fn is_narrowing_of_planes(conv: &Convolution, x: &View, weight: &View, result: &
     is_pointwise && is_channels_first && result.known_elements() < x.len()
 }
 
-/// As one product for each image and group. The result is channels-first.
+/// Computes a pointwise convolution as one matrix product for each image and group. The result is channels-first.
 fn by_planes(groups: usize, x: &View, weight: &View, result: &TensorType) -> Result<View> {
     let (batch, plane, outputs, inputs) =
         (x.dims[0], x.dims[2..].iter().product(), weight.dims[0] / groups, weight.dims[1]);

@@ -1,146 +1,218 @@
-//! Matrix products and linear layers.
+//! Launches matrix products and linear layers: chooses the right factor's format, and finds its packed form.
 
-use bytemuck::{Pod, cast_slice};
-use half::bf16;
-use half::slice::HalfFloatSliceExt;
+use std::sync::Arc;
+
+use half::{bf16, f16};
+use pelton_gemm::formats::Pair;
 use pelton_gemm::integer::{self, Factor};
-use pelton_gemm::{self as gemm, BatchAxis, Epilogue, Extras, Float, Matrix, Pair};
-use pelton_ir::{DType, Result, TensorType};
-use pelton_kernels::float16;
-use pelton_runtime::memory::{OutOfMemory, Scratch};
+use pelton_gemm::{self as gemm, BatchAxis, Epilogue, Extras, Lhs, Matrix, PackedWeight, Term, WeightFormat};
+use pelton_ir::{DType, Error, ErrorKind, Result, Shape, TensorType};
 use smallvec::SmallVec;
 
 use super::cast;
+use super::pairs::{self, Paired};
+use crate::layout::Layout;
 use crate::packings::Role;
 use crate::view::{Operand, Output, View, out_of_memory};
 
-/// Also the product of 8-bit integers, whose result is wider, and that of [`Pair`]s, whose result is float32.
+/// The shape and strides of a matrix, without its elements.
+type Outline = Matrix<'static, ()>;
+
+/// Evaluates the body with `$format` as the [`WeightFormat`] of a right factor that has a floating-point dtype.
+macro_rules! with_format {
+    ($dtype:expr, $format:ident => $body:expr) => {
+        with_format!($dtype, $format => $body; F16 f16, BF16 bf16, F32 f32, F64 f64)
+    };
+    ($dtype:expr, $format:ident => $body:expr; $($name:ident $type:ty),*) => {
+        match $dtype {
+            $(DType::$name => { type $format = $type; $body })*
+            other => unreachable!("{other} is not a floating-point dtype"),
+        }
+    };
+}
+
+/// The result of half-precision factors is float32, and that of an integer product of bytes is int32.
 pub(super) fn matmul(a: &View, b: &View, result: &TensorType, epilogue: Option<Epilogue>) -> Result<View> {
     let mut out = Output::of(result)?;
-    let mut batch: SmallVec<[_; 3]> = (2..out.rank())
-        .rev()
-        .map(|back| BatchAxis {
-            size: out.dims[out.rank() - 1 - back],
-            a_stride: step(a, back),
-            b_stride: step(b, back),
-        })
-        .filter(|axis| axis.size != 1)
-        .collect();
-    // Products that share `b`, and whose rows follow one another evenly, are one taller product.
-    let (mut rows, mut row_stride) = (a.dims[a.rank() - 2], step(a, 1));
-    while let Some(&BatchAxis { size, a_stride, b_stride: 0 }) = batch.last()
-        && (rows == 1 || a_stride == rows * row_stride)
-    {
-        (rows, row_stride) = (rows * size, if rows == 1 { a_stride } else { row_stride });
-        batch.pop();
+    if result.dtype.is_float() {
+        multiply_floats(a, b, None, epilogue, &mut out)?;
+        return Ok(out.finish());
     }
-    if (a.dtype, result.dtype) == (DType::U32, DType::F32) {
-        let a = Matrix { rows, row_stride, ..matrix::<Pair>(a) };
-        multiply(a, (b, false), &batch, Extras { epilogue, ..Extras::default() }, &mut out)?;
-    } else if result.dtype.is_float() {
-        with_real!(result.dtype, T => {
-            let a = Matrix { rows, row_stride, ..matrix::<T>(a) };
-            multiply(a, (b, false), &batch, Extras { epilogue, ..Extras::default() }, &mut out)?;
-        });
-    } else if result.dtype != a.dtype {
-        let left = Factor { bytes: Matrix { rows, row_stride, ..matrix(a) }, is_signed: a.dtype == DType::I8 };
-        multiply_bytes(left, b, &batch, epilogue, &mut out)?;
-    } else {
+    let (left, batch) = arrange(a, b);
+    if result.dtype == a.dtype {
         // Wrapping arithmetic gives the same bits with or without a sign.
         with_bits!(result.dtype, T => {
-            let a = Matrix { rows, row_stride, ..matrix::<T>(a) };
-            gemm::multiply_with(a, matrix(b), &batch, out.data_mut(), |sum, x, y| sum.wrapping_add(x.wrapping_mul(y)));
+            let (a, b) = (left.over::<T>(a.data()), outline(b).over(b.data()));
+            gemm::multiply_with(a, b, &batch, out.data_mut(), |sum, x, y| sum.wrapping_add(x.wrapping_mul(y)));
         });
+    } else {
+        let packed = if out.len() > 0 { packed_bytes(b) } else { None };
+        let a = Factor { bytes: left.over(a.data()), is_signed: a.dtype == DType::I8 };
+        let b = bytes(b, if packed.is_some() { &[] } else { b.data() });
+        integer::multiply([a, b], &batch, packed.as_deref(), epilogue, out.data_mut()).map_err(failure)?;
     }
     Ok(out.finish())
 }
 
 /// `inputs` are `x`, the weight, and perhaps a bias.
 pub(super) fn linear(inputs: &[Operand<'_>], result: &TensorType, epilogue: Option<Epilogue>) -> Result<View> {
-    let linear = if inputs[0].dtype == DType::U32 { linear_of::<Pair> } else { linear_of::<f32> };
-    linear(inputs, result, epilogue)
-}
-
-fn linear_of<T: Float>(inputs: &[Operand<'_>], result: &TensorType, epilogue: Option<Epilogue>) -> Result<View> {
     let (leading, features) = inputs[0].dims.split_at(inputs[0].rank() - 1);
     let x = inputs[0].reshape(&[leading.iter().product(), features[0]])?;
-    let bias = inputs.get(2).map(|bias| bias.row_major()).transpose()?;
+    let bias = inputs.get(2).map(|bias| cast::converted(bias, result.dtype)?.row_major()).transpose()?;
     let mut out = Output::of(result)?;
-    let extras = Extras { bias: bias.as_ref().map(View::data), packed: None, epilogue };
-    multiply::<T>(matrix(&x), (&inputs[1], true), &[], extras, &mut out)?;
+    multiply_floats(&x, &transposed(&inputs[1]), bias.as_ref(), epilogue, &mut out)?;
     Ok(out.finish())
 }
 
-/// Uses the right factor's packed form, where that gains something. It always does for a matrix in half precision
-/// beside float32, which would otherwise be widened for each product.
-fn multiply<T: Float>(
-    a: Matrix<T>,
-    (factor, is_transposed): (&View, bool),
-    batch: &[BatchAxis],
-    extras: Extras<T>,
-    out: &mut Output,
-) -> Result<()> {
-    let outline = if is_transposed { outline(factor).transposed() } else { outline(factor) };
-    if factor.dtype.is_half() {
-        // With rows of its own, the outline lets the kernel choose only among the methods that read a packed form.
-        let b = Matrix { row_stride: outline.cols, col_stride: 1, ..outline };
-        let pack = |data: &[u16]| gemm::pack(Matrix { data: cast_slice(&widened(data, factor.dtype)?), ..outline });
-        return match gemm::suits_packing(a, b).then(|| factor.packed(Role::Factor { is_transposed }, pack)).flatten() {
-            Some(packed) => gemm::multiply(a, b, batch, Extras { packed: Some(&packed), ..extras }, out.data_mut())
-                .map_err(out_of_memory),
-            None => multiply(a, (&cast::converted(factor, DType::F32)?, is_transposed), batch, extras, out),
-        };
-    }
-    let gains = match factor.is_mapped() {
-        _ if out.len() == 0 || batch.iter().any(|axis| axis.b_stride != 0) => false,
-        true => gemm::suits_packing(a, outline),
-        false => gemm::gains_from_packing(a, Matrix { data: factor.data(), ..outline }),
-    };
-    let pack = |data: &[T]| gemm::pack(Matrix { data, ..outline });
-    let packed = if gains { factor.packed(Role::Factor { is_transposed }, pack) } else { None };
-    let b = if packed.is_some() { outline } else { Matrix { data: factor.data(), ..outline } };
-    let extras = Extras { packed: packed.as_ref().map(|packed| &packed[..]), ..extras };
-    gemm::multiply(a, b, batch, extras, out.data_mut()).map_err(out_of_memory)
+/// A linear layer's weight as the right factor of a product.
+pub(super) fn transposed(weight: &View) -> View {
+    weight.viewed(weight.permuted([1, 0].into_iter()))
 }
 
-fn widened(halves: &[u16], dtype: DType) -> Result<Scratch<f32>, OutOfMemory> {
-    let mut wide = Scratch::new(halves.len())?;
-    match dtype {
-        DType::F16 => float16::widen(cast_slice(halves), &mut wide),
-        _ => cast_slice::<_, bf16>(halves).convert_to_f32_slice(&mut wide),
+/// Makes the packed forms of `b` that its products with a row-major left factor of the type `a` will ask for.
+pub(super) fn pack_weight(a: &TensorType, b: &View) {
+    /// Where the number of rows is not fixed, these stand for a single row, a small batch and a large one.
+    const TYPICAL_ROWS: [usize; 3] = [1, 16, 128];
+    let (fixed_rows, k) = (Shape::product(&a.shape[..a.rank() - 1]).known().ok(), outline(b).rows);
+    for rows in TYPICAL_ROWS.map(|rows| fixed_rows.unwrap_or(rows)) {
+        let left = |cols| outline(&Layout::row_major([rows, cols].into_iter().collect()));
+        if matches!(b.dtype, DType::U8 | DType::I8) {
+            packed_bytes(b);
+        } else if pairs::suit(a.dtype, rows, b) {
+            packed_pairs(left(k / 2), b);
+        } else if b.dtype.is_float() && !is_better_widened(rows, b) {
+            with_format!(b.dtype, F => packed_floats::<F>(left(k), b));
+        }
     }
-    Ok(wide)
 }
 
-fn multiply_bytes(
-    a: Factor,
+/// A right factor in half precision stays as it is, and the kernel converts it block by block or in registers.
+fn multiply_floats(
+    a: &View,
     b: &View,
-    batch: &[BatchAxis],
+    bias: Option<&View>,
     epilogue: Option<Epilogue>,
     out: &mut Output,
 ) -> Result<()> {
-    let is_signed = b.dtype == DType::I8;
-    let pack = |data: &[u8]| integer::pack(Factor { bytes: Matrix { data, ..outline(b) }, is_signed });
-    let gains = out.len() > 0 && b.len() > 0 && batch.iter().all(|axis| axis.b_stride == 0);
-    let packed = if gains { b.packed(Role::Factor { is_transposed: false }, pack) } else { None };
-    let b = Factor { bytes: if packed.is_some() { outline(b) } else { matrix(b) }, is_signed };
-    let packed = packed.as_ref().map(|packed| &packed[..]);
-    integer::multiply([a, b], batch, packed, epilogue, out.data_mut()).map_err(out_of_memory)
+    let (left, batch) = arrange(a, b);
+    if out.len() == 0 {
+        Ok(())
+    } else if pairs::suit(a.dtype, left.rows, b) {
+        let (a, axis) = (Paired::new(a, a.rank() - 1)?, b.rank() - 2);
+        let (left, batch) = arrange(&a.layout, b);
+        if let Some(packed) = packed_pairs(left, b) {
+            let right = outline(&pairs::halved(b, axis)).over::<Pair>(&[]);
+            return launch(left.over(a.data()), (right, Some(packed)), &batch, bias, epilogue, out);
+        }
+        let b = Paired::new(b, axis)?;
+        let (right, batch) = (outline(&b.layout).over(b.data()), arrange(&a.layout, &b.layout).1);
+        launch(left.over(a.data()), (right, None), &batch, bias, epilogue, out)
+    } else if a.dtype.is_half() {
+        multiply_floats(&cast::converted(a, DType::F32)?, b, bias, epilogue, out)
+    } else if is_better_widened(left.rows, b) {
+        multiply_floats(a, &cast::converted(b, DType::F32)?, bias, epilogue, out)
+    } else {
+        with_format!(b.dtype, F => {
+            let packed = packed_floats::<F>(left, b);
+            let right = outline(b).over::<F>(if packed.is_some() { &[] } else { b.data() });
+            launch(left.over(a.data()), (right, packed), &batch, bias, epilogue, out)
+        })
+    }
 }
 
-fn matrix<T: Pod>(view: &View) -> Matrix<'_, T> {
-    Matrix { data: view.data(), ..outline(view) }
+/// Whether `b` is a few vectors in half precision against many rows. Widening it then costs next to nothing, and
+/// allows the methods for thin products, which need both factors in one type.
+fn is_better_widened(rows: usize, b: &View) -> bool {
+    b.dtype.is_half() && rows > 4 && b.dims[b.rank() - 2..].iter().any(|&len| len <= 4)
 }
 
-/// The last two axes, without their elements. One of size 1 counts as contiguous, which lets the kernel choose among
-/// all its methods.
-fn outline<'a, T>(view: &View) -> Matrix<'a, T> {
-    let [(rows, row_stride), (cols, col_stride)] = [view.rank() - 2, view.rank() - 1]
-        .map(|axis| (view.dims[axis], if view.dims[axis] == 1 { 1 } else { view.strides[axis] }));
+fn launch<F: WeightFormat>(
+    a: Matrix<Lhs<F>>,
+    (b, packed): (Matrix<F>, Option<Arc<PackedWeight>>),
+    batch: &[BatchAxis],
+    bias: Option<&View>,
+    epilogue: Option<Epilogue>,
+    out: &mut Output,
+) -> Result<()> {
+    let kernel = F::Decoded::kernel();
+    let packed = packed.as_ref().map(|packed| packed.panels(kernel, [b.rows, b.cols])).transpose().map_err(failure)?;
+    let extras = Extras { bias: bias.map(View::data), packed, epilogue };
+    kernel.multiply(a, b, batch, extras, out.data_mut()).map_err(out_of_memory)
+}
+
+/// The packed form of `b`, if one is kept. A weight that its packed form replaces is packed wherever that is no
+/// slower. Any other is then held twice, and so is packed only where that is faster.
+fn packed_floats<F: WeightFormat>(a: Outline, b: &View) -> Option<Arc<PackedWeight>> {
+    let (kernel, right) = (F::Decoded::kernel(), outline(b));
+    let gains = match b.is_replaced_by_packing() {
+        _ if !is_one_matrix(b) => false,
+        true => kernel.suits_packing(a, right.over::<F>(&[])),
+        false => kernel.gains_from_packing(a, right.over::<F>(b.data())),
+    };
+    gains.then(|| b.packed(Role::Factor(F::NAME), |data| PackedWeight::of::<F>(kernel, right.over(data))))?
+}
+
+/// As [`packed_floats`], for a bfloat16 `b` in pairs. One whose pairs do not lie in place gains in any case, since it
+/// would be copied for each product.
+fn packed_pairs(a: Outline, b: &View) -> Option<Arc<PackedWeight>> {
+    let (kernel, axis) = (Pair::kernel(), b.rank() - 2);
+    let right = outline(&pairs::halved(b, axis));
+    let gains = match b.is_replaced_by_packing() {
+        _ if !is_one_matrix(b) => false,
+        _ if !pairs::lie_in_place(b, axis) => right.cols > 4,
+        true => kernel.suits_packing(a, right.over::<Pair>(&[])),
+        false => kernel.gains_from_packing(a, right.over::<Pair>(bytemuck::cast_slice(b.data::<bf16>()))),
+    };
+    gains.then(|| b.packed(Role::Factor(Pair::NAME), |data| Pair::pack(kernel, outline(b).over(data))))?
+}
+
+/// Integer kernels read only packed factors, so keeping the packed form always gains.
+fn packed_bytes(b: &View) -> Option<Arc<integer::Packed>> {
+    is_one_matrix(b).then(|| b.packed(Role::Factor(b.dtype.name()), |data| integer::pack(bytes(b, data))))?
+}
+
+fn bytes<'a>(view: &View, data: &'a [u8]) -> Factor<'a> {
+    Factor { bytes: outline(view).over(data), is_signed: view.dtype == DType::I8 }
+}
+
+/// Whether the factor has elements, and is the same for every item of the batch.
+fn is_one_matrix(b: &Layout) -> bool {
+    b.len() > 0 && (2..b.rank()).all(|back| axis(b, back).1 == 0)
+}
+
+/// The left factor of each product, and the axes of the batch. Products that share `b`, and whose rows follow one
+/// another evenly, become one taller product.
+fn arrange(a: &Layout, b: &Layout) -> (Outline, SmallVec<[BatchAxis; 3]>) {
+    let batch_axis = |back| {
+        let [(a_len, a_stride), (b_len, b_stride)] = [axis(a, back), axis(b, back)];
+        BatchAxis { size: if a_len == 1 { b_len } else { a_len }, a_stride, b_stride }
+    };
+    let mut batch: SmallVec<_> = (2..a.rank().max(b.rank())).rev().map(batch_axis).filter(|it| it.size != 1).collect();
+    let mut left = outline(a);
+    while let Some(&BatchAxis { size, a_stride, b_stride: 0 }) = batch.last()
+        && (left.rows == 1 || a_stride == left.rows * left.row_stride)
+    {
+        (left.rows, left.row_stride) = (left.rows * size, if left.rows == 1 { a_stride } else { left.row_stride });
+        batch.pop();
+    }
+    (left, batch)
+}
+
+/// The last two axes. One of size 1 counts as contiguous, which lets the driver choose among all its methods.
+fn outline(layout: &Layout) -> Outline {
+    let [(rows, row_stride), (cols, col_stride)] = [layout.rank() - 2, layout.rank() - 1]
+        .map(|axis| (layout.dims[axis], if layout.dims[axis] == 1 { 1 } else { layout.strides[axis] }));
     Matrix { data: &[], rows, cols, row_stride, col_stride }
 }
 
-/// The stride of the axis that lies `back` before the last, or zero where the view is broadcast along it.
-fn step(view: &View, back: usize) -> usize {
-    view.axes().nth_back(back).map_or(0, |(len, stride)| if len == 1 { 0 } else { stride })
+/// The size and stride of the axis that lies `back` before the last. Where it is broadcast, the stride is zero.
+fn axis(layout: &Layout, back: usize) -> (usize, usize) {
+    layout.axes().nth_back(back).filter(|&(len, _)| len != 1).unwrap_or((1, 0))
+}
+
+fn failure(error: gemm::Error) -> Error {
+    match error {
+        gemm::Error::OutOfMemory(error) => out_of_memory(error),
+        gemm::Error::Mismatch { .. } => Error::new(ErrorKind::Runtime, error.to_string()),
+    }
 }

@@ -1,53 +1,40 @@
-//! The sums of a product or a convolution. Those of half-precision factors are float32.
+//! Routes matrix products and convolutions to their launch code. The sums of half-precision factors are float32.
 
-use pelton_gemm::{Epilogue, Pair};
-use pelton_ir::{Composite, DType, Op, Result, TensorType};
-use smallvec::SmallVec;
+use pelton_gemm::Epilogue;
+use pelton_ir::{Composite, Convolution, Op, Result, TensorType, ensure};
 
-use super::{cast, conv, matmul, type_of};
-use crate::kernel::Kernel;
-use crate::layout::Layout;
-use crate::map::Map;
+use super::{conv, matmul};
+use crate::layout::Dims;
 use crate::view::{Operand, View};
 
+/// Computes the sums, which have the type `ty`. The epilogue is shown each block of them when it is complete.
 pub(super) fn sums(op: &Op, factors: &[Operand<'_>], ty: &TensorType, epilogue: Option<Epilogue>) -> Result<View> {
-    if factors[0].dtype.is_half() {
-        let prepared = prepared(op, factors)?;
-        return sums(op, &prepared.iter().map(Operand::lent).collect::<SmallVec<[_; 3]>>(), ty, epilogue);
-    }
-    match op {
-        Op::Conv(conv) => conv::convolve(conv, false, factors, ty, epilogue),
-        Op::ConvTranspose { conv, .. } => conv::convolve(conv, true, factors, ty, epilogue),
-        Op::Composite(Composite::Linear) => matmul::linear(factors, ty, epilogue),
-        _ => matmul::matmul(&factors[0], &factors[1], ty, epilogue),
+    if let Some((conv, is_backward)) = as_convolution(op) {
+        conv::convolve(conv, is_backward, factors, ty, epilogue)
+    } else if matches!(op, Op::Composite(Composite::Linear)) {
+        matmul::linear(factors, ty, epilogue)
+    } else {
+        ensure!(matches!(op, Op::MatMul | Op::IntegerMatMul), Unsupported, "{} is not a product", op.name());
+        matmul::matmul(&factors[0], &factors[1], ty, epilogue)
     }
 }
 
-/// Half-precision operands in float32, or as [`Pair`]s in uint32 where that is faster.
-fn prepared(op: &Op, operands: &[Operand<'_>]) -> Result<SmallVec<[View; 3]>> {
-    let (left, right) = (&operands[0], &operands[1]);
-    let is_even = left.len() > 0 && right.len() > 0 && left.dims[left.rank() - 1].is_multiple_of(2);
-    let summed_axes = match op {
-        _ if !(left.dtype == DType::BF16 && is_even && Pair::is_faster()) => &[][..],
-        Op::MatMul => &[left.rank() - 1, right.rank() - 2],
-        Op::Composite(Composite::Linear) => &[left.rank() - 1, 1],
-        _ => &[],
-    };
-    let prepare = |(at, operand): (usize, &Operand<'_>)| match summed_axes.get(at) {
-        Some(&axis) => operand.as_pairs(axis).map_or_else(|| paired(operand, axis), Ok),
-        None => cast::converted(operand, DType::F32),
-    };
-    operands.iter().enumerate().map(prepare).collect()
+/// Makes the packed forms of `weight` that [`sums`] will ask for, given the type of its other factor. `example` has
+/// the sizes of that factor and of the sums in one call, if they are known.
+pub(crate) fn pack_weight(op: &Op, x: &TensorType, weight: &View, example: Option<(Dims, Dims)>) {
+    if let Some((conv, is_backward)) = as_convolution(op) {
+        example.into_iter().for_each(|(source, target)| conv::pack_filters(conv, is_backward, weight, source, target));
+    } else if matches!(op, Op::Composite(Composite::Linear)) {
+        matmul::pack_weight(x, &matmul::transposed(weight));
+    } else {
+        matmul::pack_weight(x, weight);
+    }
 }
 
-/// A copy that is as [`View::as_pairs`] would give it. The other axes keep their order in memory.
-fn paired(view: &View, axis: usize) -> Result<View> {
-    let mut even = Layout::clone(view);
-    (even.dims[axis], even.strides[axis]) = (view.dims[axis] / 2, view.strides[axis] * 2);
-    let odd = Layout { offset: even.offset + view.strides[axis], ..even.clone() };
-    let dims = even.dims.clone();
-    let halves = [even, odd].map(|layout| view.viewed(layout).distinct());
-    let map = Map { inputs: &halves.each_ref().map(Operand::lent), result: &type_of(&halves[0], DType::U32) };
-    let pairs = map.apply(Kernel::binary(|first: u16, second: u16| bytemuck::cast::<_, u32>([first, second])))?;
-    Ok(pairs.viewed(pairs.broadcast_to(&dims)))
+/// The convolution that the operation computes, if any, and whether it computes the transpose of it.
+pub(super) fn as_convolution(op: &Op) -> Option<(&Convolution, bool)> {
+    pelton_ir::lookup!(op, {
+        Op::Conv(conv) => (conv, false),
+        Op::ConvTranspose { conv, .. } => (conv, true),
+    })
 }

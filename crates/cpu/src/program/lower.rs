@@ -47,7 +47,7 @@ fn kernel(op: &Op, node: &Node) -> Result<Kernel> {
     let has_symbols = op.symbolic_size().is_some();
     let constant = |ty| {
         let view = ops::run(op, &[], &[ty])?.remove(0);
-        view.expect_reuse();
+        view.mark_as_known_weight();
         Ok(Kernel::Constant(view))
     };
     if let Op::Constant(literal) = op {

@@ -10,10 +10,11 @@ use pelton_device::{BoundProgram, Buffer, Host, Program, Value};
 use pelton_exec::order::{Task, updates_last};
 use pelton_exec::{Binding, Schedule};
 use pelton_ir::{Bindings, Graph, Outputs, Result};
-use pelton_runtime::memory::{Outcome, Planner};
+use pelton_runtime::memory::Planner;
 use pelton_runtime::pool;
 
-use self::launch::{CpuRun, Kernel, to_value};
+use self::launch::{CpuRun, to_value};
+use crate::known_weights;
 use crate::view::View;
 
 pub(crate) struct CpuProgram {
@@ -36,6 +37,11 @@ impl Program for CpuProgram {
         let planner = if self.schedule.measures() { Planner::wary() } else { Planner::default() };
         Ok(Arc::new(Bound { binding: Binding::new(&self.schedule, bindings)?, planner }))
     }
+
+    fn pack_weights(&self, weights: &[Option<Arc<dyn Buffer>>], bindings: &Bindings) {
+        let views = weights.iter().map(|weight| weight.as_deref().map(View::of).cloned());
+        known_weights::pack(&self.graph, bindings, views);
+    }
 }
 
 struct Bound {
@@ -56,17 +62,7 @@ impl BoundProgram for Bound {
         let run = || {
             self.planner.run(|| pelton_exec::run(CpuRun::new(donated), &self.binding, inputs.clone().cloned(), host))
         };
-        let Outcome { result, has_strays } = pool::limited(host.most_threads(), run);
-        if has_strays {
-            // A packed weight was put in the arena, all of which it would keep alive.
-            inputs.for_each(View::forget_planned);
-            self.binding.schedule.for_each_kernel(&|kernel| {
-                if let Kernel::Constant(view) = kernel {
-                    view.forget_planned();
-                }
-            });
-        }
-        result?.into_iter().map(|output| Ok(to_value(output.detached()?))).collect()
+        pool::limited(host.most_threads(), run)?.into_iter().map(|output| Ok(to_value(output.detached()?))).collect()
     }
 }
 

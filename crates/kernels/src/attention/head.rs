@@ -48,7 +48,7 @@ impl<const COUNT: usize> Buffers<COUNT> {
 
 /// Copies a matrix into aligned rows, which a product then reads in place however often it is used.
 pub fn pack<'a>(from: Matrix<f32>, to: &'a mut [f32]) -> Matrix<'a, f32> {
-    f32::routines().pack(from, to, padded(from.cols));
+    f32::kernel().pack(from, to, padded(from.cols));
     Matrix::row_major(to, from.rows, from.cols, padded(from.cols))
 }
 

@@ -35,9 +35,9 @@ pub(super) fn run<T: Float>(
         return Ok(());
     }
     let sweep = &Sweep::new(geometry, is_backward)?;
-    let routines = T::routines();
+    let kernel = T::kernel();
     let (groups, group_targets) = sweep.column_groups();
-    let mut task_targets = routines.padded(group_targets.min(MOST_TASK_TARGETS));
+    let mut task_targets = kernel.padded(group_targets.min(MOST_TASK_TARGETS));
     let position_work = |targets: usize| product([sweep.taps.len(), sweep.group_sources, targets]);
     let positions = (REGION_WORK / position_work(task_targets)).clamp(REGION_POSITIONS.start, REGION_POSITIONS.end);
     let window_channels = if sweep.is_depthwise() { task_targets.min(group_targets) } else { sweep.source_block() };
@@ -46,8 +46,8 @@ pub(super) fn run<T: Float>(
     let all_positions = product(sweep.positions([0; 3]));
     let wanted_tasks = (position_work(group_targets).saturating_mul(all_positions) / TASK_WORK).min(pool::threads());
     let tasks = |positions, targets| groups * all_positions.div_ceil(positions) * group_targets.div_ceil(targets);
-    while tasks(positions, task_targets) < wanted_tasks && task_targets > routines.panel_cols() {
-        task_targets = (task_targets / 2).next_multiple_of(routines.panel_cols());
+    while tasks(positions, task_targets) < wanted_tasks && task_targets > kernel.panel_cols() {
+        task_targets = (task_targets / 2).next_multiple_of(kernel.panel_cols());
     }
     let cuts = wanted_tasks.div_ceil(tasks(all_positions, task_targets)).max(1);
     let regions = Regions::new::<T>(sweep, positions.min(all_positions.div_ceil(cuts)), window_channels);
@@ -176,7 +176,7 @@ impl<T: Float> Job<'_, T> {
     /// Nothing else uses the task's part of the target.
     unsafe fn compute(&self, task: &Task<T>, room: &mut [T]) {
         let &Task { region, group, ref targets, upcoming } = task;
-        let (sweep, routines) = (self.sweep, T::routines());
+        let (sweep, kernel) = (self.sweep, T::kernel());
         let target_strides @ [image_stride, spatial @ ..] = sweep.target_strides();
         let [depth, row, col] = [0, 1, 2].map(|axis| sweep.lines[axis].target_step.wrapping_mul(spatial[axis]));
         let position_strides = [image_stride, depth, row, col];
@@ -185,7 +185,7 @@ impl<T: Float> Job<'_, T> {
         let mut listed = None;
         let mut upcoming = Upcoming::new([upcoming, &[]]);
         let form = self.filters.form;
-        let step_terms = if form == StripLayout::Narrow { routines.piece_lanes() } else { 1 };
+        let step_terms = if form == StripLayout::Narrow { kernel.piece_lanes() } else { 1 };
         for sources in spans(0..sweep.group_sources, sweep.source_block()) {
             let channels = match sweep.is_depthwise() {
                 true => targets.clone(),
@@ -231,9 +231,9 @@ impl<T: Float> Job<'_, T> {
                     // phase's positions lie within the target.
                     unsafe {
                         if sweep.is_depthwise() {
-                            (routines.columnwise)(&strip)
+                            (kernel.columnwise)(&strip)
                         } else {
-                            routines.multiply(&strip, form, &mut upcoming)
+                            kernel.multiply_strip(&strip, form, &mut upcoming)
                         }
                     }
                 }

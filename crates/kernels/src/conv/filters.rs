@@ -27,13 +27,13 @@ impl<'a, T: Float> Filters<'a, T> {
     }
 
     fn len(sweep: &Sweep) -> usize {
-        let targets = if sweep.is_depthwise() { 1 } else { T::routines().padded(sweep.group_targets) };
+        let targets = if sweep.is_depthwise() { 1 } else { T::kernel().padded(sweep.group_targets) };
         product([sweep.groups, targets, sweep.group_sources, sweep.taps.len()])
     }
 
     fn form(sweep: &Sweep) -> StripLayout {
-        let (routines, piece) = (T::routines(), T::routines().piece_lanes());
-        let is_narrow = sweep.group_targets <= routines.lanes.min(routines.panel_cols() / piece);
+        let (kernel, piece) = (T::kernel(), T::kernel().piece_lanes());
+        let is_narrow = sweep.group_targets <= kernel.lanes.min(kernel.panel_cols() / piece);
         if is_narrow && sweep.group_sources.is_multiple_of(piece) { StripLayout::Narrow } else { StripLayout::General }
     }
 
@@ -48,13 +48,13 @@ impl<'a, T: Float> Filters<'a, T> {
             }
             return Ok(packed);
         }
-        let (routines, form) = (T::routines(), Self::form(sweep));
+        let (kernel, form) = (T::kernel(), Self::form(sweep));
         let (group_outputs, row_stride, col_stride) = match sweep.is_backward {
             false => (group_targets, input_stride, output_stride),
             true => (group_sources, output_stride, input_stride),
         };
         let tap_offsets: Vec<_> = taps.iter().map(|&tap| offset(tap, tap_strides)).collect();
-        let (panel_cols, block) = (routines.panel_cols(), sweep.source_block());
+        let (panel_cols, block) = (kernel.panel_cols(), sweep.source_block());
         let counts = [groups, group_targets.div_ceil(panel_cols), group_sources.div_ceil(block)];
         let grain = PACKED_PER_TASK.div_ceil(packed.len() / product(counts));
         let shared = DisjointSlice::new(&mut packed);
@@ -73,9 +73,9 @@ impl<'a, T: Float> Filters<'a, T> {
     }
 
     fn place(sweep: &Sweep, group: usize, targets: &Range<usize>, sources: &Range<usize>) -> Range<usize> {
-        let routines = T::routines();
-        let panel = (group * routines.padded(sweep.group_targets) + targets.start) * sweep.group_sources;
-        let at = |source: usize| (panel + source * routines.padded(targets.len())) * sweep.taps.len();
+        let kernel = T::kernel();
+        let panel = (group * kernel.padded(sweep.group_targets) + targets.start) * sweep.group_sources;
+        let at = |source: usize| (panel + source * kernel.padded(targets.len())) * sweep.taps.len();
         at(sources.start)..at(sources.end)
     }
 
@@ -91,7 +91,7 @@ impl<'a, T: Float> Filters<'a, T> {
         if self.sweep.is_depthwise() || col == group_targets {
             return &[];
         }
-        let cols = col..group_targets.min(col + T::routines().panel_cols());
+        let cols = col..group_targets.min(col + T::kernel().panel_cols());
         let sources = source..group_sources.min(source + self.sweep.source_block());
         &self.packed[Self::place(self.sweep, group, &cols, &sources)]
     }
@@ -105,13 +105,13 @@ impl<'a, T: Float> Filters<'a, T> {
         sources: &Range<usize>,
         taps: &Range<usize>,
     ) -> impl Iterator<Item = (Range<usize>, &[T], usize)> {
-        let (sweep, routines) = (self.sweep, T::routines());
-        let cols = if sweep.is_depthwise() { targets.len() } else { routines.panel_cols() };
+        let (sweep, kernel) = (self.sweep, T::kernel());
+        let cols = if sweep.is_depthwise() { targets.len() } else { kernel.panel_cols() };
         spans(targets, cols).map(move |targets| {
             let (first, stride) = if sweep.is_depthwise() {
                 ((taps.start * sweep.groups + targets.start).min(self.packed.len()), sweep.groups)
             } else {
-                let width = routines.padded(targets.len());
+                let width = kernel.padded(targets.len());
                 (Self::place(sweep, group, &targets, sources).start + taps.start * sources.len() * width, width)
             };
             (targets, &self.packed[first..], stride)
@@ -121,8 +121,8 @@ impl<'a, T: Float> Filters<'a, T> {
 
 /// Packs one matrix for each tap. They lie at `tap_offsets` from `first`.
 pub(super) fn pack_block<T: Float>(first: Matrix<T>, tap_offsets: &[usize], form: StripLayout, to: &mut [T]) {
-    let (routines, taps) = (T::routines(), tap_offsets.len());
-    let width = routines.padded(first.cols);
+    let (kernel, taps) = (T::kernel(), tap_offsets.len());
+    let width = kernel.padded(first.cols);
     let taps_are_dense = tap_offsets.iter().all(|&at| at < taps);
     if form == StripLayout::General && taps_are_dense && (2..=WORKSPACE_BYTES / size_of::<T>() / width).contains(&taps)
     {
@@ -130,11 +130,7 @@ pub(super) fn pack_block<T: Float>(first: Matrix<T>, tap_offsets: &[usize], form
         return with_workspace(|turned| {
             let rows = tap_offsets.iter().max().map_or(0, |last| last + 1);
             for source in 0..first.rows {
-                routines.pack(
-                    Matrix { rows, row_stride: 1, ..first.shifted(source * first.row_stride) },
-                    turned,
-                    width,
-                );
+                kernel.pack(Matrix { rows, row_stride: 1, ..first.shifted(source * first.row_stride) }, turned, width);
                 for (to, at) in to.chunks_exact_mut(first.rows * width).zip(tap_offsets) {
                     to[source * width..][..width].copy_from_slice(&turned[at * width..][..width]);
                 }
@@ -143,15 +139,15 @@ pub(super) fn pack_block<T: Float>(first: Matrix<T>, tap_offsets: &[usize], form
     }
     for (to, &at) in to.chunks_exact_mut(first.rows * width).zip(tap_offsets) {
         let from = first.shifted(at);
-        if form == StripLayout::Narrow { pack_narrow(from, to) } else { routines.pack(from, to, width) }
+        if form == StripLayout::Narrow { pack_narrow(from, to) } else { kernel.pack(from, to, width) }
     }
 }
 
 /// Packs for [`StripLayout::Narrow`]: each piece's worth of rows becomes one row, which holds a piece for each column.
 fn pack_narrow<T: Float>(from: Matrix<T>, to: &mut [T]) {
-    let piece = T::routines().piece_lanes();
+    let piece = T::kernel().piece_lanes();
     to.fill(T::default());
-    for (step, to) in to.chunks_mut(piece * T::routines().lanes).enumerate() {
+    for (step, to) in to.chunks_mut(piece * T::kernel().lanes).enumerate() {
         for (col, to) in to.chunks_exact_mut(piece).take(from.cols).enumerate() {
             let from_piece = &from.data[step * piece * from.row_stride + col * from.col_stride..];
             to.iter_mut().enumerate().for_each(|(row, weight)| *weight = from_piece[row * from.row_stride]);

@@ -40,11 +40,11 @@ pub fn weight_gradient<T: Float>(
         return gemm::multiply(g.transposed(), x, &[], gemm::Extras::default(), gradient);
     }
     let widest = geometry.group_inputs.max(geometry.group_outputs);
-    let mut mergers = (2..=T::routines().lanes / widest).rev();
+    let mut mergers = (2..=T::kernel().lanes / widest).rev();
     if let Some(merged) = mergers.find(|merged| widest > 1 && geometry.groups.is_multiple_of(*merged)) {
         return by_merging_groups(geometry, merged, input, output_gradient, gradient);
     }
-    let (sweep, routines) = (&Sweep::new(geometry, false)?, T::routines());
+    let (sweep, kernel) = (&Sweep::new(geometry, false)?, T::kernel());
     let (groups, group_outputs) = sweep.column_groups();
     let task_inputs = sweep.source_block();
     let (task_outputs, regions) = if sweep.is_depthwise() {
@@ -53,7 +53,7 @@ pub fn weight_gradient<T: Float>(
         (channels, Regions::new::<T>(sweep, REGION_POSITIONS.end, channels))
     } else {
         let outputs = group_outputs.min(TASK_OUTPUTS);
-        let fitting = REGION_BYTES / size_of::<T>() / (task_inputs + routines.padded(outputs));
+        let fitting = REGION_BYTES / size_of::<T>() / (task_inputs + kernel.padded(outputs));
         (outputs, Regions::new::<T>(sweep, fitting.clamp(REGION_POSITIONS.start, REGION_POSITIONS.end), task_inputs))
     };
 
@@ -65,11 +65,11 @@ pub fn weight_gradient<T: Float>(
     let mut partials = Scratch::<T>::new(counts[0].saturating_mul(gradient.len()))?;
 
     let job = Job { sweep, regions: &regions, input, output_gradient };
-    let task_work = product([positions / counts[0], sweep.taps.len(), task_inputs, routines.padded(task_outputs)]);
-    let is_narrow = group_outputs <= routines.lanes && sweep.group_sources.is_multiple_of(routines.lanes);
+    let task_work = product([positions / counts[0], sweep.taps.len(), task_inputs, kernel.padded(task_outputs)]);
+    let is_narrow = group_outputs <= kernel.lanes && sweep.group_sources.is_multiple_of(kernel.lanes);
     let extra = match is_narrow {
         true => product([group_outputs, sweep.taps.len(), task_inputs]),
-        false => regions.most_positions() * routines.panel_cols(),
+        false => regions.most_positions() * kernel.panel_cols(),
     };
     let shared = DisjointSlice::new(&mut partials);
     regions.for_each_task([product(counts), TASK_WORK.div_ceil(task_work)], extra, |task, extra, room| {
@@ -126,7 +126,7 @@ struct Job<'a, T> {
 
 impl<T: Float> Job<'_, T> {
     /// A region, and what the one after it reads.
-    fn region(&self, index: usize) -> (Region, Upcoming<'_, T>) {
+    fn region(&self, index: usize) -> (Region, Upcoming<'_>) {
         let (region, strides) = (self.regions.get(index), self.sweep.target_strides());
         let len = product(region.sizes) * strides[3];
         let later = &self.output_gradient[offset(region.first, strides) + len..];
@@ -144,7 +144,7 @@ impl<T: Float> Job<'_, T> {
         sums: *mut T,
         [panel, room]: [&mut [T]; 2],
     ) {
-        let (sweep, routines) = (self.sweep, T::routines());
+        let (sweep, kernel) = (self.sweep, T::kernel());
         let (taps, output_strides @ [.., all_outputs]) = (sweep.taps.len(), sweep.target_strides());
         let shift = |range: &Range<usize>, by: usize| range.start + by..range.end + by;
         let outputs = shift(&outputs, group * sweep.group_targets);
@@ -164,11 +164,10 @@ impl<T: Float> Job<'_, T> {
                 if stretch >= 16 { (StripLayout::Adjacent, stretch) } else { (StripLayout::General, a_rows.len()) };
             let gradients = &self.output_gradient[offset(region.first, output_strides)..];
             let gradients = Matrix::row_major(gradients, product(region.sizes), all_outputs, all_outputs);
-            for cols in spans(outputs.clone(), if sweep.is_depthwise() { outputs.len() } else { routines.panel_cols() })
-            {
-                let (mut b, padded) = (gradients.block(0..gradients.rows, cols.clone()), routines.padded(cols.len()));
+            for cols in spans(outputs.clone(), if sweep.is_depthwise() { outputs.len() } else { kernel.panel_cols() }) {
+                let (mut b, padded) = (gradients.block(0..gradients.rows, cols.clone()), kernel.padded(cols.len()));
                 if !sweep.is_depthwise() && (padded != all_outputs || padded != cols.len()) {
-                    routines.pack(b, panel, padded);
+                    kernel.pack(b, panel, padded);
                     b = Matrix::row_major(panel, b.rows, b.cols, padded);
                 }
                 for (a_rows, c_rows) in a_rows.chunks(strip_rows).zip(c_rows.chunks(strip_rows)) {
@@ -190,9 +189,9 @@ impl<T: Float> Job<'_, T> {
                     // caller lends this block of the sums.
                     unsafe {
                         if sweep.is_depthwise() {
-                            (routines.columnwise)(&strip)
+                            (kernel.columnwise)(&strip)
                         } else {
-                            routines.multiply(&strip, form, &mut upcoming)
+                            kernel.multiply_strip(&strip, form, &mut upcoming)
                         }
                     }
                 }
@@ -213,7 +212,7 @@ impl<T: Float> Job<'_, T> {
         sums: *mut T,
         [by_output, room]: [&mut [T]; 2],
     ) {
-        let (sweep, routines) = (self.sweep, T::routines());
+        let (sweep, kernel) = (self.sweep, T::kernel());
         let (taps, output_strides @ [.., all_outputs]) = (sweep.taps.len(), sweep.target_strides());
         let (first_input, row_len) = (group * sweep.group_sources + inputs.start, taps * inputs.len());
         let a_rows: Vec<_> = outputs.map(|output| group * sweep.group_targets + output).collect();
@@ -226,7 +225,7 @@ impl<T: Float> Job<'_, T> {
             list_offsets(&mut b_runs, [images, depth, height, 1], window.position_strides);
             let adjoining = adjoining_taps(&window.taps, inputs.len());
             for tap in (0..taps).step_by(adjoining) {
-                for cols in spans(0..adjoining * inputs.len(), routines.panel_cols()) {
+                for cols in spans(0..adjoining * inputs.len(), kernel.panel_cols()) {
                     let strip = Strip {
                         a: self.output_gradient[offset(region.first, output_strides)..].as_ptr(),
                         a_rows: &a_rows,
@@ -243,7 +242,7 @@ impl<T: Float> Job<'_, T> {
                     };
                     // SAFETY: the window covers every tap of the region in whole vectors, and `by_output` has a row
                     // for each output.
-                    unsafe { routines.multiply(&strip, StripLayout::Adjacent, &mut upcoming) };
+                    unsafe { kernel.multiply_strip(&strip, StripLayout::Adjacent, &mut upcoming) };
                 }
             }
             start = Start::Output;
@@ -279,9 +278,9 @@ pub(super) fn add_transposed<T: Float>(partials: &[T], outputs: usize, gradient:
                         sums[..height].iter_mut().zip(terms).for_each(|(sum, &term)| *sum = *sum + term);
                     }
                 }
-                let padded_height = T::routines().padded(height);
-                let sums = Matrix::row_major(sums, T::routines().padded(width), padded_height, SIDE);
-                T::routines().pack(sums.transposed(), transposed, SIDE);
+                let padded_height = T::kernel().padded(height);
+                let sums = Matrix::row_major(sums, T::kernel().padded(width), padded_height, SIDE);
+                T::kernel().pack(sums.transposed(), transposed, SIDE);
                 for (row, values) in (output..output + height).zip(transposed.chunks(SIDE)) {
                     let first = row * row_len + col;
                     // SAFETY: each task has its own square of the gradient.

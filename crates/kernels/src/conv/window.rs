@@ -90,7 +90,7 @@ impl<'a> Regions<'a> {
         extra: usize,
         work: impl Fn(usize, &mut [T], &mut [T]) + Sync,
     ) -> Result<(), OutOfMemory> {
-        let len = self.window_len.saturating_add(extra + T::routines().lanes);
+        let len = self.window_len.saturating_add(extra + T::kernel().lanes);
         let run = |tasks: Range<usize>, memory: &mut [T]| {
             let (extra, room) = memory.split_at_mut(extra);
             tasks.for_each(|task| work(task, extra, room));
@@ -219,7 +219,7 @@ fn gather<T: Float>(
                 if channels == source_strides[3] {
                     room[..len].copy_from_slice(&from[..len]);
                 } else {
-                    T::routines().pack(Matrix::row_major(from, count, channels, source_strides[3]), room, channels);
+                    T::kernel().pack(Matrix::row_major(from, count, channels, source_strides[3]), room, channels);
                 }
             } else {
                 room[..len].fill(T::default());

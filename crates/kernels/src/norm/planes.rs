@@ -8,7 +8,7 @@ use super::batch::{gradient_terms, input_grad, normalize};
 use super::{BatchNorm, Gradients, Moments};
 use crate::rows::{for_each_block, rows_per_task, sum_lanes};
 use pelton_gemm::spans;
-use pelton_simd::{Vector, dispatch, for_lanes};
+use pelton_simd::{dispatch, for_lanes};
 
 /// The elements that stay in L1 between the two passes of `Moments::of`.
 const PIECE: usize = 4096;

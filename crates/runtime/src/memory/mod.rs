@@ -16,7 +16,7 @@ use bytemuck::Pod;
 
 use self::cache::{CACHE, Mapping, size_class};
 use self::planner::Arena;
-pub use self::planner::{Outcome, Planner, unplanned};
+pub use self::planner::{Planner, unplanned};
 pub use self::small::SmallCache;
 use crate::site::{self, Site};
 use crate::sync::lock;
@@ -193,11 +193,6 @@ impl<T: Pod> Scratch<T> {
         let mut scratch = Self::new(len)?;
         scratch.fill(T::zeroed());
         Ok(scratch)
-    }
-
-    /// See [`Block::is_planned`].
-    pub fn is_planned(&self) -> bool {
-        self.block.is_planned()
     }
 }
 

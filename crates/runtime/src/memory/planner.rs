@@ -37,12 +37,6 @@ struct State {
     last_bytes: Option<usize>,
 }
 
-pub struct Outcome<T, E> {
-    pub result: Result<T, E>,
-    /// Whether blocks that are still live keep the arena from being used again. See [`Block::is_planned`].
-    pub has_strays: bool,
-}
-
 impl Planner {
     /// For work whose sizes depend on data. It gets a plan only once it has repeated itself, since a run that leaves
     /// its plan holds both the arena and its blocks.
@@ -51,14 +45,13 @@ impl Planner {
     }
 
     /// A run that fails teaches it nothing.
-    pub fn run<T, E>(&self, work: impl FnOnce() -> Result<T, E>) -> Outcome<T, E> {
-        let Some(mut run) = self.start() else { return Outcome { result: unplanned(work), has_strays: false } };
+    pub fn run<T, E>(&self, work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+        let Some(mut run) = self.start() else { return unplanned(work) };
         let result = with_current(Some(NonNull::from(&mut run)), work);
-        let has_strays = run.arena.as_ref().is_some_and(|arena| Arc::strong_count(arena) > 1);
         if result.is_ok() {
             self.learn(run);
         }
-        Outcome { result, has_strays }
+        result
     }
 
     /// Never waits for the lock, which after a fork may be held for ever.

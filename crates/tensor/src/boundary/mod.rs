@@ -31,6 +31,8 @@ pub struct Boundary {
     pub fallbacks: Vec<Option<usize>>,
     /// The graph's outputs that carry a gradient. There are none if the function has no backward pass.
     pub differentiable: Arc<[usize]>,
+    /// The ports that the function reached by itself, such as a module's parameters, and not through its arguments.
+    pub(crate) captured: Vec<usize>,
     /// For each differentiable output, whether another output is computed from it.
     pub(crate) interior: Vec<bool>,
     pub(crate) aliases: Aliases,
@@ -66,13 +68,22 @@ impl Boundary {
             writes.extend(port.grad_change.has_output().then(|| (Write::Grad(at), input_of(Source::Grad(at)))));
         }
         let fallbacks = interface.fallbacks.iter().map(|port| input_of(Source::Value((*port)?))).collect();
-        let (differentiable, interior, aliases, hooks) = Default::default();
-        Self { interface, homes, writes, fallbacks, differentiable, interior, aliases, hooks }
+        let (differentiable, captured, interior, aliases, hooks) = Default::default();
+        Self { interface, homes, writes, fallbacks, differentiable, captured, interior, aliases, hooks }
     }
 
     /// Counts the results and the writes. The graph's later outputs are *residuals*: values for the backward pass.
     pub fn visible_outputs(&self) -> usize {
         self.fallbacks.len() + self.writes.len()
+    }
+
+    /// Whether a port is a weight that every call is expected to get unchanged: one that the function captured, and
+    /// neither writes nor trains.
+    pub fn is_fixed_weight(&self, at: usize) -> bool {
+        let port = &self.interface.ports[at];
+        let gets_gradient = port.tracking != Tracking::Off && !self.differentiable.is_empty();
+        let changes = port.is_written || port.grad_change != GradChange::None || gets_gradient;
+        !changes && self.captured.binary_search(&at).is_ok()
     }
 
     /// Whether a call changes a tensor or a gradient.

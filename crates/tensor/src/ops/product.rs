@@ -4,7 +4,7 @@ use pelton_ir::{Composite, DType, Op, Result, ensure};
 use smallvec::SmallVec;
 
 use crate::dispatch::apply_one;
-use crate::{Tensor, mode};
+use crate::{Tensor, mode, trace};
 
 /// The factors of a product in one dtype: the promoted one, or autocast's in place of float32.
 pub(super) fn factors<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<SmallVec<[Tensor; 3]>> {
@@ -15,7 +15,20 @@ pub(super) fn factors<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Resu
 }
 
 pub(super) fn apply_to_factors<'a>(op: &Op, tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<Tensor> {
+    let tensors: SmallVec<[_; 3]> = tensors.into_iter().collect();
+    if takes_half_weight(&tensors) {
+        return apply_one(op, &tensors);
+    }
     apply_one(op, &factors(tensors)?.iter().collect::<SmallVec<[_; 3]>>())
+}
+
+/// Whether an eager float32 product can take its half-precision matrix as it is stored, and not a widened copy. Only
+/// the CPU's kernels can, and a compiled program gets the same from a pass.
+fn takes_half_weight(factors: &[&Tensor]) -> bool {
+    let [x, weight, bias @ ..] = factors else { return false };
+    let is_mixed = weight.dtype().is_half() && [x].into_iter().chain(bias).all(|other| other.dtype() == DType::F32);
+    let is_eager = || !trace::is_active() && factors.iter().all(|factor| factor.device().is_host());
+    is_mixed && weight.rank() == 2 && !weight.requires_grad() && mode::autocast().is_none() && is_eager()
 }
 
 impl Tensor {

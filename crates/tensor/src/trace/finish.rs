@@ -53,11 +53,12 @@ pub(super) fn finish(results: Vec<Output>) -> Result<(Recording, Vec<Handle>)> {
         results: outputs[..result_count].iter().map(|output| output.device().clone()).collect(),
     };
     let forward = TracedGraph { graph, main, node_devices };
-    let (handles, hooks): (_, Vec<Vec<Hook>>) = stand_ins.into_iter().map(|one| (one.outer, one.hooks)).unzip();
+    let (handles, hooks): (Vec<_>, Vec<Vec<Hook>>) = stand_ins.into_iter().map(|one| (one.outer, one.hooks)).unzip();
     let interface = Interface { ports, sources, fallbacks, guards };
     let aliases = Aliases { outputs: views, ..with_session(|session| std::mem::take(&mut session.aliases)) };
     let differentiable = if is_wanted { differentiable.into() } else { Default::default() };
-    let boundary = Boundary { differentiable, interior, aliases, hooks, ..Boundary::new(interface, homes) };
+    let captured = (0..handles.len()).filter(|&at| super::position(&handles[at]) == Some(at)).collect();
+    let boundary = Boundary { differentiable, captured, interior, aliases, hooks, ..Boundary::new(interface, homes) };
     Ok((Recording { boundary, forward, backward, stages: marks }, handles))
 }
 

@@ -61,7 +61,7 @@ impl Launch {
             let dtype = inputs.iter().all(|&input| input < count).then(|| inputs.first())??;
             let dtype = lowering.dtype(*dtype);
             values.extend_from_slice(inputs);
-            endings.push(match *op {
+            endings.push(pelton_ir::lookup!(*op, {
                 Op::Concat { axis } => Ending::Concat { axis, parts: inputs.len() },
                 Op::Reduce { reduction, axes, .. } => {
                     let suits = reduced.is_none_or(|others| others == axes)
@@ -72,8 +72,7 @@ impl Launch {
                         None => Ending::StoreAndReduce(dtype, result - operands.len()),
                     }
                 }
-                _ => return None,
-            });
+            })?);
         }
         let suits = operands.len() + values.len() <= MOST_OPERANDS && all_fill(&dims, operands, steps, &values);
         let formula = suits.then(|| lowering.finish(&values))??;

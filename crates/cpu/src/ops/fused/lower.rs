@@ -55,13 +55,13 @@ impl Lowering {
             let kernel = elementwise::kernel(op, working)?;
             let operand = |&input: &usize| if working == dtype { self.values[input].0 } else { self.widened(input) };
             let inputs: SmallVec<[_; 3]> = inputs.iter().map(operand).collect();
-            match *op {
-                Op::Compare(_) => self.apply(kernel, &inputs, DType::Bool),
-                Op::Cast(to) => self.apply(kernel, &inputs, to),
-                _ => {
-                    let result = self.apply(kernel, &inputs, working);
-                    self.converted(result, dtype)
-                }
+            if let Op::Cast(to) = *op {
+                self.apply(kernel, &inputs, to)
+            } else if matches!(op, Op::Compare(_)) {
+                self.apply(kernel, &inputs, DType::Bool)
+            } else {
+                let result = self.apply(kernel, &inputs, working);
+                self.converted(result, dtype)
             }
         };
         self.values.push((value, None));

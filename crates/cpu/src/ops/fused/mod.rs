@@ -57,11 +57,12 @@ pub(super) fn widened_by_tiles(
     result: &TensorType,
 ) -> Option<Result<Outputs<View>>> {
     let step = |op: &Op, inputs: Range<usize>| FusedStep { op: op.clone(), inputs: inputs.collect() };
-    let (steps, dtype) = match op {
-        _ if operands.iter().all(|operand| operand.len() <= SMALL) => return None,
-        Op::Reduce { .. } => (vec![step(&Op::Cast(DType::F32), 0..1), step(op, 1..2)], DType::F32),
-        _ if op.is_elementwise() => (vec![step(op, 0..operands.len())], result.dtype),
-        _ => return None,
+    let (steps, dtype) = if operands.iter().all(|operand| operand.len() <= SMALL) {
+        return None;
+    } else if matches!(op, Op::Reduce { .. }) {
+        (vec![step(&Op::Cast(DType::F32), 0..1), step(op, 1..2)], DType::F32)
+    } else {
+        op.is_elementwise().then(|| (vec![step(op, 0..operands.len())], result.dtype))?
     };
     let last = operands.len() + steps.len() - 1;
     let fused = Fused::new(operands.len(), steps, vec![last]).ok()?;

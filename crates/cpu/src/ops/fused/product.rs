@@ -66,10 +66,9 @@ struct Product<'a> {
 impl Product<'_> {
     fn run(&self, results: &[&TensorType]) -> Result<Outputs<View>> {
         let (ty, dims) = (TensorType::new(self.dtype, results[0].shape.clone()), dims_of(&results[0].shape));
-        let order: Dims = match self.op {
-            Op::Conv(_) | Op::ConvTranspose { .. } => Layout::channels_last(dims.len()).collect(),
-            _ => (0..dims.len()).collect(),
-        };
+        let is_convolution = product::as_convolution(self.op).is_some();
+        let order: Dims =
+            if is_convolution { Layout::channels_last(dims.len()).collect() } else { (0..dims.len()).collect() };
         let stored = &results[..results.len() - usize::from(self.keeps_sums)];
         let stores = self.allocate(stored, &dims, &order)?;
         let len: usize = dims.iter().product();

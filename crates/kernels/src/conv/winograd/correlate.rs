@@ -14,7 +14,7 @@ use crate::conv::Weights;
 use crate::conv::correlate::Part;
 use crate::conv::filters::pack_block;
 use pelton_gemm::{Epilogue, Matrix, Patch, Start, Strip, StripLayout, Term, Upcoming, spans};
-use pelton_simd::{Vector, dispatch};
+use pelton_simd::dispatch;
 
 /// The tiles of one task: enough to repay fetching the weights, and few enough for their points to stay in L2.
 const MOST_TILES: usize = 32;
@@ -25,7 +25,7 @@ const BOUNDS: usize = 2;
 /// Laid out by panel of target channels, bound or point, source channel and target channel.
 pub(super) fn pack(tiles: &Tiles, is_backward: bool, weights: Weights<f32>) -> Result<Scratch<f32>, OutOfMemory> {
     const SOURCES: usize = 16;
-    let (routines, rows, cols) = (f32::routines(), tiles.source.channels, tiles.target.channels);
+    let (kernel, rows, cols) = (f32::kernel(), tiles.source.channels, tiles.target.channels);
     let [output_stride, input_stride, _, down, across] = weights.strides;
     let mut taps: [_; 9] = std::array::from_fn(|tap| tap / 3 * down + tap % 3 * across);
     let mut all = Matrix { data: weights.data, rows, cols, row_stride: input_stride, col_stride: output_stride };
@@ -34,12 +34,12 @@ pub(super) fn pack(tiles: &Tiles, is_backward: bool, weights: Weights<f32>) -> R
         (all.row_stride, all.col_stride) = (output_stride, input_stride);
     }
     let matrices = BOUNDS + tiles.points();
-    let mut packed = Scratch::<f32>::new(routines.padded(cols).saturating_mul(rows).saturating_mul(matrices))?;
-    let (shared, blocks, panel_cols) = (DisjointSlice::new(&mut packed), rows.div_ceil(SOURCES), routines.panel_cols());
+    let mut packed = Scratch::<f32>::new(kernel.padded(cols).saturating_mul(rows).saturating_mul(matrices))?;
+    let (shared, blocks, panel_cols) = (DisjointSlice::new(&mut packed), rows.div_ceil(SOURCES), kernel.panel_cols());
     pool::for_each(cols.div_ceil(panel_cols) * blocks, |task| {
         let (col, row) = (task / blocks * panel_cols, task % blocks * SOURCES);
         let block = all.block(row..rows.min(row + SOURCES), col..cols.min(col + panel_cols));
-        let width = routines.padded(block.cols);
+        let width = kernel.padded(block.cols);
         let kernels = &mut [0.0; 9 * SOURCES * WIDEST_PANEL][..9 * block.rows * width];
         pack_block(block, &taps, StripLayout::General, kernels);
         let to = shared.as_ptr().wrapping_add(col * rows * matrices + row * width);
@@ -81,20 +81,20 @@ pub(super) fn run(
     epilogue: Option<Epilogue>,
     target: &mut [f32],
 ) -> Result<Vec<Part>, OutOfMemory> {
-    let (routines, targets, matrices) = (f32::routines(), tiles.target.channels, BOUNDS + tiles.points());
-    assert_eq!(packed.len(), routines.padded(targets) * tiles.source.channels * matrices);
+    let (kernel, targets, matrices) = (f32::kernel(), tiles.target.channels, BOUNDS + tiles.points());
+    assert_eq!(packed.len(), kernel.padded(targets) * tiles.source.channels * matrices);
     // The cut does not change the order of any sum, so it may follow the threads.
     let (threads, fewest) = (pool::threads(), tiles.count().div_ceil(MOST_TILES));
-    let shares_channels = fewest < threads && targets >= 2 * routines.panel_cols();
+    let shares_channels = fewest < threads && targets >= 2 * kernel.panel_cols();
     let task_tiles = tiles.count().div_ceil(if shares_channels { fewest } else { fewest.next_multiple_of(threads) });
     let down = tiles.count().div_ceil(task_tiles);
-    let task_targets = targets.div_ceil(threads.div_ceil(down)).next_multiple_of(routines.panel_cols());
+    let task_targets = targets.div_ceil(threads.div_ceil(down)).next_multiple_of(kernel.panel_cols());
     let part = |task: usize| {
         let (tile, channel) = (task % down * task_tiles, task / down * task_targets);
         (tile..tiles.count().min(tile + task_tiles), channel..targets.min(channel + task_targets))
     };
     let factors = Points::new(matrices, tiles.source.channels);
-    let products = Points::new(matrices, targets.min(routines.panel_cols()));
+    let products = Points::new(matrices, targets.min(kernel.panel_cols()));
     let job = Job { tiles, source, packed, factors, products, target: DisjointSlice::new(target) };
     let complete = |rows: Range<usize>, cols: Range<usize>| {
         if let Some(epilogue) = epilogue {
@@ -115,7 +115,7 @@ pub(super) fn run(
         if refused.is_empty() {
             return tiles.for_each_run(own, |rows| complete(rows, channels.clone()));
         }
-        for cols in spans(channels, routines.panel_cols()) {
+        for cols in spans(channels, kernel.panel_cols()) {
             let verdicts = refused.iter().find(|(panel, _)| *panel == cols).map_or([true; MOST_TILES], |found| found.1);
             let mut first = own.start;
             for alike in verdicts[..own.len()].chunk_by(|a, b| a == b) {
@@ -158,7 +158,7 @@ impl Job<'_> {
         channels: Range<usize>,
         room: &mut [f32],
     ) -> Vec<(Range<usize>, Verdicts)> {
-        let (&Self { tiles, factors, products, .. }, routines) = (self, f32::routines());
+        let (&Self { tiles, factors, products, .. }, kernel) = (self, f32::kernel());
         let (sources, (a, c)) = (tiles.source.channels, room.split_at_mut(own.len() * factors.tile_stride));
         let gather = if tiles.side == 2 {
             Tiles::gather::<Source<2>, Windows<2>>
@@ -172,8 +172,8 @@ impl Job<'_> {
             [factors, products].map(|of| std::array::from_fn::<_, MOST_TILES, _>(|tile| tile * of.tile_stride));
         let mut upcoming = Upcoming::new([tiles.under(tiles.source, self.source, own.end..own.end + own.len()), &[]]);
         let (mut refused, matrices) = (Vec::new(), BOUNDS + tiles.points());
-        for cols in spans(channels, routines.panel_cols()) {
-            let width = routines.padded(cols.len());
+        for cols in spans(channels, kernel.panel_cols()) {
+            let width = kernel.padded(cols.len());
             // The weights have their bounds first, as those are needed first. The tiles have them last.
             let mut multiply = |matrix: usize, c: &mut [f32]| {
                 let point = matrix.checked_sub(BOUNDS).unwrap_or(tiles.points() + matrix);
@@ -195,7 +195,7 @@ impl Job<'_> {
                     start: Start::Zero,
                 };
                 // SAFETY: the room has a row of each matrix for each tile, and the panel one for each source channel.
-                unsafe { routines.multiply(&strip, StripLayout::General, &mut upcoming) };
+                unsafe { kernel.multiply_strip(&strip, StripLayout::General, &mut upcoming) };
             };
             (0..BOUNDS).for_each(|bound| multiply(bound, c));
             let mut verdicts = [false; MOST_TILES];

@@ -7,7 +7,7 @@ use super::transforms::Transform;
 use crate::conv::Geometry;
 use crate::conv::window::Region;
 use pelton_gemm::spans;
-use pelton_simd::{MOST_LANES, Vector, dispatch};
+use pelton_simd::{MOST_LANES, dispatch};
 
 const MOST_PLACES: usize = 36;
 /// The most channels that are moved at a time.

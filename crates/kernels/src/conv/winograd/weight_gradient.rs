@@ -12,7 +12,7 @@ use crate::conv::sweep::unravel;
 use crate::conv::weight_gradient::{WANTED_TASKS, add_transposed};
 use crate::conv::{self, Geometry};
 use pelton_gemm::{Start, Strip, StripLayout, Term, Upcoming, spans};
-use pelton_simd::{Vector, dispatch, vectorized};
+use pelton_simd::{dispatch, vectorized};
 
 const POINTS: usize = 36;
 /// A task's sums, and the points of the tiles that it adds at a time, stay in L2 together.
@@ -179,7 +179,7 @@ impl Job<'_> {
         outputs: Range<usize>,
         room: &'r mut [f32],
     ) -> &'r [f32] {
-        let (&Self { tiles, left, right, products, .. }, routines) = (self, f32::routines());
+        let (&Self { tiles, left, right, products, .. }, kernel) = (self, f32::kernel());
         let (a, rest) = room.split_at_mut(TILES_AT_ONCE * left.tile_stride);
         let (b, sums) = rest.split_at_mut(TILES_AT_ONCE * right.tile_stride);
         let [a_rows, c_rows] =
@@ -194,7 +194,7 @@ impl Job<'_> {
                 // The lower bounds of all taps share one right factor.
                 let (right_point, step) =
                     if point < POINTS + LOWER { (point, 1) } else { (POINTS + LOWER, self.sample_step) };
-                for cols in spans(0..outputs.len(), routines.panel_cols()) {
+                for cols in spans(0..outputs.len(), kernel.panel_cols()) {
                     let strip = Strip {
                         a: a[point * left.point_stride..].as_ptr(),
                         a_rows: &a_rows[..inputs.len()],
@@ -210,7 +210,7 @@ impl Job<'_> {
                         start: if some.start == own.start { Start::Zero } else { Start::Output },
                     };
                     // SAFETY: the room has a row of both factors for each tile, and one of sums for each input.
-                    unsafe { routines.multiply(&strip, StripLayout::General, &mut upcoming) };
+                    unsafe { kernel.multiply_strip(&strip, StripLayout::General, &mut upcoming) };
                 }
             }
         }

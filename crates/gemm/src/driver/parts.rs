@@ -4,9 +4,9 @@ use pelton_runtime::memory::{OutOfMemory, Scratch};
 use pelton_runtime::pool;
 
 use super::method::Method;
-use super::panels::Panels;
 use super::serial::Product;
-use super::{Matrix, Start, Term, spans};
+use crate::formats::Accumulator;
+use crate::{Kernel, Lhs, Matrix, Panels, Start, Sum, WeightFormat, spans};
 
 /// A result up to this size has too few tiles to share, so a long sum is split instead.
 const SMALL_RESULT: usize = 128 * 256;
@@ -26,26 +26,38 @@ pub(crate) fn count([m, k, n]: [usize; 3], items: usize, affordable_tasks: usize
     (parts >= 2 && m * n <= SMALL_RESULT && (items == 1 || k >= VERY_LONG)).then_some(parts)
 }
 
-pub(crate) fn multiply<T: Term>(
-    a: Matrix<T>,
-    b: Matrix<T>,
-    panels: Option<Panels<T>>,
-    start: Start<T>,
+pub(crate) fn multiply<F: WeightFormat>(
+    kernel: &'static Kernel<F::Decoded>,
+    a: Matrix<Lhs<F>>,
+    b: Matrix<F>,
+    panels: Option<Panels<F>>,
+    start: Start<Sum<F>>,
     parts: usize,
-    out: &mut [T],
+    out: &mut [Sum<F>],
 ) -> Result<(), OutOfMemory> {
     let (m, k, n) = (a.rows, a.cols, b.cols);
     assert_eq!(k, b.rows, "the inner sizes of a product differ");
     let part_len = k.div_ceil(parts).next_multiple_of(16);
-    let lanes = if matches!(Method::choose(a, b), Method::Dots) { T::routines().lanes } else { 1 };
-    let mut partials = Scratch::<T>::new(k.div_ceil(part_len) * m * n)?;
+    let lanes = if panels.is_none() && matches!(Method::choose(kernel, a, b), Method::Dots) { kernel.lanes } else { 1 };
+    let mut partials = Scratch::<Sum<F>>::new(k.div_ceil(part_len) * m * n)?;
     pool::for_each_chunk(&mut partials, m * n, |at, partial| {
-        let sum = |terms: std::ops::Range<usize>, out: &mut [T]| {
+        let sum = |terms: std::ops::Range<usize>, out: &mut [Sum<F>]| {
             let start = if terms.start == 0 { start } else { Start::Zero };
             let panels = panels.map(|panels| panels.skip(terms.start, 0));
             let (a, b, c) = (a.block(0..m, terms.clone()), b.block(terms, 0..n), out.as_mut_ptr());
             // SAFETY: the partial holds `m` rows of `n` elements, and is this task's alone.
-            unsafe { Method::choose(a, b).run(Product { a, b, panels, start, c, c_stride: n, completed: None }) };
+            unsafe {
+                Method::choose(kernel, a, b).run(Product {
+                    kernel,
+                    a,
+                    b,
+                    panels,
+                    start,
+                    c,
+                    c_stride: n,
+                    completed: None,
+                })
+            };
         };
         let first = at / (m * n) * part_len;
         let terms = first..k.min(first + part_len);
@@ -67,10 +79,10 @@ pub(crate) fn multiply<T: Term>(
     Ok(())
 }
 
-fn add<T: Term>(totals: &mut [f64], terms: &[T]) {
-    totals.iter_mut().zip(terms).for_each(|(total, &term)| *total += term.into());
+fn add<T: Accumulator>(totals: &mut [f64], terms: &[T]) {
+    totals.iter_mut().zip(terms).for_each(|(total, &term)| *total += term.widened());
 }
 
-fn round<T: Term>(totals: &[f64], out: &mut [T]) {
+fn round<T: Accumulator>(totals: &[f64], out: &mut [T]) {
     out.iter_mut().zip(totals).for_each(|(out, &total)| *out = T::rounded(total));
 }

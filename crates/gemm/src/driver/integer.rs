@@ -3,19 +3,21 @@
 //! Tiles multiply unsigned bytes by signed ones. A factor of the other kind is shifted by 128, and what that adds to the
 //! sums is taken off again before the epilogue sees them.
 
+use std::num::Wrapping;
 use std::ops::RangeInclusive;
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use pelton_runtime::memory::{OutOfMemory, Scratch};
 use pelton_runtime::{DisjointSlice, pool};
-
-use super::bytes::{Bytes, limit_of_four};
-use super::matrix::batch_item;
-use super::panels::for_each_panel;
-use super::{BatchAxis, Epilogue, Extras, Matrix, Patch, Term};
 use pelton_simd::vectorized;
 
+use crate::formats::Group;
+use crate::matrix::batch_item;
+use crate::{BatchAxis, Epilogue, Error, Extras, Matrix, PackedWeight, Patch, Term, WeightFormat};
+
 const SHIFT: u8 = 128;
+/// The weights for which a kernel that saturates is still exact. Models are often quantized to suit such kernels.
+const SEVEN_BITS: RangeInclusive<i8> = -64..=64;
 const TERMS_PER_TASK: usize = 1 << 13;
 
 /// A matrix of `u8`, or of the bits of `i8`.
@@ -25,10 +27,25 @@ pub struct Factor<'a> {
     pub is_signed: bool,
 }
 
-/// A right factor as panels, followed by the sum of each of its columns, and by the number of bytes in each term.
-pub fn pack(b: Factor) -> Result<Scratch<i32>, OutOfMemory> {
+/// A packed right factor.
+pub struct Packed {
+    weight: PackedWeight,
+    /// The sum of each column, which undoes the shift of a signed left factor.
+    col_sums: Scratch<i32>,
+    is_signed: bool,
+}
+
+impl Packed {
+    pub fn bytes(&self) -> usize {
+        self.weight.bytes() + size_of_val(&*self.col_sums)
+    }
+}
+
+/// Packs a right factor with four integers in each term, or with two if the kernel for four would saturate on it.
+pub fn pack(b: Factor) -> Result<Packed, OutOfMemory> {
     b.bytes.assert_in_bounds();
-    if limit_of_four().is_none_or(|limit| lies_within(b, limit)) { pack_as::<4>(b) } else { pack_as::<2>(b) }
+    let is_exact = !Group::<i8, 4>::kernel().saturates || lies_within(b, SEVEN_BITS);
+    if is_exact { pack_as::<Group<i8, 4>, 4>(b) } else { pack_as::<Group<i16, 2>, 2>(b) }
 }
 
 fn lies_within(Factor { bytes: b, is_signed }: Factor, limit: RangeInclusive<i8>) -> bool {
@@ -40,38 +57,33 @@ fn lies_within(Factor { bytes: b, is_signed }: Factor, limit: RangeInclusive<i8>
     })
 }
 
-fn pack_as<const N: usize>(Factor { bytes: b, is_signed }: Factor) -> Result<Scratch<i32>, OutOfMemory>
-where
-    Bytes<N>: Term,
-{
-    let (routines, depth) = (Bytes::<N>::routines(), b.rows.div_ceil(N));
-    let len = routines.padded(b.cols).saturating_mul(depth);
-    let mut packed = Scratch::<i32>::new(len.saturating_add(b.cols).saturating_add(1))?;
-    packed[len + b.cols] = N as i32;
-    let (panels, sums) = packed[..len + b.cols].split_at_mut(len);
+/// The term `T` holds `N` integers.
+fn pack_as<T: Term, const N: usize>(Factor { bytes: b, is_signed }: Factor) -> Result<Packed, OutOfMemory> {
     let (flip, shift) = if is_signed { (0, 0) } else { (SHIFT, i32::from(SHIFT)) };
-    sums.fill(shift.wrapping_mul(b.rows as i32));
-    let sums = DisjointSlice::new(sums);
-    for_each_panel::<Bytes<N>>(cast_slice_mut(panels), [depth, b.cols], |cols, panel| {
+    let mut col_sums = Scratch::new(b.cols)?;
+    col_sums.fill(shift.wrapping_mul(b.rows as i32));
+    let sums = DisjointSlice::new(&mut col_sums);
+    let weight = PackedWeight::from_panels::<T>(T::kernel(), [b.rows.div_ceil(N), b.cols], |cols, panel| {
         // SAFETY: each panel has its own columns.
         let (sums, b) = (unsafe { sums.slice(cols.clone()) }, b.block(0..b.rows, cols));
         vectorized(
             #[inline(always)]
-            || pack_panel(b, flip, panel, sums),
+            || pack_panel::<N>(b, flip, cast_slice_mut(panel), sums),
         );
-    });
-    Ok(packed)
+    })?;
+    Ok(Packed { weight, col_sums, is_signed })
 }
 
+/// Packs one panel, with `flip` applied to each byte's bits, and adds its columns to `sums`.
 #[inline(always)]
-fn pack_panel<const N: usize>(b: Matrix<u8>, flip: u8, panel: &mut [Bytes<N>], sums: &mut [i32]) {
-    let (width, bits) = (panel.len() / b.rows.div_ceil(N), Bytes::<N>::BITS_EACH);
-    panel.fill(Bytes(0));
+fn pack_panel<const N: usize>(b: Matrix<u8>, flip: u8, panel: &mut [i32], sums: &mut [i32]) {
+    let (width, bits) = (panel.len() / b.rows.div_ceil(N), 32 / N);
+    panel.fill(0);
     for row in 0..b.rows {
         let (terms, bytes) = (&mut panel[row / N * width..][..b.cols], &b.data[row * b.row_stride..]);
-        let put = |((term, sum), byte): ((&mut Bytes<N>, &mut i32), u8)| {
+        let put = |((term, sum), byte): ((&mut i32, &mut i32), u8)| {
             let value = i32::from((byte ^ flip) as i8);
-            term.0 |= (value & ((1 << bits) - 1)) << (row % N * bits);
+            *term |= (value & ((1 << bits) - 1)) << (row % N * bits);
             *sum = sum.wrapping_add(value);
         };
         let places = terms.iter_mut().zip(&mut *sums);
@@ -83,20 +95,20 @@ fn pack_panel<const N: usize>(b: Matrix<u8>, flip: u8, panel: &mut [Bytes<N>], s
 }
 
 /// Writes `a b` for each item of the batch, in row-major order. A `packed` right factor comes from [`pack`] and serves
-/// every item; the elements of `b` may then be absent.
+/// every item; the elements and the sign of `b` are then not read.
 ///
 /// # Panics
 /// If the shapes disagree or reach beyond their slices.
 pub fn multiply(
     [a, b]: [Factor; 2],
     batch: &[BatchAxis],
-    packed: Option<&[i32]>,
+    packed: Option<&Packed>,
     epilogue: Option<Epilogue>,
     out: &mut [i32],
-) -> Result<(), OutOfMemory> {
+) -> Result<(), Error> {
     assert_eq!(a.bytes.cols, b.bytes.rows, "the inner sizes of a product differ");
     let (m, n) = (a.bytes.rows, b.bytes.cols);
-    let mut latest: Option<(*const u8, Scratch<i32>)> = None;
+    let mut latest: Option<(*const u8, Packed)> = None;
     for (item, out) in out.chunks_mut((m * n).max(1)).enumerate() {
         let (left, right) = batch_item(a.bytes, b.bytes, batch, item);
         let address = right.data.as_ptr();
@@ -110,30 +122,28 @@ pub fn multiply(
                 epilogue(Patch { rows: item * m + patch.rows.start..item * m + patch.rows.end, ..patch });
             }
         };
-        let (&bytes_per_term, packed) = packed.split_last().expect("it comes from `pack`");
-        let multiply = if bytes_per_term == 4 { multiply_packed::<4> } else { multiply_packed::<2> };
-        multiply(Factor { bytes: left, ..a }, b, packed, &report, out)?;
+        let has_four = packed.weight.format() == Group::<i8, 4>::NAME;
+        let multiply = if has_four { multiply_packed::<Group<i8, 4>, 4> } else { multiply_packed::<Group<i16, 2>, 2> };
+        multiply(Factor { bytes: left, ..a }, packed, n, &report, out)?;
     }
     Ok(())
 }
 
-fn multiply_packed<const N: usize>(
+/// Computes one product of `n` columns.
+fn multiply_packed<T: Term<Sum = Wrapping<i32>>, const N: usize>(
     a: Factor,
-    b: Factor,
-    packed: &[i32],
+    b: &Packed,
+    n: usize,
     epilogue: Epilogue,
     out: &mut [i32],
-) -> Result<(), OutOfMemory>
-where
-    Bytes<N>: Term,
-{
-    let (m, depth, n) = (a.bytes.rows, a.bytes.cols.div_ceil(N), b.bytes.cols);
-    let (panels, col_sums) = packed.split_at(packed.len() - n);
+) -> Result<(), Error> {
+    let (m, depth) = (a.bytes.rows, a.bytes.cols.div_ceil(N));
+    let panels = b.weight.panels::<T>(T::kernel(), [depth, n])?;
     let copy;
-    let terms = match in_place::<N>(a) {
+    let terms = match in_place::<T::Lhs, N>(a) {
         Some(terms) => terms,
         None => {
-            copy = copied(a)?;
+            copy = copied::<T::Lhs, N>(a)?;
             Matrix::row_major(&copy, m, depth, depth)
         }
     };
@@ -144,27 +154,28 @@ where
             // SAFETY: the patch is lent to us.
             let sums = unsafe { std::slice::from_raw_parts_mut(start, patch.cols.len()) };
             let of_row = row_sums.as_ref().map_or(0, |sums| sums[row]);
-            for (sum, &of_col) in sums.iter_mut().zip(&col_sums[patch.cols.clone()]) {
+            for (sum, &of_col) in sums.iter_mut().zip(&b.col_sums[patch.cols.clone()]) {
                 let missing = if a.is_signed { of_row.wrapping_sub(of_col) } else { of_row };
                 *sum = sum.wrapping_add(missing.wrapping_mul(SHIFT.into()));
             }
         }
         epilogue(patch);
     };
-    let extras = Extras { bias: None, packed: Some(cast_slice(panels)), epilogue: Some(&finish) };
-    super::multiply(terms, Matrix::row_major(&[], depth, n, n), &[], extras, cast_slice_mut(out))
+    let extras = Extras { bias: None, packed: Some(panels), epilogue: Some(&finish) };
+    Ok(super::multiply::<T>(terms, Matrix::row_major(&[], depth, n, n), &[], extras, cast_slice_mut(out))?)
 }
 
 /// A left factor's own memory, if that consists of whole terms of unsigned bytes.
-fn in_place<const N: usize>(Factor { bytes: a, is_signed }: Factor<'_>) -> Option<Matrix<'_, Bytes<N>>> {
+fn in_place<L: Pod, const N: usize>(Factor { bytes: a, is_signed }: Factor<'_>) -> Option<Matrix<'_, L>> {
     let is_whole = a.col_stride == 1 && a.cols.is_multiple_of(4) && (a.rows == 1 || a.row_stride.is_multiple_of(4));
     let data = bytemuck::try_cast_slice(&a.data[..a.data.len() / 4 * 4]).ok()?;
     (is_whole && !is_signed && N == 4).then(|| Matrix::row_major(data, a.rows, a.cols / 4, a.row_stride / 4))
 }
 
-fn copied<const N: usize>(Factor { bytes: a, is_signed }: Factor) -> Result<Scratch<Bytes<N>>, OutOfMemory> {
+/// Copies a left factor into terms of `N` unsigned integers.
+fn copied<L: Pod + Send, const N: usize>(Factor { bytes: a, is_signed }: Factor) -> Result<Scratch<L>, OutOfMemory> {
     let (depth, flip) = (a.cols.div_ceil(N), if is_signed { SHIFT } else { 0 });
-    let mut terms = Scratch::<Bytes<N>>::new(a.rows.saturating_mul(depth))?;
+    let mut terms = Scratch::<L>::new(a.rows.saturating_mul(depth))?;
     pool::for_each_chunk(&mut terms, TERMS_PER_TASK.next_multiple_of(depth.max(1)), |at, rows| {
         for (terms, row) in rows.chunks_mut(depth).zip(at / depth..) {
             let from = a.block(row..row + 1, 0..a.cols);
@@ -186,7 +197,8 @@ fn copy_row<T: From<u8> + Clone>(from: Matrix<u8>, flip: u8, to: &mut [T]) {
     padding.fill(0.into());
 }
 
-fn row_sums<const N: usize>(a: Matrix<Bytes<N>>) -> Result<Scratch<i32>, OutOfMemory> {
+/// The sum of each row of a left factor, which undoes the shift of an unsigned right factor.
+fn row_sums<L: Pod + Sync>(a: Matrix<L>) -> Result<Scratch<i32>, OutOfMemory> {
     let mut sums = Scratch::new(a.rows)?;
     pool::for_each_chunk(&mut sums, TERMS_PER_TASK / a.cols.max(1), |first, sums| {
         vectorized(

@@ -1,9 +1,85 @@
 //! Plain arrays, which the compiler maps to the baseline vectors of the target (SSE2, NEON).
 
-use super::Vector;
+use std::array::from_fn;
+use std::ops::{Add, Mul};
 
+use crate::{Isa, MulAdd, Register, Shuffle, Vector, Widen};
+
+/// How many registers a loop has for its vectors. SSE2 has sixteen, but needs several of them for copies.
+pub const REGISTERS: usize = 12;
+pub const ISA: Isa = Isa::Portable;
+
+/// A register of a single piece.
 #[derive(Clone, Copy)]
-pub struct Floats([f32; 4]);
+#[repr(transparent)]
+pub struct Array<T, const N: usize>([T; N]);
+
+pub type Floats = Array<f32, 4>;
+pub type Doubles = Array<f64, 2>;
+
+impl<T: Copy + Add<Output = T>, const N: usize> Add for Array<T, N> {
+    type Output = Self;
+
+    #[inline(always)]
+    fn add(self, other: Self) -> Self {
+        Self(from_fn(|lane| self.0[lane] + other.0[lane]))
+    }
+}
+
+impl<T: Copy + Default + Add<Output = T>, const N: usize> Register for Array<T, N> {
+    type Element = T;
+
+    #[inline(always)]
+    fn splat(value: T) -> Self {
+        Self([value; N])
+    }
+
+    super::intrinsics! { unsafe
+        fn read(from: *const T, count: usize) -> Self {
+            Self(from_fn(|lane| if lane < count { from.add(lane).read() } else { T::default() }))
+        }
+        fn write(self, to: *mut T, count: usize) {
+            for lane in 0..N {
+                if lane < count {
+                    to.add(lane).write(self.0[lane]);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn sum(self) -> T {
+        let lanes = &self.0[..];
+        if N == 2 { lanes[0] + lanes[1] } else { (lanes[0] + lanes[2]) + (lanes[1] + lanes[3]) }
+    }
+}
+
+impl<T: Copy + Default + Add<Output = T>, const N: usize> Shuffle for Array<T, N> {
+    super::intrinsics! { unsafe
+        fn read_pieces(from: *const T, _stride: usize) -> Self { Self::read_all(from) }
+        fn splat_piece(from: *const T) -> Self { Self::read_all(from) }
+    }
+
+    #[inline(always)]
+    fn transpose_pieces(self) -> Self {
+        self
+    }
+
+    #[inline(always)]
+    fn interleave(self, other: Self) -> [Self; 2] {
+        let half = |first: usize| Self(from_fn(|lane| [self.0, other.0][lane % 2][first + lane / 2]));
+        [half(0), half(N / 2)]
+    }
+}
+
+impl<T: Copy + Default + Add<Output = T> + Mul<Output = T>, const N: usize> MulAdd for Array<T, N> {
+    const FUSED: bool = false;
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        Self(from_fn(|lane| self.0[lane] * factor.0[lane] + addend.0[lane]))
+    }
+}
 
 /// The vector whose lane `$lane` is `$value`.
 macro_rules! each {
@@ -12,7 +88,7 @@ macro_rules! each {
         for ($lane, result) in lanes.iter_mut().enumerate() {
             *result = $value;
         }
-        Floats(lanes)
+        Array(lanes)
     }};
     (bits, |$lane:ident| $value:expr) => {
         each!(|$lane| f32::from_bits($value))
@@ -38,7 +114,7 @@ macro_rules! operators {
     };
 }
 
-operators!(Add::add, Sub::sub, Mul::mul, Div::div; BitAnd::bitand, BitOr::bitor, BitXor::bitxor);
+operators!(Sub::sub, Mul::mul, Div::div; BitAnd::bitand, BitOr::bitor, BitXor::bitxor);
 
 impl Floats {
     #[inline(always)]
@@ -47,36 +123,14 @@ impl Floats {
     }
 }
 
+impl Widen for Floats {
+    super::intrinsics! { unsafe
+        fn read_u16(from: *const u16) -> Self { each!(bits, |lane| from.add(lane).read().into()) }
+    }
+}
+
 impl Vector for Floats {
-    const LANES: usize = 4;
-    const FUSED: bool = false;
     type Mask = Self;
-
-    #[inline(always)]
-    fn splat(value: f32) -> Self {
-        Self([value; 4])
-    }
-
-    #[inline(always)]
-    unsafe fn read(from: *const f32, count: usize) -> Self {
-        // SAFETY: the caller vouches for the first `count` numbers.
-        unsafe { each!(|lane| if lane < count { from.add(lane).read() } else { 0.0 }) }
-    }
-
-    #[inline(always)]
-    unsafe fn write(self, to: *mut f32, count: usize) {
-        for lane in 0..4 {
-            if lane < count {
-                // SAFETY: as in `read`.
-                unsafe { to.add(lane).write(self.0[lane]) };
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn mul_add(self, factor: Self, addend: Self) -> Self {
-        self * factor + addend
-    }
 
     #[inline(always)]
     fn sqrt(self) -> Self {
@@ -136,12 +190,6 @@ impl Vector for Floats {
     #[inline(always)]
     fn shift_right(self, bits: i32) -> Self {
         each!(bits, |lane| self.bits(lane) >> bits)
-    }
-
-    #[inline(always)]
-    fn sum(self) -> f32 {
-        let [a, b, c, d] = self.0;
-        (a + c) + (b + d)
     }
 
     #[inline(always)]

@@ -1,0 +1,61 @@
+//! bfloat16 weights, in two formats. Single numbers are multiplied in float32, on every processor. Pairs go to the
+//! bfloat16 dot product of the processors that have one.
+
+use half::bf16;
+use pelton_runtime::memory::OutOfMemory;
+use pelton_simd::{Isa, Widen};
+
+use super::{Group, term};
+use crate::arch::{dot_kernels, float_kernel};
+use crate::kernel::arithmetic::{Narrow, Widening};
+use crate::{Kernel, Matrix, PackedWeight, Term, WeightFormat};
+
+impl WeightFormat for bf16 {
+    const NAME: &str = "bfloat16";
+    type Decoded = f32;
+
+    #[inline(never)]
+    fn direct(kernel: &'static Kernel<f32>) -> Option<&'static Kernel<Self>> {
+        Some(float_kernel!(kernel.isa, Widening<Floats, bf16>))
+    }
+}
+
+impl Narrow for bf16 {
+    #[inline(always)]
+    unsafe fn widen<V: Widen>(from: *const Self) -> V {
+        // SAFETY: the caller vouches for a whole vector's elements.
+        unsafe { V::read_u16(from.cast()) }.shift_left(16)
+    }
+}
+
+/// Two bfloat16 neighbours along the summed index. As in the instruction, subnormal numbers count as zero.
+pub type Pair = Group<bf16, 2>;
+
+term!(
+    Pair,
+    "bfloat16 pairs",
+    Lhs = Pair,
+    Sum = f32,
+    |a, b| a.get(1) * b.get(1) + a.get(0) * b.get(0),
+    dot_kernels().pairs
+);
+
+impl Pair {
+    /// Whether products of pairs are faster than those of the widened numbers on this processor.
+    pub fn is_faster() -> bool {
+        Self::kernel().isa != Isa::Portable
+    }
+
+    /// Packs a matrix that has an even number of rows, joining each two rows into one row of pairs.
+    pub fn pack(kernel: &'static Kernel<Self>, b: Matrix<bf16>) -> Result<PackedWeight, OutOfMemory> {
+        assert!(b.rows.is_multiple_of(2), "an odd number of rows cannot be paired");
+        let pair = |row: usize, col: usize| Group([b.get(2 * row, col), b.get(2 * row + 1, col)]);
+        PackedWeight::from_fn(kernel, [b.rows / 2, b.cols], pair)
+    }
+
+    #[inline(always)]
+    fn get(self, index: usize) -> f32 {
+        let number = f32::from_bits(u32::from(self.0[index].to_bits()) << 16);
+        if number.is_subnormal() { 0.0 } else { number }
+    }
+}
