@@ -2,8 +2,9 @@
 
 use pelton_ir::{Activation, Axes, CompareOp, DType, ErrorKind, Norm, Result, Shape, Size, TensorType};
 use pelton_jit::{Call, Executable};
+use pelton_ops::padding::{PadMode, pad};
 use pelton_tensor::autograd::{Options, gradients};
-use pelton_tensor::ops::{Attention, Index, PadMode, concat};
+use pelton_tensor::ops::{Attention, Index, concat};
 use pelton_tensor::trace::{self, Output};
 use pelton_tensor::{Handle, Tensor, random};
 
@@ -55,7 +56,7 @@ fn a_loss_and_its_gradients_follow_batch_and_length() {
             2,
         )?;
         let widths = [(0i64, 0i64), (0, 0), (1, 2)].map(|(before, after)| (before.into(), after.into()));
-        let loss = joined.pad(&widths, &PadMode::Reflect)?.mean(Axes::all(3), false)?;
+        let loss = pad(&joined, &widths, PadMode::Reflect, 0.into())?.mean(Axes::all(3), false)?;
         let grads = gradients(&[(loss.clone(), None)], &[x, weight], Options::default())?;
         Ok([loss].into_iter().chain(grads.into_iter().flatten()).collect())
     };

@@ -9,15 +9,23 @@ pub mod activation;
 pub mod attention;
 pub mod chunks;
 pub mod determinant;
+pub mod distance;
 pub mod dropout;
 pub mod einsum;
 pub mod elementwise;
 pub mod fourier;
+pub mod linear;
+pub mod loss;
+pub mod normalization;
+pub mod padding;
+pub mod pooling;
 pub mod positions;
 pub mod recurrent;
 pub mod reduction;
 pub mod repetition;
+pub mod resize;
 pub mod rotary;
+pub mod sampling;
 pub mod searching;
 
 pub mod shorthand;
@@ -27,12 +35,20 @@ const FAMILIES: &[&[table::Operation]] = &[
     // One family to a line, in the order of the alphabet.
     activation::OPERATIONS,
     attention::OPERATIONS,
+    distance::OPERATIONS,
+    dropout::OPERATIONS,
     einsum::OPERATIONS,
     elementwise::OPERATIONS,
+    linear::OPERATIONS,
+    loss::OPERATIONS,
+    normalization::OPERATIONS,
+    padding::OPERATIONS,
+    pooling::OPERATIONS,
     positions::OPERATIONS,
     recurrent::OPERATIONS,
     reduction::OPERATIONS,
     repetition::OPERATIONS,
+    resize::OPERATIONS,
     searching::OPERATIONS,
 ];
 
@@ -47,6 +63,6 @@ pub mod prelude {
     pub use pelton_tensor::ops::concat;
     pub use pelton_tensor::{Operand, Tensor, trace};
 
-    pub use crate::shorthand::{Elementwise, Math, arange, axis_among, check_shape, integer, stack, zeros};
+    pub use crate::shorthand::{Elementwise, Math, arange, axis_among, check_shape, integer, is_less, stack, zeros};
     pub(crate) use crate::table::{Operation, operation};
 }

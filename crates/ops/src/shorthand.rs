@@ -48,6 +48,12 @@ pub trait Math {
     fn in_dtype_of(&self, x: &Tensor) -> Result<Tensor>;
     /// Applies a formula of several steps in at least float32, so that half precision rounds only at the end.
     fn rounded_once(&self, formula: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor>;
+    /// Rounds a result that was computed from widened operands to their common dtype, if that is half precision.
+    fn rounded_for(&self, operands: &[&Tensor]) -> Result<Tensor>;
+    /// `self * weight + bias`, without the steps whose operand is missing.
+    fn affine(&self, weight: Option<&Tensor>, bias: Option<&Tensor>) -> Result<Tensor>;
+    /// Appends so many axes of size 1.
+    fn with_trailing_axes(&self, count: usize) -> Result<Tensor>;
     /// Reduces one axis, and drops it.
     fn fold(&self, reduction: Reduction, axis: usize) -> Result<Tensor>;
     fn unsqueeze(&self, axis: usize) -> Result<Tensor>;
@@ -105,6 +111,20 @@ impl Math for Tensor {
             DType::F32 | DType::F64 => formula(self),
             _ => formula(&self.astype(DType::F32)?)?.in_dtype_of(self),
         }
+    }
+
+    fn rounded_for(&self, operands: &[&Tensor]) -> Result<Tensor> {
+        let common = operands.iter().try_fold(DType::Bool, |dtype, x| dtype.promote(x.dtype()));
+        self.astype(common.ok().filter(|dtype| dtype.is_half()).unwrap_or(self.dtype()))
+    }
+
+    fn affine(&self, weight: Option<&Tensor>, bias: Option<&Tensor>) -> Result<Tensor> {
+        let scaled = weight.map_or_else(|| Ok(self.clone()), |weight| self.mul(weight))?;
+        if let Some(bias) = bias { scaled.add(bias) } else { Ok(scaled) }
+    }
+
+    fn with_trailing_axes(&self, count: usize) -> Result<Tensor> {
+        self.reshape(self.shape().iter().chain(std::iter::repeat_n(&Size::ONE, count)).collect::<Shape>())
     }
 
     fn fold(&self, reduction: Reduction, axis: usize) -> Result<Tensor> {
@@ -191,6 +211,11 @@ pub fn arange(len: impl Into<Size>) -> Result<Tensor> {
 
 pub fn stack(parts: &[Tensor], axis: usize) -> Result<Tensor> {
     ops::concat(&parts.iter().map(|part| part.unsqueeze(axis)).collect::<Result<Vec<_>>>()?, axis as i64)
+}
+
+/// A trace answers from its example, and then holds only where the answer does. If it depends on data, it is false.
+pub fn is_less(a: &Size, b: &Size) -> bool {
+    pelton_tensor::trace::decide(&(a - b), pelton_tensor::trace::Relation::NotNegative) == Some(false)
 }
 
 /// Counts a negative axis from the end.

@@ -1,7 +1,7 @@
 //! The operations behind the array namespace.
 
 use pelton_ir::{Axes, BinaryOp, Combine, CompareOp, DType, Distribution, Extreme, Op, Reduction, UnaryOp};
-use pelton_tensor::ops::{self, PadMode};
+use pelton_tensor::ops;
 use pelton_tensor::{Tensor, random};
 use pyo3::prelude::*;
 
@@ -17,7 +17,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::add_functions!(module:
         full, arange, uniform, normal, integers, manual_seed, get_rng_state, set_rng_state,
         unary, binary, update, select, astype, copy, promote,
-        permute_dims, broadcast_to, concat, pad, take, take_along_axis, put_along_axis, check_indices, require, flat_nonzero,
+        permute_dims, broadcast_to, concat, take, take_along_axis, put_along_axis, check_indices, require, flat_nonzero,
         reduce, arg_reduce, scan, argsort, searchsorted, matmul,
     );
     Ok(())
@@ -127,19 +127,6 @@ fn broadcast_to(x: &PyTensor, shape: ShapeArg) -> Result<PyTensor> {
 #[pyfunction]
 fn concat(parts: Vec<TensorArg>, axis: Int) -> Result<PyTensor> {
     wrap(ops::concat(&tensors(parts), *axis))
-}
-
-#[pyfunction]
-fn pad(x: TensorArg, widths: Vec<(SizeArg, SizeArg)>, mode: &str, value: NumberArg) -> Result<PyTensor> {
-    let mode = match mode {
-        "constant" => PadMode::Constant(value.0),
-        "edge" => PadMode::Edge,
-        "reflect" => PadMode::Reflect,
-        "symmetric" => PadMode::Symmetric,
-        "wrap" => PadMode::Wrap,
-        _ => raise!(Value, "pad: the mode must be constant, edge, reflect, symmetric or wrap, not {mode:?}"),
-    };
-    wrap(x.pad(&widths.into_iter().map(|(before, after)| (before.0, after.0)).collect::<Vec<_>>(), &mode))
 }
 
 #[pyfunction]

@@ -11,7 +11,7 @@ from pelton._array.arguments import Axes, Ints, Operand, along, axis_index, axis
 from pelton._array.creation import as_tensor
 from pelton._array.dtypes import INTEGERS
 from pelton._core import Tensor, ops
-from pelton._tracing.numbers import TracedInt, is_host_number, known, surely_equal
+from pelton._tracing.numbers import TracedInt, known, surely_equal
 from pelton.errors import DTypeError, InvalidValueError
 
 __all__ = [
@@ -230,19 +230,11 @@ def pad(x: Operand, /, pad_width: Any, mode: str = "constant", *, constant_value
     if any(width < 0 for pair in widths for width in pair):
         raise InvalidValueError(f"pad: the widths {widths} must not be negative; slice to crop")
     if constant_values is None or isinstance(constant_values, int | float) or not widths:
-        return padded(x, widths, mode, constant_values or 0)
+        return _core.ops.pad(x, widths, mode, constant_values or 0)
     for axis, (first, last) in enumerate(_pair_per_axis("constant_values", constant_values, x)):
         for width, value in (((widths[axis][0], 0), first), ((0, widths[axis][1]), last)):
-            x = padded(x, [width if each == axis else (0, 0) for each in range(x.ndim)], mode, value)
+            x = _core.ops.pad(x, [width if each == axis else (0, 0) for each in range(x.ndim)], mode, value)
     return x
-
-
-def padded(x: Tensor, widths: Sequence[tuple[int, int]], mode: str, value: Any) -> Tensor:
-    """As `_core.pad`, but the value may be an input of a trace."""
-    if not is_host_number(value) or not x.dtype.is_floating_point:
-        return _core.pad(x, widths, mode, value)
-    is_inside = _core.pad(_core.full(x.shape, True, _core.DTYPES["bool"], x.device), widths, mode, False)
-    return _core.where(is_inside, _core.pad(x, widths, mode, 0), value)
 
 
 def _pair_per_axis(name: str, value: Any, x: Tensor) -> list[list[Any]]:

@@ -4,17 +4,14 @@ import math
 import operator
 import re
 from collections.abc import Sequence
-from itertools import zip_longest
 
 from pelton import _core
-from pelton._array.arguments import Ints, Operand, axis_index, axis_indices, integer, require_matrices
+from pelton._array.arguments import Ints, Operand, axis_indices, integer, require_matrices
 from pelton._array.creation import as_tensor
-from pelton._array.dtypes import cast, widened
 from pelton._array.elementwise import promoted
 from pelton._array.manipulation import moveaxis
 from pelton._core import Tensor
 from pelton._messages import type_name
-from pelton._state.modes import autocast
 from pelton._tracing.numbers import is_open, larger, smaller, surely_equal
 from pelton._tracing.session import in_place_of_view
 from pelton.errors import DTypeError, InvalidValueError
@@ -107,21 +104,4 @@ def tensordot(x1: Operand, x2: Operand, /, axes: int | Sequence[Ints] = 2) -> Te
 
 def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
     """Dot products along an axis, while the others broadcast."""
-    a, b = promoted(x1, x2)
-    of_a, of_b, dtype = axis_index("vecdot", axis, a.ndim), axis_index("vecdot", axis, b.ndim), a.dtype
-    if a.shape[of_a] != b.shape[of_b]:
-        raise InvalidValueError(f"vecdot: the shapes {a.shape} and {b.shape} differ along axis {axis}")
-    if dtype.is_floating_point:
-        a = widened(a)[0]
-    a, b = moveaxis(a, of_a, -1), moveaxis(b, of_b, -1)
-    if dtype.is_floating_point and _is_repeated(a, b) and _is_repeated(b, a):
-        # The elements' products would outnumber both the operands and the result, so a matrix product sums them.
-        with autocast(enabled=False):
-            return cast(_core.ops.einsum("...i,...i->...", [a, b]), dtype)
-    return cast(_core.reduce("sum", a * b, -1, False), dtype)
-
-
-def _is_repeated(x: Tensor, other: Tensor) -> bool:
-    """Whether broadcasting with `other` repeats the elements of `x`."""
-    pairs = zip_longest(reversed(x.shape), reversed(other.shape), fillvalue=1)
-    return any(surely_equal(size, 1) and not surely_equal(wanted, 1) for size, wanted in pairs)
+    return _core.ops.vecdot(*promoted(x1, x2), axis)

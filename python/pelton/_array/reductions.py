@@ -129,7 +129,7 @@ def _scan(name: Literal["sum", "prod"], x: Tensor, axis: int | None, dtype: DTyp
         totals = cast(_core.scan(name, cast(x, as_dtype(dtype)), axis), as_dtype(dtype))
     if not initial:
         return totals
-    return _core.pad(totals, [(int(each == axis), 0) for each in range(x.ndim)], "constant", name == "prod")
+    return _core.ops.pad(totals, [(int(each == axis), 0) for each in range(x.ndim)], "constant", name == "prod")
 
 
 def cumulative_sum(

@@ -1,10 +1,9 @@
 """Convolutions and their transposes, over one to three spatial axes."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from pelton import _core
-from pelton._core import Device, DType, Tensor
+from pelton._core import Device, DType, Tensor, ops
 from pelton.errors import InvalidValueError
 from pelton.nn import init
 from pelton.nn._arguments import Sizes, batched_like, check_choice, check_positive, per_axis, with_batch
@@ -15,54 +14,30 @@ from pelton.nn._shapes import pad
 
 def _sides(
     name: str, padding: Sizes | str, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
-) -> list[tuple[int, int]]:
-    """The padding before and after each spatial axis."""
+) -> tuple[Sequence[int], Sequence[int]]:
+    """The padding before each spatial axis, and the padding after each."""
     if not isinstance(padding, str):
-        return [(amount, amount) for amount in per_axis(name, "padding", padding, len(stride))]
+        return (per_axis(name, "padding", padding, len(stride)),) * 2
     check_choice(name, "padding", padding, ("same", "valid"))
     if padding == "valid":
-        return [(0, 0)] * len(stride)
+        return ([0] * len(stride),) * 2
     if any(step != 1 for step in stride):
         raise InvalidValueError(
             f"{name}: padding='same' needs a stride of 1, not {stride}; give the padding in numbers"
         )
     totals = [(size - 1) * spacing for size, spacing in zip(kernel, dilation, strict=False)]
-    return [(total // 2, total - total // 2) for total in totals]
+    return [total // 2 for total in totals], [total - total // 2 for total in totals]
 
 
-def _convolve(
-    name: str,
-    axes: int,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Sizes,
-    padding: Sizes | str,
-    dilation: Sizes,
-    groups: int,
-) -> Tensor:
+def _convolve(name: str, axes: int, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
+    """`geometry` is the stride, the padding, the dilation, the groups, and for a transpose the output padding."""
+    stride, padding, dilation, groups, *transpose = geometry
     stride, dilation = per_axis(name, "stride", stride, axes), per_axis(name, "dilation", dilation, axes)
-    sides = _sides(name, padding, weight.shape[2:], stride, dilation)
-    return batched_like(_core.conv(with_batch(name, x, axes), weight, bias, stride, sides, dilation, groups), x)
-
-
-def _convolve_transposed(
-    name: str,
-    axes: int,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Sizes,
-    padding: Sizes,
-    output_padding: Sizes,
-    groups: int,
-    dilation: Sizes,
-) -> Tensor:
-    stride, dilation = per_axis(name, "stride", stride, axes), per_axis(name, "dilation", dilation, axes)
-    sides = [(amount, amount) for amount in per_axis(name, "padding", padding, axes)]
-    extra = per_axis(name, "output_padding", output_padding, axes)
-    y = _core.conv_transpose(with_batch(name, x, axes), weight, bias, stride, sides, dilation, groups, extra)
-    return batched_like(y, x)
+    extra = None
+    if transpose:
+        padding, extra = per_axis(name, "padding", padding, axes), per_axis(name, "output_padding", transpose[0], axes)
+    slidings = stride, dilation, *_sides(name, padding, weight.shape[2:], stride, dilation)
+    return batched_like(ops.conv(with_batch(name, x, axes), weight, bias, slidings, groups, extra), x)
 
 
 def conv1d(
@@ -115,9 +90,7 @@ def conv_transpose1d(
     dilation: Sizes = 1,
 ) -> Tensor:
     """The transpose of `conv1d`, with a weight of (channels, out / groups, window...)."""
-    return _convolve_transposed(
-        "conv_transpose1d", 1, input, weight, bias, stride, padding, output_padding, groups, dilation
-    )
+    return _convolve("conv_transpose1d", 1, input, weight, bias, stride, padding, dilation, groups, output_padding)
 
 
 def conv_transpose2d(
@@ -131,9 +104,7 @@ def conv_transpose2d(
     dilation: Sizes = 1,
 ) -> Tensor:
     """The transpose of `conv2d`, with a weight of (channels, out / groups, window...)."""
-    return _convolve_transposed(
-        "conv_transpose2d", 2, input, weight, bias, stride, padding, output_padding, groups, dilation
-    )
+    return _convolve("conv_transpose2d", 2, input, weight, bias, stride, padding, dilation, groups, output_padding)
 
 
 def conv_transpose3d(
@@ -147,9 +118,7 @@ def conv_transpose3d(
     dilation: Sizes = 1,
 ) -> Tensor:
     """The transpose of `conv3d`, with a weight of (channels, out / groups, window...)."""
-    return _convolve_transposed(
-        "conv_transpose3d", 3, input, weight, bias, stride, padding, output_padding, groups, dilation
-    )
+    return _convolve("conv_transpose3d", 3, input, weight, bias, stride, padding, dilation, groups, output_padding)
 
 
 class _Convolution(Module):
@@ -220,7 +189,7 @@ class _Conv(_Convolution):
         name = type(self).__name__
         padding: Sizes | str = self.padding
         if self.padding_mode != "zeros":
-            sides = _sides(name, padding, self.kernel_size, self.stride, self.dilation)
+            sides = list(zip(*_sides(name, padding, self.kernel_size, self.stride, self.dilation), strict=True))
             input, padding = pad(input, [amount for pair in reversed(sides) for amount in pair], self.padding_mode), 0
         return _convolve(
             name, self._axes, input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups
@@ -253,18 +222,8 @@ class _ConvTranspose(_Convolution):
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         name = type(self).__name__
         extra = self.output_padding if output_size is None else self._padding_to_reach(output_size, input)
-        return _convolve_transposed(
-            name,
-            self._axes,
-            input,
-            self.weight,
-            self.bias,
-            self.stride,
-            self.padding,
-            extra,
-            self.groups,
-            self.dilation,
-        )
+        geometry = self.stride, self.padding, self.dilation, self.groups, extra
+        return _convolve(name, self._axes, input, self.weight, self.bias, *geometry)
 
     def _padding_to_reach(self, output_size: Sequence[int], input: Tensor) -> tuple[int, ...]:
         name = type(self).__name__

@@ -1,25 +1,15 @@
 """Dropout, of elements or of whole channels."""
 
-from pelton import _core
-from pelton._core import Tensor
-from pelton._tracing.numbers import is_host_number
+from pelton._core import Tensor, ops
 from pelton.nn._activations import deliver
-from pelton.nn._arguments import FLOAT32, check_probability, in_dtype_of, widened, with_batch
+from pelton.nn._arguments import check_probability, with_batch
 from pelton.nn._module import Module
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """In training, zeroes each element with probability `p` and scales the others by `1 / (1 - p)`."""
     check_probability("dropout", "p", p)
-    return deliver(input, _dropped(input, p), inplace) if training and p else input
-
-
-def _dropped(x: Tensor, p: float) -> Tensor:
-    if not is_host_number(p) or not x.dtype.is_floating_point or p == 1:
-        return _core.dropout(x, p)
-    # The kernel takes a constant, while this `p` is an input of a trace. These draws use the same random bits.
-    is_kept = _core.uniform(x.shape, FLOAT32, x.device) < 1 - p
-    return x * _core.astype(is_kept, x.dtype) * (1 / (1 - p))
+    return deliver(input, ops.dropout(input, p), inplace) if training and p else input
 
 
 def _drop_channels(operation: str, axes: int, x: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
@@ -28,10 +18,7 @@ def _drop_channels(operation: str, axes: int, x: Tensor, p: float, training: boo
     if axes == 2 and x.ndim == 3:
         axes = 1
     with_batch(operation, x, axes)
-    if not training or not p:
-        return x
-    ones = widened(_core.full(x.shape[:-axes] + (1,) * axes, 1, x.dtype, x.device))
-    return deliver(x, in_dtype_of(x * _dropped(ones, p), x), inplace)
+    return deliver(x, ops.channel_dropout(x, p, axes), inplace) if training and p else x
 
 
 def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:

@@ -8,27 +8,14 @@ from pelton._core import Device, DType, Tensor
 from pelton._state.modes import no_grad
 from pelton.errors import DTypeError, InvalidValueError, OutOfRangeError, UnsupportedError
 from pelton.nn import init
-from pelton.nn._arguments import INT64, check_shape, half_dtype_of, in_dtype_of, widened
-from pelton.nn._distances import norm
+from pelton.nn._arguments import INT64, check_shape
 from pelton.nn._module import Module
 from pelton.nn._parameter import Parameter, new_parameter
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`, over the last axis. A vector as the weight removes that axis. The bias broadcasts."""
-    weight, bias = as_tensor(weight), None if bias is None else as_tensor(bias)
-    if weight.ndim != 1 and (bias is None or bias.shape == weight.shape[:1]):
-        return _core.linear(input, weight, bias)
-    dtype = half_dtype_of(weight, as_tensor(input), bias) if _core.get_autocast() is None else None
-    if bias is not None and dtype is not None:
-        return _core.astype(linear(input, widened(weight), bias), dtype)
-    product = _core.matmul(input, weight) if weight.ndim == 1 else _core.linear(input, weight, None)
-    if bias is None:
-        return product
-    sizes = zip(reversed(bias.shape), reversed(product.shape), strict=False)
-    if bias.ndim > product.ndim or any(size not in (1, wanted) for size, wanted in sizes):
-        raise InvalidValueError(f"linear: the bias {bias.shape} does not broadcast to the result {product.shape}")
-    return product + (bias if _core.get_autocast() is None else in_dtype_of(bias, product))
+    return _core.ops.linear(input, weight, bias)
 
 
 class Linear(Module):
@@ -55,7 +42,7 @@ class Linear(Module):
         init._reset_affine(self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        return _core.linear(input, self.weight, self.bias)
+        return _core.ops.linear(input, self.weight, self.bias)
 
     def extra_repr(self) -> str:
         return f"{self._settings('in_features', 'out_features')}, bias={self.bias is not None}"
@@ -91,25 +78,12 @@ def embedding(
         raise InvalidValueError(f"embedding: the weight must be a matrix, but has shape {weight.shape}")
     if sparse:
         raise UnsupportedError("embedding: gradients are always dense; pass sparse=False")
-    count = weight.shape[0]
-    indices = _core.check_indices(_as_indices("embedding", input), count)
+    padding = None if padding_idx is None else _row_number(padding_idx, weight.shape[0])
     if max_norm is not None:
         with no_grad():
-            rows = _core.take(weight, indices, 0)
-            lengths = norm(rows, norm_type, -1, True)
-            weight[indices] = _core.where(lengths > max_norm, rows * (max_norm / (lengths + 1e-7)), rows)
-    # A row's gradient is divided before it is summed, which half precision would not survive.
-    rows = _core.take(widened(weight) if scale_grad_by_freq else weight, indices, 0)
-    if scale_grad_by_freq and rows.requires_grad:
-        uses = _core.put_along_axis(_core.full(count, 0, INT64), indices.reshape(-1), 1, 0, True)
-        rows = rows.detach() + (rows - rows.detach()) / _core.take(uses, indices, 0)[..., None]
-    if scale_grad_by_freq:
-        rows = in_dtype_of(rows, weight)
-    if padding_idx is not None:
-        padding = _row_number(padding_idx, count)
-        if rows.requires_grad:
-            rows = _core.where((indices == padding)[..., None], rows.detach(), rows)
-    return rows
+            rows = _core.ops.embedding(weight, input, None, False)
+            weight[as_tensor(input)] = _core.ops.limit_rows(rows, max_norm, norm_type)
+    return _core.ops.embedding(weight, input, padding, scale_grad_by_freq)
 
 
 class Embedding(Module):

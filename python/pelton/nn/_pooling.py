@@ -1,31 +1,28 @@
 """Maxima and means over windows of ([batch,] channels, space...)."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from pelton import _core
-from pelton._core import Tensor, where
-from pelton._tracing.numbers import is_open, larger, surely_equal
+from pelton._core import Tensor, ops
 from pelton.errors import InvalidValueError
-from pelton.nn._arguments import Sizes, batched_like, in_dtype_of, per_axis, widened, with_batch
+from pelton.nn._arguments import Sizes, batched_like, per_axis, with_batch
 
 # None keeps the size of an axis.
 OutputSize: TypeAlias = int | Sequence[int | None]
 
 
-def _windows(
-    name: str, axes: int, kernel: Sizes, stride: Sizes | None, padding: Sizes
-) -> tuple[tuple[int, ...], tuple[int, ...], list[tuple[int, int]]]:
+def _windows(name: str, axes: int, kernel: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes) -> Any:
+    """The kernel and how it slides, as the pooling operations take them."""
     kernel, padding = per_axis(name, "kernel_size", kernel, axes), per_axis(name, "padding", padding, axes)
     if any(not 0 <= 2 * amount <= size for amount, size in zip(padding, kernel, strict=True)):
         raise InvalidValueError(f"{name}: the padding {padding} must be from 0 to half of the kernel_size {kernel}")
     stride = kernel if stride in (None, (), []) else per_axis(name, "stride", stride, axes)
-    return kernel, stride, [(amount, amount) for amount in padding]
+    return kernel, (stride, per_axis(name, "dilation", dilation, axes), padding, padding)
 
 
-def _maxima(values: Tensor, indices: Tensor, x: Tensor, return_indices: bool) -> Tensor | tuple[Tensor, Tensor]:
-    return (batched_like(values, x), batched_like(indices, x)) if return_indices else batched_like(values, x)
+def _maxima(results: list[Tensor], x: Tensor, return_indices: bool) -> Tensor | tuple[Tensor, Tensor]:
+    values = batched_like(results[0], x)
+    return (values, batched_like(results[1], x)) if return_indices else values
 
 
 def _max_pool(
@@ -39,8 +36,8 @@ def _max_pool(
     return_indices: bool,
 ) -> Tensor | tuple[Tensor, Tensor]:
     name = f"max_pool{axes}d"
-    windows, dilation = _windows(name, axes, kernel, stride, padding), per_axis(name, "dilation", dilation, axes)
-    return _maxima(*_core.max_pool(with_batch(name, x, axes), *windows, dilation, ceil_mode), x, return_indices)
+    windows = _windows(name, axes, kernel, stride, padding, dilation)
+    return _maxima(ops.max_pool.several(with_batch(name, x, axes), *windows, ceil_mode), x, return_indices)
 
 
 def _avg_pool(
@@ -56,75 +53,25 @@ def _avg_pool(
     name = f"avg_pool{axes}d"
     if divisor == 0:
         raise InvalidValueError(f"{name}: divisor_override must not be 0")
-    windows = _windows(name, axes, kernel, stride, padding)
-    return batched_like(_core.avg_pool(with_batch(name, x, axes), *windows, ceil_mode, count_include_pad, divisor), x)
+    windows = _windows(name, axes, kernel, stride, padding, (1,) * axes)
+    return batched_like(ops.avg_pool(with_batch(name, x, axes), *windows, ceil_mode, count_include_pad, divisor), x)
 
 
-def _output_sizes(name: str, x: Tensor, output_size: OutputSize) -> tuple[int, ...]:
-    space = x.shape[2:]
-    wanted: Any = output_size
-    if isinstance(wanted, Sequence) and len(wanted) == len(space):
-        wanted = [old if new is None else new for old, new in zip(space, wanted, strict=True)]
-    sizes = per_axis(name, "output_size", wanted, len(space))
-    if 0 in space or any(size < 0 for size in sizes):
-        raise InvalidValueError(f"{name}: an input of shape {x.shape} cannot be pooled to {sizes}")
-    return sizes
+def _with_sizes(name: str, axes: int, x: Tensor, output_size: Any) -> tuple[Tensor, tuple[int, ...]]:
+    """The input with a batch axis, and the output's size along each spatial axis."""
+    x = with_batch(name, x, axes)
+    if isinstance(output_size, Sequence) and len(output_size) == axes:
+        output_size = [old if new is None else new for old, new in zip(x.shape[2:], output_size, strict=True)]
+    return x, per_axis(name, "output_size", output_size, axes)
 
 
-def _adaptive_windows(size: int, count: int) -> tuple[Tensor, Tensor]:
-    """The positions in each of `count` windows over an axis, and each one's end, which the positions may pass."""
-    window, parts = _core.arange(count)[:, None], larger(count, 1)
-    longest = size // parts + (0 if surely_equal(size % parts, 0) else 2)
-    return window * size // parts + _core.arange(longest), ((window + 1) * size + parts - 1) // parts
+def _adaptive_avg_pool(axes: int, x: Tensor, size: OutputSize) -> Tensor:
+    return batched_like(ops.adaptive_avg_pool(*_with_sizes(f"adaptive_avg_pool{axes}d", axes, x, size)), x)
 
 
-def _pooling_order(x: Tensor, sizes: Sequence[int]) -> list[tuple[int, int]]:
-    """Each axis with its new size, from the last, but those that grow at the end. So no step gives much more than
-    the input or the result holds."""
-    is_known = not any(map(is_open, (*x.shape[2:], *sizes)))
-    return sorted(enumerate(sizes, 2), key=lambda new: (is_known and new[1] > x.shape[new[0]], -new[0]))
-
-
-def _adaptive_avg_pool(axes: int, x: Tensor, output_size: OutputSize) -> Tensor:
-    name = f"adaptive_avg_pool{axes}d"
-    y = with_batch(name, x, axes)
-    sizes = _output_sizes(name, y, output_size)
-    if all(surely_equal(size, 1) for size in sizes):
-        return batched_like(_core.reduce("mean", y, tuple(range(2, y.ndim)), True), x)
-    is_known = not any(map(is_open, y.shape[2:] + sizes))
-    if is_known and all(new and old % new == 0 for old, new in zip(y.shape[2:], sizes, strict=True)):
-        return _avg_pool(
-            axes, x, [old // new for old, new in zip(y.shape[2:], sizes, strict=True)], None, 0, False, True, None
-        )
-    y = widened(y)
-    for axis, count in _pooling_order(y, sizes):
-        positions, ends = _adaptive_windows(y.shape[axis], count)
-        inside = (positions < ends).reshape(positions.shape + (1,) * (y.ndim - 1 - axis))
-        windows = where(inside, _core.take(y, _core.binary("minimum", positions, ends - 1), axis), 0)
-        y = _core.reduce("sum", windows, axis + 1, False) / _core.reduce("sum", inside, 1, False)
-    return batched_like(in_dtype_of(y, x), x)
-
-
-def _adaptive_max_pool(
-    axes: int, x: Tensor, output_size: OutputSize, return_indices: bool
-) -> Tensor | tuple[Tensor, Tensor]:
-    name = f"adaptive_max_pool{axes}d"
-    y = with_batch(name, x, axes)
-    sizes = _output_sizes(name, y, output_size)
-    indices = _core.broadcast_to(_core.arange(math.prod(y.shape[2:])).reshape(y.shape[2:]), y.shape)
-    order = _pooling_order(y, sizes)
-    for axis, count in order:
-        positions, ends = _adaptive_windows(y.shape[axis], count)
-        positions = _core.binary("minimum", positions, ends - 1)
-        y, indices = _core.take(y, positions, axis), _core.take(indices, positions, axis)
-        # A tie goes to the first element in row-major order, which comes by itself if the axes go from the last.
-        if [axis for axis, _ in order] == list(range(axes + 1, 1, -1)):
-            best = _core.arg_reduce("max", y, axis + 1, True)
-        else:
-            is_best = (y == _core.reduce("max", y.detach(), axis + 1, True)) | (y != y)
-            best = _core.arg_reduce("min", where(is_best, indices, math.prod(x.shape[-axes:])), axis + 1, True)
-        y, indices = (_core.take_along_axis(windows, best, axis + 1).squeeze(axis + 1) for windows in (y, indices))
-    return _maxima(y, indices, x, return_indices)
+def _adaptive_max_pool(axes: int, x: Tensor, size: OutputSize, return_indices: bool) -> Tensor | tuple[Tensor, Tensor]:
+    results = ops.adaptive_max_pool.several(*_with_sizes(f"adaptive_max_pool{axes}d", axes, x, size))
+    return _maxima(results, x, return_indices)
 
 
 def max_pool1d(

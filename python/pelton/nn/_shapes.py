@@ -3,15 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pelton import _core
-from pelton._array.arguments import along
-from pelton._array.manipulation import padded
-from pelton._core import Tensor
+from pelton._core import Tensor, ops
 from pelton.errors import InvalidValueError
 from pelton.nn._arguments import check_choice
 from pelton.nn._module import Module
-
-_PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
@@ -19,32 +14,13 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
 
     `mode` is "constant", "reflect", "replicate" or "circular".
     """
-    check_choice("pad", "mode", mode, _PAD_MODES)
+    check_choice("pad", "mode", mode, ("constant", "reflect", "replicate", "circular"))
     if len(pad) % 2 or len(pad) > 2 * input.ndim:
         raise InvalidValueError(f"pad: {tuple(pad)} must hold two amounts for each padded axis of shape {input.shape}")
     if value and mode != "constant":
         raise InvalidValueError(f"pad: a value can only be given with mode 'constant', not {mode!r}")
     widths = [(0, 0)] * (input.ndim - len(pad) // 2) + list(zip(pad[::2], pad[1::2], strict=True))[::-1]
-    for size, sides in zip(input.shape, widths, strict=True):
-        too_wide = (mode == "reflect" and max(sides) >= max(size, 1)) or (mode == "circular" and max(sides) > size)
-        if too_wide or size + sum(side for side in sides if side < 0) < 0:
-            raise InvalidValueError(
-                f"pad: {sides} in mode {mode!r} is too much for the axis of size {size} in shape {input.shape}"
-            )
-    if not any(side < 0 for side in pad):
-        return padded(input, widths, _PAD_MODES[mode], value or 0)
-    # The axes that shrink go first, so that no partial result is larger than both the input and the output.
-    y = input
-    for axis, (before, after) in sorted(enumerate(widths), key=lambda each: sum(each[1]) > 0):
-        growth = [(max(before, 0), max(after, 0)) if each == axis else (0, 0) for each in range(y.ndim)]
-        kept = along(axis, slice(max(-before, 0), after if after < 0 else None))
-        if before <= 0 and after <= 0:
-            y = y[kept]
-        elif mode == "circular":  # PyTorch wraps what is left after cropping, but reflects the whole input.
-            y = _core.pad(y[kept], growth, "wrap", 0)
-        else:
-            y = padded(y, growth, _PAD_MODES[mode], value or 0)[kept]
-    return _core.copy(y)
+    return ops.pad_as_torch(input, widths, mode, value or 0)
 
 
 class Identity(Module):

@@ -8,7 +8,6 @@ from pelton._core import Tensor
 from pelton._state.modes import no_grad
 from pelton.errors import ExecutionError, InvalidValueError
 from pelton.nn._arguments import FLOAT32, widened
-from pelton.nn._distances import norm
 
 __all__ = ["clip_grad_norm_", "clip_grad_value_"]
 
@@ -25,7 +24,8 @@ def _total_norm(gradients: list[Tensor], p: float) -> Tensor:
     if p == 2:  # The usual case needs only one root.
         squares = [_core.reduce("sum", grad * grad, None, False) for grad in gradients]
         return _core.reduce("sum", _stacked(squares), None, False).sqrt()
-    return norm(_stacked([norm(grad, p, None, False) for grad in gradients]), p, None, False)
+    norms = [_core.ops.vector_norm(widened(grad), None, False, p) for grad in gradients]
+    return _core.ops.vector_norm(_stacked(norms), None, False, p)
 
 
 def _stacked(numbers: list[Tensor]) -> Tensor:

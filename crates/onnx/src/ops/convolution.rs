@@ -1,11 +1,11 @@
 //! Convolutions of floats.
 
 use pelton_ir::{Activation, Combine, Convolution, Sliding};
+use pelton_ops::sampling::{Padding, Taps, sample};
 
 use pelton_ops::chunks::Chunked;
 
 use super::prelude::*;
-use super::sampling::{Padding, Taps, sample};
 use super::sliding::{Geometry, tap_coordinates};
 
 pub const OPERATORS: &[Operator] = &[

@@ -1,12 +1,12 @@
 //! Boxes: choosing among them, and pooling what lies in them.
 
 use pelton_ir::{BinaryOp, Extreme};
+use pelton_ops::sampling::{Padding, Taps, sample};
 use pelton_tensor::control;
 
 use pelton_ops::chunks::Chunked;
 
 use super::prelude::*;
-use super::sampling::{Padding, Taps, sample};
 
 pub const OPERATORS: &[Operator] = &[
     op("MaxRoiPool", 2..=2, max_roi_pool),

@@ -1,7 +1,9 @@
 //! Cutting, joining, padding and rearranging.
 
+use pelton_ops::padding::{self, PadMode};
+use pelton_ops::resize;
 use pelton_ops::{positions, repetition};
-use pelton_tensor::ops::{Index, PadMode};
+use pelton_tensor::ops::Index;
 use pelton_tensor::trace::Relation;
 
 use super::moving::{FIRST, FIRST_AND_THIRD, moving};
@@ -13,11 +15,11 @@ pub const OPERATORS: &[Operator] = &[
         let axis = a.required("axis", Attributes::int);
         moving(|_| true, one(move |c| join(c.tensors()?, axis)))
     }),
-    op("DepthToSpace", 1..=1, |a| moving(FIRST, depth_to_space(a))),
+    op("DepthToSpace", 1..=1, |a| moving(FIRST, blocks(a, resize::depth_to_space))),
     op("Pad", 1..=4, |a| moving(FIRST_AND_THIRD, pad(a))),
     op("ReverseSequence", 2..=2, |a| moving(FIRST, reverse_sequence(a))),
     op("Slice", 1..=5, |a| moving(FIRST, slice(a))),
-    op("SpaceToDepth", 1..=1, |a| moving(FIRST, space_to_depth(a))),
+    op("SpaceToDepth", 1..=1, |a| moving(FIRST, blocks(a, resize::space_to_depth))),
     op("Split", 1..=2, |a| moving(FIRST, split(a))).giving(ANY),
     op("Tile", 2..=2, |_| moving(FIRST, one(tile))),
     op("Trilu", 1..=2, |a| moving(FIRST, triangle(a))),
@@ -161,8 +163,8 @@ pub fn cut(x: &Tensor, axis: usize, lens: &[Size]) -> Result<Vec<Tensor>> {
 
 fn pad(a: &Attributes<'_>) -> Lowering {
     let fixed = (a.opset < 11).then(|| (a.required("pads", Attributes::ints), a.float_or("value", 0.0)));
-    let modes = [("constant", None), ("reflect", Some(0)), ("edge", Some(1)), ("wrap", Some(2))];
-    let mode = a.choice("mode", &modes).map(|at: usize| [PadMode::Reflect, PadMode::Edge, PadMode::Wrap][at].clone());
+    use PadMode::*;
+    let mode = a.choice("mode", &[("constant", Constant), ("reflect", Reflect), ("edge", Edge), ("wrap", Wrap)]);
     one(move |c| {
         let x = c.tensor(0)?;
         let pads =
@@ -174,24 +176,16 @@ fn pad(a: &Attributes<'_>) -> Lowering {
         for (at, axis) in axes_or_leading(&x, axes, count)?.into_iter().enumerate() {
             widths[axis] = (pads[at].clone(), pads[count + at].clone());
         }
-        let zeros = PadMode::Constant(0.into());
-        if let Some(mode) = &mode {
-            // What is cut off is not there to be repeated.
-            let side = |pick: fn(&Size, &Size) -> Size| {
-                widths.iter().map(|(a, b)| (pick(a, &Size::ZERO), pick(b, &Size::ZERO))).collect::<Vec<_>>()
-            };
-            return x.pad(&side(Size::minimum), &zeros)?.pad(&side(Size::maximum), mode);
+        if mode != Constant {
+            return padding::crop_then_pad(&x, &widths, mode);
         }
         let filler = c.get(2).filter(|value| value.shape().is_ok_and(|shape| shape.element_count() != Size::ZERO));
-        match (filler, filler.and_then(Value::known_number)) {
-            (None, _) => x.pad(&widths, &fixed.as_ref().map_or(zeros, |(_, value)| PadMode::Constant((*value).into()))),
-            (_, Some(number)) => x.pad(&widths, &PadMode::Constant(number)),
-            (Some(filler), None) => {
-                let is_inside =
-                    Tensor::full(TensorType::new(DType::Bool, x.shape().clone()), true)?.pad(&widths, &zeros)?;
-                is_inside.choose(x.pad(&widths, &zeros)?, filler.tensor()?.scalar()?)
-            }
-        }
+        let value = match (filler, filler.and_then(Value::known_number)) {
+            (None, _) => fixed.as_ref().map_or(0.into(), |(_, value)| (*value).into()),
+            (_, Some(number)) => number.into(),
+            (Some(filler), None) => filler.tensor()?.into(),
+        };
+        padding::pad(&x, &widths, mode, value)
     })
 }
 
@@ -228,38 +222,10 @@ fn triangle(a: &Attributes<'_>) -> Lowering {
     })
 }
 
-/// The size of a block, and whether channels count faster than the positions in one.
-fn blocks(a: &Attributes<'_>) -> (Size, bool) {
-    (a.required("blocksize", Attributes::count).max(1).into(), a.choice("mode", &[("DCR", true), ("CRD", false)]))
-}
-
-fn depth_to_space(a: &Attributes<'_>) -> Lowering {
-    let (block, is_dcr) = blocks(a);
-    one(move |c| {
-        let x = c.tensor(0)?;
-        let [_, channels, _, _] = x.sizes("the input")?;
-        let mut parts = [channels.floor_div(&(&block * &block)), block.clone(), block.clone()];
-        parts.rotate_left(is_dcr.into());
-        let order = if is_dcr { [0, 3, 4, 1, 5, 2] } else { [0, 1, 4, 2, 5, 3] };
-        x.split_axis(1, &parts)?.permute(&order)?.merge_axes(4..6)?.merge_axes(2..4)
-    })
-}
-
-fn space_to_depth(a: &Attributes<'_>) -> Lowering {
-    let (block, is_dcr) = blocks(a);
-    one(move |c| {
-        let x = c.tensor(0)?;
-        let [batch, channels, height, width] = x.sizes("the input")?;
-        let x = x.reshape([
-            batch,
-            channels,
-            height.floor_div(&block),
-            block.clone(),
-            width.floor_div(&block),
-            block.clone(),
-        ])?;
-        x.permute(&if is_dcr { [0, 3, 5, 1, 2, 4] } else { [0, 1, 3, 5, 2, 4] })?.merge_axes(1..4)
-    })
+fn blocks(a: &Attributes<'_>, rearrange: fn(&Tensor, &Size, bool) -> Result<Tensor>) -> Lowering {
+    let block = a.required("blocksize", Attributes::count).max(1).into();
+    let is_dcr = a.choice("mode", &[("DCR", true), ("CRD", false)]);
+    one(move |c| rearrange(&c.tensor(0)?, &block, is_dcr))
 }
 
 fn reverse_sequence(a: &Attributes<'_>) -> Lowering {

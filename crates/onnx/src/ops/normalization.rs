@@ -1,6 +1,7 @@
-//! Normalizations.
+//! The operators that normalize.
 
 use pelton_ir::Norm;
+use pelton_ops::normalization::*;
 
 use super::limits::check_steps;
 use super::prelude::*;
@@ -41,47 +42,19 @@ fn batch(a: &Attributes<'_>) -> Lowering {
         let [scale, bias, mean, variance] = [1, 2, 3, 4].map(|input| c.tensor(input)?.reshape(&x.shape()[1..2]));
         let (scale, bias, old) = (scale?, bias?, [mean?, variance?]);
         if !c.context.training().unwrap_or(trains) {
-            let factor = scale.div(old[1].add(epsilon)?.sqrt()?)?;
-            let shift = bias.sub(old[0].mul(&factor)?)?;
-            let y = x.mul(factor.along_axis(1, x.rank())?)?.add(shift.along_axis(1, x.rank())?)?;
-            return Ok([&[y.astype(x.dtype())?.reshape(given.shape().clone())?], &old[..], &old[..]].concat());
+            let y = batch_norm_by(&x, &old[0], &old[1], Some(&scale), Some(&bias), epsilon.into())?;
+            return Ok([&[y.reshape(given.shape().clone())?], &old[..], &old[..]].concat());
         }
         let [y, statistics @ ..] = x.batch_norm(Some(&scale), Some(&bias), epsilon)?;
         let mut results = vec![y.reshape(given.shape().clone())?];
-        for (input, (old, new)) in (3..).zip(old.iter().zip(&statistics)) {
-            let running = old.mul(momentum)?.add(new.detach().mul(1.0 - momentum)?)?.astype(old.dtype())?;
-            results.push(running.reshape(c.value(input)?.shape()?.clone())?);
+        let [mean, variance] = &statistics;
+        let running = running_statistics(mean, variance, Some(&old[0]), Some(&old[1]), None, (1.0 - momentum).into())?;
+        for (input, (old, new)) in (3..).zip(old.iter().zip(running.iter().flatten())) {
+            results.push(new.astype(old.dtype())?.reshape(c.value(input)?.shape()?.clone())?);
             c.context.update(input, &results[input - 2])?;
         }
         Ok([results, statistics.into()].concat())
     })
-}
-
-/// Over the last `axes` axes. The weight and the bias need only broadcast.
-pub fn normalized(
-    x: &Tensor,
-    norm: Norm,
-    axes: usize,
-    weight: &Tensor,
-    bias: Option<&Tensor>,
-    epsilon: f64,
-) -> Result<Tensor> {
-    let features = &x.shape()[x.rank() - axes..];
-    let is_exact =
-        |parameter: &Tensor| parameter.shape().may_equal(features) && !parameter.shape().contains(&Size::ONE);
-    if is_exact(weight) && bias.is_none_or(is_exact) {
-        return x.layer_norm(norm, axes, Some(weight), bias, epsilon);
-    }
-    [weight].into_iter().chain(bias).try_for_each(|parameter| parameter.shape().check_broadcasts_to(x.shape()))?;
-    let scaled = x.layer_norm(norm, axes, None, None, epsilon)?.mul(weight)?;
-    bias.map_or(Ok(scaled.clone()), |bias| scaled.add(bias))?.astype(x.dtype())
-}
-
-/// The mean, and the reciprocal of the deviation.
-pub fn statistics(x: &Tensor, norm: Norm, axes: Axes, epsilon: f64) -> Result<[Tensor; 2]> {
-    let mean = x.mean(axes, true)?;
-    let centered = if norm == Norm::Rms { x.clone() } else { x.sub(&mean)? };
-    Ok([mean, centered.mul(&centered)?.mean(axes, true)?.add(epsilon)?.sqrt()?.reciprocal()?])
 }
 
 fn layer(a: &Attributes<'_>, norm: Norm) -> Lowering {
@@ -89,10 +62,10 @@ fn layer(a: &Attributes<'_>, norm: Norm) -> Lowering {
     several(move |c| {
         let (x, weight) = (c.tensor(0)?, c.tensor(1)?);
         let (axis, inner) = (x.axis(axis)?, if stash == DType::F64 { x.astype(stash)? } else { x.clone() });
-        let y = normalized(&inner, norm, x.rank() - axis, &weight, c.optional(2)?.as_ref(), epsilon)?;
+        let y = broadcasting_layer_norm(&inner, norm, x.rank() - axis, &weight, c.optional(2)?.as_ref(), epsilon)?;
         let mut results = vec![y.astype(if norm == Norm::Rms { weight.dtype() } else { x.dtype() })?];
         if c.context.wants(1) || c.context.wants(2) {
-            let statistics = statistics(&inner, norm, (axis..x.rank()).collect(), epsilon)?;
+            let statistics = statistics(&inner, norm, (axis..x.rank()).collect(), epsilon.into())?;
             for statistic in &statistics[usize::from(norm == Norm::Rms)..] {
                 results.push(statistic.astype(stash)?);
             }
@@ -101,33 +74,19 @@ fn layer(a: &Attributes<'_>, norm: Norm) -> Lowering {
     })
 }
 
-/// Normalizes groups of channels. The scale and the bias have an element for each channel, or for each group.
-pub fn by_groups(x: &Tensor, groups: &Size, scale: &Tensor, bias: &Tensor, epsilon: f64) -> Result<Tensor> {
-    x.check_rank_from(2, "the input")?;
-    let channels = &x.shape()[1];
-    let each = channels.floor_div(groups);
-    let rows = x.split_axis(1, &[groups.clone(), each.clone()])?.merge_axes(2..x.rank() + 1)?;
-    let per_channel = |parameter: &Tensor| {
-        let is_per_group = parameter.shape()[..] == [groups.clone()];
-        if is_per_group { parameter.repeat_each(0, &each)? } else { parameter.reshape([channels])? }
-            .along_axis(1, x.rank())
-    };
-    let y = rows.layer_norm(Norm::Layer, 1, None, None, epsilon)?.reshape(x.shape().clone())?;
-    y.mul(per_channel(scale)?)?.add(per_channel(bias)?)?.astype(x.dtype())
-}
-
 fn group(a: &Attributes<'_>) -> Lowering {
-    let (groups, epsilon, stash) = (a.required("num_groups", Attributes::count).max(1).into(), epsilon(a), stash(a));
+    let (groups, epsilon, stash) =
+        (Size::from(a.required("num_groups", Attributes::count).max(1)), epsilon(a), stash(a));
     one(move |c| {
         let x = c.tensor(0)?;
-        by_groups(
-            &if stash == DType::F64 { x.astype(stash)? } else { x.clone() },
-            &groups,
-            &c.tensor(1)?,
-            &c.tensor(2)?,
-            epsilon,
-        )?
-        .astype(x.dtype())
+        x.check_rank_from(2, "the input")?;
+        // Before opset 21, the scale and the bias have an element for each group and not for each channel.
+        let [scale, bias] = [1, 2].map(|input| match c.tensor(input)? {
+            each if each.shape()[..] == [groups.clone()] => each.repeat_each(0, x.shape()[1].floor_div(&groups)),
+            each => each.reshape(&x.shape()[1..2]),
+        });
+        let inner = if stash == DType::F64 { x.astype(stash)? } else { x.clone() };
+        group_norm(&inner, &groups, Some(&scale?), Some(&bias?), Epsilon::Fixed(epsilon))?.astype(x.dtype())
     })
 }
 
@@ -137,7 +96,8 @@ fn instance(a: &Attributes<'_>) -> Lowering {
         let scale = c.tensor(1)?;
         let (x, [channels]) = (c.tensor(0)?, scale.sizes("the scale")?);
         x.check_rank_from(2, "the input")?;
-        by_groups(&x.reshape(x.shape().with(1, channels.clone()))?, &channels, &scale, &c.tensor(2)?, epsilon)
+        let (x, bias) = (x.reshape(x.shape().with(1, channels.clone()))?, c.tensor(2)?.reshape([&channels])?);
+        group_norm(&x, &channels, Some(&scale), Some(&bias), Epsilon::Fixed(epsilon))
     })
 }
 
@@ -150,10 +110,7 @@ fn local_response(a: &Attributes<'_>) -> Lowering {
         let channels = trace::specialize(&x.shape()[1])? as usize;
         let (before, after) = (((size - 1) / 2).min(channels), (size / 2).min(channels));
         check_steps(&(before + after).into(), "neighbouring channels")?;
-        let squares = x.mul(&x)?.pad_axis(1, before, after, 0.into())?;
-        let sums = (1..=before + after)
-            .try_fold(squares.part(1, Size::ZERO, channels)?, |sums, at| sums.add(squares.part(1, at, channels)?))?;
-        x.div(sums.mul(alpha / size as f64)?.add(bias)?.pow(beta)?)
+        local_response_norm(&x, [before, after], alpha / size as f64, beta, bias)
     })
 }
 
@@ -161,7 +118,7 @@ fn unit_length(a: &Attributes<'_>) -> Lowering {
     let (axis, p) = (a.int_or("axis", -1), a.count("p").unwrap_or(2));
     one(move |c| {
         let x = c.tensor(0)?;
-        let length = super::pooling::norm(&x, p, |powers| powers.reduce(Reduction::Sum, x.axes(&[axis])?, true))?;
+        let length = pelton_ops::reduction::vector_norm(&x, x.axes(&[axis])?, true, p as f64)?;
         x.div(length.unless(&length.eq(0)?, 1)?)
     })
 }

@@ -1,6 +1,8 @@
-//! Pooling, and its inverse.
+//! The operators that pool, and MaxUnpool.
 
-use pelton_ir::{Combine, Extreme, Pooling};
+use pelton_ops::linear::Slidings;
+use pelton_ops::pooling::{avg_pool, global_max_pool, lp_pool, max_pool, max_unpool};
+use pelton_ops::reduction::vector_norm;
 use pelton_tensor::trace::Relation;
 
 use super::moving::FIRST;
@@ -13,9 +15,9 @@ pub const OPERATORS: &[Operator] = &[
     op("GlobalAveragePool", 1..=1, |_| global(|x, space| x.mean(space, true))),
     op("GlobalLpPool", 1..=1, |a| {
         let p = a.count("p").unwrap_or(2);
-        global(move |x, space| norm(x, p, |powers| powers.reduce(Reduction::Sum, space, true)))
+        global(move |x, space| vector_norm(x, space, true, p as f64))
     }),
-    op("GlobalMaxPool", 1..=1, |_| global(global_maximum)),
+    op("GlobalMaxPool", 1..=1, |_| global(|x, _| global_max_pool(x))),
     op("LpPool", 1..=1, power_average),
     op("MaxPool", 1..=1, |a| carrying(FIRST, maximum(a))).giving(2),
     op("MaxUnpool", 2..=3, unpool),
@@ -53,11 +55,11 @@ impl Windows {
         &self,
         x: &Tensor,
         filler: Option<Scalar>,
-        pool: impl FnOnce(&Tensor, &Pooling) -> Result<[Tensor; N]>,
+        pool: impl FnOnce(&Tensor, &[usize], Slidings) -> Result<[Tensor; N]>,
     ) -> Result<Vec<Tensor>> {
-        let (x, axes) = self.geometry.fit(x, &self.kernel, filler)?;
-        let (mut pooling, mut emptied) = (Pooling { axes: axes.into(), kernel: self.kernel[..].into() }, Vec::new());
-        for (axis, (sliding, taps)) in (2..).zip(pooling.axes.iter_mut().zip(&mut pooling.kernel)) {
+        let (x, mut axes) = self.geometry.fit(x, &self.kernel, filler)?;
+        let (mut kernel, mut emptied) = (self.kernel.clone(), Vec::new());
+        for (axis, (sliding, taps)) in (2..).zip(axes.iter_mut().zip(&mut kernel)) {
             let padded = &x.shape()[axis] + Size::from(sliding.pad_before + sliding.pad_after);
             let (room, stride) = (&padded - sliding.reach(&(*taps).into()), sliding.stride as i64);
             let allowed = if self.rounds_up { stride - 1 } else { 0 };
@@ -78,7 +80,7 @@ impl Windows {
             }
         }
         let without_windows = |y| emptied.iter().try_fold(y, |y: Tensor, &axis| y.part(axis, Size::ZERO, Size::ZERO));
-        pool(&x, &pooling)?.into_iter().map(without_windows).collect()
+        pool(&x, &kernel, Slidings(axes.into()))?.into_iter().map(without_windows).collect()
     }
 }
 
@@ -86,41 +88,16 @@ fn global(pool: impl Fn(&Tensor, Axes) -> Result<Tensor> + Send + Sync + 'static
     one(move |c| c.tensor(0).and_then(|x| pool(&x, (2..x.rank()).collect())))
 }
 
-fn global_maximum(x: &Tensor, space: Axes) -> Result<Tensor> {
-    if !x.requires_grad() || x.rank() < 3 {
-        return x.reduce(Reduction::Max, space, true);
-    }
-    // In a pooling the first maximum gets the whole gradient, as in PyTorch, whereas a reduction shares it out.
-    let pixels = x.merge_axes(2..x.rank())?;
-    pixels.take_along_axis(&pixels.arg_reduce(Extreme::Max, 2, true)?, 2)?.reshape(x.shape().reduced(space, true))
-}
-
-/// The p-norm, given how to sum.
-pub fn norm(x: &Tensor, p: usize, sum: impl FnOnce(Tensor) -> Result<Tensor>) -> Result<Tensor> {
-    let sums = sum(x.abs()?.pow(p as f64)?)?;
-    let root = |sums: &Tensor| if p == 2 { sums.sqrt() } else { sums.pow(1.0 / p as f64) };
-    if !sums.requires_grad() {
-        return root(&sums);
-    }
-    // The gradient of a norm of zeros is zero, as in PyTorch, though the root has no derivative there.
-    let is_zero = sums.eq(0)?;
-    root(&sums.unless(&is_zero, 1)?)?.unless(&is_zero, 0)
-}
-
 fn average(a: &Attributes<'_>) -> Lowering {
     let (windows, counts_padding) = (Windows::read(a), a.flag("count_include_pad"));
     several(move |c| {
-        windows.pool(&c.tensor(0)?, counts_padding.then(|| 0.into()), |x, pooling| {
+        windows.pool(&c.tensor(0)?, counts_padding.then(|| 0.into()), |x, kernel, axes| {
             // Where a last window hangs over the padding, ONNX's reference counts that too, but the frameworks that
             // models come from do not. They have no dilations, so each is followed where it is the authority.
-            let is_dilated = pooling.axes.iter().any(|axis| axis.dilation > 1);
-            let taps = pooling.kernel.iter().copied().collect::<Shape>().element_count().constant();
-            Ok([x.avg_pool(
-                pooling,
-                windows.rounds_up,
-                counts_padding,
-                taps.filter(|_| counts_padding && is_dilated),
-            )?])
+            let is_dilated = axes.0.iter().any(|axis| axis.dilation > 1);
+            let taps = kernel.iter().copied().collect::<Shape>().element_count().constant();
+            let divisor = taps.filter(|_| counts_padding && is_dilated);
+            Ok([avg_pool(x, kernel, axes, windows.rounds_up, counts_padding, divisor)?])
         })
     })
 }
@@ -128,8 +105,8 @@ fn average(a: &Attributes<'_>) -> Lowering {
 fn power_average(a: &Attributes<'_>) -> Lowering {
     let (windows, p) = (Windows::read(a), a.count("p").unwrap_or(2));
     several(move |c| {
-        windows.pool(&c.tensor(0)?, Some(0.into()), |x, pooling| {
-            Ok([norm(x, p, |powers| powers.avg_pool(pooling, windows.rounds_up, true, Some(1)))?])
+        windows.pool(&c.tensor(0)?, Some(0.into()), |x, kernel, axes| {
+            Ok([lp_pool(x, kernel, axes, windows.rounds_up, p as f64)?])
         })
     })
 }
@@ -139,7 +116,7 @@ fn maximum(a: &Attributes<'_>) -> Lowering {
     several(move |c| {
         let (x, wants_places) = (c.tensor(0)?, c.context.wants(1));
         let filler = (x.dtype().is_float() && !wants_places).then(|| f64::NEG_INFINITY.into());
-        let pooled = windows.pool(&x, filler, |x, pooling| x.max_pool(pooling, windows.rounds_up))?;
+        let pooled = windows.pool(&x, filler, |x, kernel, axes| max_pool(x, kernel, axes, windows.rounds_up))?;
         let (maxima, mut places) = (pooled[0].clone(), pooled[1].clone());
         if !wants_places {
             return Ok(vec![maxima]);
@@ -165,14 +142,7 @@ fn unpool(a: &Attributes<'_>) -> Lowering {
         let spread = x.shape()[2..].iter().zip(axes.iter().zip(&windows.kernel)).map(|(len, (axis, &taps))| {
             (len - 1) * axis.stride as i64 + taps as i64 - (axis.pad_before + axis.pad_after) as i64
         });
-        let shape: Shape = c
-            .maybe(2, Call::sizes)?
-            .unwrap_or_else(|| x.shape()[..2].iter().cloned().chain(spread).collect())
-            .into_iter()
-            .collect();
-        let places = c.tensor(1)?.reshape([x.shape().element_count()])?.check_indices(shape.element_count(), false)?;
-        zeros(x.dtype(), [shape.element_count()])?
-            .put_along_axis(&places, x.flat()?.into(), 0, Combine::Replace)?
-            .reshape(shape)
+        let sizes = c.maybe(2, Call::sizes)?.unwrap_or_else(|| x.shape()[..2].iter().cloned().chain(spread).collect());
+        max_unpool(&x, &c.tensor(1)?, sizes[..].into())
     })
 }

@@ -111,6 +111,6 @@ fn dropout(a: &Attributes<'_>) -> Lowering {
             .require(&ratio.ge(0)?.and(ratio.lt(1)?)?, "the ratio must be at least 0 and under 1")?
             .subtracted_from(1)?;
         let is_kept = stream.draw_like(&x)?.lt(&kept)?;
-        Ok(vec![x.mul(is_kept.choose(kept.reciprocal()?, 0)?)?, is_kept.astype(mask_dtype)?])
+        Ok(vec![pelton_ops::dropout::masked(&x, &is_kept, kept)?, is_kept.astype(mask_dtype)?])
     })
 }

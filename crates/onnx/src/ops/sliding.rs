@@ -1,7 +1,6 @@
 //! How a kernel slides over an input: the attributes that convolutions and pooling share.
 
 use pelton_ir::{Sliding, Span};
-use pelton_tensor::ops::PadMode;
 
 use super::prelude::*;
 
@@ -117,7 +116,7 @@ pub fn under_taps(x: &Tensor, kernel: &[usize], axes: &[Sliding], filler: Scalar
     let positions = Sliding::positions(axes, &x.shape()[1..x.rank() - 1], &taps)?;
     let pads = axes.iter().map(|axis| (axis.pad_before.into(), axis.pad_after.into()));
     let widths: Vec<_> = [(Size::ZERO, Size::ZERO)].into_iter().chain(pads).chain([(Size::ZERO, Size::ZERO)]).collect();
-    let mut parts = vec![x.pad(&widths, &PadMode::Constant(filler))?];
+    let mut parts = vec![x.pad(&widths, filler)?];
     for (at, (sliding, len)) in axes.iter().zip(positions.iter()).enumerate() {
         let span =
             |tap: usize| Span { start: (tap * sliding.dilation).into(), step: sliding.stride as i64, len: len.clone() };

@@ -1,9 +1,9 @@
-//! The layers of networks that have composites behind them.
+//! The composites that a trace recognizes in a formula and must then apply: activations, softmax and the norms.
 
-use pelton_ir::{Activation, BinaryOp, Composite, Distribution, Norm, Result, Size, TensorType, ensure};
+use pelton_ir::{Activation, BinaryOp, Composite, Norm, Result, Size, TensorType, ensure};
 
+use crate::Tensor;
 use crate::dispatch::{apply, apply_one};
-use crate::{Tensor, mode, random};
 
 impl Tensor {
     pub fn activation(&self, activation: Activation) -> Result<Self> {
@@ -18,19 +18,7 @@ impl Tensor {
         rows.then(&Composite::Softmax { log }.into())?.swap_axes(axis, -1)?.reshape(self.shape().clone())
     }
 
-    /// Zeroes each element with the given probability, and scales the rest to keep the mean.
-    pub fn dropout(&self, probability: f64) -> Result<Self> {
-        ensure!((0.0..=1.0).contains(&probability), Value, "dropout: p must be between 0 and 1, not {probability}");
-        let kept = 1.0 - probability;
-        let scale = if kept > 0.0 { 1.0 / kept } else { 0.0 };
-        let mask = |value| {
-            random::draw(Distribution::Bernoulli { probability: kept, value }, self.ty().clone(), self.device())
-        };
-        // A half-precision mask would round the scale, and so shift the mean.
-        if self.dtype().is_half() { self.mul(mask(1.0)?)?.mul(scale) } else { self.mul(mask(scale)?) }
-    }
-
-    /// Over the last `axes` axes, whose shape the weight and the bias have.
+    /// Normalizes the last `axes` axes, whose shape the weight and the bias have.
     pub fn layer_norm(
         &self,
         norm: Norm,
@@ -48,7 +36,7 @@ impl Tensor {
             .reshape(shape.clone())
     }
 
-    /// With the batch's own statistics. Gives the result, the mean and the biased variance.
+    /// Normalizes by the batch's own statistics, and gives the result, the mean and the biased variance.
     pub fn batch_norm(&self, weight: Option<&Self>, bias: Option<&Self>, eps: f64) -> Result<[Self; 3]> {
         let (shape, composite) = (self.shape(), Composite::Norm { norm: Norm::Batch, eps });
         ensure!(self.rank() >= 2, Value, "batch_norm: the input {shape} needs a batch axis and a channel axis");
@@ -78,12 +66,5 @@ impl Tensor {
             parameter.astype(dtype)?.merge_axes(0..parameter.rank())
         };
         [&weight].into_iter().chain(bias).map(flat).collect()
-    }
-
-    /// The loss of each row of logits `(rows, classes)`.
-    pub fn cross_entropy(&self, targets: &Self, ignore_index: i64) -> Result<Self> {
-        let logits = self.astype(if mode::autocast().is_some() { self.dtype().widened() } else { self.dtype() })?;
-        let targets = targets.as_indices().map_err(|error| error.within("cross_entropy"))?;
-        apply_one(&Composite::CrossEntropy { ignore_index }.into(), &[&logits, &targets])
     }
 }

@@ -66,5 +66,5 @@ def _bernoulli(x: Tensor, p: float = 0.5) -> Tensor:
 
 @lowers(aten.native_dropout, promotion="result")
 def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    factors = pt.ones_like(x) if train is False else _core.dropout(pt.ones_like(x), p)
+    factors = pt.ones_like(x) if train is False else _core.ops.dropout(pt.ones_like(x), p)
     return x * factors, factors != 0

@@ -7,9 +7,7 @@ from typing import Any
 
 import pelton as pt
 from pelton import Tensor, _core
-from pelton.nn import functional
 from pelton.nn._arguments import along_channels, widened
-from pelton.nn._normalization import _scale_and_shift
 from pelton.torch import _attention, _composites
 from pelton.torch._operators.elementwise import scaled
 from pelton.torch._operators.table import aten, lowers, with_an_axis
@@ -24,7 +22,7 @@ def _add_product(addend: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha
 
 
 def _softmax(log: bool, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    return _core.softmax(widened(x) if half_to_float else x, dim, log)
+    return _core.ops.softmax(widened(x) if half_to_float else x, dim, log)
 
 
 def _softmax_backward(log: bool, grad: Tensor, y: Tensor, dim: int, _input_dtype: Any) -> Tensor:
@@ -41,11 +39,11 @@ lowers(aten._log_softmax_backward_data, promotion="result")(partial(_softmax_bac
 @lowers(aten._safe_softmax, promotion="result")
 def _safe_softmax(x: Tensor, dim: int, dtype: Any) -> Tensor:
     """A row that is masked entirely gives zeros."""
-    return pt.where(pt.max(x, dim, keepdims=True) == -math.inf, 0, _core.softmax(x, dim, False))
+    return pt.where(pt.max(x, dim, keepdims=True) == -math.inf, 0, _core.ops.softmax(x, dim, False))
 
 
 def _flat_parameters(x: Tensor, count: int, weight: Tensor | None, bias: Tensor | None = None) -> list[Tensor]:
-    """As the norms' kernels take them."""
+    """The weight and the bias as the norms' kernels take them: flat, and in the dtype of the statistics."""
     dtype = widened(x).dtype
     given = [pt.ones(count, dtype) if weight is None else weight, bias]
     return [_core.astype(each, dtype).reshape(count) for each in given if each is not None]
@@ -62,7 +60,7 @@ def _layer_norm(
 
 
 def _rows_gradients(grad: Tensor, x: Tensor, weight: Tensor, mean: Tensor, scale: Tensor) -> Sequence[Tensor]:
-    """Those of a layer norm's input, weight and bias."""
+    """The gradients of a layer norm's input, weight and bias."""
     if x.dtype is pt.float32:
         return _core.primitive("norm_grad", [grad, x, weight, mean, scale], norm="layer", eps=0.0)
     # Without a kernel the composite would find the statistics anew, from an epsilon that ATen does not pass on.
@@ -87,14 +85,15 @@ def _group_norm(
 ) -> list[Tensor]:
     rows = widened(x).reshape(batch, groups, channels // groups * area)
     y, *statistics = _layer_norm(rows, rows.shape[-1:], None, None, eps)
-    return [_scale_and_shift(y.reshape(x.shape), weight, bias), *(each.reshape(batch, groups) for each in statistics)]
+    y = _core.ops.scale_channels(y.reshape(x.shape), weight, bias)
+    return [y, *(each.reshape(batch, groups) for each in statistics)]
 
 
 @lowers(aten._native_batch_norm_legit.no_stats)
 def _batch_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, training: bool, momentum: float, eps: float
 ) -> Sequence[Tensor]:
-    y, mean, variance = _core.batch_norm(x, weight, bias, eps)
+    y, mean, variance = _core.ops.batch_norm.several(x, weight, bias, eps)
     return y, mean, pt.rsqrt(variance + eps)
 
 
@@ -102,7 +101,7 @@ def _batch_norm(
 def _batch_norm_by_running_statistics(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, momentum: float, eps: float
 ) -> Sequence[Tensor]:
-    return functional.batch_norm(x, mean, variance, weight, bias, eps=eps), pt.zeros(0), pt.zeros(0)
+    return _core.ops.batch_norm_by(x, mean, variance, weight, bias, eps), pt.zeros(0), pt.zeros(0)
 
 
 @lowers(aten._native_batch_norm_legit_functional)
@@ -119,10 +118,9 @@ def _tracking_batch_norm(
     running = (running_mean, running_variance)
     if not training:
         return *_batch_norm_by_running_statistics(x, weight, bias, *running, momentum, eps), *running
-    y, mean, variance = _core.batch_norm(x, weight, bias, eps)
+    y, mean, variance = _core.ops.batch_norm.several(x, weight, bias, eps)
     count = x.shape[0] * math.prod(x.shape[2:])
-    observed = (mean, variance * (count / (count - 1)))
-    updated = (widened(old) * (1 - momentum) + new * momentum for old, new in zip(running, observed, strict=True))
+    updated = _core.ops.running_statistics.several(mean, variance, *running, count, momentum)
     return y, mean, pt.rsqrt(variance + eps), *updated
 
 

@@ -7,12 +7,8 @@ from typing import Any
 import pelton as pt
 from pelton import Tensor, _core
 from pelton.nn import functional
+from pelton.nn._arguments import per_axis
 from pelton.torch._operators.table import aten, linear_gradient, lowers
-
-
-def _per_axis(values: Sequence[int], count: int) -> list[int]:
-    """One value may stand for all axes."""
-    return list(values) * count if len(values) == 1 else list(values)
 
 
 @lowers(aten.convolution)
@@ -28,10 +24,11 @@ def _convolution(
     groups: int,
 ) -> Tensor:
     stride, padding, dilation, output_padding = (
-        _per_axis(values, weight.ndim - 2) for values in (stride, padding, dilation, output_padding)
+        per_axis("convolution", "an argument", each, weight.ndim - 2)
+        for each in (stride, padding, dilation, output_padding)
     )
-    operands = (x, weight, bias, stride, [(amount, amount) for amount in padding], dilation, groups)
-    return _core.conv_transpose(*operands, output_padding) if transposed else _core.conv(*operands)
+    slidings = stride, dilation, padding, padding
+    return _core.ops.conv(x, weight, bias, slidings, groups, output_padding if transposed else None)
 
 
 @lowers(aten.convolution_backward)
@@ -44,21 +41,9 @@ def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -
     )
 
 
-def _max_pool(
-    axes: int,
-    x: Tensor,
-    kernel: Sequence[int],
-    stride: Sequence[int] = (),
-    padding: Sequence[int] = (0,),
-    dilation: Sequence[int] = (1,),
-    ceil_mode: bool = False,
-) -> Any:
-    window = (_per_axis(values, axes) for values in (kernel, stride, padding, dilation))
-    return getattr(functional, f"max_pool{axes}d")(x, *window, ceil_mode, return_indices=True)
-
-
-def _adaptive_max_pool(axes: int, x: Tensor, size: Sequence[int]) -> Any:
-    return getattr(functional, f"adaptive_max_pool{axes}d")(x, size, return_indices=True)
+def _pool(kind: str, axes: int, x: Tensor, *window: Any, **options: bool) -> Any:
+    """ATen's pooling operators take the arguments of Pelton's functions, in the same order."""
+    return getattr(functional, f"{kind}_pool{axes}d")(x, *window, **options)
 
 
 def _max_pool_backward(axes: int, grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
@@ -70,33 +55,22 @@ def _max_pool_backward(axes: int, grad: Tensor, x: Tensor, *rest: Any) -> Tensor
     return _core.put_along_axis(flat(zeros), flat(rest[-1]), flat(grad), -1, True).reshape(x.shape)
 
 
-def _average_pool(
-    axes: int, x: Tensor, kernel: Sequence[int], stride: Sequence[int] = (), padding: Sequence[int] = (0,), *rest: Any
-) -> Any:
-    window = (_per_axis(values, axes) for values in (kernel, stride, padding))
-    return getattr(functional, f"avg_pool{axes}d")(x, *window, *rest)
-
-
 def _average_pool_backward(axes: int, grad: Tensor, x: Tensor, *window: Any) -> Tensor:
-    return linear_gradient(lambda x: _average_pool(axes, x, *window), x.shape, grad)
-
-
-def _adaptive_average_pool(axes: int, x: Tensor, size: Sequence[int]) -> Any:
-    return getattr(functional, f"adaptive_avg_pool{axes}d")(x, size)
+    return linear_gradient(lambda x: _pool("avg", axes, x, *window), x.shape, grad)
 
 
 def _adaptive_average_pool_backward(axes: int, grad: Tensor, x: Tensor) -> Tensor:
-    return linear_gradient(lambda x: _adaptive_average_pool(axes, x, grad.shape[-axes:]), x.shape, grad)
+    return linear_gradient(lambda x: _pool("adaptive_avg", axes, x, grad.shape[-axes:]), x.shape, grad)
 
 
 _POOLS: dict[str, Callable[..., Any]] = {
-    "max_pool{}d_with_indices": _max_pool,
+    "max_pool{}d_with_indices": partial(_pool, "max", return_indices=True),
     "max_pool{}d_with_indices_backward": _max_pool_backward,
-    "adaptive_max_pool{}d": _adaptive_max_pool,
+    "adaptive_max_pool{}d": partial(_pool, "adaptive_max", return_indices=True),
     "adaptive_max_pool{}d_backward": _max_pool_backward,
-    "avg_pool{}d": _average_pool,
+    "avg_pool{}d": partial(_pool, "avg"),
     "avg_pool{}d_backward": _average_pool_backward,
-    "_adaptive_avg_pool{}d": _adaptive_average_pool,
+    "_adaptive_avg_pool{}d": partial(_pool, "adaptive_avg"),
     "_adaptive_avg_pool{}d_backward": _adaptive_average_pool_backward,
 }
 for _name, _function in _POOLS.items():

@@ -1,9 +1,9 @@
 //! Normalizations of a sum.
 
 use pelton_ir::Norm;
+use pelton_ops::normalization::{broadcasting_layer_norm, statistics};
 
 use super::{plus_bias, rows_at};
-use crate::ops::normalization::{normalized, statistics};
 use crate::ops::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
@@ -24,9 +24,9 @@ fn skip(a: &Attributes<'_>, norm: Norm) -> Lowering {
         skipped.shape().check_broadcasts_to(x.shape())?;
         let sum = plus_bias(x, c, 3 + usize::from(has_shift))?.add(skipped)?;
         let (last, shift) = (sum.axis(-1)?, c.optional(3)?.filter(|_| has_shift));
-        let y = normalized(&sum, norm, 1, &c.tensor(2)?, shift.as_ref(), epsilon)?;
+        let y = broadcasting_layer_norm(&sum, norm, 1, &c.tensor(2)?, shift.as_ref(), epsilon)?;
         let [mean, sharpness] = match c.context.wants(1) || c.context.wants(2) {
-            true => statistics(&sum, norm, Axes::one(last), epsilon)?,
+            true => statistics(&sum, norm, Axes::one(last), epsilon.into())?,
             false => [y.clone(), y.clone()],
         };
         Ok(vec![y, mean, sharpness, sum])
@@ -50,7 +50,8 @@ fn embed(a: &Attributes<'_>, is_quantized: bool) -> Lowering {
         let positions = c.optional(8)?.filter(|_| !is_quantized).map_or_else(|| arange(&len), Ok)?;
         let words = rows(2, &ids)?.add(rows(3, &positions)?)?;
         let sum = c.optional(1)?.map_or(Ok(words.clone()), |segments| words.add(rows(4, &segments)?))?;
-        let y = normalized(&sum, Norm::Layer, 1, &real(c.tensor(5)?, 5)?, Some(&real(c.tensor(6)?, 6)?), epsilon)?;
+        let (weight, bias) = (real(c.tensor(5)?, 5)?, real(c.tensor(6)?, 6)?);
+        let y = broadcasting_layer_norm(&sum, Norm::Layer, 1, &weight, Some(&bias), epsilon)?;
         let lens = match c.optional(7)? {
             Some(mask) => mask.reshape([&batch, &len])?.eq(1)?.fold(Reduction::Sum, 1)?.astype(DType::I32)?,
             None => zeros(DType::I32, [batch])?,
