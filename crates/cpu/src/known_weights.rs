@@ -10,7 +10,7 @@ use crate::view::{Operand, View};
 
 /// `inputs` has an entry for each input of the graph, which is present for a weight. The weights are followed through
 /// views and into regions, as far as the products and convolutions that read them.
-pub(crate) fn pack(graph: &Graph, bindings: &Bindings, inputs: impl Iterator<Item = Option<View>>) {
+pub(crate) fn pack(graph: &Graph, bindings: &Bindings, inputs: Vec<Option<View>>) {
     let mut known = vec![None; graph.value_count()];
     graph.inputs().iter().zip(inputs).for_each(|(input, weight)| known[input.index()] = weight);
     for node in graph.nodes() {
@@ -19,12 +19,12 @@ pub(crate) fn pack(graph: &Graph, bindings: &Bindings, inputs: impl Iterator<Ite
             NodeKind::Op(op) if op.is_view() => known[node.outputs[0].index()] = viewed(graph, node, op, &known),
             NodeKind::Op(op) => _ = pack_operand(graph, bindings, node, op, &known),
             NodeKind::Cond { .. } => {
-                node.kind.regions().for_each(|region| pack(region, bindings, operands.clone().skip(1)))
+                node.kind.regions().for_each(|region| pack(region, bindings, operands.clone().skip(1).collect()))
             }
             NodeKind::Loop { .. } => {
                 // The first operands are the loop's state, which changes.
                 let captures = operands.enumerate().map(|(at, weight)| weight.filter(|_| at >= node.outputs.len()));
-                node.kind.regions().for_each(|region| pack(region, bindings, captures.clone()));
+                node.kind.regions().for_each(|region| pack(region, bindings, captures.clone().collect()));
             }
             NodeKind::List(_) | NodeKind::Measure(_) | NodeKind::Callback { .. } => {}
         }

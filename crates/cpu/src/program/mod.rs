@@ -40,7 +40,7 @@ impl Program for CpuProgram {
 
     fn pack_weights(&self, weights: &[Option<Arc<dyn Buffer>>], bindings: &Bindings) {
         let views = weights.iter().map(|weight| weight.as_deref().map(View::of).cloned());
-        known_weights::pack(&self.graph, bindings, views);
+        known_weights::pack(&self.graph, bindings, views.collect());
     }
 }
 
