@@ -1,6 +1,6 @@
 """Fine-tunes MiniLM as a text classifier from its ONNX file alone, and checks the saved model in ONNX Runtime.
 
-pip install chardet huggingface_hub tokenizers onnxruntime
+pip install huggingface_hub tokenizers onnxruntime
 python examples/finetune_text.py                 # which package is a docstring from?
 python examples/finetune_text.py tickets.csv     # your own texts, in the columns "text" and "label"
 """

@@ -129,12 +129,6 @@ def test_ascii_gets_no_note_about_its_encoding(path):
     assert text.read(str(path)) == ("The wheel turns.\n" * 100, str(path))
 
 
-def test_without_chardet_the_remedy_is_named(path, capsys, monkeypatch):
-    monkeypatch.setitem(sys.modules, "chardet", None)
-    assert main(["demo", str(path)]) == 1
-    assert "pip install chardet" in capsys.readouterr().err
-
-
 def test_damage_and_control_codes_do_not_spoil_a_file(path):
     path.write_bytes(b"\xff\x1b[31m" + unicodedata.normalize("NFD", PROSE).encode() + b"\0\x1a")
     assert text.read(str(path)).characters == "\N{REPLACEMENT CHARACTER}" + PROSE

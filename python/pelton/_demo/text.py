@@ -5,6 +5,7 @@ import re
 import unicodedata
 from typing import NamedTuple
 
+import chardet
 import numpy as np
 from numpy.typing import NDArray
 
@@ -40,10 +41,6 @@ def python_reference() -> Text:
 
 def read(path: str) -> Text:
     """The beginning of a text file in any common encoding, with plain line ends."""
-    try:
-        import chardet
-    except ImportError:
-        raise InvalidValueError("reading a text file needs chardet; run `pip install chardet`") from None
     with open(path, "rb") as file:
         data = file.read(MAX_BYTES)
         is_whole = not file.read(1)
