@@ -2,24 +2,19 @@
 //!
 //! The kernel then converts the weight block by block or in registers, so no run holds it in float32.
 
-use pelton_ir::{Composite, DType, Graph, NodeKind, Op, Result, Term, ValueId};
+use pelton_ir::{Composite, DType, Few, Graph, Op, Result, Term, ValueId};
 
-use crate::Rewriter;
+use crate::{Rewriter, rewrite};
 
 pub fn pass_half_weights(graph: &Graph) -> Result<Graph> {
-    let mut rewriter = Rewriter::new(graph);
-    for node in graph.nodes() {
-        let mut inputs = rewriter.values(&node.inputs);
-        if let NodeKind::Op(Op::MatMul | Op::Composite(Composite::Linear)) = node.kind
-            && let Some(stored) = before_widening(&mut rewriter, inputs[1])?
-        {
-            inputs[1] = stored;
-        }
-        let outputs = rewriter.push(node.kind.clone(), &inputs)?;
-        rewriter.credit(node);
-        rewriter.replace(&node.outputs, &outputs)?;
-    }
-    Ok(rewriter.finish())
+    rewrite(graph, |rewriter, term| {
+        let Some((op @ (Op::MatMul | Op::Composite(Composite::Linear)), operands)) = term.origin() else {
+            return Ok(None);
+        };
+        let mut inputs: Few<_> = operands.iter().map(|operand| rewriter.value(operand.value)).collect();
+        inputs[1] = before_widening(rewriter, inputs[1])?.unwrap_or(inputs[1]);
+        rewriter.apply(op.clone(), &inputs).map(Some)
+    })
 }
 
 /// The same matrix in half precision, if it is an input of the graph that was only widened and perhaps transposed.

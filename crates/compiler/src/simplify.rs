@@ -2,8 +2,8 @@
 //! where it skips no check of symbolic sizes.
 
 use pelton_ir::{
-    BinaryOp, DType, Few, Graph, GraphTerm, Kind, NodeKind, Op, Result, Scalar, Shape, Size, Span, TensorType, Term,
-    UnaryOp, ValueId, Window, lookup,
+    BinaryOp, DType, Few, Graph, GraphTerm, Kind, NodeKind, Op, Result, Shape, Size, Span, TensorType, Term, UnaryOp,
+    ValueId, Window, lookup,
 };
 
 use crate::{Rewriter, Uses, rewrite};
@@ -147,12 +147,7 @@ fn is_neutral(op: BinaryOp, term: GraphTerm<'_>) -> bool {
     let Some(Op::Full { value, ty: TensorType { dtype, .. } }) = term.op().filter(|_| term.shape().is_empty()) else {
         return false;
     };
-    let value = match *value {
-        Scalar::Bool(value) => value.into(),
-        Scalar::Int(value) => value as f64,
-        Scalar::Float(value) => value,
-        Scalar::Size(_) => return false,
-    };
+    let Ok((_, value)) = value.whole_and_real() else { return false };
     match op {
         BinaryOp::Mul | BinaryOp::Div => value == 1.0,
         BinaryOp::Add => value == 0.0 && (!dtype.is_float() || value.is_sign_negative()),

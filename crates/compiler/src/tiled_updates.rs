@@ -5,8 +5,7 @@
 use std::collections::HashMap;
 
 use pelton_ir::{
-    BinaryOp, Combine, Graph, GraphTerm, NodeKind, Op, Result, Scalar, Size, Span, TensorType, Term, ValueId,
-    destructure,
+    BinaryOp, Combine, Graph, GraphTerm, NodeKind, Op, Result, Size, Span, TensorType, Term, ValueId, destructure,
 };
 
 use crate::{Rewriter, Uses};
@@ -57,11 +56,8 @@ impl Tiling {
         let result = |position: usize| Some(graph.term(*graph.nodes()[position].outputs.first()?));
         let (base, axis, _) = update_along_one_axis(result(first)?)?;
         let Op::Full { value, ty } = base.op()? else { return None };
-        if !matches!(*value, Scalar::Bool(false) | Scalar::Int(0))
-            && !matches!(*value, Scalar::Float(x) if x.to_bits() == 0)
-        {
-            return None;
-        }
+        // The tensor must start as zeros, and for floats as positive ones.
+        value.whole_and_real().ok().filter(|(_, real)| real.to_bits() == 0)?;
         let (mut by_start, mut filled, mut last) = (HashMap::new(), Size::ZERO, first);
         loop {
             let (_, _, span) = update_along_one_axis(result(last)?).filter(|&(_, along, _)| along == axis)?;

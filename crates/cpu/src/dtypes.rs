@@ -27,6 +27,12 @@ macro_rules! with_real {
     };
 }
 
+macro_rules! with_float {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        match_dtype!($dtype, $T => $body; F16 => half::f16, BF16 => half::bf16, F32 => f32, F64 => f64)
+    };
+}
+
 /// All that arithmetic sees, since half precision is widened first.
 macro_rules! with_number {
     ($dtype:expr, $T:ident => $body:expr) => {
@@ -36,11 +42,7 @@ macro_rules! with_number {
 
 macro_rules! with_any {
     ($dtype:expr, $T:ident => $body:expr) => {
-        if $dtype.is_half() {
-            match_dtype!($dtype, $T => $body; F16 => half::f16, BF16 => half::bf16)
-        } else {
-            with_number!($dtype, $T => $body)
-        }
+        if $dtype.is_float() { with_float!($dtype, $T => $body) } else { with_integer!($dtype, $T => $body) }
     };
 }
 

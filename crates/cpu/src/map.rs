@@ -48,13 +48,15 @@ impl Place<'_> {
         self
     }
 
+    fn strided(&self) -> Strided<'_> {
+        Strided { start: self.start, element_bytes: self.dtype.bytes(), strides: &self.strides }
+    }
+
     /// Runs the loop over `inputs`, which broadcast. If `reads_self`, the place's own values come first.
     fn fill(&self, reads_self: bool, inputs: &[&View], run: InnerLoop<'_>) {
-        let strides: SmallVec<[Strides; 3]> =
-            inputs.iter().map(|input| signed(&input.broadcast_to(&self.dims).strides)).collect();
-        let strided = |start, dtype: DType, strides| Strided { start, element_bytes: dtype.bytes(), strides };
-        let output = strided(self.start, self.dtype, &self.strides);
-        let others = inputs.iter().zip(&strides).map(|(input, strides)| strided(input.start(), input.dtype, strides));
+        let strides: SmallVec<[Strides; 3]> = inputs.iter().map(|input| input.strides_over(&self.dims)).collect();
+        let output = self.strided();
+        let others = inputs.iter().zip(&strides).map(|(input, strides)| input.strided(strides));
         let inputs: SmallVec<[_; 3]> = reads_self.then_some(output).into_iter().chain(others).collect();
         // SAFETY: the shape rule has checked that the inputs broadcast. One that shares the place's memory is an
         // operand that was reused whole, and so has the same layout.
@@ -73,13 +75,25 @@ pub(crate) fn signed(strides: &[usize]) -> Strides {
     strides.iter().map(|&stride| stride as isize).collect()
 }
 
+impl View {
+    /// Its strides once it is broadcast to `dims`, in the form that loops take.
+    #[inline]
+    pub fn strides_over(&self, dims: &[usize]) -> Strides {
+        signed(&self.broadcast_to(dims).strides)
+    }
+
+    /// Its memory as an operand of a loop that steps through it by these strides.
+    #[inline]
+    pub fn strided<'a>(&self, strides: &'a [isize]) -> Strided<'a> {
+        Strided { start: self.start(), element_bytes: self.dtype.bytes(), strides }
+    }
+}
+
 /// `source` broadcasts, and does not overlap the place.
 pub(crate) fn copy(source: &View, place: &Place<'_>) {
-    let strides = signed(&source.broadcast_to(&place.dims).strides);
-    let output = Strided { start: place.start, element_bytes: place.dtype.bytes(), strides: &place.strides };
-    let input = Strided { start: source.start(), element_bytes: source.dtype.bytes(), strides: &strides };
+    let strides = source.strides_over(&place.dims);
     // SAFETY: the shape rule has checked that the source broadcasts, and the place is ours alone.
-    unsafe { strided::copy(&place.dims, output, input) }
+    unsafe { strided::copy(&place.dims, place.strided(), source.strided(&strides)) }
 }
 
 /// One elementwise operation, waiting for its loop. A loop's element types must have the widths of the dtypes.

@@ -1,4 +1,4 @@
-use crate::{DType, Kind, Result, Size, ensure};
+use crate::{DType, Kind, Result, Size, bail};
 
 /// A number with a kind but no dtype of its own, like a Python number.
 #[derive(Debug, Clone, PartialEq)]
@@ -20,6 +20,17 @@ impl Scalar {
         }
     }
 
+    /// The number as an integer, truncated if need be, and as a float. A size that is still symbolic is an error.
+    #[inline]
+    pub fn whole_and_real(&self) -> Result<(i128, f64)> {
+        Ok(match *self {
+            Self::Bool(value) => (value.into(), value.into()),
+            Self::Int(value) => (value, value as f64),
+            Self::Float(value) => (value as i128, value),
+            Self::Size(ref size) => size.known().map(|size| (size as i128, size as f64))?,
+        })
+    }
+
     /// The dtype of an operation between this and a tensor, whose dtype wins unless it is of an earlier kind.
     pub fn dtype_beside(&self, tensor: DType) -> DType {
         if self.kind() > tensor.kind() { self.kind().default_dtype() } else { tensor }
@@ -27,19 +38,13 @@ impl Scalar {
 
     /// Refuses a value that an integer dtype would wrap.
     pub fn check_fits(&self, dtype: DType) -> Result<()> {
-        if dtype.is_integer() {
-            let fits = |value| dtype.integer_range().contains(&value);
-            match *self {
-                Self::Int(value) => {
-                    ensure!(fits(value), Overflow, "{value} does not fit in {dtype}; use a wider dtype");
-                }
-                Self::Float(value) => {
-                    ensure!(!value.is_nan() && fits(value as i128), Overflow, "{value} does not fit in {dtype}");
-                }
-                Self::Bool(_) | Self::Size(_) => {}
-            }
+        let fits = |value| dtype.integer_range().contains(&value);
+        match *self {
+            _ if !dtype.is_integer() => Ok(()),
+            Self::Int(value) if !fits(value) => bail!(Overflow, "{value} does not fit in {dtype}; use a wider dtype"),
+            Self::Float(x) if x.is_nan() || !fits(x as i128) => bail!(Overflow, "{x} does not fit in {dtype}"),
+            _ => Ok(()),
         }
-        Ok(())
     }
 }
 

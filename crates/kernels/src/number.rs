@@ -56,6 +56,17 @@ pub trait Integer: Number + num_traits::PrimInt {
     fn shifted_right(self, count: Self) -> Self;
 }
 
+/// Defines inlined methods from a table. A row names `self` and any other operand, and then gives the result.
+macro_rules! methods {
+    ($($name:ident($first:ident $(, $second:ident)?) = $result:expr;)+) => {$(
+        #[inline(always)]
+        fn $name(self $(, $second: Self)?) -> Self {
+            let $first = self;
+            $result
+        }
+    )+};
+}
+
 macro_rules! integers {
     ($($int:ty)+) => {$(
         impl Number for $int {
@@ -64,29 +75,12 @@ macro_rules! integers {
             const LOWEST: Self = Self::MIN;
             const HIGHEST: Self = Self::MAX;
 
-            #[inline(always)]
-            fn plus(self, other: Self) -> Self {
-                self.wrapping_add(other)
-            }
-
-            #[inline(always)]
-            fn minus(self, other: Self) -> Self {
-                self.wrapping_sub(other)
-            }
-
-            #[inline(always)]
-            fn times(self, other: Self) -> Self {
-                self.wrapping_mul(other)
-            }
-
-            #[inline(always)]
-            fn negated(self) -> Self {
-                self.wrapping_neg()
-            }
-
-            #[inline(always)]
-            fn magnitude(self) -> Self {
-                self.abs_diff(0) as Self
+            methods! {
+                plus(a, b) = a.wrapping_add(b);
+                minus(a, b) = a.wrapping_sub(b);
+                times(a, b) = a.wrapping_mul(b);
+                negated(x) = x.wrapping_neg();
+                magnitude(x) = x.abs_diff(0) as Self;
             }
 
             #[inline]
@@ -113,28 +107,15 @@ macro_rules! integers {
         }
 
         impl Integer for $int {
-            #[inline(always)]
-            fn shifted_left(self, count: Self) -> Self {
-                self.unbounded_shl(u32::try_from(i128::from(count)).unwrap_or(u32::MAX))
-            }
-
-            #[inline(always)]
-            fn shifted_right(self, count: Self) -> Self {
-                self.unbounded_shr(u32::try_from(i128::from(count)).unwrap_or(u32::MAX))
+            methods! {
+                shifted_left(x, count) = x.unbounded_shl(u32::try_from(i128::from(count)).unwrap_or(u32::MAX));
+                shifted_right(x, count) = x.unbounded_shr(u32::try_from(i128::from(count)).unwrap_or(u32::MAX));
             }
         }
     )+};
 }
 
 integers!(i8 i16 i32 i64 u8 u16 u32 u64);
-
-/// `f32` and `f64`. These functions come from `libm`, since the standard library lacks them or overflows early.
-pub trait Real: Number + Float {
-    fn error_function(self) -> Self;
-    fn inverse_sinh(self) -> Self;
-    fn inverse_cosh(self) -> Self;
-    fn inverse_tanh(self) -> Self;
-}
 
 macro_rules! reals {
     ($($float:ty)+) => {$(
@@ -144,29 +125,13 @@ macro_rules! reals {
             const LOWEST: Self = Self::NEG_INFINITY;
             const HIGHEST: Self = Self::INFINITY;
 
-            #[inline(always)]
-            fn plus(self, other: Self) -> Self {
-                self + other
-            }
-
-            #[inline(always)]
-            fn minus(self, other: Self) -> Self {
-                self - other
-            }
-
-            #[inline(always)]
-            fn times(self, other: Self) -> Self {
-                self * other
-            }
-
-            #[inline(always)]
-            fn negated(self) -> Self {
-                -self
-            }
-
-            #[inline(always)]
-            fn magnitude(self) -> Self {
-                self.abs()
+            methods! {
+                plus(a, b) = a + b;
+                minus(a, b) = a - b;
+                times(a, b) = a * b;
+                negated(x) = -x;
+                magnitude(x) = x.abs();
+                power(x, exponent) = x.powf(exponent);
             }
 
             #[inline]
@@ -180,29 +145,6 @@ macro_rules! reals {
                 // The division is exact but for rounding, so the nearest integer is the quotient.
                 let quotient = ((self - truncated) / divisor - Self::from(u8::from(wraps))).round_ties_even();
                 (quotient.copysign(self / divisor), remainder)
-            }
-
-            #[inline]
-            fn power(self, exponent: Self) -> Self {
-                self.powf(exponent)
-            }
-        }
-
-        impl Real for $float {
-            fn error_function(self) -> Self {
-                libm::Libm::<Self>::erf(self)
-            }
-
-            fn inverse_sinh(self) -> Self {
-                libm::Libm::<Self>::asinh(self)
-            }
-
-            fn inverse_cosh(self) -> Self {
-                if self < 1.0 { Self::NAN } else { libm::Libm::<Self>::acosh(self) }
-            }
-
-            fn inverse_tanh(self) -> Self {
-                libm::Libm::<Self>::atanh(self)
             }
         }
     )+};

@@ -65,8 +65,8 @@ fn by_definition<T: Float>(geometry: &Geometry, operands: &[Vec<T>; 3]) -> [Vec<
 
 fn all_three<T: Float + From<i8>>(geometry: &Geometry, [x, w, g]: &[Vec<T>; 3], bias: Option<&[T]>) -> [Vec<T>; 3] {
     let [mut y, mut dx, mut dw] = [g, x, w].map(|like| vec![T::from(99); like.len()]);
-    conv::forward(geometry, x, dense(geometry, w), Extras { bias, ..Extras::default() }, &mut y).unwrap();
-    conv::input_gradient(geometry, g, dense(geometry, w), Extras::default(), &mut dx).unwrap();
+    conv::convolve(geometry, false, x, dense(geometry, w), Extras { bias, ..Extras::default() }, &mut y).unwrap();
+    conv::convolve(geometry, true, g, dense(geometry, w), Extras::default(), &mut dx).unwrap();
     conv::weight_gradient(geometry, x, g, &mut dw).unwrap();
     [y, dx, dw]
 }
@@ -116,10 +116,8 @@ fn check_extras(geometry: &Geometry) {
         let number = numbering(channels);
         let convolve = |extras| {
             let mut out = vec![f32::NAN; if is_backward { x.len() } else { g.len() }];
-            match is_backward {
-                false => conv::forward(geometry, &x, weights, extras, &mut out).unwrap(),
-                true => conv::input_gradient(geometry, &g, weights, extras, &mut out).unwrap(),
-            }
+            conv::convolve(geometry, is_backward, if is_backward { &g } else { &x }, weights, extras, &mut out)
+                .unwrap();
             out
         };
         let packed = (!w.is_empty()).then(|| conv::pack(geometry, is_backward, weights).unwrap());
@@ -204,8 +202,15 @@ fn padding_is_zero_even_against_an_infinite_weight() {
     let geometry =
         Geometry { axes: [Axis::UNIT, Axis::UNIT, axis(2, 2, 1, 1, [1, 0])], ..square(1, [1; 3], Axis::UNIT) };
     let mut output = [0.0f32; 2];
-    conv::forward(&geometry, &[1.0, 1.0], dense(&geometry, &[f32::INFINITY, 1.0]), Extras::default(), &mut output)
-        .unwrap();
+    conv::convolve(
+        &geometry,
+        false,
+        &[1.0, 1.0],
+        dense(&geometry, &[f32::INFINITY, 1.0]),
+        Extras::default(),
+        &mut output,
+    )
+    .unwrap();
     assert!(output[0].is_nan() && output[1] == f32::INFINITY);
 }
 

@@ -143,11 +143,6 @@ pub trait Vector:
     }
 
     #[inline(always)]
-    fn neg(self) -> Self {
-        self ^ Self::splat(-0.0)
-    }
-
-    #[inline(always)]
     fn abs(self) -> Self {
         self & Self::from_bits(u32::MAX >> 1)
     }

@@ -10,41 +10,18 @@ use crate::{Rewriter, Uses, is_product};
 
 type Values = SmallVec<[ValueId; 16]>;
 
-/// What a node would do in a loop over `shape`.
-#[derive(Clone, Copy)]
-pub(super) struct Role<'a> {
-    shape: &'a Shape,
-    part: Part,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Part {
-    Elementwise,
-    Reduction(Axes),
-    Concatenation,
-}
-
-impl Role<'_> {
-    pub fn is_elementwise(self) -> bool {
-        self.part == Part::Elementwise
-    }
-}
-
 pub(super) struct Group<'a> {
     /// The positions of its nodes, in order.
     members: SmallVec<[usize; 16]>,
+    /// The positions that the loop visits.
     shape: &'a Shape,
+    /// The axes along which all its reductions run.
     reduced: Option<Axes>,
-    /// The time of its first node.
+    /// How many computations outside any group came before its first node.
     pub opened: usize,
 }
 
 impl<'a> Group<'a> {
-    pub fn of(position: usize, Role { shape, part }: Role<'a>, opened: usize) -> Self {
-        let reduced = if let Part::Reduction(axes) = part { Some(axes) } else { None };
-        Self { members: smallvec![position], shape, reduced, opened }
-    }
-
     pub fn is_single(&self) -> bool {
         self.members.len() == 1
     }
@@ -62,19 +39,16 @@ pub(super) struct Source<'a> {
 }
 
 impl<'a> Source<'a> {
-    pub fn role(&self, position: usize) -> Option<Role<'a>> {
+    /// The group that has only this node, if a loop can do the node's work.
+    pub fn alone(&self, position: usize, opened: usize) -> Option<Group<'a>> {
         let Node { kind: NodeKind::Op(op), inputs, outputs, .. } = self.node(position) else { return None };
         let last = self.tensor(*inputs.last()?)?;
-        let (shape, part) = lookup!(*op, {
-            Op::Reduce { reduction, axes, .. } if (self.rules.can_reduce)(reduction, last.dtype) => {
-                (&last.shape, Part::Reduction(axes))
-            }
-            Op::Concat { .. } if inputs.iter().all(|&part| self.tensor(part) == Some(last)) => {
-                (&last.shape, Part::Concatenation)
-            }
-            _ if (self.rules.is_elementwise)(op, last.dtype) => (&self.tensor(outputs[0])?.shape, Part::Elementwise),
+        let (ty, reduced) = lookup!(*op, {
+            Op::Reduce { reduction, axes, .. } if (self.rules.can_reduce)(reduction, last.dtype) => (last, Some(axes)),
+            Op::Concat { .. } if inputs.iter().all(|&part| self.tensor(part) == Some(last)) => (last, None),
+            _ if (self.rules.is_elementwise)(op, last.dtype) => (self.tensor(outputs[0])?, None),
         })?;
-        Some(Role { shape, part })
+        Some(Group { members: smallvec![position], shape: &ty.shape, reduced, opened })
     }
 
     /// Whether the node reads a result of the group.
@@ -187,6 +161,6 @@ impl<'a> Source<'a> {
 }
 
 /// Whether the node's result is complete only when the loop is, so that no step can read it.
-fn is_ending(node: &Node) -> bool {
+pub(super) fn is_ending(node: &Node) -> bool {
     matches!(node.kind, NodeKind::Op(Op::Reduce { .. } | Op::Concat { .. }))
 }

@@ -8,7 +8,7 @@ mod group;
 
 use pelton_ir::{DType, Graph, NodeKind, Op, Reduction, Result};
 
-use self::group::{Group, Role, Source};
+use self::group::{Group, Source, is_ending};
 use crate::{Rewriter, Uses};
 
 /// What a provider's loops can do.
@@ -31,9 +31,7 @@ pub fn fuse_loops(graph: &Graph, rules: LoopRules) -> Result<Graph> {
     let source = Source { graph, uses: Uses::of(graph), rules };
     let mut fuser = Fuser { source: &source, rewriter: Rewriter::new(graph), open: Vec::new(), clock: 0 };
     for (position, node) in graph.nodes().iter().enumerate() {
-        if let Some(role) = source.role(position)
-            && fuser.join(position, role)?
-        {
+        if fuser.join(position)? {
             continue;
         }
         let NodeKind::Op(op) = &node.kind else {
@@ -60,12 +58,13 @@ struct Fuser<'a> {
 
 impl<'a> Fuser<'a> {
     /// Puts the node into a group with the open groups that suit it, and tells whether it has.
-    fn join(&mut self, position: usize, role: Role<'a>) -> Result<bool> {
-        let (source, mut joined) = (self.source, Group::of(position, role, self.clock));
+    fn join(&mut self, position: usize) -> Result<bool> {
+        let Some(mut joined) = self.source.alone(position, self.clock) else { return Ok(false) };
+        let (source, is_elementwise) = (self.source, !is_ending(&self.source.graph.nodes()[position]));
         let mut others = Vec::with_capacity(self.open.len() + 1);
         for group in std::mem::take(&mut self.open) {
             let is_producer = source.feeds(&group, position);
-            let is_related = is_producer || (role.is_elementwise() && source.shares_operand(&group, position));
+            let is_related = is_producer || (is_elementwise && source.shares_operand(&group, position));
             match is_related.then(|| source.merged(&group, &joined)).flatten() {
                 Some(merged) => joined = merged,
                 None if is_producer => source.emit(&group, &mut self.rewriter)?,
@@ -73,7 +72,7 @@ impl<'a> Fuser<'a> {
             }
         }
         self.open = others;
-        if joined.is_single() && !role.is_elementwise() {
+        if joined.is_single() && !is_elementwise {
             return Ok(false);
         }
         if self.open.len() == MOST_OPEN {

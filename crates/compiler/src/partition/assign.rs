@@ -131,14 +131,10 @@ impl Way {
                 rewriter.push(node.kind.clone(), inputs)
             }
             Self::Decomposed(formula, ways) => {
-                let mut values = vec![None; formula.value_count()];
-                formula.inputs().iter().zip(inputs).for_each(|(old, &new)| values[old.index()] = Some(new));
-                for (node, way) in formula.nodes().iter().zip(ways) {
-                    let inputs: Vec<_> = node.inputs.iter().filter_map(|input| values[input.index()]).collect();
-                    let outputs = way.emit(node, &inputs, rewriter, seats)?;
-                    node.outputs.iter().zip(outputs).for_each(|(old, new)| values[old.index()] = Some(new));
-                }
-                Ok(formula.outputs().iter().filter_map(|output| values[output.index()]).collect())
+                let mut ways = ways.iter();
+                formula.interpret(inputs.iter().copied(), |node, inputs| {
+                    ways.next().expect("each node has a way").emit(node, inputs, rewriter, seats)
+                })
             }
         }
     }

@@ -34,9 +34,10 @@ pub(super) fn convolve(
     let geometry = &filters.geometry;
     let Some(method) = filters.winograd() else {
         with_real!(result.dtype, T => {
-            let kernel = if is_backward { conv::input_gradient::<T> } else { conv::forward::<T> };
-            let (source, target) = (source.data(), target.data_mut());
-            filters.sum(epilogue, |weights, extras| kernel(geometry, source, weights, extras, target))?;
+            let (source, target) = (source.data::<T>(), target.data_mut());
+            filters.sum(epilogue, |weights, extras| {
+                conv::convolve(geometry, is_backward, source, weights, extras, target)
+            })?;
         });
         return Ok(target.finish());
     };

@@ -20,12 +20,7 @@ pub(super) fn full(value: &Scalar, ty: &TensorType) -> Result<View> {
 /// The bytes of one element, followed by zeros.
 pub(super) fn element(value: &Scalar, dtype: DType) -> Result<[u8; 8]> {
     // The shape rule has checked that an integer fits, so going through the widest dtype of its kind is exact.
-    let (whole, real): (i128, f64) = match *value {
-        Scalar::Bool(value) => (value.into(), value.into()),
-        Scalar::Int(value) => (value, value as f64),
-        Scalar::Float(value) => (value as i128, value),
-        Scalar::Size(ref size) => size.known().map(|size| (size as i128, size as f64))?,
-    };
+    let (whole, real) = value.whole_and_real()?;
     let whole = if dtype == DType::Bool { u64::from(real != 0.0) } else { whole as u64 };
     let real = if dtype.is_half() { rounded_to_odd(real).into() } else { real };
     let mut bytes = [0; 8];

@@ -4,7 +4,7 @@ use std::ops::{BitAnd, BitOr, BitXor};
 
 use half::{bf16, f16};
 use pelton_ir::{Activation, BinaryOp, CompareOp, Composite, DType, Op, Result, UnaryOp, ensure, lookup};
-use pelton_kernels::number::{Integer, Number, Real, next_after};
+use pelton_kernels::number::{Integer, Number, next_after};
 use pelton_kernels::{activation, math};
 
 use super::cast;
@@ -96,10 +96,11 @@ fn unary(op: UnaryOp, dtype: DType) -> Kernel {
         (Sinh, _) => scalar(dtype, f64::sinh),
         (Cosh, _) => scalar(dtype, f64::cosh),
         (Tanh, _) => scalar(dtype, f64::tanh),
-        (Asinh, _) => scalar(dtype, f64::inverse_sinh),
-        (Acosh, _) => scalar(dtype, f64::inverse_cosh),
-        (Atanh, _) => scalar(dtype, f64::inverse_tanh),
-        (Erf, _) => scalar(dtype, f64::error_function),
+        // The standard library lacks these functions, or overflows early in them.
+        (Asinh, _) => scalar(dtype, libm::asinh),
+        (Acosh, _) => scalar(dtype, |x| if x < 1.0 { f64::NAN } else { libm::acosh(x) }),
+        (Atanh, _) => scalar(dtype, libm::atanh),
+        (Erf, _) => scalar(dtype, libm::erf),
     }
 }
 

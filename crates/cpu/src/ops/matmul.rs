@@ -21,13 +21,7 @@ type Outline = Matrix<'static, ()>;
 /// Evaluates the body with `$format` as the [`WeightFormat`] of a right factor that has a floating-point dtype.
 macro_rules! with_format {
     ($dtype:expr, $format:ident => $body:expr) => {
-        with_format!($dtype, $format => $body; F16 f16, BF16 bf16, F32 f32, F64 f64)
-    };
-    ($dtype:expr, $format:ident => $body:expr; $($name:ident $type:ty),*) => {
-        match $dtype {
-            $(DType::$name => { type $format = $type; $body })*
-            other => unreachable!("{other} is not a floating-point dtype"),
-        }
+        match_dtype!($dtype, $format => $body; F16 => f16, BF16 => bf16, F32 => f32, F64 => f64)
     };
 }
 

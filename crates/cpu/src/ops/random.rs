@@ -1,15 +1,8 @@
-use half::{bf16, f16};
 use num_traits::AsPrimitive;
 use pelton_ir::{Distribution, Result, TensorType};
 use pelton_kernels::random::{Sample, Stream};
 
 use crate::view::{Output, View};
-
-macro_rules! with_float {
-    ($dtype:expr, $T:ident => $body:expr) => {
-        match_dtype!($dtype, $T => $body; F16 => f16, BF16 => bf16, F32 => f32, F64 => f64)
-    };
-}
 
 pub(super) fn stream(state: &View) -> Stream {
     Stream { key: state.data()[0], offset: state.data()[state.strides[0]] }

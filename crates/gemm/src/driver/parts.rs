@@ -45,19 +45,9 @@ pub(crate) fn multiply<F: WeightFormat>(
             let start = if terms.start == 0 { start } else { Start::Zero };
             let panels = panels.map(|panels| panels.skip(terms.start, 0));
             let (a, b, c) = (a.block(0..m, terms.clone()), b.block(terms, 0..n), out.as_mut_ptr());
+            let part = Product { kernel, a, b, panels, start, c, c_stride: n, completed: None };
             // SAFETY: the partial holds `m` rows of `n` elements, and is this task's alone.
-            unsafe {
-                Method::choose(kernel, a, b).run(Product {
-                    kernel,
-                    a,
-                    b,
-                    panels,
-                    start,
-                    c,
-                    c_stride: n,
-                    completed: None,
-                })
-            };
+            unsafe { Method::choose(kernel, a, b).run(part) };
         };
         let first = at / (m * n) * part_len;
         let terms = first..k.min(first + part_len);

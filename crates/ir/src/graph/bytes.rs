@@ -21,11 +21,6 @@ impl Graph {
         graph.check_measures().map_err(|error| error.within("cannot read the graph"))?;
         Ok(graph)
     }
-
-    /// The BLAKE3 hash of [`Self::to_bytes`], which is the same in every process and on every machine.
-    pub fn fingerprint(&self) -> [u8; 32] {
-        blake3::hash(&self.to_bytes()).into()
-    }
 }
 
 // Files hold these names and fields, so rows may be added, but never changed or removed.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 pub use self::builder::GraphBuilder;
 pub(crate) use self::text::write_attributes;
-use crate::{Op, Outputs, Result, Site, Size, Symbol, TensorType, bail};
+use crate::{Few, Op, Outputs, Result, Site, Size, Symbol, TensorType, bail};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct ValueId(usize);
@@ -163,6 +163,22 @@ impl Graph {
             values.iter().for_each(|value| last[value.0] = Some(position));
         }
         last
+    }
+
+    /// Visits the nodes in order, with a `V` in place of each value, and gives the `V`s of the outputs. `step` gets a
+    /// node and its operands, and gives its results. It must enter regions itself.
+    pub fn interpret<V: Clone>(
+        &self,
+        inputs: impl IntoIterator<Item = V>,
+        mut step: impl FnMut(&Node, &[V]) -> Result<Outputs<V>>,
+    ) -> Result<Outputs<V>> {
+        let mut values = vec![None; self.value_count()];
+        self.inputs.iter().zip(inputs).for_each(|(id, input)| values[id.0] = Some(input));
+        for node in &self.nodes {
+            let operands: Few<_> = node.inputs.iter().filter_map(|id| values[id.0].clone()).collect();
+            node.outputs.iter().zip(step(node, &operands)?).for_each(|(id, result)| values[id.0] = Some(result));
+        }
+        Ok(self.outputs.iter().filter_map(|id| values[id.0].clone()).collect())
     }
 
     fn types_of(&self, values: &[ValueId]) -> Vec<&Type> {

@@ -21,16 +21,12 @@ pub(super) fn random(distribution: Distribution, ty: &TensorType, state: &Tensor
 
 /// The value of a fill as plugins see it: a real for a float dtype, and otherwise an integer.
 pub(super) fn fill_value(value: &Scalar, dtype: DType) -> Attribute {
-    let (whole, real) = match *value {
-        Scalar::Bool(value) => (value.into(), value.into()),
-        Scalar::Int(value) => (value as i64, value as f64),
-        Scalar::Float(value) => (value as i128 as i64, value),
-        Scalar::Size(_) if dtype.is_float() => return Attribute::Real(f64::NAN),
-        Scalar::Size(_) => return Attribute::integers([UNKNOWN_SIZE]),
+    let Ok((whole, real)) = value.whole_and_real() else {
+        return if dtype.is_float() { Attribute::Real(f64::NAN) } else { Attribute::integers([UNKNOWN_SIZE]) };
     };
     match dtype.kind() {
         Kind::Float => Attribute::Real(real),
-        Kind::Integer => Attribute::integers([whole]),
+        Kind::Integer => Attribute::integers([whole as i64]),
         Kind::Bool => Attribute::integers([real != 0.0]),
     }
 }

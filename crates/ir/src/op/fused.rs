@@ -47,10 +47,6 @@ impl Fused {
         (op.is_elementwise() || is_product || is_other) && op.symbolic_size().is_none()
     }
 
-    pub fn operand_count(&self) -> usize {
-        self.operands
-    }
-
     pub fn steps(&self) -> &[FusedStep] {
         &self.steps
     }

@@ -74,10 +74,6 @@ macro_rules! choices {
                 self.stored_name()
             }
 
-            pub fn named(name: &str) -> $crate::Result<Self> {
-                Self::from_fields(name, &mut Given::new())
-            }
-
             choices!(@columns $columns $($variant $values)+);
         }
     )+};
@@ -159,6 +155,7 @@ macro_rules! operations {
             }
 
             /// Applies the row's decomposition to operands that have passed the shape rule.
+            #[allow(clippy::toplevel_ref_arg, reason = "a row can name all its operands as one slice")]
             pub(super) fn formula<'a>(&self, inputs: &[Expr<'a>]) $(-> $decomposed)? {
                 match self {$(
                     Self::$variant $(($only))? $({ $($field),+ })? => {

@@ -27,7 +27,6 @@ fn edited(old: &[u8], new: &[u8]) -> Vec<u8> {
 fn the_first_version_is_still_read_and_written() {
     assert_eq!(Graph::from_bytes(VERSION_1).unwrap(), everything());
     assert_eq!(everything().to_bytes(), VERSION_1);
-    assert_eq!(everything().fingerprint(), *blake3::hash(VERSION_1).as_bytes());
 }
 
 #[test]

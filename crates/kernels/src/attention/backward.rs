@@ -247,14 +247,8 @@ impl<'a> Queries<'a> {
                 for (left, right, out, out_stride) in products {
                     let left =
                         Matrix::row_major(left, block.len(), tile.len(), stride).block(places.clone(), keys.clone());
-                    let out = &mut out[keys.start * out_stride..];
-                    multiply_serial(
-                        left.transposed(),
-                        take_rows(right, queries.clone()),
-                        Start::Output,
-                        out,
-                        out_stride,
-                    );
+                    let (right, out) = (take_rows(right, queries.clone()), &mut out[keys.start * out_stride..]);
+                    multiply_serial(left.transposed(), right, Start::Output, out, out_stride);
                 }
             }
         }

@@ -113,26 +113,16 @@ impl RunningSoftmax {
             for (strip, keys) in head.strips(&block, tile) {
                 let (place, rows, seen) = (strip.start - block.start, strip.len(), keys.len());
                 let start = if keys.start == 0 { Start::Zero } else { Start::Output };
-                multiply_serial(
-                    take_rows(head.query, strip.clone()),
-                    key.block(0..key.rows, 0..seen),
-                    Start::Zero,
-                    scores,
-                    stride,
-                );
+                let (queries, seen_keys) = (take_rows(head.query, strip.clone()), key.block(0..key.rows, 0..seen));
+                multiply_serial(queries, seen_keys, Start::Zero, scores, stride);
                 let values = &mut values[place * width..];
                 let sums = Sums { tops: &mut tops[place..], totals: &mut totals[place..], values };
                 dispatch!(|V| match comes_in_fours::<V>(seen) {
                     true => weigh::<Four<V>>(head, strip, keys, scores, stride, sums),
                     false => weigh::<V>(head, strip, keys, scores, stride, sums),
                 });
-                multiply_serial(
-                    Matrix::row_major(scores, rows, seen, stride),
-                    take_rows(value, 0..seen),
-                    start,
-                    values,
-                    width,
-                );
+                let weights = Matrix::row_major(scores, rows, seen, stride);
+                multiply_serial(weights, take_rows(value, 0..seen), start, values, width);
             }
         }
         Sums { tops, totals, values }

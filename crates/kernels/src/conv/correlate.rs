@@ -6,7 +6,7 @@ use pelton_runtime::memory::OutOfMemory;
 use pelton_runtime::{DisjointSlice, pool};
 
 use super::filters::Filters;
-use super::sweep::{Sweep, list_offsets, offset, strides, unravel};
+use super::sweep::{Sweep, for_each_run, list_offsets, offset, strides, unravel};
 use super::window::{Region, Regions, adjoining_taps};
 use super::{Geometry, Weights, product};
 use pelton_gemm::{Epilogue, Extras, Float, Patch, Start, Strip, StripLayout, TASK_WORK, Upcoming, finish_rows, spans};
@@ -16,7 +16,11 @@ const REGION_WORK: usize = 8 * TASK_WORK;
 const REGION_POSITIONS: Range<usize> = 256..1024;
 const MOST_TASK_TARGETS: usize = 256;
 
-pub(super) fn run<T: Float>(
+/// The convolution or, if `is_backward`, the gradient of its input, which is the transposed convolution.
+///
+/// # Panics
+/// If a slice's length disagrees with the geometry.
+pub fn convolve<T: Float>(
     geometry: &Geometry,
     is_backward: bool,
     source: &[T],
@@ -24,6 +28,7 @@ pub(super) fn run<T: Float>(
     extras: Extras<T>,
     target: &mut [T],
 ) -> Result<(), OutOfMemory> {
+    geometry.assert_lens(is_backward, source, target);
     let bias = extras.bias;
     if target.is_empty() {
         return Ok(());
@@ -75,7 +80,7 @@ impl Part {
     }
 }
 
-/// As [`run`], but only for parts of the target, which must not overlap.
+/// As [`convolve`], but only for parts of the target, which must not overlap.
 pub(super) fn run_parts<T: Float>(
     (geometry, is_backward): (&Geometry, bool),
     parts: &[Part],
@@ -152,24 +157,17 @@ impl<T: Float> Job<'_, T> {
             let (line, first, size) = (&lines[axis], region.first[axis + 1], region.sizes[axis + 1]);
             first * line.target_step..line.target.min((first + size).saturating_mul(line.target_step))
         });
-        let report = |rows: Range<usize>| {
-            let start = self.target.as_ptr().wrapping_add(rows.start * groups * group_targets + channels.start);
-            if !rows.is_empty() {
-                epilogue(Patch { rows, cols: channels.clone(), start: start.cast() });
-            }
-        };
         let position_strides = strides(lines.each_ref().map(|line| line.target), 1);
-        let mut run = 0..0;
-        for image in region.first[0]..region.first[0] + region.sizes[0] {
-            for (depth, row) in depths.clone().flat_map(|depth| rows.clone().map(move |row| (depth, row))) {
-                let first = offset([image, depth, row, cols.start], position_strides);
-                if first != run.end {
-                    report(std::mem::replace(&mut run, first..first));
-                }
-                run.end += cols.len();
-            }
-        }
-        report(run);
+        let counts = [region.sizes[0], depths.len(), rows.len()];
+        let positions_in_row = |[image, depth, row]: [usize; 3]| {
+            let place = [region.first[0] + image, depths.start + depth, rows.start + row, cols.start];
+            let first = offset(place, position_strides);
+            first..first + cols.len()
+        };
+        for_each_run((0..product(counts)).map(|row| unravel(row, counts)).map(positions_in_row), |rows| {
+            let start = self.target.as_ptr().wrapping_add(rows.start * groups * group_targets + channels.start);
+            epilogue(Patch { rows, cols: channels.clone(), start: start.cast() });
+        });
     }
 
     /// # Safety

@@ -13,7 +13,8 @@ pub mod winograd;
 
 use pelton_runtime::memory::{OutOfMemory, Scratch};
 
-use pelton_gemm::{Extras, Float};
+pub use correlate::convolve;
+use pelton_gemm::Float;
 use sweep::Sweep;
 pub use weight_gradient::weight_gradient;
 
@@ -59,6 +60,12 @@ impl Geometry {
         product([self.groups, self.group_outputs, self.group_inputs, product(self.axes.map(|axis| axis.kernel))])
     }
 
+    /// Checks the lengths of what is read and what is written. Going backward, the output's gradient is read.
+    fn assert_lens<T>(&self, is_backward: bool, source: &[T], target: &[T]) {
+        let (input, output) = if is_backward { (target, source) } else { (source, target) };
+        assert_eq!((input.len(), output.len()), (self.input_len(), self.output_len()));
+    }
+
     /// Whether it is a plain matrix product, with a row for each position.
     fn is_pointwise(&self) -> bool {
         let is_plain = |axis: &Axis| (axis.kernel, axis.stride, axis.padding, axis.output) == (1, 1, 0, axis.input);
@@ -89,42 +96,11 @@ pub struct Weights<'a, T> {
     pub strides: [usize; 5],
 }
 
-/// The weights as [`forward`] reads them, or as [`input_gradient`] does if `is_backward`. They serve any batch and
-/// any spatial sizes.
+/// The weights as [`convolve`] reads them in this direction. They serve any batch and any spatial sizes.
 ///
 /// # Panics
 /// If there are no weights, or they reach beyond their slice.
 pub fn pack<T: Float>(geometry: &Geometry, is_backward: bool, weights: Weights<T>) -> Result<Scratch<T>, OutOfMemory> {
     assert!(geometry.weight_len() > 0);
     filters::Filters::pack(&Sweep::new(geometry, is_backward)?, weights)
-}
-
-/// Convolves `input`.
-///
-/// # Panics
-/// If a slice's length disagrees with the geometry.
-pub fn forward<T: Float>(
-    geometry: &Geometry,
-    input: &[T],
-    weights: Weights<T>,
-    extras: Extras<T>,
-    output: &mut [T],
-) -> Result<(), OutOfMemory> {
-    assert_eq!((input.len(), output.len()), (geometry.input_len(), geometry.output_len()));
-    correlate::run(geometry, false, input, weights, extras, output)
-}
-
-/// The gradient of [`forward`] with respect to its input: the transposed convolution.
-///
-/// # Panics
-/// If a slice's length disagrees with the geometry.
-pub fn input_gradient<T: Float>(
-    geometry: &Geometry,
-    output_gradient: &[T],
-    weights: Weights<T>,
-    extras: Extras<T>,
-    gradient: &mut [T],
-) -> Result<(), OutOfMemory> {
-    assert_eq!((gradient.len(), output_gradient.len()), (geometry.input_len(), geometry.output_len()));
-    correlate::run(geometry, true, output_gradient, weights, extras, gradient)
 }

@@ -155,6 +155,17 @@ pub(super) fn offset<const N: usize>(position: [usize; N], strides: [usize; N]) 
     position.iter().zip(strides).map(|(at, stride)| at * stride).sum()
 }
 
+/// Joins the ranges that continue one another, and visits each run that this gives, unless it is empty.
+pub(super) fn for_each_run(ranges: impl Iterator<Item = Range<usize>>, mut visit: impl FnMut(Range<usize>)) {
+    let mut ranges = ranges.filter(|range| !range.is_empty()).peekable();
+    while let Some(mut run) = ranges.next() {
+        while let Some(next) = ranges.next_if(|next| next.start == run.end) {
+            run.end = next.end;
+        }
+        visit(run);
+    }
+}
+
 /// Replaces `table` by the offset of each position of a box, in row-major order.
 pub(super) fn list_offsets(table: &mut Vec<usize>, sizes: [usize; 4], strides: [usize; 4]) {
     table.clear();

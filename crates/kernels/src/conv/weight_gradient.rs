@@ -18,7 +18,7 @@ const TASK_OUTPUTS: usize = 128;
 pub(super) const WANTED_TASKS: usize = 32;
 const LEAST_PART_POSITIONS: usize = 512;
 
-/// The gradient of [`forward`](super::forward) with respect to its weights, dense and in their order of axes.
+/// The gradient of [`convolve`](super::convolve) with respect to its weights, dense and in their order of axes.
 ///
 /// # Panics
 /// If a slice's length disagrees with the geometry.

@@ -6,8 +6,6 @@ use pelton_simd::vectorized;
 /// A number, with the type in which its sums and products are kept.
 pub trait Element: Number {
     type Wide: Number;
-    /// Whether its loops are compiled for each instruction set.
-    const IS_TUNED: bool;
 
     fn widen(self) -> Self::Wide;
     fn narrow(wide: Self::Wide) -> Self;
@@ -17,7 +15,6 @@ macro_rules! elements {
     ($($element:ty => $wide:ty),+) => {$(
         impl Element for $element {
             type Wide = $wide;
-            const IS_TUNED: bool = size_of::<Self>() == 4;
 
             #[inline(always)]
             fn widen(self) -> $wide {
@@ -38,7 +35,7 @@ elements!(u8 => u8, u16 => u16, u32 => u32, u64 => u64);
 /// [`vectorized`] for 32-bit types. Other types get one portable build, to keep the code small.
 #[inline(always)]
 pub(crate) fn tuned<T: Element, R>(work: impl FnOnce() -> R) -> R {
-    if T::IS_TUNED { vectorized(work) } else { work() }
+    if size_of::<T>() == 4 { vectorized(work) } else { work() }
 }
 
 pub trait Fold<T: Element> {

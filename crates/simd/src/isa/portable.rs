@@ -95,26 +95,43 @@ macro_rules! each {
     };
 }
 
-macro_rules! operators {
-    ($($operator:ident::$method:ident),* ; $($bitwise:ident::$bitwise_method:ident),*) => {
-        $(impl std::ops::$operator for Floats {
-            type Output = Self;
-            #[inline(always)]
-            fn $method(self, other: Self) -> Self {
-                each!(|lane| self.0[lane].$method(other.0[lane]))
-            }
-        })*
-        $(impl std::ops::$bitwise for Floats {
-            type Output = Self;
-            #[inline(always)]
-            fn $bitwise_method(self, other: Self) -> Self {
-                each!(bits, |lane| self.bits(lane).$bitwise_method(other.bits(lane)))
-            }
-        })*
-    };
+/// Defines methods of `Floats` from a table. A row names one lane of each operand, and gives that lane of the result.
+macro_rules! lanewise {
+    ($($method:ident($a:ident $(, $b:ident)?) = $result:expr;)+) => {$(
+        #[inline(always)]
+        fn $method(self $(, $b: Self)?) -> Self {
+            each!(|lane| {
+                let $a = self.0[lane];
+                $(let $b = $b.0[lane];)?
+                $result
+            })
+        }
+    )+};
 }
 
-operators!(Sub::sub, Mul::mul, Div::div; BitAnd::bitand, BitOr::bitor, BitXor::bitxor);
+macro_rules! operators {
+    ($($operator:ident::$method:ident($a:ident, $b:ident) = $result:expr;)+) => {$(
+        impl std::ops::$operator for Floats {
+            type Output = Self;
+            lanewise! { $method($a, $b) = $result; }
+        }
+    )+};
+}
+
+operators! {
+    Sub::sub(a, b) = a - b;
+    Mul::mul(a, b) = a * b;
+    Div::div(a, b) = a / b;
+    BitAnd::bitand(a, b) = f32::from_bits(a.to_bits() & b.to_bits());
+    BitOr::bitor(a, b) = f32::from_bits(a.to_bits() | b.to_bits());
+    BitXor::bitxor(a, b) = f32::from_bits(a.to_bits() ^ b.to_bits());
+}
+
+/// One lane of a mask: all bits set for true, and none for false.
+#[inline(always)]
+fn flag(holds: bool) -> f32 {
+    f32::from_bits(if holds { u32::MAX } else { 0 })
+}
 
 impl Floats {
     #[inline(always)]
@@ -132,39 +149,19 @@ impl Widen for Floats {
 impl Vector for Floats {
     type Mask = Self;
 
-    #[inline(always)]
-    fn sqrt(self) -> Self {
-        each!(|lane| self.0[lane].sqrt())
-    }
-
-    #[inline(always)]
-    fn max(self, other: Self) -> Self {
-        each!(|lane| if self.0[lane] > other.0[lane] { self.0[lane] } else { other.0[lane] })
-    }
-
-    #[inline(always)]
-    fn min(self, other: Self) -> Self {
-        each!(|lane| if self.0[lane] < other.0[lane] { self.0[lane] } else { other.0[lane] })
-    }
-
-    #[inline(always)]
-    fn lt(self, other: Self) -> Self {
-        each!(bits, |lane| if self.0[lane] < other.0[lane] { u32::MAX } else { 0 })
-    }
-
-    #[inline(always)]
-    fn le(self, other: Self) -> Self {
-        each!(bits, |lane| if self.0[lane] <= other.0[lane] { u32::MAX } else { 0 })
-    }
-
-    #[inline(always)]
-    fn eq(self, other: Self) -> Self {
-        each!(bits, |lane| if self.0[lane] == other.0[lane] { u32::MAX } else { 0 })
+    lanewise! {
+        sqrt(x) = x.sqrt();
+        max(a, b) = if a > b { a } else { b };
+        min(a, b) = if a < b { a } else { b };
+        lt(a, b) = flag(a < b);
+        le(a, b) = flag(a <= b);
+        eq(a, b) = flag(a == b);
+        add_bits(a, b) = f32::from_bits(a.to_bits().wrapping_add(b.to_bits()));
     }
 
     #[inline(always)]
     fn first(count: usize) -> Self {
-        each!(bits, |lane| if lane < count { u32::MAX } else { 0 })
+        each!(|lane| flag(lane < count))
     }
 
     #[inline(always)]
@@ -175,11 +172,6 @@ impl Vector for Floats {
     #[inline(always)]
     fn all(mask: Self) -> bool {
         mask.bits(0) & mask.bits(1) & mask.bits(2) & mask.bits(3) != 0
-    }
-
-    #[inline(always)]
-    fn add_bits(self, other: Self) -> Self {
-        each!(bits, |lane| self.bits(lane).wrapping_add(other.bits(lane)))
     }
 
     #[inline(always)]

@@ -1,7 +1,5 @@
 //! The passes that a graph goes through before it is planned.
 
-use std::collections::HashMap;
-
 use pelton_compiler::{LoopRules, Rewriter, fuse_loops, merge_common_nodes, remove_dead_code, simplify};
 use pelton_ir::{Graph, NodeKind, Op, Outputs, Result, ValueId};
 
@@ -40,10 +38,5 @@ fn push_decomposed(rewriter: &mut Rewriter<'_>, kind: &NodeKind, operands: &[Val
         return rewriter.push(kind.clone(), operands);
     }
     let formula = composite.decompose(&operands.iter().map(|&operand| rewriter.tensor(operand)).collect::<Vec<_>>())?;
-    let mut values: HashMap<_, _> = formula.inputs().iter().copied().zip(operands.iter().copied()).collect();
-    for node in formula.nodes() {
-        let operands: Vec<_> = node.inputs.iter().map(|input| values[input]).collect();
-        values.extend(node.outputs.iter().copied().zip(push_decomposed(rewriter, &node.kind, &operands)?));
-    }
-    Ok(formula.outputs().iter().map(|output| values[output]).collect())
+    formula.interpret(operands.iter().copied(), |node, operands| push_decomposed(rewriter, &node.kind, operands))
 }

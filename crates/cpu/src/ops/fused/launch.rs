@@ -77,7 +77,7 @@ impl Launch {
         let suits = operands.len() + values.len() <= MOST_OPERANDS && all_fill(&dims, operands, steps, &values);
         let formula = suits.then(|| lowering.finish(&values))??;
         let layouts = operands.iter().map(|operand| Layout::clone(operand)).collect();
-        let spread = operands.iter().map(|operand| signed(&operand.broadcast_to(&dims).strides)).collect();
+        let spread = operands.iter().map(|operand| operand.strides_over(&dims)).collect();
         Some(Self { layouts, spread, formula, dims, order, endings, reduced })
     }
 
@@ -90,13 +90,11 @@ impl Launch {
         let Self { dims, order, spread, .. } = self;
         let mut views = self.allocate(operands, results)?;
         let strides: SmallVec<[Strides; 6]> = views.iter().map(|view| signed(&view.strides)).collect();
-        let strided =
-            |view: &View, strides| Strided { start: view.start(), element_bytes: view.dtype.bytes(), strides };
         let inputs: PerOperand<_> =
-            operands.iter().zip(spread).map(|(operand, strides)| strided(operand, strides)).collect();
+            operands.iter().zip(spread).map(|(operand, strides)| operand.strided(strides)).collect();
         let mut targets = PerOperand::new();
         for ((&ending, view), strides) in self.endings.iter().zip(&views).zip(&strides) {
-            let whole = strided(view, strides);
+            let whole = view.strided(strides);
             match ending {
                 Ending::Store | Ending::StoreAndReduce(..) => targets.push(Target::Store(whole)),
                 Ending::Fold(fold, _) => targets.push(Target::Fold(fold, whole.start.cast())),

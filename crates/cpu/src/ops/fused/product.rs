@@ -17,7 +17,7 @@ type PerOperand<T> = SmallVec<[T; 8]>;
 /// What [`pelton_compiler::fuse_epilogues`] makes: a product with float32 or int32 sums, and a loop whose results all
 /// have its shape. It depends on nothing but the operands' dtypes.
 pub(crate) struct Recipe {
-    /// That of the sums.
+    /// The dtype of the sums.
     dtype: DType,
     formula: Loop,
     /// Whether the sums are a result too, after those of the loop.
@@ -46,30 +46,28 @@ impl Recipe {
     }
 
     pub fn run(&self, fused: &Fused, operands: &[Operand<'_>], results: &[&TensorType]) -> Result<Outputs<View>> {
-        let (&Self { dtype, ref formula, keeps_sums }, FusedStep { op, inputs }) = (self, &fused.steps()[0]);
+        let FusedStep { op, inputs } = &fused.steps()[0];
         let (factors, others) = operands.split_at(inputs.len());
-        Product { op, factors, others, dtype, formula, keeps_sums }.run(results)
+        Product { recipe: self, op, factors, others }.run(results)
     }
 }
 
 /// A recipe with its operands.
 struct Product<'a> {
+    recipe: &'a Recipe,
     op: &'a Op,
     factors: &'a [Operand<'a>],
-    /// The operands of the loop, but for the sums, which are its last.
+    /// The operands of the loop, except for the sums, which are its last operand.
     others: &'a [Operand<'a>],
-    dtype: DType,
-    formula: &'a Loop,
-    keeps_sums: bool,
 }
 
 impl Product<'_> {
     fn run(&self, results: &[&TensorType]) -> Result<Outputs<View>> {
-        let (ty, dims) = (TensorType::new(self.dtype, results[0].shape.clone()), dims_of(&results[0].shape));
+        let (ty, dims) = (TensorType::new(self.recipe.dtype, results[0].shape.clone()), dims_of(&results[0].shape));
         let is_convolution = product::as_convolution(self.op).is_some();
         let order: Dims =
             if is_convolution { Layout::channels_last(dims.len()).collect() } else { (0..dims.len()).collect() };
-        let stored = &results[..results.len() - usize::from(self.keeps_sums)];
+        let stored = &results[..results.len() - usize::from(self.recipe.keeps_sums)];
         let stores = self.allocate(stored, &dims, &order)?;
         let len: usize = dims.iter().product();
         let matrices = if len > SMALL { self.as_matrices(&dims, &order) } else { None };
@@ -83,7 +81,7 @@ impl Product<'_> {
             }
             sums
         };
-        let kept = self.keeps_sums.then_some(None);
+        let kept = self.recipe.keeps_sums.then_some(None);
         let view = |(store, ty): (Option<View>, &&TensorType)| store.unwrap_or_else(|| sums.clone().retyped(ty.dtype));
         Ok(stores.into_iter().chain(kept).zip(results).map(view).collect())
     }
@@ -94,14 +92,14 @@ impl Product<'_> {
         let may_overwrite = matches!(self.op, Op::MatMul | Op::Composite(_));
         let mut state: PerOperand<_> =
             self.others.iter().filter(|other| may_overwrite && other.is_donated_by_caller()).collect();
-        let mut are_sums_taken = self.keeps_sums;
+        let mut are_sums_taken = self.recipe.keeps_sums;
         let place = |&&TensorType { dtype, .. }: &&TensorType| {
             let claim = |(at, old): (usize, &&Operand<'_>)| Some((at, old.reuse_as(dtype, dims, order)?));
             if let Some((at, output)) = state.iter().enumerate().find_map(claim) {
                 state.remove(at);
                 return Ok(Some(output.finish()));
             }
-            if dtype.bytes() == self.dtype.bytes() && !std::mem::replace(&mut are_sums_taken, true) {
+            if dtype.bytes() == self.recipe.dtype.bytes() && !std::mem::replace(&mut are_sums_taken, true) {
                 return Ok(None);
             }
             Ok(Some(Output::dense(dtype, dims.clone(), order.iter().copied())?.finish()))
@@ -122,35 +120,30 @@ impl Product<'_> {
     fn finish_patch(&self, patch: Patch, cols: usize, strides: &[Strides], stores: &[Option<View>]) {
         let dense = [cols as isize, 1];
         let strided = |view: &View, strides| {
-            let whole = strided(view, strides);
+            let whole = view.strided(strides);
             let offset = patch.rows.start as isize * strides[0] + patch.cols.start as isize * strides[1];
             Strided { start: whole.start.wrapping_offset(offset * whole.element_bytes as isize), ..whole }
         };
-        let sums = Strided { start: patch.start, element_bytes: self.dtype.bytes(), strides: &dense };
+        let sums = Strided { start: patch.start, element_bytes: self.recipe.dtype.bytes(), strides: &dense };
         let others = self.others.iter().zip(strides).map(|(other, strides)| strided(other, strides));
         let inputs: PerOperand<_> = others.chain([sums]).collect();
         let target = |store: &Option<View>| Target::Store(store.as_ref().map_or(sums, |store| strided(store, &dense)));
         let targets: PerOperand<_> = stores.iter().map(target).collect();
         // SAFETY: every operand covers the matrix in which the patch lies. Each store is new, or donated and in the same
         // layout. No two patches overlap, and the kernel lends the patch's sums to us alone.
-        unsafe { self.formula.run_here([patch.rows.len(), patch.cols.len()], &inputs, &targets) };
+        unsafe { self.recipe.formula.run_here([patch.rows.len(), patch.cols.len()], &inputs, &targets) };
     }
 
     fn finish_whole(&self, sums: &View, order: &[usize], stores: &[Option<View>]) -> Result<()> {
-        let spread: PerOperand<_> =
-            self.others.iter().map(|other| signed(&other.broadcast_to(&sums.dims).strides)).collect();
+        let spread: PerOperand<_> = self.others.iter().map(|other| other.strides_over(&sums.dims)).collect();
         let dense = signed(&sums.strides);
-        let others = self.others.iter().zip(&spread).map(|(other, strides)| strided(other, strides));
-        let inputs: PerOperand<_> = others.chain([strided(sums, &dense)]).collect();
+        let others = self.others.iter().zip(&spread).map(|(other, strides)| other.strided(strides));
+        let inputs: PerOperand<_> = others.chain([sums.strided(&dense)]).collect();
         let stores = stores.iter().map(|store| store.as_ref().unwrap_or(sums));
         let own: PerOperand<_> = stores.clone().map(|store| signed(&store.strides)).collect();
         let targets: PerOperand<_> =
-            stores.zip(&own).map(|(store, strides)| Target::Store(strided(store, strides))).collect();
+            stores.zip(&own).map(|(store, strides)| Target::Store(store.strided(strides))).collect();
         // SAFETY: the operands broadcast to the sums, which are not empty. Those and the stores are ours, and dense.
-        unsafe { self.formula.run(&sums.dims, order, &|_| false, &inputs, &targets) }.map_err(out_of_memory)
+        unsafe { self.recipe.formula.run(&sums.dims, order, &|_| false, &inputs, &targets) }.map_err(out_of_memory)
     }
-}
-
-fn strided<'a>(view: &View, strides: &'a [isize]) -> Strided<'a> {
-    Strided { start: view.start(), element_bytes: view.dtype.bytes(), strides }
 }

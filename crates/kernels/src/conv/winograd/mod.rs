@@ -121,8 +121,7 @@ impl Remainder {
         extras: Extras<f32>,
         target: &mut [f32],
     ) -> Result<(), OutOfMemory> {
-        let lens = if self.is_backward { [target.len(), source.len()] } else { [source.len(), target.len()] };
-        assert_eq!(lens, [self.geometry.input_len(), self.geometry.output_len()]);
+        self.geometry.assert_lens(self.is_backward, source, target);
         run_parts((&self.geometry, self.is_backward), &self.parts, source, weights, extras, target)
     }
 }

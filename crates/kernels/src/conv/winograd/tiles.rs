@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::bounds::Measure;
 use super::transforms::Transform;
 use crate::conv::Geometry;
+use crate::conv::sweep::for_each_run;
 use crate::conv::window::Region;
 use pelton_gemm::spans;
 use pelton_simd::{MOST_LANES, dispatch};
@@ -105,21 +106,12 @@ impl Tiles {
     }
 
     /// Calls `visit` with runs of the target's positions that together are those of the tiles.
-    pub fn for_each_run(&self, tiles: Range<usize>, mut visit: impl FnMut(Range<usize>)) {
-        let (Images { height, width, .. }, mut run) = (self.target, 0..0);
-        for Region { first: [image, _, top, left], sizes: [.., rows, cols] } in self.regions(tiles) {
-            for row in top..top + rows {
-                let start = (image * height + row) * width + left;
-                if start != run.end {
-                    Some(std::mem::replace(&mut run, start..start))
-                        .into_iter()
-                        .filter(|run| !run.is_empty())
-                        .for_each(&mut visit);
-                }
-                run.end += cols;
-            }
-        }
-        visit(run);
+    pub fn for_each_run(&self, tiles: Range<usize>, visit: impl FnMut(Range<usize>)) {
+        let Images { height, width, .. } = self.target;
+        let rows_of = |Region { first: [image, _, top, left], sizes: [.., rows, cols] }| {
+            (top..top + rows).map(move |row| (image * height + row) * width + left).map(move |at| at..at + cols)
+        };
+        for_each_run(self.regions(tiles).flat_map(rows_of), visit);
     }
 
     /// Roughly the part of `data` under some tiles, if they exist.

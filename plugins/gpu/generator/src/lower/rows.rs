@@ -23,15 +23,11 @@ impl Planner {
     pub(super) fn along_rows(&mut self, composite: Composite, operands: &[View]) -> Result<Vec<View>> {
         let types: Vec<_> = operands.iter().map(type_of).collect();
         let formula = composite.decompose(&types.iter().collect::<Vec<_>>())?;
-        let (mut values, mut totals) = (vec![None; formula.value_count()], Vec::new());
-        for (input, operand) in formula.inputs().iter().zip(operands) {
-            values[input.index()] = Some(Expr::load(operand));
-        }
-        for node in formula.nodes() {
-            let inputs: Vec<_> = node.inputs.iter().flat_map(|input| &values[input.index()]).collect();
+        let mut totals = Vec::new();
+        let values = formula.interpret(operands.iter().map(Expr::load), |node, inputs| {
             let value = lookup!(&node.kind, {
                 NodeKind::Op(Op::Full { value, ty }) => Expr::number(value.clone(), ty.dtype),
-                NodeKind::Op(op) if op.is_elementwise() => Expr::apply(op, &inputs),
+                NodeKind::Op(op) if op.is_elementwise() => Expr::apply(op, &Vec::from_iter(inputs)),
                 // These only line a value up with the rows, as broadcasting does anyway.
                 NodeKind::Op(Op::Reshape(_) | Op::Broadcast(_)) => inputs[0].clone(),
                 NodeKind::Op(Op::Reduce { reduction, .. }) => {
@@ -40,13 +36,12 @@ impl Planner {
                 }
             });
             let value = value.ok_or_else(|| error!(Unsupported, "{} does not work along rows", composite.name()))?;
-            values[node.outputs[0].index()] = Some(value);
-        }
+            Ok([value].into())
+        })?;
 
         let dims = operands[0].dims().to_vec();
         let (mut results, mut stores, mut row_stores) = (Vec::new(), Vec::new(), Vec::new());
-        for &output in formula.outputs() {
-            let value = values[output.index()].as_ref().expect("values precede their uses");
+        for (&output, value) in formula.outputs().iter().zip(&values) {
             let target = self.allocate(value.dtype, &dims_of(&formula.type_of(output).tensor()?.shape)?)?;
             if target.dims() == dims { &mut stores } else { &mut row_stores }.push(Store::new(&target, value));
             results.push(target);

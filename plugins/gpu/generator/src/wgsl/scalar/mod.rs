@@ -30,12 +30,7 @@ pub fn type_name(dtype: DType) -> &'static str {
 
 /// The bits of the storage word for a number that fits the dtype. A size must have been bound.
 pub fn word(value: &Scalar, dtype: DType) -> u64 {
-    let (whole, real): (i128, f64) = match *value {
-        Scalar::Bool(value) => (value.into(), value.into()),
-        Scalar::Int(value) => (value, value as f64),
-        Scalar::Float(value) => (value as i128, value),
-        Scalar::Size(ref size) => return word(&size.constant().expect("sizes are bound").into(), dtype),
-    };
+    let (whole, real) = value.whole_and_real().expect("sizes are bound");
     match dtype {
         DType::Bool => (real != 0.0).into(),
         DType::F16 => f16::from_f32(pelton_ir::rounded_to_odd(real)).to_f32().to_bits().into(),
