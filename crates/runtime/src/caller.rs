@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-/// Of all threads.
+/// This counts the interruptions of all threads.
 static INTERRUPTIONS: AtomicU64 = AtomicU64::new(0);
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
@@ -44,10 +44,10 @@ impl Caller {
         served.unwrap_or_else(|| OWN.try_with(own).unwrap_or_default())
     }
 
-    /// Does `work` on its behalf.
+    /// Does `work` on behalf of this caller.
     pub fn serve<R>(&self, work: impl FnOnce() -> R) -> R {
-        let mut old = SERVED.replace(Some(self.clone()));
-        let _restore = crate::scoped::OnExit(|| SERVED.set(old.take()));
+        let old = SERVED.replace(Some(self.clone()));
+        let _restore = crate::defer(|| SERVED.set(old));
         work()
     }
 

@@ -8,12 +8,11 @@ use std::ops::{Deref, Range};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once};
 
-use memmap2::Mmap;
+use memmap2::{Mmap, MmapMut, MmapRaw};
 
 use crate::memory::OutOfMemory;
-use crate::pages::Pages;
-use crate::pool;
 use crate::sync::{self, Interrupt};
+use crate::{pages, pool};
 
 /// A copy gives back the file's pages after each piece of this size, which is also that of a huge page.
 const PIECE_BYTES: usize = 2 << 20;
@@ -36,7 +35,7 @@ pub struct MappedFile(Snapshot);
 enum Snapshot {
     OnDisk(Mmap),
     /// The last resort, where no folder can take the copy.
-    InMemory(Pages),
+    InMemory(MmapMut),
 }
 
 impl MappedFile {
@@ -50,9 +49,8 @@ impl MappedFile {
                 outcome => return outcome.map(|mapping| Arc::new(Self(Snapshot::OnDisk(mapping)))),
             }
         }
-        let pages = Pages::new(usize::try_from(file.seek(SeekFrom::End(0))?).unwrap_or(usize::MAX))?;
-        // SAFETY: the pages are new, and nobody else has their address yet.
-        copy_all(&mut file, &mut unsafe { &mut *pages.as_slice() })?;
+        let mut pages = pages::map(usize::try_from(file.seek(SeekFrom::End(0))?).unwrap_or(usize::MAX))?;
+        copy_all(&mut file, &mut &mut pages[..])?;
         Ok(Arc::new(Self(Snapshot::InMemory(pages))))
     }
 
@@ -84,8 +82,7 @@ impl Deref for MappedFile {
     fn deref(&self) -> &[u8] {
         match &self.0 {
             Snapshot::OnDisk(mapping) => mapping,
-            // SAFETY: the pages are ours, and are never written again.
-            Snapshot::InMemory(pages) => unsafe { &*pages.as_slice() },
+            Snapshot::InMemory(pages) => pages,
         }
     }
 }
@@ -130,7 +127,7 @@ pub struct Extent {
     file: Arc<MappedFile>,
     range: Range<usize>,
     /// Reserved at once, so that making the copy cannot fail.
-    copy: Option<(Pages, Once)>,
+    copy: Option<(MmapRaw, Once)>,
 }
 
 impl Extent {
@@ -138,7 +135,7 @@ impl Extent {
     /// If the range reaches beyond the file.
     pub fn new(file: Arc<MappedFile>, range: Range<usize>, alignment: usize) -> Result<Self, OutOfMemory> {
         let is_aligned = file[range.clone()].as_ptr().addr().is_multiple_of(alignment);
-        let copy = if is_aligned { None } else { Some((Pages::new(range.len())?, Once::new())) };
+        let copy = if is_aligned { None } else { Some((pages::map(range.len())?.into(), Once::new())) };
         Ok(Self { file, range, copy })
     }
 
@@ -149,8 +146,9 @@ impl Extent {
     pub fn as_ptr(&self) -> *const u8 {
         let Some((pages, filled)) = &self.copy else { return self.file[self.range.clone()].as_ptr() };
         // SAFETY: nobody is given the address until the pages are filled.
-        filled.call_once(|| self.file.move_out(self.range.start, unsafe { &mut *pages.as_slice() }));
-        pages.as_slice().cast()
+        let unfilled = || unsafe { std::slice::from_raw_parts_mut(pages.as_mut_ptr(), pages.len()) };
+        filled.call_once(|| self.file.move_out(self.range.start, unfilled()));
+        pages.as_ptr()
     }
 
     /// Copies the bytes from `start` on, and leaves no more of the file in memory than there was.
@@ -168,11 +166,9 @@ impl Extent {
             self.file.release(range);
             return Ok(result);
         }
-        let pages = Pages::new(range.len())?;
-        // SAFETY: the pages are new, and live to the end of this function.
-        let bytes = unsafe { &mut *pages.as_slice() };
-        self.file.move_out(range.start, bytes);
-        Ok(read(bytes))
+        let mut pages = pages::map(range.len())?;
+        self.file.move_out(range.start, &mut pages);
+        Ok(read(&pages))
     }
 }
 

@@ -153,20 +153,13 @@ thread_local!(static IS_AWAY: Cell<bool> = const { Cell::new(false) });
 
 /// Runs the part of some work that depends on the host's code or on other processes, and so may never end.
 pub fn away<R>(work: impl FnOnce() -> R) -> R {
-    struct Return(&'static Gate, Caller, bool);
-
-    impl Drop for Return {
-        fn drop(&mut self) {
-            IS_AWAY.set(self.2);
-            let away = &mut lock(&self.0.state).away;
-            away.iter().position(|caller| caller.is(&self.1)).map(|at| away.swap_remove(at));
-        }
-    }
-
     let (gate, caller) = (GATE.get(), Caller::current());
     lock(&gate.state).away.push(caller.clone());
-    let _return = Return(gate, caller, IS_AWAY.replace(true));
-    work()
+    let _return = crate::defer(|| {
+        let away = &mut lock(&gate.state).away;
+        away.iter().position(|known| known.is(&caller)).map(|at| away.swap_remove(at));
+    });
+    crate::scoped(&IS_AWAY, true, work)
 }
 
 /// Stops new work, and waits for the rest unless that is stuck. The parent calls [`open_gate`] after the fork, even if

@@ -16,4 +16,4 @@ mod pages;
 mod scoped;
 
 pub use disjoint::DisjointSlice;
-pub use scoped::scoped;
+pub use scoped::{defer, scoped};

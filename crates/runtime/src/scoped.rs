@@ -6,16 +6,25 @@ use std::thread::LocalKey;
 /// Runs `work` with `value` in the cell, and puts the old one back, also after a panic.
 #[inline]
 pub fn scoped<T, R>(cell: &'static LocalKey<Cell<T>>, value: T, work: impl FnOnce() -> R) -> R {
-    let mut old = Some(cell.replace(value));
-    let _restore = OnExit(|| old.take().map_or((), |old| cell.set(old)));
+    let old = cell.replace(value);
+    let _restore = defer(|| cell.set(old));
     work()
 }
 
-pub(crate) struct OnExit<F: FnMut()>(pub F);
+/// Calls `cleanup` when the result is dropped, which also happens on an early return and after a panic.
+#[inline]
+#[must_use]
+pub fn defer(cleanup: impl FnOnce()) -> impl Drop {
+    Deferred(Some(cleanup))
+}
 
-impl<F: FnMut()> Drop for OnExit<F> {
+struct Deferred<F: FnOnce()>(Option<F>);
+
+impl<F: FnOnce()> Drop for Deferred<F> {
     #[inline]
     fn drop(&mut self) {
-        self.0();
+        if let Some(cleanup) = self.0.take() {
+            cleanup();
+        }
     }
 }

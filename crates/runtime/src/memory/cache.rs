@@ -1,9 +1,11 @@
 //! Freed mappings, kept for reuse within a bound.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ptr::NonNull;
+
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
+
+use memmap2::MmapRaw;
 
 use super::{LIVE, PEAK};
 use crate::pages::{self, PAGE};
@@ -18,26 +20,13 @@ const MOST_CACHED_BLOCKS: usize = 4096;
 
 pub(super) static CACHE: Mutex<Cache> = Mutex::new(Cache::new());
 
-#[derive(Clone, Copy)]
-pub(super) struct Mapping {
-    pub start: NonNull<u8>,
-    pub bytes: usize,
-}
-
-// SAFETY: a mapping is plain memory with one owner, and hands out only raw pointers.
-unsafe impl Send for Mapping {}
-// SAFETY: as above.
-unsafe impl Sync for Mapping {}
-
-impl Mapping {
-    /// A fresh one, for which the cache is emptied if need be.
-    pub fn new(bytes: usize) -> Option<Self> {
-        let start = pages::map(bytes).or_else(|| {
-            lock(&CACHE).shrink_to(0);
-            pages::map(bytes)
-        })?;
-        Some(Self { start, bytes })
-    }
+/// Maps new pages, and empties the cache for them if need be. Dropping them gives them back to the operating system.
+pub(super) fn fresh_mapping(bytes: usize) -> Option<MmapRaw> {
+    let pages = pages::map(bytes).or_else(|_| {
+        lock(&CACHE).shrink_to(0);
+        pages::map(bytes)
+    });
+    pages.ok().map(MmapRaw::from)
 }
 
 /// Rounds up to one of eight sizes per power of two, so that similar requests share mappings.
@@ -47,7 +36,7 @@ pub(super) fn size_class(bytes: usize) -> Option<usize> {
 
 /// Free mappings, oldest first.
 struct Shelf {
-    free: VecDeque<Mapping>,
+    free: VecDeque<MmapRaw>,
     bytes: usize,
 }
 
@@ -55,18 +44,18 @@ impl Shelf {
     const EMPTY: Self = Self { free: VecDeque::new(), bytes: 0 };
 
     /// The newest that fits, since it may still be in the processor's cache.
-    fn take(&mut self, fits: impl Fn(usize) -> bool) -> Option<Mapping> {
-        let mapping = self.free.remove(self.free.iter().rposition(|mapping| fits(mapping.bytes))?)?;
-        self.bytes -= mapping.bytes;
+    fn take(&mut self, fits: impl Fn(usize) -> bool) -> Option<MmapRaw> {
+        let mapping = self.free.remove(self.free.iter().rposition(|mapping| fits(mapping.len()))?)?;
+        self.bytes -= mapping.len();
         Some(mapping)
     }
 
     fn sizes(&self) -> impl Iterator<Item = usize> {
-        self.free.iter().map(|mapping| mapping.bytes)
+        self.free.iter().map(MmapRaw::len)
     }
 
-    fn put(&mut self, mapping: Mapping) {
-        self.bytes += mapping.bytes;
+    fn put(&mut self, mapping: MmapRaw) {
+        self.bytes += mapping.len();
         self.free.push_back(mapping);
     }
 
@@ -74,9 +63,7 @@ impl Shelf {
         while (self.bytes > bytes || self.free.len() > MOST_CACHED_BLOCKS)
             && let Some(oldest) = self.free.pop_front()
         {
-            self.bytes -= oldest.bytes;
-            // SAFETY: the shelf owned this mapping, and has forgotten it.
-            unsafe { pages::unmap(oldest.start, oldest.bytes) };
+            self.bytes -= oldest.len();
         }
     }
 }
@@ -102,7 +89,7 @@ impl Cache {
 
     /// The smallest that has at most twice the size. If there is none, this frees one that the new block can stand in
     /// for, so that sizes which vary from call to call do not each keep blocks of their own.
-    pub fn take_block(&mut self, class: usize) -> Option<Mapping> {
+    pub fn take_block(&mut self, class: usize) -> Option<MmapRaw> {
         if let Some(exact) = self.blocks.take(|bytes| bytes == class) {
             return Some(exact);
         }
@@ -111,23 +98,20 @@ impl Cache {
             self.unused += best - class;
             return self.blocks.take(|bytes| bytes == best);
         }
-        if let Some(outgrown) = self.blocks.take(|bytes| serves(class, bytes)) {
-            // SAFETY: the shelf owned this mapping, and has forgotten it.
-            unsafe { pages::unmap(outgrown.start, outgrown.bytes) };
-        }
+        drop(self.blocks.take(|bytes| serves(class, bytes)));
         None
     }
 
-    /// `class` is what it was taken for.
-    pub fn put_block(&mut self, mapping: Mapping, class: usize) {
-        self.unused -= mapping.bytes - class;
-        self.listed.remove(&mapping.start.addr().get());
+    /// Keeps a freed mapping. `class` is the size class that it was taken for.
+    pub fn put_block(&mut self, mapping: MmapRaw, class: usize) {
+        self.unused -= mapping.len() - class;
+        self.listed.remove(&mapping.as_ptr().addr());
         self.blocks.put(mapping);
         self.keep_bound();
     }
 
     /// If none is large enough, this frees what the new one will replace: the smaller arenas, and its size in blocks.
-    pub fn take_arena(&mut self, needed: usize) -> Option<Mapping> {
+    pub fn take_arena(&mut self, needed: usize) -> Option<MmapRaw> {
         let arena = self.arenas.take(|bytes| bytes >= needed);
         if arena.is_none() {
             self.arenas.shrink_to(0);
@@ -136,7 +120,7 @@ impl Cache {
         arena
     }
 
-    pub fn put_arena(&mut self, mapping: Mapping) {
+    pub fn put_arena(&mut self, mapping: MmapRaw) {
         self.arenas.put(mapping);
         self.keep_bound();
     }
@@ -161,7 +145,7 @@ mod tests {
         let mut cache = Cache::new();
         let mut fresh_blocks = |pages: usize| {
             let (class, mut fresh) = (pages * PAGE, 0);
-            let take = |()| cache.take_block(class).or_else(|| Mapping::new(class).inspect(|_| fresh += 1)).unwrap();
+            let take = |()| cache.take_block(class).or_else(|| fresh_mapping(class).inspect(|_| fresh += 1)).unwrap();
             [(); 3].map(take).into_iter().for_each(|mapping| cache.put_block(mapping, class));
             fresh
         };

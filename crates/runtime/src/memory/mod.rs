@@ -13,8 +13,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytemuck::Pod;
+use memmap2::MmapRaw;
 
-use self::cache::{CACHE, Mapping, size_class};
+use self::cache::{CACHE, fresh_mapping, size_class};
 use self::planner::Arena;
 pub use self::planner::{Planner, unplanned};
 pub use self::small::SmallCache;
@@ -104,9 +105,14 @@ fn small_layout(bytes: usize) -> Layout {
 pub struct Block {
     allocation: NonNull<u8>,
     bytes: usize,
-    /// The size of its own mapping, or zero if it has none.
-    mapped_bytes: usize,
-    arena: Option<Arc<Arena>>,
+    origin: Origin,
+}
+
+/// Where a block's memory goes back to.
+enum Origin {
+    Heap,
+    Cache(MmapRaw),
+    Arena(Arc<Arena>),
 }
 
 // SAFETY: a block is plain memory with one owner; it hands out only raw pointers.
@@ -122,24 +128,25 @@ impl Block {
 
     #[inline]
     fn allocate(bytes: usize) -> Result<Self, OutOfMemory> {
-        let allocation = if bytes < SMALLEST_MAPPED {
+        let (start, origin) = if bytes < SMALLEST_MAPPED {
             // SAFETY: the layout is never empty.
-            NonNull::new(unsafe { std::alloc::alloc(small_layout(bytes)) }).map(|start| (start, 0))
+            (unsafe { std::alloc::alloc(small_layout(bytes)) }, Origin::Heap)
         } else {
-            Self::map(bytes).map(|mapping| (mapping.start, mapping.bytes))
+            let mapping = Self::map(bytes).ok_or(OutOfMemory { bytes })?;
+            (mapping.as_mut_ptr(), Origin::Cache(mapping))
         };
-        let (allocation, mapped_bytes) = allocation.ok_or(OutOfMemory { bytes })?;
+        let allocation = NonNull::new(start).ok_or(OutOfMemory { bytes })?;
         add_live(bytes);
         ALLOCATIONS.fetch_add(1, Relaxed);
-        Ok(Self { allocation, bytes, mapped_bytes, arena: None })
+        Ok(Self { allocation, bytes, origin })
     }
 
-    fn map(bytes: usize) -> Option<Mapping> {
+    fn map(bytes: usize) -> Option<MmapRaw> {
         let class = size_class(bytes)?;
         let cached = lock(&CACHE).take_block(class);
-        let mapping = cached.or_else(|| Mapping::new(class))?;
+        let mapping = cached.or_else(|| fresh_mapping(class))?;
         if bytes >= SMALLEST_LISTED {
-            lock(&CACHE).listed.insert(mapping.start.addr().get(), (bytes, site::entered()));
+            lock(&CACHE).listed.insert(mapping.as_ptr().addr(), (bytes, site::entered()));
         }
         Some(mapping)
     }
@@ -147,7 +154,7 @@ impl Block {
     /// Whether it lies in an arena, all of which it keeps alive. What must outlast a run is better copied.
     #[inline]
     pub fn is_planned(&self) -> bool {
-        self.arena.is_some()
+        matches!(self.origin, Origin::Arena(_))
     }
 
     #[inline]
@@ -169,11 +176,11 @@ impl Drop for Block {
             return;
         }
         LIVE.fetch_sub(self.bytes, Relaxed);
-        if self.bytes < SMALLEST_MAPPED {
+        if let Origin::Cache(mapping) = std::mem::replace(&mut self.origin, Origin::Heap) {
+            lock(&CACHE).put_block(mapping, size_class(self.bytes).expect("it was mapped for this class"));
+        } else {
             // SAFETY: `allocate` made it with this layout.
             unsafe { std::alloc::dealloc(self.allocation.as_ptr(), small_layout(self.bytes)) };
-        } else if let Some(class) = size_class(self.bytes) {
-            lock(&CACHE).put_block(Mapping { start: self.allocation, bytes: self.mapped_bytes }, class);
         }
     }
 }

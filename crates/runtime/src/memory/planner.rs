@@ -9,9 +9,11 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use super::cache::{CACHE, Mapping, size_class};
+use memmap2::MmapRaw;
+
+use super::cache::{CACHE, fresh_mapping, size_class};
 use super::plan::{Event, MemoryPlan};
-use super::{ALLOCATIONS, Block, LIVE, OutOfMemory, add_live};
+use super::{ALLOCATIONS, Block, LIVE, Origin, OutOfMemory, add_live};
 use crate::sync::lock;
 
 /// Later events are neither recorded nor planned, which bounds the cost of a long loop.
@@ -44,7 +46,7 @@ impl Planner {
         Self(Mutex::new(State { is_wary: true, ..State::default() }))
     }
 
-    /// A run that fails teaches it nothing.
+    /// Runs `work` on the plan, if there is one, and learns from the run unless that fails.
     pub fn run<T, E>(&self, work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
         let Some(mut run) = self.start() else { return unplanned(work) };
         let result = with_current(Some(NonNull::from(&mut run)), work);
@@ -140,8 +142,8 @@ impl PlannedRun {
         let block = match offset.zip(self.arena.as_ref()) {
             Some((offset, arena)) => {
                 // SAFETY: the plan's blocks lie within the arena.
-                let allocation = unsafe { arena.mapping.start.add(offset) };
-                Block { allocation, bytes, mapped_bytes: 0, arena: Some(arena.clone()) }
+                let allocation = unsafe { NonNull::new_unchecked(arena.start().add(offset)) };
+                Block { allocation, bytes, origin: Origin::Arena(arena.clone()) }
             }
             None => Block::allocate(bytes)?,
         };
@@ -154,8 +156,10 @@ impl PlannedRun {
             return;
         }
         let address = block.allocation.addr().get();
-        let own = block.arena.as_ref().zip(self.arena.as_ref()).filter(|(theirs, ours)| Arc::ptr_eq(theirs, ours));
-        let offset = own.map(|(arena, _)| address - arena.mapping.start.addr().get());
+        let offset = match (&block.origin, &self.arena) {
+            (Origin::Arena(theirs), Some(ours)) if Arc::ptr_eq(theirs, ours) => Some(address - ours.start().addr()),
+            _ => None,
+        };
         self.is_on_plan = self.expected() == Some(Event::Free { at: offset });
         self.record.push(Event::Free { at: address });
     }
@@ -167,26 +171,32 @@ impl PlannedRun {
 
 /// Live as a whole from the start of a run until the run and all its blocks are gone, and cached after that.
 pub(super) struct Arena {
-    mapping: Mapping,
+    /// This is `None` only while the arena is dropped.
+    mapping: Option<MmapRaw>,
     bytes: usize,
 }
 
 impl Arena {
     fn new(bytes: usize) -> Option<Arc<Self>> {
         let cached = lock(&CACHE).take_arena(bytes);
-        let fresh = || Mapping::new(size_class(bytes)?).inspect(|_| _ = ALLOCATIONS.fetch_add(1, Relaxed));
+        let fresh = || fresh_mapping(size_class(bytes)?).inspect(|_| _ = ALLOCATIONS.fetch_add(1, Relaxed));
         let mapping = cached.or_else(fresh)?;
-        lock(&CACHE).unused += mapping.bytes - bytes;
+        lock(&CACHE).unused += mapping.len() - bytes;
         add_live(bytes);
-        Some(Arc::new(Self { mapping, bytes }))
+        Some(Arc::new(Self { mapping: Some(mapping), bytes }))
+    }
+
+    fn start(&self) -> *mut u8 {
+        self.mapping.as_ref().expect("a live arena has its mapping").as_mut_ptr()
     }
 }
 
 impl Drop for Arena {
     fn drop(&mut self) {
+        let Some(mapping) = self.mapping.take() else { return };
         LIVE.fetch_sub(self.bytes, Relaxed);
         let mut cache = lock(&CACHE);
-        cache.unused -= self.mapping.bytes - self.bytes;
-        cache.put_arena(self.mapping);
+        cache.unused -= mapping.len() - self.bytes;
+        cache.put_arena(mapping);
     }
 }
