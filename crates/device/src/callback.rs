@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use pelton_ir::{Result, TensorType, ensure};
 use pelton_runtime::caller::Caller;
-use pelton_runtime::fork;
+use pelton_runtime::{fork, scoped};
 
 use crate::{Host, Value};
 
@@ -31,16 +31,12 @@ pub(crate) fn check_may_wait() -> Result<()> {
 
 /// Lets `work` wait even inside a callback. It must wait only for work that needs nothing of the callback's stream.
 pub fn may_wait<R>(work: impl FnOnce() -> R) -> R {
-    marked(false, work)
+    scoped(&IS_RUNNING, false, work)
 }
 
 /// Runs code of the host's in the middle of a stream's work.
 pub fn as_callback<R>(work: impl FnOnce() -> R) -> R {
-    fork::away(|| marked(true, work))
-}
-
-fn marked<R>(is_running: bool, work: impl FnOnce() -> R) -> R {
-    pelton_runtime::scoped(&IS_RUNNING, is_running, work)
+    fork::away(|| scoped(&IS_RUNNING, true, work))
 }
 
 /// Marks the thread for as long as the host is called, and ends the long loops of a caller that has given up.

@@ -36,16 +36,12 @@ pub fn is_blocking() -> bool {
 /// Makes this thread a stream for the time of `work`: it runs all that it is given at once and in order, and lets the
 /// host's other threads go on meanwhile.
 pub fn as_own_stream<R>(work: impl FnOnce() -> R) -> R {
-    with_own_stream(true, work)
+    pelton_runtime::scoped(&IS_OWN_STREAM, true, work)
 }
 
-/// The opposite.
+/// Undoes [`as_own_stream`] for the time of `work`, whose operations are queued on their devices' streams again.
 pub fn on_device_streams<R>(work: impl FnOnce() -> R) -> R {
-    with_own_stream(false, work)
-}
-
-fn with_own_stream<R>(is_own: bool, work: impl FnOnce() -> R) -> R {
-    pelton_runtime::scoped(&IS_OWN_STREAM, is_own, work)
+    pelton_runtime::scoped(&IS_OWN_STREAM, false, work)
 }
 
 #[inline]

@@ -2,7 +2,7 @@
 
 use pelton_device::DeviceHandle;
 use pelton_ir::Result;
-use pelton_tensor::boundary::{Boundary, Source, Write};
+use pelton_tensor::boundary::{Boundary, Source};
 use pelton_tensor::placement::mixed;
 use pelton_tensor::{Tensor, side_thread};
 
@@ -38,10 +38,10 @@ impl Executable {
     /// Gives the devices of the call's inputs and outputs. A tensor that the call changes stays on its device.
     pub(crate) fn target(&self, call: &Call<'_>, main: DeviceHandle, values: &[Tensor]) -> Target {
         let Boundary { interface, homes, writes, .. } = &self.boundary;
-        let of_port = |port: usize| values[port].device().clone();
-        let inputs = interface.sources.iter().map(|&(Source::Value(port) | Source::Grad(port))| of_port(port));
+        let device_of = |source: &Source| values[source.port()].device().clone();
+        let inputs = interface.sources.iter().map(device_of);
         let results = homes.results.iter().map(|home| call.deliver_to.unwrap_or(self.forward.moved(home, &main)));
-        let writes = writes.iter().map(|&(Write::Value(port) | Write::Grad(port), _)| of_port(port));
+        let writes = writes.iter().map(|(write, _)| device_of(write));
         let mut outputs: Vec<_> = results.cloned().chain(writes).collect();
         outputs.resize(self.graph().outputs().len(), main.clone());
         Target { inputs: inputs.collect(), outputs, main }

@@ -8,7 +8,7 @@ use pelton_compiler::{Piece, Staging};
 use pelton_device::{Host, Load, ProgramLaunch};
 use pelton_ir::{Bindings, Graph, Node, NodeKind, Result, Symbol, TensorType, Type, ValueId, ensure, error};
 use pelton_tensor::autograd::{self, Options};
-use pelton_tensor::boundary::{GradChange, Mismatch, Source, Write};
+use pelton_tensor::boundary::{GradChange, Mismatch};
 use pelton_tensor::trace::TracedGraph;
 use pelton_tensor::{Handle, Tensor, side_thread};
 
@@ -55,6 +55,16 @@ impl Executable {
     pub fn marked_stages(&self) -> usize {
         self.stages.iter().flatten().max().map_or(0, |last| last + 1)
     }
+
+    /// Gives, for each write, its port and the graph's values that hold the old and the new elements.
+    fn writes(&self) -> impl Iterator<Item = (usize, Option<ValueId>, ValueId)> {
+        let writes = self.boundary.writes.iter().zip(&self.graph().outputs()[self.boundary.fallbacks.len()..]);
+        writes.map(|((write, old), &new)| (write.port(), old.map(|old| self.graph().inputs()[old]), new))
+    }
+
+    fn residuals(&self) -> &[ValueId] {
+        &self.graph().outputs()[self.boundary.visible_outputs()..]
+    }
 }
 
 impl Staged {
@@ -78,11 +88,9 @@ impl Staged {
             }
             _ => Staging::by_marks(graph, &executable.stages, count)?,
         };
-        let written = executable.boundary.writes.iter().zip(&graph.outputs()[executable.boundary.fallbacks.len()..]);
-        let updates: Vec<_> =
-            written.clone().filter_map(|((_, old), &new)| Some((graph.inputs()[(*old)?], new))).collect();
+        let updates: Vec<_> = executable.writes().filter_map(|(_, old, new)| Some((old?, new))).collect();
         staging.settle(&updates);
-        let write_stages = written.map(|(_, &new)| staging.stage_of(new)).collect();
+        let write_stages = executable.writes().map(|(.., new)| staging.stage_of(new)).collect();
         let forward = stages(&executable.forward, &staging, count)?;
         let backward = match &executable.backward {
             None => Vec::new(),
@@ -116,27 +124,18 @@ impl Staged {
 
     /// Gives each input of the graph, with the number of its port.
     fn sources(&self) -> impl Iterator<Item = (ValueId, usize)> {
-        let ports = self.executable.interface().sources.iter().map(|&(Source::Value(port) | Source::Grad(port))| port);
+        let ports = self.executable.interface().sources.iter().map(|source| source.port());
         self.executable.graph().inputs().iter().copied().zip(ports)
     }
 
     /// Runs a stage to its end. Items must come to it in order, after they have passed the earlier ones.
     pub fn forward(&self, stage: usize, item: &mut Item) -> Result<()> {
-        let (executable, graph) = (&self.executable, self.executable.graph());
-        let writes = executable
-            .boundary
-            .writes
-            .iter()
-            .zip(&graph.outputs()[executable.boundary.fallbacks.len()..])
-            .zip(&self.write_stages);
-        let own = writes.filter(|(_, at)| **at == stage);
-        let own: Vec<_> =
-            own.map(|((&(Write::Value(port) | Write::Grad(port), old), &new), _)| (port, old, new)).collect();
-        for &(port, old, _) in &own {
-            item.values.extend(old.map(|old| (graph.inputs()[old], item.handles[port].get().detach())));
+        let writes = || self.executable.writes().zip(&self.write_stages).filter(|(_, at)| **at == stage);
+        for ((port, old, _), _) in writes() {
+            item.values.extend(old.map(|old| (old, item.handles[port].get().detach())));
         }
         self.forward[stage].run(item)?;
-        for (port, _, new) in own {
+        for ((port, _, new), _) in writes() {
             let (handle, new) = (&item.handles[port], item.value(new)?);
             handle.off_tape().assign(new)?;
         }
@@ -189,12 +188,6 @@ impl Staged {
     /// Gives each stage's graph as text.
     pub fn texts(&self) -> Vec<String> {
         self.forward.iter().map(|stage| stage.compiled.graph.to_string()).collect()
-    }
-}
-
-impl Executable {
-    fn residuals(&self) -> &[ValueId] {
-        &self.graph().outputs()[self.boundary.visible_outputs()..]
     }
 }
 

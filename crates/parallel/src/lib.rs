@@ -12,5 +12,5 @@ mod shards;
 pub use averaging::Averaging;
 pub use pipeline::{Conveyor, Direction, Outcome, RoundTrips};
 pub use ranks::{Ranks, Transport};
-pub use sharded::{ShardedToken, execute_sharded};
+pub use sharded::execute_sharded;
 pub use shards::map_shards;

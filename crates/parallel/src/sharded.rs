@@ -14,22 +14,8 @@ use pelton_tensor::side_thread::SideThread;
 use crate::group::Group;
 use crate::shards::on_threads;
 
-/// The end of all shards' runs.
-pub struct ShardedToken(pub Vec<Token>);
-
-impl ShardedToken {
-    pub fn is_ready(&self) -> bool {
-        self.0.iter().all(Token::is_ready)
-    }
-
-    /// Waits for every shard, and gives each failure with the number of its shard.
-    pub fn wait(&self) -> Result<Vec<(usize, Error)>> {
-        self.0.iter().try_for_each(Token::wait_quietly)?;
-        Ok(self.0.iter().enumerate().filter_map(|(shard, token)| Some((shard, token.wait().err()?))).collect())
-    }
-}
-
-type Started = (Vec<Vec<Tensor>>, ShardedToken);
+/// Each shard's results, and the end of each shard's run.
+type Started = (Vec<Vec<Tensor>>, Vec<Token>);
 
 /// Queues a call on each device's stream. If any shard's tensors do not suit, none starts.
 pub fn execute_sharded<'a>(
@@ -58,34 +44,25 @@ pub fn execute_sharded<'a>(
     let started: Vec<_> = if executable.may_wait() || pelton_device::is_blocking() {
         // Nothing would run the shards' backward passes together.
         let _mode = executable.has_collectives().then(|| Mode { grad: false, autocast: None }.enter());
-        let _turn = Turn::take()?;
+        let _turn = take_turn()?;
         on_threads(&Group::new(devices.len(), true), vec![SideThread::like_this_thread(); devices.len()], &start)?
     } else {
         (0..devices.len()).map(start).collect()
     };
-    let (results, tokens) = started.into_iter().collect::<Result<Vec<_>>>()?.into_iter().unzip();
-    Ok(Ok((results, ShardedToken(tokens))))
+    started.into_iter().collect::<Result<Started>>().map(Ok)
 }
 
-/// Two groups must be queued in the same order on every stream, or each would wait for the other.
-struct Turn;
-
-static TURN: ProcessLocal<(Mutex<bool>, Condvar)> = ProcessLocal::new();
-
-impl Turn {
-    fn take() -> Result<Self> {
-        let (is_taken, freed) = TURN.get();
-        while std::mem::replace(&mut *lock(is_taken), true) {
-            wait_until(is_taken, freed, |is_taken| !*is_taken)?;
-        }
-        Ok(Self)
+/// Keeps other threads from starting a group until the guard is dropped. Two groups must be queued in the same order on
+/// every stream, or each would wait for the other.
+fn take_turn() -> Result<impl Drop> {
+    static TURN: ProcessLocal<(Mutex<bool>, Condvar)> = ProcessLocal::new();
+    let (is_taken, freed) = TURN.get();
+    while std::mem::replace(&mut *lock(is_taken), true) {
+        wait_until(is_taken, freed, |is_taken| !*is_taken)?;
     }
-}
-
-impl Drop for Turn {
-    fn drop(&mut self) {
+    Ok(pelton_runtime::defer(|| {
         let (is_taken, freed) = TURN.get();
         *lock(is_taken) = false;
         freed.notify_all();
-    }
+    }))
 }

@@ -10,13 +10,16 @@ use crate::error::{Result, call_back, raise};
 use crate::held::{self, Held};
 use crate::tensor::PyTensor;
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<PyHook>()?;
-    crate::add_functions!(module:
-        is_grad_enabled, set_grad_enabled, get_autocast, set_autocast, snapshot, variable, release_variables,
-        depends_on_more, backward, gradients, record, checkpoint,
-    );
-    Ok(())
+crate::forward! {
+    is_grad_enabled() -> bool => mode::is_grad_enabled();
+    set_grad_enabled(enabled: bool) -> bool => mode::set_grad_enabled(enabled);
+    set_autocast(py: Python<'_>, dtype: Option<DTypeArg>) -> Option<Py<PyDType>> =>
+        mode::set_autocast(dtype.as_deref().copied())?.map(|dtype| PyDType::of(py, dtype)).transpose()?;
+    snapshot(x: TensorArg) -> PyTensor => same(x.unshared()?);
+    variable(x: TensorArg) -> PyTensor => same(x.variable()?);
+    release_variables(variables: Vec<TensorArg>) => variables.iter().for_each(|variable| variable.release_variable());
+    depends_on_more(outputs: Vec<TensorArg>, variables: Vec<TensorArg>) -> bool =>
+        autograd::depends_on_more(&tensors(outputs), &tensors(variables));
 }
 
 /// A new handle that keeps the tensor's place on the tape.
@@ -56,43 +59,8 @@ impl PyHook {
 }
 
 #[pyfunction]
-fn is_grad_enabled() -> bool {
-    mode::is_grad_enabled()
-}
-
-#[pyfunction]
-fn set_grad_enabled(enabled: bool) -> bool {
-    mode::set_grad_enabled(enabled)
-}
-
-#[pyfunction]
-fn get_autocast(py: Python<'_>) -> PyResult<Option<Py<PyDType>>> {
+pub fn get_autocast(py: Python<'_>) -> PyResult<Option<Py<PyDType>>> {
     mode::autocast().map(|dtype| PyDType::of(py, dtype)).transpose()
-}
-
-#[pyfunction]
-fn set_autocast(py: Python<'_>, dtype: Option<DTypeArg>) -> Result<Option<Py<PyDType>>> {
-    Ok(mode::set_autocast(dtype.as_deref().copied())?.map(|dtype| PyDType::of(py, dtype)).transpose()?)
-}
-
-#[pyfunction]
-fn snapshot(x: TensorArg) -> Result<PyTensor> {
-    Ok(same(x.unshared()?))
-}
-
-#[pyfunction]
-fn variable(x: TensorArg) -> Result<PyTensor> {
-    Ok(same(x.variable()?))
-}
-
-#[pyfunction]
-fn release_variables(variables: Vec<TensorArg>) {
-    variables.iter().for_each(|variable| variable.release_variable());
-}
-
-#[pyfunction]
-fn depends_on_more(outputs: Vec<TensorArg>, variables: Vec<TensorArg>) -> bool {
-    autograd::depends_on_more(&tensors(outputs), &tensors(variables))
 }
 
 fn roots(outputs: Vec<TensorArg>, seeds: Vec<Option<TensorArg>>) -> Result<Vec<Root>> {
@@ -103,59 +71,50 @@ fn roots(outputs: Vec<TensorArg>, seeds: Vec<Option<TensorArg>>) -> Result<Vec<R
 }
 
 #[pyfunction]
-fn backward(
+pub fn backward(
     outputs: Vec<TensorArg>,
     seeds: Vec<Option<TensorArg>>,
     retain_graph: Flag,
     create_graph: Flag,
 ) -> Result<()> {
-    Ok(autograd::backward(
-        &roots(outputs, seeds)?,
-        Options { retain_graph: *retain_graph, create_graph: *create_graph },
-    )?)
+    let options = Options { retain_graph: *retain_graph, create_graph: *create_graph };
+    Ok(autograd::backward(&roots(outputs, seeds)?, options)?)
 }
 
 #[pyfunction]
-fn gradients(
+pub fn gradients(
     outputs: Vec<TensorArg>,
     seeds: Vec<Option<TensorArg>>,
     inputs: Vec<TensorArg>,
     retain_graph: Flag,
     create_graph: Flag,
 ) -> Result<Vec<Option<PyTensor>>> {
-    let grads = autograd::gradients(
-        &roots(outputs, seeds)?,
-        &tensors(inputs),
-        Options { retain_graph: *retain_graph, create_graph: *create_graph },
-    )?;
+    let options = Options { retain_graph: *retain_graph, create_graph: *create_graph };
+    let grads = autograd::gradients(&roots(outputs, seeds)?, &tensors(inputs), options)?;
     Ok(grads.into_iter().map(|grad| grad.map(|grad| same(if *create_graph { grad } else { grad.detach() }))).collect())
 }
 
 /// `backward` gets the outputs' gradients, which inputs need one, and the `kept` outputs back on the tape.
 #[pyfunction]
-fn record(inputs: Vec<TensorArg>, outputs: Vec<TensorArg>, kept: Vec<usize>, backward: Py<PyAny>) -> Vec<PyTensor> {
+pub fn record(inputs: Vec<TensorArg>, outputs: Vec<TensorArg>, kept: Vec<usize>, backward: Py<PyAny>) -> Vec<PyTensor> {
     let mut outputs = tensors(outputs);
     let kept: Vec<_> = kept.into_iter().filter_map(|output| Some((output, outputs.get(output)?.detach()))).collect();
     let (count, (backward, weak)) = (outputs.len(), Held::new(backward));
-    autograd::record_custom(
-        &inputs.iter().map(|input| &input.0).collect::<Vec<_>>(),
-        &mut outputs,
-        move |pull: &Pull<'_>| {
-            call_back(|py| {
-                let grads: Vec<_> =
-                    (0..count).map(|output| pull.grads.get(output).cloned().flatten().map(same)).collect();
-                let kept: Vec<_> = kept.iter().map(|(output, value)| same(pull.result(*output, value))).collect();
-                let results: Vec<Option<TensorArg>> = backward.0.call1(py, (grads, pull.needs, kept))?.extract(py)?;
-                Ok(results.into_iter().map(|grad| grad.map(|grad| grad.0)).collect())
-            })
-        },
-    );
+    let inputs: Vec<_> = inputs.iter().map(|input| &input.0).collect();
+    autograd::record_custom(&inputs, &mut outputs, move |pull: &Pull<'_>| {
+        call_back(|py| {
+            let grads: Vec<_> = (0..count).map(|output| pull.grad(output).cloned().map(same)).collect();
+            let kept: Vec<_> = kept.iter().map(|(output, value)| same(pull.result(*output, value))).collect();
+            let results: Vec<Option<TensorArg>> = backward.0.call1(py, (grads, pull.needs, kept))?.extract(py)?;
+            Ok(results.into_iter().map(|grad| grad.map(|grad| grad.0)).collect())
+        })
+    });
     held::note(&outputs, weak);
     outputs.into_iter().map(same).collect()
 }
 
 #[pyfunction]
-fn checkpoint(run: Py<PyAny>) -> Result<Vec<PyTensor>> {
+pub fn checkpoint(run: Py<PyAny>) -> Result<Vec<PyTensor>> {
     let (run, weak) = Held::new(run);
     let outputs = autograd::checkpoint(move || call_back(|py| Ok(tensors(run.0.call0(py)?.extract(py)?))))?;
     held::note(&outputs, weak);

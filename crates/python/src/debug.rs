@@ -10,13 +10,13 @@ use pyo3::prelude::*;
 
 use crate::arguments::TensorArg;
 use crate::autograd::same;
-use crate::error::{Raised, Result, call_back};
+use crate::error::{Result, call_back, exception};
 use crate::tensor::PyTensor;
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add("MOST_SPANS", profile::MOST_SPANS)?;
-    crate::add_functions!(module: set_profiling, take_spans, profile_clock, step, set_observer, replay);
-    Ok(())
+crate::forward! {
+    profile_clock() -> u64 => nanoseconds(Instant::now());
+    set_profiling(is_on: bool) => profile::set_on(is_on);
+    step() -> u64 => profile::step();
 }
 
 fn nanoseconds(time: Instant) -> u64 {
@@ -24,26 +24,11 @@ fn nanoseconds(time: Instant) -> u64 {
     time.saturating_duration_since(*ORIGIN.get_or_init(Instant::now)).as_nanos() as u64
 }
 
-#[pyfunction]
-fn profile_clock() -> u64 {
-    nanoseconds(Instant::now())
-}
-
-#[pyfunction]
-fn set_profiling(is_on: bool) {
-    profile::set_on(is_on);
-}
-
-#[pyfunction]
-fn step() -> u64 {
-    profile::step()
-}
-
 type Flat = (String, String, Option<String>, String, usize, usize, u64, Option<String>, u64, u64, u64);
 
-/// With the number of those that were dropped.
+/// Takes the recorded spans, and also gives the number of those that were dropped.
 #[pyfunction]
-fn take_spans() -> (Vec<Flat>, usize) {
+pub fn take_spans() -> (Vec<Flat>, usize) {
     let flat = |Span { category, details: Details { name, site, note, flops, bytes }, row, step, began, ended }| {
         let [site, row_name] = [site, row.name].map(|text| text.as_deref().map(String::from));
         let (category, [began, ended]) = (format!("{category:?}").to_lowercase(), [began, ended].map(nanoseconds));
@@ -55,12 +40,12 @@ fn take_spans() -> (Vec<Flat>, usize) {
 
 /// `observer` gets an operation's name, whether it is elementwise, its site, graph and operands, and then its results or its exception.
 #[pyfunction]
-fn set_observer(observer: Option<Py<PyAny>>) {
+pub fn set_observer(observer: Option<Py<PyAny>>) {
     let wrapped = |observer: Py<PyAny>| -> observe::Observer {
         Arc::new(move |seen: &Observation<'_>| {
             let tensors = |values: &[pelton_tensor::Tensor]| Vec::from_iter(values.iter().cloned().map(same));
             call_back(|py| {
-                let error = seen.outcome.err().map(|error| PyErr::from(Raised(error.clone())).into_value(py));
+                let error = seen.outcome.err().map(|error| exception(py, error.clone()));
                 let (graph, results) =
                     (seen.graph().ok().map(|it| it.to_bytes()), tensors(seen.outcome.unwrap_or_default()));
                 let arguments = (
@@ -80,7 +65,7 @@ fn set_observer(observer: Option<Py<PyAny>>) {
 }
 
 #[pyfunction]
-fn replay(graph: &[u8], operands: Vec<TensorArg>) -> Result<Vec<PyTensor>> {
+pub fn replay(graph: &[u8], operands: Vec<TensorArg>) -> Result<Vec<PyTensor>> {
     let operands: Vec<_> = operands.iter().map(|operand| &operand.0).collect();
     Ok(observe::replay(&Graph::from_bytes(graph)?, &operands)?.into_iter().map(same).collect())
 }

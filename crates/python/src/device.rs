@@ -13,12 +13,13 @@ use crate::arguments::TensorArg;
 use crate::error::{Result, raise};
 use crate::tensor::{PyTensor, wrap};
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add("MOST_HOST_DEVICES", pelton_cpu::MOST_HOST_DEVICES)?;
-    module.add_class::<PyDevice>()?;
-    module.add_class::<PyFallback>()?;
-    crate::add_functions!(module: host_devices, to_device, has_device, set_fallback);
-    Ok(())
+crate::forward! {
+    host_devices(at_least: usize) -> Vec<PyDevice> =>
+        pelton_cpu::host_devices(at_least)?.into_iter().map(PyDevice).collect();
+    /// A tensor without a device of its own is on the host, and goes wherever it is used.
+    has_device(x: &PyTensor) -> bool => x.0.peek(|value| !value.device().is_anywhere());
+    set_fallback(fallback: Option<&PyFallback>) -> Option<PyFallback> =>
+        placement::set_fallback(fallback.map(|fallback| fallback.0.clone())).map(PyFallback);
 }
 
 /// Where a tensor's elements are, such as `Device("cpu")` or `Device("gpu:1")`. Naming one loads its provider.
@@ -31,7 +32,7 @@ impl PyDevice {
         Ok(Self(if device.is_anywhere() { host()? } else { device }.clone()))
     }
 
-    /// None stands for no device of its own.
+    /// For `None`, this gives the twin of the host on which a tensor has no device of its own.
     pub fn or_anywhere(device: Option<&Self>) -> Result<&DeviceHandle> {
         Ok(device.map_or(anywhere()?, |device| &device.0))
     }
@@ -86,28 +87,16 @@ pub fn handles(devices: &[PyRef<'_, PyDevice>]) -> Vec<DeviceHandle> {
 }
 
 #[pyfunction]
-fn host_devices(at_least: usize) -> Result<Vec<PyDevice>> {
-    Ok(pelton_cpu::host_devices(at_least)?.into_iter().map(PyDevice).collect())
-}
-
-#[pyfunction]
-fn to_device(x: TensorArg, device: &PyDevice) -> Result<PyTensor> {
+pub fn to_device(x: TensorArg, device: &PyDevice) -> Result<PyTensor> {
     wrap(x.to_device(&device.0))
 }
 
-/// If not, it is on the host, and goes wherever it is used.
-#[pyfunction]
-fn has_device(x: &PyTensor) -> bool {
-    x.0.peek(|value| !value.device().is_anywhere())
-}
-
 #[pyclass(frozen, name = "Fallback", module = "pelton._core")]
-struct PyFallback(Arc<Fallback>);
+pub struct PyFallback(Arc<Fallback>);
 
 #[pymethods]
 impl PyFallback {
     #[new]
-    #[pyo3(signature = (devices, /))]
     fn new(devices: Vec<PyRef<'_, PyDevice>>) -> Self {
         Self(Fallback::new(handles(&devices)))
     }
@@ -116,9 +105,4 @@ impl PyFallback {
     fn report(&self) -> Report {
         self.0.report()
     }
-}
-
-#[pyfunction]
-fn set_fallback(fallback: Option<&PyFallback>) -> Option<PyFallback> {
-    placement::set_fallback(fallback.map(|fallback| fallback.0.clone())).map(PyFallback)
 }

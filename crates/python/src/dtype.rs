@@ -6,7 +6,6 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::IntoPyDict;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<PyDType>()?;
     let by_name = DType::ALL.into_iter().map(|dtype| Ok((dtype.name(), PyDType::of(module.py(), dtype)?)));
     module.add("DTYPES", by_name.collect::<PyResult<Vec<_>>>()?.into_py_dict(module.py())?)
 }

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 
 pub type Result<T, E = Raised> = std::result::Result<T, E>;
 
-/// Either kind of error, on its way to either side.
+/// An error of the engine or a Python exception. It converts from and to both.
 pub struct Raised(pub Error);
 
 impl From<Error> for Raised {
@@ -45,6 +45,11 @@ impl From<Raised> for PyErr {
             exception.map_or_else(|failure| failure, Self::from_value)
         })
     }
+}
+
+/// Gives the exception for an error as an object, which Python code may raise later.
+pub fn exception(py: Python<'_>, error: Error) -> Py<PyAny> {
+    PyErr::from(Raised(error)).into_value(py).into_any()
 }
 
 /// Returns an error of the named kind.

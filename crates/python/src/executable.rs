@@ -15,16 +15,9 @@ use crate::arguments::tensors;
 use crate::autograd::same;
 use crate::device::PyDevice;
 use crate::dtype::PyDType;
-use crate::error::{Raised, Result, call_back};
+use crate::error::{Result, call_back, exception};
 use crate::held::{self, Held};
 use crate::tensor::PyTensor;
-
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<PyExecutable>()?;
-    module.add_class::<PyToken>()?;
-    module.add_class::<PyMismatch>()?;
-    Ok(())
-}
 
 /// The end of one run of an executable.
 #[pyclass(frozen, name = "Token", module = "pelton")]
@@ -54,9 +47,9 @@ impl PyMismatch {
         self.0.position
     }
 
-    /// The exception that says it of `subject`.
+    /// Makes the exception whose message is `subject`, such as the name of a tensor, and then the reason.
     fn error(&self, py: Python<'_>, subject: &str) -> Py<PyAny> {
-        PyErr::from(Raised(Error::new(self.0.kind, format!("{subject}{}", self.0.reason)))).into_value(py).into_any()
+        exception(py, Error::new(self.0.kind, format!("{subject}{}", self.0.reason)))
     }
 }
 
@@ -84,10 +77,11 @@ impl Host for Held {
 #[pyclass(frozen, weakref, name = "Executable", module = "pelton._core")]
 pub struct PyExecutable(pub Arc<Executable>);
 
+/// Python gets the value of either variant as it is, and tells the two apart by its type.
 #[derive(IntoPyObject)]
-enum Outcome {
-    Started((Vec<PyTensor>, PyToken)),
-    Refused(PyMismatch),
+pub enum Outcome<T, Reason = PyMismatch> {
+    Started(T),
+    Refused(Reason),
 }
 
 pub type Integers = Vec<(String, i64)>;
@@ -103,13 +97,11 @@ pub fn plain_call(handles: &[Handle], integers: Integers, follows_tape: bool) ->
 
 #[pymethods]
 impl PyExecutable {
-    #[pyo3(signature = (tensors, integers, /))]
     fn check(&self, tensors: Vec<Bound<'_, PyTensor>>, integers: Integers) -> Result<Option<PyMismatch>> {
         Ok(self.0.check(&plain_call(&handles(&tensors), integers, true))?.err().map(PyMismatch))
     }
 
     /// How `requires_grad` or the hooks of these tensors differ from those that were traced.
-    #[pyo3(signature = (tensors, /))]
     fn check_tape(&self, tensors: Vec<Bound<'_, PyTensor>>) -> Option<PyMismatch> {
         let handles = handles(&tensors);
         let values: Vec<_> = handles.iter().map(Handle::get).collect();
@@ -117,12 +109,10 @@ impl PyExecutable {
     }
 
     /// The bases that a trace must share for a call with these tensors, and that this one did not.
-    #[pyo3(signature = (tensors, /))]
     fn shared_bases(&self, tensors: Vec<Bound<'_, PyTensor>>) -> Vec<PyTensor> {
         self.0.boundary.shared_bases(&handles(&tensors)).into_iter().map(PyTensor).collect()
     }
 
-    #[pyo3(signature = (tensors, integers, follows_tape, host, rerun, device, /))]
     fn call(
         &self,
         tensors: Vec<Bound<'_, PyTensor>>,
@@ -131,7 +121,7 @@ impl PyExecutable {
         host: Option<Py<PyAny>>,
         rerun: Option<Py<PyAny>>,
         device: Option<&PyDevice>,
-    ) -> Result<Outcome> {
+    ) -> Result<Outcome<(Vec<PyTensor>, PyToken)>> {
         crate::exit::protect_thread();
         let handles = handles(&tensors);
         let mut call = plain_call(&handles, integers, follows_tape);
@@ -157,7 +147,6 @@ impl PyExecutable {
         })
     }
 
-    #[pyo3(signature = (optimized, /))]
     fn text(&self, optimized: bool) -> Result<String> {
         Ok(self.0.text(optimized)?)
     }
@@ -208,7 +197,6 @@ impl PyExecutable {
     }
 
     #[staticmethod]
-    #[pyo3(signature = (data, /))]
     fn from_bytes(data: &[u8]) -> Result<Self> {
         Ok(Self(Executable::from_bytes(data)?.into()))
     }

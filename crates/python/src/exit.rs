@@ -11,14 +11,9 @@ use crate::error::Result;
 
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_functions!(module: finish_callbacks, raise_unseen_at_exit, fail_at_exit);
-    Ok(())
-}
-
 /// Lets the queued callbacks run, and refuses later ones: no thread of ours may enter an interpreter that is ending.
 #[pyfunction]
-fn finish_callbacks() -> Result<()> {
+pub fn finish_callbacks() -> Result<()> {
     let drained = fork::close_gate_to_exit();
     IS_EXITING.store(true, SeqCst);
     fork::open_gate();
@@ -27,7 +22,7 @@ fn finish_callbacks() -> Result<()> {
 
 /// Waits for the queued work, which may yet fail, and raises the first late error that nobody has seen.
 #[pyfunction]
-fn raise_unseen_at_exit() -> Result<()> {
+pub fn raise_unseen_at_exit() -> Result<()> {
     pelton_device::devices().iter().try_for_each(|device| device.stream().wait_patiently())?;
     Ok(pelton_device::raise_unseen()?)
 }
@@ -36,7 +31,7 @@ fn raise_unseen_at_exit() -> Result<()> {
 /// tells an exit handler the status, so only there is a program's own failing status kept.
 #[pyfunction]
 #[expect(unsafe_code, reason = "neither Python nor Rust lets an exit handler set the status")]
-fn fail_at_exit() {
+pub fn fail_at_exit() {
     unsafe extern "C" {
         #[cfg(all(target_os = "linux", target_env = "gnu"))]
         fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;

@@ -16,14 +16,9 @@ use crate::error::{Raised, Result};
 use crate::exchange::sink;
 use crate::tensor::{PyTensor, wrap};
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_functions!(module: write_safetensors, write_executable);
-    module.add_class::<PyReader>()
-}
-
 /// A safetensors file whose header has been checked, or the one inside the file of an executable.
 #[pyclass(frozen, name = "SafetensorsReader", module = "pelton._core")]
-struct PyReader(Reader);
+pub struct PyReader(Reader);
 
 #[pymethods]
 impl PyReader {
@@ -77,7 +72,7 @@ fn contents<'py>(tensors: &Bound<'py, PyDict>, metadata: Vec<(String, String)>) 
 }
 
 #[pyfunction]
-fn write_safetensors(
+pub fn write_safetensors(
     file: Object<'_>,
     tensors: &Bound<'_, PyDict>,
     metadata: Vec<(String, String)>,
@@ -88,7 +83,7 @@ fn write_safetensors(
 }
 
 #[pyfunction]
-fn write_executable(file: Object<'_>, tensors: &Bound<'_, PyDict>, metadata: Vec<(String, String)>) -> Result<()> {
+pub fn write_executable(file: Object<'_>, tensors: &Bound<'_, PyDict>, metadata: Vec<(String, String)>) -> Result<()> {
     Ok(executable::write(&contents(tensors, metadata)?, &mut sink(&file.getattr("write")?))?)
 }
 

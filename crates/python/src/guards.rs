@@ -9,17 +9,12 @@ use pyo3::types::{PyDict, PyList, PyMappingProxy, PyTuple};
 
 use crate::arguments::Object;
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_functions!(module: changed_records);
-    Ok(())
-}
-
 /// The positions of the records that no longer hold.
 ///
 /// A record is a tuple of lookups `(source, key, value)` and of contents `(container, items)`. A lookup that finds
 /// nothing has the value `missing`.
 #[pyfunction]
-fn changed_records(records: &Bound<'_, PyList>, missing: &Object<'_>) -> PyResult<Vec<usize>> {
+pub fn changed_records(records: &Bound<'_, PyList>, missing: &Object<'_>) -> PyResult<Vec<usize>> {
     let mut changed = Vec::new();
     for (position, record) in records.iter().enumerate() {
         for check in record.cast::<PyTuple>()?.iter_borrowed() {

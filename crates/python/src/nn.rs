@@ -9,25 +9,13 @@ use crate::arguments::TensorArg;
 use crate::error::{Result, raise};
 use crate::tensor::{PyTensor, wrap};
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_functions!(module:
-        mark_state, shows_state, after, optimizer_step,
-    );
-    Ok(())
+crate::forward! {
+    mark_state(x: &PyTensor) => x.0.mark_state();
+    shows_state(x: &PyTensor) -> bool => x.0.shows_state();
 }
 
 #[pyfunction]
-fn mark_state(x: &PyTensor) {
-    x.0.mark_state();
-}
-
-#[pyfunction]
-fn shows_state(x: &PyTensor) -> bool {
-    x.0.shows_state()
-}
-
-#[pyfunction]
-fn after(x: TensorArg, others: Vec<TensorArg>) -> Result<PyTensor> {
+pub fn after(x: TensorArg, others: Vec<TensorArg>) -> Result<PyTensor> {
     wrap(x.after(&others.iter().map(|other| &other.0).collect::<Vec<&Tensor>>()))
 }
 
@@ -41,7 +29,7 @@ fn parameter<'a>((weight, master, state, grad): &'a ParameterArg<'_>) -> Paramet
 }
 
 #[pyfunction]
-fn optimizer_step(groups: Vec<(String, TensorArg, Vec<ParameterArg<'_>>)>) -> Result<()> {
+pub fn optimizer_step(groups: Vec<(String, TensorArg, Vec<ParameterArg<'_>>)>) -> Result<()> {
     let mut converted = Vec::new();
     for (name, settings, parameters) in &groups {
         let optimizer = match name.as_str() {

@@ -16,12 +16,12 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     for operation in pelton_ops::operations() {
         ops.setattr(operation.name, PyOperation(operation))?;
     }
-    module.add_class::<PyOperation>()?;
+
     module.add("ops", ops)
 }
 
 #[pyclass(name = "Operation", module = "pelton._core", frozen)]
-struct PyOperation(&'static Operation);
+pub struct PyOperation(&'static Operation);
 
 impl PyOperation {
     fn results(&self, objects: &Bound<'_, PyTuple>) -> Result<Results> {
@@ -69,6 +69,15 @@ impl<'a, 'py> PyArgument<'a, 'py> {
     }
 }
 
+/// Declares methods that each read the argument through a type of the module `arguments`, and so give its errors.
+macro_rules! extracted {
+    ($($method:ident: $argument:ident -> $inner:ty,)+) => {
+        $(fn $method(&self) -> Result<$inner> {
+            Ok(self.extract::<$argument>()?.0)
+        })+
+    };
+}
+
 impl Argument for PyArgument<'_, '_> {
     fn is_none(&self) -> bool {
         self.object.is_none()
@@ -80,36 +89,18 @@ impl Argument for PyArgument<'_, '_> {
         operand(self.object, beside).map_err(|raised| raised.0)
     }
 
-    fn tensor(&self) -> Result<Tensor> {
-        Ok(self.extract::<TensorArg>()?.0)
-    }
-
-    fn number(&self) -> Result<Scalar> {
-        Ok(self.extract::<NumberArg>()?.0)
-    }
-
-    fn real(&self) -> Result<f64> {
-        Ok(self.extract::<Real>()?.0)
-    }
-
-    fn int(&self) -> Result<i64> {
-        Ok(self.extract::<Int>()?.0)
-    }
-
-    fn flag(&self) -> Result<bool> {
-        Ok(self.extract::<Flag>()?.0)
-    }
-
-    fn size(&self) -> Result<Size> {
-        Ok(self.extract::<SizeArg>()?.0)
+    extracted! {
+        tensor: TensorArg -> Tensor,
+        number: NumberArg -> Scalar,
+        real: Real -> f64,
+        int: Int -> i64,
+        flag: Flag -> bool,
+        size: SizeArg -> Size,
+        dtype: DTypeArg -> DType,
     }
 
     fn text(&self) -> Result<String> {
         self.extract()
-    }
-
-    fn dtype(&self) -> Result<DType> {
-        Ok(self.extract::<DTypeArg>()?.0)
     }
 
     fn for_each(&self, visit: &mut dyn FnMut(&dyn Argument) -> Result<()>) -> Result<()> {

@@ -14,14 +14,6 @@ use crate::arguments::Object;
 use crate::device::PyDevice;
 use crate::error::{Result, raise};
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add("DEFAULT_ENTRY", plugin::DEFAULT_ENTRY)?;
-    module.add_class::<PyLibrary>()?;
-    module.add_class::<PyInstance>()?;
-    crate::add_functions!(module: close_plugins);
-    Ok(())
-}
-
 /// A plugin may take long. Other threads go on meanwhile, but a fork waits.
 fn slowly<T: Send>(py: Python<'_>, work: impl FnOnce() -> pelton_ir::Result<T> + Send) -> Result<T> {
     let pass = if pelton_device::is_in_callback() { Pass::nested() } else { Pass::acquire().map_err(Error::from)? };
@@ -29,12 +21,11 @@ fn slowly<T: Send>(py: Python<'_>, work: impl FnOnce() -> pelton_ir::Result<T> +
 }
 
 #[pyclass(frozen, name = "Library", module = "pelton._core")]
-struct PyLibrary(Arc<Library>);
+pub struct PyLibrary(Arc<Library>);
 
 #[pymethods]
 impl PyLibrary {
     #[new]
-    #[pyo3(signature = (path, entry, /))]
     fn new(py: Python<'_>, path: PathBuf, entry: &str) -> Result<Self> {
         slowly(py, || plugin::open(&path, entry)).map(Self)
     }
@@ -57,24 +48,21 @@ impl PyLibrary {
         Ok(self.0.check()?)
     }
 
-    #[pyo3(signature = (index, /))]
     fn describe_device(&self, py: Python<'_>, index: usize) -> Result<String> {
         slowly(py, || self.0.describe_device(index))
     }
 
-    #[pyo3(signature = (options, /))]
     fn sharing_key(&self, py: Python<'_>, options: Options) -> Result<Option<String>> {
         slowly(py, || self.0.sharing_key(&options))
     }
 }
 
 #[pyclass(frozen, name = "Instance", module = "pelton._core")]
-struct PyInstance(Instance, Vec<pelton_device::DeviceHandle>);
+pub struct PyInstance(Instance, Vec<pelton_device::DeviceHandle>);
 
 #[pymethods]
 impl PyInstance {
     #[new]
-    #[pyo3(signature = (library, name, options, /))]
     fn new(py: Python<'_>, library: &PyLibrary, name: &str, options: Options) -> Result<Self> {
         let instance = slowly(py, || Instance::new(&library.0, name, &options))?;
         let devices = pelton_device::register(&instance);
@@ -91,7 +79,6 @@ impl PyInstance {
         Ok(self.0.function_names()?)
     }
 
-    #[pyo3(signature = (name, arguments, /))]
     fn call<'py>(
         &self,
         py: Python<'py>,
@@ -129,6 +116,6 @@ fn object(py: Python<'_>, datum: Datum) -> PyResult<Object<'_>> {
 }
 
 #[pyfunction]
-fn close_plugins() -> Result<()> {
+pub fn close_plugins() -> Result<()> {
     Ok(plugin::shut_down()?)
 }

@@ -9,11 +9,6 @@ use crate::arguments::TensorArg;
 use crate::error::Result;
 use crate::tensor::{PyTensor, wrap};
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_functions!(module: primitive);
-    Ok(())
-}
-
 #[derive(FromPyObject)]
 enum AttributeArg {
     Integer(i64),
@@ -25,7 +20,11 @@ enum AttributeArg {
 /// Gives all results of the primitive or composite with this stored name. The operands are not promoted.
 #[pyfunction]
 #[pyo3(signature = (name, operands, /, **attributes))]
-fn primitive(name: &str, operands: Vec<TensorArg>, attributes: Option<&Bound<'_, PyDict>>) -> Result<Vec<PyTensor>> {
+pub fn primitive(
+    name: &str,
+    operands: Vec<TensorArg>,
+    attributes: Option<&Bound<'_, PyDict>>,
+) -> Result<Vec<PyTensor>> {
     let mut given = Vec::new();
     for (key, value) in attributes.into_iter().flatten() {
         let attribute = match value.extract()? {

@@ -26,11 +26,20 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     site::set_hook(|| Python::try_attach(|py| call_site(py).ok()?)?);
     module.add("PanicException", module.py().get_type::<pyo3::panic::PanicException>())?;
     pelton_tensor::anywhere().map_err(Raised)?;
-    crate::add_functions!(module:
-        sync, raise_unseen, set_blocking, set_num_threads, get_num_threads, instruction_set, instruction_sets,
-        memory_stats, largest_buffers, is_blocking, panic, reset_peak_memory, empty_cache, before_fork, after_fork_in_parent, after_fork_in_child,
-    );
     Ok(())
+}
+
+crate::forward! {
+    raise_unseen() => pelton_device::raise_unseen()?;
+    is_blocking() -> bool => pelton_device::is_blocking();
+    largest_buffers(count: usize) -> Vec<(usize, Option<String>)> =>
+        memory::largest(count).into_iter().map(|(bytes, site)| (bytes, site.as_deref().map(String::from))).collect();
+    set_blocking(blocking: bool) => pelton_device::set_blocking(blocking);
+    get_num_threads() -> usize => pool::threads();
+    instruction_set() -> &'static str => pelton_cpu::instruction_set()?;
+    instruction_sets() -> Vec<&'static str> => pelton_cpu::instruction_sets();
+    reset_peak_memory() => memory::reset_peak();
+    after_fork_in_child() => random::branch_in_child()?;
 }
 
 fn wait_without_gil(step: &(dyn Fn() -> bool + Sync)) -> Result<(), Interrupt> {
@@ -70,7 +79,7 @@ fn call_site(py: Python<'_>) -> PyResult<Option<Site>> {
 }
 
 #[pyfunction]
-fn sync(device: Option<&PyDevice>, ends_step: bool) -> Result<()> {
+pub fn sync(device: Option<&PyDevice>, ends_step: bool) -> Result<()> {
     let devices = device.map_or_else(pelton_device::devices, |device| vec![device.0.clone()]);
     let outcome = devices.iter().try_for_each(|device| device.sync());
     if ends_step {
@@ -79,24 +88,9 @@ fn sync(device: Option<&PyDevice>, ends_step: bool) -> Result<()> {
     Ok(outcome?)
 }
 
-#[pyfunction]
-fn raise_unseen() -> Result<()> {
-    Ok(pelton_device::raise_unseen()?)
-}
-
-#[pyfunction]
-fn is_blocking() -> bool {
-    pelton_device::is_blocking()
-}
-
-#[pyfunction]
-fn largest_buffers(count: usize) -> Vec<(usize, Option<String>)> {
-    memory::largest(count).into_iter().map(|(bytes, site)| (bytes, site.as_deref().map(String::from))).collect()
-}
-
 /// For the tests: it panics in this call, or else in a task of the pool, within a program on the stream.
 #[pyfunction]
-fn panic(place: &str) -> Result<PyTensor> {
+pub fn panic(place: &str) -> Result<PyTensor> {
     struct Panicking;
 
     impl BoundProgram for Panicking {
@@ -118,12 +112,7 @@ fn panic(place: &str) -> Result<PyTensor> {
 }
 
 #[pyfunction]
-fn set_blocking(blocking: bool) {
-    pelton_device::set_blocking(blocking);
-}
-
-#[pyfunction]
-fn set_num_threads(count: Int) -> Result<()> {
+pub fn set_num_threads(count: Int) -> Result<()> {
     let Some(count) = usize::try_from(*count).ok().filter(|count| (1..=pool::MOST_THREADS).contains(count)) else {
         raise!(Value, "set_num_threads: the count must be from 1 to {}, not {}", pool::MOST_THREADS, *count);
     };
@@ -132,22 +121,7 @@ fn set_num_threads(count: Int) -> Result<()> {
 }
 
 #[pyfunction]
-fn get_num_threads() -> usize {
-    pool::threads()
-}
-
-#[pyfunction]
-fn instruction_set() -> Result<&'static str> {
-    Ok(pelton_cpu::instruction_set()?)
-}
-
-#[pyfunction]
-fn instruction_sets() -> Vec<&'static str> {
-    pelton_cpu::instruction_sets()
-}
-
-#[pyfunction]
-fn memory_stats() -> BTreeMap<&'static str, usize> {
+pub fn memory_stats() -> BTreeMap<&'static str, usize> {
     let memory::Stats { live_bytes, peak_bytes, cached_bytes, allocations } = memory::stats();
     [
         ("live_bytes", live_bytes),
@@ -159,12 +133,7 @@ fn memory_stats() -> BTreeMap<&'static str, usize> {
 }
 
 #[pyfunction]
-fn reset_peak_memory() {
-    memory::reset_peak();
-}
-
-#[pyfunction]
-fn empty_cache() {
+pub fn empty_cache() {
     memory::empty_cache();
     pelton_device::devices().iter().for_each(|device| device.empty_cache());
 }
@@ -175,7 +144,7 @@ thread_local! {
 }
 
 #[pyfunction]
-fn before_fork(py: Python<'_>) -> Result<()> {
+pub fn before_fork(py: Python<'_>) -> Result<()> {
     random::count_fork();
     let waited = fork::close_gate();
     let is_ctrl_c = |error: &Interrupt| {
@@ -186,15 +155,10 @@ fn before_fork(py: Python<'_>) -> Result<()> {
 }
 
 #[pyfunction]
-fn after_fork_in_parent(py: Python<'_>) -> PyResult<()> {
+pub fn after_fork_in_parent(py: Python<'_>) -> PyResult<()> {
     fork::open_gate();
     if WAS_INTERRUPTED.take() {
         py.import("_thread")?.call_method0("interrupt_main")?;
     }
     Ok(())
-}
-
-#[pyfunction]
-fn after_fork_in_child() -> Result<()> {
-    Ok(random::branch_in_child()?)
 }

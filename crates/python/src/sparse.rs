@@ -8,11 +8,6 @@ use crate::arguments::{self, Object, TensorArg};
 use crate::error::{Result, raise};
 use crate::tensor::{PyTensor, wrap};
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_functions!(module: sparse_product);
-    Ok(())
-}
-
 /// From `(blocks, rows, columns, compressed axis or None, grid)`.
 fn matrix(parts: &Object<'_>) -> Result<SparseMatrix> {
     let (blocks, rows, columns, axis, grid): (TensorArg, TensorArg, TensorArg, Option<u8>, Object<'_>) =
@@ -27,6 +22,6 @@ fn matrix(parts: &Object<'_>) -> Result<SparseMatrix> {
 }
 
 #[pyfunction]
-fn sparse_product(parts: &Object<'_>, dense: TensorArg) -> Result<PyTensor> {
+pub fn sparse_product(parts: &Object<'_>, dense: TensorArg) -> Result<PyTensor> {
     wrap(matrix(parts)?.times(&dense))
 }

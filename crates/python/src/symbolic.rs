@@ -14,15 +14,17 @@ use crate::error::{Result, raise};
 
 const NUMBERS: &str = "pelton._tracing.numbers";
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<Expression>()?;
-    crate::add_functions!(module: combine_sizes, size_holds, specialize, measure, outgrown_sizes);
-    Ok(())
+crate::forward! {
+    /// Whether the size is zero, or else whether it is at least zero. The trace is then good only where that is so.
+    size_holds(size: SizeArg, is_zero: bool) -> bool =>
+        trace::holds(&size, if is_zero { Relation::Zero } else { Relation::NotNegative })?;
+    specialize(size: SizeArg) -> i64 => trace::specialize(&size)?;
+    outgrown_sizes() -> u64 => pelton_ir::outgrown_sizes();
 }
 
 /// A size that is not a constant.
 #[pyclass(frozen, module = "pelton._core")]
-struct Expression(Size);
+pub struct Expression(Size);
 
 #[pymethods]
 impl Expression {
@@ -78,7 +80,7 @@ pub fn float_as_tensor(object: &Object<'_>, dtype: DType) -> Result<Option<Tenso
 }
 
 #[pyfunction]
-fn combine_sizes<'py>(py: Python<'py>, name: &str, a: SizeArg, b: SizeArg) -> Result<Object<'py>> {
+pub fn combine_sizes<'py>(py: Python<'py>, name: &str, a: SizeArg, b: SizeArg) -> Result<Object<'py>> {
     let size = match name {
         "add" => &a.0 + &b.0,
         "subtract" => &a.0 - &b.0,
@@ -93,25 +95,4 @@ fn combine_sizes<'py>(py: Python<'py>, name: &str, a: SizeArg, b: SizeArg) -> Re
         raise!(Value, "{name}: the result of {} and {} is too large for a symbolic size", a.0, b.0);
     }
     to_python(py, &size)
-}
-
-/// Whether the size is zero, or else whether it is at least zero. The trace is then good only where that is so.
-#[pyfunction]
-fn size_holds(size: SizeArg, is_zero: bool) -> Result<bool> {
-    Ok(trace::holds(&size, if is_zero { Relation::Zero } else { Relation::NotNegative })?)
-}
-
-#[pyfunction]
-fn specialize(size: SizeArg) -> Result<i64> {
-    Ok(trace::specialize(&size)?)
-}
-
-#[pyfunction]
-fn outgrown_sizes() -> u64 {
-    pelton_ir::outgrown_sizes()
-}
-
-#[pyfunction]
-fn measure<'py>(py: Python<'py>, count: TensorArg) -> Result<Object<'py>> {
-    to_python(py, &count.astype(DType::I64)?.to_size()?)
 }

@@ -30,7 +30,7 @@ pub fn wrap(result: pelton_ir::Result<Tensor>) -> Result<PyTensor> {
     Ok(PyTensor(Handle::new(result?.distinct()?)))
 }
 
-/// The same for a view.
+/// Does the same as [`wrap`] for a view, which has its handle already.
 #[inline]
 pub fn wrap_view(view: pelton_ir::Result<Handle>) -> Result<PyTensor> {
     SmallCache::open();
@@ -93,349 +93,292 @@ fn refuse_modulo(modulo: &Object<'_>) -> Result<()> {
     if modulo.is_none() { Ok(()) } else { raise!(Unsupported, "pow() of a tensor takes no modulus") }
 }
 
-#[pymethods]
-impl PyTensor {
-    /// Makes NumPy's operators give way to ours.
-    #[classattr]
-    fn __array_priority__() -> i64 {
-        1000
-    }
-
-    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        crate::held::traverse(&self.0, &visit)
-    }
-
-    #[expect(unsafe_code, reason = "Python hands over a raw structure")]
-    unsafe fn __getbuffer__(slf: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> Result<()> {
-        // SAFETY: Python gives a view to fill, and releases it.
-        unsafe { exchange::buffer::fill(slf, view, flags) }
-    }
-
-    #[expect(unsafe_code, reason = "as above")]
-    unsafe fn __releasebuffer__(&self, view: *mut ffi::Py_buffer) {
-        // SAFETY: Python releases each view once.
-        unsafe { exchange::buffer::release(view) }
-    }
-
-    #[new]
-    #[pyo3(signature = (data, requires_grad = false))]
-    fn new(py: Python<'_>, data: TensorArg, requires_grad: bool) -> Result<Self> {
-        static DEFAULT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let mut value = data.detach();
-        if value.device().is_anywhere() {
-            let default = DEFAULT.import(py, "pelton", "get_default_device")?.call0()?;
-            value = value.to_device(&default.cast::<PyDevice>().map_err(PyErr::from)?.get().0)?;
+/// Adds the binary operators and their reflections to a class's methods, all of which PyO3 needs in one block.
+macro_rules! with_operators {
+    (#[pymethods] impl $class:ident { $($methods:tt)* }) => {
+        with_operators! {
+            $class { $($methods)* }
+            Add: __add__ __radd__, Sub: __sub__ __rsub__, Mul: __mul__ __rmul__,
+            Div: __truediv__ __rtruediv__, FloorDiv: __floordiv__ __rfloordiv__, Rem: __mod__ __rmod__,
+            And: __and__ __rand__, Or: __or__ __ror__, Xor: __xor__ __rxor__,
+            Shl: __lshift__ __rlshift__, Shr: __rshift__ __rrshift__,
         }
-        let handle = Handle::new(value);
-        handle.set_requires_grad(requires_grad)?;
-        Ok(Self(handle))
-    }
+    };
+    ($class:ident { $($methods:tt)* } $($op:ident: $left:ident $right:ident,)+) => {
+        #[pymethods]
+        impl $class {
+            $($methods)*
 
-    /// The size along each axis.
-    #[getter]
-    fn shape<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyTuple>> {
-        let shape = self.0.peek(|value| value.shape().clone());
-        Ok(PyTuple::new(
-            py,
-            shape.iter().map(|size| symbolic::to_python(py, size)).collect::<Result<SmallVec<[_; 4]>>>()?,
-        )?)
-    }
+            $(fn $left<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+                self.left(BinaryOp::$op, other)
+            }
 
-    /// The number of axes.
-    #[getter]
-    fn ndim(&self) -> usize {
-        self.0.peek(Tensor::rank)
-    }
-
-    /// The type of the elements.
-    #[getter]
-    fn dtype(&self, py: Python<'_>) -> PyResult<Py<PyDType>> {
-        PyDType::of(py, self.0.peek(Tensor::dtype))
-    }
-
-    /// Where the elements are.
-    #[getter]
-    fn device(&self) -> Result<PyDevice> {
-        self.0.peek(|value| PyDevice::of(value.device()))
-    }
-
-    /// Whether it is no result of a recorded operation.
-    #[getter]
-    fn is_leaf(&self) -> bool {
-        self.0.is_leaf()
-    }
-
-    /// Whether `backward` computes a gradient for it, or through it.
-    #[getter]
-    fn get_requires_grad(&self) -> bool {
-        self.0.get().requires_grad()
-    }
-
-    #[setter]
-    fn set_requires_grad(&self, requires_grad: Flag) -> Result<()> {
-        Ok(self.0.set_requires_grad(*requires_grad)?)
-    }
-
-    /// The sum of what backward passes have left here, or None.
-    #[getter]
-    fn get_grad<'py>(&self, py: Python<'py>) -> PyResult<Option<Object<'py>>> {
-        self.0.grad().map(|grad| identity::object_for(py, grad)).transpose()
-    }
-
-    #[setter]
-    fn set_grad(&self, grad: Option<Object<'_>>) -> Result<()> {
-        self.0.set_grad(grad.as_ref().map(handle_of).transpose()?)?;
-        Ok(grad.iter().filter_map(|grad| grad.cast().ok()).try_for_each(identity::remember)?)
-    }
-
-    /// The same as `detach()`. Assigning a tensor to it makes this one share that tensor's elements instead of its own.
-    #[getter]
-    fn get_data(&self) -> Self {
-        self.detach()
-    }
-
-    #[setter]
-    fn set_data(&self, data: &Object<'_>) -> Result<()> {
-        Ok(self.0.set_data(&handle_of(data)?)?)
-    }
-
-    /// Whether reading it would return without waiting.
-    fn is_ready(&self) -> bool {
-        self.0.get().is_ready()
-    }
-
-    /// Waits, and returns a copy. NumPy has no bfloat16, so that comes as float32.
-    fn numpy<'py>(&self, py: Python<'py>) -> Result<Object<'py>> {
-        exchange::to_numpy(py, &self.0.get())
-    }
-
-    /// Waits, and returns the only element as a Python number.
-    fn item<'py>(&self, py: Python<'py>) -> Result<Object<'py>> {
-        let value = self.0.get();
-        Ok(match value.dtype().kind() {
-            Kind::Bool => (value.item::<u8>()? != 0).into_bound_py_any(py),
-            Kind::Integer if value.dtype().is_unsigned() => value.item::<u64>()?.into_bound_py_any(py),
-            Kind::Integer => value.item::<i64>()?.into_bound_py_any(py),
-            Kind::Float => value.item::<f64>()?.into_bound_py_any(py),
-        }?)
-    }
-
-    /// Not in Python, where a Ctrl-C could arrive: `np.array(losses)` would make a `ValueError` of it.
-    fn __float__(&self, py: Python<'_>) -> Result<f64> {
-        let count = self.0.peek(|value| value.shape().element_count());
-        if count.constant().is_some_and(|count| count != 1) {
-            raise!(DType, "only a tensor of one element converts to float, but the shape is {}", self.shape(py)?);
+            fn $right<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+                self.right(BinaryOp::$op, other)
+            })+
         }
-        Ok(self.0.get().item()?)
-    }
-
-    /// A view of the same elements, off the tape. A change in place of either tensor reaches both.
-    fn detach(&self) -> Self {
-        Self(self.0.detach())
-    }
-
-    /// Takes this tensor off the tape.
-    fn detach_(slf: Bound<'_, Self>) -> Bound<'_, Self> {
-        slf.get().0.leave_tape();
-        slf
-    }
-
-    /// Calls `hook` with each gradient of this tensor. If it returns a tensor, that takes the gradient's place.
-    fn register_hook(&self, hook: Object<'_>) -> Result<PyHook> {
-        PyHook::add(&self.0.get(), hook)
-    }
-
-    /// Makes `backward` fill `grad`, though this tensor is no leaf.
-    fn retain_grad(&self) -> Result<()> {
-        Ok(self.0.retain_grad()?)
-    }
-
-    /// Takes the values of `source`, broadcast and converted to this tensor's dtype.
-    fn copy_<'py>(slf: Bound<'py, Self>, source: &Object<'py>) -> Result<Bound<'py, Self>> {
-        let own = slf.get();
-        own.0.assign(&*own.assigned(source)?.into_dtype(own.0.peek(Tensor::dtype))?)?;
-        Ok(slf)
-    }
-
-    /// The same elements in another shape, of which one size may be -1. It is a view wherever NumPy's would be.
-    #[pyo3(signature = (*shape))]
-    fn reshape(&self, shape: &Bound<'_, PyTuple>) -> Result<Self> {
-        wrap_view(self.0.reshape(shape_of(shape)?))
-    }
-
-    /// The same as `reshape`, but always a view.
-    #[pyo3(signature = (*shape))]
-    fn view(&self, shape: &Bound<'_, PyTuple>) -> Result<Self> {
-        let is_dtype = |first: Object<'_>| {
-            first.is_instance_of::<PyDType>() || first.is_instance_of::<PyType>() || first.is_instance_of::<PyString>()
-        };
-        if shape.iter().next().is_some_and(is_dtype) {
-            raise!(DType, "view: takes a shape, and cannot reinterpret bits; to convert values, use astype");
-        }
-        wrap_view(self.0.view(shape_of(shape)?))
-    }
-
-    /// The tensor itself in row-major memory, or a copy if it is a view with gaps or in another order.
-    fn contiguous(slf: Bound<'_, Self>) -> Result<Bound<'_, Self>> {
-        let own = &slf.get().0;
-        if own.make_contiguous()? { Ok(slf) } else { Ok(Bound::new(slf.py(), wrap(own.get().copy())?)?) }
-    }
-
-    /// A view with two axes exchanged.
-    #[pyo3(signature = (axis1, axis2, /))]
-    fn swapaxes(&self, axis1: Int, axis2: Int) -> Result<Self> {
-        let (rank, a, b) = self.0.peek(|value| (value.rank(), value.axis(*axis1), value.axis(*axis2)));
-        let mut order: SmallVec<[_; 4]> = (0..rank).collect();
-        order.swap(a?, b?);
-        wrap_view(self.0.permute(&order))
-    }
-
-    fn __getitem__(&self, index: &Object<'_>) -> Result<Self> {
-        wrap_view(self.0.index(&key(index)?))
-    }
-
-    fn __setitem__(&self, index: &Object<'_>, value: &Object<'_>) -> Result<()> {
-        Ok(match value.cast::<Self>() {
-            Ok(source) => self.0.set_item_from(&key(index)?, &source.get().0),
-            Err(_) => self.0.set_item(&key(index)?, self.assigned(value)?),
-        }?)
-    }
-
-    /// By identity, as in PyTorch, so that tensors can be keys.
-    fn __hash__(slf: &Bound<'_, Self>) -> usize {
-        slf.as_ptr().addr() >> 4
-    }
-
-    fn __richcmp__<'py>(&self, other: &Object<'py>, op: pyo3::basic::CompareOp) -> Result<Object<'py>> {
-        use pyo3::basic::CompareOp as Python;
-        let op = match op {
-            Python::Eq => CompareOp::Eq,
-            Python::Ne => CompareOp::Ne,
-            Python::Lt => CompareOp::Lt,
-            Python::Le => CompareOp::Le,
-            Python::Gt => CompareOp::Gt,
-            Python::Ge => CompareOp::Ge,
-        };
-        self.operator(other, |own, other| ops::compare(op, own, other))
-    }
-
-    fn __neg__(&self) -> Result<Self> {
-        wrap(self.0.get().neg())
-    }
-
-    fn __pos__(&self) -> Result<Self> {
-        wrap(self.0.get().copy())
-    }
-
-    fn __abs__(&self) -> Result<Self> {
-        wrap(self.0.get().unary(UnaryOp::Abs))
-    }
-
-    fn __invert__(&self) -> Result<Self> {
-        wrap(self.0.get().unary(UnaryOp::Not))
-    }
-
-    fn __matmul__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.operator(other, |own, other| own.into_tensor()?.matmul(&other.into_tensor()?))
-    }
-
-    fn __rmatmul__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.operator(other, |own, other| other.into_tensor()?.matmul(&own.into_tensor()?))
-    }
-
-    fn __pow__<'py>(&self, other: &Object<'py>, modulo: &Object<'py>) -> Result<Object<'py>> {
-        refuse_modulo(modulo).and_then(|()| self.left(BinaryOp::Pow, other))
-    }
-
-    fn __rpow__<'py>(&self, other: &Object<'py>, modulo: &Object<'py>) -> Result<Object<'py>> {
-        refuse_modulo(modulo).and_then(|()| self.right(BinaryOp::Pow, other))
-    }
-
-    fn __add__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.left(BinaryOp::Add, other)
-    }
-
-    fn __radd__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.right(BinaryOp::Add, other)
-    }
-
-    fn __sub__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.left(BinaryOp::Sub, other)
-    }
-
-    fn __rsub__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.right(BinaryOp::Sub, other)
-    }
-
-    fn __mul__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.left(BinaryOp::Mul, other)
-    }
-
-    fn __rmul__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.right(BinaryOp::Mul, other)
-    }
-
-    fn __truediv__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.left(BinaryOp::Div, other)
-    }
-
-    fn __rtruediv__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.right(BinaryOp::Div, other)
-    }
-
-    fn __floordiv__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.left(BinaryOp::FloorDiv, other)
-    }
-
-    fn __rfloordiv__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.right(BinaryOp::FloorDiv, other)
-    }
-
-    fn __mod__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.left(BinaryOp::Rem, other)
-    }
-
-    fn __rmod__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.right(BinaryOp::Rem, other)
-    }
-
-    fn __and__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.left(BinaryOp::And, other)
-    }
-
-    fn __rand__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.right(BinaryOp::And, other)
-    }
-
-    fn __or__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.left(BinaryOp::Or, other)
-    }
-
-    fn __ror__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.right(BinaryOp::Or, other)
-    }
-
-    fn __xor__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.left(BinaryOp::Xor, other)
-    }
-
-    fn __rxor__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.right(BinaryOp::Xor, other)
-    }
-
-    fn __lshift__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.left(BinaryOp::Shl, other)
-    }
-
-    fn __rlshift__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.right(BinaryOp::Shl, other)
-    }
-
-    fn __rshift__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.left(BinaryOp::Shr, other)
-    }
-
-    fn __rrshift__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
-        self.right(BinaryOp::Shr, other)
-    }
+    };
 }
+
+with_operators!(
+    #[pymethods]
+    impl PyTensor {
+        /// Makes NumPy's operators give way to ours.
+        #[classattr]
+        fn __array_priority__() -> i64 {
+            1000
+        }
+
+        fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+            crate::held::traverse(&self.0, &visit)
+        }
+
+        #[expect(unsafe_code, reason = "Python hands over a raw structure")]
+        unsafe fn __getbuffer__(slf: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> Result<()> {
+            // SAFETY: Python gives a view to fill, and releases it.
+            unsafe { exchange::buffer::fill(slf, view, flags) }
+        }
+
+        #[expect(unsafe_code, reason = "as above")]
+        unsafe fn __releasebuffer__(&self, view: *mut ffi::Py_buffer) {
+            // SAFETY: Python releases each view once.
+            unsafe { exchange::buffer::release(view) }
+        }
+
+        #[new]
+        #[pyo3(signature = (data, requires_grad = false))]
+        fn new(py: Python<'_>, data: TensorArg, requires_grad: bool) -> Result<Self> {
+            static DEFAULT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+            let mut value = data.detach();
+            if value.device().is_anywhere() {
+                let default = DEFAULT.import(py, "pelton", "get_default_device")?.call0()?;
+                value = value.to_device(&default.cast::<PyDevice>().map_err(PyErr::from)?.get().0)?;
+            }
+            let handle = Handle::new(value);
+            handle.set_requires_grad(requires_grad)?;
+            Ok(Self(handle))
+        }
+
+        /// The size along each axis.
+        #[getter]
+        fn shape<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyTuple>> {
+            let shape = self.0.peek(|value| value.shape().clone());
+            Ok(PyTuple::new(
+                py,
+                shape.iter().map(|size| symbolic::to_python(py, size)).collect::<Result<SmallVec<[_; 4]>>>()?,
+            )?)
+        }
+
+        /// The number of axes.
+        #[getter]
+        fn ndim(&self) -> usize {
+            self.0.peek(Tensor::rank)
+        }
+
+        /// The type of the elements.
+        #[getter]
+        fn dtype(&self, py: Python<'_>) -> PyResult<Py<PyDType>> {
+            PyDType::of(py, self.0.peek(Tensor::dtype))
+        }
+
+        /// Where the elements are.
+        #[getter]
+        fn device(&self) -> Result<PyDevice> {
+            self.0.peek(|value| PyDevice::of(value.device()))
+        }
+
+        /// Whether it is no result of a recorded operation.
+        #[getter]
+        fn is_leaf(&self) -> bool {
+            self.0.is_leaf()
+        }
+
+        /// Whether `backward` computes a gradient for it, or through it.
+        #[getter]
+        fn get_requires_grad(&self) -> bool {
+            self.0.get().requires_grad()
+        }
+
+        #[setter]
+        fn set_requires_grad(&self, requires_grad: Flag) -> Result<()> {
+            Ok(self.0.set_requires_grad(*requires_grad)?)
+        }
+
+        /// The sum of what backward passes have left here, or None.
+        #[getter]
+        fn get_grad<'py>(&self, py: Python<'py>) -> PyResult<Option<Object<'py>>> {
+            self.0.grad().map(|grad| identity::object_for(py, grad)).transpose()
+        }
+
+        #[setter]
+        fn set_grad(&self, grad: Option<Object<'_>>) -> Result<()> {
+            self.0.set_grad(grad.as_ref().map(handle_of).transpose()?)?;
+            Ok(grad.iter().filter_map(|grad| grad.cast().ok()).try_for_each(identity::remember)?)
+        }
+
+        /// The same as `detach()`. Assigning a tensor to it makes this one share that tensor's elements, not its own.
+        #[getter]
+        fn get_data(&self) -> Self {
+            self.detach()
+        }
+
+        #[setter]
+        fn set_data(&self, data: &Object<'_>) -> Result<()> {
+            Ok(self.0.set_data(&handle_of(data)?)?)
+        }
+
+        /// Whether reading it would return without waiting.
+        fn is_ready(&self) -> bool {
+            self.0.get().is_ready()
+        }
+
+        /// Waits, and returns a copy. NumPy has no bfloat16, so that comes as float32.
+        fn numpy<'py>(&self, py: Python<'py>) -> Result<Object<'py>> {
+            exchange::to_numpy(py, &self.0.get())
+        }
+
+        /// Waits, and returns the only element as a Python number.
+        fn item<'py>(&self, py: Python<'py>) -> Result<Object<'py>> {
+            let value = self.0.get();
+            Ok(match value.dtype().kind() {
+                Kind::Bool => (value.item::<u8>()? != 0).into_bound_py_any(py),
+                Kind::Integer if value.dtype().is_unsigned() => value.item::<u64>()?.into_bound_py_any(py),
+                Kind::Integer => value.item::<i64>()?.into_bound_py_any(py),
+                Kind::Float => value.item::<f64>()?.into_bound_py_any(py),
+            }?)
+        }
+
+        /// Not in Python, where a Ctrl-C could arrive: `np.array(losses)` would make a `ValueError` of it.
+        fn __float__(&self, py: Python<'_>) -> Result<f64> {
+            let count = self.0.peek(|value| value.shape().element_count());
+            if count.constant().is_some_and(|count| count != 1) {
+                raise!(DType, "only a tensor of one element converts to float, but the shape is {}", self.shape(py)?);
+            }
+            Ok(self.0.get().item()?)
+        }
+
+        /// A view of the same elements, off the tape. A change in place of either tensor reaches both.
+        fn detach(&self) -> Self {
+            Self(self.0.detach())
+        }
+
+        /// Takes this tensor off the tape.
+        fn detach_(slf: Bound<'_, Self>) -> Bound<'_, Self> {
+            slf.get().0.leave_tape();
+            slf
+        }
+
+        /// Calls `hook` with each gradient of this tensor. If it returns a tensor, that takes the gradient's place.
+        fn register_hook(&self, hook: Object<'_>) -> Result<PyHook> {
+            PyHook::add(&self.0.get(), hook)
+        }
+
+        /// Makes `backward` fill `grad`, though this tensor is no leaf.
+        fn retain_grad(&self) -> Result<()> {
+            Ok(self.0.retain_grad()?)
+        }
+
+        /// Takes the values of `source`, broadcast and converted to this tensor's dtype.
+        fn copy_<'py>(slf: Bound<'py, Self>, source: &Object<'py>) -> Result<Bound<'py, Self>> {
+            let own = slf.get();
+            own.0.assign(&*own.assigned(source)?.into_dtype(own.0.peek(Tensor::dtype))?)?;
+            Ok(slf)
+        }
+
+        /// The same elements in another shape, of which one size may be -1. It is a view wherever NumPy's would be.
+        #[pyo3(signature = (*shape))]
+        fn reshape(&self, shape: &Bound<'_, PyTuple>) -> Result<Self> {
+            wrap_view(self.0.reshape(shape_of(shape)?))
+        }
+
+        /// The same as `reshape`, but always a view.
+        #[pyo3(signature = (*shape))]
+        fn view(&self, shape: &Bound<'_, PyTuple>) -> Result<Self> {
+            let is_dtype = |first: Object<'_>| {
+                first.is_instance_of::<PyDType>()
+                    || first.is_instance_of::<PyType>()
+                    || first.is_instance_of::<PyString>()
+            };
+            if shape.iter().next().is_some_and(is_dtype) {
+                raise!(DType, "view: takes a shape, and cannot reinterpret bits; to convert values, use astype");
+            }
+            wrap_view(self.0.view(shape_of(shape)?))
+        }
+
+        /// The tensor itself in row-major memory, or a copy if it is a view with gaps or in another order.
+        fn contiguous(slf: Bound<'_, Self>) -> Result<Bound<'_, Self>> {
+            let own = &slf.get().0;
+            if own.make_contiguous()? { Ok(slf) } else { Ok(Bound::new(slf.py(), wrap(own.get().copy())?)?) }
+        }
+
+        /// A view with two axes exchanged.
+        #[pyo3(signature = (axis1, axis2, /))]
+        fn swapaxes(&self, axis1: Int, axis2: Int) -> Result<Self> {
+            let (rank, a, b) = self.0.peek(|value| (value.rank(), value.axis(*axis1), value.axis(*axis2)));
+            let mut order: SmallVec<[_; 4]> = (0..rank).collect();
+            order.swap(a?, b?);
+            wrap_view(self.0.permute(&order))
+        }
+
+        fn __getitem__(&self, index: &Object<'_>) -> Result<Self> {
+            wrap_view(self.0.index(&key(index)?))
+        }
+
+        fn __setitem__(&self, index: &Object<'_>, value: &Object<'_>) -> Result<()> {
+            Ok(match value.cast::<Self>() {
+                Ok(source) => self.0.set_item_from(&key(index)?, &source.get().0),
+                Err(_) => self.0.set_item(&key(index)?, self.assigned(value)?),
+            }?)
+        }
+
+        /// By identity, as in PyTorch, so that tensors can be keys.
+        fn __hash__(slf: &Bound<'_, Self>) -> usize {
+            slf.as_ptr().addr() >> 4
+        }
+
+        fn __richcmp__<'py>(&self, other: &Object<'py>, op: pyo3::basic::CompareOp) -> Result<Object<'py>> {
+            use pyo3::basic::CompareOp as Python;
+            let op = match op {
+                Python::Eq => CompareOp::Eq,
+                Python::Ne => CompareOp::Ne,
+                Python::Lt => CompareOp::Lt,
+                Python::Le => CompareOp::Le,
+                Python::Gt => CompareOp::Gt,
+                Python::Ge => CompareOp::Ge,
+            };
+            self.operator(other, |own, other| ops::compare(op, own, other))
+        }
+
+        fn __neg__(&self) -> Result<Self> {
+            wrap(self.0.get().neg())
+        }
+
+        fn __pos__(&self) -> Result<Self> {
+            wrap(self.0.get().copy())
+        }
+
+        fn __abs__(&self) -> Result<Self> {
+            wrap(self.0.get().unary(UnaryOp::Abs))
+        }
+
+        fn __invert__(&self) -> Result<Self> {
+            wrap(self.0.get().unary(UnaryOp::Not))
+        }
+
+        fn __matmul__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+            self.operator(other, |own, other| own.into_tensor()?.matmul(&other.into_tensor()?))
+        }
+
+        fn __rmatmul__<'py>(&self, other: &Object<'py>) -> Result<Object<'py>> {
+            self.operator(other, |own, other| other.into_tensor()?.matmul(&own.into_tensor()?))
+        }
+
+        fn __pow__<'py>(&self, other: &Object<'py>, modulo: &Object<'py>) -> Result<Object<'py>> {
+            refuse_modulo(modulo).and_then(|()| self.left(BinaryOp::Pow, other))
+        }
+
+        fn __rpow__<'py>(&self, other: &Object<'py>, modulo: &Object<'py>) -> Result<Object<'py>> {
+            refuse_modulo(modulo).and_then(|()| self.right(BinaryOp::Pow, other))
+        }
+    }
+);

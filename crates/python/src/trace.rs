@@ -12,22 +12,21 @@ use crate::executable::PyExecutable;
 use crate::symbolic;
 use crate::tensor::{PyTensor, handle_of};
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_functions!(module:
-        is_tracing, trace_function, outside_trace, trace_argument, trace_integer, trace_declare, trace_share_bases, trace_position,
-        trace_callback, trace_stage, cond, while_loop, handle_id, hold_one_value,
-    );
-    Ok(())
-}
-
-#[pyfunction]
-fn is_tracing() -> bool {
-    trace::is_active()
+crate::forward! {
+    is_tracing() -> bool => trace::is_active();
+    trace_argument(example: &PyTensor, names: Vec<Option<String>>) -> (PyTensor, usize) =>
+        trace::argument(&example.0, &names).map(|(handle, position)| (PyTensor(handle), position))?;
+    trace_declare(state: &PyTensor, names: Vec<Option<String>>) => trace::declare(&state.0, &names)?;
+    trace_share_bases(bases: Vec<Bound<'_, PyTensor>>) => trace::share_bases(&crate::executable::handles(&bases))?;
+    trace_position(x: &PyTensor) -> Option<usize> => trace::position(&x.0);
+    trace_stage(stage: Option<usize>) -> Option<usize> => trace::set_stage(stage);
+    handle_id(x: &PyTensor) -> usize => x.0.id();
+    hold_one_value(a: TensorArg, b: TensorArg) -> bool => a.is(&b);
 }
 
 /// `run` gives each result with the position of its fallback.
 #[pyfunction]
-fn trace_function(run: &Object<'_>) -> Result<(PyExecutable, Vec<PyTensor>)> {
+pub fn trace_function(run: &Object<'_>) -> Result<(PyExecutable, Vec<PyTensor>)> {
     let (recording, handles) = trace::trace(|| {
         call_back(|_| {
             let results: Vec<(Object<'_>, Option<usize>)> = run.call0()?.extract()?;
@@ -41,37 +40,17 @@ fn trace_function(run: &Object<'_>) -> Result<(PyExecutable, Vec<PyTensor>)> {
 }
 
 #[pyfunction]
-fn outside_trace<'py>(run: &Object<'py>) -> PyResult<Object<'py>> {
+pub fn outside_trace<'py>(run: &Object<'py>) -> PyResult<Object<'py>> {
     trace::outside(|| run.call0())
 }
 
 #[pyfunction]
-fn trace_argument(example: &PyTensor, names: Vec<Option<String>>) -> Result<(PyTensor, usize)> {
-    Ok(trace::argument(&example.0, &names).map(|(handle, position)| (PyTensor(handle), position))?)
-}
-
-#[pyfunction]
-fn trace_integer<'py>(py: Python<'py>, name: &str, example: Int) -> Result<Object<'py>> {
+pub fn trace_integer<'py>(py: Python<'py>, name: &str, example: Int) -> Result<Object<'py>> {
     symbolic::to_python(py, &trace::integer(name, *example)?)
 }
 
 #[pyfunction]
-fn trace_declare(state: &PyTensor, names: Vec<Option<String>>) -> Result<()> {
-    Ok(trace::declare(&state.0, &names)?)
-}
-
-#[pyfunction]
-fn trace_share_bases(bases: Vec<Bound<'_, PyTensor>>) -> Result<()> {
-    Ok(trace::share_bases(&crate::executable::handles(&bases))?)
-}
-
-#[pyfunction]
-fn trace_position(x: &PyTensor) -> Option<usize> {
-    trace::position(&x.0)
-}
-
-#[pyfunction]
-fn trace_callback(
+pub fn trace_callback(
     function: usize,
     arguments: Vec<TensorArg>,
     results: Vec<(ShapeArg, DTypeArg)>,
@@ -82,18 +61,13 @@ fn trace_callback(
 }
 
 #[pyfunction]
-fn trace_stage(stage: Option<usize>) -> Option<usize> {
-    trace::set_stage(stage)
-}
-
-#[pyfunction]
-fn cond(condition: TensorArg, if_true: &Object<'_>, if_false: &Object<'_>) -> Result<Vec<PyTensor>> {
+pub fn cond(condition: TensorArg, if_true: &Object<'_>, if_false: &Object<'_>) -> Result<Vec<PyTensor>> {
     let run = |branch: &Object<'_>| call_back(|_| Ok(tensors(branch.call0()?.extract()?)));
     Ok(handles(&control::cond(&condition, [&|| run(if_true), &|| run(if_false)])?))
 }
 
 #[pyfunction]
-fn while_loop(condition: &Object<'_>, body: &Object<'_>, state: Vec<TensorArg>) -> Result<Vec<PyTensor>> {
+pub fn while_loop(condition: &Object<'_>, body: &Object<'_>, state: Vec<TensorArg>) -> Result<Vec<PyTensor>> {
     let goes_on = |state: &[Tensor]| call_back(|_| Ok(condition.call1((handles(state),))?.extract::<TensorArg>()?.0));
     let step = |state: &[Tensor]| call_back(|_| Ok(tensors(body.call1((handles(state),))?.extract()?)));
     Ok(handles(&control::while_loop(&goes_on, &step, tensors(state))?))
@@ -101,14 +75,4 @@ fn while_loop(condition: &Object<'_>, body: &Object<'_>, state: Vec<TensorArg>) 
 
 fn handles(tensors: &[Tensor]) -> Vec<PyTensor> {
     tensors.iter().cloned().map(same).collect()
-}
-
-#[pyfunction]
-fn handle_id(x: &PyTensor) -> usize {
-    x.0.id()
-}
-
-#[pyfunction]
-fn hold_one_value(a: TensorArg, b: TensorArg) -> bool {
-    a.is(&b)
 }

@@ -17,7 +17,7 @@ pub fn is_grad_enabled() -> bool {
     MODE.get().grad
 }
 
-/// Returns the former setting.
+/// Turns recording on the tape on or off for this thread, and returns the former setting.
 pub fn set_grad_enabled(grad: bool) -> bool {
     MODE.replace(Mode { grad, ..MODE.get() }).grad
 }
@@ -28,7 +28,7 @@ pub fn autocast() -> Option<DType> {
     MODE.get().autocast
 }
 
-/// Returns the former setting.
+/// Sets this thread's dtype for products, and returns the former setting.
 pub fn set_autocast(autocast: Option<DType>) -> Result<Option<DType>> {
     if let Some(dtype) = autocast {
         ensure!(dtype.is_half(), DType, "autocast: the dtype must be bfloat16 or float16, not {dtype}");
@@ -37,16 +37,13 @@ pub fn set_autocast(autocast: Option<DType>) -> Result<Option<DType>> {
 }
 
 impl Mode {
+    pub(crate) fn current() -> Self {
+        MODE.get()
+    }
+
     /// The mode holds until the guard is dropped.
     pub fn enter(self) -> impl Drop {
-        struct Guard(Mode);
-
-        impl Drop for Guard {
-            fn drop(&mut self) {
-                MODE.set(self.0);
-            }
-        }
-
-        Guard(MODE.replace(self))
+        let outer = MODE.replace(self);
+        pelton_runtime::defer(move || MODE.set(outer))
     }
 }

@@ -14,7 +14,7 @@ use pelton_runtime::sync::lock;
 use crate::tensor::Data;
 use crate::{Tensor, anywhere, autograd, dispatch};
 
-/// Leave to run on other devices what a tensor's own does not support.
+/// Permission to run on other devices the operations that a tensor's own device does not support.
 pub struct Fallback {
     devices: Vec<DeviceHandle>,
     report: Mutex<Report>,
@@ -33,21 +33,14 @@ impl Fallback {
         lock(&self.report).clone()
     }
 
-    /// It is in force on this thread until the guard is dropped.
+    /// Puts the fallback in force on this thread until the guard is dropped.
     pub fn enter(self: Arc<Self>) -> impl Drop {
-        struct Guard(Option<Arc<Fallback>>);
-
-        impl Drop for Guard {
-            fn drop(&mut self) {
-                set_fallback(self.0.take());
-            }
-        }
-
-        Guard(set_fallback(Some(self)))
+        let outer = set_fallback(Some(self));
+        pelton_runtime::defer(move || drop(set_fallback(outer)))
     }
 }
 
-/// For this thread. Returns the former one.
+/// Sets this thread's fallback, and returns the former one.
 pub fn set_fallback(fallback: Option<Arc<Fallback>>) -> Option<Arc<Fallback>> {
     FALLBACK.replace(fallback)
 }

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use pelton_device::{DeviceHandle, as_own_stream};
 use pelton_ir::{DType, Distribution, Error, Result, Site, Size, Span, TensorType};
 use pelton_runtime::caller::Caller;
-use pelton_runtime::site;
+use pelton_runtime::{defer, site};
 
 use crate::collective::Communicator;
-use crate::mode::{self, Mode};
+use crate::mode::Mode;
 use crate::placement::{self, Fallback};
+use crate::watch::Scope;
 use crate::{Tensor, anywhere, dispatch, random, trace, watch};
 
 /// So many copies from other devices are kept for their next use.
@@ -27,11 +28,11 @@ pub struct SideThread {
     random: Option<Tensor>,
     /// An operation on tensors of several devices runs here, on copies.
     pub device: Option<DeviceHandle>,
-    /// In place of the process's.
+    /// The thread's collectives use this in place of the process's communicator.
     pub communicator: Option<Arc<dyn Communicator>>,
     /// Whether its changes to older tensors are forgotten at its end.
     pub is_isolated: bool,
-    /// Its number, if it is a pipeline's.
+    /// The number of the stage, if the thread runs one of a pipeline.
     pub stage: Option<usize>,
 }
 
@@ -40,22 +41,20 @@ type Copied = (Tensor, Tensor);
 
 struct Running {
     thread: SideThread,
-    /// The latest first.
+    /// The copies of operands from other devices. The most recently used one comes first.
     copies: VecDeque<Copied>,
 }
 
 thread_local!(static RUNNING: RefCell<Option<Running>> = const { RefCell::new(None) });
 
 impl SideThread {
-    /// With this thread's modes.
+    /// Makes a side thread that has the calling thread's modes.
     pub fn like_this_thread() -> Self {
-        let (mode, fallback) =
-            (Mode { grad: mode::is_grad_enabled(), autocast: mode::autocast() }, placement::fallback());
         Self {
             caller: Caller::current(),
             site: site::current(),
-            mode,
-            fallback,
+            mode: Mode::current(),
+            fallback: placement::fallback(),
             random: None,
             device: None,
             communicator: None,
@@ -73,27 +72,20 @@ impl SideThread {
     }
 
     pub fn run<R>(self, work: impl FnOnce() -> Result<R>) -> Result<R> {
-        struct End(Option<Running>, Option<Arc<Fallback>>);
-
-        impl Drop for End {
-            fn drop(&mut self) {
-                drop(RUNNING.replace(self.0.take()));
-                placement::set_fallback(self.1.take());
-            }
-        }
-
         let stream = Arc::downgrade(&random::stream()?.slot());
-        let (readings, is_isolated) =
-            (self.random.iter().map(|state| (stream.clone(), state.clone())).collect(), self.is_isolated);
+        let readings = self.random.iter().map(|state| (stream.clone(), state.clone())).collect();
+        let scope = if self.is_isolated { Scope::Replay } else { Scope::Private };
         let (_mode, fallback) = (self.mode.enter(), placement::set_fallback(self.fallback.clone()));
         let (caller, in_stage) = (self.caller.clone(), |site: &Site, stage| format!("{site} (stage {stage})").into());
         site::set_start(
             self.site.as_ref().map(|site| self.stage.map_or_else(|| site.clone(), |at| in_stage(site, at))),
         );
-        let _end = End(RUNNING.replace(Some(Running { thread: self, copies: VecDeque::new() })), fallback);
-        let watched =
-            || if is_isolated { watch::replay(readings, work).0 } else { watch::with_private(readings, work) };
-        caller.serve(|| as_own_stream(watched))
+        let outer = RUNNING.replace(Some(Running { thread: self, copies: VecDeque::new() }));
+        let _end = defer(|| {
+            drop(RUNNING.replace(outer));
+            placement::set_fallback(fallback);
+        });
+        caller.serve(|| as_own_stream(|| watch::run(scope, readings, work).0))
     }
 }
 
@@ -112,10 +104,6 @@ pub(crate) fn is_isolated() -> bool {
 /// Whether a trace or a checkpoint must see all that is done, so that shards and stages must run on this thread.
 pub fn must_stay_here() -> bool {
     trace::is_active() || watch::is_watched()
-}
-
-pub(crate) fn has_device() -> bool {
-    device().is_some()
 }
 
 pub(crate) fn communicator() -> Option<Arc<dyn Communicator>> {

@@ -31,11 +31,14 @@ struct Watch {
     positions: HashMap<*const Slot, usize>,
 }
 
+/// What a watch does about the slots that are older than it.
 #[derive(Clone, Copy, PartialEq)]
-enum Scope {
+pub(crate) enum Scope {
+    /// It notes what each slot held when it was first read.
     Record,
+    /// The function sees the given readings in their slots, and its writes to any older slot are forgotten.
     Replay,
-    /// A replay of its first readings alone.
+    /// This is a replay for the slots of the given readings alone.
     Private,
 }
 
@@ -85,41 +88,21 @@ pub(crate) fn is_on() -> bool {
     DEPTH.get() > 0
 }
 
-/// While this is set, new slots count as older than any running function. Returns the former setting.
-pub(crate) fn set_timeless(timeless: bool) -> bool {
-    IS_TIMELESS.replace(timeless)
+/// Runs `work`. If `is_timeless`, the slots that it makes count as older than any running function.
+pub(crate) fn with_timeless<R>(is_timeless: bool, work: impl FnOnce() -> R) -> R {
+    pelton_runtime::scoped(&IS_TIMELESS, is_timeless, work)
 }
 
-pub(crate) fn record<R>(function: impl FnOnce() -> R) -> (R, Readings) {
-    watching(Scope::Record, Vec::new(), function)
-}
-
-/// The function sees `readings` in their slots, and what it writes to older slots is forgotten afterwards.
-/// Gives what it last saw in each of them.
-pub(crate) fn replay<R>(readings: Readings, function: impl FnOnce() -> R) -> (R, Readings) {
-    watching(Scope::Replay, readings, function)
-}
-
-/// The same for the slots of `readings` alone.
-pub(crate) fn with_private<R>(readings: Readings, function: impl FnOnce() -> R) -> R {
-    watching(Scope::Private, readings, function).0
-}
-
-fn watching<R>(scope: Scope, readings: Readings, function: impl FnOnce() -> R) -> (R, Readings) {
-    struct End;
-
-    impl Drop for End {
-        fn drop(&mut self) {
-            DEPTH.set(DEPTH.get() - 1);
-            WATCHES.with_borrow_mut(Vec::pop);
-        }
-    }
-
+/// Runs `function` under a watch that begins with `readings`, and gives the readings as they are at its end.
+pub(crate) fn run<R>(scope: Scope, readings: Readings, function: impl FnOnce() -> R) -> (R, Readings) {
     let positions = readings.iter().enumerate().map(|(position, (slot, _))| (slot.as_ptr(), position)).collect();
     let began = tick();
     WATCHES.with_borrow_mut(|watches| watches.push(Watch { began, scope, readings, positions }));
     DEPTH.set(DEPTH.get() + 1);
-    let _end = End;
+    let _end = pelton_runtime::defer(|| {
+        DEPTH.set(DEPTH.get() - 1);
+        WATCHES.with_borrow_mut(Vec::pop);
+    });
     let result = function();
     (result, WATCHES.with_borrow_mut(|watches| std::mem::take(&mut watches[DEPTH.get() - 1].readings)))
 }

@@ -19,13 +19,8 @@ thread_local! {
     static INTERRUPTION: Cell<Option<pelton_ir::Error>> = const { Cell::new(None) };
 }
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_functions!(module: raise_swallowed);
-    Ok(())
-}
-
 #[pyfunction]
-fn raise_swallowed() -> Result<()> {
+pub fn raise_swallowed() -> Result<()> {
     Ok(INTERRUPTION.take().map_or(Ok(()), Err)?)
 }
 

@@ -3,7 +3,7 @@
 #![expect(unsafe_code, reason = "a buffer is a raw pointer")]
 
 pub mod buffer;
-mod dlpack;
+pub mod dlpack;
 mod foreign;
 
 use pelton_cpu::{Access, Loan};
@@ -19,14 +19,8 @@ use crate::arguments::{DTypeArg, Object, TensorArg};
 use crate::error::{Raised, Result, raise};
 use crate::tensor::{PyTensor, wrap};
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_functions!(module: from_numpy, to_bytes, read_into, shared_memory);
-    buffer::register(module)?;
-    dlpack::register(module)
-}
-
 #[pyfunction]
-fn from_numpy(array: &Object<'_>, dtype: DTypeArg, share: bool) -> Result<PyTensor> {
+pub fn from_numpy(array: &Object<'_>, dtype: DTypeArg, share: bool) -> Result<PyTensor> {
     // The protocol gives a 0-d array no shape, which PyO3 refuses.
     let shape: Vec<usize> = array.getattr("shape")?.extract()?;
     let buffer =
@@ -59,7 +53,7 @@ fn from_numpy(array: &Object<'_>, dtype: DTypeArg, share: bool) -> Result<PyTens
 
 /// If the elements lie in row-major order in another library's memory: their address, and whether they may be written.
 #[pyfunction]
-fn shared_memory(x: TensorArg) -> Result<Option<(usize, bool)>> {
+pub fn shared_memory(x: TensorArg) -> Result<Option<(usize, bool)>> {
     let buffer = x.to_value()?.buffer;
     let loan = (buffer.is_shared() && buffer.is_row_major()).then(|| Loan::in_place(&*buffer, &[])).flatten();
     Ok(loan.map(|loan| (loan.start().expose_provenance(), loan.is_writable())))
@@ -67,7 +61,7 @@ fn shared_memory(x: TensorArg) -> Result<Option<(usize, bool)>> {
 
 /// The elements' own bytes, in row-major order.
 #[pyfunction]
-fn to_bytes<'py>(py: Python<'py>, x: TensorArg) -> Result<Object<'py>> {
+pub fn to_bytes<'py>(py: Python<'py>, x: TensorArg) -> Result<Object<'py>> {
     x.wait()?;
     static EMPTY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let array = EMPTY.import(py, "numpy", "empty")?.call1((x.ty().known_bytes(), "uint8"))?;
@@ -76,7 +70,7 @@ fn to_bytes<'py>(py: Python<'py>, x: TensorArg) -> Result<Object<'py>> {
 
 /// Writes those bytes into a buffer of the same length.
 #[pyfunction]
-fn read_into(x: TensorArg, target: &Object<'_>) -> Result<()> {
+pub fn read_into(x: TensorArg, target: &Object<'_>) -> Result<()> {
     // Shared memory could be the target's own.
     let (x, buffer) = (trace::outside(|| x.on_host()?.unshared())?, PyUntypedBuffer::get(target)?);
     x.wait()?;

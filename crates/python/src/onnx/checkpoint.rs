@@ -11,11 +11,6 @@ use crate::error::{Raised, Result};
 use crate::exchange::sink;
 use crate::tensor::PyTensor;
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_functions!(module: read_checkpoint, write_checkpoint, checkpoint_uses_data_file);
-    Ok(())
-}
-
 /// These are the fields of a [`Checkpoint`], in order, with each [`Group`] as a tuple too.
 type Parts<T> = (ByName<(T, bool)>, bool, ByName<(i64, f32, ByName<ByName<T>>)>, Properties);
 
@@ -24,7 +19,7 @@ fn map<A, B>(items: ByName<A>, convert: impl Fn(A) -> B) -> ByName<B> {
 }
 
 #[pyfunction]
-fn read_checkpoint(path: PathBuf, data_path: &Object<'_>) -> Result<Parts<PyTensor>> {
+pub fn read_checkpoint(path: PathBuf, data_path: &Object<'_>) -> Result<Parts<PyTensor>> {
     let found =
         checkpoint::read(&path, || data_path.call0().and_then(|path| path.extract()).map_err(|e| Raised::from(e).0))?;
     let groups = map(found.groups, |group| (group.step, group.initial_rate, map(group.moments, |own| map(own, same))));
@@ -32,7 +27,7 @@ fn read_checkpoint(path: PathBuf, data_path: &Object<'_>) -> Result<Parts<PyTens
 }
 
 #[pyfunction]
-fn write_checkpoint(
+pub fn write_checkpoint(
     parts: Parts<TensorArg>,
     most_inline: usize,
     write: &Object<'_>,
@@ -49,6 +44,6 @@ fn write_checkpoint(
 }
 
 #[pyfunction]
-fn checkpoint_uses_data_file(path: PathBuf, data: PathBuf) -> Result<bool> {
+pub fn checkpoint_uses_data_file(path: PathBuf, data: PathBuf) -> Result<bool> {
     Ok(checkpoint::uses_data_file(&path, &data)?)
 }

@@ -6,11 +6,6 @@ use pyo3::types::PyBytes;
 
 use crate::error::{Result, raise};
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_functions!(module: pack_codes, unpack_codes);
-    Ok(())
-}
-
 fn check_bits(bits: usize) -> Result<()> {
     if !(1..=8).contains(&bits) {
         raise!(Value, "a code has 1 to 8 bits, not {bits}");
@@ -19,14 +14,12 @@ fn check_bits(bits: usize) -> Result<()> {
 }
 
 #[pyfunction]
-#[pyo3(signature = (codes, bits, /))]
-fn pack_codes<'py>(py: Python<'py>, codes: &[u8], bits: usize) -> Result<Bound<'py, PyBytes>> {
+pub fn pack_codes<'py>(py: Python<'py>, codes: &[u8], bits: usize) -> Result<Bound<'py, PyBytes>> {
     check_bits(bits).map(|()| PyBytes::new(py, &pack(codes, bits)))
 }
 
 #[pyfunction]
-#[pyo3(signature = (packed, bits, count, /))]
-fn unpack_codes<'py>(py: Python<'py>, packed: &[u8], bits: usize, count: usize) -> Result<Bound<'py, PyBytes>> {
+pub fn unpack_codes<'py>(py: Python<'py>, packed: &[u8], bits: usize, count: usize) -> Result<Bound<'py, PyBytes>> {
     check_bits(bits)?;
     if count > packed.len() * 8 / bits {
         raise!(Value, "{} bytes do not hold {count} codes of {bits} bits", packed.len());

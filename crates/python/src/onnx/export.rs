@@ -8,26 +8,20 @@ use crate::arguments::TensorArg;
 use crate::error::Result;
 use crate::executable::PyExecutable;
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_functions!(module: keep_attention_as_written, onnx_export);
-    Ok(())
-}
-
 #[pyfunction]
-fn keep_attention_as_written() -> Result<()> {
+pub fn keep_attention_as_written() -> Result<()> {
     Ok(trace::keep_attention_as_written()?)
 }
 
 #[derive(FromPyObject)]
-enum PyInput {
+pub enum PyInput {
     Tensor(usize),
     Integer(String),
 }
 
 /// Also tells whether the model draws random numbers, and gives its restrictions on sizes.
 #[pyfunction]
-#[pyo3(signature = (program, ports, inputs, outputs, file_name, external, /))]
-fn onnx_export(
+pub fn onnx_export(
     program: &PyExecutable,
     ports: Vec<(String, Option<TensorArg>)>,
     inputs: Vec<(String, PyInput)>,

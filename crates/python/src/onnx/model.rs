@@ -71,13 +71,11 @@ impl OnnxModel {
 #[pymethods]
 impl OnnxModel {
     #[staticmethod]
-    #[pyo3(signature = (path, outputs, given, /))]
     fn open(path: PathBuf, outputs: Option<Vec<String>>, given: Given<'_>) -> Result<Self> {
         Self::of(File::open(&path, given.supplied()?), outputs)
     }
 
     #[staticmethod]
-    #[pyo3(signature = (data, folder, outputs, given, /))]
     fn from_bytes(
         data: &[u8],
         folder: Option<PathBuf>,
@@ -88,18 +86,15 @@ impl OnnxModel {
     }
 
     /// The part of the same file that gives these values.
-    #[pyo3(signature = (outputs, /))]
     fn giving(&self, outputs: Vec<String>) -> Result<Self> {
         Ok(Self(Arc::new(Model::new(self.1.clone(), Some(&outputs))?), self.1.clone()))
     }
 
-    #[pyo3(signature = (given, /))]
     fn reimported(&self, given: Given<'_>) -> Result<Self> {
         Self::of(self.1.reimported(given.supplied()?), None)
     }
 
     /// `loss` is the name of a member of Python's `LossType`.
-    #[pyo3(signature = (parameters, loss, operands, additional_outputs, /))]
     fn training_and_eval_models(
         &self,
         parameters: HashSet<String>,
@@ -119,25 +114,21 @@ impl OnnxModel {
         files.into_iter().map(|file| Self::of(Ok(file), None)).collect()
     }
 
-    #[pyo3(signature = (is_adamw, dtype, /))]
     fn optimizer_model(&self, is_adamw: bool, dtype: DTypeArg) -> Result<OnnxSaved> {
         Ok(OnnxSaved(artifacts::optimizer_model(&self.1, is_adamw, *dtype)?))
     }
 
-    #[pyo3(signature = (inputs, outputs, /))]
     fn forward_model(&self, inputs: Vec<String>, outputs: Vec<String>) -> Result<(Self, Vec<Statistic>)> {
         let (file, statistics) = artifacts::forward_model(&self.1, &inputs, &outputs)?;
         Ok((Self::of(Ok(file), None)?, statistics))
     }
 
-    #[pyo3(signature = (outputs, parameters, /))]
     fn inference_model(&self, outputs: Vec<String>, parameters: HashMap<String, TensorArg>) -> Result<Self> {
         let parameters = parameters.into_iter().map(|(name, value)| (name, value.0)).collect();
         Self::of(artifacts::inference_model(&self.1, &outputs, &parameters), None)
     }
 
     /// Lists the initializers in the file's order. Only those that are `wanted` have a value, and the others None.
-    #[pyo3(signature = (wanted, /))]
     fn stored_initializers<'py>(&self, py: Python<'py>, wanted: HashSet<String>) -> Result<Vec<(&str, Object<'py>)>> {
         let entry = |(name, value): (_, &pelton_ir::Result<Value>)| {
             Ok((name, to_python(py, &if wanted.contains::<str>(name) { value.clone()? } else { Value::Absent })?))
@@ -150,7 +141,6 @@ impl OnnxModel {
         self.1.node_settings().collect()
     }
 
-    #[pyo3(signature = (name, external, /))]
     fn saved(&self, name: &str, external: Option<bool>) -> Result<OnnxSaved> {
         Ok(OnnxSaved(self.0.file().saved(name, external)?))
     }
@@ -180,7 +170,6 @@ impl OnnxModel {
     }
 
     /// For each output, its element type and shape, where a trace can tell. `examples` has the inputs' shapes.
-    #[pyo3(signature = (examples, /))]
     fn survey(&self, examples: Vec<Option<Example>>) -> Result<Vec<Option<Found>>> {
         Ok(self.0.survey(&examples)?.iter().map(|value| found(value.as_ref()?)).collect())
     }
@@ -191,7 +180,7 @@ impl OnnxModel {
         self.0.stored().filter_map(|(name, value)| Some((name, found(value)?))).collect()
     }
 
-    /// Each reason with its node.
+    /// Lists each reason that the model cannot run, with the node that it concerns.
     #[getter]
     fn problems(&self) -> Vec<(&str, &str)> {
         self.0.problems().iter().map(|problem| (&*problem.reason, &*problem.node)).collect()

@@ -39,7 +39,6 @@ pub struct OnnxSession(Session, Arc<Model>);
 #[pymethods]
 impl OnnxSession {
     #[new]
-    #[pyo3(signature = (model, compiles, threads, devices, /))]
     fn new(
         model: &OnnxModel,
         compiles: bool,
@@ -50,7 +49,6 @@ impl OnnxSession {
         Ok(Self(Session::new(model.0.clone(), options)?, model.0.clone()))
     }
 
-    #[pyo3(signature = (given, stop, /))]
     fn run<'py>(
         &self,
         py: Python<'py>,
@@ -75,7 +73,6 @@ impl OnnxSession {
         self.0.obstacle()
     }
 
-    #[pyo3(signature = (optimized, /))]
     fn text(&self, optimized: bool) -> Result<Option<String>> {
         Ok(self.0.text(optimized)?)
     }

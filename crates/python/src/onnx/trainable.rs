@@ -39,7 +39,6 @@ type Description = (String, PyTensor, &'static str, Vec<String>, Option<bool>, O
 #[pymethods]
 impl OnnxTrainable {
     #[new]
-    #[pyo3(signature = (model, /))]
     fn new(model: &OnnxModel) -> Result<Self> {
         Ok(Self(Trainable::new(model.0.clone())?, model.0.clone()))
     }
@@ -52,7 +51,6 @@ impl OnnxTrainable {
     }
 
     /// Narrow types come out as their numbers.
-    #[pyo3(signature = (given, state, training, own_dropout, /))]
     fn forward<'py>(
         &self,
         py: Python<'py>,
@@ -69,14 +67,12 @@ impl OnnxTrainable {
         all_to_python(py, &outputs.into_iter().map(decoded).collect::<pelton_ir::Result<Vec<_>>>()?)
     }
 
-    #[pyo3(signature = (state, name, external, /))]
     fn saved(&self, state: State<'_>, name: &str, external: Option<bool>) -> Result<OnnxSaved> {
         Ok(OnnxSaved(self.0.saved(&state.current(), name, external)?))
     }
 
     /// For each tensor that a trace can build in, bytes that stay the same for as long as its value does.
     #[staticmethod]
-    #[pyo3(signature = (tensors, /))]
     fn summaries(tensors: Vec<Bound<'_, PyTensor>>) -> Result<Vec<Option<Vec<u8>>>> {
         let summary = |value: Tensor| {
             let mut bytes = vec![value.dtype() as u8; 1 + value.ty().known_bytes()];
@@ -98,12 +94,10 @@ impl OnnxSaved {
         self.0.data_name()
     }
 
-    #[pyo3(signature = (write, /))]
     fn write_model(&self, write: &Object<'_>) -> Result<()> {
         Ok(self.0.write_model(&mut sink(write))?)
     }
 
-    #[pyo3(signature = (write, /))]
     fn write_data(&self, write: &Object<'_>) -> Result<()> {
         Ok(self.0.write_data(&mut sink(write))?)
     }

@@ -11,48 +11,29 @@ use crate::autograd::same;
 use crate::error::{Result, raise};
 use crate::tensor::{PyTensor, wrap};
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<PyAveraging>()?;
-    crate::add_functions!(module: membership, all_reduce, all_gather, reduce_scatter, broadcast);
-    Ok(())
+crate::tensor_functions! {
+    all_gather(x: TensorArg) => collective::all_gather(&x);
+    reduce_scatter(x: TensorArg) => Collective::ReduceScatter.apply(&x);
+    broadcast(x: TensorArg, root: Count) => Collective::Broadcast { root: *root }.apply(&x);
 }
 
 /// This thread's rank and the size of its group, if it has one.
 #[pyfunction]
-fn membership() -> Option<(usize, usize)> {
+pub fn membership() -> Option<(usize, usize)> {
     collective::current().map(|communicator| (communicator.rank(), communicator.size()))
 }
 
 #[pyfunction]
-fn all_reduce(x: TensorArg, op: &str) -> Result<PyTensor> {
-    let reduction = match op {
-        "mean" | "avg" => return wrap(collective::all_mean(&x)),
-        "sum" => Reduction::Sum,
-        "prod" => Reduction::Prod,
-        "max" => Reduction::Max,
-        "min" => Reduction::Min,
-        _ => raise!(Value, "all_reduce: op must be \"sum\", \"mean\", \"prod\", \"max\" or \"min\", not {op:?}"),
-    };
-    wrap(collective::all_reduce(&x, reduction))
-}
-
-#[pyfunction]
-fn all_gather(x: TensorArg) -> Result<PyTensor> {
-    wrap(collective::all_gather(&x))
-}
-
-#[pyfunction]
-fn reduce_scatter(x: TensorArg) -> Result<PyTensor> {
-    wrap(Collective::ReduceScatter.apply(&x))
-}
-
-#[pyfunction]
-fn broadcast(x: TensorArg, root: Count) -> Result<PyTensor> {
-    wrap(Collective::Broadcast { root: *root }.apply(&x))
+pub fn all_reduce(x: TensorArg, op: &str) -> Result<PyTensor> {
+    wrap(match Reduction::ALL.iter().find(|reduction| reduction.name() == op) {
+        Some(&reduction) => collective::all_reduce(&x, reduction),
+        None if op == "mean" || op == "avg" => collective::all_mean(&x),
+        None => raise!(Value, "all_reduce: op must be \"sum\", \"mean\", \"prod\", \"max\" or \"min\", not {op:?}"),
+    })
 }
 
 #[pyclass(frozen, name = "Averaging", module = "pelton._core")]
-struct PyAveraging {
+pub struct PyAveraging {
     bucket_bytes: usize,
     latest: Mutex<Option<Arc<Averaging>>>,
 }
@@ -60,12 +41,10 @@ struct PyAveraging {
 #[pymethods]
 impl PyAveraging {
     #[new]
-    #[pyo3(signature = (bucket_bytes, /))]
     fn new(bucket_bytes: usize) -> Self {
         Self { bucket_bytes, latest: Mutex::default() }
     }
 
-    #[pyo3(signature = (outputs, weights, /))]
     fn attach(&self, outputs: Vec<TensorArg>, weights: Vec<TensorArg>) -> Vec<PyTensor> {
         let (mut outputs, weights, mut latest) = (tensors(outputs), tensors(weights), lock(&self.latest));
         latest.take_if(|averaging| !averaging.suits(&weights));

@@ -10,29 +10,21 @@ use pyo3::prelude::*;
 use crate::arguments::{Object, TensorArg};
 use crate::autograd::same;
 use crate::device::PyDevice;
-use crate::error::{Raised, Result, raise};
-use crate::executable::{Integers, PyExecutable, PyMismatch, handles, plain_call};
+use crate::error::{Raised, Result, exception, raise};
+use crate::executable::{self, Integers, PyExecutable, PyMismatch, handles, plain_call};
 use crate::held::Held;
 use crate::tensor::PyTensor;
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<PyConveyor>()?;
-    module.add_class::<PyStaged>()?;
-    module.add_class::<PyItem>()?;
-    crate::add_functions!(module: wait_for);
-    Ok(())
-}
-
 #[pyfunction]
-fn wait_for(x: &PyTensor) -> Result<()> {
+pub fn wait_for(x: &PyTensor) -> Result<()> {
     Ok(x.0.get().wait()?)
 }
 
 #[pyclass(frozen, name = "Conveyor", module = "pelton._core")]
-struct PyConveyor {
+pub struct PyConveyor {
     conveyor: Conveyor<Py<PyAny>>,
     threads: Vec<SideThread>,
-    /// Only for items that go forward and back.
+    /// The gradients from before the run. They are kept only if items go forward and back.
     journal: Option<Journal>,
 }
 
@@ -46,7 +38,6 @@ enum Next {
 impl PyConveyor {
     /// The stages will have the modes that the calling thread has now.
     #[new]
-    #[pyo3(signature = (devices, round_trips, /))]
     fn new(devices: Vec<Option<PyRef<'_, PyDevice>>>, round_trips: Option<(usize, bool)>) -> Result<Self> {
         if side_thread::must_stay_here() {
             raise!(Unsupported, "a Pipeline cannot run inside checkpoint or DataParallel; put those in its stages");
@@ -60,7 +51,6 @@ impl PyConveyor {
         Ok(Self { conveyor: Conveyor::new(threads.len(), round_trips), threads, journal })
     }
 
-    #[pyo3(signature = (stage, forward, backward, /))]
     fn serve(&self, stage: usize, forward: &Object<'_>, backward: &Object<'_>) -> Result<()> {
         let Some(thread) = self.threads.get(stage) else { raise!(Index, "there is no stage {stage}") };
         crate::exit::protect_thread();
@@ -76,7 +66,6 @@ impl PyConveyor {
         Ok(())
     }
 
-    #[pyo3(signature = (item, /))]
     fn feed(&self, item: Py<PyAny>) -> bool {
         self.conveyor.feed(item)
     }
@@ -97,27 +86,18 @@ impl PyConveyor {
     fn next(&self, py: Python<'_>) -> Result<Option<Next>> {
         Ok(match self.conveyor.next()? {
             Outcome::Done(item) => Some(Next::Done((item,))),
-            Outcome::Failed { stage, item, error } => {
-                Some(Next::Failed((stage, item, PyErr::from(Raised(error)).into_value(py).into_any())))
-            }
+            Outcome::Failed { stage, item, error } => Some(Next::Failed((stage, item, exception(py, error)))),
             Outcome::End => None,
         })
     }
 }
 
 #[pyclass(frozen, name = "Staged", module = "pelton._core")]
-struct PyStaged(Arc<Staged>);
-
-#[derive(IntoPyObject)]
-enum Begun {
-    Item(PyItem),
-    Refused(PyMismatch),
-}
+pub struct PyStaged(Arc<Staged>);
 
 #[pymethods]
 impl PyStaged {
     #[new]
-    #[pyo3(signature = (executable, count, tensors, integers, /))]
     fn new(
         executable: &PyExecutable,
         count: usize,
@@ -127,14 +107,18 @@ impl PyStaged {
         Ok(Self(Staged::new(executable.0.clone(), count, &plain_call(&handles(&tensors), integers, true))?.into()))
     }
 
-    #[pyo3(signature = (tensors, integers, host, /))]
-    fn begin(&self, tensors: Vec<Bound<'_, PyTensor>>, integers: Integers, host: Py<PyAny>) -> Result<Begun> {
+    fn begin(
+        &self,
+        tensors: Vec<Bound<'_, PyTensor>>,
+        integers: Integers,
+        host: Py<PyAny>,
+    ) -> Result<executable::Outcome<PyItem>> {
         let handles = handles(&tensors);
         let mut call = plain_call(&handles, integers, true);
         call.host = Held::new(host).0;
         Ok(match self.0.begin(call)? {
-            Ok(item) => Begun::Item(PyItem(self.0.clone(), Mutex::new(item))),
-            Err(mismatch) => Begun::Refused(PyMismatch(mismatch)),
+            Ok(item) => executable::Outcome::Started(PyItem(self.0.clone(), Mutex::new(item))),
+            Err(mismatch) => executable::Outcome::Refused(PyMismatch(mismatch)),
         })
     }
 
@@ -144,13 +128,12 @@ impl PyStaged {
     }
 }
 
-/// One stage has it at a time.
+/// A call on its way through the stages. Only one stage works on it at a time.
 #[pyclass(frozen, name = "Item", module = "pelton._core")]
-struct PyItem(Arc<Staged>, Mutex<Item>);
+pub struct PyItem(Arc<Staged>, Mutex<Item>);
 
 #[pymethods]
 impl PyItem {
-    #[pyo3(signature = (stage, /))]
     fn forward(&self, stage: usize) -> Result<()> {
         Ok(self.0.forward(stage, &mut lock(&self.1))?)
     }
@@ -159,13 +142,11 @@ impl PyItem {
         Ok(self.0.results(&lock(&self.1))?.into_iter().map(|(result, is_tracked)| (same(result), is_tracked)).collect())
     }
 
-    #[pyo3(signature = (grads, /))]
     fn seed(&self, grads: Vec<Option<TensorArg>>) -> Result<()> {
         let grads: Vec<_> = grads.into_iter().map(|grad| grad.map(|grad| grad.0)).collect();
         Ok(self.0.seed(&mut lock(&self.1), &grads)?)
     }
 
-    #[pyo3(signature = (stage, /))]
     fn backward(&self, stage: usize) -> Result<()> {
         Ok(self.0.backward(stage, &mut lock(&self.1))?)
     }

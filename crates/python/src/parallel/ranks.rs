@@ -13,11 +13,6 @@ use crate::autograd::same;
 use crate::error::{Result, call_back};
 use crate::tensor::PyTensor;
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<PyRanks>()?;
-    module.add_class::<PyMemory>()
-}
-
 /// A Python object with the methods `agree` and `exchange`.
 struct PyTransport(Py<PyAny>);
 
@@ -34,7 +29,7 @@ impl Transport for PyTransport {
         result: &Exposed,
     ) -> pelton_ir::Result<()> {
         let (kind, root) = match collective {
-            Collective::AllReduce(reduction) => (format!("{reduction:?}").to_lowercase(), 0),
+            Collective::AllReduce(reduction) => (reduction.name().into(), 0),
             Collective::AllGather | Collective::ReduceScatter => (collective.to_string(), 0),
             Collective::Broadcast { root } => ("broadcast".into(), root),
             Collective::Reduce { root } => ("reduce".into(), root),
@@ -47,20 +42,18 @@ impl Transport for PyTransport {
 }
 
 #[pyclass(frozen, name = "Ranks", module = "pelton._core")]
-struct PyRanks(Arc<Ranks>);
+pub struct PyRanks(Arc<Ranks>);
 
 #[pymethods]
 impl PyRanks {
-    /// It becomes the process's group.
+    /// Makes these ranks the group of the whole process.
     #[new]
-    #[pyo3(signature = (rank, size, transport, /))]
     fn new(rank: usize, size: usize, transport: Py<PyAny>) -> Self {
         let ranks = Arc::new(Ranks::new(rank, size, Arc::new(PyTransport(transport))));
         collective::set_world(ranks.clone());
         Self(ranks)
     }
 
-    #[pyo3(signature = (work, /))]
     fn in_turn(&self, work: Py<PyAny>) -> Result<()> {
         Ok(self.0.in_turn(move || call_back(|py| Ok(work.call0(py).map(drop)?)))?)
     }
@@ -68,19 +61,17 @@ impl PyRanks {
 
 /// The elements of a tensor in the host's memory, for MPI to read or to fill.
 #[pyclass(frozen, name = "Memory", module = "pelton._core")]
-struct PyMemory(Exposed, TensorType);
+pub struct PyMemory(Exposed, TensorType);
 
 #[pymethods]
 impl PyMemory {
     #[staticmethod]
-    #[pyo3(signature = (x, /))]
     fn of(x: TensorArg) -> Result<Self> {
         let value = x.unshared()?.to_value()?;
         Ok(Self(Exposed::of(&*value.buffer)?, value.ty))
     }
 
     #[staticmethod]
-    #[pyo3(signature = (shape, dtype, /))]
     fn unwritten(shape: ShapeArg, dtype: DTypeArg) -> Result<Self> {
         let ty = shape.with_dtype(*dtype);
         ty.check()?;

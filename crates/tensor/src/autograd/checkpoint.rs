@@ -3,7 +3,7 @@ use pelton_ir::{DType, Result, TensorType, ensure};
 use super::node::Listener;
 use super::{Options, Pull, gradients, lead_to_others, record_custom};
 use crate::mode::{self, Mode};
-use crate::watch::{self, Readings};
+use crate::watch::{self, Readings, Scope};
 use crate::{Tensor, trace};
 
 /// Runs `function`, keeps none of its intermediate values, and runs it again when its gradient is needed.
@@ -14,7 +14,7 @@ pub fn checkpoint(function: impl Fn() -> Result<Vec<Tensor>> + Send + Sync + 'st
     if !mode::is_grad_enabled() {
         return function();
     }
-    let (outputs, mut readings) = watch::record(&function);
+    let (outputs, mut readings) = watch::run(Scope::Record, Vec::new(), &function);
     let mut outputs = outputs?;
     for (_, value) in &mut readings {
         *value = value.unshared()?;
@@ -57,7 +57,7 @@ pub(crate) fn recompute(
     }
     readings.iter().filter_map(|(slot, _)| slot.upgrade()).for_each(|slot| slot.follow_base());
     let create_graph = mode::is_grad_enabled();
-    let outputs = watch::replay(readings, || {
+    let outputs = watch::run(Scope::Replay, readings, || {
         let _mode = Mode { grad: true, autocast }.enter();
         function()
     });

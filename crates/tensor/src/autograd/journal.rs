@@ -25,9 +25,8 @@ impl Journal {
     /// Notes what the backward passes of this thread change during `work`. Several threads may keep one journal.
     pub fn keep<R>(&self, work: impl FnOnce() -> R) -> R {
         let outer = KEPT.replace(Some(self.clone()));
-        let result = work();
-        KEPT.set(outer);
-        result
+        let _restore = pelton_runtime::defer(|| KEPT.set(outer));
+        work()
     }
 
     pub fn roll_back(&self) -> Result<()> {

@@ -24,11 +24,11 @@ pub(crate) struct Edge {
 pub(super) type Edges = SmallVec<[Option<Edge>; 3]>;
 
 pub(crate) struct Node {
-    /// Larger than that of every node that it depends on.
+    /// This number is larger than that of every node that this one depends on.
     pub(super) order: u64,
     pub(super) inputs: Edges,
     pub(super) role: Role,
-    /// Only if somebody may ask.
+    /// The user's line that made the node. It is looked up only for a trace, the profiler or an observer.
     pub(super) site: Option<Site>,
     listeners: Mutex<Vec<(usize, Listener)>>,
 }
@@ -51,7 +51,7 @@ pub(super) enum Role {
 pub(super) trait Rule: Send + Sync {
     fn pull(&self, pull: &Pull<'_>) -> Result<Cotangents>;
 
-    /// If not, a backward pass leaves it for the next one.
+    /// Whether the rule holds tensors. A backward pass does not free one that holds none.
     fn keeps_memory(&self) -> bool {
         true
     }
@@ -160,7 +160,7 @@ impl Node {
         self.inputs.iter().chain(weights).flatten()
     }
 
-    /// A copy, since a hook may add or remove hooks.
+    /// Gives a copy of the list, since a running hook may add or remove hooks.
     pub(super) fn listeners(&self) -> Vec<(usize, Listener)> {
         lock(&self.listeners).clone()
     }
@@ -235,7 +235,7 @@ impl Edge {
         }
     }
 
-    /// Tells whether it did deliver there.
+    /// Undoes [`Self::deliver_to`], and tells whether the gradient was being delivered to the slot.
     pub fn stop_delivering_to(&self, slot: &Arc<Slot>) -> bool {
         let mut listeners = lock(&self.node.listeners);
         listeners.iter().position(|(_, known)| known.delivers_to(slot)).map(|at| listeners.remove(at)).is_some()
@@ -315,23 +315,7 @@ impl Tensor {
     }
 }
 
-struct Custom<F> {
-    inputs: Vec<TensorType>,
-    backward: F,
-}
-
-impl<F: Fn(&Pull<'_>) -> Result<Vec<Option<Tensor>>> + Send + Sync> Rule for Custom<F> {
-    fn pull(&self, pull: &Pull<'_>) -> Result<Cotangents> {
-        let (grads, count) = ((self.backward)(pull)?, self.inputs.len());
-        ensure!(grads.len() == count, Value, "backward gave {} gradients for {count} inputs", grads.len());
-        let checked = |((grad, ty), &needed): ((Option<Tensor>, _), _)| {
-            let grad = grad.filter(|_| needed).map(|grad| grad.as_gradient_of(ty, "a gradient from a custom backward"));
-            Ok(grad.transpose()?.map(Cotangent::Dense))
-        };
-        grads.into_iter().zip(&self.inputs).zip(pull.needs).map(checked).collect()
-    }
-}
-
+/// A rule whose function gives gradients that already have their inputs' types.
 struct Trusted<F>(F);
 
 impl<F: Fn(&Pull<'_>) -> Result<Vec<Option<Tensor>>> + Send + Sync> Rule for Trusted<F> {
@@ -376,7 +360,16 @@ pub fn record_custom(
     outputs: &mut [Tensor],
     backward: impl Fn(&Pull<'_>) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
 ) {
-    let rule = Custom { inputs: inputs.iter().map(|input| input.ty().clone()).collect(), backward };
+    let types: Vec<_> = inputs.iter().map(|input| input.ty().clone()).collect();
+    let rule = Trusted(move |pull: &Pull<'_>| {
+        let (grads, count) = (backward(pull)?, types.len());
+        ensure!(grads.len() == count, Value, "backward gave {} gradients for {count} inputs", grads.len());
+        let checked = |((grad, ty), &needed): ((Option<Tensor>, _), _)| {
+            let grad = grad.filter(|_| needed);
+            grad.map(|grad| grad.as_gradient_of(ty, "a gradient from a custom backward")).transpose()
+        };
+        grads.into_iter().zip(&types).zip(pull.needs).map(checked).collect()
+    });
     let node = crate::dispatch::is_recorded(inputs).then(|| Node::with_rule(inputs, Arc::new(rule)));
     for (output, tensor) in outputs.iter_mut().enumerate() {
         tensor.edge = node.clone().filter(|_| tensor.dtype().is_float()).map(|node| Edge { node, output });

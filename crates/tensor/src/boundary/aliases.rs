@@ -139,9 +139,8 @@ impl Boundary {
                 Arc::ptr_eq(&given, handles[*base].target()) && own.equals(layout, shape)
             };
             if !handle_of(*input, handles).is_some_and(|view| is_same(view.target().place())) {
-                let (Source::Value(port) | Source::Grad(port)) = *input;
                 let reason = "shared other elements with the function's other tensors when it was traced";
-                return Err(Mismatch::at(port, ErrorKind::Value, reason));
+                return Err(Mismatch::at(input.port(), ErrorKind::Value, reason));
             }
         }
         let Some((port, _)) = self.conflicts(handles).pop() else { return Ok(()) };

@@ -59,6 +59,13 @@ pub enum GradChange {
     Replaced,
 }
 
+impl Source {
+    pub fn port(self) -> usize {
+        let (Self::Value(port) | Self::Grad(port)) = self;
+        port
+    }
+}
+
 impl Tracking {
     pub(crate) fn of(value: &Tensor) -> Self {
         value.edge.as_ref().map_or(Self::Off, |edge| if edge.is_leaf() { Self::Leaf } else { Self::Result })

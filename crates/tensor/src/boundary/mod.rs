@@ -18,7 +18,7 @@ use pelton_ir::{Bindings, ErrorKind, Result, ensure};
 pub(crate) use self::aliases::{Aliases, InputView, OutputView, Place};
 pub use self::interface::{GradChange, Interface, Mismatch, Port, Source, Tracking};
 pub use self::tape::{Rerun, Seeds};
-pub use self::writes::{Destination, Write, store_all};
+pub use self::writes::{Destination, store_all};
 use crate::autograd::Hook;
 use crate::{Handle, Tensor, mode};
 
@@ -26,7 +26,7 @@ pub struct Boundary {
     pub interface: Interface,
     pub homes: Homes,
     /// The graph's outputs that follow the results, each with the graph input that holds the old value.
-    pub writes: Vec<(Write, Option<usize>)>,
+    pub writes: Vec<(Source, Option<usize>)>,
     /// For each result, the graph input that stands in for it if a call fails.
     pub fallbacks: Vec<Option<usize>>,
     /// The graph's outputs that carry a gradient. There are none if the function has no backward pass.
@@ -62,10 +62,10 @@ impl Boundary {
     pub fn new(interface: Interface, homes: Homes) -> Self {
         let inputs: HashMap<_, _> = interface.sources.iter().copied().zip(0..).collect();
         let input_of = |source| inputs.get(&source).copied();
-        let mut writes = Vec::new();
+        let (mut writes, write) = (Vec::new(), |source| (source, input_of(source)));
         for (at, port) in interface.ports.iter().enumerate() {
-            writes.extend(port.is_written.then(|| (Write::Value(at), input_of(Source::Value(at)))));
-            writes.extend(port.grad_change.has_output().then(|| (Write::Grad(at), input_of(Source::Grad(at)))));
+            writes.extend(port.is_written.then(|| write(Source::Value(at))));
+            writes.extend(port.grad_change.has_output().then(|| write(Source::Grad(at))));
         }
         let fallbacks = interface.fallbacks.iter().map(|port| input_of(Source::Value((*port)?))).collect();
         let (differentiable, captured, interior, aliases, hooks) = Default::default();

@@ -6,18 +6,11 @@ use pelton_device::Array;
 use pelton_ir::{Result, ensure};
 use pelton_runtime::sync::uninterrupted;
 
-use super::{Boundary, GradChange};
+use super::{Boundary, GradChange, Source};
 use crate::tensor::Data;
 use crate::{Handle, Tensor, watch};
 
-/// An output that is the new value, or the new gradient, of a port.
-#[derive(Clone, Copy)]
-pub enum Write {
-    Value(usize),
-    Grad(usize),
-}
-
-/// Where the output of a [`Write`] goes.
+/// Where a call stores the new value, or the new gradient, of a port.
 pub enum Destination<'a> {
     /// A tensor that holds its own elements.
     Own(&'a Handle),
@@ -31,7 +24,7 @@ impl Boundary {
     /// Finds a floating-point tensor whose value or gradient the call changes. Its identity tells the training steps
     /// of one model from those of another.
     pub fn first_weight<'a>(&self, handles: &'a [Handle]) -> Option<&'a Handle> {
-        let mut ports = self.writes.iter().map(|&(Write::Value(port) | Write::Grad(port), _)| port);
+        let mut ports = self.writes.iter().map(|(write, _)| write.port());
         ports.find(|&port| self.interface.ports[port].ty.dtype.is_float()).map(|port| &handles[port])
     }
 
@@ -62,10 +55,10 @@ impl Boundary {
         self.writes.iter().map(|&(write, _)| self.destination(write, handles, grads)).collect()
     }
 
-    fn destination<'a>(&self, write: Write, handles: &'a [Handle], grads: &'a [Option<Handle>]) -> Destination<'a> {
+    fn destination<'a>(&self, write: Source, handles: &'a [Handle], grads: &'a [Option<Handle>]) -> Destination<'a> {
         let handle = match write {
-            Write::Value(port) => &handles[port],
-            Write::Grad(port) => match (self.interface.ports[port].grad_change, &grads[port]) {
+            Source::Value(port) => &handles[port],
+            Source::Grad(port) => match (self.interface.ports[port].grad_change, &grads[port]) {
                 (GradChange::Updated, Some(grad)) => grad,
                 _ => return Destination::NewGrad(port),
             },

@@ -98,7 +98,7 @@ impl Collective {
         })
     }
 
-    /// Only sums are recorded.
+    /// Gives the collective that computes the gradient. Of the all-reduces, only a sum is ever recorded.
     fn adjoint(self) -> Self {
         match self {
             Self::AllReduce(_) => self,
@@ -141,7 +141,7 @@ impl Collective {
 impl fmt::Display for Collective {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::AllReduce(reduction) => write!(f, "all_reduce({})", format!("{reduction:?}").to_lowercase()),
+            Self::AllReduce(reduction) => write!(f, "all_reduce({})", reduction.name()),
             Self::AllGather => f.write_str("all_gather"),
             Self::ReduceScatter => f.write_str("reduce_scatter"),
             Self::Broadcast { root } => write!(f, "broadcast(root={root})"),
@@ -185,7 +185,7 @@ pub fn all_reduce(x: &Tensor, reduction: Reduction) -> Result<Tensor> {
     if reduction == Reduction::Sum || !(x.dtype().is_float() || dispatch::is_recorded(&[x])) {
         return Collective::AllReduce(reduction).apply(x);
     }
-    // The local reduction brings its gradient, and its way with NaN.
+    // Reducing the gathered tensors locally gives the gradient, and the treatment of NaN, of an ordinary reduction.
     Collective::AllGather.apply(&x.merge_axes(0..0)?)?.reduce(reduction, Axes::one(0), false)
 }
 

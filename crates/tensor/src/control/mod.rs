@@ -22,7 +22,7 @@ type Writes = Vec<(Arc<Slot>, Tensor)>;
 
 /// Runs `work`, and keeps its writes from reaching older slots.
 fn isolated<R>(work: impl FnOnce() -> Result<R>) -> Result<(R, Writes)> {
-    let (result, last) = watch::replay(Vec::new(), work);
+    let (result, last) = watch::run(watch::Scope::Replay, Vec::new(), work);
     let (result, mut writes) = (result?, Writes::new());
     for (slot, value) in last.into_iter().filter_map(|(slot, value)| Some((slot.upgrade()?, value))) {
         match slot.link() {

@@ -158,7 +158,7 @@ impl Handle {
         // Waiting lets other threads run, so it must be over before the values are read.
         let device = handles[0].peek(|value| value.device().clone());
         let bring = |other: &&Tensor| {
-            if side_thread::has_device() { other.to_device(&device) } else { other.settled_on(&device) }
+            if side_thread::device().is_some() { other.to_device(&device) } else { other.settled_on(&device) }
         };
         let brought = match device.is_host() && others.iter().all(|other| *other.device() == device) {
             true => Vec::new(),
@@ -279,7 +279,7 @@ impl Handle {
         Ok(())
     }
 
-    /// For a handle that is no view.
+    /// Puts `part` in the place of the elements that `layout` selects. This handle must not be a view.
     fn put(&self, layout: &Layout, part: &Tensor) -> Result<()> {
         match self.peek(|value| layout.is_identity(value.shape())) {
             true => self.assign(part),

@@ -76,7 +76,7 @@ impl Parameter<'_> {
         self.handles().try_for_each(|handle| handle.off_tape().check_writable())?;
         let operands: SmallVec<[_; 5]> = self.operands().map(Handle::get).collect();
         // A side thread brings operands to its own device.
-        let grad = (!side_thread::has_device()).then_some(&self.grad);
+        let grad = side_thread::device().is_none().then_some(&self.grad);
         device_of(|| name, &operands.iter().chain([&weight]).chain(grad).collect::<SmallVec<[_; 7]>>())?;
         let grad = TensorType::new(operands[0].dtype(), self.grad.shape().clone());
         let types: SmallVec<[_; 7]> = operands.iter().map(Tensor::ty).chain([&grad, group.settings.ty()]).collect();

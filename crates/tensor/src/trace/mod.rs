@@ -19,7 +19,7 @@ use std::sync::Arc;
 use pelton_device::DeviceHandle;
 use pelton_ir::{Bindings, Graph, Result, Symbol, ensure};
 use pelton_runtime::profile::{self, Category, Details};
-use pelton_runtime::site;
+use pelton_runtime::{defer, scoped, site};
 
 pub use self::aliases::share_bases;
 pub(crate) use self::aliases::{note_contiguous, note_new_data};
@@ -38,14 +38,15 @@ use crate::boundary::{Aliases, Boundary, Source};
 use crate::slot::Slot;
 use crate::{Handle, Tensor, observe, watch};
 
+#[derive(Default)]
 struct Session {
     began: u64,
     /// The graph, and then the regions that are open inside it.
     recorders: Vec<Recorder>,
     stand_ins: Vec<StandIn>,
-    /// From slots, and from their stand-ins too.
+    /// This maps each older slot, and also its stand-in, to a position in `stand_ins`.
     positions: HashMap<*const Slot, usize>,
-    /// From the older slots whose views are views in the trace too.
+    /// This does the same for the older slots whose views are views in the trace too.
     shared_bases: HashMap<*const Slot, usize>,
     aliases: Aliases,
     /// Where each input of the graph comes from; none for the gradient of an output.
@@ -60,7 +61,7 @@ struct Session {
     collectives: usize,
     measured: usize,
     folding: constants::Folding,
-    recognizes_attention: bool,
+    keeps_attention_as_written: bool,
 }
 
 thread_local! {
@@ -97,11 +98,13 @@ pub fn check_active(what: &str) -> Result<()> {
 
 /// For a graph that will go where attention has no kernel, and the written form is the faster one.
 pub fn keep_attention_as_written() -> Result<()> {
-    check_active("keeping attention as written").map(|()| with_session(|session| session.recognizes_attention = false))
+    check_active("keeping attention as written")?;
+    with_session(|session| session.keeps_attention_as_written = true);
+    Ok(())
 }
 
 pub(crate) fn recognizes_attention() -> bool {
-    with_session(|session| session.recognizes_attention)
+    with_session(|session| !session.keeps_attention_as_written)
 }
 
 /// Marks the nodes from now on as a stage of a pipeline, if this is a trace. Returns the former mark.
@@ -159,52 +162,16 @@ pub struct TracedBackward {
 
 /// Traces `function`, which declares its own [`argument`]s. Gives the handles that it used, by position.
 pub fn trace(function: impl FnOnce() -> Result<Vec<Output>>) -> Result<(Recording, Vec<Handle>)> {
-    struct End(Option<Session>, bool);
-
-    impl Drop for End {
-        fn drop(&mut self) {
-            ACTIVE.set(false);
-            watch::set_timeless(self.1);
-            drop(SESSION.replace(self.0.take()));
-        }
-    }
-
     ensure!(!is_active(), Unsupported, "this thread is tracing already");
     let _span = profile::span(Category::Compile, || Details { site: site::current(), ..Details::named("trace") });
-    let began = watch::tick();
-    let session = Session {
-        began,
-        recorders: vec![Recorder::new()],
-        stand_ins: Vec::new(),
-        positions: HashMap::new(),
-        shared_bases: HashMap::new(),
-        aliases: Aliases::default(),
-        sources: Vec::new(),
-        hints: Bindings::new(),
-        guards: Vec::new(),
-        main: None,
-        stage: None,
-        collectives: 0,
-        measured: 0,
-        folding: Default::default(),
-        recognizes_attention: true,
-    };
-    let _end = End(SESSION.replace(Some(session)), watch::set_timeless(false));
-    ACTIVE.set(true);
-    finish::finish(function()?)
+    let session = Session { began: watch::tick(), recorders: vec![Recorder::new()], ..Session::default() };
+    // A trace can begin within `outside`, while another one is paused.
+    let paused = SESSION.replace(Some(session));
+    let _end = defer(|| drop(SESSION.replace(paused)));
+    watch::with_timeless(false, || scoped(&ACTIVE, true, || finish::finish(function()?)))
 }
 
 /// Runs `work` eagerly in the middle of a trace, which then sees what it made as state that was there before.
 pub fn outside<R>(work: impl FnOnce() -> R) -> R {
-    struct Resume(bool, bool);
-
-    impl Drop for Resume {
-        fn drop(&mut self) {
-            ACTIVE.set(self.0);
-            watch::set_timeless(self.1);
-        }
-    }
-
-    let _resume = is_active().then(|| Resume(ACTIVE.replace(false), watch::set_timeless(true)));
-    work()
+    if is_active() { watch::with_timeless(true, || scoped(&ACTIVE, false, work)) } else { work() }
 }

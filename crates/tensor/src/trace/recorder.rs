@@ -77,16 +77,17 @@ impl Traced {
     }
 }
 
+#[derive(Default)]
 pub(super) struct Recorder {
     pub id: u64,
-    /// By the clock in `watch`.
+    /// When the recorder was made, by the clock in `watch`.
     pub began: u64,
     pub builder: GraphBuilder,
     /// The device of each node so far.
     pub devices: Vec<DeviceHandle>,
     /// The stage that each node was marked with.
     pub marks: Vec<Option<usize>>,
-    /// By address. Holding each array keeps its address its own.
+    /// The constants, by the address of their array. Holding each array keeps its address from being used again.
     constants: HashMap<usize, (ValueId, Arc<Array>)>,
     /// Values of enclosing graphs, each with the input that it became here.
     pub captures: Vec<(Arc<Traced>, ValueId)>,
@@ -103,20 +104,7 @@ pub(super) struct Recorder {
 impl Recorder {
     pub fn new() -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        Self {
-            id: NEXT_ID.fetch_add(1, Relaxed),
-            began: watch::tick(),
-            builder: GraphBuilder::default(),
-            devices: Vec::new(),
-            marks: Vec::new(),
-            constants: HashMap::new(),
-            captures: Vec::new(),
-            captured: HashMap::new(),
-            repeated: HashMap::new(),
-            tape: TapePart::default(),
-            origins: Origins::default(),
-            grads: Vec::new(),
-        }
+        Self { id: NEXT_ID.fetch_add(1, Relaxed), began: watch::tick(), ..Self::default() }
     }
 
     pub fn input(&mut self, ty: TensorType, device: &DeviceHandle) -> Tensor {

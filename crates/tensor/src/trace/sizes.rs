@@ -33,7 +33,7 @@ impl Guard {
         }
     }
 
-    /// None while some symbol is unbound.
+    /// Tells whether the guard holds for these sizes. It gives `None` while some symbol is unbound.
     pub(crate) fn answer(&self, bindings: &Bindings) -> Option<bool> {
         Self { size: self.size.bind(bindings).constant()?.into(), ..*self }.certainty()
     }
@@ -44,21 +44,6 @@ impl Guard {
             Relation::NotZero => Self { size: self.size.clone(), relation: Relation::Zero },
             Relation::NotNegative => Self { size: -&self.size - 1, relation: Relation::NotNegative },
         }
-    }
-
-    /// None if it depends on data.
-    fn decide(self) -> Option<bool> {
-        self.certainty().or_else(|| {
-            is_active().then_some(())?;
-            with_session(|session| {
-                let answer = self.answer(&session.hints)?;
-                let guard = if answer { self } else { self.negated() };
-                if !session.guards.contains(&guard) {
-                    session.guards.push(guard);
-                }
-                Some(answer)
-            })
-        })
     }
 }
 
@@ -79,9 +64,20 @@ fn depends_on_data(size: &Size) -> pelton_ir::Error {
         .called_at(site::current())
 }
 
-/// None if the answer depends on data.
+/// Tells whether the relation holds, and adds a guard if only the example says so. `None` means that data decides.
 pub fn decide(size: &Size, relation: Relation) -> Option<bool> {
-    Guard { size: size.clone(), relation }.decide()
+    let question = Guard { size: size.clone(), relation };
+    question.certainty().or_else(|| {
+        is_active().then_some(())?;
+        with_session(|session| {
+            let answer = question.answer(&session.hints)?;
+            let guard = if answer { question } else { question.negated() };
+            if !session.guards.contains(&guard) {
+                session.guards.push(guard);
+            }
+            Some(answer)
+        })
+    })
 }
 
 /// For a check that no shape rule will make again. Sizes that depend on data are taken to be equal.
@@ -89,7 +85,7 @@ pub fn are_equal(a: &[Size], b: &[Size]) -> bool {
     a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a == b || decide(&(a - b), Relation::Zero) != Some(false))
 }
 
-/// For a branch in the user's code.
+/// Does the same as [`decide`] for a branch in the user's code, where a size that depends on data is an error.
 pub fn holds(size: &Size, relation: Relation) -> Result<bool> {
     size.constant().map_or_else(|| check_active("a symbolic size"), |_| Ok(()))?;
     decide(size, relation).ok_or_else(|| depends_on_data(size))
@@ -109,20 +105,17 @@ pub fn specialize(size: &Size) -> Result<i64> {
 /// Like `is_one`, it takes a size that depends on data to be ordinary. Shape rules check that when the program runs.
 #[inline]
 pub(crate) fn is_negative(size: &Size) -> bool {
-    size.constant().map_or_else(
-        || Guard { size: size.clone(), relation: Relation::NotNegative }.decide() == Some(false),
-        |value| value < 0,
-    )
+    size.constant().map_or_else(|| decide(size, Relation::NotNegative) == Some(false), |value| value < 0)
 }
 
 pub(crate) fn is_one(size: &Size) -> bool {
-    Guard { size: size - 1, relation: Relation::Zero }.decide() == Some(true)
+    decide(&(size - 1), Relation::Zero) == Some(true)
 }
 
 /// The minimum. A symbolic `bound` is rarely past its limit, and a guard for that keeps later sizes simple.
 #[inline]
 pub(crate) fn smaller(bound: &Size, limit: &Size) -> Size {
-    let is_within = || Guard { size: limit - bound, relation: Relation::NotNegative }.decide();
+    let is_within = || decide(&(limit - bound), Relation::NotNegative);
     match bound.constant().is_none().then(is_within).flatten() {
         Some(is_within) => if is_within { bound } else { limit }.clone(),
         None => bound.minimum(limit),

@@ -16,11 +16,6 @@ use crate::arguments::Object;
 use crate::error::{Raised, Result, raise};
 use crate::tensor::{PyTensor, wrap};
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_functions!(module: from_dlpack, to_dlpack);
-    Ok(())
-}
-
 /// The protocol's error for whatever cannot be exchanged.
 fn refusal(reason: String) -> Raised {
     PyBufferError::new_err(reason).into()
@@ -29,7 +24,7 @@ fn refusal(reason: String) -> Raised {
 /// With `frozen`, the caller promises that nobody writes the memory while a tensor views it.
 #[pyfunction]
 #[pyo3(signature = (capsule, copy = None, frozen = false))]
-fn from_dlpack(capsule: &Object<'_>, copy: Option<bool>, frozen: bool) -> Result<PyTensor> {
+pub fn from_dlpack(capsule: &Object<'_>, copy: Option<bool>, frozen: bool) -> Result<PyTensor> {
     let (contents, owner) = match (abi::take::<Versioned>(capsule), abi::take::<Legacy>(capsule)) {
         (Some(managed), _) => adopt(capsule.py(), managed)?,
         (_, Some(managed)) => adopt(capsule.py(), managed)?,
@@ -106,7 +101,7 @@ unsafe fn elements_of(description: &Description) -> Result<Elements> {
 }
 
 #[pyfunction]
-fn to_dlpack<'py>(x: &Bound<'py, PyTensor>, is_versioned: bool, copy: Option<bool>) -> Result<Object<'py>> {
+pub fn to_dlpack<'py>(x: &Bound<'py, PyTensor>, is_versioned: bool, copy: Option<bool>) -> Result<Object<'py>> {
     let handle = &x.get().0;
     let (dtype, device) = handle.peek(|value| (value.dtype(), value.device().clone()));
     let loan = (copy != Some(true) && device.is_host() && !trace::is_active()).then(|| handle.lend()).transpose()?;
