@@ -19,8 +19,9 @@ pub(crate) const OPERATIONS: &[Operation] = &[
 /// Smaller pieces of a distance would cost more in calls than they save in memory.
 const LEAST_PIECE_ELEMENTS: usize = 1 << 20;
 
-/// Divides by the norm along the axes, or by `eps` where that is larger.
-pub fn normalize(x: &Tensor, order: f64, axes: Axes, eps: Operand<'_>) -> Result<Tensor> {
+/// Divides by the norm along the axes, or by `eps` where that is larger. `None` stands for all axes.
+pub fn normalize(x: &Tensor, order: f64, axes: Option<&[i64]>, eps: Operand<'_>) -> Result<Tensor> {
+    let axes = axes.map_or(Ok(Axes::all(x.rank())), |axes| x.axes(axes))?;
     x.rounded_once(|x| x.div(clip(&vector_norm(x, axes, true, order)?, Some(eps), None)?))
 }
 
@@ -52,7 +53,7 @@ pub fn cosine_similarity(a: &Tensor, b: &Tensor, axis: i64, eps: Operand<'_>) ->
     // An operand is broadcast along the axis alone, since the other axes may pair each vector with each.
     let direction = |x: &Tensor| {
         let x = x.widened()?.with_rank(shape.len())?;
-        normalize(&x.broadcast_to(x.shape().with(axis, shape[axis].clone()))?, 2.0, Axes::one(axis), eps.clone())
+        normalize(&x.broadcast_to(x.shape().with(axis, shape[axis].clone()))?, 2.0, Some(&[axis as i64]), eps.clone())
     };
     vecdot(&direction(a)?, &direction(b)?, axis as i64)?.rounded_for(&[a, b])
 }

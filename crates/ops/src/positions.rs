@@ -1,4 +1,4 @@
-//! Masks that compare positions: diagonals, triangles and one-hot codes.
+//! Arithmetic on positions: diagonals, triangles, one-hot codes and row-major offsets.
 
 use crate::prelude::*;
 
@@ -32,4 +32,12 @@ pub fn one_hot(indices: &Tensor, depth: &Size, axis: i64) -> Result<Tensor> {
     let rank = indices.rank() + 1;
     let axis = axis_among(axis, rank)?;
     indices.unsqueeze(axis)?.eq(arange(depth)?.along_axis(axis, rank)?)
+}
+
+/// Turns coordinates, whose tuples lie along `axis`, into row-major positions in a tensor of the given sizes.
+pub fn ravel(coordinates: &Tensor, axis: usize, sizes: &[Size], from_end_if_negative: bool) -> Result<Tensor> {
+    let ty = TensorType::new(DType::I64, coordinates.shape().reduced(Axes::one(axis), false));
+    sizes.iter().enumerate().try_fold(coordinates.full_beside(ty, 0)?, |positions, (at, len)| {
+        positions.mul(len.clone())?.add(coordinates.at(axis, at)?.check_indices(len.clone(), from_end_if_negative)?)
+    })
 }

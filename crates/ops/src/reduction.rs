@@ -11,6 +11,15 @@ pub(crate) const OPERATIONS: &[Operation] = &[
     operation!(vector_norm(x, axes, keep_dims, order)),
 ];
 
+/// The least and the greatest value of a dtype, which a maximum and a minimum start from.
+pub fn limits(dtype: DType) -> [Scalar; 2] {
+    match dtype {
+        DType::Bool => [false.into(), true.into()],
+        _ if dtype.is_float() => [f64::NEG_INFINITY.into(), f64::INFINITY.into()],
+        _ => [*dtype.integer_range().start(), *dtype.integer_range().end()].map(Scalar::Int),
+    }
+}
+
 /// A power of values that are not negative. Its gradient at zero is zero and not infinite, as a norm's is in PyTorch.
 pub fn power_flat_at_zero(x: &Tensor, exponent: f64) -> Result<Tensor> {
     if !x.requires_grad() {

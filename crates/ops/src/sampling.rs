@@ -2,6 +2,7 @@
 
 use pelton_ir::BinaryOp;
 
+use crate::activation::hardtanh;
 use crate::prelude::*;
 use crate::resize::Mode;
 
@@ -27,20 +28,17 @@ pub fn cubic(distance: &Tensor, a: f64) -> Result<Tensor> {
     x.le(1)?.choose(near, far.unless(&x.ge(2)?, 0)?)
 }
 
-/// Clamps coordinates to an axis. Those right on its ends get no gradient either, as in PyTorch.
-fn to_border(at: &Tensor, len: &Size) -> Result<Tensor> {
-    at.unless(&at.le(0)?, 0)?.unless(&at.ge(len - 1)?, len - 1)
-}
-
 impl Padding {
     /// Brings coordinates into the axis, except where zeros lie outside.
     fn bring_in(self, at: &Tensor, len: &Size) -> Result<Tensor> {
+        // As in PyTorch, a coordinate right on an end of the axis gets no gradient.
+        let to_border = |at: &Tensor| hardtanh(at, 0.into(), (len - 1).into());
         let Self::Reflection { about_middles } = self else {
-            return if self == Self::Border { to_border(at, len) } else { Ok(at.clone()) };
+            return if self == Self::Border { to_border(at) } else { Ok(at.clone()) };
         };
         let (start, span) = if about_middles { (0.0, (len - 1).maximum(&Size::ONE)) } else { (-0.5, len.clone()) };
         let phase = at.sub(start)?.rem(&span * 2)?;
-        to_border(&phase.unless(&phase.gt(span.clone())?, phase.subtracted_from(span * 2)?)?.add(start)?, len)
+        to_border(&phase.unless(&phase.gt(span.clone())?, phase.subtracted_from(span * 2)?)?.add(start)?)
     }
 }
 

@@ -63,6 +63,8 @@ pub trait Math {
     /// Takes one position along an axis, and drops the axis.
     fn at(&self, axis: usize, position: impl Into<Size>) -> Result<Tensor>;
     fn part(&self, axis: usize, start: impl Into<Size>, len: impl Into<Size>) -> Result<Tensor>;
+    /// Applies one item of a key, as in Python's `x[key]`, to the given axis.
+    fn index_axis(&self, axis: usize, index: Index) -> Result<Tensor>;
     /// Slices one axis as Python does: a negative bound counts from the end, and one out of range is clamped.
     fn range(&self, axis: usize, start: Option<i64>, stop: Option<i64>) -> Result<Tensor>;
     /// A vector with axes of size 1 around it, so that it lies along `axis` of `rank`.
@@ -152,10 +154,12 @@ impl Math for Tensor {
         self.narrow(self.axis(axis as i64)?, Span::new(start, len))
     }
 
+    fn index_axis(&self, axis: usize, index: Index) -> Result<Tensor> {
+        self.index(&[vec![Index::Range { start: None, stop: None, step: 1 }; axis], vec![index]].concat())
+    }
+
     fn range(&self, axis: usize, start: Option<i64>, stop: Option<i64>) -> Result<Tensor> {
-        let mut key = vec![Index::Range { start: None, stop: None, step: 1 }; axis];
-        key.push(Index::Range { start: start.map(Size::from), stop: stop.map(Size::from), step: 1 });
-        self.index(&key)
+        self.index_axis(axis, Index::Range { start: start.map(Size::from), stop: stop.map(Size::from), step: 1 })
     }
 
     fn along_axis(&self, axis: usize, rank: usize) -> Result<Tensor> {

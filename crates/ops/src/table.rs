@@ -3,7 +3,7 @@
 //! A front end wraps its own values as [`Argument`]s. The type of each parameter of the Rust function then decides how
 //! its argument is read, so that a wrong argument gets the front end's own error.
 
-use pelton_ir::{Axes, DType, Result, Scalar, Size, bail, ensure};
+use pelton_ir::{Axes, Result, Scalar, Size, bail, ensure};
 use pelton_tensor::{Operand, Tensor};
 use smallvec::{SmallVec, smallvec};
 
@@ -70,7 +70,6 @@ pub trait Argument {
     fn is_none(&self) -> bool;
     /// A tensor, or a number that takes the dtype of the tensor beside it.
     fn operand(&self) -> Result<Operand<'static>>;
-    fn number(&self) -> Result<Scalar>;
     fn real(&self) -> Result<f64>;
     fn int(&self) -> Result<i64>;
     fn flag(&self) -> Result<bool>;
@@ -88,10 +87,6 @@ pub trait Argument {
         bail!(DType, "expected a string")
     }
 
-    fn dtype(&self) -> Result<DType> {
-        bail!(DType, "expected a dtype")
-    }
-
     /// Visits the items of a list. Any other value is its own only item.
     fn for_each(&self, visit: &mut dyn FnMut(&dyn Argument) -> Result<()>) -> Result<()>;
 }
@@ -106,16 +101,13 @@ impl Argument for Option<Operand<'static>> {
         self.clone().map_or_else(|| bail!(Value, "an input is missing"), Ok)
     }
 
-    fn number(&self) -> Result<Scalar> {
-        if let Some(Operand::Number(number)) = self { Ok(number.clone()) } else { bail!(DType, "expected a number") }
-    }
-
     fn real(&self) -> Result<f64> {
-        if let Scalar::Float(number) = self.number()? { Ok(number) } else { Ok(self.int()? as f64) }
+        if let Some(Operand::Number(Scalar::Float(number))) = self { Ok(*number) } else { Ok(self.int()? as f64) }
     }
 
     fn int(&self) -> Result<i64> {
-        if let Scalar::Int(number) = self.number()? { Ok(number as i64) } else { bail!(DType, "expected an integer") }
+        let Some(Operand::Number(Scalar::Int(number))) = self else { bail!(DType, "expected an integer") };
+        Ok(*number as i64)
     }
 
     fn flag(&self) -> Result<bool> {
@@ -142,10 +134,7 @@ macro_rules! parameters {
     };
 }
 
-parameters! {
-    Tensor: tensor, Operand<'_>: operand, Scalar: number, f64: real, i64: int, bool: flag, Size: size, String: text,
-    DType: dtype
-}
+parameters! { Tensor: tensor, Operand<'_>: operand, f64: real, i64: int, bool: flag, Size: size, String: text }
 
 impl Parameter for usize {
     fn read(argument: &dyn Argument) -> Result<Self> {
@@ -184,8 +173,7 @@ impl<T: Parameter, const COUNT: usize> Parameter for [T; COUNT] {
 
 impl<T: Parameter> Parameter for (T, T) {
     fn read(argument: &dyn Argument) -> Result<Self> {
-        <[T; 2]>::try_from(Vec::read(argument)?)
-            .map_or_else(|_| bail!(Value, "expected a pair"), |pair| Ok(pair.into()))
+        <[T; 2]>::read(argument).map(Self::from)
     }
 }
 
@@ -249,14 +237,8 @@ impl<T: Into<Option<Tensor>>, const COUNT: usize> IntoResults for [T; COUNT] {
     }
 }
 
-impl<A: IntoResults, B: IntoResults> IntoResults for (A, B) {
+impl IntoResults for (Tensor, Option<Tensor>) {
     fn into_results(self) -> Results {
-        self.0.into_results().into_iter().chain(self.1.into_results()).collect()
-    }
-}
-
-impl IntoResults for Option<Tensor> {
-    fn into_results(self) -> Results {
-        smallvec![self]
+        smallvec![Some(self.0), self.1]
     }
 }

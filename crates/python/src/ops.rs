@@ -1,13 +1,13 @@
 //! `_core.ops`: an attribute for each row of the table of composed operations.
 
-use pelton_ir::{DType, Result, Scalar, Size};
+use pelton_ir::{Result, Size};
 use pelton_ops::table::{Argument, Operation, Results};
 use pelton_tensor::{Operand, Tensor};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 use smallvec::SmallVec;
 
-use crate::arguments::{DTypeArg, Flag, Int, NumberArg, Object, Real, SizeArg, TensorArg, operand};
+use crate::arguments::{Flag, Int, Object, Real, SizeArg, TensorArg, operand};
 use crate::error::{self, Raised, raise};
 use crate::tensor::{PyTensor, wrap};
 
@@ -91,12 +91,10 @@ impl Argument for PyArgument<'_, '_> {
 
     extracted! {
         tensor: TensorArg -> Tensor,
-        number: NumberArg -> Scalar,
         real: Real -> f64,
         int: Int -> i64,
         flag: Flag -> bool,
         size: SizeArg -> Size,
-        dtype: DTypeArg -> DType,
     }
 
     fn text(&self) -> Result<String> {

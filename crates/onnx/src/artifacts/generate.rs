@@ -129,5 +129,5 @@ pub fn optimizer_model(file: &File, is_adamw: bool, dtype: DType) -> Result<Save
         graph: Some(GraphProto { name: Some("graph".into()), node, input, output, ..Default::default() }),
         ..Default::default()
     };
-    Saved::of(model, Default::default(), "", Some(false))
+    Saved::new(model, Default::default(), Default::default(), "", Some(false))
 }

@@ -9,54 +9,18 @@ use pelton_ir::{DType, Error, Literal, Scalar, Shape, Size, TensorType};
 
 use super::finish::describe;
 use super::wire::Wire;
-use crate::file::proto::{AttributeProto, GraphProto, NodeProto, TensorProto, kind};
-use crate::value::Element;
+pub(super) use crate::file::proto::AttributeProto as Attribute;
+use crate::file::proto::{GraphProto, NodeProto, TensorProto};
+use crate::file::tensor::declare;
 
-pub(super) enum Attribute {
-    Int(i64),
-    Ints(Vec<i64>),
-    Float(f64),
-    Text(&'static str),
-    Tensor(Box<TensorProto>),
-    Graph(Box<GraphProto>),
-}
-
-pub(super) type Attributes = Vec<(&'static str, Attribute)>;
-
-impl Attribute {
-    pub fn count(value: usize) -> Self {
-        Self::Int(value as i64)
-    }
-
-    pub fn counts(values: impl IntoIterator<Item = usize>) -> Self {
-        Self::Ints(values.into_iter().map(|value| value as i64).collect())
-    }
-
-    pub fn dtype(dtype: DType) -> Self {
-        Self::Int(Element::Plain(dtype).code().into())
-    }
-
-    fn encode(self, name: &str) -> AttributeProto {
-        let blank = |kind| AttributeProto { name: Some(name.into()), kind: Some(kind), ..Default::default() };
-        match self {
-            Self::Int(value) => AttributeProto { i: Some(value), ..blank(kind::INT) },
-            Self::Ints(ints) => AttributeProto { ints, ..blank(kind::INTS) },
-            Self::Float(value) => AttributeProto { f: Some(value as f32), ..blank(kind::FLOAT) },
-            Self::Text(text) => AttributeProto { s: Some(text.into()), ..blank(kind::STRING) },
-            Self::Tensor(tensor) => AttributeProto { t: Some(tensor), ..blank(kind::TENSOR) },
-            Self::Graph(graph) => AttributeProto { g: Some(graph), ..blank(kind::GRAPH) },
-        }
-    }
-}
-
-/// What is known of a value.
+/// What the exporter knows of a value.
 #[derive(Clone)]
 pub(super) struct Facts {
     pub name: String,
     pub ty: TensorType,
-    /// The value that it is a mere reshape of.
+    /// The value of which this one is only a reshape, if there is one.
     pub unreshaped: Option<usize>,
-    /// The number that it holds everywhere.
+    /// The number that every element holds, if there is one.
     pub fill: Option<Scalar>,
 }
 
@@ -64,7 +28,7 @@ pub(super) struct Facts {
 #[derive(Default)]
 pub(super) struct Scope {
     pub nodes: Vec<NodeProto>,
-    /// The values that hold sizes.
+    /// Each size that has been computed, with the value that holds it.
     pub sizes: HashMap<Size, usize>,
 }
 
@@ -74,7 +38,7 @@ pub(super) struct State {
     pub scope: Scope,
     pub outer: Vec<Scope>,
     pub constants: Vec<TensorProto>,
-    /// The first one. Lowerings go on after it, which spares each step a `Result`.
+    /// The first error. Lowerings go on after it, which spares each step a `Result`.
     pub error: Option<Error>,
     by_contents: HashMap<(TensorType, Bytes), usize>,
     names: HashSet<String>,
@@ -85,7 +49,7 @@ pub(super) struct State {
 pub(super) struct Builder(pub RefCell<State>);
 
 impl Builder {
-    /// The name itself if it is free, and otherwise one like it.
+    /// Reserves the name if it is free, and otherwise that name with a number after it.
     pub fn claim(&self, name: &str) -> String {
         let State { names, counts, .. } = &mut *self.0.borrow_mut();
         let mut candidate = name.to_owned();
@@ -121,33 +85,27 @@ impl Builder {
         self.named("", ty)
     }
 
-    /// An optional input that is not given.
+    /// Stands for an optional input that is left out.
     pub fn omitted(&self) -> Wire<'_> {
         self.named("", TensorType::scalar(DType::Bool))
     }
 
     /// The node bears the name of its first output.
-    pub fn push(&self, op: &str, inputs: &[Wire<'_>], attributes: Attributes, outputs: &[Wire<'_>]) {
+    pub fn push(&self, op: &str, inputs: &[Wire<'_>], attribute: Vec<Attribute>, outputs: &[Wire<'_>]) {
         let names = |wires: &[Wire<'_>]| wires.iter().map(|wire| wire.name()).collect();
-        let node = NodeProto {
-            name: Some(outputs[0].name()),
-            op_type: Some(op.into()),
-            input: names(inputs),
-            output: names(outputs),
-            attribute: attributes.into_iter().map(|(name, value)| value.encode(name)).collect(),
-            ..Default::default()
-        };
+        let (name, op_type, input, output) = (Some(outputs[0].name()), Some(op.into()), names(inputs), names(outputs));
+        let node = NodeProto { name, op_type, input, output, attribute, ..Default::default() };
         self.0.borrow_mut().scope.nodes.push(node);
     }
 
-    pub fn node(&self, op: &str, inputs: &[Wire<'_>], attributes: Attributes, ty: TensorType) -> Wire<'_> {
+    pub fn node(&self, op: &str, inputs: &[Wire<'_>], attributes: Vec<Attribute>, ty: TensorType) -> Wire<'_> {
         let output = self.fresh(op, ty);
         self.push(op, inputs, attributes, &[output]);
         output
     }
 
-    /// `body` gives the outputs.
-    pub fn subgraph<'a>(&'a self, inputs: &[Wire<'a>], body: impl FnOnce() -> Vec<Wire<'a>>) -> Attribute {
+    /// Collects the nodes that `body` writes in a graph of their own. `body` gives that graph's outputs.
+    pub fn subgraph<'a>(&'a self, inputs: &[Wire<'a>], body: impl FnOnce() -> Vec<Wire<'a>>) -> GraphProto {
         {
             let State { scope, outer, .. } = &mut *self.0.borrow_mut();
             outer.push(std::mem::take(scope));
@@ -158,7 +116,7 @@ impl Builder {
         let (name, input, output) = (Some(self.claim("body")), describe_all(inputs), describe_all(&outputs));
         let State { scope, outer, .. } = &mut *self.0.borrow_mut();
         let node = std::mem::replace(scope, outer.pop().unwrap_or_default()).nodes;
-        Attribute::Graph(Box::new(GraphProto { name, node, input, output, ..Default::default() }))
+        GraphProto { name, node, input, output, ..Default::default() }
     }
 
     /// Folding turns numbers into literals, and patterns must still see them.
@@ -205,7 +163,7 @@ impl Builder {
             self.number(value.clone(), ty.dtype).expand(&ty.shape)
         } else {
             let one = stored(&TensorType::new(ty.dtype, [1usize]), bytes_of(&value, ty.dtype).into());
-            let attributes = vec![("value", Attribute::Tensor(Box::new(one)))];
+            let attributes = vec![Attribute::tensor("value", one)];
             self.node("ConstantOfShape", &[self.sizes(&ty.shape)], attributes, ty.clone())
         };
         self.add(Facts { fill: Some(value), ..wire.facts() })
@@ -213,12 +171,9 @@ impl Builder {
 }
 
 fn stored(ty: &TensorType, bytes: Bytes) -> TensorProto {
-    TensorProto {
-        dims: ty.shape.iter().filter_map(Size::constant).collect(),
-        data_type: Some(Element::Plain(ty.dtype).code()),
-        raw_data: Some(bytes),
-        ..Default::default()
-    }
+    let mut tensor = TensorProto::default();
+    declare(ty, &mut tensor);
+    TensorProto { raw_data: Some(bytes), ..tensor }
 }
 
 fn bytes_of(number: &Scalar, dtype: DType) -> Vec<u8> {

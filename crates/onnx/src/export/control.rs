@@ -4,7 +4,7 @@
 use pelton_compiler::Uses;
 use pelton_ir::{DType, Graph, ListOp, NodeKind, Size, TensorType, Type, ValueId};
 
-use super::builder::Builder;
+use super::builder::{Attribute, Builder};
 use super::walk;
 use super::wire::Wire;
 
@@ -35,8 +35,9 @@ pub(super) fn list<'a>(builder: &'a Builder, op: &ListOp, operands: &[Wire<'a>])
 }
 
 pub(super) fn cond<'a>(builder: &'a Builder, [if_true, if_false]: [&Graph; 2], operands: &[Wire<'a>]) -> Vec<Wire<'a>> {
-    let branch = |graph| builder.subgraph(&[], || walk::graph(builder, graph, &operands[1..]));
-    let attributes = vec![("then_branch", branch(if_true)), ("else_branch", branch(if_false))];
+    let branch =
+        |name, graph| Attribute::graph(name, builder.subgraph(&[], || walk::graph(builder, graph, &operands[1..])));
+    let attributes = vec![branch("then_branch", if_true), branch("else_branch", if_false)];
     let outputs: Vec<_> =
         if_true.outputs().iter().map(|&value| declare(builder, "If", if_true.type_of(value))).collect();
     builder.push("If", &operands[..1], attributes, &outputs);
@@ -88,7 +89,7 @@ pub(super) fn repeat<'a>(
     let (lasts, stacks) = (declare_all("Loop", &carried), declare_all("Loop", &lists));
     let (inputs, outputs) =
         ([&[builder.omitted(), goes_on(&starts)], &starts[..]].concat(), [&lasts[..], &stacks].concat());
-    builder.push("Loop", &inputs, vec![("body", step)], &outputs);
+    builder.push("Loop", &inputs, vec![Attribute::graph("body", step)], &outputs);
     count_items(&outputs);
 
     let mut results = with_state(&lasts);

@@ -12,44 +12,26 @@ use super::wire::Wire;
 pub(super) fn unary(op: UnaryOp, x: Wire<'_>) -> Option<Wire<'_>> {
     use UnaryOp::*;
     let dtype = x.dtype();
-    let native = |name| x.computable().then(name);
+    let native = |op: UnaryOp| x.computable().then(&format!("{op:?}"));
     let result = lookup!(op, {
         Floor | Ceil | Round | Trunc if !dtype.is_float() => x,
         Abs if dtype == DType::Bool || dtype.is_unsigned() => x,
         Sign if dtype.is_unsigned() => !x.eq(0),
         Neg => -x,
         Not => !x,
-        Abs => native("Abs"),
-        Sign => native("Sign"),
-        Floor => native("Floor"),
-        Ceil => native("Ceil"),
-        Round => native("Round"),
-        Trunc => native("Floor").unless(x.lt(0), native("Ceil")),
-        Sqrt => native("Sqrt"),
-        Exp => native("Exp"),
+        // ONNX names these operators as `UnaryOp` does.
+        Abs | Sign | Floor | Ceil | Round | Sqrt | Exp | Log | Erf | Sin | Cos | Tan | Asin | Acos | Atan | Sinh | Cosh
+        | Tanh | Asinh | Acosh | Atanh => native(op),
+        Trunc => native(Floor).unless(x.lt(0), native(Ceil)),
         Expm1 => exp_minus_one(x.widened()),
-        Log => native("Log"),
         Log1p => log_of_one_plus(x.widened()),
         Log2 => x.widened().then("Log") / LN_2,
         Log10 => x.widened().then("Log") / LN_10,
-        Sin => native("Sin"),
-        Cos => native("Cos"),
-        Tan => native("Tan"),
-        Asin => native("Asin"),
-        Acos => native("Acos"),
-        Atan => native("Atan"),
-        Sinh => native("Sinh"),
-        Cosh => native("Cosh"),
-        Tanh => native("Tanh"),
-        Asinh => native("Asinh"),
-        Acosh => native("Acosh"),
-        Atanh => native("Atanh"),
-        Erf => native("Erf"),
     });
     Some(result?.cast(dtype))
 }
 
-/// Whether it is so near zero that adding one would lose its digits, and itself where it is, and zero elsewhere.
+/// Flags the elements that are so near zero that adding one would lose digits. Also gives `x` with the others zeroed.
 fn near_zero(x: Wire<'_>) -> (Wire<'_>, Wire<'_>) {
     let is_near = x.then("Abs").lt(0.5);
     (is_near, x.number(0).unless(is_near, x))
@@ -108,7 +90,7 @@ fn has_wrong_sign<'a>(remainder: Wire<'a>, divisor: Wire<'a>) -> Wire<'a> {
     !remainder.eq(0) & (remainder.lt(0) ^ divisor.lt(0))
 }
 
-/// Of int32 or int64.
+/// The operands must be int32 or int64.
 pub(super) fn floor_divide<'a>(a: Wire<'a>, b: Wire<'a>) -> Wire<'a> {
     let quotient = a / b;
     quotient - has_wrong_sign(a - quotient * b, b).cast(a.dtype())
@@ -117,13 +99,13 @@ pub(super) fn floor_divide<'a>(a: Wire<'a>, b: Wire<'a>) -> Wire<'a> {
 /// Python's `divmod`.
 fn divide_floats<'a>(a: Wire<'a>, b: Wire<'a>) -> [Wire<'a>; 2] {
     let plain = a / b;
-    let remainder = a.apply("Mod", &[b], vec![("fmod", Attribute::Int(1))], plain.shape());
+    let remainder = a.apply("Mod", &[b], vec![Attribute::int("fmod", 1)], plain.shape());
     let is_wrong = has_wrong_sign(remainder, b);
     let quotient = ((a - remainder) / b).then("Round") - is_wrong.cast(a.dtype());
     [quotient.unless(b.eq(0), plain), remainder.unless(is_wrong, remainder + b)]
 }
 
-/// 1 or -1, also of a zero.
+/// Gives 1 or -1 by the sign bit, so that a negative zero counts as negative.
 fn sign_of(x: Wire<'_>) -> Wire<'_> {
     x.number(1).unless(x.lt(0) | (x.number(1) / x).lt(0), -1)
 }
@@ -136,7 +118,7 @@ fn angle<'a>(y: Wire<'a>, x: Wire<'a>) -> Wire<'a> {
     acute.unless(sign_of(x).lt(0), x.number(PI) - acute) * sign_of(y)
 }
 
-/// Scaled, so that the squares neither overflow nor vanish.
+/// The hypotenuse. The sides are scaled first, so that the squares neither overflow nor vanish.
 fn length<'a>(a: Wire<'a>, b: Wire<'a>) -> Wire<'a> {
     let (a, b) = (a.then("Abs"), b.then("Abs"));
     let (larger, is_infinite) = (a.pair("Max", b), a.eq(f64::INFINITY) | b.eq(f64::INFINITY));
@@ -150,7 +132,7 @@ fn shift<'a>(x: Wire<'a>, count: Wire<'a>, direction: &'static str) -> Wire<'a> 
     let count = count.cast(DType::I64);
     let is_beyond = count.lt(0) | count.ge(64);
     let (bits, count) = (x.cast(DType::U64).unless(is_beyond, 0), count.unless(is_beyond, 0).cast(DType::U64));
-    bits.apply("BitShift", &[count], vec![("direction", Attribute::Text(direction))], bits.shape()).cast(x.dtype())
+    bits.apply("BitShift", &[count], vec![Attribute::text("direction", direction)], bits.shape()).cast(x.dtype())
 }
 
 pub(super) fn compare<'a>(op: CompareOp, a: Wire<'a>, b: Wire<'a>) -> Wire<'a> {

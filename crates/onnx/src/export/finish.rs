@@ -31,7 +31,7 @@ impl Builder {
     }
 }
 
-/// A size that depends on data never has a name.
+/// Declares a value's type. With `names_sizes`, a symbolic size gets a name, unless it depends on data.
 pub(super) fn describe(name: String, ty: &TensorType, names_sizes: bool) -> ValueInfo {
     let dimension = |size: &Size| {
         let text = (names_sizes && size.constant().is_none()).then(|| size.to_string());
@@ -47,10 +47,7 @@ fn rename(nodes: &mut [NodeProto], renaming: &HashMap<String, String>) {
         for name in node.input.iter_mut().chain(&mut node.output) {
             renaming.get(name).into_iter().for_each(|new| name.clone_from(new));
         }
-        node.attribute
-            .iter_mut()
-            .flat_map(|attribute| &mut attribute.g)
-            .for_each(|graph| rename(&mut graph.node, renaming));
+        node.subgraphs().for_each(|graph| rename(&mut graph.node, renaming));
     }
 }
 

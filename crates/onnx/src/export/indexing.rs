@@ -9,7 +9,7 @@ impl<'a> Wire<'a> {
     /// The axes of `indices` take the place of `axis`.
     pub fn take(self, indices: Self, axis: usize) -> Self {
         let shape = self.shape().spliced(axis..axis + 1, &indices.shape());
-        self.apply("Gather", &[indices], vec![("axis", Attribute::count(axis))], shape)
+        self.apply("Gather", &[indices], vec![Attribute::int("axis", axis as i64)], shape)
     }
 
     /// With the axes that the indices run over as one.
@@ -24,14 +24,14 @@ impl<'a> Wire<'a> {
             return x.take(indices.unreshaped(), axis).reshape(shape);
         }
         let x = x.expand(&shape.with(axis, x.shape()[axis].clone()));
-        x.apply("GatherElements", &[indices.expand(&shape)], vec![("axis", Attribute::count(axis))], shape)
+        x.apply("GatherElements", &[indices.expand(&shape)], vec![Attribute::int("axis", axis as i64)], shape)
     }
 
     pub fn scatter(self, axis: usize, indices: Self, updates: Self, combine: Combine) -> Self {
-        let (mut x, mut attributes) = (self.lined_up_with(indices, axis), vec![("axis", Attribute::count(axis))]);
+        let (mut x, mut attributes) = (self.lined_up_with(indices, axis), vec![Attribute::int("axis", axis as i64)]);
         if combine == Combine::Add {
             x = x.widened();
-            attributes.push(("reduction", Attribute::Text("add")));
+            attributes.push(Attribute::text("reduction", "add"));
         }
         let targets = x.shape().with(axis, indices.shape()[axis].clone());
         let operands = [indices.expand(&targets), updates.cast(x.dtype()).expand(&targets)];

@@ -19,7 +19,7 @@ pub(super) fn natural<'a>(composite: Composite, operands: &[Wire<'a>]) -> Option
         // LayerNormalization keeps its statistics in float32.
         (Composite::Norm { norm: Norm::Layer, eps }, parameters) if x.dtype() != DType::F64 => {
             let parameters: Vec<_> = parameters.iter().map(|parameter| parameter.widened()).collect();
-            x.widened().apply("LayerNormalization", &parameters, vec![("epsilon", Attribute::Float(eps))], x.shape())
+            x.widened().apply("LayerNormalization", &parameters, vec![Attribute::float("epsilon", eps)], x.shape())
         }
         (Composite::Norm { norm: Norm::Rms, eps }, [weight]) => {
             let (x, last) = (x.widened(), Axes::one(x.rank() - 1));
@@ -61,7 +61,7 @@ fn linear<'a>(x: Wire<'a>, weight: Wire<'a>, bias: &[Wire<'a>]) -> Wire<'a> {
     let (x, shape) = (x.computable(), x.shape().with(x.rank() - 1, weight.shape()[0].clone()));
     let parameters: Vec<_> = [&weight].into_iter().chain(bias).map(|parameter| parameter.computable()).collect();
     if x.rank() == 2 {
-        return x.apply("Gemm", &parameters, vec![("transB", Attribute::Int(1))], shape);
+        return x.apply("Gemm", &parameters, vec![Attribute::int("transB", 1)], shape);
     }
     parameters[1..].iter().fold(matmul(x, parameters[0].swap_axes(0, 1), shape), |sum, &bias| sum + bias)
 }

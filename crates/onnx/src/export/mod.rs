@@ -64,7 +64,7 @@ impl Export<'_> {
             graph: Some(graph),
             ..Default::default()
         };
-        Saved::of(model, weights, name, external)
+        Saved::new(model, weights, Default::default(), name, external)
     }
 
     /// Whether the function draws random numbers. Each runtime will draw its own.

@@ -16,7 +16,7 @@ impl<'a> Wire<'a> {
             return same;
         }
         let wanted = source.abbreviated(&shape);
-        let attributes = if wanted.is_some() { Vec::new() } else { vec![("allowzero", Attribute::Int(1))] };
+        let attributes = if wanted.is_some() { Vec::new() } else { vec![Attribute::int("allowzero", 1)] };
         let wanted = wanted.map_or_else(|| self.builder.sizes(&shape), |wanted| self.builder.integers(wanted));
         let result = source.apply("Reshape", &[wanted], attributes, shape);
         self.builder.add(Facts { unreshaped: Some(source.id), fill: self.facts().fill, ..result.facts() })
@@ -44,7 +44,7 @@ impl<'a> Wire<'a> {
     }
 
     pub fn permute(self, order: &[usize]) -> Self {
-        let (own, attributes) = (self.shape(), vec![("perm", Attribute::counts(order.iter().copied()))]);
+        let (own, attributes) = (self.shape(), vec![Attribute::counts("perm", order.iter().copied())]);
         self.apply("Transpose", &[], attributes, order.iter().map(|&axis| &own[axis]).collect())
     }
 
@@ -66,7 +66,7 @@ impl<'a> Wire<'a> {
         let filled: Vec<_> = parts.iter().copied().filter(|part| part.shape()[axis] != Size::ZERO).collect();
         let [first, others @ ..] = &filled[..] else { return parts[0] };
         let len = filled.iter().fold(Size::ZERO, |len, part| len + &part.shape()[axis]);
-        let (attributes, shape) = (vec![("axis", Attribute::count(axis))], first.shape().with(axis, len));
+        let (attributes, shape) = (vec![Attribute::int("axis", axis as i64)], first.shape().with(axis, len));
         if others.is_empty() { *first } else { first.apply("Concat", others, attributes, shape) }
     }
 

@@ -56,7 +56,7 @@ impl<'a, 'g> Walk<'a, 'g> {
         };
         let parameters = [or(weight, 1), or(bias, 0), self.wire(mean.value), self.wire(variance.value)];
         let fits = parameters.iter().all(|parameter| parameter.ty() == *ty);
-        fits.then(|| x.apply("BatchNormalization", &parameters, vec![("epsilon", Attribute::Float(eps))], x.shape()))
+        fits.then(|| x.apply("BatchNormalization", &parameters, vec![Attribute::float("epsilon", eps)], x.shape()))
     }
 
     /// The weight, the variance and epsilon in `weight / sqrt(variance + eps)` or `1 / sqrt(variance + eps) * weight`.
@@ -87,7 +87,7 @@ impl<'a, 'g> Walk<'a, 'g> {
     fn leaky_relu(&self, result: GraphTerm<'g>) -> Option<Wire<'a>> {
         destructure!(result => Select[Compare(Gt)[x, zero], {x}, Binary(Mul)[{x}, slope]]);
         let x = self.floats(x).filter(|_| self.number(zero) == Some(0.0))?;
-        Some(x.apply("LeakyRelu", &[], vec![("alpha", Attribute::Float(self.number(slope)?))], x.shape()))
+        Some(x.apply("LeakyRelu", &[], vec![Attribute::float("alpha", self.number(slope)?)], x.shape()))
     }
 
     /// The count must be known, since runtimes disagree on the mean of nothing.

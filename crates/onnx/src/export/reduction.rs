@@ -1,18 +1,10 @@
 //! Reductions, running totals and sorting.
 
 use pelton_ir::{Axes, Combine, DType, Extreme, Reduction, Scalar, Size, Span, TensorType};
+use pelton_ops::reduction::limits;
 
 use super::builder::Attribute;
 use super::wire::Wire;
-
-/// The least value of a dtype that is computable.
-pub(super) fn lowest(dtype: DType) -> Scalar {
-    if dtype.is_float() { f64::NEG_INFINITY.into() } else { Scalar::Int(*dtype.integer_range().start()) }
-}
-
-fn highest(dtype: DType) -> Scalar {
-    if dtype.is_float() { f64::INFINITY.into() } else { Scalar::Int(*dtype.integer_range().end()) }
-}
 
 impl<'a> Wire<'a> {
     pub fn reduce_by(self, op: &str, axes: Axes, keep_dims: bool) -> Self {
@@ -20,7 +12,7 @@ impl<'a> Wire<'a> {
             return self;
         }
         let (listed, shape) = (axes.iter().map(|axis| axis as i64), self.shape().reduced(axes, keep_dims));
-        self.apply(op, &[self.builder.integers(listed)], vec![("keepdims", Attribute::Int(keep_dims.into()))], shape)
+        self.apply(op, &[self.builder.integers(listed)], vec![Attribute::int("keepdims", keep_dims.into())], shape)
     }
 
     pub fn reduce(self, reduction: Reduction, axes: Axes, keep_dims: bool) -> Self {
@@ -47,7 +39,7 @@ impl<'a> Wire<'a> {
         }
         let op = if extreme == Extreme::Max { "ArgMax" } else { "ArgMin" };
         let ty = TensorType::new(DType::I64, x.shape().with(axis, Size::ONE));
-        self.builder.node(op, &[x], vec![("axis", Attribute::count(axis))], ty)
+        self.builder.node(op, &[x], vec![Attribute::int("axis", axis as i64)], ty)
     }
 
     /// The positions of the first `count` elements in a stable sort.
@@ -55,18 +47,19 @@ impl<'a> Wire<'a> {
         let (x, builder) = (self.ordered().widened(), self.builder);
         let shape = x.shape().with(axis, count.clone());
         let outputs = [x.dtype(), DType::I64].map(|dtype| builder.fresh("TopK", TensorType::new(dtype, shape.clone())));
-        let attributes = vec![("axis", Attribute::count(axis)), ("largest", Attribute::Int(descending.into()))];
+        let attributes = vec![Attribute::int("axis", axis as i64), Attribute::int("largest", descending.into())];
         builder.push("TopK", &[x, builder.size(count)], attributes, &outputs);
         outputs[1]
     }
 
     pub fn scan(self, reduction: Reduction, axis: usize) -> Self {
         let (dtype, x) = (self.dtype(), self.computable().widened());
+        let [lowest, highest] = limits(x.dtype());
         match reduction {
             Reduction::Sum => x.apply("CumSum", &[self.builder.number(axis as i64, DType::I64)], Vec::new(), x.shape()),
             Reduction::Prod => x.accumulate("Mul", 1.into(), axis),
-            Reduction::Max => return self.ordered().accumulate("Max", lowest(x.dtype()), axis).unordered(dtype),
-            Reduction::Min => return self.ordered().accumulate("Min", highest(x.dtype()), axis).unordered(dtype),
+            Reduction::Max => return self.ordered().accumulate("Max", lowest, axis).unordered(dtype),
+            Reduction::Min => return self.ordered().accumulate("Min", highest, axis).unordered(dtype),
         }
         .cast(dtype)
     }
@@ -79,10 +72,10 @@ impl<'a> Wire<'a> {
             (builder.full(start, &item), ["total", "item"].map(|it| builder.fresh(it, item.clone())));
         let items = Self::concat(&[start.reshape(shape.with(axis, Size::ONE)), self], axis);
         let attributes = vec![
-            ("body", builder.subgraph(&arguments, || vec![arguments[0].pair(op, arguments[1]); 2])),
-            ("num_scan_inputs", Attribute::Int(1)),
-            ("scan_input_axes", Attribute::counts([axis])),
-            ("scan_output_axes", Attribute::counts([axis])),
+            Attribute::graph("body", builder.subgraph(&arguments, || vec![arguments[0].pair(op, arguments[1]); 2])),
+            Attribute::int("num_scan_inputs", 1),
+            Attribute::counts("scan_input_axes", [axis]),
+            Attribute::counts("scan_output_axes", [axis]),
         ];
         let outputs = [item, items.ty()].map(|ty| builder.fresh("Scan", ty));
         builder.push("Scan", &[start, items], attributes, &outputs);

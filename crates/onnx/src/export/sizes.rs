@@ -33,7 +33,7 @@ impl Builder {
     pub fn read_sizes(&self, value: Wire<'_>) {
         for (axis, size) in value.shape().iter().enumerate() {
             if let Some(symbol) = size.as_symbol() {
-                let range = vec![("start", Attribute::count(axis)), ("end", Attribute::count(axis + 1))];
+                let range = vec![Attribute::int("start", axis as i64), Attribute::int("end", (axis + 1) as i64)];
                 self.measure(symbol, self.node("Shape", &[value], range, one_size()));
             }
         }

@@ -2,26 +2,25 @@
 
 use pelton_ir::{Convolution, DType, Pooling, Shape, Size, Sliding, Span, TensorType, Window};
 
-use super::builder::{Attribute, Attributes};
-use super::reduction::lowest;
+use super::builder::Attribute;
 use super::wire::Wire;
 
-fn geometry(axes: &[Sliding], kernel: &[Size]) -> Attributes {
+fn geometry(axes: &[Sliding], kernel: &[Size]) -> Vec<Attribute> {
     let pads = axes.iter().map(|axis| axis.pad_before).chain(axes.iter().map(|axis| axis.pad_after));
     let mut attributes = vec![
-        ("strides", Attribute::counts(axes.iter().map(|axis| axis.stride))),
-        ("dilations", Attribute::counts(axes.iter().map(|axis| axis.dilation))),
-        ("pads", Attribute::counts(pads)),
+        Attribute::counts("strides", axes.iter().map(|axis| axis.stride)),
+        Attribute::counts("dilations", axes.iter().map(|axis| axis.dilation)),
+        Attribute::counts("pads", pads),
     ];
-    let known = kernel.iter().map(Size::constant).collect::<Option<_>>();
-    attributes.extend(known.map(|lens| ("kernel_shape", Attribute::Ints(lens))));
+    let known = kernel.iter().map(Size::known).collect::<Result<Vec<_>, _>>();
+    attributes.extend(known.map(|lens| Attribute::counts("kernel_shape", lens)));
     attributes
 }
 
 /// The operands are the input, the weight and perhaps the bias.
-fn convolve<'a>(op: &str, operands: &[Wire<'a>], conv: &Convolution, more: Attributes, shape: Shape) -> Wire<'a> {
+fn convolve<'a>(op: &str, operands: &[Wire<'a>], conv: &Convolution, more: Vec<Attribute>, shape: Shape) -> Wire<'a> {
     let mut attributes = geometry(&conv.axes, &operands[1].shape()[2..]);
-    attributes.extend(more.into_iter().chain([("group", Attribute::count(conv.groups))]));
+    attributes.extend(more.into_iter().chain([Attribute::int("group", conv.groups as i64)]));
     let computable: Vec<_> = operands.iter().map(|operand| operand.computable()).collect();
     computable[0].apply(op, &computable[1..], attributes, shape).cast(operands[0].dtype())
 }
@@ -42,7 +41,7 @@ pub(super) fn conv_transpose<'a>(operands: &[Wire<'a>], conv: &Convolution, shap
             sliding.stride - 1
         }));
     }
-    let more = vec![("output_padding", Attribute::counts(extras))];
+    let more = vec![Attribute::counts("output_padding", extras)];
     convolve("ConvTranspose", operands, &conv, more, longer).slice(&Window::whole(shape))
 }
 
@@ -74,7 +73,7 @@ pub(super) fn max_pool<'a>(x: Wire<'a>, pooling: &Pooling, shape: &Shape) -> Vec
             let side = |pick: fn(&Sliding) -> usize| std::iter::repeat_n(0, leading).chain(axes.iter().map(pick));
             side(|axis| axis.pad_before).chain(side(|axis| axis.pad_after)).map(Size::from).collect()
         };
-        x = x.pad(&widths(2), lowest(x.dtype()));
+        x = x.pad(&widths(2), f64::NEG_INFINITY.into());
         origins = Some(builder.iota(&space.element_count()).reshape(space).pad(&widths(0), 0.into()).flat());
         axes.iter_mut().for_each(|axis| (axis.pad_before, axis.pad_after) = (0, 0));
     }

@@ -7,7 +7,8 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Neg, Not, Sub};
 
 use pelton_ir::{DType, Scalar, Shape, Size, TensorType};
 
-use super::builder::{Attribute, Attributes, Builder, Facts};
+use super::builder::{Attribute, Builder, Facts};
+use crate::value::Element;
 
 #[derive(Clone, Copy)]
 pub(super) struct Wire<'a> {
@@ -80,7 +81,7 @@ impl<'a> Wire<'a> {
     }
 
     /// A node whose first input this is, and whose result has its dtype.
-    pub fn apply(self, op: &str, others: &[Self], attributes: Attributes, shape: Shape) -> Self {
+    pub fn apply(self, op: &str, others: &[Self], attributes: Vec<Attribute>, shape: Shape) -> Self {
         self.builder.node(op, &[&[self], others].concat(), attributes, TensorType::new(self.dtype(), shape))
     }
 
@@ -97,7 +98,7 @@ impl<'a> Wire<'a> {
                 self.builder.number(number, dtype)
             }
             _ => {
-                let attributes = vec![("to", Attribute::dtype(dtype))];
+                let attributes = vec![Attribute::int("to", Element::Plain(dtype).code().into())];
                 self.builder.node("Cast", &[self], attributes, TensorType::new(dtype, self.shape()))
             }
         }

@@ -34,8 +34,7 @@ impl Dialect {
     fn restate_nodes(self, nodes: &mut Vec<NodeProto>) {
         nodes.retain(|node| self != Self::Training || !node.output.is_empty());
         for node in nodes {
-            let subgraphs = node.attribute.iter_mut().flat_map(|attribute| &mut attribute.g);
-            subgraphs.for_each(|graph| self.restate_nodes(&mut graph.node));
+            node.subgraphs().for_each(|graph| self.restate_nodes(&mut graph.node));
             let standard = TRAINING_OPERATORS.iter().find(|(name, ..)| *name == node.op_type());
             match (self, crate::ops::canonical_domain(node.domain()), node.op_type(), standard) {
                 (Self::Training, "com.microsoft", _, Some(&(_, op, outputs))) => {

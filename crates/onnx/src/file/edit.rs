@@ -6,17 +6,35 @@ use pelton_ir::Result;
 use prost::Message;
 
 use super::order::reads;
-use super::proto::{
-    AttributeProto, DimensionProto, GraphProto, NodeProto, ShapeProto, TensorTypeProto, TypeProto, ValueInfo, kind,
-};
+use super::proto::*;
 
 impl AttributeProto {
-    pub fn int(name: &str, value: i64) -> Self {
-        Self { name: Some(name.into()), kind: Some(kind::INT), i: Some(value), ..Default::default() }
+    fn blank(name: &str, kind: i32) -> Self {
+        Self { name: Some(name.into()), kind: Some(kind), ..Default::default() }
     }
 
-    pub fn float(name: &str, value: f32) -> Self {
-        Self { name: Some(name.into()), kind: Some(kind::FLOAT), f: Some(value), ..Default::default() }
+    pub fn int(name: &str, value: i64) -> Self {
+        Self { i: Some(value), ..Self::blank(name, kind::INT) }
+    }
+
+    pub fn counts(name: &str, values: impl IntoIterator<Item = usize>) -> Self {
+        Self { ints: values.into_iter().map(|value| value as i64).collect(), ..Self::blank(name, kind::INTS) }
+    }
+
+    pub fn float(name: &str, value: f64) -> Self {
+        Self { f: Some(value as f32), ..Self::blank(name, kind::FLOAT) }
+    }
+
+    pub fn text(name: &str, value: &'static str) -> Self {
+        Self { s: Some(value.into()), ..Self::blank(name, kind::STRING) }
+    }
+
+    pub fn tensor(name: &str, value: TensorProto) -> Self {
+        Self { t: Some(value.into()), ..Self::blank(name, kind::TENSOR) }
+    }
+
+    pub fn graph(name: &str, value: GraphProto) -> Self {
+        Self { g: Some(value.into()), ..Self::blank(name, kind::GRAPH) }
     }
 }
 
@@ -24,6 +42,10 @@ impl NodeProto {
     pub fn new(op: &str, inputs: &[&str], output: &str) -> Self {
         let input = inputs.iter().map(|&name| name.into()).collect();
         Self { op_type: Some(op.into()), input, output: vec![output.into()], ..Default::default() }
+    }
+
+    pub fn subgraphs(&mut self) -> impl Iterator<Item = &mut GraphProto> {
+        self.attribute.iter_mut().filter_map(|attribute| attribute.g.as_deref_mut())
     }
 }
 
@@ -78,7 +100,7 @@ impl GraphProto {
         let mut needed: HashSet<_> = self.output.iter().map(|output| output.name().to_owned()).collect();
         for mut node in std::mem::take(&mut self.node).into_iter().rev() {
             if node.output.iter().any(|name| needed.contains(name)) {
-                node.attribute.iter_mut().flat_map(|a| &mut a.g).try_for_each(|inner| inner.prune(&|_| true))?;
+                node.subgraphs().try_for_each(|inner| inner.prune(&|_| true))?;
                 needed.extend(reads(&mut node)?);
                 self.node.push(node);
             }

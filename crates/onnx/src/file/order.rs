@@ -61,7 +61,7 @@ pub fn sort_nodes(nodes: &mut Vec<NodeProto>) -> Result<HashSet<String>> {
 /// Gives the names that a node reads, and those that its subgraphs take from outside. It sorts the subgraphs.
 pub fn reads(node: &mut NodeProto) -> Result<HashSet<String>> {
     let mut names: HashSet<_> = node.input.iter().cloned().collect();
-    for graph in node.attribute.iter_mut().flat_map(|attribute| &mut attribute.g) {
+    for graph in node.subgraphs() {
         names.extend(sort_graph(graph)?);
     }
     names.remove("");
@@ -69,7 +69,7 @@ pub fn reads(node: &mut NodeProto) -> Result<HashSet<String>> {
 }
 
 impl NodeProto {
-    /// How messages name it.
+    /// The words with which messages name the node.
     pub fn label(&self) -> String {
         let op = self.op_type().escape_debug();
         match (self.name(), self.output.iter().find(|name| !name.is_empty())) {

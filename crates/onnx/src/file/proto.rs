@@ -1,270 +1,180 @@
 //! ONNX's protobuf messages. Parts that Pelton never looks into stay as bytes, and so are saved as they came.
 
-use bytes::Bytes;
-use prost::Message;
+#![expect(non_camel_case_types, reason = "the types below have protobuf's names")]
 
-#[derive(Clone, PartialEq, Message)]
-pub struct ModelProto {
-    #[prost(int64, optional, tag = "1")]
-    pub ir_version: Option<i64>,
-    #[prost(string, optional, tag = "2")]
-    pub producer_name: Option<String>,
-    #[prost(string, optional, tag = "3")]
-    pub producer_version: Option<String>,
-    #[prost(string, optional, tag = "4")]
-    pub domain: Option<String>,
-    #[prost(int64, optional, tag = "5")]
-    pub model_version: Option<i64>,
-    #[prost(bytes = "bytes", optional, tag = "6")]
-    pub doc_string: Option<Bytes>,
-    #[prost(message, optional, tag = "7")]
-    pub graph: Option<GraphProto>,
-    #[prost(message, repeated, tag = "8")]
-    pub opset_import: Vec<OperatorSetId>,
-    #[prost(message, repeated, tag = "14")]
-    pub metadata_props: Vec<Entry>,
-    #[prost(bytes = "bytes", repeated, tag = "20")]
-    pub training_info: Vec<Bytes>,
-    #[prost(message, repeated, tag = "25")]
-    pub functions: Vec<FunctionProto>,
-    #[prost(bytes = "bytes", repeated, tag = "26")]
-    pub configuration: Vec<Bytes>,
+type optional<T> = Option<T>;
+type repeated<T> = Vec<T>;
+type message<T> = T;
+type int32 = i32;
+type int64 = i64;
+type uint64 = u64;
+type float = f32;
+type double = f64;
+type string = String;
+/// A field of this type is a slice of the mapped file, so decoding does not copy it.
+type bytes = ::bytes::Bytes;
+
+/// Declares a struct for each message. The fields are written as in `onnx.proto`, so that the two can be compared.
+macro_rules! messages {
+    ($($name:ident {
+        $($label:ident $kind:ident $(($inner:ty))? $field:ident = $tag:tt $([packed = $packed:tt])?;)+
+    })+) => {$(
+        #[derive(Clone, PartialEq, prost::Message)]
+        // The `Debug` that prost derives would take the type `bytes` for a `Vec<u8>`.
+        #[prost(skip_debug)]
+        pub struct $name {
+            $(#[prost($kind, $label, tag = $tag $(, packed = $packed)?)] pub $field: $label<$kind<$($inner)?>>,)+
+        }
+    )+};
 }
 
-#[derive(Clone, PartialEq, Message)]
-pub struct OperatorSetId {
-    #[prost(string, optional, tag = "1")]
-    pub domain: Option<String>,
-    #[prost(int64, optional, tag = "2")]
-    pub version: Option<i64>,
-}
+messages! {
+    ModelProto {
+        optional int64 ir_version = 1;
+        optional string producer_name = 2;
+        optional string producer_version = 3;
+        optional string domain = 4;
+        optional int64 model_version = 5;
+        optional bytes doc_string = 6;
+        optional message(GraphProto) graph = 7;
+        repeated message(OperatorSetId) opset_import = 8;
+        repeated message(Entry) metadata_props = 14;
+        repeated bytes training_info = 20;
+        repeated message(FunctionProto) functions = 25;
+        repeated bytes configuration = 26;
+    }
 
-#[derive(Clone, PartialEq, Message)]
-pub struct Entry {
-    #[prost(bytes = "bytes", optional, tag = "1")]
-    pub key: Option<Bytes>,
-    #[prost(bytes = "bytes", optional, tag = "2")]
-    pub value: Option<Bytes>,
-}
+    OperatorSetId {
+        optional string domain = 1;
+        optional int64 version = 2;
+    }
 
-#[derive(Clone, PartialEq, Message)]
-pub struct GraphProto {
-    #[prost(message, repeated, tag = "1")]
-    pub node: Vec<NodeProto>,
-    #[prost(string, optional, tag = "2")]
-    pub name: Option<String>,
-    #[prost(message, repeated, tag = "5")]
-    pub initializer: Vec<TensorProto>,
-    #[prost(bytes = "bytes", optional, tag = "10")]
-    pub doc_string: Option<Bytes>,
-    #[prost(message, repeated, tag = "11")]
-    pub input: Vec<ValueInfo>,
-    #[prost(message, repeated, tag = "12")]
-    pub output: Vec<ValueInfo>,
-    #[prost(bytes = "bytes", repeated, tag = "13")]
-    pub value_info: Vec<Bytes>,
-    #[prost(bytes = "bytes", repeated, tag = "14")]
-    pub quantization_annotation: Vec<Bytes>,
-    #[prost(message, repeated, tag = "15")]
-    pub sparse_initializer: Vec<SparseTensorProto>,
-    #[prost(bytes = "bytes", repeated, tag = "16")]
-    pub metadata_props: Vec<Bytes>,
-}
+    Entry {
+        optional bytes key = 1;
+        optional bytes value = 2;
+    }
 
-#[derive(Clone, PartialEq, Message)]
-pub struct FunctionProto {
-    #[prost(string, optional, tag = "1")]
-    pub name: Option<String>,
-    #[prost(string, repeated, tag = "4")]
-    pub input: Vec<String>,
-    #[prost(string, repeated, tag = "5")]
-    pub output: Vec<String>,
-    #[prost(string, repeated, tag = "6")]
-    pub attribute: Vec<String>,
-    #[prost(message, repeated, tag = "7")]
-    pub node: Vec<NodeProto>,
-    #[prost(bytes = "bytes", optional, tag = "8")]
-    pub doc_string: Option<Bytes>,
-    #[prost(message, repeated, tag = "9")]
-    pub opset_import: Vec<OperatorSetId>,
-    #[prost(string, optional, tag = "10")]
-    pub domain: Option<String>,
-    #[prost(message, repeated, tag = "11")]
-    pub attribute_proto: Vec<AttributeProto>,
-    #[prost(bytes = "bytes", repeated, tag = "12")]
-    pub value_info: Vec<Bytes>,
-    #[prost(string, optional, tag = "13")]
-    pub overload: Option<String>,
-    #[prost(bytes = "bytes", repeated, tag = "14")]
-    pub metadata_props: Vec<Bytes>,
-}
+    GraphProto {
+        repeated message(NodeProto) node = 1;
+        optional string name = 2;
+        repeated message(TensorProto) initializer = 5;
+        optional bytes doc_string = 10;
+        repeated message(ValueInfo) input = 11;
+        repeated message(ValueInfo) output = 12;
+        repeated bytes value_info = 13;
+        repeated bytes quantization_annotation = 14;
+        repeated message(SparseTensorProto) sparse_initializer = 15;
+        repeated bytes metadata_props = 16;
+    }
 
-#[derive(Clone, PartialEq, Message)]
-pub struct NodeProto {
-    #[prost(string, repeated, tag = "1")]
-    pub input: Vec<String>,
-    #[prost(string, repeated, tag = "2")]
-    pub output: Vec<String>,
-    #[prost(string, optional, tag = "3")]
-    pub name: Option<String>,
-    #[prost(string, optional, tag = "4")]
-    pub op_type: Option<String>,
-    #[prost(message, repeated, tag = "5")]
-    pub attribute: Vec<AttributeProto>,
-    #[prost(bytes = "bytes", optional, tag = "6")]
-    pub doc_string: Option<Bytes>,
-    #[prost(string, optional, tag = "7")]
-    pub domain: Option<String>,
-    #[prost(string, optional, tag = "8")]
-    pub overload: Option<String>,
-    #[prost(bytes = "bytes", repeated, tag = "9")]
-    pub metadata_props: Vec<Bytes>,
-    #[prost(bytes = "bytes", repeated, tag = "10")]
-    pub device_configurations: Vec<Bytes>,
-}
+    FunctionProto {
+        optional string name = 1;
+        repeated string input = 4;
+        repeated string output = 5;
+        repeated string attribute = 6;
+        repeated message(NodeProto) node = 7;
+        optional bytes doc_string = 8;
+        repeated message(OperatorSetId) opset_import = 9;
+        optional string domain = 10;
+        repeated message(AttributeProto) attribute_proto = 11;
+        repeated bytes value_info = 12;
+        optional string overload = 13;
+        repeated bytes metadata_props = 14;
+    }
 
-#[derive(Clone, PartialEq, Message)]
-pub struct AttributeProto {
-    #[prost(string, optional, tag = "1")]
-    pub name: Option<String>,
-    #[prost(float, optional, tag = "2")]
-    pub f: Option<f32>,
-    #[prost(int64, optional, tag = "3")]
-    pub i: Option<i64>,
-    #[prost(bytes = "bytes", optional, tag = "4")]
-    pub s: Option<Bytes>,
-    #[prost(message, optional, boxed, tag = "5")]
-    pub t: Option<Box<TensorProto>>,
-    #[prost(message, optional, boxed, tag = "6")]
-    pub g: Option<Box<GraphProto>>,
-    #[prost(float, repeated, packed = "false", tag = "7")]
-    pub floats: Vec<f32>,
-    #[prost(int64, repeated, packed = "false", tag = "8")]
-    pub ints: Vec<i64>,
-    #[prost(bytes = "bytes", repeated, tag = "9")]
-    pub strings: Vec<Bytes>,
-    #[prost(bytes = "bytes", repeated, tag = "10")]
-    pub tensors: Vec<Bytes>,
-    #[prost(bytes = "bytes", repeated, tag = "11")]
-    pub graphs: Vec<Bytes>,
-    #[prost(bytes = "bytes", optional, tag = "13")]
-    pub doc_string: Option<Bytes>,
-    #[prost(bytes = "bytes", optional, tag = "14")]
-    pub tp: Option<Bytes>,
-    #[prost(bytes = "bytes", repeated, tag = "15")]
-    pub type_protos: Vec<Bytes>,
-    #[prost(int32, optional, tag = "20")]
-    pub kind: Option<i32>,
-    #[prost(string, optional, tag = "21")]
-    pub ref_attr_name: Option<String>,
-    #[prost(message, optional, boxed, tag = "22")]
-    pub sparse_tensor: Option<Box<SparseTensorProto>>,
-    #[prost(bytes = "bytes", repeated, tag = "23")]
-    pub sparse_tensors: Vec<Bytes>,
-}
+    NodeProto {
+        repeated string input = 1;
+        repeated string output = 2;
+        optional string name = 3;
+        optional string op_type = 4;
+        repeated message(AttributeProto) attribute = 5;
+        optional bytes doc_string = 6;
+        optional string domain = 7;
+        optional string overload = 8;
+        repeated bytes metadata_props = 9;
+        repeated bytes device_configurations = 10;
+    }
 
-#[derive(Clone, PartialEq, Message)]
-pub struct TensorProto {
-    #[prost(int64, repeated, packed = "false", tag = "1")]
-    pub dims: Vec<i64>,
-    #[prost(int32, optional, tag = "2")]
-    pub data_type: Option<i32>,
-    #[prost(bytes = "bytes", optional, tag = "3")]
-    pub segment: Option<Bytes>,
-    #[prost(float, repeated, tag = "4")]
-    pub float_data: Vec<f32>,
-    #[prost(int32, repeated, tag = "5")]
-    pub int32_data: Vec<i32>,
-    #[prost(bytes = "bytes", repeated, tag = "6")]
-    pub string_data: Vec<Bytes>,
-    #[prost(int64, repeated, tag = "7")]
-    pub int64_data: Vec<i64>,
-    #[prost(string, optional, tag = "8")]
-    pub name: Option<String>,
-    #[prost(bytes = "bytes", optional, tag = "9")]
-    pub raw_data: Option<Bytes>,
-    #[prost(double, repeated, tag = "10")]
-    pub double_data: Vec<f64>,
-    #[prost(uint64, repeated, tag = "11")]
-    pub uint64_data: Vec<u64>,
-    #[prost(bytes = "bytes", optional, tag = "12")]
-    pub doc_string: Option<Bytes>,
-    #[prost(message, repeated, tag = "13")]
-    pub external_data: Vec<Entry>,
-    #[prost(int32, optional, tag = "14")]
-    pub data_location: Option<i32>,
-    #[prost(bytes = "bytes", repeated, tag = "16")]
-    pub metadata_props: Vec<Bytes>,
-}
+    AttributeProto {
+        optional string name = 1;
+        optional float f = 2;
+        optional int64 i = 3;
+        optional bytes s = 4;
+        optional message(Box<TensorProto>) t = 5;
+        optional message(Box<GraphProto>) g = 6;
+        repeated float floats = 7 [packed = false];
+        repeated int64 ints = 8 [packed = false];
+        repeated bytes strings = 9;
+        repeated bytes tensors = 10;
+        repeated bytes graphs = 11;
+        optional bytes doc_string = 13;
+        optional bytes tp = 14;
+        repeated bytes type_protos = 15;
+        optional int32 kind = 20;
+        optional string ref_attr_name = 21;
+        optional message(Box<SparseTensorProto>) sparse_tensor = 22;
+        repeated bytes sparse_tensors = 23;
+    }
 
-#[derive(Clone, PartialEq, Message)]
-pub struct SparseTensorProto {
-    #[prost(message, optional, tag = "1")]
-    pub values: Option<TensorProto>,
-    #[prost(message, optional, tag = "2")]
-    pub indices: Option<TensorProto>,
-    #[prost(int64, repeated, packed = "false", tag = "3")]
-    pub dims: Vec<i64>,
-}
+    TensorProto {
+        repeated int64 dims = 1 [packed = false];
+        optional int32 data_type = 2;
+        optional bytes segment = 3;
+        repeated float float_data = 4;
+        repeated int32 int32_data = 5;
+        repeated bytes string_data = 6;
+        repeated int64 int64_data = 7;
+        optional string name = 8;
+        optional bytes raw_data = 9;
+        repeated double double_data = 10;
+        repeated uint64 uint64_data = 11;
+        optional bytes doc_string = 12;
+        repeated message(Entry) external_data = 13;
+        optional int32 data_location = 14;
+        repeated bytes metadata_props = 16;
+    }
 
-#[derive(Clone, PartialEq, Message)]
-pub struct ValueInfo {
-    #[prost(string, optional, tag = "1")]
-    pub name: Option<String>,
-    #[prost(message, optional, tag = "2")]
-    pub ty: Option<TypeProto>,
-    #[prost(bytes = "bytes", optional, tag = "3")]
-    pub doc_string: Option<Bytes>,
-    #[prost(bytes = "bytes", repeated, tag = "4")]
-    pub metadata_props: Vec<Bytes>,
-}
+    SparseTensorProto {
+        optional message(TensorProto) values = 1;
+        optional message(TensorProto) indices = 2;
+        repeated int64 dims = 3 [packed = false];
+    }
 
-#[derive(Clone, PartialEq, Message)]
-pub struct TypeProto {
-    #[prost(message, optional, tag = "1")]
-    pub tensor_type: Option<TensorTypeProto>,
-    #[prost(message, optional, boxed, tag = "4")]
-    pub sequence_type: Option<Box<InnerType>>,
-    #[prost(bytes = "bytes", optional, tag = "5")]
-    pub map_type: Option<Bytes>,
-    #[prost(bytes = "bytes", optional, tag = "6")]
-    pub denotation: Option<Bytes>,
-    #[prost(bytes = "bytes", optional, tag = "7")]
-    pub opaque_type: Option<Bytes>,
-    #[prost(message, optional, tag = "8")]
-    pub sparse_tensor_type: Option<TensorTypeProto>,
-    #[prost(message, optional, boxed, tag = "9")]
-    pub optional_type: Option<Box<InnerType>>,
-}
+    ValueInfo {
+        optional string name = 1;
+        optional message(TypeProto) ty = 2;
+        optional bytes doc_string = 3;
+        repeated bytes metadata_props = 4;
+    }
 
-#[derive(Clone, PartialEq, Message)]
-pub struct InnerType {
-    #[prost(message, optional, tag = "1")]
-    pub elem_type: Option<TypeProto>,
-}
+    TypeProto {
+        optional message(TensorTypeProto) tensor_type = 1;
+        optional message(Box<InnerType>) sequence_type = 4;
+        optional bytes map_type = 5;
+        optional bytes denotation = 6;
+        optional bytes opaque_type = 7;
+        optional message(TensorTypeProto) sparse_tensor_type = 8;
+        optional message(Box<InnerType>) optional_type = 9;
+    }
 
-#[derive(Clone, PartialEq, Message)]
-pub struct TensorTypeProto {
-    #[prost(int32, optional, tag = "1")]
-    pub elem_type: Option<i32>,
-    #[prost(message, optional, tag = "2")]
-    pub shape: Option<ShapeProto>,
-}
+    InnerType {
+        optional message(TypeProto) elem_type = 1;
+    }
 
-#[derive(Clone, PartialEq, Message)]
-pub struct ShapeProto {
-    #[prost(message, repeated, tag = "1")]
-    pub dim: Vec<DimensionProto>,
-}
+    TensorTypeProto {
+        optional int32 elem_type = 1;
+        optional message(ShapeProto) shape = 2;
+    }
 
-#[derive(Clone, PartialEq, Message)]
-pub struct DimensionProto {
-    #[prost(int64, optional, tag = "1")]
-    pub dim_value: Option<i64>,
-    #[prost(string, optional, tag = "2")]
-    pub dim_param: Option<String>,
-    #[prost(bytes = "bytes", optional, tag = "3")]
-    pub denotation: Option<Bytes>,
+    ShapeProto {
+        repeated message(DimensionProto) dim = 1;
+    }
+
+    DimensionProto {
+        optional int64 dim_value = 1;
+        optional string dim_param = 2;
+        optional bytes denotation = 3;
+    }
 }
 
 /// The values of `AttributeProto::kind`.
@@ -283,7 +193,7 @@ pub mod kind {
 /// The `data_location` of a tensor whose data is in another file.
 pub const EXTERNAL: i32 = 1;
 
-/// For text that only people read.
+/// Decodes text that only people read, and so need not be valid UTF-8.
 pub fn lossy(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
 }

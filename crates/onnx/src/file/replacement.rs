@@ -6,13 +6,14 @@ use pelton_ops::shorthand::{Elementwise, Math};
 use pelton_tensor::Tensor;
 use pelton_tensor::mode::Mode;
 
+use super::tensor::bytes_of;
 use crate::value::Value;
 
 const BLOCK_BYTES: usize = 2 << 20;
 
 /// `base + left @ right`, in the dtype that the file has for it.
 pub struct Replacement {
-    /// For messages.
+    /// The weight's name, for messages.
     pub name: String,
     pub base: Tensor,
     /// The factors `left` and `right`. The rows of `left` go with the first axis of `base`.
@@ -21,7 +22,7 @@ pub struct Replacement {
 }
 
 impl Replacement {
-    /// The tensor as it is.
+    /// Stands for the tensor as it is, with no adapter and no conversion.
     pub fn of(tensor: &Tensor) -> Self {
         Self { name: String::new(), base: tensor.detach(), adapter: None, dtype: tensor.dtype() }
     }
@@ -47,7 +48,9 @@ impl Replacement {
         for start in (0..rows).step_by(step) {
             let block = |x: &Tensor| x.detach().part(0, start, step.min(rows - start));
             let adapter = self.adapter.as_ref().map(|[left, right]| block(left).map(|left| [left, right.clone()]));
-            self.merged(copied(&block(&self.base)?)?, adapter.transpose()?)?.read_in_pieces(sink)?;
+            // A kernel that read a weight in a mapped file would leave it in memory, which copying its bytes does not.
+            let base = block(&self.base).and_then(|base| Tensor::from_bytes(base.ty().clone(), &bytes_of(&base)?))?;
+            self.merged(base, adapter.transpose()?)?.read_in_pieces(sink)?;
         }
         Ok(())
     }
@@ -73,11 +76,4 @@ impl Replacement {
         }
         Ok(stored)
     }
-}
-
-/// A kernel that read a weight in a mapped file would leave it in memory, which reading its bytes does not.
-fn copied(x: &Tensor) -> Result<Tensor> {
-    let mut bytes = vec![0; x.ty().known_bytes()];
-    x.read_into(&mut bytes)?;
-    Tensor::from_bytes(x.ty().clone(), &bytes)
 }

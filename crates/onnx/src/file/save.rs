@@ -18,7 +18,7 @@ use super::{File, Replacement, tensor};
 
 /// Smaller tensors stay in the model, where shape inference can read them.
 const LEAST_EXTERNAL_BYTES: usize = 1024;
-/// So that a reader can map each tensor and use it where it lies.
+/// Each external tensor starts on a page, so that a reader can map it and use it where it lies.
 const ALIGNMENT: usize = 4096;
 /// The number of the field `TensorProto::raw_data`.
 const RAW_DATA: u32 = 9;
@@ -58,13 +58,13 @@ pub struct Saved {
 }
 
 impl File {
-    /// The same model. `name` is that of its new file. Unless `external` says otherwise, there is a second file, for
+    /// Prepares to write the model as it is. `name` is that of its new file. Unless `external` says otherwise, there is a second file, for
     /// the data, only where one is needed.
     pub fn saved(&self, name: &str, external: Option<bool>) -> Result<Saved> {
         self.saved_with(HashMap::new(), name, external)
     }
 
-    /// Likewise, with other values at some sites.
+    /// Does as [`File::saved`], but with other values at some sites.
     pub(crate) fn saved_with(
         &self,
         mut changed: HashMap<usize, Replacement>,
@@ -79,17 +79,8 @@ impl File {
 }
 
 impl Saved {
-    /// A new model, with the values of some sites beside it. See [`File::saved`] for the rest.
-    pub(crate) fn of(
-        model: ModelProto,
-        values: HashMap<usize, Replacement>,
-        name: &str,
-        external: Option<bool>,
-    ) -> Result<Self> {
-        Self::new(model, values, Sources::default(), name, external)
-    }
-
-    fn new(
+    /// `changed` has the values of some sites, and `sources` the files that the others lie in. See [`File::saved`].
+    pub(crate) fn new(
         mut model: ModelProto,
         changed: HashMap<usize, Replacement>,
         sources: Sources,
@@ -125,7 +116,7 @@ impl Saved {
     }
 }
 
-/// The tensors' raw data. Each tensor that has any is left with the position of that in the list.
+/// Takes the raw data out of the tensors, and leaves in its place its position in the returned list.
 fn take_contents(model: &mut ModelProto, mut changed: HashMap<usize, Replacement>) -> Result<Vec<Option<Piece>>> {
     let (mut contents, mut sites) = (Vec::new(), 0..);
     let mut take = |tensor: &mut TensorProto, replacement: Option<Replacement>| {

@@ -48,6 +48,5 @@ fn floats_as_tensor(attribute: &mut AttributeProto) {
         _ => return,
     };
     let tensor = TensorProto { dims, float_data, data_type: Some(Element::FLOAT.code()), ..Default::default() };
-    let (name, t) = (Some("value".to_owned()), Some(Box::new(tensor)));
-    *attribute = AttributeProto { name, t, kind: Some(kind::TENSOR), ..Default::default() };
+    *attribute = AttributeProto::tensor("value", tensor);
 }

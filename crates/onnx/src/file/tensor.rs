@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use bytemuck::cast_slice;
 use pelton_formats::source::Sources;
 use pelton_ir::{Combine, CompareOp, DType, Result, Shape, Size, TensorType, bail, ensure, error};
+use pelton_ops::positions::ravel;
 use pelton_tensor::Tensor;
 
 use super::proto::{SparseTensorProto, TensorProto};
@@ -19,7 +20,7 @@ fn shape_of(dims: &[i64]) -> Result<(Shape, usize)> {
     Ok((ty.shape.clone(), ty.known_elements()))
 }
 
-/// The length of its raw data.
+/// The length that the tensor's raw data must have.
 pub fn byte_count(tensor: &TensorProto) -> Result<usize> {
     let (count, bits) = (shape_of(&tensor.dims)?.1, Element::from_code(tensor.data_type().into())?.bits());
     Ok(count / 8 * bits + (count % 8 * bits).div_ceil(8))
@@ -105,14 +106,7 @@ pub fn decode_sparse(sparse: &SparseTensorProto, sources: &Sources, budget: &mut
     let indices = decode(indices, sources)?.tensor()?;
     let positions = match indices.shape().as_slice() {
         [_] => indices.check_indices(count.into(), false)?,
-        [rows, rank] if *rank == Size::from(shape.len()) => {
-            let mut positions = Tensor::full(TensorType::new(DType::I64, [rows]), 0)?;
-            for (axis, len) in shape.iter().enumerate() {
-                let column = indices.take(&Tensor::full(TensorType::scalar(DType::I64), axis as i64)?, 1)?;
-                positions = positions.mul(len.clone())?.add(column.check_indices(len.clone(), false)?)?;
-            }
-            positions
-        }
+        [_, rank] if *rank == Size::from(shape.len()) => ravel(&indices, 1, &shape, false)?,
         _ => bail!(Value, "sparse indices of shape {} do not suit shape {shape}", indices.shape()),
     };
     ensure!(
@@ -126,7 +120,7 @@ pub fn decode_sparse(sparse: &SparseTensorProto, sources: &Sources, budget: &mut
     dense.wait().map(|()| dense.into())
 }
 
-/// Gives it this type and no data, and keeps the name and the notes.
+/// Gives the message this type and no data, and keeps the name and the notes.
 pub fn declare(ty: &TensorType, tensor: &mut TensorProto) {
     let dims = ty.shape.iter().filter_map(Size::constant).collect();
     *tensor = TensorProto { dims, data_type: Some(Element::Plain(ty.dtype).code()), ..without_data(tensor) };
@@ -137,12 +131,16 @@ fn without_data(tensor: &mut TensorProto) -> TensorProto {
     TensorProto { dims, data_type, name, doc_string, metadata_props, ..Default::default() }
 }
 
-/// Replaces the type and the data.
-pub fn encode(value: &Tensor, tensor: &mut TensorProto) -> Result<()> {
+/// Copies out the bytes of a tensor's elements, in row-major order.
+pub fn bytes_of(value: &Tensor) -> Result<Vec<u8>> {
     let mut bytes = vec![0; value.ty().known_bytes()];
-    value.read_into(&mut bytes)?;
+    value.read_into(&mut bytes).map(|()| bytes)
+}
+
+/// Replaces the message's type and data.
+fn encode(value: &Tensor, tensor: &mut TensorProto) -> Result<()> {
     declare(value.ty(), tensor);
-    tensor.raw_data = Some(bytes.into());
+    tensor.raw_data = Some(bytes_of(value)?.into());
     Ok(())
 }
 

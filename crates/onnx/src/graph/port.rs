@@ -26,7 +26,7 @@ pub enum ValueType {
         element: Element,
         shape: Option<Vec<Dimension>>,
     },
-    /// Of a tensor type.
+    /// The inner type is that of the same tensor once it is dense.
     Sparse(Box<ValueType>),
     Sequence(Box<ValueType>),
     Optional(Box<ValueType>),
@@ -70,7 +70,7 @@ impl ValueType {
         Ok(Self::Tensor { element: Element::from_code(tensor.elem_type().into())?, shape })
     }
 
-    /// That of the tensor, or of the tensors inside.
+    /// The element type of the tensor, or of the tensors inside.
     pub(super) fn element(&self) -> Option<Element> {
         match self {
             Self::Tensor { element, .. } => Some(*element),
@@ -99,12 +99,9 @@ impl ValueType {
             }
             (Self::Tensor { element, shape }, _) if value.element().is_ok_and(|given| is_alike(given, *element)) => {
                 let (given, Some(declared)) = (value.shape()?, shape) else { return Ok(()) };
-                let fits = |(size, declared): (&Size, &Dimension)| match declared {
-                    Dimension::Fixed(len) => size.may_equal(&(*len).into()),
-                    _ => true,
-                };
+                let fits = |(size, own): (&Size, &Dimension)| own.fixed().is_none_or(|len| size.may_equal(&len.into()));
                 let is_right = given.len() == declared.len() && given.iter().zip(declared).all(fits);
-                ensure!(is_right, Value, "has shape {given}, but the model needs {}", Dimensions(declared));
+                ensure!(is_right, Value, "has shape {given}, but the model needs {}", tuple(declared));
                 Ok(())
             }
             _ => bail!(DType, "is {}, but the model needs {self}", value.describe()),
@@ -117,21 +114,18 @@ fn is_alike(a: Element, b: Element) -> bool {
     a == b || [a, b].iter().all(|element| element.dtype().is_ok_and(|dtype| dtype.is_float()))
 }
 
-struct Dimensions<'a>(&'a [Dimension]);
-
-impl fmt::Display for Dimensions<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let text = |dimension: &Dimension| match dimension {
-            Dimension::Fixed(len) => len.to_string(),
-            Dimension::Named(name) => name.escape_debug().to_string(),
-            Dimension::Unknown => "?".into(),
-        };
-        let sizes: Vec<_> = self.0.iter().map(text).collect();
-        write!(f, "({}{})", sizes.join(", "), if sizes.len() == 1 { "," } else { "" })
-    }
+/// Writes a declared shape as Python writes a tuple.
+fn tuple(dimensions: &[Dimension]) -> String {
+    let text = |dimension: &Dimension| match dimension {
+        Dimension::Fixed(len) => len.to_string(),
+        Dimension::Named(name) => name.escape_debug().to_string(),
+        Dimension::Unknown => "?".into(),
+    };
+    let sizes: Vec<_> = dimensions.iter().map(text).collect();
+    format!("({}{})", sizes.join(", "), if sizes.len() == 1 { "," } else { "" })
 }
 
-/// As ONNX writes types.
+/// Writes the type as ONNX does, such as `seq(tensor(float))`.
 impl fmt::Display for ValueType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -8,16 +8,12 @@ use super::walk::walk_where_possible;
 use super::{Driver, Model, Port, ValueType};
 use crate::value::{Element, Value};
 
-/// For each axis its length, and a name if that may differ.
+/// The shape of an input. Each axis has its length, and a name if that length may vary.
 pub type Example = Vec<(usize, Option<String>)>;
 
 struct Survey;
 
-impl Driver for Survey {
-    fn check(&self, _: &[Value]) -> Result<()> {
-        Ok(pelton_runtime::sync::poll()?)
-    }
-}
+impl Driver for Survey {}
 
 impl Model {
     /// The outputs as a trace on inputs of these shapes finds them. Only their types can be used.
@@ -38,7 +34,7 @@ impl Model {
     }
 }
 
-/// None for what is no tensor of numbers, or too large to be one.
+/// Makes a traced input of the given shape. There is none if it is no tensor of numbers, or is too large to be one.
 fn stand_in(port: &Port, example: &Example) -> Option<Value> {
     let mut declared = &port.ty;
     while let ValueType::Optional(inner) = declared {

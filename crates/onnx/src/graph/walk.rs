@@ -17,15 +17,17 @@ const FOLDING_PER_WEIGHT_BYTE: usize = 64;
 /// Loops that a trace writes out stop at so many nodes.
 const MOST_TRACED_NODES: usize = 1 << 20;
 
-/// Whoever a graph is walked for.
+/// The caller of a walk, such as a session or a module, which the nodes can ask and tell things.
 pub(crate) trait Driver {
     /// Says whether the nodes of this operator are in training mode. None leaves that to each node.
     fn training(&self, _op: &str) -> Option<bool> {
         None
     }
 
-    /// Called after each node.
-    fn check(&self, results: &[Value]) -> Result<()>;
+    /// The walk calls this after each node, and ends if it fails. By default it only lets the user interrupt.
+    fn check(&self, _results: &[Value]) -> Result<()> {
+        Ok(pelton_runtime::sync::poll()?)
+    }
 
     /// Keeps a running statistic's new value, in training.
     fn update(&self, _constant: Id, _value: &Tensor) -> Result<()> {
@@ -108,7 +110,7 @@ impl Walk<'_> {
         self.rest_of(body)
     }
 
-    /// Its inputs have their values.
+    /// Applies the nodes of a body whose inputs already have their values.
     fn rest_of(&self, body: &Body) -> Result<Vec<Value>> {
         self.driver.check(&[])?;
         body.nodes.iter().try_for_each(|node| self.node(node).map_err(|error| error.within(&node.label)))?;
@@ -138,10 +140,8 @@ impl Walk<'_> {
         }
         let mut values = self.values.borrow_mut();
         node.releases.iter().for_each(|&id| values[id] = None);
-        node.outputs
-            .iter()
-            .zip(results)
-            .for_each(|(id, result)| id.iter().for_each(|&id| values[id] = Some(result.clone())));
+        let named = node.outputs.iter().zip(results).filter_map(|(id, result)| id.zip(Some(result)));
+        named.for_each(|(id, result)| values[id] = Some(result));
         Ok(())
     }
 }

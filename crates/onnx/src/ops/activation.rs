@@ -1,7 +1,10 @@
 //! The activation functions whose attributes need reading. The others are in `composed.rs`.
 
+use std::sync::Arc;
+
 use pelton_ops::activation::*;
 use pelton_ops::elementwise::clip;
+use pelton_ops::recurrent::Function;
 
 use super::prelude::*;
 
@@ -14,14 +17,6 @@ pub const OPERATORS: &[Operator] = &[
     op("Softmax", 1..=1, |a| along_axis(a, |x, axis| softmax(x, axis as i64, false))),
     op("SwiGLU", 2..=2, |a| gated(a.float_or("alpha", 1.0), swish)),
 ];
-
-/// An activation that another operator names in an attribute.
-#[derive(Clone, Copy)]
-pub struct Function {
-    formula: fn(&Tensor, f64, f64) -> Result<Tensor>,
-    alpha: f64,
-    beta: f64,
-}
 
 /// The activations that an attribute can name, each with the defaults of the parameters that it takes.
 #[expect(clippy::type_complexity, reason = "it is a table")]
@@ -42,24 +37,21 @@ const FUNCTIONS: [(&str, fn(&Tensor, f64, f64) -> Result<Tensor>, &[f64]); 14] =
     ("clip", |x, low, high| clip(x, Some(low.into()), Some(high.into())), &[f64::NEG_INFINITY, f64::INFINITY]),
 ];
 
-impl Function {
-    /// `alpha` and `beta` are called only if the activation takes such a parameter, since they may use up a list.
-    pub fn named(
-        a: &Attributes<'_>,
-        name: &str,
-        alpha: impl FnOnce() -> Option<f64>,
-        beta: impl FnOnce() -> Option<f64>,
-    ) -> Self {
-        let found = FUNCTIONS.iter().find(|(known, ..)| known.eq_ignore_ascii_case(name));
-        a.support(found.is_some(), format_args!("the activation {name:?}"));
-        let &(_, formula, defaults) = found.unwrap_or(&FUNCTIONS[0]);
-        let alpha = defaults.first().map_or(0.0, |&default| alpha().unwrap_or(default));
-        Self { formula, alpha, beta: defaults.get(1).map_or(0.0, |&default| beta().unwrap_or(default)) }
-    }
-
-    pub fn apply(self, x: &Tensor) -> Result<Tensor> {
-        (self.formula)(x, self.alpha, self.beta)
-    }
+/// The activation that an attribute of another operator names.
+///
+/// `alpha` and `beta` are called only if the activation takes such a parameter, since they may use up a list.
+pub fn named(
+    a: &Attributes<'_>,
+    name: &str,
+    alpha: impl FnOnce() -> Option<f64>,
+    beta: impl FnOnce() -> Option<f64>,
+) -> Function {
+    let found = FUNCTIONS.iter().find(|(known, ..)| known.eq_ignore_ascii_case(name));
+    a.support(found.is_some(), format_args!("the activation {name:?}"));
+    let &(_, formula, defaults) = found.unwrap_or(&FUNCTIONS[0]);
+    let alpha = defaults.first().map_or(0.0, |&default| alpha().unwrap_or(default));
+    let beta = defaults.get(1).map_or(0.0, |&default| beta().unwrap_or(default));
+    Arc::new(move |x| formula(x, alpha, beta))
 }
 
 pub fn with<P: Copy + Send + Sync + 'static>(parameters: P, formula: fn(&Tensor, P) -> Result<Tensor>) -> Lowering {

@@ -1,6 +1,6 @@
 //! Attention and rotary position embedding, whose formulas are in [`pelton_ops`].
 
-use pelton_ops::attention::{LinearAttention, Scoring, Window, join_heads, split_heads};
+use pelton_ops::attention::{LinearAttention, Scoring, Window, after_past, join_heads, split_heads};
 use pelton_ops::rotary::rotate;
 
 use super::prelude::*;
@@ -23,10 +23,7 @@ fn attention(a: &Attributes<'_>) -> Lowering {
     );
     several(move |c| {
         let given = c.tensor(0)?;
-        let cached = |new: usize, past: usize| {
-            let parts = c.optional(past)?.into_iter().chain([split_heads(&c.tensor(new)?, key_heads)?]);
-            concat(&parts.collect::<Vec<_>>(), 2)
-        };
+        let cached = |new, past| after_past(c.optional(past)?, split_heads(&c.tensor(new)?, key_heads)?);
         let dtype = if precision == Some(DType::F64) { DType::F64 } else { given.dtype() };
         let (query, keys, values) = (split_heads(&given, query_heads)?.astype(dtype)?, cached(1, 4)?, cached(2, 5)?);
         let (key, len) = (keys.astype(dtype)?, &keys.shape()[2]);
@@ -50,10 +47,8 @@ fn attention(a: &Attributes<'_>) -> Lowering {
 
         let y = scoring.attend(&query, &key, &values)?.astype(given.dtype())?;
         let scores = c.context.wants(3).then(|| scoring.stages(&query, &key)?[stage as usize].astype(given.dtype()));
-        [if given.rank() == 3 { join_heads(&y) } else { Ok(y) }, Ok(keys.clone()), Ok(values)]
-            .into_iter()
-            .chain(scores)
-            .collect()
+        let y = if given.rank() == 3 { join_heads(&y)? } else { y };
+        [y, keys, values].into_iter().map(Ok).chain(scores).collect()
     })
 }
 

@@ -23,7 +23,7 @@ pub fn one<T: Into<Value>>(lower: impl Fn(&Call<'_>) -> Result<T> + Send + Sync 
 #[derive(Default)]
 pub struct Declared {
     pub name: String,
-    /// Also where it only follows from the nodes.
+    /// The element type. Where the file declares none, it is the one that follows from the nodes.
     pub element: Option<Element>,
     /// The length of each axis, if that is fixed.
     pub lens: Option<Vec<Option<i64>>>,
@@ -34,7 +34,7 @@ pub trait Context {
     /// Whether anything uses this output.
     fn wants(&self, output: usize) -> bool;
 
-    /// A module's mode. Without one, the node decides.
+    /// Whether the module is in training mode. Outside a module it is None, and the node decides.
     fn training(&self) -> Option<bool>;
 
     /// Applies one of the node's subgraphs.
@@ -49,7 +49,7 @@ pub trait Context {
 }
 
 pub struct Call<'a> {
-    /// None where one is left out.
+    /// An input that the node leaves out is None.
     pub inputs: Vec<Option<Value>>,
     pub context: &'a dyn Context,
 }
@@ -63,6 +63,11 @@ impl<'a> Call<'a> {
         self.inputs.get(input)?.as_ref()
     }
 
+    /// Some optional inputs can also be left out by giving a tensor with no elements.
+    pub fn unless_empty(&self, input: usize) -> Option<&Value> {
+        self.get(input).filter(|value| value.shape().is_ok_and(|shape| shape.element_count() != Size::ZERO))
+    }
+
     pub fn value(&self, input: usize) -> Result<&Value> {
         self.get(input).ok_or_else(|| error!(Value, "input {input} is missing"))
     }
@@ -71,7 +76,7 @@ impl<'a> Call<'a> {
         (first..self.inputs.len()).map(|input| self.value(input).cloned()).collect()
     }
 
-    /// `read` of an input that may be left out.
+    /// Applies `read` to an input, unless the node leaves that out.
     pub fn maybe<T>(&self, input: usize, read: fn(&Self, usize) -> Result<T>) -> Result<Option<T>> {
         self.get(input).map(|_| read(self, input)).transpose()
     }
@@ -96,7 +101,7 @@ impl<'a> Call<'a> {
         only(self.sizes(input)?, input)
     }
 
-    /// For integers that shape the graph itself, such as axes.
+    /// Reads integers that shape the graph itself, such as axes.
     pub fn ints(&self, input: usize) -> Result<Vec<i64>> {
         match self.value(input)? {
             Value::Sizes(table, _) => table.items().iter().map(trace::specialize).collect(),
@@ -108,7 +113,7 @@ impl<'a> Call<'a> {
         only(self.ints(input)?, input)
     }
 
-    /// An input that has a value now, even in a trace.
+    /// Reads an input that must have a value now, even in a trace.
     pub fn known(&self, input: usize) -> Result<Tensor> {
         let tensor = self.tensor(input)?;
         ensure!(!tensor.is_traced(), Unsupported, "cannot be compiled, since input {input} depends on data");

@@ -3,6 +3,7 @@
 use super::limits::check_room;
 use super::prelude::*;
 use super::sizes::{self, on_sizes};
+use crate::file::tensor::bytes_of;
 use crate::value::{Rounding, Table};
 
 pub const OPERATORS: &[Operator] = &[
@@ -96,9 +97,7 @@ fn reinterpret(x: &Value, to: Element) -> Result<Value> {
     } else {
         ensure!(!bits.is_traced(), Unsupported, "cannot be compiled, since it reads the bits of floats");
         bits.wait()?;
-        let mut bytes = vec![0; bits.ty().known_bytes()];
-        bits.read_into(&mut bytes)?;
-        Tensor::from_bytes(TensorType::new(dtype, bits.shape().clone()), &bytes)?
+        Tensor::from_bytes(TensorType::new(dtype, bits.shape().clone()), &bytes_of(&bits)?)?
     };
     Ok(if let Element::Narrow(narrow) = to { Value::Codes(bits, narrow) } else { bits.into() })
 }

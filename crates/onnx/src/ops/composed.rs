@@ -5,18 +5,12 @@ use pelton_ops::table::{Argument, Attribute, Operation};
 use super::Reader;
 use super::prelude::*;
 
-pub fn operators() -> Vec<Operator> {
-    let operator = |operation: &'static Operation| {
+pub fn operators() -> impl Iterator<Item = Operator> {
+    pelton_ops::operations().filter_map(|operation| {
         let (name, attributes) = operation.onnx?;
-        let inputs = operation.parameters.len() - attributes.len();
-        Some(Operator {
-            name,
-            inputs: inputs..=inputs,
-            most_outputs: 1,
-            reader: Reader::Composed(operation, attributes),
-        })
-    };
-    pelton_ops::operations().filter_map(operator).collect()
+        let (inputs, reader) = (operation.parameters.len() - attributes.len(), Reader::Composed(operation, attributes));
+        Some(Operator { name, inputs: inputs..=inputs, most_outputs: 1, reader })
+    })
 }
 
 pub fn read(operation: &'static Operation, attributes: &[Attribute], a: &Attributes<'_>) -> Lowering {

@@ -94,7 +94,7 @@ fn nothing_collected(declared: &[Declared], step: impl FnOnce() -> Result<Vec<Va
     declared.iter().enumerate().map(empty).collect()
 }
 
-/// Only the types of its results can be used.
+/// Traces `work` and throws the trace away, so only the types of the results can be used.
 fn discarded_trace(work: impl FnOnce() -> Result<Vec<Value>>) -> Result<Vec<Value>> {
     /// Enough for the arithmetic on shapes, which must be done at once for later shapes to be known.
     const FOLDING_BYTES: usize = 1 << 20;
@@ -227,15 +227,11 @@ fn scan(a: &Attributes<'_>) -> Lowering {
             let own = |(at, x): (usize, &Tensor)| {
                 if at < carried { x.at(0, row) } else { x.at(0, row)?.part(0, Size::ZERO, len) }
             };
-            for (at, result) in
-                once(c, inputs.iter().enumerate().map(own).collect::<Result<_>>()?)?.into_iter().enumerate()
-            {
-                rows[at].push(if at < carried {
-                    result
-                } else {
-                    result.pad_axis(0, Size::ZERO, longest - len, 0.into())?
-                });
+            let mut results = once(c, inputs.iter().enumerate().map(own).collect::<Result<_>>()?)?;
+            for collected in &mut results[carried..] {
+                *collected = collected.pad_axis(0, Size::ZERO, longest - len, 0.into())?;
             }
+            rows.iter_mut().zip(results).for_each(|(parts, result)| parts.push(result));
         }
         rows.iter().map(|parts| stack(parts, 0)).collect()
     };

@@ -1,5 +1,6 @@
 //! Reading by index.
 
+use pelton_ops::positions::ravel;
 use pelton_tensor::ops::Index;
 
 use super::moving::{FIRST, moving};
@@ -18,20 +19,11 @@ fn gather(a: &Attributes<'_>) -> Lowering {
     one(move |c| {
         let (x, indices) = (c.tensor(0)?, c.value(1)?);
         let axis = x.axis(axis)?;
-        let single = match indices {
-            Value::Sizes(table, _) => table.items().first().cloned(),
-            _ => indices
-                .known_number()
-                .and_then(|number| if let Scalar::Int(at) = number { Some((at as i64).into()) } else { None }),
-        };
-        // One known position is a view.
-        match single.filter(|_| indices.shape().is_ok_and(|shape| shape.is_empty())) {
-            Some(at) => {
-                let mut key = vec![Index::Range { start: None, stop: None, step: 1 }; axis];
-                key.push(Index::At(at));
-                x.index(&key)
-            }
-            None => x.take(&indices.tensor()?, axis),
+        // Indexing by one known position gives a view, where a gather would copy.
+        match (indices.shape()?.len(), indices, indices.known_number()) {
+            (0, Value::Sizes(table, _), _) => x.index_axis(axis, Index::At(table.items()[0].clone())),
+            (0, _, Some(Scalar::Int(at))) => x.index_axis(axis, Index::At((at as i64).into())),
+            _ => x.take(&indices.tensor()?, axis),
         }
     })
 }
@@ -53,8 +45,8 @@ fn gather_elements(a: &Attributes<'_>) -> Lowering {
     })
 }
 
-/// From tuples along the last axis of `indices` to positions in the axes of `x` from `first` on, once those are merged.
-/// Also gives `x` with them merged.
+/// The tuples along the last axis of `indices` address the axes of `x` from `first` on. This merges those axes into one,
+/// and gives the tuples' positions along it, and the reshaped `x`.
 pub fn merged_positions(x: &Tensor, indices: &Tensor, first: usize) -> Result<(Tensor, Tensor)> {
     let Some((depth, leading)) = indices.shape().split_last() else { bail!(Value, "the indices have no axes") };
     let depth = trace::specialize(depth)? as usize;
@@ -65,12 +57,8 @@ pub fn merged_positions(x: &Tensor, indices: &Tensor, first: usize) -> Result<(T
         indices.shape(),
         x.shape()
     );
-    let mut positions = zeros(DType::I64, leading)?;
-    for (column, len) in x.shape()[first..first + depth].iter().enumerate() {
-        positions =
-            positions.mul(len.clone())?.add(indices.at(leading.len(), column)?.check_indices(len.clone(), true)?)?;
-    }
-    Ok((positions, x.merge_axes(first..first + depth)?))
+    let axes = first..first + depth;
+    Ok((ravel(indices, leading.len(), &x.shape()[axes.clone()], true)?, x.merge_axes(axes)?))
 }
 
 fn gather_nd(a: &Attributes<'_>) -> Lowering {

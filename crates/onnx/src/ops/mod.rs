@@ -40,6 +40,7 @@ mod sorting;
 mod straight_through;
 mod text;
 
+use std::collections::HashMap;
 use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
@@ -54,62 +55,51 @@ pub(crate) use self::creation::constant;
 use crate::file::proto::OperatorSetId;
 
 pub const NEWEST_OPSET: i64 = 29;
+const MICROSOFT: &str = "com.microsoft";
 
-struct Domain {
-    name: &'static str,
-    newest: i64,
-    tables: &'static [&'static [Operator]],
-}
-
-impl Domain {
-    fn operators(&self) -> impl Iterator<Item = &'static Operator> {
-        static COMPOSED: LazyLock<Vec<Operator>> = LazyLock::new(composed::operators);
-        self.tables.iter().copied().flatten().chain(if self.name.is_empty() { &COMPOSED[..] } else { &[] })
-    }
-}
-
-const DOMAINS: &[Domain] = &[
-    Domain {
-        name: "",
-        newest: NEWEST_OPSET,
-        tables: &[
-            activation::OPERATORS,
-            arithmetic::OPERATORS,
-            attention::OPERATORS,
-            cast::OPERATORS,
-            control::OPERATORS,
-            convolution::OPERATORS,
-            creation::OPERATORS,
-            detection::OPERATORS,
-            gather::OPERATORS,
-            gguf::OPERATORS,
-            loss::OPERATORS,
-            movement::OPERATORS,
-            normalization::OPERATORS,
-            packing::OPERATORS,
-            pooling::OPERATORS,
-            product::OPERATORS,
-            quantized::OPERATORS,
-            random::OPERATORS,
-            recurrent::OPERATORS,
-            reduction::OPERATORS,
-            resize::OPERATORS,
-            retired::OPERATORS,
-            sampling::OPERATORS,
-            scatter::OPERATORS,
-            sequence::OPERATORS,
-            shape::OPERATORS,
-            signal::OPERATORS,
-            sorting::OPERATORS,
-            text::OPERATORS,
-        ],
-    },
-    Domain { name: "com.microsoft", newest: 1, tables: microsoft::TABLES },
+const STANDARD: &[&[Operator]] = &[
+    activation::OPERATORS,
+    arithmetic::OPERATORS,
+    attention::OPERATORS,
+    cast::OPERATORS,
+    control::OPERATORS,
+    convolution::OPERATORS,
+    creation::OPERATORS,
+    detection::OPERATORS,
+    gather::OPERATORS,
+    gguf::OPERATORS,
+    loss::OPERATORS,
+    movement::OPERATORS,
+    normalization::OPERATORS,
+    packing::OPERATORS,
+    pooling::OPERATORS,
+    product::OPERATORS,
+    quantized::OPERATORS,
+    random::OPERATORS,
+    recurrent::OPERATORS,
+    reduction::OPERATORS,
+    resize::OPERATORS,
+    retired::OPERATORS,
+    sampling::OPERATORS,
+    scatter::OPERATORS,
+    sequence::OPERATORS,
+    shape::OPERATORS,
+    signal::OPERATORS,
+    sorting::OPERATORS,
+    text::OPERATORS,
 ];
 
-/// As the most inputs or outputs.
+/// Every operator, by its domain and its name. The name of the default domain is empty.
+static OPERATORS: LazyLock<HashMap<(&str, &str), Operator>> = LazyLock::new(|| {
+    let standard = STANDARD.concat().into_iter().chain(composed::operators()).map(|operator| ("", operator));
+    let microsoft = microsoft::TABLES.concat().into_iter().map(|operator| (MICROSOFT, operator));
+    standard.chain(microsoft).map(|(domain, operator)| ((domain, operator.name), operator)).collect()
+});
+
+/// Stands for no limit on the number of inputs or outputs.
 pub(crate) const ANY: usize = usize::MAX;
 
+#[derive(Clone)]
 pub(crate) struct Operator {
     pub name: &'static str,
     inputs: RangeInclusive<usize>,
@@ -144,7 +134,7 @@ impl Operator {
         }
     }
 
-    /// The errors are all that is wrong with the node.
+    /// Reads a node's attributes. If that fails, the errors list all that is wrong with the node.
     pub fn build(&self, attributes: Attributes<'_>) -> Result<Lowering, Vec<Error>> {
         let (inputs, outputs) = (attributes.input_count(), attributes.output_count());
         attributes.require(self.inputs.contains(&inputs), format_args!("{} cannot have {inputs} inputs", self.name));
@@ -162,15 +152,18 @@ fn qualified(domain: &str, name: &str) -> String {
     if domain.is_empty() { name.into() } else { format!("{domain}.{name}") }
 }
 
-pub(crate) fn find(domain: &str, name: &str) -> Result<&'static Operator> {
-    let mut operators = DOMAINS.iter().filter(|known| known.name == domain).flat_map(Domain::operators);
-    let found = operators.find(|operator| operator.name == name);
+pub(crate) fn find<'a>(domain: &'a str, name: &'a str) -> Result<&'a Operator> {
+    let found = OPERATORS.get(&(domain, name));
     found.ok_or_else(|| error!(Unsupported, "the operator {} is not supported", qualified(domain, name).escape_debug()))
 }
 
 /// The version of a domain that its nodes follow.
 pub(crate) fn opset(domain: &str, imports: &[OperatorSetId]) -> Result<i64> {
-    let Some(&Domain { newest, .. }) = DOMAINS.iter().find(|known| known.name == domain) else { return Ok(0) };
+    let newest = match domain {
+        "" => NEWEST_OPSET,
+        MICROSOFT => 1,
+        _ => return Ok(0),
+    };
     let imported = imports.iter().filter(|import| canonical_domain(import.domain()) == domain);
     let version = imported.map(OperatorSetId::version).max().or((!domain.is_empty()).then_some(newest));
     let version = version.ok_or_else(|| error!(Value, "the model imports no opset of the default domain"))?;
@@ -178,10 +171,9 @@ pub(crate) fn opset(domain: &str, imports: &[OperatorSetId]) -> Result<i64> {
     Ok(version)
 }
 
-/// Each with its domain in front, unless that is the default one.
+/// Lists the operators, each with its domain in front, unless that is the default one.
 pub fn operator_names() -> Vec<String> {
-    let names = |domain: &'static Domain| domain.operators().map(|operator| qualified(domain.name, operator.name));
-    let mut names: Vec<_> = DOMAINS.iter().flat_map(names).collect();
+    let mut names: Vec<_> = OPERATORS.keys().map(|(domain, name)| qualified(domain, name)).collect();
     names.sort();
     names
 }

@@ -1,8 +1,7 @@
 //! Cutting, joining, padding and rearranging.
 
 use pelton_ops::padding::{self, PadMode};
-use pelton_ops::resize;
-use pelton_ops::{positions, repetition};
+use pelton_ops::{positions, repetition, resize};
 use pelton_tensor::ops::Index;
 use pelton_tensor::trace::Relation;
 
@@ -36,8 +35,8 @@ fn join(mut parts: Vec<Tensor>, axis: i64) -> Result<Tensor> {
     concat(&parts, axis)
 }
 
-/// The given axes, or the first `count`.
-fn axes_or_leading(x: &Tensor, axes: Option<Vec<i64>>, count: usize) -> Result<Vec<usize>> {
+/// Checks the given axes and counts them from the front. By default they are the first `count` axes.
+pub fn axes_or_leading(x: &Tensor, axes: Option<Vec<i64>>, count: usize) -> Result<Vec<usize>> {
     let axes = axes.unwrap_or_else(|| (0..count as i64).collect());
     ensure!(axes.len() == count, Value, "it has {} axes for {count} sizes", axes.len());
     x.axes(&axes)?;
@@ -71,9 +70,9 @@ pub fn slice(a: &Attributes<'_>) -> Lowering {
 
 /// The start or the end of a slice. A negative one counts from the end of the axis.
 enum Bound {
-    /// Its sign is known too.
+    /// The bound is a size, and the trace knows whether it is negative.
     Known(Size),
-    /// It depends on data.
+    /// The bound depends on data.
     Computed(Tensor),
 }
 
@@ -85,7 +84,7 @@ impl Bound {
         })
     }
 
-    /// Counted from the front, and so still negative if it lies before the first element.
+    /// Counts the bound from the front. The result is still negative if the bound lies before the first element.
     fn position(&self, len: &Size) -> Result<Tensor> {
         let given = match self {
             Self::Known(size) => integer(size)?,
@@ -97,11 +96,7 @@ impl Bound {
 
 fn sliced(x: &Tensor, axis: usize, [start, end]: [Bound; 2], step: i64) -> Result<Tensor> {
     let len = &x.shape()[axis];
-    let along = |x: &Tensor, start, stop, step| {
-        let mut key = vec![Index::Range { start: None, stop: None, step: 1 }; axis];
-        key.push(Index::Range { start, stop, step });
-        x.index(&key)
-    };
+    let along = |x: &Tensor, start, stop, step| x.index_axis(axis, Index::Range { start, stop, step });
     // Exporters write "to the end" as a huge number, which would make symbolic sizes obscure.
     let unless_far =
         |size: Size, sign: i64| size.constant().is_none_or(|at| at.saturating_mul(sign) < 1 << 60).then_some(size);
@@ -142,7 +137,7 @@ fn split(a: &Attributes<'_>) -> Lowering {
     })
 }
 
-/// The last ones may be shorter.
+/// The lengths of `count` parts of `each` elements. The last parts are shorter if `len` runs out.
 pub fn equal_parts(len: &Size, each: &Size, count: usize) -> Vec<Size> {
     let is_even = each * count as i64 == *len;
     (0..count as i64)
@@ -179,7 +174,7 @@ fn pad(a: &Attributes<'_>) -> Lowering {
         if mode != Constant {
             return padding::crop_then_pad(&x, &widths, mode);
         }
-        let filler = c.get(2).filter(|value| value.shape().is_ok_and(|shape| shape.element_count() != Size::ZERO));
+        let filler = c.unless_empty(2);
         let value = match (filler, filler.and_then(Value::known_number)) {
             (None, _) => fixed.as_ref().map_or(0.into(), |(_, value)| (*value).into()),
             (_, Some(number)) => number.into(),
@@ -197,12 +192,8 @@ fn center_crop_pad(a: &Attributes<'_>) -> Lowering {
             let (own, two) = (x.shape()[axis].clone(), Size::from(2usize));
             let kept = own.minimum(&len);
             let before = (&len - &kept).floor_div(&two);
-            x = x.part(axis, (own - &kept).floor_div(&two), &kept)?.pad_axis(
-                axis,
-                &before,
-                len - kept - &before,
-                0.into(),
-            )?;
+            let cropped = x.part(axis, (own - &kept).floor_div(&two), &kept)?;
+            x = cropped.pad_axis(axis, &before, len - kept - &before, 0.into())?;
         }
         Ok(x)
     })

@@ -32,19 +32,11 @@ struct Windows {
 }
 
 impl Windows {
-    fn read(a: &Attributes<'_>) -> Self {
-        Self::new(a, Geometry::read(a))
-    }
-
     fn new(a: &Attributes<'_>, geometry: Geometry) -> Self {
         a.require(geometry.kernel.is_some(), "the attribute \"kernel_shape\" is missing");
         let rounds_up = a.flag("ceil_mode") && !geometry.auto_pad.is_same();
-        Self {
-            kernel: geometry.kernel.clone().unwrap_or_default(),
-            geometry,
-            rounds_up,
-            pads_overhang: a.opset < 19 && !rounds_up,
-        }
+        let kernel = geometry.kernel.clone().unwrap_or_default();
+        Self { geometry, kernel, rounds_up, pads_overhang: a.opset < 19 && !rounds_up }
     }
 
     /// What `pool` gives for the input and its windows.
@@ -89,7 +81,7 @@ fn global(pool: impl Fn(&Tensor, Axes) -> Result<Tensor> + Send + Sync + 'static
 }
 
 fn average(a: &Attributes<'_>) -> Lowering {
-    let (windows, counts_padding) = (Windows::read(a), a.flag("count_include_pad"));
+    let (windows, counts_padding) = (Windows::new(a, Geometry::read(a)), a.flag("count_include_pad"));
     several(move |c| {
         windows.pool(&c.tensor(0)?, counts_padding.then(|| 0.into()), |x, kernel, axes| {
             // Where a last window hangs over the padding, ONNX's reference counts that too, but the frameworks that
@@ -103,7 +95,7 @@ fn average(a: &Attributes<'_>) -> Lowering {
 }
 
 fn power_average(a: &Attributes<'_>) -> Lowering {
-    let (windows, p) = (Windows::read(a), a.count("p").unwrap_or(2));
+    let (windows, p) = (Windows::new(a, Geometry::read(a)), a.count("p").unwrap_or(2));
     several(move |c| {
         windows.pool(&c.tensor(0)?, Some(0.into()), |x, kernel, axes| {
             Ok([lp_pool(x, kernel, axes, windows.rounds_up, p as f64)?])
@@ -112,7 +104,7 @@ fn power_average(a: &Attributes<'_>) -> Lowering {
 }
 
 fn maximum(a: &Attributes<'_>) -> Lowering {
-    let (windows, is_column_major) = (Windows::read(a), a.flag("storage_order"));
+    let (windows, is_column_major) = (Windows::new(a, Geometry::read(a)), a.flag("storage_order"));
     several(move |c| {
         let (x, wants_places) = (c.tensor(0)?, c.context.wants(1));
         let filler = (x.dtype().is_float() && !wants_places).then(|| f64::NEG_INFINITY.into());

@@ -28,16 +28,12 @@ impl Stream {
         Self::seeded(a, a.float("seed").map(f64::to_bits))
     }
 
-    fn draw(&self, distribution: Distribution, dtype: DType, shape: impl Into<Shape>) -> Result<Tensor> {
-        self.draw_on(anywhere()?, distribution, TensorType::new(dtype, shape))
-    }
-
-    /// Uniform numbers of the shape of `x`, on its device.
+    /// Draws uniform numbers with the type of `x`, on its device.
     fn draw_like(&self, x: &Tensor) -> Result<Tensor> {
-        self.draw_on(x.device(), Distribution::Uniform, TensorType::new(x.dtype(), x.shape().clone()))
+        self.draw(x.device(), Distribution::Uniform, x.ty().clone())
     }
 
-    fn draw_on(&self, device: &DeviceHandle, distribution: Distribution, ty: TensorType) -> Result<Tensor> {
+    fn draw(&self, device: &DeviceHandle, distribution: Distribution, ty: TensorType) -> Result<Tensor> {
         random::draw_from(self.0.as_ref().unwrap_or(random::stream()?), distribution, ty, device)
     }
 }
@@ -59,7 +55,8 @@ fn stretched(a: &Attributes<'_>, distribution: Distribution, scale: f64, shift: 
             Some(shape) => (shape, dtype.unwrap_or(DType::F32)),
             None => (c.value(0)?.shape()?, dtype.map_or_else(|| c.value(0)?.element()?.dtype(), Ok)?),
         };
-        stream.draw(distribution, dtype, shape.clone())?.widened()?.mul(scale)?.add(shift)?.astype(dtype)
+        let draws = stream.draw(anywhere()?, distribution, TensorType::new(dtype, shape.clone()))?;
+        draws.widened()?.mul(scale)?.add(shift)?.astype(dtype)
     })
 }
 
@@ -82,7 +79,8 @@ fn multinomial(a: &Attributes<'_>) -> Lowering {
         let totals = logits.astype(DType::F64)?.softmax(1, false)?.scan(Reduction::Sum, 1)?;
         let shares = totals.div(totals.part(1, &classes - 1, Size::ONE)?)?;
         let bounds = shares.unless(&shares.ne(&shares)?, 1)?.add(&rows)?.flat()?;
-        let draws = stream.draw(Distribution::Uniform, DType::F64, [batch, samples.into()])?.add(&rows)?;
+        let ty = TensorType::new(DType::F64, [batch, samples.into()]);
+        let draws = stream.draw(anywhere()?, Distribution::Uniform, ty)?.add(&rows)?;
         bounds.search_sorted(draws.into(), true)?.sub(rows.mul(classes.clone())?)?.minimum(classes - 1)?.astype(dtype)
     })
 }
@@ -94,10 +92,8 @@ fn dropout(a: &Attributes<'_>) -> Lowering {
     several(move |c| {
         let x = c.tensor(0)?;
         let mask_dtype = if has_bool_mask { DType::Bool } else { x.dtype() };
-        let trains = c
-            .context
-            .training()
-            .map_or_else(|| c.get(2).map_or(Ok(Some(false)), decided), |trains| Ok(Some(trains)))?;
+        let by_input = || c.get(2).map_or(Ok(Some(false)), decided);
+        let trains = c.context.training().map_or_else(by_input, |trains| Ok(Some(trains)))?;
         if trains == Some(false) {
             let mask = c.context.wants(1).then(|| Tensor::full(TensorType::new(mask_dtype, x.shape().clone()), 1));
             return [Ok(x)].into_iter().chain(mask).collect();

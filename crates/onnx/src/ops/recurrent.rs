@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use pelton_ops::recurrent::{self, Cell, Kind, Projection};
+use pelton_ops::recurrent::{Cell, Function, Kind, Projection};
 use pelton_tensor::control::Scan;
 
-use super::activation::Function;
+use super::activation::named;
 use super::arithmetic::clipped;
 use super::prelude::*;
 
@@ -19,7 +19,7 @@ pub const OPERATORS: &[Operator] = &[
 pub struct Layer {
     kind: Kind,
     /// For each direction, whether it goes backwards, and its activations.
-    directions: Vec<(bool, Vec<recurrent::Function>)>,
+    directions: Vec<(bool, Vec<Function>)>,
     width: Option<usize>,
     has_batch_first: bool,
 }
@@ -59,12 +59,12 @@ impl Layer {
             ["activation_alpha", "activation_beta"].map(|name| a.floats(name).unwrap_or_default().into_iter());
         let clip = a.float("clip");
         let function = |(at, name): (usize, &String)| {
-            let function = Function::named(a, name, || alphas.next(), || betas.next());
+            let function = named(a, name, || alphas.next(), || betas.next());
             // The input of every activation is clipped, except for the cell state that an LSTM's third one takes.
             Arc::new(move |x: &Tensor| match clip.filter(|_| at % defaults.len() < 2) {
-                Some(clip) => function.apply(&clipped(x, [Some(x.number(-clip)?), Some(x.number(clip)?)])?),
-                None => function.apply(x),
-            }) as recurrent::Function
+                Some(clip) => function(&clipped(x, [Some(x.number(-clip)?), Some(x.number(clip)?)])?),
+                None => function(x),
+            }) as Function
         };
         let functions: Vec<_> = names.iter().enumerate().map(function).collect();
         let directions = directions.iter().copied().zip(functions.chunks(defaults.len()).map(Vec::from)).collect();
@@ -90,16 +90,15 @@ impl Layer {
                 Some(all) => own(time_first(all)?, [&batch, width].into()),
                 None => zeros(x.dtype(), [&batch, width]),
             };
-            let biased = |side: usize| {
+            let biased = |side: usize| -> Result<_> {
                 let bias = c.optional(3)?.map(|all| own(all, [2usize.into(), width * gates].into())?.at(0, side));
                 Ok(Projection { bias: bias.transpose()?, ..projection(1 + side, direction)? })
             };
-            let (input, hidden): (Result<_>, Result<_>) = (biased(0), biased(1));
+            let (input, hidden) = (biased(0)?, biased(1)?);
             let peepholes = c.optional(7)?.map(|all| own(all, [width * 3].into())).transpose()?;
             // ONNX stores an LSTM's gates as input, output, forget and cell, and a GRU's update gate before its reset gate.
             let (order, width) = (if parts == 2 { [0, 2, 3, 1] } else { [1, 0, 2, 3] }, width.clone());
-            let cell =
-                Cell { kind, width, order, functions, input: input?, hidden: hidden?, peepholes, narrowing: None };
+            let cell = Cell { kind, width, order, functions, input, hidden, peepholes, narrowing: None };
             let start = (5..5 + parts).map(start).collect::<Result<_>>()?;
             let results = cell.run(&x, start, c.optional(4)?.as_ref(), Scan { is_reversed, ..Scan::DEFAULT })?;
             outputs.iter_mut().zip(results).for_each(|(output, result)| output.push(result));

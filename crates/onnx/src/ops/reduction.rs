@@ -1,7 +1,7 @@
 //! Reductions and running totals.
 
 use pelton_ir::Extreme;
-use pelton_ops::reduction::{log_sum_exp, vector_norm};
+use pelton_ops::reduction::{limits, log_sum_exp, vector_norm};
 use pelton_tensor::trace::Relation;
 
 use super::prelude::*;
@@ -37,11 +37,8 @@ fn reduce(
         let axes = if axes.is_empty() && !none_means_none { Axes::all(rank) } else { axes };
         let shape = x.shape()?.reduced(axes, keeps);
         if let (Value::Sizes(table, _), Some(combine), true) = (x, on_sizes, axes == Axes::all(rank)) {
-            return Value::from_sizes(
-                shape,
-                table.items().iter().cloned().reduce(|a, b| combine(&a, &b)).into_iter().collect(),
-                dtype,
-            );
+            let total = table.items().iter().cloned().reduce(|a, b| combine(&a, &b));
+            return Value::from_sizes(shape, Vec::from_iter(total), dtype);
         }
         Ok(formula(&x.tensor()?, axes)?.reshape(shape)?.astype(dtype)?.into())
     })
@@ -65,13 +62,8 @@ fn extreme(x: &Tensor, reduction: Reduction, axes: Axes) -> Result<Tensor> {
     if axes.iter().all(|axis| x.shape()[axis] != Size::ZERO) {
         return x.reduce(reduction, axes, true);
     }
-    let (dtype, is_max) = (x.dtype(), reduction == Reduction::Max);
-    let end = match dtype {
-        DType::Bool => (!is_max).into(),
-        _ if dtype.is_float() => if is_max { f64::NEG_INFINITY } else { f64::INFINITY }.into(),
-        _ => Scalar::Int(if is_max { *dtype.integer_range().start() } else { *dtype.integer_range().end() }),
-    };
-    Tensor::full(TensorType::new(dtype, x.shape().reduced(axes, true)), end)
+    let ([least, greatest], shape) = (limits(x.dtype()), x.shape().reduced(axes, true));
+    Tensor::full(TensorType::new(x.dtype(), shape), if reduction == Reduction::Max { least } else { greatest })
 }
 
 fn position_of(a: &Attributes<'_>, extreme: Extreme) -> Lowering {

@@ -2,6 +2,7 @@
 
 use pelton_ops::resize::{Mapping, Mode, Resize, Rounding, Stretch, scaled_exactly};
 
+use super::movement::axes_or_leading;
 use super::moving::{FIRST, moving};
 use super::prelude::*;
 use super::straight_through::carrying;
@@ -40,16 +41,10 @@ fn resize(a: &Attributes<'_>) -> Lowering {
         [("stretch", None), ("not_larger", Some(f64::min as fn(f64, f64) -> f64)), ("not_smaller", Some(f64::max))];
     let (policy, axes, fixed) = (a.choice("keep_aspect_ratio_policy", &policies), a.ints("axes"), a.floats("scales"));
     let stretches = move |c: &Call<'_>, x: &Tensor| -> Result<Vec<Stretch>> {
-        let axes = axes.clone().unwrap_or_else(|| (0..x.rank() as i64).collect());
-        x.axes(&axes)?;
-        let axes = axes.into_iter().map(|axis| x.axis(axis)).collect::<Result<Vec<_>>>()?;
-        let given =
-            |input| c.get(input).filter(|value| value.shape().is_ok_and(|shape| shape.element_count() != Size::ZERO));
-        let scales = fixed
-            .as_ref()
-            .map(|scales| Tensor::from_slice(scales, [scales.len()]))
-            .or_else(|| given(if is_old { 1 } else { 2 }).map(Value::tensor));
-        let targets = match (given(3), scales) {
+        let axes = axes_or_leading(x, axes.clone(), axes.as_ref().map_or(x.rank(), Vec::len))?;
+        let fixed = fixed.as_ref().map(|scales| Tensor::from_slice(scales, [scales.len()]));
+        let scales = fixed.or_else(|| c.unless_empty(if is_old { 1 } else { 2 }).map(Value::tensor));
+        let targets = match (c.unless_empty(3), scales) {
             (Some(lens), _) => fit(x, &axes, lens.sizes()?, policy)?,
             (None, Some(scales)) => {
                 let scales = scales?.detach().reshape([axes.len()])?;
@@ -64,9 +59,8 @@ fn resize(a: &Attributes<'_>) -> Lowering {
             .then(|| c.tensor(1)?.detach().astype(DType::F64)?.reshape([2, axes.len()]))
             .transpose()?;
         let stretch = |(at, (&axis, (len, scale))): (usize, (&usize, Target))| {
-            let region = region.as_ref().map(|region| {
-                Ok::<_, pelton_ir::Error>([region.at(0, 0usize)?.at(0, at)?, region.at(0, 1usize)?.at(0, at)?])
-            });
+            let end = |region: &Tensor, side: usize| region.at(0, side)?.at(0, at);
+            let region = region.as_ref().map(|region| -> Result<_> { Ok([end(region, 0)?, end(region, 1)?]) });
             let is_kept = scale.is_none() && len == x.shape()[axis];
             let widens = resize.antialiases && resize.mode != Mode::Nearest && !is_kept;
             let reach =
@@ -102,7 +96,8 @@ fn fit(x: &Tensor, axes: &[usize], lens: Vec<Size>, policy: Option<fn(f64, f64) 
 fn by_scale(len: &Size, scale: Tensor) -> Result<Target> {
     let known = (!scale.is_traced()).then(|| scale.item::<f64>()).transpose()?;
     ensure!(known.is_none_or(|scale| scale > 0.0 && scale.is_finite()), Value, "a scale must be positive");
-    Ok(match known.and_then(|known| scaled_exactly(len, known)) {
+    // A float32 scale with a long fraction is most likely a rounded decimal, which must not be taken as exact.
+    Ok(match known.filter(|known| (known * 1024.0).fract() == 0.0).and_then(|known| scaled_exactly(len, known)) {
         Some(len) => (len, known.is_some_and(|known| known.fract() != 0.0).then_some(scale)),
         // In float32, ten times 0.7 is 7, as the model's author expects.
         None => (scale.astype(DType::F32)?.mul(len.clone())?.astype(DType::I64)?.to_size()?, Some(scale)),

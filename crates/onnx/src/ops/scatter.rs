@@ -1,6 +1,7 @@
 //! Writing by index.
 
-use pelton_ir::{BinaryOp, Combine};
+use pelton_ir::{BinaryOp, Combine, Op, Window};
+use pelton_ops::elementwise::is_finite;
 
 use super::gather::{merged_positions, reached_by};
 use super::moving::{FIRST_AND_THIRD, moving};
@@ -45,12 +46,8 @@ fn scatter(x: &Tensor, indices: &Tensor, updates: &Tensor, axis: usize, merge: M
         Merge::Add => x.put_along_axis(indices, updates.into(), axis, Combine::Add),
         Merge::Mean => {
             let wide = if x.dtype().is_float() || x.dtype() == DType::U64 { x.dtype() } else { DType::I64 };
-            let counts = Tensor::full(TensorType::new(wide, x.shape().clone()), 1)?.put_along_axis(
-                indices,
-                1.into(),
-                axis,
-                Combine::Add,
-            )?;
+            let ones = Tensor::full(TensorType::new(wide, x.shape().clone()), 1)?;
+            let counts = ones.put_along_axis(indices, 1.into(), axis, Combine::Add)?;
             let sums = scatter(&x.astype(wide)?, indices, updates, axis, Merge::Add)?;
             if wide.is_float() { sums.div(counts)? } else { sums.floor_div(counts)? }.astype(x.dtype())
         }
@@ -58,8 +55,7 @@ fn scatter(x: &Tensor, indices: &Tensor, updates: &Tensor, axis: usize, merge: M
             // Elements that tie share the gradient evenly, as in PyTorch. Their terms here are zeros that carry it.
             let best = scatter(&x.detach(), indices, &updates.detach(), axis, Merge::By(op))?;
             let wins = [x.eq(&best)?, updates.eq(best.take_along_axis(indices, axis)?)?];
-            let carrier =
-                |x: &Tensor, wins: &Tensor| wins.and(x.abs()?.lt(f64::INFINITY)?)?.choose(x.sub(x.detach())?, 0);
+            let carrier = |x: &Tensor, wins: &Tensor| wins.and(is_finite(x)?)?.choose(x.sub(x.detach())?, 0);
             let total = |own: Tensor, others: Tensor| scatter(&own, indices, &others, axis, Merge::Add);
             let winners = total(wins[0].astype(x.dtype())?, wins[1].astype(x.dtype())?)?.maximum(1)?;
             best.add(total(carrier(x, &wins[0])?, carrier(updates, &wins[1])?)?.div(winners)?)
@@ -93,24 +89,13 @@ fn scatter_elements(a: &Attributes<'_>) -> Lowering {
     scattering(a, move |c, merge| {
         let (x, indices, updates) = (c.tensor(0)?, c.tensor(1)?, c.tensor(2)?);
         let axis = x.axis(axis)?;
-        let part = scatter(
-            &reached_by(&x, &indices, axis)?,
-            &indices,
-            &updates.reshape(indices.shape().clone())?,
-            axis,
-            merge,
-        )?;
-        (0..x.rank()).rev().filter(|&other| other != axis && part.shape()[other] != x.shape()[other]).try_fold(
-            part.clone(),
-            |done, other| {
-                // The rest along this axis, as wide as what is done along the others.
-                let rest = (0..x.rank()).try_fold(x.clone(), |rest, at| match &done.shape()[at] {
-                    len if at == other => rest.part(at, len, &x.shape()[at] - len),
-                    len => rest.part(at, Size::ZERO, len),
-                })?;
-                concat(&[done, rest], other as i64)
-            },
-        )
+        let reached = reached_by(&x, &indices, axis)?;
+        let part = scatter(&reached, &indices, &updates.reshape(indices.shape().clone())?, axis, merge)?;
+        if part.shape() == x.shape() {
+            return Ok(part);
+        }
+        let write_back = Op::SliceUpdate { window: Window::whole(part.shape()), combine: Combine::Replace };
+        Ok(Tensor::primitive(&write_back, &[&x, &part.astype(x.dtype())?])?.swap_remove(0))
     })
 }
 

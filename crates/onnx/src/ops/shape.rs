@@ -83,13 +83,8 @@ fn squeeze(a: &Attributes<'_>) -> Lowering {
         let axes = match c.ints_or(1, &fixed)?.filter(|axes| !axes.is_empty()) {
             Some(axes) => axes.iter().map(|&axis| x.axis(axis)).collect::<Result<Axes>>()?,
             None => {
-                let ones = shape.iter().map(|size| trace::holds(&(size - 1), Relation::Zero));
-                ones.collect::<Result<Vec<_>>>()?
-                    .iter()
-                    .enumerate()
-                    .filter(|(_, is_one)| **is_one)
-                    .map(|(axis, _)| axis)
-                    .collect()
+                let if_one = |axis: usize| Ok(trace::holds(&(&shape[axis] - 1), Relation::Zero)?.then_some(axis));
+                (0..x.rank()).filter_map(|axis| if_one(axis).transpose()).collect::<Result<_>>()?
             }
         };
         ensure!(
@@ -110,12 +105,7 @@ fn unsqueeze(a: &Attributes<'_>) -> Lowering {
         ensure!(rank <= pelton_ir::MOST_DIMENSIONS, Value, "a shape cannot have {rank} dimensions");
         let added = axes.iter().map(|&axis| axis_among(axis, rank)).collect::<Result<Axes>>()?;
         ensure!(added.iter().count() == axes.len(), Value, "the axes {axes:?} name an axis twice");
-        let mut own = x.shape().iter();
-        x.reshape(
-            (0..rank)
-                .filter_map(|axis| if added.contains(axis) { Some(&Size::ONE) } else { own.next() })
-                .collect::<Shape>(),
-        )
+        x.reshape(added.iter().fold(x.shape().clone(), |shape, axis| shape.merged(axis..axis)))
     })
 }
 

@@ -18,7 +18,7 @@ use crate::value::Value;
 
 /// One of a file's float tensors.
 pub struct Weight {
-    /// Unique in the model.
+    /// No other weight of the model has this name.
     pub name: String,
     /// What its module would call it, if it is a parameter whose name an exporter has made up. It is unique too.
     pub module_name: Option<String>,
@@ -110,10 +110,8 @@ impl Trainable {
             let base = is_fixed.then(|| fixed_value(handle)).flatten().unwrap_or_else(|| handle.get());
             let (name, shape, stored) = (&weight.name, base.shape(), weight.value.shape());
             ensure!(shape == stored, Value, "the weight {name:?} has shape {shape}, but the graph needs {stored}");
-            Ok(adapter.clone().map_or_else(
-                || base.clone().into(),
-                |[left, right]| Value::Adapted { base: base.clone(), left, right },
-            ))
+            let Some([left, right]) = adapter.clone() else { return Ok(base.into()) };
+            Ok(Value::Adapted { base, left, right })
         };
         self.weights.iter().zip(current).map(value).collect()
     }
@@ -150,10 +148,6 @@ struct ForwardPass<'a> {
 impl Driver for ForwardPass<'_> {
     fn training(&self, op: &str) -> Option<bool> {
         (self.phase != Phase::TrainingWithOwnDropout || op != "Dropout").then_some(self.phase != Phase::Evaluation)
-    }
-
-    fn check(&self, _: &[Value]) -> Result<()> {
-        Ok(pelton_runtime::sync::poll()?)
     }
 
     fn update(&self, constant: Id, value: &Tensor) -> Result<()> {

@@ -95,37 +95,17 @@ fn use_of(op: &str, input: usize) -> Use {
         )
         | ("LSTM" | "GRU" | "RNN", 5 | 6)
         | ("ScatterND" | "ScatterElements", 2) => Use::Arithmetic,
-        (
-            "Equal"
-            | "Less"
-            | "Greater"
-            | "LessOrEqual"
-            | "GreaterOrEqual"
-            | "Range"
-            | "Shape"
-            | "Size"
-            | "NonZero"
-            | "IsNaN"
-            | "IsInf"
-            | "ArgMax"
-            | "ArgMin"
-            | "Floor"
-            | "Ceil"
-            | "Round"
-            | "Sign"
-            | "NonMaxSuppression"
-            | "DynamicQuantizeLinear"
-            | "OneHot"
-            | "RandomNormalLike"
-            | "RandomUniformLike",
-            _,
-        )
-        | (_, 1..) => Use::Setting,
+        // An input of these operators is no weight, since they compare, search, count, round, or read only a shape.
+        ("Equal" | "Less" | "Greater" | "LessOrEqual" | "GreaterOrEqual" | "IsNaN" | "IsInf", _)
+        | ("ArgMax" | "ArgMin" | "NonZero" | "NonMaxSuppression" | "OneHot" | "Range", _)
+        | ("Floor" | "Ceil" | "Round" | "Sign" | "DynamicQuantizeLinear", _)
+        | ("Shape" | "Size" | "RandomNormalLike" | "RandomUniformLike", _) => Use::Setting,
+        (_, 1..) => Use::Setting,
         (_, 0) => Use::Arithmetic,
     }
 }
 
-/// Who reads each value.
+/// An index of the nodes that read each value.
 pub(super) struct Readers<'a> {
     of: HashMap<Id, Vec<(&'a Node, usize)>>,
     /// The values that a learned weight may have had a part in.
@@ -241,7 +221,7 @@ impl<'a> Readers<'a> {
             && readers.all(|(node, _)| node.op == "Reshape")
     }
 
-    /// As by the mean and the deviation of its colours, before any layer.
+    /// Whether the node shifts or scales the model's input before any layer, as by the statistics of an image's colours.
     fn normalizes_input(&self, end: &Reached<'_>) -> bool {
         let is_raw = !end.node.outputs.iter().flatten().any(|output| self.follow_weights.contains(output));
         is_raw && matches!(&*end.node.op, "Sub" | "Div") && end.input == 1
@@ -258,7 +238,7 @@ fn has_weights_name(Constant { name, is_initializer, .. }: &Constant) -> bool {
     *is_initializer && !is_made_up && !name.contains("mask")
 }
 
-/// As many elements as an image has channels.
+/// Whether the constant has no more elements than an image has channels.
 fn is_tiny(constant: &Constant) -> bool {
     constant.value.shape().is_ok_and(|shape| shape.element_count().surely_at_most(&4usize.into()))
 }

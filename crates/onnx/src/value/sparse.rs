@@ -1,25 +1,23 @@
-use pelton_ir::{Combine, Compressed, DType, Result, Shape, Size, TensorType, ensure};
+//! Sparse tensors, which a session takes as inputs.
+
+use pelton_ir::{Combine, Compressed, Result, Shape, Size, TensorType, ensure};
+use pelton_ops::positions::ravel;
 use pelton_ops::shorthand::Math;
 use pelton_tensor::Tensor;
 use pelton_tensor::ops::SparseMatrix;
 
 /// A tensor that is zero but for some values. Those at one place add up.
 pub struct Sparse {
-    /// `(n,)`
+    /// The `n` values, as a vector.
     pub values: Tensor,
-    /// int64 `(rank, n)`
+    /// Where each value lies, as int64 of shape `(rank, n)`.
     pub coordinates: Tensor,
     pub shape: Shape,
 }
 
 impl Sparse {
     pub(super) fn dense(&self) -> Result<Tensor> {
-        let mut positions =
-            self.coordinates.full_beside(TensorType::new(DType::I64, self.values.shape().clone()), 0)?;
-        for (axis, size) in self.shape.iter().enumerate() {
-            let along = self.coordinates.at(0, axis)?.check_indices(size.clone(), false)?;
-            positions = positions.mul(size.known()? as i64)?.add(along)?;
-        }
+        let positions = ravel(&self.coordinates, 0, &self.shape, false)?;
         let zeros = self.values.full_beside(TensorType::new(self.values.dtype(), [self.shape.element_count()]), 0)?;
         zeros.put_along_axis(&positions, (&self.values).into(), 0, Combine::Add)?.reshape(self.shape.clone())
     }

@@ -4,4 +4,5 @@ mod artifacts;
 mod external_data;
 mod files;
 mod models;
+mod operators;
 mod types;

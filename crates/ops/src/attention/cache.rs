@@ -4,6 +4,11 @@ use pelton_ir::Combine;
 
 use crate::prelude::*;
 
+/// Appends new keys or values, which are `(batch, heads, length, width)`, to the earlier ones if there are any.
+pub fn after_past(past: Option<Tensor>, new: Tensor) -> Result<Tensor> {
+    if let Some(past) = past { concat(&[past, new], 2) } else { Ok(new) }
+}
+
 /// Writes `new`, which is `(batch, heads, length, width)`, at its `places` in each row of the cache, and clears what
 /// lies past the row's end. A cache grows to `total` positions, unless it is a buffer with room to spare.
 pub fn write_cache(past: Option<Tensor>, new: &Tensor, places: &Tensor, ends: &Tensor, total: &Size) -> Result<Tensor> {

@@ -58,7 +58,8 @@ pub fn multi_head_attention(
     // Only the weights can be dropped with a probability that a trace keeps open, since the kernel needs a constant.
     // The kernel refuses the NaN that stands for such a probability.
     let fixed = if let Operand::Number(Scalar::Float(probability)) = dropout { Some(probability) } else { None };
-    let scoring = Scoring { window, masks, dropout: fixed.unwrap_or(f64::NAN), ..Scoring::default() };
+    let scoring =
+        Scoring { window, masks, dropout: fixed.unwrap_or(f64::NAN), trusts_scores: true, ..Scoring::default() };
     let kept = |x: Tensor| x.part(2, skipped, &queries);
     let joined = |y: Tensor| swapped(&y.swap_axes(1, 2)?)?.reshape(inputs[0].shape().clone());
     let Some(averages) = averages_weights else {

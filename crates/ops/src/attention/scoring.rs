@@ -63,6 +63,9 @@ pub struct Scoring {
     pub sink: Option<Tensor>,
     /// The probability that the kernel drops a weight.
     pub dropout: f64,
+    /// Whether to assume that only a mask hides a key. It saves passes over the scores, but a row that is minus
+    /// infinity by itself then gets NaN as its weights, as in PyTorch.
+    pub trusts_scores: bool,
 }
 
 type Attend = fn(&Scoring, [&Tensor; 3], &Chunk) -> Result<Tensor>;
@@ -166,7 +169,7 @@ impl Scoring {
         })?;
         // A blind query is one that sees no key. Its weights are zeros, where a softmax would give NaN.
         let (keys, over_keys) = (&masked.shape()[3], |x: Tensor, how| x.reduce(how, Axes::one(3), true));
-        let is_blind = match (masks.is_empty(), Size::ZERO.surely_less(keys)) {
+        let is_blind = match (self.trusts_scores && masks.is_empty(), Size::ZERO.surely_less(keys)) {
             (true, _) => None,
             (_, true) => Some(over_keys(masked.detach(), Reduction::Max)?.eq(f64::NEG_INFINITY)?),
             (_, false) => Some(over_keys(masked.ne(f64::NEG_INFINITY)?, Reduction::Sum)?.eq(0)?),

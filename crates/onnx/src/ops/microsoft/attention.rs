@@ -1,6 +1,6 @@
 //! Attention whose queries, keys and values have the same heads.
 
-use pelton_ops::attention::{Scoring, Window, join_heads, split_heads};
+use pelton_ops::attention::{Scoring, Window, after_past, join_heads, split_heads};
 
 use super::integer::real_product;
 use super::plus_bias;
@@ -29,13 +29,6 @@ struct Heads {
     is_causal: bool,
 }
 
-/// What an operator has beside queries, keys and values.
-struct Extras {
-    past: Option<[Tensor; 2]>,
-    mask: Option<Tensor>,
-    bias: Option<Tensor>,
-}
-
 impl Heads {
     fn read(a: &Attributes<'_>) -> Self {
         Self {
@@ -46,26 +39,22 @@ impl Heads {
         }
     }
 
-    fn split(&self, x: &Tensor) -> Result<Tensor> {
-        split_heads(x, Some(self.count))
-    }
-
-    /// The output, all keys, all values and, if they are wanted, the scores.
-    fn attend(&self, c: &Call<'_>, [query, key, value]: [Tensor; 3], extras: Extras) -> Result<Vec<Tensor>> {
-        let offset = match &extras.past {
-            Some([past, _]) => past.sizes::<4>("the past")?[2].clone(),
+    /// Splits the query, the key and the value into heads, and attends. Gives the output, all keys, all values and, if
+    /// the node wants them, the scores.
+    fn attend(&self, c: &Call<'_>, operands: &[Tensor], optional: [Option<Tensor>; 4]) -> Result<Vec<Tensor>> {
+        let ([past_keys, past_values, mask, bias], split) = (optional, |x| split_heads(x, Some(self.count)));
+        let offset = match &past_keys {
+            Some(past) => past.sizes::<4>("the past")?[2].clone(),
             None => Size::ZERO,
         };
-        let [keys, values] = match extras.past {
-            Some([past_key, past_value]) => [concat(&[past_key, key], 2)?, concat(&[past_value, value], 2)?],
-            None => [key, value],
-        };
+        let (query, keys) = (split(&operands[0])?, after_past(past_keys, split(&operands[1])?)?);
+        let values = after_past(past_values, split(&operands[2])?)?;
         let mut scoring = Scoring { scale: self.scale, ..Scoring::default() };
-        if let Some(mask) = &extras.mask {
+        if let Some(mask) = &mask {
             let is_seen = seen_keys(mask, &query.shape()[0], &keys.shape()[2])?;
             scoring.mask(&is_seen.choose(query.number(0)?, self.hiding)?)?;
         }
-        extras.bias.iter().try_for_each(|bias| scoring.mask(bias))?;
+        bias.iter().try_for_each(|bias| scoring.mask(bias))?;
         // A lone query is the latest, whether the earlier keys came as the past or not.
         if self.is_causal && query.shape()[2] != Size::ONE {
             let is_square = offset == Size::ZERO && query.shape()[2] == keys.shape()[2];
@@ -77,7 +66,7 @@ impl Heads {
         [y, Ok(keys), Ok(values)].into_iter().chain(scores).collect()
     }
 
-    /// For queries, keys and values that lie side by side, and a past that has keys and values in one tensor.
+    /// Attends where the query, the key and the value lie side by side, and the past has keys and values in one tensor.
     fn attend_packed(
         &self,
         c: &Call<'_>,
@@ -87,12 +76,8 @@ impl Heads {
     ) -> Result<Vec<Tensor>> {
         let [.., all] = packed.sizes::<3>("the input")?;
         let parts = cut(packed, 2, widths.unwrap_or(&vec![all.floor_div(&3usize.into()); 3]))?;
-        let past = match past {
-            Some(past) => Some([past.at(0, 0usize)?, past.at(0, 1usize)?]),
-            None => None,
-        };
-        let operands = [self.split(&parts[0])?, self.split(&parts[1])?, self.split(&parts[2])?];
-        let results = self.attend(c, operands, Extras { past, mask, bias })?;
+        let half = |at: usize| past.as_ref().map(|past| past.at(0, at)).transpose();
+        let results = self.attend(c, &parts, [half(0)?, half(1)?, mask, bias])?;
         [Ok(results[0].clone())].into_iter().chain(c.context.wants(1).then(|| stack(&results[1..3], 0))).collect()
     }
 }
@@ -172,11 +157,6 @@ fn multi_head(a: &Attributes<'_>) -> Lowering {
             }
             start = start + width;
         }
-        let extras = Extras {
-            past: c.optional(6)?.zip(c.optional(7)?).map(Into::into),
-            mask: c.optional(4)?,
-            bias: c.optional(5)?,
-        };
-        heads.attend(c, [heads.split(&parts[0])?, heads.split(&parts[1])?, heads.split(&parts[2])?], extras)
+        heads.attend(c, &parts, [c.optional(6)?, c.optional(7)?, c.optional(4)?, c.optional(5)?])
     })
 }

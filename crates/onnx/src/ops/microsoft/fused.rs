@@ -1,9 +1,10 @@
 //! An activation or a transposition, joined to its neighbour.
 
 use pelton_ir::Activation;
+use pelton_ops::recurrent::Function;
 
 use super::{plus_bias, standard};
-use crate::ops::activation::Function;
+use crate::ops::activation::named;
 use crate::ops::prelude::*;
 use crate::ops::product::{scaled, times_weight};
 
@@ -25,7 +26,7 @@ fn gelu(form: Activation) -> Lowering {
 }
 
 fn activation(a: &Attributes<'_>, alpha: Option<f64>, beta: Option<f64>) -> Function {
-    Function::named(a, &a.text("activation").unwrap_or_else(|| "Affine".into()), || alpha, || beta)
+    named(a, &a.text("activation").unwrap_or_else(|| "Affine".into()), || alpha, || beta)
 }
 
 fn conv(a: &Attributes<'_>) -> Lowering {
@@ -33,14 +34,14 @@ fn conv(a: &Attributes<'_>) -> Lowering {
     let function = activation(a, parameters.first().copied(), parameters.get(1).copied());
     one(move |c| {
         let y = conv(c, c.inputs.clone())?;
-        function.apply(&c.optional(3)?.map_or(Ok(y.clone()), |residual| y.add(residual))?)
+        function(&c.optional(3)?.map_or(Ok(y.clone()), |residual| y.add(residual))?)
     })
 }
 
 fn gemm(a: &Attributes<'_>) -> Lowering {
     let second = a.float("activation_beta").or_else(|| a.float("activation_gamma"));
     let (gemm, function) = (standard("Gemm", a), activation(a, a.float("activation_alpha"), second));
-    one(move |c| function.apply(&gemm(c, c.inputs.clone())?))
+    one(move |c| function(&gemm(c, c.inputs.clone())?))
 }
 
 fn product(a: &Attributes<'_>) -> Lowering {

@@ -40,13 +40,11 @@ fn rotary_embedding(a: &Attributes<'_>) -> Lowering {
 }
 
 struct Grouped {
-    query_heads: usize,
-    key_heads: usize,
-    scale: Option<f64>,
-    softcap: f64,
-    is_causal: bool,
-    /// How many keys a query sees, with its own.
-    window: Option<i64>,
+    /// The numbers of heads of the query, the key and the value.
+    heads: [usize; 3],
+    /// What the attributes say of the scores. Each run adds what its inputs say.
+    scoring: Scoring,
+    /// Whether the softmax has one more score, which is zero, unless an input gives that score.
     is_smooth: bool,
     /// If the operator rotates queries and keys, whether their pairs are interleaved.
     rotation: Option<bool>,
@@ -54,17 +52,16 @@ struct Grouped {
 
 fn grouped(a: &Attributes<'_>) -> Lowering {
     let [query_heads, key_heads] = ["num_heads", "kv_num_heads"].map(|name| a.required(name, Attributes::count).max(1));
+    // The size of a local window counts the query's own key.
+    let before = a.int("local_window_size").filter(|&len| len > 0).map(|len| len - 1);
+    let window = Window { offset: None, before, after: a.flag_or("causal", true).then_some(0) };
+    a.require(window.after.is_some() || before.is_none(), "a local window must be causal");
     let grouped = Grouped {
-        query_heads,
-        key_heads,
-        scale: scale(a),
-        softcap: a.float_or("softcap", 0.0),
-        is_causal: a.flag_or("causal", true),
-        window: a.int("local_window_size").filter(|&len| len > 0),
+        heads: [query_heads, key_heads, key_heads],
+        scoring: Scoring { scale: scale(a), softcap: a.float_or("softcap", 0.0), window, ..Scoring::default() },
         is_smooth: a.int("smooth_softmax") == Some(1),
         rotation: a.flag("do_rotary").then_some(a.flag("rotary_interleaved")),
     };
-    a.require(grouped.is_causal || grouped.window.is_none(), "a local window must be causal");
     a.require(a.has_input(1) == a.has_input(2), "key and value go together");
     a.require(a.has_input(3) == a.has_input(4), "past_key and past_value go together");
     ["sliding_window_cache", "qk_output", "kv_cache_bit_width"].into_iter().for_each(|name| a.refuse_flag(name));
@@ -80,15 +77,13 @@ fn grouped(a: &Attributes<'_>) -> Lowering {
 impl Grouped {
     /// The query, the key and the value, each as `(batch, heads, length, width)`.
     fn operands(&self, c: &Call<'_>) -> Result<[Tensor; 3]> {
-        let (query, counts) = (c.tensor(0)?, [self.query_heads, self.key_heads, self.key_heads]);
-        let parts = match c.get(1) {
-            Some(_) => {
-                let split = |(input, heads)| split_heads(&c.tensor(input)?, Some(heads));
-                counts.into_iter().enumerate().map(split).collect::<Result<_>>()?
-            }
-            None => cut(&split_heads(&query, Some(counts.iter().sum()))?, 1, &counts.map(Size::from))?,
-        };
-        Ok(std::array::from_fn(|at| parts[at].clone()))
+        if c.get(1).is_none() {
+            let packed = split_heads(&c.tensor(0)?, Some(self.heads.iter().sum()))?;
+            let parts = cut(&packed, 1, &self.heads.map(Size::from))?;
+            return Ok(std::array::from_fn(|at| parts[at].clone()));
+        }
+        let split = |input: usize| split_heads(&c.tensor(input)?, Some(self.heads[input]));
+        Ok([split(0)?, split(1)?, split(2)?])
     }
 
     fn run(&self, c: &Call<'_>) -> Result<Vec<Tensor>> {
@@ -120,9 +115,8 @@ impl Grouped {
         let used = |cache: &Tensor| cache.part(2, Size::ZERO, &total);
 
         let sink = c.optional(11)?.or(self.is_smooth.then(|| query.number(0)).transpose()?);
-        let (before, after) = (self.window.map(|len| len - 1), self.is_causal.then_some(0));
-        let window = Window { offset: Some(starts.along_axis(0, 4)?), before, after };
-        let mut scoring = Scoring { scale: self.scale, softcap: self.softcap, window, sink, ..Scoring::default() };
+        let mut scoring = Scoring { sink, ..self.scoring.clone() };
+        scoring.window.offset = Some(starts.along_axis(0, 4)?);
         scoring.mask(&arange(&total)?.lt(ends.along_axis(0, 4)?)?)?;
         if let Some(bias) = c.optional(10)? {
             scoring.mask(&bias.part(3, Size::ZERO, &total)?)?;
