@@ -7,7 +7,11 @@ import typing as _typing
 from pelton._utils import lazy as _lazy
 
 # isort: split
-from pelton import _core, _tensor_methods, autograd, errors, linalg, providers
+from pelton import _core, _tensor_methods
+from pelton import autograd as autograd
+from pelton import errors as errors
+from pelton import linalg as linalg
+from pelton import providers as providers
 from pelton._array.creation import *
 from pelton._array.dtypes import *
 from pelton._array.elementwise import *
@@ -18,21 +22,28 @@ from pelton._array.random import *
 from pelton._array.reductions import *
 from pelton._array.searching import *
 from pelton._array.sets import *
-from pelton._core import Device, DType, Tensor, Token
-from pelton._state.devices import default_device, get_default_device
-from pelton._state.modes import autocast, enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
-from pelton._state.process import (
-    build_info,
-    empty_cache,
-    get_num_threads,
-    memory_stats,
-    reset_peak_memory,
-    set_blocking,
-    set_num_threads,
-    sync,
-)
-from pelton.errors import Error
-from pelton.providers._registry import devices
+from pelton._core import Device as Device
+from pelton._core import DType as DType
+from pelton._core import Tensor as Tensor
+from pelton._core import Token as Token
+from pelton._state.devices import default_device as default_device
+from pelton._state.devices import get_default_device as get_default_device
+from pelton._state.modes import autocast as autocast
+from pelton._state.modes import enable_grad as enable_grad
+from pelton._state.modes import inference_mode as inference_mode
+from pelton._state.modes import is_grad_enabled as is_grad_enabled
+from pelton._state.modes import no_grad as no_grad
+from pelton._state.modes import set_grad_enabled as set_grad_enabled
+from pelton._state.process import build_info as build_info
+from pelton._state.process import empty_cache as empty_cache
+from pelton._state.process import get_num_threads as get_num_threads
+from pelton._state.process import memory_stats as memory_stats
+from pelton._state.process import reset_peak_memory as reset_peak_memory
+from pelton._state.process import set_blocking as set_blocking
+from pelton._state.process import set_num_threads as set_num_threads
+from pelton._state.process import sync as sync
+from pelton.errors import Error as Error
+from pelton.providers._registry import devices as devices
 
 _tensor_methods.install()
 
@@ -41,20 +52,31 @@ __version__ = _core.VERSION
 # The rest is imported by its first use. A test keeps the two branches equal.
 if _typing.TYPE_CHECKING:
     from pelton import distributed as distributed
-    from pelton import nn, optim
+    from pelton import nn as nn
     from pelton import onnx as onnx
+    from pelton import optim as optim
     from pelton import parallel as parallel
     from pelton import sparse as sparse
-    from pelton._control_flow import cond, while_loop
-    from pelton._debug.anomalies import detect_anomaly
-    from pelton._debug.dumps import dump, replay
-    from pelton._debug.profiler import Profile, profile
-    from pelton._io.serialization import load, save
-    from pelton._jit.executable import Executable, live_executables, load_executable
-    from pelton._jit.function import jit
-    from pelton._jit.sharding import ShardedToken
-    from pelton._tracing.callbacks import Spec, host_callback
-    from pelton._transforms import checkpoint, grad, value_and_grad, vjp
+    from pelton._control_flow import cond as cond
+    from pelton._control_flow import while_loop as while_loop
+    from pelton._debug.anomalies import detect_anomaly as detect_anomaly
+    from pelton._debug.dumps import dump as dump
+    from pelton._debug.dumps import replay as replay
+    from pelton._debug.profiler import Profile as Profile
+    from pelton._debug.profiler import profile as profile
+    from pelton._io.serialization import load as load
+    from pelton._io.serialization import save as save
+    from pelton._jit.executable import Executable as Executable
+    from pelton._jit.executable import live_executables as live_executables
+    from pelton._jit.executable import load_executable as load_executable
+    from pelton._jit.function import jit as jit
+    from pelton._jit.sharding import ShardedToken as ShardedToken
+    from pelton._tracing.callbacks import Spec as Spec
+    from pelton._tracing.callbacks import host_callback as host_callback
+    from pelton._transforms import checkpoint as checkpoint
+    from pelton._transforms import grad as grad
+    from pelton._transforms import value_and_grad as value_and_grad
+    from pelton._transforms import vjp as vjp
 else:
     __getattr__, __dir__ = _lazy.attach(
         __name__,
@@ -72,243 +94,12 @@ else:
             "_transforms": ["checkpoint", "grad", "value_and_grad", "vjp"],
         },
     )
+    # Type checkers take `*` and `X as X` for exports. Programs get the same names as `__all__`, but for the
+    # subpackages that `from pelton import *` should not have to load.
+    __all__ = sorted({name for name in __dir__() if name[0] != "_"} - {"distributed", "onnx", "parallel", "sparse"})
+    __all__ += ["__array_api_version__", "__array_namespace_info__"]
 
 if _trace_path := _os.environ.get("PELTON_PROFILE"):
     from pelton._debug.profiler import profile_process as _profile_process
 
     _profile_process(_os.path.abspath(_trace_path))
-
-__all__ = [
-    "DType",
-    "Device",
-    "Error",
-    "Executable",
-    "Profile",
-    "ShardedToken",
-    "Spec",
-    "Tensor",
-    "Token",
-    "autocast",
-    "autograd",
-    "build_info",
-    "checkpoint",
-    "cond",
-    "default_device",
-    "detect_anomaly",
-    "devices",
-    "dump",
-    "empty_cache",
-    "enable_grad",
-    "errors",
-    "get_default_device",
-    "get_num_threads",
-    "grad",
-    "host_callback",
-    "inference_mode",
-    "is_grad_enabled",
-    "jit",
-    "linalg",
-    "live_executables",
-    "load",
-    "load_executable",
-    "memory_stats",
-    "nn",
-    "no_grad",
-    "optim",
-    "profile",
-    "providers",
-    "replay",
-    "reset_peak_memory",
-    "save",
-    "set_blocking",
-    "set_grad_enabled",
-    "set_num_threads",
-    "sync",
-    "value_and_grad",
-    "vjp",
-    "while_loop",
-]
-
-# The array namespace.
-__all__ += [
-    "__array_api_version__",
-    "__array_namespace_info__",
-    "abs",
-    "acos",
-    "acosh",
-    "add",
-    "all",
-    "allclose",
-    "any",
-    "arange",
-    "argmax",
-    "argmin",
-    "argsort",
-    "asarray",
-    "asin",
-    "asinh",
-    "astype",
-    "atan",
-    "atan2",
-    "atanh",
-    "bfloat16",
-    "bitwise_and",
-    "bitwise_invert",
-    "bitwise_left_shift",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
-    "bool",
-    "broadcast_arrays",
-    "broadcast_shapes",
-    "broadcast_to",
-    "can_cast",
-    "ceil",
-    "clip",
-    "concat",
-    "concatenate",
-    "conj",
-    "copysign",
-    "cos",
-    "cosh",
-    "count_nonzero",
-    "cumsum",
-    "cumulative_prod",
-    "cumulative_sum",
-    "diff",
-    "divide",
-    "e",
-    "einsum",
-    "empty",
-    "empty_like",
-    "equal",
-    "erf",
-    "exp",
-    "expand_dims",
-    "expm1",
-    "eye",
-    "finfo",
-    "flip",
-    "float16",
-    "float32",
-    "float64",
-    "floor",
-    "floor_divide",
-    "from_dlpack",
-    "full",
-    "full_like",
-    "get_rng_state",
-    "greater",
-    "greater_equal",
-    "hypot",
-    "iinfo",
-    "imag",
-    "inf",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "isclose",
-    "isdtype",
-    "isfinite",
-    "isin",
-    "isinf",
-    "isnan",
-    "less",
-    "less_equal",
-    "linspace",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "logaddexp",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "logsumexp",
-    "manual_seed",
-    "matmul",
-    "matrix_transpose",
-    "max",
-    "maximum",
-    "mean",
-    "meshgrid",
-    "min",
-    "minimum",
-    "moveaxis",
-    "multinomial",
-    "multiply",
-    "nan",
-    "negative",
-    "newaxis",
-    "nextafter",
-    "nonzero",
-    "not_equal",
-    "ones",
-    "ones_like",
-    "outer",
-    "pad",
-    "permute_dims",
-    "pi",
-    "positive",
-    "pow",
-    "prod",
-    "rand",
-    "rand_like",
-    "randint",
-    "randn",
-    "randn_like",
-    "randperm",
-    "real",
-    "reciprocal",
-    "remainder",
-    "repeat",
-    "reshape",
-    "result_type",
-    "roll",
-    "round",
-    "rsqrt",
-    "searchsorted",
-    "set_rng_state",
-    "sigmoid",
-    "sign",
-    "signbit",
-    "sin",
-    "sinh",
-    "softmax",
-    "sort",
-    "split",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "std",
-    "subtract",
-    "sum",
-    "swapaxes",
-    "take",
-    "take_along_axis",
-    "tan",
-    "tanh",
-    "tensordot",
-    "tile",
-    "topk",
-    "tril",
-    "triu",
-    "trunc",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "unique_all",
-    "unique_counts",
-    "unique_inverse",
-    "unique_values",
-    "unstack",
-    "var",
-    "vecdot",
-    "where",
-    "zeros",
-    "zeros_like",
-]  # fmt: skip
