@@ -7,20 +7,14 @@ import pelton as pt
 from pelton import DType, Tensor, _core
 from pelton.torch._operators.table import aten, lowers, prims
 
-
-@lowers(aten.full.default)
-def _full(shape: Sequence[int], value: Any, *, dtype: DType) -> Tensor:
-    return pt.full(shape, value, dtype)
+lowers(aten.full.default)(pt.full)
+lowers(aten.full_like, aten.fill.Scalar)(pt.full_like)
+lowers(aten.arange)(pt.arange)
 
 
 @lowers(aten.scalar_tensor)
 def _scalar(value: Any, *, dtype: DType) -> Tensor:
     return pt.full((), value, dtype)
-
-
-@lowers(aten.full_like, aten.fill.Scalar)
-def _full_like(x: Tensor, value: Any, *, dtype: DType | None = None) -> Tensor:
-    return pt.full(x.shape, value, dtype or x.dtype)
 
 
 @lowers(aten._efficientzerotensor, aten.empty.memory_format, aten.empty_permuted, aten.empty_strided)
@@ -33,9 +27,6 @@ def _new_empty(_x: Tensor, shape: Sequence[int], _strides: Any, *, dtype: DType)
     return pt.zeros(shape, dtype)
 
 
-lowers(aten.arange)(pt.arange)
-
-
 @lowers(prims.iota)
 def _iota(length: int, *, start: int, step: int, dtype: DType, requires_grad: bool) -> Tensor:
     return _core.arange(length) * step + start
@@ -43,18 +34,8 @@ def _iota(length: int, *, start: int, step: int, dtype: DType, requires_grad: bo
 
 lowers(aten.rand.default)(_core.uniform)
 lowers(aten.randn.default)(_core.normal)
-
-
-@lowers(aten.rand_like.default)
-def _rand_like(x: Tensor, *, dtype: DType) -> Tensor:
-    return _core.uniform(x.shape, dtype)
-
-
-@lowers(aten.randn_like.default)
-def _randn_like(x: Tensor, *, dtype: DType) -> Tensor:
-    return _core.normal(x.shape, dtype)
-
-
+lowers(aten.rand_like.default)(pt.rand_like)
+lowers(aten.randn_like.default)(pt.randn_like)
 lowers(aten.randint.default, aten.randint.low)(pt.randint)
 lowers(aten.randperm.default)(pt.randperm)
 

@@ -20,6 +20,7 @@ _ARITHMETIC = {
     aten.__lshift__: pt.bitwise_left_shift,
     aten.__rshift__: pt.bitwise_right_shift,
     aten.bitwise_not: pt.bitwise_invert,
+    aten.clamp: pt.clip,
     aten.exp2: partial(pt.pow, 2.0),
     aten.fmod: _core.ops.fmod,
     aten.mul: pt.multiply,
@@ -87,7 +88,7 @@ def _power(base: Any, exponent: Any) -> Tensor:
 
 @lowers(aten.sign, promotion="result")
 def _sign(x: Tensor) -> Tensor:
-    """PyTorch's is 0 for NaN."""
+    """PyTorch's sign of NaN is 0, where Pelton's is NaN."""
     return x if x.dtype is pt.bool else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
 
 
@@ -99,11 +100,6 @@ def _larger_number(a: Tensor, b: Tensor) -> Tensor:
 @lowers(aten.fmin, promotion="result")
 def _smaller_number(a: Tensor, b: Tensor) -> Tensor:
     return pt.where((a < b) | pt.isnan(b), a, b)
-
-
-@lowers(aten.clamp, promotion="result")
-def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    return _core.ops.clip(x, min, max)
 
 
 @lowers(aten.hardtanh, promotion="result")

@@ -14,24 +14,19 @@ from pelton.torch._operators.table import aten, linear_gradient, lowers, with_an
 
 @lowers(aten.index_select)
 def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    rows = with_an_axis(x)
-    selected = _core.take(rows, _core.check_indices(with_an_axis(index), rows.shape[dim]), dim)
+    selected = with_an_axis(x).index_select(dim, index)
     return selected if x.ndim else selected.reshape(())
 
 
 @lowers(aten.embedding)
 def _embedding(weight: Tensor, indices: Tensor, *_for_the_gradient: Any) -> Tensor:
-    return _core.take(weight, _core.check_indices(indices, weight.shape[0]), 0)
+    return _core.ops.embedding(weight, indices, None, False)
 
 
 @lowers(aten.embedding_dense_backward)
 def _embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool) -> Tensor:
-    if by_frequency:
-        counts = _core.put_along_axis(pt.zeros(rows, pt.int64), indices.reshape(-1), 1, 0, True)
-        grad = grad / counts[indices][..., None]
-    if padding >= 0:
-        grad = pt.where((indices == padding)[..., None], 0, grad)
-    return linear_gradient(lambda weight: _core.take(weight, indices, 0), (rows, grad.shape[-1]), grad)
+    options = padding if padding >= 0 else None, by_frequency
+    return linear_gradient(lambda weight: _core.ops.embedding(weight, indices, *options), (rows, grad.shape[-1]), grad)
 
 
 def _reach(index: Tensor, dim: int | None = None) -> tuple[slice, ...]:
