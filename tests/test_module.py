@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import pickle
 import weakref
 from collections import OrderedDict
@@ -352,3 +353,25 @@ def test_extra_state_is_saved_and_loaded(tmp_path):
     loaded.load_state_dict(pt.load(tmp_path / "state.safetensors"))
     assert loaded[1].count == 7
     assert loaded[1].load_state_dict({}, strict=False).missing_keys == ["_extra_state"]
+
+
+@pytest.mark.parametrize("dim", [-1, 0, (0, -1)])
+def test_normalize_takes_any_axes(dim):
+    x = np.arange(1.0, 7.0).reshape(2, 3)
+    expected = x / np.linalg.norm(x, axis=dim, keepdims=True)
+    np.testing.assert_allclose(nn.functional.normalize(pt.asarray(x), dim=dim).numpy(), expected)
+
+
+@pytest.mark.parametrize(("norm_type", "expected"), [(1, 9), (3, 99 ** (1 / 3)), ("inf", 4)])
+def test_clipping_by_other_norms(norm_type, expected):
+    weights = [nn.Parameter(pt.zeros((1, 2))), nn.Parameter(pt.zeros(()))]
+    weights[0].grad, weights[1].grad = pt.asarray([[2.0, -4.0]]), pt.asarray(3.0)
+    assert nn.utils.clip_grad_norm_(weights, 1, norm_type).item() == pytest.approx(expected)
+    assert weights[1].grad.item() == pytest.approx(3 / expected)
+
+
+def test_functions_of_each_dimension_have_their_own_name_and_signature():
+    conv3d = nn.functional.conv3d
+    assert pickle.loads(pickle.dumps(conv3d)) is conv3d
+    assert list(inspect.signature(conv3d).parameters)[:2] == ["input", "weight"]
+    assert "depth, height, width" in conv3d.__doc__

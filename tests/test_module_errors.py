@@ -70,6 +70,7 @@ MISTAKES = [
     (lambda: F.softmax(ones(3)), ValueError, "dim=-1"),
     (lambda: F.gelu(ones(3), "fast"), ValueError, "one of 'none', 'tanh', not 'fast'"),
     (lambda: F.glu(ones(3)), ValueError, "even size"),
+    (lambda: F.normalize(ones(3)), IndexError, "normalize: axis 1 is out of range"),
     (lambda: F.cross_entropy(ones(2, 3), pt.asarray([0])), ValueError, r"target must have shape \(2,\), not \(1,\)"),
     (lambda: F.cross_entropy(ones(2, 3), ones(2)), TypeError, r"use target.long\(\)"),
     (lambda: F.cross_entropy(ones(1, 3), pt.asarray([3])), IndexError, "3"),

@@ -4,7 +4,7 @@ import math
 
 from pelton._array.arguments import Axes, Operand, axis_indices, require_matrices
 from pelton._array.creation import as_tensor
-from pelton._array.dtypes import cast, widened
+from pelton._array.dtypes import as_real, cast, widened
 from pelton._array.manipulation import expand_dims, moveaxis
 from pelton._array.products import diagonal, matmul, matrix_transpose, outer, tensordot, vecdot
 from pelton._core import Tensor, ops
@@ -32,7 +32,8 @@ def vector_norm(x: Operand, /, *, axis: Axes = None, keepdims: bool = False, ord
 def _matrix_norm(x: Tensor, axes: tuple[int, ...], keepdims: bool, ord: float | str) -> Tensor:
     if ord == "fro":
         return vector_norm(x, axis=axes, keepdims=keepdims)
-    x, dtype = widened(x)
+    x = as_real(x)
+    x, dtype = widened(x), x.dtype
     if ord in _OF_SINGULAR_VALUES:
         from pelton._array.singular import singular_values  # `import pelton` does without callbacks.
 

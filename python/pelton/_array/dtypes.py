@@ -106,12 +106,14 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype is dtype else _core.astype(x, dtype)
 
 
-def widened(x: Tensor) -> tuple[Tensor, DType]:
-    """`x` as float32 or float64, and the dtype to give the result: a formula of several steps should round once."""
-    dtype = x.dtype
-    if dtype is float32 or dtype is float64:
-        return x, dtype
-    return _core.astype(x, float32), dtype if dtype.is_floating_point else float32
+def widened(x: Tensor) -> Tensor:
+    """`x`, in float32 if it is a 16-bit float. A formula of several steps starts so, and rounds once at its end."""
+    return _core.astype(x, float32) if x.dtype in HALVES else x
+
+
+def as_real(x: Tensor) -> Tensor:
+    """`x`, in float32 if it holds bools or integers."""
+    return x if x.dtype.is_floating_point else _core.astype(x, float32)
 
 
 def astype(x: Tensor, dtype: DType, /, *, copy: builtins.bool = True, device: DeviceLike = None) -> Tensor:

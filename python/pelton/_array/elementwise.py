@@ -8,7 +8,7 @@ from pelton import _core
 from pelton._array import dtypes
 from pelton._array.arguments import Operand, integer
 from pelton._array.creation import as_operand, as_tensor, zeros_like
-from pelton._array.dtypes import cast, result_type, widened
+from pelton._array.dtypes import as_real, cast, result_type, widened
 from pelton._core import Tensor, ops
 from pelton.errors import DTypeError
 
@@ -140,8 +140,8 @@ def reciprocal(x: Operand, /) -> Tensor:
 
 def rsqrt(x: Operand, /) -> Tensor:
     """`1 / sqrt(x)`."""
-    x, dtype = widened(as_tensor(x))
-    return cast(1.0 / sqrt(x), dtype)
+    x = as_real(as_tensor(x))
+    return cast(1.0 / sqrt(widened(x)), x.dtype)
 
 
 def sigmoid(x: Operand, /) -> Tensor:

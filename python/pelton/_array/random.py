@@ -121,7 +121,7 @@ def multinomial(input: Operand, num_samples: int, replacement: bool = False) -> 
         # Other devices may lack float64, and a race for each draw would need memory for draws times classes.
         return multinomial(weights.to_device("cpu"), count, True).to_device(weights.device)
     is_precise = weights.device.type == "cpu"
-    weights = cast(weights, float64 if is_precise else _core.DTYPES["float32"])
+    weights = cast(weights, float64 if is_precise else float32)
     if weights.ndim not in (1, 2) or weights.shape[-1] == 0:
         raise InvalidValueError(f"multinomial: needs a vector or a matrix of weights, not shape {weights.shape}")
     classes = weights.shape[-1]

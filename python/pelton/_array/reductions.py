@@ -17,7 +17,7 @@ from pelton._array.arguments import (
     respelled,
 )
 from pelton._array.creation import as_tensor
-from pelton._array.dtypes import HALVES, as_dtype, cast, widened
+from pelton._array.dtypes import as_dtype, cast, widened
 from pelton._array.elementwise import isclose, promoted, truth
 from pelton._core import DType, Tensor, ops
 from pelton._tracing.numbers import is_open
@@ -166,8 +166,8 @@ def diff(
         x = _core.concat([part if part.ndim else _core.broadcast_to(part, edge) for part in parts], axis)
     difference = "not_equal" if x.dtype.name == "bool" else "subtract"
     dtype = x.dtype
-    if dtype in HALVES and n > 1:
-        x = widened(x)[0]
+    if n > 1:
+        x = widened(x)
     for _ in range(n if is_open(x.shape[axis]) else builtins.min(n, x.shape[axis] + 1)):
         x = _core.binary(difference, x[along(axis, slice(1, None))], x[along(axis, slice(-1))])
     return cast(x, dtype)

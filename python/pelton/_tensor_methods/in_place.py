@@ -1,18 +1,20 @@
 # mypy: disable-error-code="misc"
 """Methods that point a tensor at a new value of the same shape and dtype, and return it."""
 
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
 
 from pelton import _core
-from pelton._array import random
+from pelton._array import elementwise, random
 from pelton._array.arguments import Number, Operand
 from pelton._array.creation import as_tensor
-from pelton._array.dtypes import kind_rank
+from pelton._array.dtypes import kind_rank, widened
 from pelton._core import Tensor
-from pelton._tensor_methods.torch_style import scaled, unrounded
+from pelton._tensor_methods.torch_style import TorchMethods, scaled, unrounded
 from pelton.errors import DTypeError, InvalidValueError
 
 _Tensor = TypeVar("_Tensor", bound=Tensor)
+_Rest = ParamSpec("_Rest")
 
 
 def _update(name: str, x: _Tensor, other: Operand) -> _Tensor:
@@ -20,15 +22,43 @@ def _update(name: str, x: _Tensor, other: Operand) -> _Tensor:
     return x
 
 
-def _store(operation: str, x: _Tensor, result: Tensor) -> _Tensor:
-    if kind_rank(result.dtype) > kind_rank(x.dtype):
-        raise DTypeError(f"{operation}: a {result.dtype.name} result cannot be stored in {x.dtype.name}; use astype")
-    if result.shape != x.shape:
-        raise InvalidValueError(f"{operation}: a result of shape {result.shape} cannot be stored in shape {x.shape}")
-    return x.copy_(result)
+def _storing(
+    name: str, function: Callable[Concatenate[Tensor, _Rest], Tensor], doc: str
+) -> Callable[Concatenate[_Tensor, _Rest], _Tensor]:
+    """The in-place form of `function`, which stores the result in its first argument."""
+
+    def method(x: _Tensor, /, *args: _Rest.args, **kwargs: _Rest.kwargs) -> _Tensor:
+        result = function(x, *args, **kwargs)
+        if kind_rank(result.dtype) > kind_rank(x.dtype):
+            raise DTypeError(f"{name}: a {result.dtype.name} result cannot be stored in {x.dtype.name}; use astype")
+        if result.shape != x.shape:
+            raise InvalidValueError(f"{name}: a result of shape {result.shape} cannot be stored in shape {x.shape}")
+        return x.copy_(result)
+
+    method.__name__, method.__qualname__, method.__doc__ = name, name, doc
+    vars(method)["__wrapped__"] = function  # This gives `inspect` the signature.
+    return method
 
 
 class InPlaceMethods:
+    neg_ = _storing("neg_", elementwise.negative, "Negates each element.")
+    abs_ = _storing("abs_", elementwise.abs, "Takes each element's absolute value.")
+    sign_ = _storing("sign_", elementwise.sign, "Takes each element's sign.")
+    relu_ = _storing("relu_", TorchMethods.relu, "Sets each negative element to zero.")
+    sqrt_ = _storing("sqrt_", elementwise.sqrt, "Takes each element's square root.")
+    exp_ = _storing("exp_", elementwise.exp, "Takes each element's exponential.")
+    log_ = _storing("log_", elementwise.log, "Takes each element's natural logarithm.")
+    sigmoid_ = _storing("sigmoid_", elementwise.sigmoid, "Takes each element's sigmoid.")
+    tanh_ = _storing("tanh_", elementwise.tanh, "Takes each element's hyperbolic tangent.")
+    clamp_ = _storing("clamp_", elementwise.clip, "Limits the values to a range.")
+    lerp_ = _storing("lerp_", TorchMethods.lerp, "Moves toward `end` by the fraction `weight`.")
+    masked_fill_ = _storing("masked_fill_", TorchMethods.masked_fill, "Sets the elements where the bool mask is true.")
+    scatter_ = _storing("scatter_", TorchMethods.scatter, "Replaces the elements that `gather` would read.")
+    scatter_add_ = _storing("scatter_add_", TorchMethods.scatter_add, "Adds to the elements that `gather` would read.")
+    index_add_ = _storing(
+        "index_add_", TorchMethods.index_add, "Adds `alpha * source` to the slices that `index_select` would read."
+    )
+
     def requires_grad_(self: _Tensor, requires_grad: bool = True) -> _Tensor:
         """Sets whether gradients are computed for this tensor."""
         self.requires_grad = requires_grad
@@ -72,79 +102,17 @@ class InPlaceMethods:
         """Adds `value * tensor1 / tensor2`."""
         return _update("add", self, _core.binary("divide", scaled(unrounded(tensor1), value), tensor2))
 
-    def neg_(self: _Tensor) -> _Tensor:
-        """Negates each element."""
-        return self.copy_(-self)
-
-    def abs_(self: _Tensor) -> _Tensor:
-        """Takes each element's absolute value."""
-        return self.copy_(abs(self))
-
-    def sign_(self: _Tensor) -> _Tensor:
-        """Takes each element's sign."""
-        return self.copy_(self.sign())
-
-    def relu_(self: _Tensor) -> _Tensor:
-        """Sets each negative element to zero."""
-        return _store("relu_", self, self.relu())
-
-    def sqrt_(self: _Tensor) -> _Tensor:
-        """Takes each element's square root."""
-        return _store("sqrt_", self, self.sqrt())
-
-    def exp_(self: _Tensor) -> _Tensor:
-        """Takes each element's exponential."""
-        return _store("exp_", self, self.exp())
-
-    def log_(self: _Tensor) -> _Tensor:
-        """Takes each element's natural logarithm."""
-        return _store("log_", self, self.log())
-
-    def sigmoid_(self: _Tensor) -> _Tensor:
-        """Takes each element's sigmoid."""
-        return _store("sigmoid_", self, self.sigmoid())
-
-    def tanh_(self: _Tensor) -> _Tensor:
-        """Takes each element's hyperbolic tangent."""
-        return _store("tanh_", self, self.tanh())
-
-    def clamp_(self: _Tensor, min: Operand | None = None, max: Operand | None = None) -> _Tensor:
-        """Limits the values to a range."""
-        return _store("clamp_", self, self.clamp(min, max))
-
-    def lerp_(self: _Tensor, end: Operand, weight: Operand) -> _Tensor:
-        """Moves toward `end` by the fraction `weight`."""
-        return _store("lerp_", self, self.lerp(end, weight))
-
-    def masked_fill_(self: _Tensor, mask: Operand, value: Operand) -> _Tensor:
-        """Sets the elements where the bool mask is true."""
-        return _store("masked_fill_", self, self.masked_fill(mask, value))
-
-    def scatter_(
-        self: _Tensor, dim: int, index: Tensor, src: Operand | None = None, *, value: Number | None = None
-    ) -> _Tensor:
-        """Replaces the elements that `gather` would read."""
-        return self.copy_(self.scatter(dim, index, src, value=value))
-
-    def scatter_add_(self: _Tensor, dim: int, index: Tensor, src: Operand) -> _Tensor:
-        """Adds to the elements that `gather` would read."""
-        return self.copy_(self.scatter_add(dim, index, src))
-
-    def index_add_(self: _Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> _Tensor:
-        """Adds `alpha * source` to the slices that `index_select` would read."""
-        return self.copy_(self.index_add(dim, index, source, alpha=alpha))
-
     def uniform_(self: _Tensor, a: float = 0.0, b: float = 1.0) -> _Tensor:
         """Fills with numbers drawn evenly from `a` to `b`."""
         if not a <= b:
             raise InvalidValueError(f"uniform_: the lower bound {a} must not exceed the upper bound {b}")
-        return self.copy_(unrounded(random.rand_like(self)) * (b - a) + a)
+        return self.copy_(widened(random.rand_like(self)) * (b - a) + a)
 
     def normal_(self: _Tensor, mean: float = 0.0, std: float = 1.0) -> _Tensor:
         """Fills with numbers drawn from a normal distribution."""
         if not std >= 0:
             raise InvalidValueError(f"normal_: the standard deviation {std} must not be negative")
-        return self.copy_(unrounded(random.randn_like(self)) * std + mean)
+        return self.copy_(widened(random.randn_like(self)) * std + mean)
 
     def bernoulli_(self: _Tensor, p: float = 0.5) -> _Tensor:
         """Fills with ones, each with probability `p`, and zeros."""

@@ -9,7 +9,7 @@ from typing import Any
 from pelton import _core, linalg
 from pelton._array import creation, dtypes, elementwise, manipulation, products, random, reductions, searching
 from pelton._array.arguments import Axes, Ints, Number, Operand, along, axis_index, spread
-from pelton._array.dtypes import as_dtype, cast, widened
+from pelton._array.dtypes import as_dtype, as_real, cast, widened
 from pelton._core import Device, DType, Tensor
 from pelton._state.devices import DeviceLike
 from pelton._tensor_methods.numpy_style import reduction_method
@@ -247,7 +247,7 @@ class TorchMethods:
                 f"one slice along axis {dim} of shape {self.shape} for each of its entries"
             )
         places = _core.check_indices(index, self.shape[axis]).reshape(*[1] * axis, index.numel(), *[1] * len(after))
-        return cast(_core.put_along_axis(unrounded(self), places, scaled(source, alpha), axis, True), self.dtype)
+        return cast(_core.put_along_axis(widened(self), places, scaled(source, alpha), axis, True), self.dtype)
 
     def add(self: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
         """`self + alpha * other`."""
@@ -275,7 +275,8 @@ class TorchMethods:
 
     def lerp(self: Tensor, end: Operand, weight: Operand) -> Tensor:
         """`self + weight * (end - self)`, which is exact at both ends."""
-        (start, dtype), (end, _) = map(widened, elementwise.promoted(self, end))
+        start, end = map(as_real, elementwise.promoted(self, end))
+        start, end, dtype = widened(start), widened(end), start.dtype
         gap = end - start
         if type(weight) is float:
             return cast(start + gap * weight if weight < 0.5 else end - gap * (1 - weight), dtype)
@@ -299,7 +300,7 @@ class TorchMethods:
 
 def unrounded(value: Any) -> Any:
     """A half-precision tensor in float32, so that a product of it is not rounded before it is added."""
-    return widened(value)[0] if isinstance(value, Tensor) and value.dtype in dtypes.HALVES else value
+    return widened(value) if isinstance(value, Tensor) else value
 
 
 def _with_scaled(operation: str, x: Tensor, other: Operand, factor: Number) -> Tensor:

@@ -111,32 +111,27 @@ class LeakyReLU(_Activation):
         return self._settings("negative_slope") + self._changed(inplace=False)
 
 
-class ELU(_Activation):
-    """`functional.elu` as a layer."""
-
+class _Exponential(_Activation):
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         super().__init__(inplace)
         self.alpha = alpha
+
+    def extra_repr(self) -> str:
+        return self._settings("alpha") + self._changed(inplace=False)
+
+
+class ELU(_Exponential):
+    """`functional.elu` as a layer."""
 
     def forward(self, input: Tensor) -> Tensor:
         return F.elu(input, self.alpha, self.inplace)
 
-    def extra_repr(self) -> str:
-        return self._settings("alpha") + self._changed(inplace=False)
 
-
-class CELU(_Activation):
+class CELU(_Exponential):
     """`functional.celu` as a layer."""
-
-    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
-        super().__init__(inplace)
-        self.alpha = alpha
 
     def forward(self, input: Tensor) -> Tensor:
         return F.celu(input, self.alpha, self.inplace)
-
-    def extra_repr(self) -> str:
-        return self._settings("alpha") + self._changed(inplace=False)
 
 
 class Hardtanh(_Activation):
@@ -195,32 +190,27 @@ class GLU(Module):
         return self._settings("dim")
 
 
-class Softmax(Module):
-    """`functional.softmax` as a layer."""
-
+class _AlongAxis(Module):
     def __init__(self, dim: int | None = None) -> None:
         super().__init__()
         self.dim = dim
+
+    def extra_repr(self) -> str:
+        return self._settings("dim")
+
+
+class Softmax(_AlongAxis):
+    """`functional.softmax` as a layer."""
 
     def forward(self, input: Tensor) -> Tensor:
         return F.softmax(input, self.dim)
 
-    def extra_repr(self) -> str:
-        return self._settings("dim")
 
-
-class LogSoftmax(Module):
+class LogSoftmax(_AlongAxis):
     """`functional.log_softmax` as a layer."""
-
-    def __init__(self, dim: int | None = None) -> None:
-        super().__init__()
-        self.dim = dim
 
     def forward(self, input: Tensor) -> Tensor:
         return F.log_softmax(input, self.dim)
-
-    def extra_repr(self) -> str:
-        return self._settings("dim")
 
 
 class PReLU(Module):

@@ -1,19 +1,37 @@
 """Checks and conversions of the arguments that many layers share."""
 
-from collections.abc import Collection, Sequence
-from typing import TypeAlias
+import functools
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from typing import Concatenate, ParamSpec, TypeAlias, TypeVar
 
-from pelton import _core
 from pelton._array.arguments import integers
-from pelton._array.dtypes import HALVES
-from pelton._core import DType, Tensor
+from pelton._core import Tensor
 from pelton._tracing.numbers import known
 from pelton.errors import DTypeError, InvalidValueError
 
 # One number for every spatial axis, or one for each.
 Sizes: TypeAlias = int | Sequence[int]
+_Rest = ParamSpec("_Rest")
+_Result = TypeVar("_Result")
 
-FLOAT32, INT64 = _core.DTYPES["float32"], _core.DTYPES["int64"]
+_AXIS_NAMES = {1: "length", 2: "height, width", 3: "depth, height, width"}
+
+
+def with_axes(function: Callable[Concatenate[int, _Rest], _Result], axes: int) -> Callable[_Rest, _Result]:
+    """Makes a public function such as `conv2d` from `_conv`, whose first parameter is the number of spatial axes.
+
+    In the docstring, `{axes}` becomes that number and `{space}` the names of the axes.
+    """
+
+    def public(*args: _Rest.args, **kwargs: _Rest.kwargs) -> _Result:
+        return function(axes, *args, **kwargs)
+
+    public.__name__ = public.__qualname__ = f"{function.__name__.lstrip('_')}{axes}d"
+    public.__module__ = function.__module__
+    public.__doc__ = (function.__doc__ or "").format(axes=axes, space=_AXIS_NAMES[axes])
+    vars(public)["__signature__"] = inspect.signature(functools.partial(function, axes))
+    return public
 
 
 def per_axis(operation: str, name: str, value: Sizes, axes: int) -> tuple[int, ...]:
@@ -55,7 +73,7 @@ def with_batch(operation: str, x: Tensor, spatial_axes: int) -> Tensor:
         return x
     if x.ndim == spatial_axes + 1:
         return x[None]
-    space = ("length", "height, width", "depth, height, width")[spatial_axes - 1]
+    space = _AXIS_NAMES[spatial_axes]
     raise InvalidValueError(
         f"{operation}: the input must be (batch, channels, {space}) or (channels, {space}), but has shape {x.shape}"
     )
@@ -69,27 +87,3 @@ def batched_like(y: Tensor, x: Tensor) -> Tensor:
 def along_channels(values: Tensor, x: Tensor) -> Tensor:
     """One value for each channel, shaped to broadcast along axis 1 of `x`."""
     return values.reshape(*values.shape, *(1,) * (x.ndim - 2))
-
-
-def widened(x: Tensor) -> Tensor:
-    """`x`, in float32 if it is a 16-bit float. A formula of several steps starts so, and rounds once at its end."""
-    return _core.astype(x, FLOAT32) if x.dtype in HALVES else x
-
-
-def in_dtype_of(y: Tensor, x: Tensor) -> Tensor:
-    """`y` in the dtype of `x`, so that float32 weights and statistics do not widen 16-bit activations."""
-    dtype = x.dtype
-    return y if y.dtype is dtype or not dtype.is_floating_point else _core.astype(y, dtype)
-
-
-def half_dtype_of(first: Tensor, *others: Tensor | None) -> DType | None:
-    """The 16-bit dtype that the operands are promoted to, if they are."""
-    if first.dtype is FLOAT32:
-        return None
-    floats = {x.dtype for x in (first, *others) if isinstance(x, Tensor) and x.dtype.is_floating_point}
-    return floats.pop() if len(floats) == 1 and floats.issubset(HALVES) else None
-
-
-def narrowed(y: Tensor, dtype: DType | None) -> Tensor:
-    """A result that was computed from `widened` operands, rounded to their `half_dtype_of`."""
-    return y if dtype is None else _core.astype(y, dtype)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from pelton._core import Device, DType, Tensor, ops
 from pelton.errors import InvalidValueError
 from pelton.nn import init
-from pelton.nn._arguments import Sizes, batched_like, check_choice, check_positive, per_axis, with_batch
+from pelton.nn._arguments import Sizes, batched_like, check_choice, check_positive, per_axis, with_axes, with_batch
 from pelton.nn._module import Module
 from pelton.nn._parameter import Parameter, new_parameter
 from pelton.nn._shapes import pad
@@ -40,7 +40,8 @@ def _convolve(name: str, axes: int, x: Tensor, weight: Tensor, bias: Tensor | No
     return batched_like(ops.conv(with_batch(name, x, axes), weight, bias, slidings, groups, extra), x)
 
 
-def conv1d(
+def _conv(
+    axes: int,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -49,37 +50,12 @@ def conv1d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Correlates ([batch,] channels, length) with a weight of (out, channels / groups, window...)."""
-    return _convolve("conv1d", 1, input, weight, bias, stride, padding, dilation, groups)
+    """Correlates ([batch,] channels, {space}) with a weight of (out, channels / groups, window...)."""
+    return _convolve(f"conv{axes}d", axes, input, weight, bias, stride, padding, dilation, groups)
 
 
-def conv2d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Correlates ([batch,] channels, height, width) with a weight of (out, channels / groups, window...)."""
-    return _convolve("conv2d", 2, input, weight, bias, stride, padding, dilation, groups)
-
-
-def conv3d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Correlates ([batch,] channels, depth, height, width) with a weight of (out, channels / groups, window...)."""
-    return _convolve("conv3d", 3, input, weight, bias, stride, padding, dilation, groups)
-
-
-def conv_transpose1d(
+def _conv_transpose(
+    axes: int,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -89,36 +65,17 @@ def conv_transpose1d(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Tensor:
-    """The transpose of `conv1d`, with a weight of (channels, out / groups, window...)."""
-    return _convolve("conv_transpose1d", 1, input, weight, bias, stride, padding, dilation, groups, output_padding)
+    """The transpose of `conv{axes}d`, with a weight of (channels, out / groups, window...)."""
+    geometry = stride, padding, dilation, groups, output_padding
+    return _convolve(f"conv_transpose{axes}d", axes, input, weight, bias, *geometry)
 
 
-def conv_transpose2d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Sizes = 0,
-    output_padding: Sizes = 0,
-    groups: int = 1,
-    dilation: Sizes = 1,
-) -> Tensor:
-    """The transpose of `conv2d`, with a weight of (channels, out / groups, window...)."""
-    return _convolve("conv_transpose2d", 2, input, weight, bias, stride, padding, dilation, groups, output_padding)
-
-
-def conv_transpose3d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Sizes = 0,
-    output_padding: Sizes = 0,
-    groups: int = 1,
-    dilation: Sizes = 1,
-) -> Tensor:
-    """The transpose of `conv3d`, with a weight of (channels, out / groups, window...)."""
-    return _convolve("conv_transpose3d", 3, input, weight, bias, stride, padding, dilation, groups, output_padding)
+conv1d = with_axes(_conv, 1)
+conv2d = with_axes(_conv, 2)
+conv3d = with_axes(_conv, 3)
+conv_transpose1d = with_axes(_conv_transpose, 1)
+conv_transpose2d = with_axes(_conv_transpose, 2)
+conv_transpose3d = with_axes(_conv_transpose, 3)
 
 
 class _Convolution(Module):

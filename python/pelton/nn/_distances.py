@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from pelton._array.arguments import axis_indices
+from pelton._array.creation import as_tensor
 from pelton._core import Tensor, ops
 from pelton.nn._module import Module
 
@@ -11,7 +13,7 @@ _LEAST_PIECE_ELEMENTS: int | None = None
 
 def normalize(input: Tensor, p: float = 2.0, dim: int | Sequence[int] = 1, eps: float = 1e-12) -> Tensor:
     """Divides by the p-norm along `dim`, or by `eps` where that is larger."""
-    return ops.normalize(input, p, dim, eps)
+    return ops.normalize(input, p, axis_indices("normalize", dim, as_tensor(input).ndim), eps)
 
 
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:

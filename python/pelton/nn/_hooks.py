@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from pelton import _core
+from pelton._array.dtypes import widened
 from pelton._core import DType, Tensor
 from pelton._messages import type_name
 from pelton._utils.pytree import map_leaves
 from pelton.errors import DTypeError, ExecutionError
-from pelton.nn._arguments import widened
 
 if TYPE_CHECKING:
     from pelton.nn._module import Module
@@ -49,7 +49,7 @@ class ModuleHook:
 
 
 def _hooks_at(module: "Module", stage: Stage) -> list[ModuleHook]:
-    """A copy, since a hook may add or remove others."""
+    """The hooks of one stage, in a new list, since a hook may add or remove others."""
     return [hook for hook in module._hooks if hook._stage == stage]
 
 

@@ -4,11 +4,12 @@ from typing import Self
 
 from pelton import _core
 from pelton._array.creation import as_tensor
+from pelton._array.dtypes import int64
 from pelton._core import Device, DType, Tensor
 from pelton._state.modes import no_grad
 from pelton.errors import DTypeError, InvalidValueError, OutOfRangeError, UnsupportedError
 from pelton.nn import init
-from pelton.nn._arguments import INT64, check_shape
+from pelton.nn._arguments import check_shape
 from pelton.nn._module import Module
 from pelton.nn._parameter import Parameter, new_parameter
 
@@ -46,13 +47,6 @@ class Linear(Module):
 
     def extra_repr(self) -> str:
         return f"{self._settings('in_features', 'out_features')}, bias={self.bias is not None}"
-
-
-def _as_indices(operation: str, indices: Tensor) -> Tensor:
-    indices = as_tensor(indices)
-    if indices.dtype.is_floating_point:
-        raise DTypeError(f"{operation}: the indices must be integers, not {indices.dtype.name}; convert with long()")
-    return indices
 
 
 def _row_number(padding_idx: int, rows: int) -> int:
@@ -150,9 +144,11 @@ class Embedding(Module):
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """A new last axis of int64 zeros, with a one at each index. Without `num_classes` it waits for the largest."""
-    tensor = _as_indices("one_hot", tensor)
+    tensor = as_tensor(tensor)
+    if tensor.dtype.is_floating_point:
+        raise DTypeError(f"one_hot: the indices must be integers, not {tensor.dtype.name}; convert with long()")
     if num_classes == -1:
         if 0 in tensor.shape:
             raise InvalidValueError("one_hot: an empty tensor does not tell the number of classes; pass num_classes")
         num_classes = max(int(tensor.max().item()), 0) + 1
-    return _core.astype(_core.ops.one_hot(_core.check_indices(tensor, num_classes), num_classes, -1), INT64)
+    return _core.astype(_core.ops.one_hot(_core.check_indices(tensor, num_classes), num_classes, -1), int64)

@@ -10,18 +10,11 @@ from typing import TypeAlias
 
 from pelton import _core
 from pelton._array.creation import as_tensor
+from pelton._array.dtypes import HALVES, float32, int64, widened
 from pelton._core import DType, Tensor, ops
 from pelton._tracing.numbers import known
 from pelton.errors import InvalidValueError
-from pelton.nn._arguments import (
-    INT64,
-    check_choice,
-    check_positive,
-    check_probability,
-    check_shape,
-    half_dtype_of,
-    widened,
-)
+from pelton.nn._arguments import check_choice, check_positive, check_probability, check_shape
 
 # `DataParallel` sets `annotate`, so that it can join the losses of a batch's parts. The callback gets a loss, its sum,
 # its divisor if any, the shape of its input and the weights of its classes, and returns the tensor to use as the loss.
@@ -30,9 +23,11 @@ annotate: ContextVar[Annotate | None] = ContextVar("annotate", default=None)
 
 
 def rounded_dtype(input: Tensor, *others: Tensor | None) -> DType | None:
-    """The 16-bit dtype that a loss of these operands is rounded to, if any."""
-    dtype = half_dtype_of(input, *others)
-    return dtype if dtype is None or _core.get_autocast() is None else None
+    """The dtype that a loss is rounded to: outside autocast, the 16-bit one that all float operands have, if any."""
+    if input.dtype is float32 or _core.get_autocast() is not None:
+        return None
+    floats = {x.dtype for x in (input, *others) if isinstance(x, Tensor) and x.dtype.is_floating_point}
+    return floats.pop() if len(floats) == 1 and floats.issubset(HALVES) else None
 
 
 def _reduce(
@@ -43,7 +38,7 @@ def _reduce(
     weights: Tensor | None = None,
     classes: Tensor | None = None,
 ) -> Tensor:
-    """The operands decide the dtype. A mean divides by the sum of `weights`, or else by the number of losses."""
+    """Rounds to the operands' `rounded_dtype`. A mean divides by the sum of `weights`, or by the number of losses."""
     check_choice(operation, "reduction", reduction, ("mean", "sum", "none"))
     loss = ops.reduce_loss(losses, reduction, weights)
     if (dtype := rounded_dtype(*operands)) is not None:
@@ -114,7 +109,7 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
     """
     check_choice("kl_div", "reduction", reduction, ("mean", "batchmean", "sum", "none"))
     losses = ops.kl_div(input, target, log_target)
-    rows = _core.full((), input.shape[0] if input.ndim else 1, INT64) if reduction == "batchmean" else None
+    rows = _core.full((), input.shape[0] if input.ndim else 1, int64) if reduction == "batchmean" else None
     return _reduce("kl_div", losses, reduction.removeprefix("batch"), (input, target), rows)
 
 

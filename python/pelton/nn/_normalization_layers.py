@@ -5,10 +5,11 @@ from typing import ClassVar
 
 from pelton import _core
 from pelton._array.creation import zeros
+from pelton._array.dtypes import float32, int64
 from pelton._core import Device, DType, Tensor
 from pelton.errors import InvalidValueError
 from pelton.nn import init
-from pelton.nn._arguments import FLOAT32, INT64, batched_like, with_batch
+from pelton.nn._arguments import batched_like, with_batch
 from pelton.nn._module import Module
 from pelton.nn._normalization import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
 from pelton.nn._parameter import Parameter, new_parameter
@@ -134,7 +135,7 @@ class _TrackingNorm(_Norm):
         for name, shape, its_dtype in [
             ("running_mean", (num_features,), dtype),
             ("running_var", (num_features,), dtype),
-            ("num_batches_tracked", (), INT64),
+            ("num_batches_tracked", (), int64),
         ]:
             self.register_buffer(name, zeros(shape, dtype=its_dtype, device=device) if track_running_stats else None)
         self._add_parameters((num_features,), affine, bias, device, dtype)
@@ -173,7 +174,7 @@ class _BatchNorm(_TrackingNorm):
             return batch_norm(input, None, None, self.weight, self.bias, True, eps=self.eps)
         count = seen + 1
         momentum = (
-            1 / _core.astype(count, _core.promote(mean.dtype, FLOAT32)) if self.momentum is None else self.momentum
+            1 / _core.astype(count, _core.promote(mean.dtype, float32)) if self.momentum is None else self.momentum
         )
         y = batch_norm(input, mean, variance, self.weight, self.bias, True, momentum, self.eps)
         seen.copy_(_core.after(count, [y]))

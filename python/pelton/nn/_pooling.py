@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from pelton._core import Tensor, ops
 from pelton.errors import InvalidValueError
-from pelton.nn._arguments import Sizes, batched_like, per_axis, with_batch
+from pelton.nn._arguments import Sizes, batched_like, per_axis, with_axes, with_batch
 
 # None keeps the size of an axis.
 OutputSize: TypeAlias = int | Sequence[int | None]
@@ -27,34 +27,37 @@ def _maxima(results: list[Tensor], x: Tensor, return_indices: bool) -> Tensor | 
 
 def _max_pool(
     axes: int,
-    x: Tensor,
-    kernel: Sizes,
-    stride: Sizes | None,
-    padding: Sizes,
-    dilation: Sizes,
-    ceil_mode: bool,
-    return_indices: bool,
-) -> Tensor | tuple[Tensor, Tensor]:
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """The maximum of each window over ({space}), and on request its flat index within the channel."""
     name = f"max_pool{axes}d"
-    windows = _windows(name, axes, kernel, stride, padding, dilation)
-    return _maxima(ops.max_pool.several(with_batch(name, x, axes), *windows, ceil_mode), x, return_indices)
+    windows = _windows(name, axes, kernel_size, stride, padding, dilation)
+    return _maxima(ops.max_pool.several(with_batch(name, input, axes), *windows, ceil_mode), input, return_indices)
 
 
 def _avg_pool(
     axes: int,
-    x: Tensor,
-    kernel: Sizes,
-    stride: Sizes | None,
-    padding: Sizes,
-    ceil_mode: bool,
-    count_include_pad: bool,
-    divisor: int | None,
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
 ) -> Tensor:
+    """The mean of each window over ({space})."""
     name = f"avg_pool{axes}d"
-    if divisor == 0:
+    if divisor_override == 0:
         raise InvalidValueError(f"{name}: divisor_override must not be 0")
-    windows = _windows(name, axes, kernel, stride, padding, (1,) * axes)
-    return batched_like(ops.avg_pool(with_batch(name, x, axes), *windows, ceil_mode, count_include_pad, divisor), x)
+    windows = _windows(name, axes, kernel_size, stride, padding, (1,) * axes)
+    means = ops.avg_pool(with_batch(name, input, axes), *windows, ceil_mode, count_include_pad, divisor_override)
+    return batched_like(means, input)
 
 
 def _with_sizes(name: str, axes: int, x: Tensor, output_size: Any) -> tuple[Tensor, tuple[int, ...]]:
@@ -65,54 +68,19 @@ def _with_sizes(name: str, axes: int, x: Tensor, output_size: Any) -> tuple[Tens
     return x, per_axis(name, "output_size", output_size, axes)
 
 
-def _adaptive_avg_pool(axes: int, x: Tensor, size: OutputSize) -> Tensor:
-    return batched_like(ops.adaptive_avg_pool(*_with_sizes(f"adaptive_avg_pool{axes}d", axes, x, size)), x)
+def _adaptive_avg_pool(axes: int, input: Tensor, output_size: OutputSize) -> Tensor:
+    """`avg_pool{axes}d` with windows chosen to give `output_size`."""
+    means = ops.adaptive_avg_pool(*_with_sizes(f"adaptive_avg_pool{axes}d", axes, input, output_size))
+    return batched_like(means, input)
 
 
-def _adaptive_max_pool(axes: int, x: Tensor, size: OutputSize, return_indices: bool) -> Tensor | tuple[Tensor, Tensor]:
-    results = ops.adaptive_max_pool.several(*_with_sizes(f"adaptive_max_pool{axes}d", axes, x, size))
-    return _maxima(results, x, return_indices)
+def _adaptive_max_pool(axes: int, input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
+    """`max_pool{axes}d` with windows chosen to give `output_size`."""
+    results = ops.adaptive_max_pool.several(*_with_sizes(f"adaptive_max_pool{axes}d", axes, input, output_size))
+    return _maxima(results, input, return_indices)
 
 
-def max_pool1d(
-    input: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    """The maximum of each window over (length), and on request its flat index within the channel."""
-    return _max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
-
-
-def max_pool2d(
-    input: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    """The maximum of each window over (height, width), and on request its flat index within the channel."""
-    return _max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
-
-
-def max_pool3d(
-    input: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    """The maximum of each window over (depth, height, width), and on request its flat index within the channel."""
-    return _max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
-
-
+# As in PyTorch, this one has no `divisor_override`.
 def avg_pool1d(
     input: Tensor,
     kernel_size: Sizes,
@@ -122,60 +90,17 @@ def avg_pool1d(
     count_include_pad: bool = True,
 ) -> Tensor:
     """The mean of each window over (length)."""
-    return _avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None)
+    return _avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad)
 
 
-def avg_pool2d(
-    input: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Tensor:
-    """The mean of each window over (height, width)."""
-    return _avg_pool(2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
-
-
-def avg_pool3d(
-    input: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Tensor:
-    """The mean of each window over (depth, height, width)."""
-    return _avg_pool(3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
-
-
-def adaptive_max_pool1d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
-    """`max_pool1d` with windows chosen to give `output_size`."""
-    return _adaptive_max_pool(1, input, output_size, return_indices)
-
-
-def adaptive_max_pool2d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
-    """`max_pool2d` with windows chosen to give `output_size`."""
-    return _adaptive_max_pool(2, input, output_size, return_indices)
-
-
-def adaptive_max_pool3d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
-    """`max_pool3d` with windows chosen to give `output_size`."""
-    return _adaptive_max_pool(3, input, output_size, return_indices)
-
-
-def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:
-    """`avg_pool1d` with windows chosen to give `output_size`."""
-    return _adaptive_avg_pool(1, input, output_size)
-
-
-def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
-    """`avg_pool2d` with windows chosen to give `output_size`."""
-    return _adaptive_avg_pool(2, input, output_size)
-
-
-def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize) -> Tensor:
-    """`avg_pool3d` with windows chosen to give `output_size`."""
-    return _adaptive_avg_pool(3, input, output_size)
+avg_pool2d = with_axes(_avg_pool, 2)
+avg_pool3d = with_axes(_avg_pool, 3)
+max_pool1d = with_axes(_max_pool, 1)
+max_pool2d = with_axes(_max_pool, 2)
+max_pool3d = with_axes(_max_pool, 3)
+adaptive_avg_pool1d = with_axes(_adaptive_avg_pool, 1)
+adaptive_avg_pool2d = with_axes(_adaptive_avg_pool, 2)
+adaptive_avg_pool3d = with_axes(_adaptive_avg_pool, 3)
+adaptive_max_pool1d = with_axes(_adaptive_max_pool, 1)
+adaptive_max_pool2d = with_axes(_adaptive_max_pool, 2)
+adaptive_max_pool3d = with_axes(_adaptive_max_pool, 3)

@@ -1,6 +1,6 @@
 """The pooling functions as layers."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pelton._core import Tensor
 from pelton.nn._arguments import Sizes, per_axis
@@ -30,17 +30,9 @@ class _MaxPool(_Pool):
         super().__init__(kernel_size, stride, padding, ceil_mode)
         self.dilation, self.return_indices = dilation, return_indices
 
-    def forward(self, input: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        return _max_pool(
-            self._axes,
-            input,
-            self.kernel_size,
-            self.stride,
-            self.padding,
-            self.dilation,
-            self.ceil_mode,
-            self.return_indices,
-        )
+    def forward(self, input: Tensor) -> Any:
+        windows = self.kernel_size, self.stride, self.padding, self.dilation
+        return _max_pool(self._axes, input, *windows, self.ceil_mode, self.return_indices)
 
     def extra_repr(self) -> str:
         return self._settings("kernel_size", "stride", "padding", "dilation", "ceil_mode")
@@ -60,16 +52,8 @@ class _AvgPool(_Pool):
         self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
 
     def forward(self, input: Tensor) -> Tensor:
-        return _avg_pool(
-            self._axes,
-            input,
-            self.kernel_size,
-            self.stride,
-            self.padding,
-            self.ceil_mode,
-            self.count_include_pad,
-            self.divisor_override,
-        )
+        windows = self.kernel_size, self.stride, self.padding
+        return _avg_pool(self._axes, input, *windows, self.ceil_mode, self.count_include_pad, self.divisor_override)
 
     def extra_repr(self) -> str:
         return self._settings("kernel_size", "stride", "padding")
@@ -91,7 +75,7 @@ class _AdaptiveMaxPool(_AdaptivePool):
         super().__init__(output_size)
         self.return_indices = return_indices
 
-    def forward(self, input: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+    def forward(self, input: Tensor) -> Any:
         return _adaptive_max_pool(self._axes, input, self.output_size, self.return_indices)
 
 

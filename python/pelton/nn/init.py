@@ -5,10 +5,11 @@ import math
 import numpy as np
 
 from pelton import _core
+from pelton._array.dtypes import float32, float64
 from pelton._core import Tensor
 from pelton._state.modes import no_grad
 from pelton.errors import InvalidValueError
-from pelton.nn._arguments import FLOAT32, check_choice, check_positive, check_probability
+from pelton.nn._arguments import check_choice, check_positive, check_probability
 
 __all__ = [
     "calculate_gain",
@@ -28,7 +29,6 @@ __all__ = [
     "zeros_",
 ]
 
-_FLOAT64 = _core.DTYPES["float64"]
 _GAINS = {
     "linear": 1.0,
     **{f"conv{kind}{axes}d": 1.0 for kind in ("", "_transpose") for axes in (1, 2, 3)},
@@ -87,7 +87,7 @@ def trunc_normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float 
     # Mirrored into the lower half if need be, where tail probabilities do not round to 1.
     scale = -std if a + b > 2 * mean else std
     first, last = (math.erfc((mean - bound) / scale / math.sqrt(2)) / 2 for bound in (a, b))
-    probability = first + (last - first) * _core.uniform(tensor.shape, _FLOAT64)
+    probability = first + (last - first) * _core.uniform(tensor.shape, float64)
     return _fill(tensor, (mean + scale * _normal_quantile(probability)).clamp(a, b))
 
 
@@ -153,8 +153,7 @@ def _reset_affine(weight: Tensor, bias: Tensor | None) -> None:
 def eye_(tensor: Tensor) -> Tensor:
     """Fills a matrix with the identity."""
     _check_axes("eye_", tensor, 2, exact=True)
-    rows, columns = tensor.shape
-    return _fill(tensor, _core.arange(rows)[:, None] == _core.arange(columns))
+    return _fill(tensor, _core.ops.eye(*tensor.shape, 0))
 
 
 def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
@@ -173,7 +172,7 @@ def orthogonal_(tensor: Tensor, gain: float = 1) -> Tensor:
     """Draws a matrix with orthonormal rows or columns, times `gain`. Axes after the first count as one."""
     _check_axes("orthogonal_", tensor, 2)
     rows, columns = tensor.shape[0], math.prod(tensor.shape[1:])
-    q, r = np.linalg.qr(_core.normal((max(rows, columns), min(rows, columns)), _FLOAT64).numpy())
+    q, r = np.linalg.qr(_core.normal((max(rows, columns), min(rows, columns)), float64).numpy())
     q *= np.copysign(1.0, np.diagonal(r))  # Without this, QR's choice of signs would skew the distribution.
     return _fill(tensor, Tensor(q.T if rows < columns else q).cpu().reshape(tensor.shape) * gain)
 
@@ -182,6 +181,6 @@ def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01) -> Tensor:
     """Draws a matrix normally, then zeroes the share `sparsity` of each column."""
     _check_axes("sparse_", tensor, 2, exact=True)
     check_probability("sparse_", "sparsity", sparsity)
-    shuffled = _core.argsort(_core.uniform(tensor.shape, FLOAT32), 0, False)
+    shuffled = _core.argsort(_core.uniform(tensor.shape, float32), 0, False)
     dropped = shuffled < math.ceil(sparsity * tensor.shape[0])
     return _fill(tensor, _core.where(dropped, 0, normal_(Tensor(tensor), std=std)))

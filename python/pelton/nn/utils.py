@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterable
 
 from pelton import _core
+from pelton._array.dtypes import float32, widened
 from pelton._core import Tensor
 from pelton._state.modes import no_grad
 from pelton.errors import ExecutionError, InvalidValueError
-from pelton.nn._arguments import FLOAT32, widened
+from pelton.linalg import vector_norm
 
 __all__ = ["clip_grad_norm_", "clip_grad_value_"]
 
@@ -20,16 +21,15 @@ def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
 def _total_norm(gradients: list[Tensor], p: float) -> Tensor:
     gradients = [widened(grad) for grad in gradients if 0 not in grad.shape]
     if not gradients:
-        return _core.full((), 0, FLOAT32)
+        return _core.full((), 0, float32)
     if p == 2:  # The usual case needs only one root.
         squares = [_core.reduce("sum", grad * grad, None, False) for grad in gradients]
         return _core.reduce("sum", _stacked(squares), None, False).sqrt()
-    norms = [_core.ops.vector_norm(widened(grad), None, False, p) for grad in gradients]
-    return _core.ops.vector_norm(_stacked(norms), None, False, p)
+    return vector_norm(_stacked([vector_norm(grad, ord=p) for grad in gradients]), ord=p)
 
 
 def _stacked(numbers: list[Tensor]) -> Tensor:
-    """A pipeline's weights are on several devices."""
+    """Joins 0-d tensors on the first one's device, since a pipeline's weights are on several devices."""
     device = numbers[0].device
     return _core.concat([number.to_device(device)[None] for number in numbers], 0)
 

@@ -4,12 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from pelton import _core
+from pelton._array.dtypes import float32
 from pelton._core import Tensor
 from pelton.errors import InvalidValueError
 from pelton.optim._fused import FusedOptimizer, Gradients, Update
 from pelton.optim._optimizer import Group, Params
-
-_FLOAT32 = _core.DTYPES["float32"]
 
 
 class Adam(FusedOptimizer):
@@ -77,7 +76,7 @@ class Adam(FusedOptimizer):
             )
         super()._adopt_state(number, param, state)
         # PyTorch has also kept the count as a Python number and as a float64.
-        state["step"] = _core.full((), float(state["step"]), _FLOAT32, param.device)
+        state["step"] = _core.full((), float(state["step"]), float32, param.device)
 
 
 class AdamW(Adam):

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from pelton import _core, nn
+from pelton._array.dtypes import cast, int64, widened
 from pelton._core import Device, DType, Tensor
 from pelton._messages import type_name
 from pelton._utils import pytree
 from pelton.errors import InvalidValueError
 from pelton.nn import functional as F
-from pelton.nn._arguments import INT64, narrowed, widened
 from pelton.nn._losses import rounded_dtype
 from pelton.parallel import _batches
 from pelton.parallel._batches import Batch, Part
@@ -54,7 +54,8 @@ class Objective:
         return [[next(grads) for _ in pytree.leaves_of_type(Tensor, output)] for output in outputs]
 
     def loss(self) -> Tensor:
-        return narrowed(sum(self._losses[1:], self._losses[0]), self._dtype)
+        total = sum(self._losses[1:], self._losses[0])
+        return cast(total, self._dtype or total.dtype)
 
     def _joined(self, outputs: list[Any]) -> Any:
         rows = [part.rows for part in self.parts]
@@ -137,7 +138,7 @@ def _unreduced(loss_fn: Any) -> tuple[Any, dict[str, Any], LossFunction] | None:
 
 def _weight_of(labels: Tensor, settings: dict[str, Any]) -> float:
     """What the labels add to the divisor of a mean."""
-    labels = _core.astype(labels, INT64)
+    labels = _core.astype(labels, int64)
     counted = labels != settings.get("ignore_index", -100)
     if (weight := settings.get("weight")) is None:
         return float(counted.sum())

@@ -111,7 +111,7 @@ class Pipeline:
         _check_not_tracing()
         if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
             raise DTypeError(f"Pipeline.map: needs an iterable of items, not {type_name(iterable)}")
-        return self._results(iter(iterable), self._conveyor(None))
+        return self._results(iter(iterable), _core.Conveyor(self._devices, None))
 
     def _results(self, source: Iterator[Any], conveyor: _core.Conveyor) -> Iterator[Any]:
         def forward(at: int) -> Callable[[_Item], _Item]:
@@ -184,7 +184,7 @@ class Pipeline:
             return work
 
         with enable_grad():
-            conveyor = self._conveyor((len(objective.parts), not objective.needs_all_outputs))
+            conveyor = _core.Conveyor(self._devices, (len(objective.parts), not objective.needs_all_outputs))
         for part in objective.parts:
             conveyor.feed(_Microbatch(part.tree[0]))
         try:
@@ -196,12 +196,9 @@ class Pipeline:
             conveyor.roll_back()
             raise
 
-    def _conveyor(self, round_trips: tuple[int, bool] | None) -> _core.Conveyor:
-        return _core.Conveyor(self._devices, round_trips)
-
     @contextmanager
     def _serving(self, conveyor: _core.Conveyor, *works: Callable[[int], Callable[[Any], Any]]) -> Iterator[None]:
-        """No stage is running any more when it ends."""
+        """Runs a thread for each stage during the block, and waits for all of them at its end."""
         present = get_default_device()
 
         def serve(at: int) -> None:
@@ -225,7 +222,7 @@ class Pipeline:
 
 
 def _start(threads: list[threading.Thread]) -> None:
-    """Ctrl-C within `Thread.start` can wedge the new thread, or come out as another error. So another calls it."""
+    """Starts threads from a helper thread: Ctrl-C in `Thread.start` can hang the new one, or become another error."""
     is_busy, failures = threading.Lock(), list[Exception]()
 
     def start_all() -> None:

@@ -7,7 +7,8 @@ from typing import Any
 
 import pelton as pt
 from pelton import Tensor, _core
-from pelton.nn._arguments import along_channels, widened
+from pelton._array.dtypes import widened
+from pelton.nn._arguments import along_channels
 from pelton.torch import _attention, _composites
 from pelton.torch._operators.elementwise import scaled
 from pelton.torch._operators.table import aten, lowers, with_an_axis

@@ -6,14 +6,14 @@ from typing import Any, TypeAlias
 
 import pelton as pt
 from pelton import DType, Tensor, _core
-from pelton.nn._arguments import widened
+from pelton._array.dtypes import widened
 from pelton.torch._operators.table import aten, converted, lowers, prims, with_an_axis
 
 _Dims: TypeAlias = int | Sequence[int] | None
 
 
 def _axes(x: Tensor, dims: _Dims) -> Any:
-    """An empty list means all axes, too."""
+    """To PyTorch an empty list of axes means all of them, as None does."""
     if dims is None or not x.ndim:
         return None
     return dims if isinstance(dims, int) else tuple(dims) or None
@@ -32,11 +32,12 @@ lowers(aten.amax, aten.max.default)(partial(_reduce, pt.max))
 lowers(aten.amin, aten.min.default)(partial(_reduce, pt.min))
 lowers(aten.argmax)(partial(_reduce, pt.argmax))
 lowers(aten.argmin)(partial(_reduce, pt.argmin))
+lowers(aten.topk)(pt.topk)
 
 
 @lowers(aten.any)
 def _any(x: Tensor, dims: _Dims = None, keepdim: bool = False) -> Tensor:
-    """Here an empty list means no axis."""
+    """Unlike the other reductions, `any` takes an empty list to mean no axis."""
     return x != 0 if dims == [] else _reduce(pt.any, x, dims, keepdim)
 
 
@@ -84,8 +85,3 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | 
 @lowers(aten.bucketize.Tensor)
 def _bucketize(x: Tensor, boundaries: Tensor, *, out_int32: bool = False, right: bool = False) -> Tensor:
     return _core.searchsorted(boundaries, x, right)
-
-
-@lowers(aten.topk)
-def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Sequence[Tensor]:
-    return pt.topk(x, k, dim=dim, largest=largest)
