@@ -204,7 +204,6 @@ def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor: ...
 def put_along_axis(x: Tensor, indices: Tensor, values: _Operand, axis: int, add: bool) -> Tensor: ...
 def check_indices(indices: Tensor, size: int) -> Tensor: ...  # fails late on any outside range(size)
 def require(x: Tensor, condition: Tensor, message: str) -> Tensor: ...  # x, or a late ValueError
-def flat_nonzero(x: Tensor) -> Tensor: ...  # waits
 
 # Reductions. Sums and products of bool and integers are 64 bits wide.
 def reduce(

@@ -109,5 +109,5 @@ def test_the_table_covers_the_extension(monkeypatch):
     autograd = {"checkpoint", "gradients", "record", "snapshot", "variable"}
     tracing = {"cond", "trace_argument", "trace_callback", "trace_function", "while_loop"}
     groups = {"all_gather", "all_reduce", "broadcast", "execute_sharded", "map_shards", "reduce_scatter"}
-    elsewhere = {"after", "composite", "decode_codes", "replay", "sparse_product"}
+    elsewhere = {"after", "decode_codes", "primitive", "replay", "sparse_product"}
     assert operations - called_by_the_table(monkeypatch, _core) <= autograd | tracing | groups | elsewhere

@@ -28,7 +28,7 @@ def expected(rows):
 
 
 def bytes_per_weight(work):
-    """How much more memory is live after `work` than before it, and at the most during it, for each number of a weight."""
+    """The bytes that `work` leaves live, and its peak, for each number of a weight."""
     gc.collect()
     pt.sync()
     before = pt.memory_stats()["live_bytes"]

@@ -82,8 +82,9 @@ pub fn cross_entropy(
             Tensor::composite(pelton_ir::Composite::CrossEntropy { ignore_index: ignored }, &[&rows, &target.flat()?])?;
         return Ok((losses[0].reshape(target.shape().clone())?, Some(target.ne(ignored)?)));
     }
-    let logs = x.softmax(axis as i64, true)?;
-    let weighted = || weight.map_or(Ok(logs.clone()), |it| logs.mul(it.widened()?.along_axis(axis, x.rank())?));
+    // An operand is widened only once, so that its gradient is rounded only once.
+    let (logs, weight) = (x.softmax(axis as i64, true)?, weight.map(Tensor::widened).transpose()?);
+    let weighted = || weight.as_ref().map_or(Ok(logs.clone()), |it| logs.mul(it.along_axis(axis, x.rank())?));
     let smoothed = |own: Tensor, even: &dyn Fn() -> Result<Tensor>| {
         let Some(share) = smoothing else { return Ok(own) };
         let share = share.into_dtype(logs.dtype())?;
@@ -92,7 +93,7 @@ pub fn cross_entropy(
     if is_soft {
         return Ok((weighted()?.mul(smoothed(target, &|| logs.number(1))?)?.fold(Reduction::Sum, axis)?.neg()?, None));
     }
-    let (losses, weights) = nll_loss(&logs, &target, weight, Some(ignored))?;
+    let (losses, weights) = nll_loss(&logs, &target, weight.as_ref(), Some(ignored))?;
     let of_all_classes = || target.ne(ignored)?.choose(weighted()?.fold(Reduction::Sum, axis)?.neg()?, 0);
     Ok((smoothed(losses, &of_all_classes)?, weights))
 }
@@ -189,7 +190,8 @@ pub fn triplet_margin_loss(
     swaps: bool,
 ) -> Result<Tensor> {
     check_same_rank("triplet_margin_loss", [anchor, positive, negative])?;
-    let distance = |a: &Tensor, b: &Tensor| pairwise_distance(&a.widened()?, b, order, eps.clone(), false, None);
+    let (anchor, positive, negative) = (&anchor.widened()?, &positive.widened()?, &negative.widened()?);
+    let distance = |a: &Tensor, b: &Tensor| pairwise_distance(a, b, order, eps.clone(), false, None);
     let far = distance(anchor, negative)?;
     let far = if swaps { far.minimum(distance(positive, negative)?)? } else { far };
     relu(&distance(anchor, positive)?.add(margin)?.sub(far)?)

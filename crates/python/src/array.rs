@@ -43,7 +43,6 @@ crate::tensor_functions! {
     take_along_axis(x: TensorArg, indices: TensorArg, axis: Int) => x.take_along_axis(&indices, x.axis(*axis)?);
     check_indices(indices: TensorArg, size: SizeArg) => indices.check_indices(size.0, false);
     require(x: TensorArg, condition: TensorArg, message: &str) => x.require(&condition, message);
-    flat_nonzero(x: TensorArg) => x.flat_nonzero();
     arg_reduce(name: &str, x: TensorArg, axis: Int, keepdims: Flag) =>
         x.arg_reduce(named(Extreme::ALL, Extreme::name, name)?, x.axis(*axis)?, *keepdims);
     scan(name: &str, x: TensorArg, axis: Int) => x.scan(reduction(name)?, x.axis(*axis)?);

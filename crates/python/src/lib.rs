@@ -46,7 +46,7 @@ mod _core {
     #[pymodule_export]
     use crate::{
         array::{
-            arange, arg_reduce, argsort, astype, binary, broadcast_to, check_indices, concat, copy, flat_nonzero, full,
+            arange, arg_reduce, argsort, astype, binary, broadcast_to, check_indices, concat, copy, full,
             get_rng_state, integers, manual_seed, matmul, normal, permute_dims, promote, put_along_axis, reduce,
             require, scan, searchsorted, select, set_rng_state, take, take_along_axis, unary, uniform, update,
         },

@@ -5,33 +5,9 @@ import typing as _typing
 from pelton.nn import functional as functional
 from pelton.nn import init as init
 from pelton.nn import utils as utils
-from pelton.nn._activation_layers import CELU as CELU
-from pelton.nn._activation_layers import ELU as ELU
-from pelton.nn._activation_layers import GELU as GELU
-from pelton.nn._activation_layers import GLU as GLU
-from pelton.nn._activation_layers import SELU as SELU
-from pelton.nn._activation_layers import Hardsigmoid as Hardsigmoid
-from pelton.nn._activation_layers import Hardswish as Hardswish
-from pelton.nn._activation_layers import Hardtanh as Hardtanh
-from pelton.nn._activation_layers import LeakyReLU as LeakyReLU
-from pelton.nn._activation_layers import LogSigmoid as LogSigmoid
-from pelton.nn._activation_layers import LogSoftmax as LogSoftmax
-from pelton.nn._activation_layers import Mish as Mish
-from pelton.nn._activation_layers import PReLU as PReLU
-from pelton.nn._activation_layers import ReLU as ReLU
-from pelton.nn._activation_layers import ReLU6 as ReLU6
-from pelton.nn._activation_layers import Sigmoid as Sigmoid
-from pelton.nn._activation_layers import SiLU as SiLU
-from pelton.nn._activation_layers import Softmax as Softmax
-from pelton.nn._activation_layers import Softplus as Softplus
-from pelton.nn._activation_layers import Softsign as Softsign
-from pelton.nn._activation_layers import Tanh as Tanh
+from pelton.nn._activation_layers import *
 from pelton.nn._attention import MultiheadAttention as MultiheadAttention
-from pelton.nn._containers import ModuleDict as ModuleDict
-from pelton.nn._containers import ModuleList as ModuleList
-from pelton.nn._containers import ParameterDict as ParameterDict
-from pelton.nn._containers import ParameterList as ParameterList
-from pelton.nn._containers import Sequential as Sequential
+from pelton.nn._containers import *
 from pelton.nn._convolution import Conv1d as Conv1d
 from pelton.nn._convolution import Conv2d as Conv2d
 from pelton.nn._convolution import Conv3d as Conv3d
@@ -47,47 +23,12 @@ from pelton.nn._dropout import Dropout3d as Dropout3d
 from pelton.nn._interpolation import Upsample as Upsample
 from pelton.nn._linear import Embedding as Embedding
 from pelton.nn._linear import Linear as Linear
-from pelton.nn._loss_layers import BCELoss as BCELoss
-from pelton.nn._loss_layers import BCEWithLogitsLoss as BCEWithLogitsLoss
-from pelton.nn._loss_layers import CosineEmbeddingLoss as CosineEmbeddingLoss
-from pelton.nn._loss_layers import CrossEntropyLoss as CrossEntropyLoss
-from pelton.nn._loss_layers import HuberLoss as HuberLoss
-from pelton.nn._loss_layers import KLDivLoss as KLDivLoss
-from pelton.nn._loss_layers import L1Loss as L1Loss
-from pelton.nn._loss_layers import MarginRankingLoss as MarginRankingLoss
-from pelton.nn._loss_layers import MSELoss as MSELoss
-from pelton.nn._loss_layers import NLLLoss as NLLLoss
-from pelton.nn._loss_layers import SmoothL1Loss as SmoothL1Loss
-from pelton.nn._loss_layers import TripletMarginLoss as TripletMarginLoss
+from pelton.nn._loss_layers import *
 from pelton.nn._module import Module as Module
-from pelton.nn._normalization_layers import BatchNorm1d as BatchNorm1d
-from pelton.nn._normalization_layers import BatchNorm2d as BatchNorm2d
-from pelton.nn._normalization_layers import BatchNorm3d as BatchNorm3d
-from pelton.nn._normalization_layers import GroupNorm as GroupNorm
-from pelton.nn._normalization_layers import InstanceNorm1d as InstanceNorm1d
-from pelton.nn._normalization_layers import InstanceNorm2d as InstanceNorm2d
-from pelton.nn._normalization_layers import InstanceNorm3d as InstanceNorm3d
-from pelton.nn._normalization_layers import LayerNorm as LayerNorm
-from pelton.nn._normalization_layers import RMSNorm as RMSNorm
+from pelton.nn._normalization_layers import *
 from pelton.nn._parameter import Parameter as Parameter
-from pelton.nn._pooling_layers import AdaptiveAvgPool1d as AdaptiveAvgPool1d
-from pelton.nn._pooling_layers import AdaptiveAvgPool2d as AdaptiveAvgPool2d
-from pelton.nn._pooling_layers import AdaptiveAvgPool3d as AdaptiveAvgPool3d
-from pelton.nn._pooling_layers import AdaptiveMaxPool1d as AdaptiveMaxPool1d
-from pelton.nn._pooling_layers import AdaptiveMaxPool2d as AdaptiveMaxPool2d
-from pelton.nn._pooling_layers import AdaptiveMaxPool3d as AdaptiveMaxPool3d
-from pelton.nn._pooling_layers import AvgPool1d as AvgPool1d
-from pelton.nn._pooling_layers import AvgPool2d as AvgPool2d
-from pelton.nn._pooling_layers import AvgPool3d as AvgPool3d
-from pelton.nn._pooling_layers import MaxPool1d as MaxPool1d
-from pelton.nn._pooling_layers import MaxPool2d as MaxPool2d
-from pelton.nn._pooling_layers import MaxPool3d as MaxPool3d
-from pelton.nn._recurrent import GRU as GRU
-from pelton.nn._recurrent import LSTM as LSTM
-from pelton.nn._recurrent import RNN as RNN
-from pelton.nn._recurrent import GRUCell as GRUCell
-from pelton.nn._recurrent import LSTMCell as LSTMCell
-from pelton.nn._recurrent import RNNCell as RNNCell
+from pelton.nn._pooling_layers import *
+from pelton.nn._recurrent import *
 from pelton.nn._shapes import Flatten as Flatten
 from pelton.nn._shapes import Identity as Identity
 from pelton.nn._shapes import Unflatten as Unflatten

@@ -6,6 +6,30 @@ from pelton.nn._module import Module
 from pelton.nn._parameter import new_parameter
 from pelton.nn.init import constant_
 
+__all__ = [
+    "CELU",
+    "ELU",
+    "GELU",
+    "GLU",
+    "SELU",
+    "Hardsigmoid",
+    "Hardswish",
+    "Hardtanh",
+    "LeakyReLU",
+    "LogSigmoid",
+    "LogSoftmax",
+    "Mish",
+    "PReLU",
+    "ReLU",
+    "ReLU6",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Softplus",
+    "Softsign",
+    "Tanh",
+]  # fmt: skip
+
 
 class _Activation(Module):
     def __init__(self, inplace: bool = False) -> None:

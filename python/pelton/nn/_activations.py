@@ -9,6 +9,11 @@ from pelton._core import DType, Tensor, ops
 from pelton.errors import InvalidValueError
 from pelton.nn._arguments import along_channels, check_choice
 
+__all__ = [
+    "celu", "elu", "gelu", "glu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "log_softmax", "logsigmoid",
+    "mish", "prelu", "relu", "relu6", "selu", "sigmoid", "silu", "softmax", "softplus", "softsign", "tanh",
+]  # fmt: skip
+
 
 def deliver(input: Tensor, result: Tensor, inplace: bool) -> Tensor:
     return input.copy_(result) if inplace else result

@@ -11,6 +11,8 @@ from pelton.errors import DTypeError, InvalidValueError, OutOfRangeError
 from pelton.nn._module import Module, _Role
 from pelton.nn._parameter import Parameter
 
+__all__ = ["ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]
+
 _Item = TypeVar("_Item")
 
 

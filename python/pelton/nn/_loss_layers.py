@@ -4,6 +4,21 @@ from pelton._core import Tensor
 from pelton.nn import _losses as F
 from pelton.nn._module import Module
 
+__all__ = [
+    "BCELoss",
+    "BCEWithLogitsLoss",
+    "CosineEmbeddingLoss",
+    "CrossEntropyLoss",
+    "HuberLoss",
+    "KLDivLoss",
+    "L1Loss",
+    "MSELoss",
+    "MarginRankingLoss",
+    "NLLLoss",
+    "SmoothL1Loss",
+    "TripletMarginLoss",
+]  # fmt: skip
+
 
 class _Loss(Module):
     def __init__(self, *, reduction: str = "mean") -> None:

@@ -16,6 +16,11 @@ from pelton._tracing.numbers import known
 from pelton.errors import InvalidValueError
 from pelton.nn._arguments import check_choice, check_positive, check_probability, check_shape
 
+__all__ = [
+    "binary_cross_entropy", "binary_cross_entropy_with_logits", "cosine_embedding_loss", "cross_entropy", "huber_loss",
+    "kl_div", "l1_loss", "margin_ranking_loss", "mse_loss", "nll_loss", "smooth_l1_loss", "triplet_margin_loss",
+]  # fmt: skip
+
 # `DataParallel` sets `annotate`, so that it can join the losses of a batch's parts. The callback gets a loss, its sum,
 # its divisor if any, the shape of its input and the weights of its classes, and returns the tensor to use as the loss.
 Annotate: TypeAlias = Callable[[Tensor, Tensor, Tensor | int | None, tuple[int, ...], Tensor | None], Tensor]

@@ -9,6 +9,8 @@ from pelton._core import Tensor, ops
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.nn._arguments import check_shape
 
+__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
+
 
 def _trailing_axes(operation: str, x: Tensor, normalized_shape: Sequence[int]) -> int:
     if not isinstance(normalized_shape, tuple | list):

@@ -14,6 +14,11 @@ from pelton.nn._module import Module
 from pelton.nn._normalization import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
 from pelton.nn._parameter import Parameter, new_parameter
 
+__all__ = [
+    "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm", "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d",
+    "LayerNorm", "RMSNorm",
+]  # fmt: skip
+
 
 class _Norm(Module):
     weight: Parameter | None

@@ -7,6 +7,11 @@ from pelton._core import Tensor, ops
 from pelton.errors import InvalidValueError
 from pelton.nn._arguments import Sizes, batched_like, per_axis, with_axes, with_batch
 
+__all__ = [
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",
+    "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d", "max_pool1d", "max_pool2d", "max_pool3d",
+]  # fmt: skip
+
 # None keeps the size of an axis.
 OutputSize: TypeAlias = int | Sequence[int | None]
 

@@ -7,6 +7,11 @@ from pelton.nn._arguments import Sizes, per_axis
 from pelton.nn._module import Module
 from pelton.nn._pooling import OutputSize, _adaptive_avg_pool, _adaptive_max_pool, _avg_pool, _max_pool
 
+__all__ = [
+    "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d", "AdaptiveMaxPool1d", "AdaptiveMaxPool2d",
+    "AdaptiveMaxPool3d", "AvgPool1d", "AvgPool2d", "AvgPool3d", "MaxPool1d", "MaxPool2d", "MaxPool3d",
+]  # fmt: skip
+
 
 class _Pool(Module):
     _axes: ClassVar[int]

@@ -10,6 +10,8 @@ from pelton.nn._arguments import check_choice, check_positive, check_probability
 from pelton.nn._module import Module
 from pelton.nn._parameter import new_parameter
 
+__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
+
 _GATES = {"RNN_TANH": 1, "RNN_RELU": 1, "LSTM": 4, "GRU": 3}
 _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
 

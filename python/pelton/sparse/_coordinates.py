@@ -4,6 +4,7 @@ from pelton import _core
 from pelton._array.creation import arange, ones
 from pelton._array.dtypes import bool as bool_
 from pelton._array.dtypes import int64
+from pelton._array.searching import nonzero
 from pelton._core import Tensor
 
 
@@ -27,4 +28,4 @@ def groups(major: Tensor, minor: Tensor) -> tuple[Tensor, Tensor]:
     """Of pairs in order: where each distinct one first comes, and the number of each among the distinct. It waits."""
     differs = (major[1:] != major[:-1]) | (minor[1:] != minor[:-1])
     is_first = _core.concat([ones(min(1, major.shape[0]), bool_, device=major.device), differs], 0)
-    return _core.flat_nonzero(is_first), _core.scan("sum", is_first.astype(int64), 0) - 1
+    return nonzero(is_first)[0], _core.scan("sum", is_first.astype(int64), 0) - 1
