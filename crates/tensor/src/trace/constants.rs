@@ -55,7 +55,7 @@ pub(super) fn as_input(array: &Arc<Array>) -> Option<Tensor> {
     let handle = Handle::new(value.clone());
     with_session(|session| {
         if !session.folding.inputs.contains_key(&address) {
-            let position = session.add_stand_in(handle, &value, value.ty().clone());
+            let position = session.add_hidden_input(handle.target(), &value, &[]).ok()?;
             session.folding.inputs.insert(address, session.stand_ins[position].input.clone());
         }
         session.folding.inputs.get(&address).cloned()
