@@ -9,7 +9,7 @@ use pelton_ir::Result;
 use wgpu::{BindGroupDescriptor, BindGroupEntry, BindingResource, BufferBinding, BufferSize, BufferUsages};
 
 use crate::adapters::ALIGNMENT;
-use crate::batches::Command;
+use crate::batches;
 use crate::context::{Context, Tensor};
 use crate::pipelines::Pipeline;
 use crate::pool::Block;
@@ -113,12 +113,8 @@ impl RoutineRun<'_> {
             let group =
                 BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries.collect::<Vec<_>>() };
             let bindings = self.context.gpu.attempt(|device| device.create_bind_group(&group))?;
-            self.context.batches.record(Command::Dispatch {
-                pipeline: Arc::clone(pipeline),
-                bindings,
-                workgroups,
-                work,
-            })?;
+            let dispatch = batches::Command::Dispatch { pipeline: Arc::clone(pipeline), bindings, workgroups, work };
+            self.context.batches.record(dispatch)?;
         }
         Ok(())
     }
