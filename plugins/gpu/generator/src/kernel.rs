@@ -2,7 +2,7 @@
 //!
 //! None has an empty grid, and each bounds the steps of one thread: drivers cut long loops short, or reset the GPU.
 
-use pelton_ir::{BinaryOp, Combine, DType, Reduction, Scalar};
+use pelton_ir::{Combine, DType, Reduction, Scalar};
 
 use crate::View;
 use crate::expr::{Expr, Term};
@@ -178,16 +178,6 @@ fn sources<'a>(roots: impl Iterator<Item = &'a Expr>) -> Vec<&'a View> {
         _ => None,
     };
     Expr::in_order(roots).into_iter().filter_map(source).collect()
-}
-
-/// The operation that a reduction repeats.
-pub fn fold_of(reduction: Reduction) -> BinaryOp {
-    match reduction {
-        Reduction::Sum => BinaryOp::Add,
-        Reduction::Prod => BinaryOp::Mul,
-        Reduction::Max => BinaryOp::Max,
-        Reduction::Min => BinaryOp::Min,
-    }
 }
 
 /// The reduction of no elements.

@@ -29,16 +29,12 @@ pub enum Command<Launch = Kernel> {
     },
 }
 
-/// A condition on the elements of a tensor.
-pub struct Check(Box<dyn Fn(i64, i64) -> Error + Send + Sync>);
+/// A condition on the elements of a tensor, as the function that words its failure.
+pub struct Check(pub(crate) Box<dyn Fn(i64, i64) -> Error + Send + Sync>);
 
 impl Check {
     /// The position that is recorded if no element is at fault.
     pub(crate) const PASSED: i64 = i64::MAX;
-
-    pub(crate) fn new(describe: impl Fn(i64, i64) -> Error + Send + Sync + 'static) -> Self {
-        Self(Box::new(describe))
-    }
 
     /// Takes its row of the record: the position of the first element at fault, and that element.
     pub fn judge(&self, [position, element]: [i64; 2]) -> Result<()> {

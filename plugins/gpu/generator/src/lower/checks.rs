@@ -21,7 +21,7 @@ impl Planner {
             return Ok(());
         }
         let culprit = self.culprit;
-        let check = Check::new(move |at, element| culprit.into_iter().fold(describe(at, element), Error::within));
+        let check = Check(Box::new(move |at, element| culprit.into_iter().fold(describe(at, element), Error::within)));
         let (x, row) = (self.reshape(x, &[x.layout.count()])?, self.record_row(check));
         let (first, element) = (row.item(0), row.item(1));
         let position = Expr::position(Layout::row_major(x.dims())).cast(DType::I64);

@@ -51,7 +51,7 @@ impl Planner {
         let (mut results, mut stores, mut totals, mut folded) = (Vec::new(), Vec::new(), Vec::new(), Axes::default());
         for &result in fused.results() {
             let (step, value) = (&fused.steps()[result - operands.len()], &values[result]);
-            let target = self.allocate(value.dtype, &dims_of(&types[result].shape)?)?;
+            let target = self.allocate_as(&types[result])?;
             if let Op::Reduce { reduction, axes, .. } = step.op {
                 let kept = (0..grid.len()).filter(|&axis| !axes.contains(axis)).map(|axis| grid[axis]);
                 let target = target.with(Layout::row_major(&kept.collect::<Vec<_>>()));

@@ -27,14 +27,9 @@ impl Planner {
         let each_tap = maxima.layout.axes().chain(pooling.kernel.iter().map(|&len| (len, 0)));
         let is_maximum = element.is(Eq, Expr::load(&maxima.with(Layout::of_axes(0, each_tap)))) & place.is(Ge, 0);
         let rank = Expr::number(LOSER, DType::I32).unless(&is_maximum, &place);
+        let rank = rank.unless(&element.is_nan(), place.unary(UnaryOp::Not));
         let ranks = self.allocate(DType::I32, dims)?;
-        self.reduce_into(
-            &ranks,
-            grid,
-            taps,
-            Reduction::Min,
-            &rank.unless(&element.is_nan(), place.unary(UnaryOp::Not)),
-        )?;
+        self.reduce_into(&ranks, grid, taps, Reduction::Min, &rank)?;
         let rank = Expr::load(&ranks);
         let winner = rank.unless(&rank.is(Lt, 0), rank.unary(UnaryOp::Not)).unless(&rank.is(Eq, LOSER), 0);
         Ok(vec![maxima, self.compute(dims, &winner.cast(DType::I64))?])

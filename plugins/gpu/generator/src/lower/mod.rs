@@ -143,18 +143,17 @@ impl Planner {
                 self.scatter(x, indices, updates, axis, combine)?
             }
 
-            (
-                Op::MatMul | Op::IntegerMatMul | Op::Conv(_) | Op::ConvTranspose { .. } | Op::ConvWeightGrad { .. },
-                _,
-            ) => self.sums_of_products(op, &operands[0], &operands[1], dtype, &dims)?,
+            (Op::MatMul | Op::IntegerMatMul, [a, b]) => self.sums_of_products(op, [a, b], types[0])?,
+            (Op::Conv(_) | Op::ConvTranspose { .. } | Op::ConvWeightGrad { .. }, [a, b]) => {
+                self.sums_of_products(op, [a, b], types[0])?
+            }
         });
         Ok(vec![result.ok_or_else(|| no_kernel(op))?])
     }
 
     fn callback(&mut self, function: usize, arguments: &[View], types: &[&TensorType]) -> Result<Vec<View>> {
         let arguments = arguments.iter().map(|argument| self.row_major(argument)).collect::<Result<_>>()?;
-        let results = types.iter().map(|ty| self.allocate(ty.dtype, &dims_of(&ty.shape)?));
-        let results = results.collect::<Result<Vec<_>>>()?;
+        let results = types.iter().map(|ty| self.allocate_as(ty)).collect::<Result<Vec<_>>>()?;
         // The host must not see what kernels made of a failure.
         self.verify();
         self.steps.push(Command::Callback { function, arguments, results: results.clone() });
@@ -164,6 +163,10 @@ impl Planner {
     fn allocate(&mut self, dtype: DType, dims: &[usize]) -> Result<View> {
         self.storage_bytes.push(storage_bytes(dtype, dims)?);
         Ok(View { storage: self.storage_bytes.len() - 1, dtype, layout: Layout::row_major(dims) })
+    }
+
+    fn allocate_as(&mut self, ty: &TensorType) -> Result<View> {
+        self.allocate(ty.dtype, &dims_of(&ty.shape)?)
     }
 
     fn launch(&mut self, kernel: Kernel) {

@@ -1,6 +1,6 @@
 //! Sums of products of two strided views, which is what matrix products and convolutions are.
 
-use pelton_ir::{DType, Op, Reduction, Result, Scalar, lookup};
+use pelton_ir::{DType, Op, Reduction, Result, Scalar, TensorType, lookup};
 
 use super::{Planner, no_kernel};
 use crate::expr::Expr;
@@ -18,15 +18,8 @@ const FEWEST_TERMS: usize = 256;
 const WORKGROUPS_TO_FILL: usize = 256;
 
 impl Planner {
-    pub(super) fn sums_of_products(
-        &mut self,
-        op: &Op,
-        a: &View,
-        b: &View,
-        dtype: DType,
-        dims: &[usize],
-    ) -> Result<View> {
-        let result = self.allocate(dtype, dims)?;
+    pub(super) fn sums_of_products(&mut self, op: &Op, [a, b]: [&View; 2], ty: &TensorType) -> Result<View> {
+        let result = self.allocate_as(ty)?;
         let planned = lookup!(op, {
             _ if a.is_empty() || b.is_empty() || result.is_empty() => self.fill(&result, Scalar::Int(0)),
             Op::Conv(conv) => self.conv(conv, a, b, &result)?,

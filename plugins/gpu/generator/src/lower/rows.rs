@@ -2,7 +2,7 @@
 
 use pelton_ir::{Composite, NodeKind, Norm, Op, Result, TensorType, error, lookup};
 
-use super::{Planner, dims_of, type_of};
+use super::{Planner, type_of};
 use crate::View;
 use crate::expr::{Expr, Term};
 use crate::kernel::{Kernel, Map, RUN, Rows, Store, THREADS};
@@ -42,7 +42,7 @@ impl Planner {
         let dims = operands[0].dims().to_vec();
         let (mut results, mut stores, mut row_stores) = (Vec::new(), Vec::new(), Vec::new());
         for (&output, value) in formula.outputs().iter().zip(&values) {
-            let target = self.allocate(value.dtype, &dims_of(&formula.type_of(output).tensor()?.shape)?)?;
+            let target = self.allocate_as(formula.type_of(output).tensor()?)?;
             if target.dims() == dims { &mut stores } else { &mut row_stores }.push(Store::new(&target, value));
             results.push(target);
         }

@@ -6,7 +6,6 @@ use std::ops::Range;
 use pelton_ir::{DType, Result, ensure};
 
 use super::scalar::type_name;
-use super::writer::Parameters;
 use super::{Binding, Limits};
 use crate::kernel::Kernel;
 use crate::{StorageId, View, word_bytes};
@@ -68,7 +67,8 @@ impl Arrays {
         bindings
     }
 
-    pub fn declarations(&self, parameters: &mut Parameters) -> String {
+    /// `parameter` passes a number to the shader, and gives the expression that reads it.
+    pub fn declarations(&self, mut parameter: impl FnMut(usize) -> String) -> String {
         let (mut text, mut first) = (String::new(), 1);
         for (number, array) in self.arrays.iter().enumerate() {
             let (ty, word) = (type_name(array.dtype), word_bytes(array.dtype));
@@ -78,8 +78,8 @@ impl Arrays {
                 text +=
                     &format!("@group(0) @binding({binding}) var<storage, {access}> window{binding}: array<{ty}>;\n");
             }
-            let start = parameters.number((array.bytes.start / word) as i64);
-            let len = if first < last { parameters.number((self.window_bytes / word) as i64) } else { String::new() };
+            let start = parameter(array.bytes.start / word);
+            let len = if first < last { parameter(self.window_bytes / word) } else { String::new() };
             let body = |statement: fn(usize) -> String| {
                 let attempt = |binding| format!("if at < {len} {{ {} }}\nat -= {len};\n", statement(binding));
                 let earlier: String = (first..last).map(attempt).collect();

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use pelton_ir::{CompareOp, DType, Op};
 
-use super::scalar::{random_parameters, type_name};
+use super::scalar::{self, random_parameters, type_name};
 use super::writer::Writer;
 use crate::expr::{Expr, Node, Term};
 use crate::kernel::Store;
@@ -52,7 +52,7 @@ impl<'a> Formula<'a> {
                 Term::Element(view) => writer.load(view, &operands[0]),
                 Term::Apply(op) => {
                     let typed = operands.iter().zip(&value.operands).map(|(name, operand)| (&**name, operand.dtype));
-                    writer.scalars.apply(op, &typed.collect::<Vec<_>>())
+                    scalar::apply(op, &typed.collect::<Vec<_>>())
                 }
                 &Term::Random(distribution) => {
                     let names = ["first", "second"].map(|which| format!("{name}_{which}"));
@@ -60,7 +60,7 @@ impl<'a> Formula<'a> {
                         text += &format!("let {name} = {};\n", writer.bits(bits, DType::U64));
                     }
                     let [key, offset, position] = [0, 1, 2].map(|operand| &*operands[operand]);
-                    writer.scalars.random(distribution, value.dtype, key, offset, position, [&names[0], &names[1]])
+                    scalar::sample(distribution, value.dtype, [key, offset, position, &names[0], &names[1]])
                 }
                 Term::RowTotal(number) => format!("total{number}"),
                 Term::Place(sorted) => format!("{}({})", bisection(writer, sorted), operands.join(", ")),
@@ -77,8 +77,8 @@ impl<'a> Formula<'a> {
 /// Declares the function for a [`Term::Place`].
 fn bisection(writer: &mut Writer, sorted: &View) -> String {
     let (dtype, ty) = (sorted.dtype, type_name(sorted.dtype));
-    let less = writer.scalars.apply(&Op::Compare(CompareOp::Lt), &[("a", dtype), ("b", dtype)]);
-    let [a_is_nan, b_is_nan] = ["a", "b"].map(|variable| writer.scalars.is_nan(variable, dtype));
+    let less = scalar::apply(&Op::Compare(CompareOp::Lt), &[("a", dtype), ("b", dtype)]);
+    let [a_is_nan, b_is_nan] = ["a", "b"].map(|variable| scalar::is_nan(variable, dtype));
     let precedes = writer.declare("precedes", |name| {
         format!("fn {name}(a: {ty}, b: {ty}) -> bool {{\nreturn ({less}) != 0u || (({b_is_nan}) && !({a_is_nan}));\n}}")
     });

@@ -1,13 +1,12 @@
 //! Kernels as WGSL. Sizes, strides and numbers go into a parameter block, so the text depends on structure alone.
 
-pub mod scalar;
-
 mod arrays;
 mod formula;
 mod map;
 mod product;
 mod reduce;
 mod rows;
+mod scalar;
 mod scan;
 mod scatter;
 mod support;

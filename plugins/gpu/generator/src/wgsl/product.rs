@@ -2,7 +2,7 @@
 //! rows of one by four columns of the other, in registers. A thread's rows and columns are `side` apart, so that
 //! neighbouring threads touch neighbouring elements.
 
-use super::scalar::type_name;
+use super::scalar::{self, type_name};
 use super::writer::{Main, Writer};
 use crate::Layout;
 use crate::kernel::Product;
@@ -25,7 +25,7 @@ pub fn main(writer: &mut Writer, product: &Product) -> Main {
     let [batch, depth] = [batch, depth].map(|axes| writer.count(product.count(axes)));
     let [offset, part_stride, terms] =
         [target.layout.offset, target.layout.strides[0], terms as i64].map(|value| writer.number(value));
-    let rounded = writer.cast("total", *accumulator, target.dtype);
+    let rounded = scalar::cast("total", *accumulator, target.dtype);
     let store = writer.store(target, "row_start + column_steps[column]", &rounded);
     let each_row = |line: fn(usize) -> String| (0..PATCH).map(line).collect::<String>();
     let multiply = each_row(|row| format!("partial[{row}] += left[{row}] * right;\n"));
@@ -114,7 +114,7 @@ impl Slab {
         let load = |line: usize| {
             let (element, name) =
                 (writer.load(view, &format!("lines{operand}[{line}] + steps")), format!("element{line}"));
-            let widened = writer.cast(&name, view.dtype.widened(), product.accumulator);
+            let widened = scalar::cast(&name, view.dtype.widened(), product.accumulator);
             format!("let {name} = {element};\nelements{operand}[{line}] = {widened};\n")
         };
         let loads: String = (0..PATCH).map(load).collect();

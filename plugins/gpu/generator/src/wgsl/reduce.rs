@@ -1,6 +1,7 @@
 //! Each thread folds a short run, and the lanes of a chunk then combine theirs in a tree.
 
 use super::formula::Formula;
+use super::scalar;
 use super::tree::{Fold, combine};
 use super::writer::{Main, Writer};
 use crate::kernel::{RUN, Reduce, THREADS, Total};
@@ -18,7 +19,7 @@ pub fn main(writer: &mut Writer, reduce: &Reduce) -> Main {
     for (number, Total { reduction, value, target }) in totals.iter().enumerate() {
         let fold = Fold::new(writer, number, *reduction, &formula.name(value), value.dtype);
         let (offset, stride) = (writer.number(target.layout.offset), writer.number(target.layout.strides[0]));
-        let rounded = writer.cast(&fold.total, value.dtype, target.dtype);
+        let rounded = scalar::cast(&fold.total, value.dtype, target.dtype);
         finish += &writer.store(target, &format!("{offset} + chunk * {stride} + steps[{number}]"), &rounded);
         folds.push(fold);
     }

@@ -1,9 +1,11 @@
 //! Each thread continues the running reduction through one run.
 
-use pelton_ir::{Op, Reduction, Scalar};
+use pelton_ir::{Reduction, Scalar};
 
+use super::scalar;
+use super::tree::fold_into;
 use super::writer::{Main, Writer};
-use crate::kernel::{RUN, Scan, fold_of, identity_of};
+use crate::kernel::{RUN, Scan, identity_of};
 
 pub fn main(writer: &mut Writer, Scan { reduction, source, carries, target }: &Scan) -> Main {
     let (dtype, last) = (source.dtype, source.layout.rank() - 1);
@@ -21,8 +23,8 @@ pub fn main(writer: &mut Writer, Scan { reduction, source, carries, target }: &S
     // Adding to minus zero keeps the sign of a first zero.
     let is_float_sum = *reduction == Reduction::Sum && dtype.is_float();
     let identity = if is_float_sum { Scalar::Float(-0.0) } else { identity_of(*reduction, dtype) };
-    let next = writer.scalars.apply(&Op::Binary(fold_of(*reduction)), &[("total", dtype), ("element", dtype)]);
-    let rounded = writer.cast("total", dtype, target.dtype);
+    let step = fold_into("total", *reduction, "element", dtype);
+    let rounded = scalar::cast("total", dtype, target.dtype);
     let (element, store) = (writer.load(source, &from), writer.store(target, &to, &rounded));
     let (identity, resume) = (writer.constant(&identity, dtype), resume.unwrap_or_default());
     let [line_count, end] = [lines, len].map(|value| writer.count(value));
@@ -33,7 +35,7 @@ pub fn main(writer: &mut Writer, Scan { reduction, source, carries, target }: &S
         {resume}
         for (var at = run * {RUN}u; at < min((run + 1u) * {RUN}u, {end}); at++) {{
             let element = {element};
-            total = {next};
+            {step}
             {store}
         }}"
     );

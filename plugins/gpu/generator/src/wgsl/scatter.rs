@@ -2,6 +2,7 @@
 
 use pelton_ir::{BinaryOp, Combine, Op};
 
+use super::scalar;
 use super::writer::{Main, Writer};
 use crate::kernel::Scatter;
 
@@ -19,7 +20,7 @@ pub fn main(writer: &mut Writer, Scatter { combine, indices, places, updates, ta
     let (old, store) = (writer.load(target, &destination), writer.store(target, &destination, "total"));
     let combined = match combine {
         Combine::Replace => "update".to_owned(),
-        Combine::Add => writer.scalars.apply(&Op::Binary(BinaryOp::Add), &[("total", dtype), ("update", dtype)]),
+        Combine::Add => scalar::apply(&Op::Binary(BinaryOp::Add), &[("total", dtype), ("update", dtype)]),
     };
     let [line_count, end] = [lines, len].map(|value| writer.count(value));
     let body = format!(

@@ -1,10 +1,10 @@
 //! Folds that the lanes of a workgroup share: each folds its own values, and then they combine theirs in a tree.
 
-use pelton_ir::{DType, Op, Reduction};
+use pelton_ir::{BinaryOp, DType, Op, Reduction};
 
-use super::scalar::type_name;
+use super::scalar::{self, type_name};
 use super::writer::Writer;
-use crate::kernel::{THREADS, fold_of, identity_of};
+use crate::kernel::{THREADS, identity_of};
 
 /// The text for one variable `total<number>`.
 pub struct Fold {
@@ -25,14 +25,22 @@ impl Fold {
         let (total, other) = (format!("total{number}"), format!("other{number}"));
         let array = format!("array<{}, {THREADS}>", type_name(dtype));
         let shared = writer.declare("totals", |name| format!("var<workgroup> {name}: {array};"));
-        let [step, merge] = [value, &other].map(|operand| {
-            let next = writer.scalars.apply(&Op::Binary(fold_of(reduction)), &[(&total, dtype), (operand, dtype)]);
-            format!("{total} = {next};\n")
-        });
+        let [step, merge] = [value, &other].map(|operand| fold_into(&total, reduction, operand, dtype));
         let merge = format!("let {other} = {shared}[thread + gap * lane_step];\n{merge}");
         let start = format!("var {total} = {};\n", writer.constant(&identity_of(reduction, dtype), dtype));
         Self { total, shared, start, step, merge }
     }
+}
+
+/// The statement that folds the variable `value` into the variable `total`.
+pub fn fold_into(total: &str, reduction: Reduction, value: &str, dtype: DType) -> String {
+    let op = match reduction {
+        Reduction::Sum => BinaryOp::Add,
+        Reduction::Prod => BinaryOp::Mul,
+        Reduction::Max => BinaryOp::Max,
+        Reduction::Min => BinaryOp::Min,
+    };
+    format!("{total} = {};\n", scalar::apply(&Op::Binary(op), &[(total, dtype), (value, dtype)]))
 }
 
 /// Leaves the totals of all lanes with lane 0. It needs `lane`, `lanes`, and the `lane_step` between their threads.

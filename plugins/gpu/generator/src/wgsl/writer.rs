@@ -1,9 +1,9 @@
 //! Collects a shader's text and its parameters side by side, so that they cannot disagree.
 
-use pelton_ir::{DType, Op, Result, Scalar, ensure};
+use pelton_ir::{DType, Result, Scalar, ensure};
 
 use super::arrays::Arrays;
-use super::scalar::{self, Functions, type_name};
+use super::scalar::{self, type_name};
 use super::{Dispatch, Limits, MOST_WORK, PARAMETER_BYTES, Shader};
 use crate::kernel::{Kernel, THREADS};
 use crate::view::merge_axes;
@@ -18,19 +18,9 @@ pub struct Main {
     pub steps: usize,
 }
 
-/// The parameter block: rows of four words. First come single numbers, whose places the text names, and then a table
-/// of axes, whose length varies from launch to launch.
-pub struct Parameters {
-    numbers: Vec<u32>,
-    table: Vec<u32>,
-}
-
-impl Parameters {
-    /// The expression for a new u32 parameter. Positions wrap, so it may be negative.
-    pub fn number(&mut self, value: i64) -> String {
-        self.numbers.push(value as u32);
-        word_at("", self.numbers.len() - 1)
-    }
+fn push_number(numbers: &mut Vec<u32>, value: i64) -> String {
+    numbers.push(value as u32);
+    word_at("", numbers.len() - 1)
 }
 
 /// The word with this number, counted from the row that `base` adds.
@@ -38,24 +28,27 @@ fn word_at(base: &str, word: usize) -> String {
     format!("parameters[{base}{}u].{}", word / 4, ["x", "y", "z", "w"][word % 4])
 }
 
+/// The parameter block has rows of four words: first the `numbers`, and then the `table`.
 pub struct Writer {
-    parameters: Parameters,
+    /// Single parameters, whose places the text names.
+    numbers: Vec<u32>,
+    /// The lengths and strides of axes, whose count varies from launch to launch.
+    table: Vec<u32>,
     arrays: Arrays,
     declarations: Vec<String>,
-    pub scalars: Functions,
 }
 
 impl Writer {
     pub fn new(kernel: &Kernel, limits: &Limits) -> Result<Self> {
         // The first number is the dispatch's first workgroup.
-        let mut parameters = Parameters { numbers: vec![0], table: Vec::new() };
-        let arrays = Arrays::of(kernel, limits)?;
-        let declarations = vec![arrays.declarations(&mut parameters)];
-        Ok(Self { parameters, arrays, declarations, scalars: Functions::default() })
+        let (mut numbers, arrays) = (vec![0], Arrays::of(kernel, limits)?);
+        let declarations = vec![arrays.declarations(|value| push_number(&mut numbers, value as i64))];
+        Ok(Self { numbers, table: Vec::new(), arrays, declarations })
     }
 
+    /// The expression for a new u32 parameter. Positions wrap, so it may be negative.
     pub fn number(&mut self, value: i64) -> String {
-        self.parameters.number(value)
+        push_number(&mut self.numbers, value)
     }
 
     pub fn count(&mut self, value: usize) -> String {
@@ -92,23 +85,18 @@ impl Writer {
         format!("store{}({position}, {value});\n", self.arrays.number_of(view))
     }
 
-    pub fn cast(&mut self, variable: &str, from: DType, to: DType) -> String {
-        if from == to { variable.to_owned() } else { self.scalars.apply(&Op::Cast(to), &[(variable, from)]) }
-    }
-
     /// Declares a function from a row-major index into some axes of the layouts to an array of the steps that each
     /// layout takes to get there. It loops over the table of axes, so one text serves every rank.
     pub fn walk(&mut self, layouts: &[&Layout], axes: &[usize]) -> String {
         let layouts: Vec<_> = layouts.iter().map(|layout| layout.select(axes.iter().copied())).collect();
         let strides: Vec<_> = layouts.iter().map(|layout| &layout.strides[..]).collect();
         let merged = merge_axes(&layouts[0].dims, &strides);
-        let (width, first) = ((1 + layouts.len()).div_ceil(4), self.parameters.table.len() / 4);
+        let (width, first) = ((1 + layouts.len()).div_ceil(4), self.table.len() / 4);
         for (len, strides) in merged.iter().skip(1).rev() {
-            let table = &mut self.parameters.table;
-            table.extend([*len as u32].into_iter().chain(strides.iter().map(|&stride| stride as u32)));
-            table.resize(table.len().next_multiple_of(4), 0);
+            self.table.extend([*len as u32].into_iter().chain(strides.iter().map(|&stride| stride as u32)));
+            self.table.resize(self.table.len().next_multiple_of(4), 0);
         }
-        let (first, end) = (self.count(first), self.count(self.parameters.table.len() / 4));
+        let (first, end) = (self.count(first), self.count(self.table.len() / 4));
         let (mut inner, mut outermost) = (String::new(), String::new());
         for layout in 0..layouts.len() {
             inner += &format!("steps[{layout}] += along * {};\n", word_at("row + ", 1 + layout));
@@ -143,12 +131,13 @@ impl Writer {
     }
 
     pub fn finish(self, Main { body, threads, workgroups, steps }: &Main, limits: &Limits) -> Result<Shader> {
-        let Parameters { mut numbers, table } = self.parameters;
+        let Self { mut numbers, table, arrays, declarations } = self;
         let (rows, table_start) = (PARAMETER_BYTES / 16, numbers.len().div_ceil(4));
         numbers.resize(table_start * 4, 0);
         numbers.extend(table);
         ensure!(numbers.len() <= rows * 4, Unsupported, "the operands have too many strided axes for one GPU kernel");
-        let (scalars, declarations) = (self.scalars.source(), self.declarations.join("\n"));
+        let declarations = declarations.join("\n");
+        let scalars = scalar::declarations(&format!("{declarations}\n{body}"));
         let source = format!(
             "@group(0) @binding(0) var<uniform> parameters: array<vec4<u32>, {rows}>;
             const TABLE = {table_start}u;
@@ -168,7 +157,7 @@ impl Writer {
             Dispatch { parameters, workgroups, work: work * u64::from(workgroups) }
         };
         let dispatches = (0..*workgroups).step_by(most).map(dispatch).collect();
-        Ok(Shader { source: indented(&source), bindings: self.arrays.bindings(), dispatches })
+        Ok(Shader { source: indented(&source), bindings: arrays.bindings(), dispatches })
     }
 }
 

@@ -4,7 +4,7 @@ use pelton_ir::{DType, Kind};
 
 use super::{float, integer, type_name};
 
-pub(super) fn cast(x: &str, from: DType, to: DType) -> String {
+pub fn cast(x: &str, from: DType, to: DType) -> String {
     match (from.kind(), to.kind()) {
         _ if from == to => x.to_owned(),
         (Kind::Float, Kind::Bool) => format!("u32({} != 0)", float::call("size", &[x], from)),

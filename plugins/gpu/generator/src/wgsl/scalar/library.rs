@@ -1,7 +1,7 @@
 //! The WGSL that expressions call, from which a shader takes only what it needs.
 //!
 //! A file is a row of declarations with blank lines between them and none within. Where one text serves several types,
-//! it has placeholders that begin with `$`.
+//! it has placeholders that begin with `$`. Every declared name begins with `s_`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
@@ -63,16 +63,11 @@ fn own_names(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').filter(|word| word.starts_with("s_"))
 }
 
-/// The declarations that some WGSL mentions.
-pub(super) fn names_in(text: &str) -> impl Iterator<Item = &'static str> {
-    own_names(text).filter_map(|name| Some(LIBRARY.get_key_value(name)?.0.as_str()))
-}
-
-/// These declarations, and all that they need in turn. WGSL does not mind their order.
-pub(super) fn declarations(names: &BTreeSet<&'static str>) -> String {
-    let (mut needed, mut unread) = (names.clone(), Vec::from_iter(names.iter().copied()));
-    while let Some(name) = unread.pop() {
-        unread.extend(names_in(&LIBRARY[name]).filter(|name| needed.insert(name)));
+/// The declarations that a shader mentions, and all that they need in turn. WGSL does not mind their order.
+pub fn declarations(shader: &str) -> String {
+    let (mut needed, mut unread) = (BTreeSet::new(), vec![shader]);
+    while let Some(text) = unread.pop() {
+        unread.extend(own_names(text).filter(|&name| needed.insert(name)).map(|name| LIBRARY[name].as_str()));
     }
     needed.into_iter().map(|name| LIBRARY[name].as_str()).collect()
 }
@@ -92,7 +87,7 @@ mod tests {
 
     #[test]
     fn a_shader_gets_only_what_it_needs() {
-        let source = declarations(&names_in("s_sigmoid(x)").collect());
+        let source = declarations("s_sigmoid(x)");
         assert!(source.contains("fn s_sigmoid(") && source.contains("fn s_scaled_exp("));
         assert!(!source.contains("fn s_log(") && !source.contains("u64"));
     }

@@ -10,12 +10,12 @@ mod integer;
 mod library;
 mod random;
 
-use std::collections::BTreeSet;
-
 use half::{bf16, f16};
-use pelton_ir::{CompareOp, DType, Distribution, Op, Scalar, lookup};
+use pelton_ir::{CompareOp, DType, Op, Scalar, lookup};
 
-pub use self::random::random_parameters;
+pub use self::cast::cast;
+pub use self::library::declarations;
+pub use self::random::{random_parameters, sample};
 
 /// The type of the storage word that holds one element. A narrow dtype is held by value, and float64 by its bits.
 pub fn type_name(dtype: DType) -> &'static str {
@@ -42,7 +42,7 @@ pub fn word(value: &Scalar, dtype: DType) -> u64 {
     }
 }
 
-/// Whether [`Functions`] can compute an elementwise operation on these dtypes.
+/// Whether [`apply`] can compute an elementwise operation on these dtypes.
 pub fn supports(op: &Op, operands: &[DType]) -> bool {
     expression(op, &operands.iter().map(|&dtype| ("x", dtype)).collect::<Vec<_>>()).is_some()
 }
@@ -56,52 +56,20 @@ fn expression(op: &Op, operands: &[(&str, DType)]) -> Option<String> {
         (&Op::Binary(op), &[(a, dtype), (b, _)]) => integer::binary(op, a, b, dtype)?,
         (&Op::Compare(op), &[(a, dtype), (b, _)]) => format!("u32({})", comparison(op, a, b, dtype)),
         (Op::Select, [(condition, _), (yes, _), (no, _)]) => format!("select({no}, {yes}, {condition} != 0u)"),
-        (&Op::Cast(to), &[(x, from)]) => cast::cast(x, from, to),
+        (&Op::Cast(to), &[(x, from)]) => cast(x, from, to),
         (&Op::Composite(composite), _) => float::activation(composite, operands)?,
     })
 }
 
-/// Writes the expressions of one shader, and remembers the functions that they call. Their names begin with `s_`.
-#[derive(Default)]
-pub struct Functions {
-    called: BTreeSet<&'static str>,
+/// The WGSL of an elementwise operation that [`supports`] accepts. The caller rules out integer division by zero and
+/// negative integer exponents, which give any value.
+pub fn apply(op: &Op, operands: &[(&str, DType)]) -> String {
+    expression(op, operands).unwrap_or_else(|| unreachable!("no {} on {operands:?}", op.name()))
 }
 
-impl Functions {
-    /// An elementwise operation that [`supports`] accepts, on variables. The caller rules out integer division by
-    /// zero and negative integer exponents, which give any value.
-    pub fn apply(&mut self, op: &Op, operands: &[(&str, DType)]) -> String {
-        self.noted(expression(op, operands).unwrap_or_else(|| unreachable!("no {} on {operands:?}", op.name())))
-    }
-
-    /// The element at a row-major `u32` position of the stream with this `u64` key and offset. The parameters are
-    /// `u64` expressions with the values of [`random_parameters`].
-    pub fn random(
-        &mut self,
-        distribution: Distribution,
-        dtype: DType,
-        key: &str,
-        offset: &str,
-        position: &str,
-        parameters: [&str; 2],
-    ) -> String {
-        self.noted(random::sample(distribution, dtype, &format!("s_Stream({key}, {offset}), {position}"), parameters))
-    }
-
-    /// A WGSL `bool`.
-    pub fn is_nan(&mut self, value: &str, dtype: DType) -> String {
-        self.noted(if dtype.is_float() { float::call("is_nan", &[value], dtype) } else { "false".to_owned() })
-    }
-
-    /// The declarations that the expressions written so far need.
-    pub fn source(&self) -> String {
-        library::declarations(&self.called)
-    }
-
-    fn noted(&mut self, expression: String) -> String {
-        self.called.extend(library::names_in(&expression));
-        expression
-    }
+/// A WGSL `bool`.
+pub fn is_nan(value: &str, dtype: DType) -> String {
+    if dtype.is_float() { float::call("is_nan", &[value], dtype) } else { "false".to_owned() }
 }
 
 /// A WGSL `bool`.

@@ -16,8 +16,10 @@ pub fn random_parameters(distribution: Distribution, dtype: DType) -> [u64; 2] {
     }
 }
 
-/// `place` is a pair of arguments: the stream, and the element's position.
-pub(super) fn sample(distribution: Distribution, dtype: DType, place: &str, [first, second]: [&str; 2]) -> String {
+/// The element at a row-major `u32` position of the stream with this `u64` key and offset. The last two arguments are
+/// `u64` expressions with the values of [`random_parameters`].
+pub fn sample(distribution: Distribution, dtype: DType, [key, offset, position, first, second]: [&str; 5]) -> String {
+    let place = format!("s_Stream({key}, {offset}), {position}");
     let uniform = |digits| format!("s_uniform({place}, {digits}u)");
     match (distribution, dtype) {
         (Distribution::Uniform, DType::F64) => format!("s_uniform_f64({place})"),
