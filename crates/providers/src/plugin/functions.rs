@@ -7,8 +7,9 @@ use pelton_abi::*;
 use pelton_ir::{Result, error};
 
 use super::Instance;
+use super::arena::Arena;
 use super::library::Call;
-use super::status::{Listed, c_text, checked, rust_text};
+use super::status::{checked, rust_text};
 
 pub enum Datum {
     None,
@@ -31,14 +32,12 @@ impl Instance {
         let call = self.owned.library.enter()?;
         let found = functions(&call).into_iter().find(|(known, _)| known == name);
         let (_, function) = found.ok_or_else(|| error!(Value, "the plugin has no function {name:?}"))?;
-        let text = |argument: &Datum| c_text(if let Datum::Text(text) = argument { text } else { "" });
-        let texts = arguments.iter().map(text).collect::<Result<Vec<_>>>()?;
-        let data = Listed::new(arguments.iter().zip(&texts).map(|(datum, text)| lower(datum, text.as_ptr())).collect());
-        let mut answer = Answer::new();
+        let (mut arena, mut answer) = (Arena::default(), Answer::new());
+        let data = arguments.iter().map(|datum| lower(datum, &mut arena)).collect::<Result<_>>()?;
         let request = PeltonCall {
             size: size_of::<PeltonCall>(),
             argument_count: arguments.len(),
-            arguments: data.as_ptr(),
+            arguments: arena.list(data),
             host: (&raw mut answer).cast(),
             give,
         };
@@ -58,14 +57,14 @@ fn functions(call: &Call<'_>) -> Vec<(String, Function)> {
     (0..if table.functions.is_null() { 0 } else { table.function_count }).filter_map(read).collect()
 }
 
-fn lower(datum: &Datum, text: *const c_char) -> PeltonDatum {
+fn lower(datum: &Datum, arena: &mut Arena) -> Result<PeltonDatum> {
     let none = PeltonDatum { size: size_of::<PeltonDatum>(), kind: PELTON_NONE, integer: 0, real: 0.0, text: null() };
-    match *datum {
+    Ok(match *datum {
         Datum::None => none,
         Datum::Integer(integer) => PeltonDatum { kind: PELTON_INTEGER, integer, ..none },
         Datum::Real(real) => PeltonDatum { kind: PELTON_REAL, real, ..none },
-        Datum::Text(_) => PeltonDatum { kind: PELTON_TEXT, text, ..none },
-    }
+        Datum::Text(ref text) => PeltonDatum { kind: PELTON_TEXT, text: arena.text(text)?, ..none },
+    })
 }
 
 unsafe extern "C" fn give(host: *mut c_void, name: *const c_char, datum: *const PeltonDatum) {

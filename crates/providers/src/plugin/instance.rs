@@ -1,7 +1,6 @@
 //! A plugin with one set of options, as a provider.
 
 use std::collections::BTreeMap;
-use std::ffi::CString;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -10,9 +9,10 @@ use pelton_device::{Device, Provider};
 use pelton_ir::Result;
 
 use super::Library;
+use super::arena::Arena;
 use super::device::PluginDevice;
 use super::library::{Kind, Owned, function};
-use super::status::{c_text, checked, with_text};
+use super::status::{checked, with_text};
 
 pub type Options = BTreeMap<String, String>;
 
@@ -40,11 +40,8 @@ impl Provider for Instance {
 
     fn devices(&self) -> Vec<Arc<dyn Device>> {
         let device = |index| {
-            Arc::new(PluginDevice {
-                name: format!("{}:{index}", self.name).into(),
-                instance: self.owned.clone(),
-                index,
-            }) as _
+            let (name, instance) = (format!("{}:{index}", self.name).into(), self.owned.clone());
+            Arc::new(PluginDevice { name, instance, index }) as _
         };
         (0..self.owned.library.device_count()).map(device).collect()
     }
@@ -65,13 +62,9 @@ impl Library {
 }
 
 fn with_options<R>(options: &Options, call: impl FnOnce(&PeltonOptions) -> Result<R>) -> Result<R> {
-    let texts = options.iter().map(|(name, value)| Ok((c_text(name)?, c_text(value)?)));
-    let texts = texts.collect::<Result<Vec<(CString, CString)>>>()?;
-    let (names, values): (Vec<_>, Vec<_>) = texts.iter().map(|(name, value)| (name.as_ptr(), value.as_ptr())).unzip();
-    call(&PeltonOptions {
-        size: size_of::<PeltonOptions>(),
-        count: texts.len(),
-        names: names.as_ptr(),
-        values: values.as_ptr(),
-    })
+    let mut arena = Arena::default();
+    let texts = options.iter().map(|(name, value)| Ok((arena.text(name)?, arena.text(value)?)));
+    let (names, values): (Vec<_>, Vec<_>) = texts.collect::<Result<_>>()?;
+    let (names, values) = (arena.array(names), arena.array(values));
+    call(&PeltonOptions { size: size_of::<PeltonOptions>(), count: options.len(), names, values })
 }

@@ -2,6 +2,7 @@
 //!
 //! Trusting a plugin to keep the header's rules is the premise of every `unsafe` block here. What can be checked is.
 
+mod arena;
 mod device;
 mod functions;
 mod instance;

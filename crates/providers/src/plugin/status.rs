@@ -1,9 +1,9 @@
 //! Texts and failures as the ABI passes them.
 
-use std::ffi::{CStr, CString, c_char};
+use std::ffi::{CStr, c_char};
 
 use pelton_abi::*;
-use pelton_ir::{Error, ErrorKind, Result, error};
+use pelton_ir::{Error, ErrorKind, Result};
 
 /// Lets `write` fill a text. One that is not terminated, or not UTF-8, is still read.
 pub(super) fn with_text<R>(write: impl FnOnce(*mut c_char) -> R) -> (R, String) {
@@ -28,29 +28,9 @@ pub(super) fn checked(call: impl FnOnce(*mut c_char) -> PeltonStatus) -> Result<
     Err(Error::new(kind, if why.is_empty() { format!("the plugin failed with status {status}") } else { why }))
 }
 
-pub(super) fn c_text(text: &str) -> Result<CString> {
-    CString::new(text).map_err(|_| error!(Value, "a plugin cannot take {text:?}, which has a zero byte"))
-}
-
 /// # Safety
 /// `text` is null, or ends with a zero.
 pub(super) unsafe fn rust_text(text: *const c_char) -> Option<String> {
     // SAFETY: as the caller promises.
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into())
-}
-
-/// Structs with the array of pointers to them, which is how the ABI lists what may grow.
-pub(super) struct Listed<T> {
-    pointers: Vec<*const T>,
-    _items: Vec<T>,
-}
-
-impl<T> Listed<T> {
-    pub fn new(items: Vec<T>) -> Self {
-        Self { pointers: items.iter().map(std::ptr::from_ref).collect(), _items: items }
-    }
-
-    pub fn as_ptr(&self) -> *const *const T {
-        self.pointers.as_ptr()
-    }
 }
