@@ -16,7 +16,7 @@ pub fn remove_dead_code(graph: &Graph) -> Result<Graph> {
     Ok(rewriter.finish())
 }
 
-/// Their positions, in order.
+/// The positions of the nodes that an output or an effect needs, in order.
 pub(crate) fn live_nodes(graph: &Graph) -> Vec<usize> {
     let mut is_read = vec![false; graph.value_count()];
     graph.outputs().iter().for_each(|output| is_read[output.index()] = true);

@@ -1,13 +1,12 @@
 //! Some nodes of a graph as a graph of their own.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 
 use pelton_ir::{Graph, GraphBuilder, Result, ValueId};
 
 use crate::Uses;
 
-/// Its inputs and outputs are named as values of the whole.
+/// `inputs` and `outputs` are the values of the whole graph for which those of `graph` stand.
 pub struct Piece {
     pub graph: Graph,
     pub inputs: Vec<ValueId>,
@@ -21,14 +20,13 @@ impl Piece {
         let (mut builder, mut renamed) = (GraphBuilder::default(), HashMap::<ValueId, ValueId>::new());
         let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
         for node in nodes.iter().map(|&position| &whole.nodes()[position]) {
-            let operand = |&value: &ValueId| match renamed.entry(value) {
-                Entry::Occupied(known) => *known.get(),
-                Entry::Vacant(unknown) => {
+            for &value in &node.inputs {
+                renamed.entry(value).or_insert_with(|| {
                     inputs.push(value);
-                    *unknown.insert(builder.input(whole.type_of(value).clone()))
-                }
-            };
-            let operands: Vec<_> = node.inputs.iter().map(operand).collect();
+                    builder.input(whole.type_of(value).clone())
+                });
+            }
+            let operands: Vec<_> = node.inputs.iter().map(|input| renamed[input]).collect();
             renamed.extend(node.outputs.iter().copied().zip(builder.push(node.kind.clone(), &operands)?));
             builder.credit(node.site.as_ref());
             let leaves = |&&value: &&ValueId| {

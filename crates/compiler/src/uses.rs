@@ -5,32 +5,28 @@ use smallvec::SmallVec;
 
 /// Nodes are named by their positions in the graph.
 pub struct Uses {
-    values: Vec<Value>,
-}
-
-#[derive(Clone, Default)]
-struct Value {
-    readers: SmallVec<[usize; 2]>,
-    is_output: bool,
+    readers: Vec<SmallVec<[usize; 2]>>,
+    is_output: Vec<bool>,
 }
 
 impl Uses {
     pub fn of(graph: &Graph) -> Self {
-        let mut values = vec![Value::default(); graph.value_count()];
+        let mut readers = vec![SmallVec::new(); graph.value_count()];
+        let mut is_output = vec![false; graph.value_count()];
         for (position, node) in graph.nodes().iter().enumerate() {
-            node.inputs.iter().for_each(|input| values[input.index()].readers.push(position));
+            node.inputs.iter().for_each(|input| readers[input.index()].push(position));
         }
-        graph.outputs().iter().for_each(|output| values[output.index()].is_output = true);
-        Self { values }
+        graph.outputs().iter().for_each(|output| is_output[output.index()] = true);
+        Self { readers, is_output }
     }
 
-    /// In order, and once for each operand.
+    /// The nodes that read the value, in order. A node appears once for each operand that is this value.
     pub fn readers(&self, value: ValueId) -> &[usize] {
-        &self.values[value.index()].readers
+        &self.readers[value.index()]
     }
 
     pub fn is_output(&self, value: ValueId) -> bool {
-        self.values[value.index()].is_output
+        self.is_output[value.index()]
     }
 
     /// How often the value is read. Being returned counts once.

@@ -1,7 +1,7 @@
 //! The order in which a program's nodes run. Everything that can fail comes before any input is overwritten, so that a
 //! failed training step leaves the model as it was.
 
-use pelton_ir::{Graph, ListOp, Node, NodeKind, Op, Type, ValueId};
+use pelton_ir::{Graph, ListOp, Node, NodeKind, Op, Term, ValueId};
 
 /// One thing that a program does.
 #[derive(Clone, Copy)]
@@ -136,10 +136,7 @@ fn can_fail(graph: &Graph, node: &Node) -> bool {
 
 /// Whether the node has a symbolic size, and so must be checked again when sizes are bound.
 pub fn is_symbolic(graph: &Graph, node: &Node) -> bool {
-    let has_symbols = |&value: &ValueId| {
-        let (Type::Tensor(ty) | Type::List(ty)) = graph.type_of(value);
-        ty.shape.iter().any(|size| size.constant().is_none())
-    };
+    let has_symbols = |&value: &ValueId| graph.term(value).shape().iter().any(|size| size.constant().is_none());
     node.inputs.iter().chain(&node.outputs).any(has_symbols)
         || matches!(&node.kind, NodeKind::Op(op) if op.symbolic_size().is_some())
 }

@@ -41,9 +41,13 @@ pub(super) fn assign(graph: &Graph, devices: &Devices<'_>, wanted: &[Option<usiz
         let (node, first) = (&graph.nodes()[position], firsts[position]);
         let others = if wanted[position].is_some() { devices.fallbacks } else { &[devices.host] };
         let way = match node.kind {
-            NodeKind::Op(_) | NodeKind::Callback { .. } => devices.choose(graph, node, first, others)?,
-            _ => Way::Whole(Seat { device: first, is_compiled: false }),
+            NodeKind::Op(_) | NodeKind::Callback { .. } => {
+                let way_on = |&device: &usize| devices.way_on(device, graph, node).transpose();
+                [first].iter().chain(others).find_map(way_on).transpose()?
+            }
+            _ => Some(Way::Whole(Seat { device: first, is_compiled: false })),
         };
+        let Some(way) = way else { return Err((devices.refusal)(first, &extracted(graph, node)?)) };
         let inputs = rewriter.values(&node.inputs);
         let outputs = way.emit(node, &inputs, &mut rewriter, &mut seats)?;
         rewriter.replace(&node.outputs, &outputs)?;
@@ -69,15 +73,6 @@ enum Way {
 }
 
 impl Devices<'_> {
-    fn choose(&self, graph: &Graph, node: &Node, first: usize, others: &[usize]) -> Result<Way> {
-        for &device in [first].iter().chain(others) {
-            if let Some(way) = self.way_on(device, graph, node)? {
-                return Ok(way);
-            }
-        }
-        Err((self.refusal)(first, &extracted(graph, node)?))
-    }
-
     fn way_on(&self, device: usize, graph: &Graph, node: &Node) -> Result<Option<Way>> {
         if device == self.host || (self.supports)(device, &extracted(graph, node)?)? {
             return Ok(Some(Way::Whole(Seat { device, is_compiled: true })));

@@ -1,7 +1,5 @@
 //! Gathers the nodes of each device into as few segments as their order allows.
 
-use std::collections::HashMap;
-
 use pelton_ir::{Graph, NodeKind, Op, Result};
 
 use super::Part;
@@ -14,54 +12,33 @@ struct Group {
 }
 
 pub(super) fn group(graph: &Graph, seats: &[Seat], host: usize) -> Result<Vec<Part>> {
-    let uses = Uses::of(graph);
-    let mut grouper = Grouper { groups: Vec::new(), open: HashMap::new() };
-    let (mut constants, mut group_of, mut last_effect) = (Vec::new(), vec![0; seats.len()], 0);
-    grouper.restart(host);
+    // The host's segment comes first, so that the values which it makes for other devices split none of theirs.
+    let on_host = || Group { seat: Seat { device: host, is_compiled: true }, nodes: Vec::new() };
+    let (mut constants, mut groups, mut group_of) = (Vec::new(), vec![on_host()], vec![0; seats.len()]);
+    // No node joins a group before `barrier`, and no node with effects joins one before `last_effect`.
+    let (mut barrier, mut last_effect) = (0, 0);
     for (position, (node, &seat)) in graph.nodes().iter().zip(seats).enumerate() {
-        if !seat.is_compiled && matches!(node.kind, NodeKind::Op(Op::Constant(_))) {
-            constants.push(Group { seat, nodes: vec![position] });
-        } else if seat.is_compiled {
-            let producers = node.inputs.iter().filter_map(|&input| graph.producer(input));
-            let earliest = producers.map(|producer| group_of[producer]).max().unwrap_or(0);
+        if seat.is_compiled {
             let has_effects = node.kind.has_effects();
-            group_of[position] =
-                grouper.join(position, seat, if has_effects { earliest.max(last_effect) } else { earliest });
+            let producers = node.inputs.iter().filter_map(|&input| Some(group_of[graph.producer(input)?]));
+            let earliest = producers.chain(has_effects.then_some(last_effect)).fold(barrier, usize::max);
+            let open = (earliest..groups.len()).rfind(|&group| groups[group].seat.device == seat.device);
+            group_of[position] = open.unwrap_or(groups.len());
+            match open {
+                Some(group) => groups[group].nodes.push(position),
+                None => groups.push(Group { seat, nodes: vec![position] }),
+            }
             last_effect = if has_effects { group_of[position] } else { last_effect };
+        } else if matches!(node.kind, NodeKind::Op(Op::Constant(_))) {
+            constants.push(Group { seat, nodes: vec![position] });
         } else {
-            grouper.groups.push(Group { seat, nodes: vec![position] });
-            grouper.restart(host);
+            groups.extend([Group { seat, nodes: vec![position] }, on_host()]);
+            barrier = groups.len() - 1;
         }
     }
-    let groups = constants.into_iter().chain(grouper.groups).filter(|group| !group.nodes.is_empty());
-    groups.map(|group| part(graph, &uses, &group)).collect()
-}
-
-struct Grouper {
-    groups: Vec<Group>,
-    /// The latest group of each device, since the last node that no other may pass.
-    open: HashMap<usize, usize>,
-}
-
-impl Grouper {
-    /// The host comes first, so that the values which it makes for other devices split none of their segments.
-    fn restart(&mut self, host: usize) {
-        self.open.clear();
-        self.begin(Seat { device: host, is_compiled: true });
-    }
-
-    fn begin(&mut self, seat: Seat) -> usize {
-        self.open.insert(seat.device, self.groups.len());
-        self.groups.push(Group { seat, nodes: Vec::new() });
-        self.groups.len() - 1
-    }
-
-    fn join(&mut self, position: usize, seat: Seat, earliest: usize) -> usize {
-        let open = self.open.get(&seat.device).copied().filter(|&group| group >= earliest);
-        let group = open.unwrap_or_else(|| self.begin(seat));
-        self.groups[group].nodes.push(position);
-        group
-    }
+    let uses = Uses::of(graph);
+    let groups = constants.iter().chain(&groups).filter(|group| !group.nodes.is_empty());
+    groups.map(|group| part(graph, &uses, group)).collect()
 }
 
 fn part(whole: &Graph, uses: &Uses, Group { seat: Seat { device, is_compiled }, nodes }: &Group) -> Result<Part> {

@@ -1,7 +1,7 @@
 use smallvec::smallvec;
 
 use super::{Graph, ListOp, Node, NodeKind, Type, ValueId};
-use crate::{DType, GraphTerm, Outputs, Result, Shape, Site, TensorType, bail, ensure};
+use crate::{DType, Outputs, Result, Shape, Site, TensorType, bail, ensure};
 
 /// Makes a graph node by node, checking each.
 #[derive(Default)]
@@ -9,6 +9,15 @@ pub struct GraphBuilder {
     graph: Graph,
     /// The nodes before this one have their sites.
     credited: usize,
+}
+
+/// A builder reads as the graph so far, which has no outputs yet.
+impl std::ops::Deref for GraphBuilder {
+    type Target = Graph;
+
+    fn deref(&self) -> &Graph {
+        &self.graph
+    }
 }
 
 impl GraphBuilder {
@@ -30,20 +39,6 @@ impl GraphBuilder {
     pub fn credit(&mut self, site: Option<&Site>) {
         self.graph.nodes[self.credited..].iter_mut().for_each(|node| node.site = site.cloned());
         self.credited = self.graph.nodes.len();
-    }
-
-    pub fn type_of(&self, value: ValueId) -> &Type {
-        self.graph.type_of(value)
-    }
-
-    /// The nodes so far.
-    pub fn nodes(&self) -> &[Node] {
-        self.graph.nodes()
-    }
-
-    /// A value so far, for the pattern matcher.
-    pub fn term(&self, value: ValueId) -> GraphTerm<'_> {
-        self.graph.term(value)
     }
 
     pub fn finish(self, outputs: &[ValueId]) -> Graph {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::{Graph, Node, NodeKind, Type, ValueId};
-use crate::{Result, Size, Symbol, bail};
+use super::{Graph, Node, NodeKind, ValueId};
+use crate::{Result, Size, Symbol, Term, bail};
 
 impl Graph {
     /// The symbols that whoever runs the graph must bind, those in the shapes of its inputs included: all that it
@@ -21,10 +21,7 @@ impl Graph {
     }
 
     fn sizes_of(&self, values: &[ValueId]) -> impl Iterator<Item = &Size> {
-        values.iter().flat_map(|&value| {
-            let (Type::Tensor(ty) | Type::List(ty)) = self.type_of(value);
-            ty.shape.iter()
-        })
+        values.iter().flat_map(|&value| self.term(value).shape().iter())
     }
 
     /// Refuses a symbol that would have two values, since the shape rules take equal symbols for equal sizes.

@@ -261,7 +261,7 @@ macro_rules! operator {
 }
 
 operator!(Add, add, checked_add, polynomial::add);
-operator!(Sub, sub, checked_sub, polynomial::subtract);
+operator!(Sub, sub, checked_sub, |a, b: &Size| polynomial::add(a, &-b));
 operator!(Mul, mul, checked_mul, polynomial::multiply);
 
 impl Neg for &Size {

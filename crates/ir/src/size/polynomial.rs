@@ -82,10 +82,6 @@ pub(super) fn add(a: &Size, b: &Size) -> Size {
     or_invalid(|| canonical(terms_of(a)?.into_iter().chain(terms_of(b)?)))
 }
 
-pub(super) fn subtract(a: &Size, b: &Size) -> Size {
-    add(a, &-b)
-}
-
 pub(super) fn multiply(a: &Size, b: &Size) -> Size {
     or_invalid(|| {
         let (left, right) = (terms_of(a)?, terms_of(b)?);
