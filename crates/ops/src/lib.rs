@@ -28,7 +28,7 @@ pub mod rotary;
 pub mod sampling;
 pub mod searching;
 
-pub mod shorthand;
+mod shorthand;
 pub mod table;
 
 const FAMILIES: &[&[table::Operation]] = &[
@@ -63,6 +63,6 @@ pub mod prelude {
     pub use pelton_tensor::ops::concat;
     pub use pelton_tensor::{Operand, Tensor, trace};
 
-    pub use crate::shorthand::{Elementwise, Math, arange, axis_among, check_shape, integer, is_less, stack, zeros};
+    pub use crate::shorthand::{arange, axis_among, check_shape, integer, is_less, stack, zeros};
     pub(crate) use crate::table::{Operation, operation};
 }

@@ -2,7 +2,6 @@
 
 use pelton_formats::source::Sink;
 use pelton_ir::{DType, Result, TensorType, ensure};
-use pelton_ops::shorthand::{Elementwise, Math};
 use pelton_tensor::Tensor;
 use pelton_tensor::mode::Mode;
 

@@ -8,7 +8,6 @@
 use std::collections::HashSet;
 
 use pelton_ir::{DType, Result, bail};
-use pelton_ops::shorthand::Math;
 use pelton_tensor::{Tensor, trace};
 
 use super::types::Types;

@@ -1,7 +1,6 @@
 //! Tells masks and computed tables from learned weights, by their values.
 
 use pelton_ir::{Result, Size};
-use pelton_ops::shorthand::Math;
 use pelton_tensor::Tensor;
 
 use super::Role;

@@ -9,7 +9,6 @@ mod sparse;
 use std::sync::Arc;
 
 use pelton_ir::{DType, Result, Scalar, Shape, Size, TensorType, bail, ensure};
-use pelton_ops::shorthand::Math;
 use pelton_tensor::{Tensor, ops, trace};
 
 pub use self::element::{Element, Narrow};

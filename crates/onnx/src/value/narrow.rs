@@ -3,7 +3,6 @@
 use std::ops::RangeInclusive;
 
 use pelton_ir::{BinaryOp, DType, Result};
-use pelton_ops::shorthand::{Elementwise, Math};
 use pelton_tensor::Tensor;
 
 use super::Narrow;

@@ -2,7 +2,6 @@
 
 use pelton_ir::{Combine, Compressed, Result, Shape, Size, TensorType, ensure};
 use pelton_ops::positions::ravel;
-use pelton_ops::shorthand::Math;
 use pelton_tensor::Tensor;
 use pelton_tensor::ops::SparseMatrix;
 

@@ -10,6 +10,7 @@ mod pad;
 mod product;
 mod reduce;
 mod shape;
+mod shorthand;
 mod sparse;
 
 use std::borrow::Cow;
