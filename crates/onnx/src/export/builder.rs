@@ -177,12 +177,7 @@ fn stored(ty: &TensorType, bytes: Bytes) -> TensorProto {
 }
 
 fn bytes_of(number: &Scalar, dtype: DType) -> Vec<u8> {
-    let (integer, float) = match *number {
-        Scalar::Bool(flag) => (flag.into(), flag.into()),
-        Scalar::Int(value) => (value, value as f64),
-        Scalar::Float(value) => (value as i128, value),
-        Scalar::Size(_) => unreachable!("a symbolic size is computed by nodes"),
-    };
+    let (integer, float) = number.whole_and_real().expect("a symbolic size is computed by nodes");
     match dtype {
         DType::Bool => vec![(float != 0.0).into()],
         DType::F16 => f16::from_f32(pelton_ir::rounded_to_odd(float)).to_le_bytes().into(),

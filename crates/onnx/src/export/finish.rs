@@ -50,9 +50,3 @@ fn rename(nodes: &mut [NodeProto], renaming: &HashMap<String, String>) {
         node.subgraphs().for_each(|graph| rename(&mut graph.node, renaming));
     }
 }
-
-/// The names that these nodes and their subgraphs read.
-pub(super) fn reads(nodes: &[NodeProto]) -> HashSet<String> {
-    let inner = nodes.iter().flat_map(|node| &node.attribute).filter_map(|attribute| attribute.g.as_ref());
-    nodes.iter().flat_map(|node| node.input.clone()).chain(inner.flat_map(|graph| reads(&graph.node))).collect()
-}

@@ -28,7 +28,7 @@ use pelton_tensor::trace::{Guard, Relation};
 
 use self::builder::Builder;
 use crate::file::proto::{GraphProto, ModelProto, OperatorSetId, TensorProto};
-use crate::file::{Replacement, Saved};
+use crate::file::{Replacement, Saved, order};
 
 /// The first opset with the bitwise operators, and its IR version. ONNX Runtime has had both since 1.14.
 const OPSET: i64 = 18;
@@ -148,8 +148,8 @@ impl Export<'_> {
         results[0] = guards::enforce(results[0], &interface.guards, &integers);
         let outputs: Vec<_> = self.outputs.iter().cloned().zip(results).collect();
         let mut proto = builder.finish(&inputs, &outputs)?;
-        // In the order of the ports, which is that of their first use.
-        let (used, mut values) = (finish::reads(&proto.node), HashMap::new());
+        // The weights that some node reads are stored in the order of the ports, which is that of their first use.
+        let (used, mut values) = (order::sort_nodes(&mut proto.node)?, HashMap::new());
         for position in 0..self.ports.len() {
             let name = by_port.get(&position).map(|wire| wire.name()).filter(|name| used.contains(name));
             if let Some((name, value)) = name.and_then(|name| weights.remove_entry(&name)) {

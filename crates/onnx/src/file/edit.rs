@@ -49,6 +49,12 @@ impl NodeProto {
     }
 }
 
+impl SparseTensorProto {
+    pub fn name(&self) -> &str {
+        self.values.as_ref().map_or("", TensorProto::name)
+    }
+}
+
 impl ShapeProto {
     pub fn fixed(lens: &[i64]) -> Self {
         Self { dim: lens.iter().map(|&len| DimensionProto { dim_value: Some(len), ..Default::default() }).collect() }

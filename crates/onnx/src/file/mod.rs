@@ -1,11 +1,11 @@
 //! A model as it is stored: reading it, checking its tensors, editing it, and writing it back.
 //!
-//! A site is a place where the file stores a tensor. Sites are numbered in the order in which `sites` visits them.
+//! A site is a place where the file stores a tensor. Sites are numbered in the order in which `sites` lists them.
 
 mod dialect;
 mod edit;
 mod external;
-mod order;
+pub(crate) mod order;
 pub(crate) mod proto;
 mod replacement;
 mod save;
@@ -25,10 +25,10 @@ use prost::Message;
 
 pub use self::dialect::Dialect;
 use self::external::ExternalData;
-use self::proto::{GraphProto, ModelProto, SparseTensorProto, TensorProto, lossy};
+use self::proto::{GraphProto, ModelProto, TensorProto, lossy};
 pub(crate) use self::replacement::Replacement;
 pub use self::save::Saved;
-use self::sites::{Site, for_each_site};
+use self::sites::Site;
 use crate::value::Value;
 
 /// An imported file. Its nodes are in order, its external data has been found, and each of its tensors has been read.
@@ -140,7 +140,7 @@ impl File {
         proto.functions.iter_mut().try_for_each(|function| order::sort_nodes(&mut function.node).map(drop))?;
 
         let (mut stored, mut sites, mut budget) = (Vec::new(), HashMap::new(), tensor::MOST_SPARSE_BYTES);
-        for_each_site(&mut proto, &mut |site| {
+        for site in sites::sites(&mut proto) {
             let (address, name, value) = match site {
                 Site::Dense(dense) => {
                     let value = match supplied.get(&stored.len()) {
@@ -156,7 +156,7 @@ impl File {
                     let mut parts = sparse.values.iter_mut().chain(&mut sparse.indices);
                     let attached = parts.try_for_each(|part| external.attach(part, &mut sources));
                     let value = attached.and_then(|()| tensor::decode_sparse(sparse, &sources, &mut budget));
-                    (std::ptr::from_ref(sparse).addr(), sparse.values.as_ref().map_or("", TensorProto::name), value)
+                    (std::ptr::from_ref(sparse).addr(), sparse.name(), value)
                 }
             };
             sites.insert(address, stored.len());
@@ -164,8 +164,7 @@ impl File {
                 Err(error) if error.kind() != pelton_ir::ErrorKind::Unsupported => return Err(error),
                 value => stored.push(value),
             }
-            Ok(())
-        })?;
+        }
         sources.release();
         Ok(Self { proto, stored, sites, supplied, sources, unshared })
     }
@@ -174,12 +173,8 @@ impl File {
         self.proto.graph.as_ref().expect("decoding has checked it")
     }
 
-    /// The tensor must be one of this file's own messages, and not a copy.
-    pub(crate) fn site(&self, tensor: &TensorProto) -> usize {
-        self.sites[&std::ptr::from_ref(tensor).addr()]
-    }
-
-    pub(crate) fn sparse_site(&self, tensor: &SparseTensorProto) -> usize {
+    /// The tensor, which is dense or sparse, must be one of this file's own messages, and not a copy.
+    pub(crate) fn site<T>(&self, tensor: &T) -> usize {
         self.sites[&std::ptr::from_ref(tensor).addr()]
     }
 

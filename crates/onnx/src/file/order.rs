@@ -11,10 +11,8 @@ use super::proto::{GraphProto, NodeProto};
 pub fn sort_graph(graph: &mut GraphProto) -> Result<HashSet<String>> {
     let mut free = sort_nodes(&mut graph.node)?;
     free.extend(graph.output.iter().map(|output| output.name().to_owned()));
-    let sparse = graph.sparse_initializer.iter().flat_map(|sparse| &sparse.values);
-    let stored = graph.initializer.iter().chain(sparse).map(|tensor| tensor.name());
-    let computed = graph.node.iter().flat_map(|node| &node.output).map(String::as_str);
-    graph.input.iter().map(|input| input.name()).chain(stored).chain(computed).for_each(|name| _ = free.remove(name));
+    let sparse = graph.sparse_initializer.iter().map(|tensor| tensor.name());
+    graph.names().chain(sparse).for_each(|name| _ = free.remove(name));
     Ok(free)
 }
 

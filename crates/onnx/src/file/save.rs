@@ -13,7 +13,7 @@ use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, encode
 
 use super::proto::{EXTERNAL, Entry, ModelProto, TensorProto};
 use super::screen::{MOST_BYTES, Message};
-use super::sites::{Site, for_each_site};
+use super::sites::{Site, sites};
 use super::{File, Replacement, tensor};
 
 /// Smaller tensors stay in the model, where shape inference can read them.
@@ -58,8 +58,8 @@ pub struct Saved {
 }
 
 impl File {
-    /// Prepares to write the model as it is. `name` is that of its new file. Unless `external` says otherwise, there is a second file, for
-    /// the data, only where one is needed.
+    /// Prepares to write the model as it is. `name` is that of its new file. Unless `external` says otherwise, there is
+    /// a second file, for the data, only where one is needed.
     pub fn saved(&self, name: &str, external: Option<bool>) -> Result<Saved> {
         self.saved_with(HashMap::new(), name, external)
     }
@@ -118,7 +118,7 @@ impl Saved {
 
 /// Takes the raw data out of the tensors, and leaves in its place its position in the returned list.
 fn take_contents(model: &mut ModelProto, mut changed: HashMap<usize, Replacement>) -> Result<Vec<Option<Piece>>> {
-    let (mut contents, mut sites) = (Vec::new(), 0..);
+    let mut contents = Vec::new();
     let mut take = |tensor: &mut TensorProto, replacement: Option<Replacement>| {
         replacement.iter().for_each(|replacement| tensor::declare(&replacement.ty(), tensor));
         let stored = tensor.raw_data.take().map(Piece::Stored);
@@ -127,16 +127,15 @@ fn take_contents(model: &mut ModelProto, mut changed: HashMap<usize, Replacement
             contents.push(Some(piece));
         }
     };
-    for_each_site(model, &mut |site| {
-        match (site, sites.next().and_then(|site| changed.remove(&site))) {
+    for (number, site) in sites(model).into_iter().enumerate() {
+        match (site, changed.remove(&number)) {
             (Site::Dense(dense), replacement) => take(dense, replacement),
             (Site::Sparse(sparse), replacement) => {
                 replacement.map_or(Ok(()), |replacement| tensor::encode_sparse(&replacement.whole()?, sparse))?;
                 sparse.values.iter_mut().chain(&mut sparse.indices).for_each(|part| take(part, None));
             }
         }
-        Ok(())
-    })?;
+    }
     Ok(contents)
 }
 
@@ -145,7 +144,7 @@ fn position(mut raw_data: &[u8]) -> usize {
     raw_data.get_u64_le() as usize
 }
 
-/// Moves the large contents to a second file. That is named by them too, so that it never takes the place of what an
+/// Moves the large contents to a second file. Its name has a hash of them, so that it never replaces a file that an
 /// older model needs.
 fn move_out(
     model: &mut ModelProto,
@@ -153,44 +152,33 @@ fn move_out(
     sources: &Sources,
     name: &str,
 ) -> Result<Option<(String, Vec<Piece>)>> {
-    let (mut pieces, mut extents, mut end) = (Vec::new(), HashMap::new(), 0usize);
+    let (mut pieces, mut moved, mut end) = (Vec::new(), Vec::new(), 0usize);
     let mut hasher = blake3::Hasher::new();
-    for_each_with_contents(model, &mut |_, position| {
-        if let Some(piece) = contents[position].take_if(|piece| piece.len() >= LEAST_EXTERNAL_BYTES) {
+    for site in sites(model) {
+        if let Site::Dense(tensor) = site
+            && let Some(position) = tensor.raw_data.as_deref().map(position)
+            && let Some(piece) = contents[position].take_if(|piece| piece.len() >= LEAST_EXTERNAL_BYTES)
+        {
             piece.write(sources, &mut |bytes| {
                 hasher.update(bytes);
                 Ok(pelton_runtime::sync::poll()?)
             })?;
             let (offset, len) = (end.next_multiple_of(ALIGNMENT), piece.len());
             pieces.extend([Piece::Literal(vec![0; offset - end]), piece]);
-            extents.insert(position, (offset, len));
+            moved.push((tensor, offset, len));
             end = offset + len;
         }
-        Ok(())
-    })?;
+    }
     // Two models may divide the same bytes in different ways, and then their files differ in the padding.
     pieces.iter().for_each(|piece| _ = hasher.update(&(piece.len() as u64).to_le_bytes()));
     let location = format!("{name}.{}.data", &hasher.finalize().to_hex()[..16]);
-    for_each_with_contents(model, &mut |tensor, position| {
-        if let Some((offset, len)) = extents.get(&position) {
-            let entries = [("location", location.clone()), ("offset", offset.to_string()), ("length", len.to_string())];
-            tensor.external_data =
-                entries.map(|(key, value)| Entry { key: Some(key.into()), value: Some(value.into()) }).into();
-            (tensor.raw_data, tensor.data_location) = (None, Some(EXTERNAL));
-        }
-        Ok(())
-    })?;
+    for (tensor, offset, len) in moved {
+        let entries = [("location", location.clone()), ("offset", offset.to_string()), ("length", len.to_string())];
+        tensor.external_data =
+            entries.map(|(key, value)| Entry { key: Some(key.into()), value: Some(value.into()) }).into();
+        (tensor.raw_data, tensor.data_location) = (None, Some(EXTERNAL));
+    }
     Ok((!pieces.is_empty()).then_some((location, pieces)))
-}
-
-fn for_each_with_contents(
-    model: &mut ModelProto,
-    visit: &mut dyn FnMut(&mut TensorProto, usize) -> Result<()>,
-) -> Result<()> {
-    for_each_site(model, &mut |site| match site {
-        Site::Dense(tensor) => tensor.raw_data.as_deref().map(position).map_or(Ok(()), |at| visit(tensor, at)),
-        Site::Sparse(_) => Ok(()),
-    })
 }
 
 /// The encoded message in pieces, with each tensor's contents in place of their position, and the lengths to suit.

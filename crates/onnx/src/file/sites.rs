@@ -1,7 +1,5 @@
 //! The places where a file stores tensors. Loading and saving visit them in one order, which numbers them.
 
-use pelton_ir::Result;
-
 use super::proto::{AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, kind};
 use crate::value::Element;
 
@@ -10,34 +8,33 @@ pub enum Site<'a> {
     Sparse(&'a mut SparseTensorProto),
 }
 
-type Visit<'a> = &'a mut dyn FnMut(Site<'_>) -> Result<()>;
-
-pub fn for_each_site(model: &mut ModelProto, visit: Visit<'_>) -> Result<()> {
-    model.graph.iter_mut().try_for_each(|graph| in_graph(graph, visit))?;
+pub fn sites(model: &mut ModelProto) -> Vec<Site<'_>> {
+    let mut sites = Vec::new();
+    model.graph.iter_mut().for_each(|graph| in_graph(graph, &mut sites));
     for function in &mut model.functions {
-        function.attribute_proto.iter_mut().try_for_each(|attribute| in_attribute(attribute, visit))?;
-        function.node.iter_mut().try_for_each(|node| in_node(node, visit))?;
+        function.attribute_proto.iter_mut().for_each(|attribute| in_attribute(attribute, &mut sites));
+        function.node.iter_mut().for_each(|node| in_node(node, &mut sites));
     }
-    Ok(())
+    sites
 }
 
-fn in_graph(graph: &mut GraphProto, visit: Visit<'_>) -> Result<()> {
-    graph.initializer.iter_mut().try_for_each(|tensor| visit(Site::Dense(tensor)))?;
-    graph.sparse_initializer.iter_mut().try_for_each(|sparse| visit(Site::Sparse(sparse)))?;
-    graph.node.iter_mut().try_for_each(|node| in_node(node, visit))
+fn in_graph<'a>(graph: &'a mut GraphProto, sites: &mut Vec<Site<'a>>) {
+    sites.extend(graph.initializer.iter_mut().map(Site::Dense));
+    sites.extend(graph.sparse_initializer.iter_mut().map(Site::Sparse));
+    graph.node.iter_mut().for_each(|node| in_node(node, sites));
 }
 
-fn in_node(node: &mut NodeProto, visit: Visit<'_>) -> Result<()> {
+fn in_node<'a>(node: &'a mut NodeProto, sites: &mut Vec<Site<'a>>) {
     if node.op_type() == "Constant" && matches!(node.domain(), "" | "ai.onnx") {
         node.attribute.iter_mut().for_each(floats_as_tensor);
     }
-    node.attribute.iter_mut().try_for_each(|attribute| in_attribute(attribute, visit))
+    node.attribute.iter_mut().for_each(|attribute| in_attribute(attribute, sites));
 }
 
-fn in_attribute(attribute: &mut AttributeProto, visit: Visit<'_>) -> Result<()> {
-    attribute.t.iter_mut().try_for_each(|tensor| visit(Site::Dense(tensor)))?;
-    attribute.sparse_tensor.iter_mut().try_for_each(|sparse| visit(Site::Sparse(sparse)))?;
-    attribute.g.iter_mut().try_for_each(|graph| in_graph(graph, visit))
+fn in_attribute<'a>(attribute: &'a mut AttributeProto, sites: &mut Vec<Site<'a>>) {
+    sites.extend(attribute.t.as_deref_mut().map(Site::Dense));
+    sites.extend(attribute.sparse_tensor.as_deref_mut().map(Site::Sparse));
+    attribute.g.iter_mut().for_each(|graph| in_graph(graph, sites));
 }
 
 /// A Constant's plain floats may be weights too, so they get a site.

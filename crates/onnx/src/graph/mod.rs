@@ -12,13 +12,13 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::sync::Arc;
 
-use pelton_ir::{Error, ErrorKind, Result, ensure, error};
+use pelton_ir::{Error, ErrorKind, Result, ensure};
 
 pub use self::port::{Dimension, Port, ValueType};
 use self::precision::Need;
 pub use self::survey::Example;
 use self::types::Types;
-pub(crate) use self::walk::{Driver, walk};
+pub(crate) use self::walk::{Context, Driver, walk};
 use crate::file::File;
 use crate::ops::{Constraints, Declared, Lowering};
 use crate::value::Value;
@@ -29,17 +29,17 @@ pub(crate) type Id = usize;
 pub(crate) struct Node {
     pub name: String,
     pub op: String,
-    /// How messages name it.
+    /// The words with which messages name the node.
     pub label: String,
-    /// None if it is among the model's problems.
+    /// A node that cannot run has no lowering, and is among the model's problems.
     pub lowering: Option<Lowering>,
     pub inputs: Vec<Option<Id>>,
     pub outputs: Vec<Option<Id>>,
     pub bodies: Vec<Body>,
     constraints: Constraints,
-    /// How it wants each input, if that is in half precision.
+    /// For each input, the form in which the operator needs a value of half precision.
     needs: Vec<Need>,
-    /// The values that nothing needs after it.
+    /// No later node reads these values, so the walk drops them after this one.
     releases: Vec<Id>,
 }
 
@@ -57,7 +57,7 @@ pub(crate) struct Constant {
     pub id: Id,
     pub name: String,
     pub value: Value,
-    /// Where the file has it, if as a tensor.
+    /// The number of the place where the file stores the value, if it stores it as a tensor.
     pub site: Option<usize>,
     pub is_initializer: bool,
 }
@@ -87,11 +87,6 @@ pub struct Model {
 }
 
 impl Model {
-    /// With `outputs`, only the part of the graph that gives those values. It may still have [`Model::problems`].
-    pub fn new(file: Arc<File>, outputs: Option<&[String]>) -> Result<Self> {
-        resolve::resolve(file, outputs)
-    }
-
     pub fn file(&self) -> &File {
         &self.file
     }
@@ -157,8 +152,4 @@ impl Body {
             visit(node);
         }
     }
-}
-
-fn undefined(name: &str) -> Error {
-    error!(Value, "the value {name:?} is no input, initializer or result of a node")
 }

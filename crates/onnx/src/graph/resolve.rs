@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use pelton_ir::{Error, Result, bail, ensure, error};
 
-use super::{Body, Constant, Dimension, Id, Model, Need, Node, Port, Problem, ValueType, precision, types, undefined};
+use super::{Body, Constant, Dimension, Id, Model, Need, Node, Port, Problem, ValueType, precision, types};
 use crate::file::File;
-use crate::file::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetId, TensorProto, ValueInfo};
+use crate::file::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetId, ValueInfo};
 use crate::ops::{self, Attributes, Constraints, Declared, Signature};
 use crate::value::Value;
 
-/// Of the nodes, inputs, outputs and attributes that inlining functions adds.
+/// Inlining functions may add at most so many nodes, inputs, outputs and attributes.
 const MOST_PARTS: usize = 1_000_000;
-/// Of calls and subgraphs inside each other.
+/// Calls and subgraphs may be nested at most so deep.
 const MOST_DEPTH: usize = 48;
 
 /// The names that a node can use. A function's input that the caller left out is None.
@@ -33,13 +33,13 @@ struct Place<'a> {
 }
 
 impl<'a> Scope<'a, '_> {
+    /// Gives None for an optional input that is left out.
     fn find(&self, name: &str) -> Result<Option<Id>> {
-        let mut scopes = std::iter::successors(Some(self), |scope| scope.outer);
         if name.is_empty() {
-            Ok(None)
-        } else {
-            scopes.find_map(|scope| scope.names.get(name).copied()).ok_or_else(|| undefined(name))
+            return Ok(None);
         }
+        let mut scopes = std::iter::successors(Some(self), |scope| scope.outer);
+        scopes.find_map(|scope| scope.names.get(name).copied()).ok_or_else(|| undefined(name))
     }
 
     fn define(&mut self, name: &'a str, id: Option<Id>) -> Result<()> {
@@ -54,63 +54,71 @@ struct Resolver<'a> {
     constants: Vec<Constant>,
     /// A function's constant is one value, however often the function is called.
     by_site: HashMap<usize, Id>,
-    /// Each with the values that it spoils.
+    /// Each problem has the values that cannot be computed because of it.
     problems: Vec<(Problem, Vec<Id>)>,
     value_count: usize,
     parts: usize,
     depth: usize,
 }
 
-pub(super) fn resolve(file: Arc<File>, wanted: Option<&[String]>) -> Result<Model> {
-    let functions = file.proto.functions.iter().map(|f| ((f.domain(), f.name(), f.overload()), f)).collect();
-    let (constants, by_site, problems) = Default::default();
-    let mut resolver =
-        Resolver { file: &file, functions, constants, by_site, problems, value_count: 0, parts: 0, depth: 0 };
-    let place = Place { opsets: &file.proto.opset_import, arguments: HashMap::new(), prefix: String::new() };
-    ensure!(!place.opsets.is_empty(), Value, "it names no opset, so it is cut short or not an ONNX model");
-    let (graph, mut scope) = (file.graph(), Scope { names: HashMap::new(), outer: None, place: &place });
-    let mut body = resolver.graph(graph, &mut scope)?;
+impl Model {
+    /// With `wanted`, the model is only the part of the graph that gives those values. It may have [`Model::problems`].
+    pub fn new(file: Arc<File>, wanted: Option<&[String]>) -> Result<Self> {
+        let functions = file.proto.functions.iter().map(|f| ((f.domain(), f.name(), f.overload()), f)).collect();
+        let (constants, by_site, problems) = Default::default();
+        let mut resolver =
+            Resolver { file: &file, functions, constants, by_site, problems, value_count: 0, parts: 0, depth: 0 };
+        let place = Place { opsets: &file.proto.opset_import, arguments: HashMap::new(), prefix: String::new() };
+        ensure!(!place.opsets.is_empty(), Value, "it names no opset, so it is cut short or not an ONNX model");
+        let (graph, mut scope) = (file.graph(), Scope { names: HashMap::new(), outer: None, place: &place });
+        let mut body = resolver.graph(graph, &mut scope)?;
 
-    let declared: HashMap<_, _> = graph.output.iter().map(|output| (output.name(), output)).collect();
-    let all = || graph.output.iter().map(|output| output.name().to_owned()).collect();
-    let names: Vec<String> = wanted.map_or_else(all, <[_]>::to_vec);
-    ensure!(!names.is_empty(), Value, "it has no outputs");
-    body.outputs = names.iter().map(|name| scope.find(name)?.ok_or_else(|| undefined(name))).collect::<Result<_>>()?;
-    body.declared_outputs =
-        names.iter().map(|name| declared.get(&**name).map(|info| declaration(info)).unwrap_or_default()).collect();
-    let mut is_read = vec![false; resolver.value_count];
-    body.settle(&mut is_read);
+        let declared: HashMap<_, _> = graph.output.iter().map(|output| (output.name(), output)).collect();
+        let all = || graph.output.iter().map(|output| output.name().to_owned()).collect();
+        let names: Vec<String> = wanted.map_or_else(all, <[_]>::to_vec);
+        ensure!(!names.is_empty(), Value, "it has no outputs");
+        body.outputs =
+            names.iter().map(|name| scope.find(name)?.ok_or_else(|| undefined(name))).collect::<Result<_>>()?;
+        body.declared_outputs =
+            names.iter().map(|name| declared.get(&**name).map(|info| declaration(info)).unwrap_or_default()).collect();
+        let mut is_read = vec![false; resolver.value_count];
+        body.settle(&mut is_read);
 
-    let mut has_default = vec![false; resolver.value_count];
-    resolver.constants.iter().for_each(|constant| has_default[constant.id] = true);
-    let mut port = |name: &str, ty: Option<Result<ValueType>>, id: Id, has_default| {
-        let ty = ty.transpose().unwrap_or_else(|error| {
-            resolver.report(error, "", vec![id]);
-            None
-        });
-        Port { name: name.into(), ty: ty.unwrap_or(ValueType::Undeclared), has_default }
-    };
-    let outputs = names.iter().zip(&body.outputs);
-    let outputs =
-        outputs.map(|(name, &id)| port(name, declared.get(&**name).map(|info| ValueType::of(info)), id, false));
-    let outputs = outputs.collect();
-    let inputs = graph.input.iter().zip(&body.inputs);
-    let mut inputs: Vec<_> =
-        inputs.map(|(info, &id)| port(info.name(), Some(ValueType::of(info)), id, has_default[id])).collect();
+        let mut has_default = vec![false; resolver.value_count];
+        resolver.constants.iter().for_each(|constant| has_default[constant.id] = true);
+        let mut port = |name: &str, ty: Option<Result<ValueType>>, id: Id, has_default| {
+            let ty = ty.transpose().unwrap_or_else(|error| {
+                resolver.report(&error, "", vec![id]);
+                None
+            });
+            Port { name: name.into(), ty: ty.unwrap_or(ValueType::Undeclared), has_default }
+        };
+        let outputs = names.iter().zip(&body.outputs);
+        let outputs =
+            outputs.map(|(name, &id)| port(name, declared.get(&**name).map(|info| ValueType::of(info)), id, false));
+        let outputs = outputs.collect();
+        let inputs = graph.input.iter().zip(&body.inputs);
+        let mut inputs: Vec<_> =
+            inputs.map(|(info, &id)| port(info.name(), Some(ValueType::of(info)), id, has_default[id])).collect();
 
-    let Resolver { mut constants, mut problems, value_count, .. } = resolver;
-    constants.retain(|constant| is_read[constant.id]);
-    if wanted.is_some() {
-        problems.retain(|(_, spoiled)| spoiled.iter().any(|&id| is_read[id]));
-        // An input that the part has no use for can be left out, as if it had a default.
-        inputs.iter_mut().zip(&body.inputs).filter(|(_, id)| !is_read[**id]).for_each(|(port, _)| {
-            port.ty = ValueType::Optional(Box::new(port.ty.clone()));
-        });
+        let Resolver { mut constants, mut problems, value_count, .. } = resolver;
+        constants.retain(|constant| is_read[constant.id]);
+        if wanted.is_some() {
+            problems.retain(|(_, spoiled)| spoiled.iter().any(|&id| is_read[id]));
+            // An input that the part has no use for can be left out, as if it had a default.
+            inputs.iter_mut().zip(&body.inputs).filter(|(_, id)| !is_read[**id]).for_each(|(port, _)| {
+                port.ty = ValueType::Optional(Box::new(port.ty.clone()));
+            });
+        }
+        let (types, mismatches) = types::infer(&mut body, &constants, value_count);
+        precision::defer_casts(&mut body, &types);
+        let problems = problems.into_iter().map(|(problem, _)| problem).chain(mismatches).collect();
+        Ok(Self { body, constants, types, inputs, outputs, problems, file })
     }
-    let (types, mismatches) = types::infer(&mut body, &constants, value_count);
-    precision::defer_casts(&mut body, &types);
-    let problems = problems.into_iter().map(|(problem, _)| problem).chain(mismatches).collect();
-    Ok(Model { body, constants, types, inputs, outputs, problems, file })
+}
+
+fn undefined(name: &str) -> Error {
+    error!(Value, "the value {name:?} is no input, initializer or result of a node")
 }
 
 /// A type that Pelton lacks counts as none here. It is reported where the model takes, gives or stores such a value.
@@ -126,8 +134,8 @@ impl<'a> Resolver<'a> {
         self.value_count - 1
     }
 
-    fn report(&mut self, error: Error, node: &str, spoiled: Vec<Id>) {
-        self.problems.push((Problem::new(&error, node), spoiled));
+    fn report(&mut self, error: &Error, node: &str, spoiled: Vec<Id>) {
+        self.problems.push((Problem::new(error, node), spoiled));
     }
 
     fn spend(&mut self, place: &Place<'_>, parts: usize) -> Result<()> {
@@ -159,9 +167,7 @@ impl<'a> Resolver<'a> {
         )?;
         let (mut body, file) = (Body::default(), self.file);
         let dense = graph.initializer.iter().map(|tensor| (tensor.name(), file.site(tensor)));
-        let sparse = graph.sparse_initializer.iter();
-        let sparse =
-            sparse.map(|tensor| (tensor.values.as_ref().map_or("", TensorProto::name), file.sparse_site(tensor)));
+        let sparse = graph.sparse_initializer.iter().map(|tensor| (tensor.name(), file.site(tensor)));
         for (name, site) in dense.chain(sparse) {
             let id = self.constant(name, file.stored[site].clone(), Some(site), true);
             scope.define(name, Some(id))?;
@@ -193,7 +199,7 @@ impl<'a> Resolver<'a> {
         self.by_site.extend(site.map(|site| (site, id)));
         match value {
             Ok(value) => self.constants.push(Constant { id, name: name.into(), value, site, is_initializer }),
-            Err(error) => self.report(error, "", vec![id]),
+            Err(error) => self.report(&error, "", vec![id]),
         }
         id
     }
@@ -238,7 +244,7 @@ impl<'a> Resolver<'a> {
         if let (Ok((ops::Operator { name: "Constant", .. }, _)), [name]) = (&operator, &node.output[..]) {
             let (value, site) = ops::constant(&attributes);
             let id = self.constant(&format!("{}{name}", place.prefix), value, site, false);
-            attributes.finish().into_iter().for_each(|error| self.report(error, &label, vec![id]));
+            attributes.finish().into_iter().for_each(|error| self.report(&error, &label, vec![id]));
             return scope.define(name, Some(id));
         }
         let mut outputs = Vec::new();
@@ -246,31 +252,16 @@ impl<'a> Resolver<'a> {
             outputs.push((!name.is_empty()).then(|| self.new_id()));
             scope.define(name, outputs[outputs.len() - 1])?;
         }
-        let constraints = if operator.is_ok() {
-            Constraints::of(domain, node.op_type(), &attributes)
-        } else {
-            Constraints::default()
+        let (constraints, built) = match operator {
+            Ok((operator, _)) => (Constraints::of(domain, node.op_type(), &attributes), operator.build(attributes)),
+            Err(error) => (Constraints::default(), Err(vec![error])),
         };
-        let built = operator.map_err(|error| vec![error]).and_then(|(operator, _)| operator.build(attributes));
-        let lowering = built.map_err(|errors| {
-            errors
-                .into_iter()
-                .for_each(|error| self.report(error, &label, outputs.iter().flatten().copied().collect()));
-        });
-        let (name, op) = (format!("{}{}", place.prefix, node.name()), node.op_type().into());
-        let (lowering, needs) = (lowering.ok(), (0..inputs.len()).map(|at| Need::of(node.op_type(), at)).collect());
-        nodes.push(Node {
-            name,
-            op,
-            label,
-            lowering,
-            inputs,
-            outputs,
-            bodies,
-            constraints,
-            needs,
-            releases: Vec::new(),
-        });
+        for error in built.as_ref().err().into_iter().flatten() {
+            self.report(error, &label, outputs.iter().flatten().copied().collect());
+        }
+        let (name, op, lowering) = (format!("{}{}", place.prefix, node.name()), node.op_type().into(), built.ok());
+        let (needs, releases) = ((0..inputs.len()).map(|at| Need::of(node.op_type(), at)).collect(), Vec::new());
+        nodes.push(Node { name, op, label, lowering, inputs, outputs, bodies, constraints, needs, releases });
         Ok(())
     }
 
@@ -308,7 +299,7 @@ impl<'a> Resolver<'a> {
         let outputs = function.output.iter().map(|name| scope.find(name)).collect::<Result<Vec<_>>>()?;
         for name in unknown {
             let error = error!(Unsupported, "the attribute {name:?} is not supported");
-            self.report(error, &node.label(), outputs.iter().flatten().copied().collect());
+            self.report(&error, &node.label(), outputs.iter().flatten().copied().collect());
         }
         Ok(outputs)
     }

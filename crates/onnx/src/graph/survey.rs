@@ -4,7 +4,7 @@ use pelton_ir::{DType, Result, Shape, TensorType};
 use pelton_tensor::mode::Mode;
 use pelton_tensor::{Handle, Tensor, trace};
 
-use super::walk::walk_where_possible;
+use super::walk::with_walk;
 use super::{Driver, Model, Port, ValueType};
 use crate::value::{Element, Value};
 
@@ -22,7 +22,7 @@ impl Model {
         trace::trace(|| {
             let feed = self.inputs.iter().zip(examples).map(|(port, example)| stand_in(port, example.as_ref()?));
             let constants = self.constants.iter().map(|constant| constant.value.clone()).collect();
-            outputs = walk_where_possible(self, constants, feed.collect(), &Survey)?;
+            outputs = with_walk(self, constants, feed.collect(), &Survey, |walk| walk.where_possible(&self.body))?;
             Ok(Vec::new())
         })?;
         Ok(outputs)

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use pelton_ir::{Error, error};
+use pelton_ir::error;
 
 use super::{Body, Constant, Id, Node, Problem};
 use crate::ops::{Constraint, Declared};
@@ -28,7 +28,7 @@ struct Inference {
 }
 
 impl Inference {
-    /// `owner` is the label of the node that holds it.
+    /// `owner` is the label of the node that holds the body.
     fn body(&mut self, body: &mut Body, owner: &str) {
         self.reconcile("input", &body.inputs, &mut body.declared_inputs, owner);
         body.nodes.iter_mut().for_each(|node| self.node(node));
@@ -38,7 +38,8 @@ impl Inference {
     fn reconcile(&mut self, side: &str, ids: &[Id], declarations: &mut [Declared], owner: &str) {
         for (&id, Declared { name, element, .. }) in ids.iter().zip(declarations) {
             if let Some((declared, actual)) = element.zip(self.types[id]).filter(|(a, b)| a != b) {
-                self.report(error!(Value, "the {side} {name:?} is declared as {declared}, but is {actual}"), owner);
+                let reason = error!(Value, "the {side} {name:?} is declared as {declared}, but is {actual}");
+                self.problems.push(Problem::new(&reason, owner));
             }
             self.types[id] = self.types[id].or(*element);
             *element = self.types[id];
@@ -60,15 +61,11 @@ impl Inference {
         if let Some((a, b)) = variables.conflict {
             let reason = error!(Value, "{a} and {b} are mixed where {} needs one type; add a Cast", node.op);
             // Its outputs stay without a type, so that one mistake is reported once.
-            return self.report(reason, label);
+            return self.problems.push(Problem::new(&reason, label));
         }
         for (&constraint, id) in constraints.outputs.iter().zip(&*outputs) {
             id.iter().for_each(|&id| self.types[id] = variables.type_of(constraint));
         }
-    }
-
-    fn report(&mut self, error: Error, node: &str) {
-        self.problems.push(Problem::new(&error, node));
     }
 }
 

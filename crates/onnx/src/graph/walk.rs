@@ -8,7 +8,7 @@ use pelton_tensor::{Tensor, trace};
 
 use super::precision::Precision;
 use super::{Body, Id, Model, Node, ValueType};
-use crate::ops::{Call, Context, Declared};
+use crate::ops::{Call, Declared};
 use crate::value::Value;
 
 /// The bytes that constant folding may write, beside a multiple of the weights, which may have to be unpacked.
@@ -47,21 +47,8 @@ pub(crate) fn walk(
     })
 }
 
-/// As [`walk`], but it goes on past a node that fails. An output that needs such a node, or a missing input, is None.
-pub(super) fn walk_where_possible(
-    model: &Model,
-    constants: Vec<Value>,
-    feed: Vec<Option<Value>>,
-    driver: &dyn Driver,
-) -> Result<Vec<Option<Value>>> {
-    with_walk(model, constants, feed, driver, |walk| {
-        let interruption = |node| walk.node(node).err().filter(|error| error.host().is_some());
-        model.body.nodes.iter().find_map(interruption).map_or(Ok(()), Err)?;
-        Ok(model.body.outputs.iter().map(|&id| walk.output(id).ok()).collect())
-    })
-}
-
-fn with_walk<R>(
+/// Gives `work` a walk in which the constants and the inputs have their values.
+pub(super) fn with_walk<R>(
     model: &Model,
     constants: Vec<Value>,
     feed: Vec<Option<Value>>,
@@ -82,7 +69,7 @@ fn with_walk<R>(
     trace::folding(budget.saturating_add(FOLDING_BYTES), || work(&walk))
 }
 
-struct Walk<'a> {
+pub(super) struct Walk<'a> {
     values: RefCell<Vec<Option<Value>>>,
     precision: Precision<'a>,
     driver: &'a dyn Driver,
@@ -90,6 +77,13 @@ struct Walk<'a> {
 }
 
 impl Walk<'_> {
+    /// Goes on past a node that fails. An output that needs such a node, or a missing input, is None.
+    pub(super) fn where_possible(&self, body: &Body) -> Result<Vec<Option<Value>>> {
+        let interruption = |node| self.node(node).err().filter(|error| error.host().is_some());
+        body.nodes.iter().find_map(interruption).map_or(Ok(()), Err)?;
+        Ok(body.outputs.iter().map(|&id| self.output(id).ok()).collect())
+    }
+
     fn get(&self, id: Id) -> Result<Value> {
         self.values.borrow()[id].clone().ok_or_else(|| error!(Value, "it needs a value that could not be computed"))
     }
@@ -128,7 +122,7 @@ impl Walk<'_> {
         let inputs = node.inputs.iter().map(|input| input.map(|id| self.get(id)).transpose());
         let mut inputs = inputs.collect::<Result<Vec<_>>>()?;
         let roundings = self.precision.prepare(node, &mut inputs)?;
-        let mut results = lowering(&Call::new(inputs, &AtNode { walk: self, node }))?;
+        let mut results = lowering(&Call::new(inputs, &Context { walk: self, node }))?;
         self.precision.refuse_promotion(node, &results)?;
         self.precision.round(node, &roundings, &mut results)?;
         let wanted = node.outputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
@@ -146,33 +140,38 @@ impl Walk<'_> {
     }
 }
 
-struct AtNode<'a> {
+/// What an operator can ask of the graph around its node.
+pub(crate) struct Context<'a> {
     walk: &'a Walk<'a>,
     node: &'a Node,
 }
 
-impl Context for AtNode<'_> {
-    fn wants(&self, output: usize) -> bool {
+impl Context<'_> {
+    /// Whether anything uses this output.
+    pub fn wants(&self, output: usize) -> bool {
         self.node.outputs.get(output).is_some_and(Option::is_some)
     }
 
-    fn training(&self) -> Option<bool> {
+    /// Whether the module is in training mode. Outside a module it is None, and the node decides.
+    pub fn training(&self) -> Option<bool> {
         self.walk.driver.training(&self.node.op)
     }
 
-    fn run(&self, body: usize, inputs: Vec<Value>) -> Result<Vec<Value>> {
+    /// Applies one of the node's subgraphs.
+    pub fn run(&self, body: usize, inputs: Vec<Value>) -> Result<Vec<Value>> {
         self.walk.body(&self.node.bodies[body], inputs)
     }
 
-    fn declared_inputs(&self, body: usize) -> &[Declared] {
+    pub fn declared_inputs(&self, body: usize) -> &[Declared] {
         &self.node.bodies[body].declared_inputs
     }
 
-    fn declared_outputs(&self, body: usize) -> &[Declared] {
+    pub fn declared_outputs(&self, body: usize) -> &[Declared] {
         &self.node.bodies[body].declared_outputs
     }
 
-    fn update(&self, input: usize, value: &Tensor) -> Result<()> {
+    /// Keeps the new value of an input that is a running statistic.
+    pub fn update(&self, input: usize, value: &Tensor) -> Result<()> {
         let Some(id) = self.node.inputs[input] else { return Ok(()) };
         self.walk.driver.update(id, &value.astype(self.walk.get(id)?.element()?.dtype()?)?)
     }

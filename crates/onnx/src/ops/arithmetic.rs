@@ -9,37 +9,22 @@ use super::sizes::{self, on_sizes};
 
 pub const OPERATORS: &[Operator] = &[
     op("Abs", 1..=1, |_| sized(UnaryOp::Abs, |x| Some(x[0].maximum(&-&x[0])))),
-    op("Acos", 1..=1, |_| unary(UnaryOp::Acos)),
-    op("Acosh", 1..=1, |_| unary(UnaryOp::Acosh)),
     op("Add", 2..=2, |_| binary(BinaryOp::Add)),
     op("And", 2..=2, |_| binary(BinaryOp::And)),
-    op("Asin", 1..=1, |_| unary(UnaryOp::Asin)),
-    op("Asinh", 1..=1, |_| unary(UnaryOp::Asinh)),
-    op("Atan", 1..=1, |_| unary(UnaryOp::Atan)),
-    op("Atanh", 1..=1, |_| unary(UnaryOp::Atanh)),
     op("BitShift", 2..=2, bit_shift),
     op("BitwiseAnd", 2..=2, |_| one(|c| c.tensor(0)?.and(c.tensor(1)?))),
     op("BitwiseNot", 1..=1, |_| unary(UnaryOp::Not)),
     op("BitwiseOr", 2..=2, |_| one(|c| c.tensor(0)?.or(c.tensor(1)?))),
     op("BitwiseXor", 2..=2, |_| binary(BinaryOp::Xor)),
-    op("Ceil", 1..=1, |_| unary(UnaryOp::Ceil)),
     op("Clip", 1..=3, clip),
-    op("Cos", 1..=1, |_| unary(UnaryOp::Cos)),
-    op("Cosh", 1..=1, |_| unary(UnaryOp::Cosh)),
     op("Div", 2..=2, |_| binary(BinaryOp::Div)),
     op("Equal", 2..=2, equal),
-    op("Erf", 1..=1, |_| unary(UnaryOp::Erf)),
-    op("Exp", 1..=1, |_| unary(UnaryOp::Exp)),
-    op("Expm1", 1..=1, |_| unary(UnaryOp::Expm1)),
-    op("Floor", 1..=1, |_| unary(UnaryOp::Floor)),
     op("Greater", 2..=2, |_| compare(CompareOp::Gt)),
     op("GreaterOrEqual", 2..=2, |_| compare(CompareOp::Ge)),
     op("IsInf", 1..=1, is_infinite),
     op("IsNaN", 1..=1, |_| one(|c| c.value(0)?.numbers().and_then(|x| x.ne(&x)))),
     op("Less", 2..=2, |_| compare(CompareOp::Lt)),
     op("LessOrEqual", 2..=2, |_| compare(CompareOp::Le)),
-    op("Log", 1..=1, |_| unary(UnaryOp::Log)),
-    op("Log1p", 1..=1, |_| unary(UnaryOp::Log1p)),
     op("Max", 1..=ANY, |_| binary(BinaryOp::Max)),
     op("Mean", 1..=ANY, |_| one(|c| combined(BinaryOp::Add, c)?.div(c.inputs.len() as i64))),
     op("Min", 1..=ANY, |_| binary(BinaryOp::Min)),
@@ -50,17 +35,22 @@ pub const OPERATORS: &[Operator] = &[
     op("Or", 2..=2, |_| binary(BinaryOp::Or)),
     op("Pow", 2..=2, |_| one(power)),
     op("Reciprocal", 1..=1, |_| one(|c| c.tensor(0)?.reciprocal())),
-    op("Round", 1..=1, |_| unary(UnaryOp::Round)),
-    op("Sign", 1..=1, |_| unary(UnaryOp::Sign)),
-    op("Sin", 1..=1, |_| unary(UnaryOp::Sin)),
-    op("Sinh", 1..=1, |_| unary(UnaryOp::Sinh)),
-    op("Sqrt", 1..=1, |_| unary(UnaryOp::Sqrt)),
     op("Sub", 2..=2, |_| binary(BinaryOp::Sub)),
     op("Sum", 1..=ANY, |_| binary(BinaryOp::Add)),
-    op("Tan", 1..=1, |_| unary(UnaryOp::Tan)),
-    op("Tanh", 1..=1, |_| unary(UnaryOp::Tanh)),
     op("Where", 3..=3, select),
     op("Xor", 2..=2, |_| binary(BinaryOp::Xor)),
+];
+
+macro_rules! unary_operators {
+    ($($name:ident),+) => {
+        &[$(op(stringify!($name), 1..=1, |_| unary(UnaryOp::$name))),+]
+    };
+}
+
+/// Each of these operators is the [`UnaryOp`] of the same name.
+pub const UNARY_OPERATORS: &[Operator] = unary_operators![
+    Acos, Acosh, Asin, Asinh, Atan, Atanh, Ceil, Cos, Cosh, Erf, Exp, Expm1, Floor, Log, Log1p, Round, Sign, Sin, Sinh,
+    Sqrt, Tan, Tanh
 ];
 
 fn unary(op: UnaryOp) -> Lowering {

@@ -20,12 +20,12 @@ pub struct Signature {
 pub struct Attributes<'a> {
     pub opset: i64,
     file: &'a File,
-    /// Each with whether it has been read.
+    /// Each attribute has its name, its message, and whether it has been read.
     given: Vec<(&'a str, &'a AttributeProto, Cell<bool>)>,
     graphs: Vec<(&'a str, Signature)>,
-    /// Whether each is given.
+    /// Whether each input of the node is given.
     inputs: Vec<bool>,
-    /// Whether each has a name.
+    /// Whether each output of the node has a name.
     outputs: Vec<bool>,
     errors: RefCell<Vec<Error>>,
 }
@@ -49,7 +49,7 @@ impl<'a> Attributes<'a> {
         self.errors.take().into_iter().chain(unread).collect()
     }
 
-    /// Those that are left out but keep their place count too.
+    /// Inputs that are left out but keep their place count too.
     pub fn input_count(&self) -> usize {
         self.inputs.len()
     }
@@ -117,7 +117,7 @@ impl<'a> Attributes<'a> {
         self.int(name).unwrap_or(default)
     }
 
-    /// From 1 up to what int32 holds.
+    /// Reads an integer from 1 up to what int32 holds.
     pub fn count(&self, name: &str) -> Option<usize> {
         self.int(name).map(|count| self.bounded(name, count, 1))
     }
@@ -148,7 +148,7 @@ impl<'a> Attributes<'a> {
         self.get(name, kind::INTS, "a list of integers").map(|attribute| attribute.ints.clone())
     }
 
-    /// Each from `least` up to what int32 holds.
+    /// Reads integers from `least` up to what int32 holds.
     pub fn counts(&self, name: &str, least: i64) -> Option<Vec<usize>> {
         self.ints(name).map(|numbers| numbers.into_iter().map(|number| self.bounded(name, number, least)).collect())
     }
@@ -165,7 +165,7 @@ impl<'a> Attributes<'a> {
         self.get(name, kind::STRINGS, "a list of strings").map(|list| list.strings.iter().map(|s| lossy(s)).collect())
     }
 
-    /// The first is the default.
+    /// Reads a string that names one of the choices, of which the first is the default.
     pub fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> T {
         let Some(text) = self.text(name) else { return choices[0].1 };
         let found = choices.iter().find(|(known, _)| *known == text);
@@ -181,13 +181,9 @@ impl<'a> Attributes<'a> {
         self.checked(name, self.element(name)?.dtype())
     }
 
-    /// An attribute, without the effects of reading it.
-    fn peek(&self, name: &str) -> Option<&'a AttributeProto> {
+    /// Gives an attribute without checking its kind or marking it as read.
+    pub(super) fn peek(&self, name: &str) -> Option<&'a AttributeProto> {
         self.given.iter().find(|(own, ..)| *own == name).map(|(_, attribute, _)| *attribute)
-    }
-
-    pub(super) fn peek_int(&self, name: &str) -> Option<i64> {
-        self.peek(name).map(AttributeProto::i)
     }
 
     /// The element type that an attribute is the number of, or that it holds a tensor of.
@@ -196,13 +192,13 @@ impl<'a> Attributes<'a> {
         Element::from_code(attribute.t.as_ref().map_or(attribute.i(), |tensor| tensor.data_type().into())).ok()
     }
 
-    /// With its site in the file.
+    /// Reads a tensor, and gives it with its site in the file.
     pub fn stored(&self, name: &str) -> Option<(Result<Value>, usize)> {
         let site = match name {
             "sparse_value" => {
-                self.file.sparse_site(self.get(name, kind::SPARSE_TENSOR, "a sparse tensor")?.sparse_tensor.as_ref()?)
+                self.file.site(self.get(name, kind::SPARSE_TENSOR, "a sparse tensor")?.sparse_tensor.as_deref()?)
             }
-            _ => self.file.site(self.get(name, kind::TENSOR, "a tensor")?.t.as_ref()?),
+            _ => self.file.site(self.get(name, kind::TENSOR, "a tensor")?.t.as_deref()?),
         };
         Some((self.file.stored[site].clone(), site))
     }

@@ -3,6 +3,8 @@
 use pelton_ir::{Result, Size, ensure, error};
 use pelton_tensor::{Tensor, trace};
 
+use super::moving::Data;
+use crate::graph::Context;
 use crate::value::{Element, Value};
 
 pub type Lowering = Box<dyn Fn(&Call<'_>) -> Result<Vec<Value>> + Send + Sync>;
@@ -29,34 +31,24 @@ pub struct Declared {
     pub lens: Option<Vec<Option<i64>>>,
 }
 
-/// What an operator can ask of the graph around it.
-pub trait Context {
-    /// Whether anything uses this output.
-    fn wants(&self, output: usize) -> bool;
-
-    /// Whether the module is in training mode. Outside a module it is None, and the node decides.
-    fn training(&self) -> Option<bool>;
-
-    /// Applies one of the node's subgraphs.
-    fn run(&self, body: usize, inputs: Vec<Value>) -> Result<Vec<Value>>;
-
-    fn declared_inputs(&self, body: usize) -> &[Declared];
-
-    fn declared_outputs(&self, body: usize) -> &[Declared];
-
-    /// Keeps the new value of an input that is a running statistic.
-    fn update(&self, input: usize, value: &Tensor) -> Result<()>;
-}
-
 pub struct Call<'a> {
     /// An input that the node leaves out is None.
     pub inputs: Vec<Option<Value>>,
-    pub context: &'a dyn Context,
+    pub context: &'a Context<'a>,
 }
 
 impl<'a> Call<'a> {
-    pub fn new(inputs: Vec<Option<Value>>, context: &'a dyn Context) -> Self {
+    pub fn new(inputs: Vec<Option<Value>>, context: &'a Context<'a>) -> Self {
         Self { inputs, context }
+    }
+
+    /// Gives the same call, with what `change` makes of each input that `is_chosen` picks.
+    pub fn with_changed(&self, is_chosen: Data, mut change: impl FnMut(&Value) -> Result<Tensor>) -> Result<Self> {
+        let changed = |(at, input): (usize, &Option<Value>)| match input {
+            Some(value) if is_chosen(at) => Ok(Some(change(value)?.into())),
+            _ => Ok(input.clone()),
+        };
+        Ok(Self::new(self.inputs.iter().enumerate().map(changed).collect::<Result<_>>()?, self.context))
     }
 
     pub fn get(&self, input: usize) -> Option<&Value> {

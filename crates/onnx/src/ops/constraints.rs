@@ -148,7 +148,7 @@ impl Constraints {
             "Scan" => {
                 let lengths = usize::from(a.opset < 9);
                 let values = variables(0..given.saturating_sub(lengths));
-                let outputs = results(values.len().saturating_sub(a.peek_int("num_scan_inputs")? as usize));
+                let outputs = results(values.len().saturating_sub(a.peek("num_scan_inputs")?.i() as usize));
                 ([vec![Free; lengths], values.clone()].concat(), values, outputs.clone(), outputs)
             }
             "SequenceMap" => (variables(0..given), variables(0..given), results(0), results(0)),

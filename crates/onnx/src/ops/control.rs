@@ -18,14 +18,6 @@ pub const OPERATORS: &[Operator] = &[
     op("Scan", 1..=ANY, scan).giving(ANY),
 ];
 
-fn tensors(values: &[Value]) -> Result<Vec<Tensor>> {
-    values.iter().map(Value::tensor).collect()
-}
-
-fn as_values(tensors: &[Tensor]) -> Vec<Value> {
-    tensors.iter().cloned().map(Value::Tensor).collect()
-}
-
 fn branch(a: &Attributes<'_>) -> Lowering {
     let branches = [a.graph("then_branch"), a.graph("else_branch")];
     let fits = |branch: &Signature| branch.inputs == 0 && branch.outputs == a.output_count();
@@ -199,10 +191,12 @@ fn scan(a: &Attributes<'_>) -> Lowering {
         let sequences = sequences.collect::<Result<Vec<_>>>()?;
         let mut results = if sequences.iter().all(|x| x.shape()[0] == Size::ZERO) {
             let item = |sequence: &Tensor| unknown(TensorType::new(sequence.dtype(), &sequence.shape()[1..]));
-            let trial =
-                || Ok(as_values(&step(&state, &sequences.iter().map(item).collect::<Result<Vec<_>>>()?)?[carried..]));
+            let trial = || {
+                let items = sequences.iter().map(item).collect::<Result<Vec<_>>>()?;
+                Ok(step(&state, &items)?.drain(carried..).map(Value::Tensor).collect())
+            };
             let collected = nothing_collected(&c.context.declared_outputs(body.position)[carried..], trial)?;
-            [state, tensors(&collected)?].concat()
+            state.into_iter().map(Ok).chain(collected.iter().map(Value::tensor)).collect::<Result<_>>()?
         } else {
             control::scan(&sequences, state, &step)?
         };

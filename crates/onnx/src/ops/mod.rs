@@ -48,7 +48,7 @@ use pelton_ir::{Error, Result, ensure, error};
 use pelton_ops::table::{Attribute, Operation};
 
 pub(crate) use self::attributes::{Attributes, Signature};
-pub(crate) use self::call::{Call, Context, Declared, Lowering};
+pub(crate) use self::call::{Call, Declared, Lowering};
 pub(crate) use self::cast::cast_to_float32;
 pub(crate) use self::constraints::{Constraint, Constraints};
 pub(crate) use self::creation::constant;
@@ -60,6 +60,7 @@ const MICROSOFT: &str = "com.microsoft";
 const STANDARD: &[&[Operator]] = &[
     activation::OPERATORS,
     arithmetic::OPERATORS,
+    arithmetic::UNARY_OPERATORS,
     attention::OPERATORS,
     cast::OPERATORS,
     control::OPERATORS,

@@ -13,11 +13,7 @@ pub const FIRST: Data = |input| input == 0;
 pub const FIRST_AND_THIRD: Data = |input| input == 0 || input == 2;
 
 pub fn moving(is_data: Data, lowering: Lowering) -> Lowering {
-    carrying(is_data, on_any_kind(is_data, lowering))
-}
-
-fn on_any_kind(is_data: Data, lowering: Lowering) -> Lowering {
-    values(move |c| {
+    let on_any_kind = values(move |c| {
         let data =
             || c.inputs.iter().enumerate().filter(|(at, _)| is_data(*at)).filter_map(|(_, input)| input.as_ref());
         let Some(special) =
@@ -28,13 +24,7 @@ fn on_any_kind(is_data: Data, lowering: Lowering) -> Lowering {
         let element = special.element()?;
         let is_alike = data().all(|value| value.element().ok() == Some(element));
         let with_data = |change: &mut dyn FnMut(&Value) -> Result<Tensor>| {
-            let mut inputs = c.inputs.clone();
-            for input in
-                inputs.iter_mut().enumerate().filter(|(at, _)| is_data(*at)).filter_map(|(_, input)| input.as_mut())
-            {
-                *input = change(input)?.into();
-            }
-            lowering(&Call::new(inputs, c.context))?.iter().map(Value::tensor).collect::<Result<Vec<_>>>()
+            lowering(&c.with_changed(is_data, change)?)?.iter().map(Value::tensor).collect::<Result<Vec<_>>>()
         };
         match element {
             Element::Plain(dtype) => {
@@ -74,10 +64,11 @@ fn on_any_kind(is_data: Data, lowering: Lowering) -> Lowering {
                     .collect()
             }
         }
-    })
+    });
+    carrying(is_data, on_any_kind)
 }
 
-/// The first element is what padding with zeros gives.
+/// The elements that positions pick from. The first is the one that padding with zeros gives.
 struct Pool<T>(Vec<T>);
 
 impl<T: Clone> Pool<T> {

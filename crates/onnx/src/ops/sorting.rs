@@ -4,6 +4,7 @@ use pelton_ops::searching::{self, EqualRows};
 
 use super::limits::check_parts;
 use super::prelude::*;
+use crate::value::Table;
 
 pub const OPERATORS: &[Operator] = &[op("TopK", 1..=2, top_k).giving(2), op("Unique", 1..=1, unique).giving(4)];
 
@@ -27,17 +28,24 @@ fn top_k(a: &Attributes<'_>) -> Lowering {
 
 fn unique(a: &Attributes<'_>) -> Lowering {
     let (axis, is_sorted) = (a.int("axis"), a.flag_or("sorted", true));
-    values(move |c| {
-        // Strings stand in order as their ranks do.
-        let strings =
-            if let Value::Strings(strings) = c.value(0)? { Some(super::text::Ranks::of(strings)) } else { None };
-        let x = strings.as_ref().map_or_else(|| c.tensor(0), super::text::Ranks::tensor)?;
+    let of_numbers = move |x: Tensor| -> Result<Vec<Value>> {
         let x = if axis.is_some() { x } else { x.flat()? };
         let axis = x.axis(axis.unwrap_or(0))?;
         let [firsts, inverse, counts] = distinct_rows(&x.move_axis(axis, 0)?.merge_axes(1..x.rank())?, is_sorted)?;
-        let items = x.take(&firsts, axis)?;
-        let items = strings.map_or(Ok(items.clone().into()), |ranks| ranks.strings(&items))?;
-        Ok(vec![items, firsts.into(), inverse.into(), counts.into()])
+        Ok([x.take(&firsts, axis)?, firsts, inverse, counts].map(Value::Tensor).into())
+    };
+    values(move |c| {
+        let Value::Strings(strings) = c.value(0)? else { return of_numbers(c.tensor(0)?) };
+        // Each string is replaced by its rank, which is its first position among the sorted strings.
+        let mut sorted = Vec::from_iter(strings.items());
+        sorted.sort();
+        let rank = |item| sorted.partition_point(|other| *other < item) as i64;
+        let ranks: Vec<_> = strings.items().iter().map(rank).collect();
+        let mut results = of_numbers(Tensor::from_slice(&ranks, strings.shape().clone())?)?;
+        let distinct = results[0].tensor()?;
+        let items = distinct.to_vec::<u64>()?.into_iter().map(|rank| sorted[rank as usize].clone());
+        results[0] = Value::Strings(Table::new(distinct.shape().clone(), items.collect())?);
+        Ok(results)
     })
 }
 

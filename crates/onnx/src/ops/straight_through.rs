@@ -20,13 +20,7 @@ pub fn in_arithmetic(operator: &str, lowering: Lowering) -> Lowering {
 
 /// For an operator that means the same on floats as on integers.
 pub fn carrying(is_data: Data, lowering: Lowering) -> Lowering {
-    with_twin(lowering, move |lowering, c| {
-        let as_floats = |(at, input): (usize, &Option<Value>)| match input {
-            Some(value) if is_data(at) => Ok(Some(value.levels()?.into())),
-            _ => Ok(input.clone()),
-        };
-        lowering(&Call::new(c.inputs.iter().enumerate().map(as_floats).collect::<Result<_>>()?, c.context))
-    })
+    with_twin(lowering, move |lowering, c| lowering(&c.with_changed(is_data, Value::levels)?))
 }
 
 /// The dtype of a subgraph's value, if it may hold quantized numbers that have a gradient.

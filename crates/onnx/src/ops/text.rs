@@ -47,31 +47,6 @@ pub fn pairwise<T>(a: &Table<String>, b: &Table<String>, combine: fn(&str, &str)
     Ok((shape, pairs.map(|(i, j)| combine(&a.items()[i as usize], &b.items()[j as usize])).collect()))
 }
 
-/// Strings as their places in sorted order.
-pub struct Ranks<'a> {
-    table: &'a Table<String>,
-    sorted: Vec<&'a String>,
-}
-
-impl<'a> Ranks<'a> {
-    pub fn of(table: &'a Table<String>) -> Self {
-        let mut sorted: Vec<_> = table.items().iter().collect();
-        sorted.sort();
-        Self { table, sorted }
-    }
-
-    pub fn tensor(&self) -> Result<Tensor> {
-        let ranks: Vec<_> =
-            self.table.items().iter().map(|item| self.sorted.partition_point(|other| *other < item) as i64).collect();
-        Tensor::from_slice(&ranks, self.table.shape().clone())
-    }
-
-    pub fn strings(&self, ranks: &Tensor) -> Result<Value> {
-        let items = ranks.to_vec::<u64>()?.into_iter().map(|rank| self.sorted[rank as usize].clone());
-        Table::new(ranks.shape().clone(), items.collect()).map(Value::Strings)
-    }
-}
-
 fn full_match(a: &Attributes<'_>) -> Lowering {
     let pattern = a.required("pattern", Attributes::text);
     a.support(!ignores_case(&pattern) || pattern.is_ascii() && !pattern.contains("\\x"), "ignoring case beyond ASCII");
