@@ -8,9 +8,7 @@ libraries, and results alias each other and the inputs exactly as they do in eag
 import operator
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from typing import Any
 
-import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
@@ -56,7 +54,7 @@ def partition(
             continue
         for node in members[stage]:
             copies[node] = graph.node_copy(node, copies.__getitem__)
-            if has_saved_inputs and node.op == "placeholder" and node in laid_out and _is_dense_tensor(value_of(node)):
+            if has_saved_inputs and node.op == "placeholder" and node in laid_out and is_dense(value_of(node)):
                 copies[node] = graph.call_function(arranged, (copies[node], memory_order(value_of(node))))
     graph.output(map_arg(output.args[0], copies.__getitem__))
     return GraphModule(module, graph)
@@ -104,7 +102,3 @@ def _with_free_operands(nodes: Iterable[Node], free: Collection[Node]) -> dict[N
 def _operands(part: Collection[Node]) -> list[Node]:
     """What the nodes need from outside."""
     return list({operand: None for node in part for operand in node.all_input_nodes if operand not in part})
-
-
-def _is_dense_tensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.layout == torch.strided and is_dense(value)

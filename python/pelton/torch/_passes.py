@@ -30,12 +30,19 @@ def compile_graph(graph: GraphModule, example_inputs: Sequence[Any], freezing: b
     for value in example_inputs:
         align(value)
     keep_composites(graph)
-    passes = _Passes(freezing)
+    visible_outputs: int | None = None
+
+    def split(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
+        nonlocal visible_outputs
+        visible_outputs = num_fwd_outputs
+        _remove_aliases(joint)
+        return min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+
     compile_passes = aot_autograd(
-        inference_compiler=passes.inference,
-        fw_compiler=passes.forward,
-        bw_compiler=passes.backward,
-        partition_fn=passes.split,
+        inference_compiler=lambda module, _: _compile(module, "a graph", freezing=freezing),
+        fw_compiler=lambda module, _: _compile(module, "a forward graph", visible_outputs=visible_outputs),
+        bw_compiler=lambda module, _: _compile(module, "a backward graph", has_saved_inputs=True),
+        partition_fn=split,
         decompositions=_decompositions(),
     )
     with keeping_attention_whole():
@@ -47,28 +54,6 @@ def compile_graph(graph: GraphModule, example_inputs: Sequence[Any], freezing: b
 def _decompositions() -> dict[Any, Callable[..., Any]]:
     known = {**core_aten_decompositions(), **get_decompositions([getattr(aten, n) for n in _ALSO_DECOMPOSED.split()])}
     return {operator: rule for operator, rule in known.items() if lowering_of(operator) is None}
-
-
-class _Passes:
-    """What AOTAutograd calls for one graph."""
-
-    def __init__(self, freezing: bool) -> None:
-        self._freezing = freezing
-        self._visible_outputs: int | None = None
-
-    def split(self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
-        self._visible_outputs = num_fwd_outputs
-        _remove_aliases(joint)
-        return min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
-
-    def inference(self, module: GraphModule, _inputs: Any) -> Any:
-        return _compile(module, "a graph", freezing=self._freezing)
-
-    def forward(self, module: GraphModule, _inputs: Any) -> Any:
-        return _compile(module, "a forward graph", visible_outputs=self._visible_outputs)
-
-    def backward(self, module: GraphModule, _inputs: Any) -> Any:
-        return _compile(module, "a backward graph", has_saved_inputs=True)
 
 
 def _remove_aliases(joint: GraphModule) -> None:

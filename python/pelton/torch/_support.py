@@ -14,7 +14,7 @@ import pelton as pt
 from pelton import Tensor, _core
 from pelton.torch._operators.table import lowering_of
 from pelton.torch._step import Step
-from pelton.torch._values import DTYPES, example, is_symbolic, value_of
+from pelton.torch._values import DTYPES, example, example_shape, is_symbolic, value_of
 from pelton.torch._warning import FallbackWarning
 
 
@@ -30,17 +30,21 @@ def find_obstacles(graph: torch.fx.Graph) -> dict[Node, str]:
     return obstacles
 
 
+def _tensors(node: Node) -> list[torch.Tensor]:
+    """The traced tensors among the node's operands and results."""
+    return [*filter(torch.is_tensor, tree_leaves([value_of(each) for each in (*node.all_input_nodes, node)]))]
+
+
 def _obstacle(node: Node) -> str | None:
-    for value in tree_leaves([value_of(each) for each in (*node.all_input_nodes, node)]):
-        if isinstance(value, torch.Tensor):
-            if not value.is_cpu:
-                return f"a tensor on the device {value.device}"
-            if value.layout != torch.strided:
-                return f"a tensor with the layout {value.layout}"
-            if value.dtype not in DTYPES:
-                return f"a tensor of {value.dtype}"
-            if value.is_neg():
-                return "a tensor whose negation is pending"
+    for tensor in _tensors(node):
+        if not tensor.is_cpu:
+            return f"a tensor on the device {tensor.device}"
+        if tensor.layout != torch.strided:
+            return f"a tensor with the layout {tensor.layout}"
+        if tensor.dtype not in DTYPES:
+            return f"a tensor of {tensor.dtype}"
+        if tensor.is_neg():
+            return "a tensor whose negation is pending"
     if lowering_of(node.target) is None:
         return "no such operation"
     try:
@@ -56,21 +60,18 @@ def _rehearse(node: Node) -> None:
     def stand_in(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return example(value)
-        zeros = _core.outside_trace(lambda: _core.broadcast_to(pt.zeros((), DTYPES[value.dtype]), _shape(value)))
+        dtype, shape = DTYPES[value.dtype], example_shape(value)
+        zeros = _core.outside_trace(lambda: _core.broadcast_to(pt.zeros((), dtype), shape))
         return _core.trace_argument(zeros, [None] * value.ndim)[0]
 
     def run() -> list[tuple[Tensor, int | None]]:
         results = Step(node)({each.name: map_aggregate(value_of(each), stand_in) for each in node.all_input_nodes})
         for result, traced in zip(tree_leaves(results), tree_leaves(value_of(node)), strict=True):
-            if isinstance(traced, torch.Tensor) and result.shape != _shape(traced):
-                raise pt.errors.UnsupportedError(f"a result of shape {_shape(traced)}, for Pelton's {result.shape}")
+            if isinstance(traced, torch.Tensor) and result.shape != (shape := example_shape(traced)):
+                raise pt.errors.UnsupportedError(f"a result of shape {shape}, for Pelton's {result.shape}")
         return []
 
     _core.trace_function(run)
-
-
-def _shape(tensor: torch.Tensor) -> tuple[int, ...]:
-    return tuple(map(example, tensor.shape))
 
 
 def report(obstacles: dict[Node, str], graph_name: str) -> None:
@@ -78,7 +79,7 @@ def report(obstacles: dict[Node, str], graph_name: str) -> None:
     counts = Counter(
         (str(node.target), reason)
         for node, reason in obstacles.items()
-        if node.target is not operator.getitem and _touches_tensors(node)
+        if node.target is not operator.getitem and not is_symbolic(value_of(node)) and _tensors(node)
     )
     if counts:
         operators = Counter[str]()
@@ -87,9 +88,3 @@ def report(obstacles: dict[Node, str], graph_name: str) -> None:
         lines = [f"  {count} x {name}: {reason}" for (name, reason), count in counts.items()]
         message = "\n".join([f"Pelton leaves these operators of {graph_name} to PyTorch:", *lines])
         warnings.warn(FallbackWarning(message, dict(operators)), stacklevel=2)
-
-
-def _touches_tensors(node: Node) -> bool:
-    if is_symbolic(value_of(node)):
-        return False
-    return any(map(torch.is_tensor, tree_leaves([value_of(each) for each in (*node.all_input_nodes, node)])))

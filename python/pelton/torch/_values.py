@@ -50,8 +50,15 @@ def dense_strides(shape: tuple[int, ...], order: tuple[int, ...]) -> tuple[int, 
     return tuple(strides)
 
 
-def is_dense(tensor: torch.Tensor) -> bool:
-    shape = tuple(map(example, tensor.shape))
+def example_shape(tensor: torch.Tensor) -> tuple[int, ...]:
+    return tuple(map(example, tensor.shape))
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether it is a strided tensor whose elements lie without gaps or overlaps, in any order of its axes."""
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+        return False
+    shape = example_shape(tensor)
     dense = dense_strides(shape, memory_order(tensor))
     return all(
         size == 1 or example(own) == other for size, own, other in zip(shape, tensor.stride(), dense, strict=True)

@@ -8,7 +8,7 @@ from torch._inductor import inductor_prims
 
 import pelton as pt
 from pelton import Tensor, _core
-from pelton.torch._operators.table import aten, converted, lowers, prims
+from pelton.torch._operators.table import aten, converted, lowers, prims, with_defaults
 
 _SAME_NAME = """
     abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor
@@ -19,13 +19,19 @@ _ARITHMETIC = {
     **{getattr(aten, name): getattr(pt, name) for name in _SAME_NAME.split()},
     aten.__lshift__: pt.bitwise_left_shift,
     aten.__rshift__: pt.bitwise_right_shift,
+    aten.add: lambda x, other, alpha=1: pt.add(x, scaled(other, alpha)),
     aten.bitwise_not: pt.bitwise_invert,
     aten.clamp: pt.clip,
     aten.exp2: partial(pt.pow, 2.0),
+    aten.fmax: lambda a, b: pt.where((a > b) | pt.isnan(b), a, b),
+    aten.fmin: lambda a, b: pt.where((a < b) | pt.isnan(b), a, b),
     aten.fmod: _core.ops.fmod,
+    aten.hardtanh: with_defaults(_core.ops.hardtanh, aten.hardtanh),
     aten.mul: pt.multiply,
     aten.neg: pt.negative,
     aten.round.default: pt.round,
+    aten.sub: lambda x, other, alpha=1: pt.subtract(x, scaled(other, alpha)),
+    inductor_prims.fma: lambda a, b, c: a * b + c,
 }
 _COMPARISONS = {
     aten.eq: pt.equal,
@@ -58,19 +64,6 @@ def scaled(x: Any, factor: Any) -> Any:
     return x if isinstance(factor, int | float) and factor == 1 else x * factor
 
 
-@lowers(aten.add, promotion="result")
-def _add(x: Tensor, other: Any, alpha: Any = 1) -> Tensor:
-    return pt.add(x, scaled(other, alpha))
-
-
-@lowers(aten.sub, promotion="result")
-def _subtract(x: Tensor, other: Any, alpha: Any = 1) -> Tensor:
-    return pt.subtract(x, scaled(other, alpha))
-
-
-lowers(inductor_prims.fma, promotion="result")(lambda a, b, c: a * b + c)
-
-
 @lowers(aten.div, aten.true_divide, promotion="result")
 def _divide(x: Tensor, other: Any, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
@@ -90,21 +83,6 @@ def _power(base: Any, exponent: Any) -> Tensor:
 def _sign(x: Tensor) -> Tensor:
     """PyTorch's sign of NaN is 0, where Pelton's is NaN."""
     return x if x.dtype is pt.bool else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
-
-
-@lowers(aten.fmax, promotion="result")
-def _larger_number(a: Tensor, b: Tensor) -> Tensor:
-    return pt.where((a > b) | pt.isnan(b), a, b)
-
-
-@lowers(aten.fmin, promotion="result")
-def _smaller_number(a: Tensor, b: Tensor) -> Tensor:
-    return pt.where((a < b) | pt.isnan(b), a, b)
-
-
-@lowers(aten.hardtanh, promotion="result")
-def _hardtanh(x: Tensor, min_val: Any = -1, max_val: Any = 1) -> Tensor:
-    return _core.ops.hardtanh(x, min_val, max_val)
 
 
 def _activation_grad(name: str, grad: Tensor, saved: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import pelton as pt
@@ -52,9 +53,7 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Any, add: bool = False)
     return (part if is_whole else with_part(target, corner, part)).reshape(x.shape)
 
 
-@lowers(aten.scatter_add)
-def _scatter_add(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
-    return _scatter(x, dim, index, source, add=True)
+_scatter_add = lowers(aten.scatter_add)(partial(_scatter, add=True))
 
 
 @lowers(aten.scatter_reduce.two)

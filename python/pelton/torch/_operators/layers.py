@@ -11,7 +11,7 @@ from pelton._array.dtypes import widened
 from pelton.nn._arguments import along_channels
 from pelton.torch import _attention, _composites
 from pelton.torch._operators.elementwise import scaled
-from pelton.torch._operators.table import aten, lowers, with_an_axis
+from pelton.torch._operators.table import aten, lowers, with_an_axis, with_defaults
 
 lowers(aten.mm.default, aten.bmm.default, aten.mv, aten.dot)(_core.matmul)
 
@@ -146,38 +146,15 @@ def _batch_norm_backward(
     return grad * along_channels(weight * scale, x), of_weight, pt.sum(grad, others)
 
 
-@lowers(aten._scaled_dot_product_flash_attention_for_cpu)
-def _flash_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    attn_mask: Tensor | None = None,
-    scale: float | None = None,
-) -> list[Tensor]:
-    return _attention.lowered(query, key, value, attn_mask, None, dropout_p, is_causal, scale)
+def _flash_attention(*arguments: Any) -> list[Tensor]:
+    """Either direction of PyTorch's own attention operator. Both end in the same four options, and have no seed."""
+    *operands, dropout, is_causal, mask, scale = arguments
+    return _attention.lowered(*operands, mask, None, dropout, is_causal, scale)
 
 
-@lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward)
-def _flash_attention_backward(
-    grad: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    result: Tensor,
-    log_sum_exp: Tensor,
-    dropout_p: float,
-    is_causal: bool,
-    *,
-    attn_mask: Tensor | None = None,
-    scale: float | None = None,
-) -> list[Tensor]:
-    options = attn_mask, None, dropout_p, is_causal, scale
-    return _attention.lowered(grad, query, key, value, result, log_sum_exp, *options)
-
-
+for _direction in ("", "_backward"):
+    _operator = getattr(aten, f"_scaled_dot_product_flash_attention_for_cpu{_direction}")
+    lowers(_operator)(with_defaults(_flash_attention, _operator))
 lowers(_attention.ATTENTION, _attention.ATTENTION_BACKWARD)(_attention.lowered)
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import pelton as pt
 from pelton import DType, Tensor, _core
 from pelton._array.dtypes import widened
-from pelton.torch._operators.table import aten, converted, lowers, prims, with_an_axis
+from pelton.torch._operators.table import aten, converted, lowers, prims, with_an_axis, with_defaults
 
 _Dims: TypeAlias = int | Sequence[int] | None
 
@@ -32,7 +32,7 @@ lowers(aten.amax, aten.max.default)(partial(_reduce, pt.max))
 lowers(aten.amin, aten.min.default)(partial(_reduce, pt.min))
 lowers(aten.argmax)(partial(_reduce, pt.argmax))
 lowers(aten.argmin)(partial(_reduce, pt.argmin))
-lowers(aten.topk)(pt.topk)
+lowers(aten.topk)(with_defaults(pt.topk, aten.topk))
 
 
 @lowers(aten.any)

@@ -10,14 +10,12 @@ import torch
 
 import pelton as pt
 from pelton import Tensor, _core
+from pelton._array.arguments import along
 from pelton._tracing.numbers import larger, smaller, surely_equal
-from pelton.torch._operators.table import along, aten, lowers, prims
+from pelton.torch._operators.table import aten, lowers, prims
 
-for _function in (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.neg):
-    lowers(_function)(_function)
-lowers(operator.getitem)(operator.getitem)
-lowers(operator.pow)(operator.pow)
-lowers(operator.truediv)(operator.truediv)
+for _name in ("add", "floordiv", "getitem", "mod", "mul", "neg", "pow", "sub", "truediv"):
+    lowers(getattr(operator, _name))(getattr(operator, _name))
 lowers(torch.sym_float)(lambda size: size * 1.0)
 lowers(torch.sym_max)(larger)
 lowers(torch.sym_min)(smaller)
@@ -61,12 +59,12 @@ def _span(start: int | None, end: int | None, step: int) -> slice:
 
 @lowers(aten.slice.Tensor)
 def _slice(x: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Tensor:
-    return x[along(x, dim, _span(start, end, step))]
+    return x[along(dim % x.ndim, _span(start, end, step))]
 
 
 @lowers(aten.select.int)
 def _select(x: Tensor, dim: int, index: int) -> Tensor:
-    return x[along(x, dim, index)]
+    return x[along(dim % x.ndim, index)]
 
 
 def with_part(x: Tensor, key: Any, part: Tensor) -> Tensor:
@@ -79,12 +77,12 @@ def with_part(x: Tensor, key: Any, part: Tensor) -> Tensor:
 def _slice_scatter(
     x: Tensor, part: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Tensor:
-    return with_part(x, along(x, dim, _span(start, end, step)), part)
+    return with_part(x, along(dim % x.ndim, _span(start, end, step)), part)
 
 
 @lowers(aten.select_scatter)
 def _select_scatter(x: Tensor, part: Tensor, dim: int, index: int) -> Tensor:
-    return with_part(x, along(x, dim, index), part)
+    return with_part(x, along(dim % x.ndim, index), part)
 
 
 @lowers(aten.split_with_sizes)

@@ -6,7 +6,6 @@ afterwards. An error of Pelton's leaves that one call to PyTorch.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -40,16 +39,22 @@ def lowers(*operators: Any, promotion: Promotion | None = None) -> Callable[[_Fu
     return register
 
 
-def _with_defaults(operation: _core.Operation, schema: Any, *arguments: Any, **keywords: Any) -> Tensor:
-    rest = schema.arguments[len(arguments) :]
-    return operation(*arguments, *(keywords.get(parameter.name, parameter.default_value) for parameter in rest))
+def with_defaults(function: Callable[..., Any], operator: Any) -> Callable[..., Any]:
+    """Adapts a function that takes every argument of the operator's schema by position. A node may omit some."""
+    parameters = operator.default._schema.arguments
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        rest = parameters[len(arguments) :]
+        return function(*arguments, *(keywords.get(parameter.name, parameter.default_value) for parameter in rest))
+
+    return call
 
 
 # The composed operations whose rows in the `ops` crate name an operator of PyTorch's.
 for _operation in vars(_core.ops).values():
     if isinstance(_operation, _core.Operation) and _operation.aten:
-        _operator = getattr(aten, _operation.aten).default
-        lowers(_operator, promotion="result")(partial(_with_defaults, _operation, _operator._schema))
+        _operator = getattr(aten, _operation.aten)
+        lowers(_operator.default, promotion="result")(with_defaults(_operation, _operator))
 
 
 def lowering_of(operator: Any) -> Lowering | None:
@@ -61,11 +66,6 @@ def converted(x: Tensor, dtype: DType) -> Tensor:
     if x.dtype.is_floating_point and pt.isdtype(dtype, "integral") and dtype.itemsize < 4:
         x = x.astype(pt.int32)
     return _core.astype(x, dtype)
-
-
-def along(x: Tensor, dim: int, index: Any) -> tuple[Any, ...]:
-    """The key that applies `index` to one axis."""
-    return (slice(None),) * (dim % x.ndim) + (index,)
 
 
 def with_an_axis(x: Tensor) -> Tensor:
