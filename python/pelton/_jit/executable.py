@@ -71,7 +71,8 @@ class Executable:
             structure = pytree.plain(structure)
         if difference := trace.signature.difference(leaves, structure):
             raise _ArgumentError(f"executable: {difference}; it takes ({', '.join(trace.signature.names)})")
-        return trace.results.assemble(self._start(leaves).results)
+        results, _ = self._start(leaves)
+        return trace.results.assemble(results)
 
     def execute(self, args: Sequence[Any], device: Device | str | None = None) -> list[Tensor]:
         """Takes a flat list of the tensor arguments and dynamic ints, and returns a flat list of tensors.
@@ -83,8 +84,7 @@ class Executable:
 
     def execute_with_token(self, args: Sequence[Any], device: Device | str | None = None) -> tuple[list[Tensor], Token]:
         """As `execute`, with a token that waits for the run and raises its error, even if it has no outputs."""
-        results, token = self._start(self._leaves(args), None if device is None else self._own(device))
-        return results, token
+        return self._start(self._leaves(args), None if device is None else self._own(device))
 
     def execute_sharded(
         self, args: Sequence[Sequence[Any]], devices: Sequence[Device | str], with_tokens: bool = False
@@ -129,14 +129,9 @@ class Executable:
         for at, value in signature.frozen:
             leaves[at] = value
         for at, value in zip(places, args, strict=True):
-            is_count = at in integers and hasattr(value, "__index__")
-            leaves[at] = (
-                operator.index(value)
-                if is_count
-                else asarray(value, device=self._home)
-                if isinstance(value, np.ndarray)
-                else value
-            )
+            if at in integers and hasattr(value, "__index__"):
+                value = operator.index(value)
+            leaves[at] = asarray(value, device=self._home) if isinstance(value, np.ndarray) else value
         if difference := signature.difference(leaves, signature.structure):
             raise _ArgumentError(f"execute: {difference}")
         return leaves
@@ -165,10 +160,7 @@ class Executable:
     @property
     def state(self) -> list[Tensor]:
         """The tensors that it reads or changes besides its arguments: weights, optimizer state, the random stream."""
-        tensors = self._alive.state(False)
-        if isinstance(tensors, str):
-            raise ExecutionError(f"executable: {tensors}")
-        return [tensor for tensor in tensors if tensor is not None]
+        return [tensor for tensor in self._alive.state("executable") if tensor is not None]
 
     @property
     def devices(self) -> list[Device]:
@@ -192,23 +184,13 @@ class Executable:
 
     def save(self, path: files.Path) -> None:
         """Writes the program and the present values of its state. An earlier file stays whole if that fails."""
-        contents = self._contents()
+        contents = storage.describe(self._alive, len(self._leading))
         with files.saving(files.as_path(path, "save(path)")) as file:
             _core.write_executable(file, *serialization.flatten(contents))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As `save` and `load_executable`, but it shares its tensors with a model that is pickled along with it."""
-        return _restore, (self._contents(), self._home)
-
-    def _contents(self) -> dict[str, Any]:
-        trace = self._alive
-        for rebinding in trace.rebindings:
-            if rebinding.appends or any(map(callable, rebinding.kept)):
-                raise UnsupportedError(
-                    f"save: each call changes Python values in {rebinding.place.label}, but a file holds no code; "
-                    "keep that state in a tensor"
-                )
-        return storage.describe(trace, len(self._leading))
+        return _restore, (storage.describe(self._alive, len(self._leading)), self._home)
 
     def keep_alive(self, obj: object) -> None:
         """Holds `obj` until this executable is gone and its runs have ended."""

@@ -27,9 +27,10 @@ from pelton._jit.hooks import AttributeHook, CallHook
 from pelton._jit.intrusions import is_intrusion
 from pelton._jit.places import Container, Field, Global, Place, Slot
 from pelton._jit.reach import Reach
-from pelton._jit.values import MISSING
+from pelton._jit.values import MISSING, same_value
 from pelton._jit.watcher import Access, Watcher
 from pelton._tracing import session
+from pelton.errors import ExecutionError
 from pelton.nn import Module
 from pelton.optim import Optimizer
 
@@ -39,12 +40,13 @@ _READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
 _NOTABLE_IN_LIBRARIES = frozenset(("__init__", "__getitem__", *entropy.FUNCTION_NAMES))
 
 
-class Explorer:
-    def __init__(self, watcher: Watcher, tracing: session.Session) -> None:
-        self._watcher, self._tracing, self._thread = watcher, tracing, threading.get_ident()
+class Explorer(session.Session):
+    def __init__(self, watcher: Watcher) -> None:
+        super().__init__()
+        self._watcher, self._thread = watcher, threading.get_ident()
         self._calls, self._attributes = CallHook(self._on_call), AttributeHook(self._on_attribute)
         self._is_busy = False
-        self.reach = Reach(watcher, tracing, self._attributes.include)
+        self.reach = Reach(watcher, self, self._attributes.include)
         self._closures = Closures(self.reach)
         # By the id of the code, which is kept so that no other gets the same id.
         self._summaries: dict[int, tuple[CodeType, Summary]] = {}
@@ -85,6 +87,31 @@ class Explorer:
         self._calls.remove()
         self._attributes.remove()
 
+    def is_new(self, owner: object) -> bool:
+        return self.reach.is_new(owner)
+
+    def refresh(self, owner: object) -> None:
+        self.unobserved(self._watcher.refresh, owner)
+
+    def adopt(self, value: object) -> None:
+        self.unobserved(self.reach.adopt, value)
+
+    def watch_region(self) -> Callable[[], None]:
+        return self.forbid_changes(_inside_region)
+
+    def forbid_changes(self, message: Callable[[Place], str]) -> Callable[[], None]:
+        """Gives a function that raises if a place which is older than the trace has changed since this call."""
+        before = self.unobserved(self._watcher.changes)
+
+        def check() -> None:
+            for seen, (leaves, structure) in self._watcher.changes().items():
+                old, old_structure = before.get(seen, ((), None))
+                is_same = seen in before and structure == old_structure and all(map(same_value, old, leaves))
+                if seen.is_old and not is_same:
+                    raise ExecutionError(message(seen.place))
+
+        return lambda: self.unobserved(check)
+
     def is_side_effect(self, frame: FrameType | None) -> bool:
         """Whether this frame works for a logger, a progress bar or the like, or intrudes on the trace."""
         if self._intrudes(frame):
@@ -117,7 +144,7 @@ class Explorer:
             self._is_busy = former
 
     def _quietly(self, work: Callable[..., None], *args: Any) -> None:
-        if session.active() is self._tracing:
+        if session.active() is self:
             self.unobserved(work, *args)
 
     # Calls.
@@ -136,9 +163,9 @@ class Explorer:
             self.reach.note_birth(_first_argument(frame))
         elif code is _READS_ENVIRONMENT and not self.is_side_effect(frame):
             read = functools.partial(frame.f_locals["self"].get, frame.f_locals["key"])
-            self._tracing.guards.append((read, read(), f"the environment variable {frame.f_locals['key']}"))
+            self.guards.append((read, read(), f"the environment variable {frame.f_locals['key']}"))
         elif entropy.takes_entropy(frame) and not self.is_side_effect(frame):
-            self._tracing.refuse(f"a generator without a seed {stand_ins.DRAW}")
+            self.refuse(f"a generator without a seed {stand_ins.DRAW}")
 
     def _enter(self, frame: FrameType) -> None:
         code, variables, first = frame.f_code, frame.f_locals, _first_argument(frame)
@@ -188,7 +215,7 @@ class Explorer:
             # The function has made this dict for `exec` or `eval`.
             self.reach.note_birth(scope)
         self._scopes.add(id(scope))
-        self._watcher.keep(scope)
+        self._watcher.kept.append(scope)
         for name, path in summary.globals:
             self.reach.follow(Global(scope, name), path, not self.reach.is_new(scope))
             if name not in scope and name in frame.f_builtins:
@@ -249,16 +276,24 @@ class Explorer:
         elif place is not None:
             self.reach.follow(place, path, self.reach.is_old(owner))
         if place is not None and method != "__getattribute__":
-            self._watcher.check_outside_regions(place, value)
+            if self.open_regions and value is not place.value():
+                raise ExecutionError(_inside_region(place))
         elif path == Path() or (place is not None and self._watcher.is_read(place)):
             self._settled.add((id(owner), name))
-            self._watcher.keep(owner)
+            self._watcher.kept.append(owner)
 
     def _path_at(self, frame: FrameType, name: str) -> Path:
         """What the frame is about to do with the attribute that it is loading."""
         known = self._summaries.get(id(frame.f_code))
         loaded, path = known[1].attributes.get(frame.f_lasti, ("", Path())) if known else ("", Path())
         return path if loaded == name else Path()
+
+
+def _inside_region(place: Place) -> str:
+    return (
+        f"jit: {place.label} cannot be assigned inside cond or while_loop; return the value from there, "
+        "or change the tensor in place"
+    )
 
 
 def _first_argument(frame: FrameType) -> Any:

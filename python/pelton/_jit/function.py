@@ -69,16 +69,17 @@ class CompiledFunction:
         if _core.is_tracing():
             return self._function(*args, **kwargs)
         leaves, structure = flatten_call(args, kwargs)
+        may_wait = not session.current.is_in_callback
 
         def start(trace: Trace) -> Started | Exception:
             return trace.start(leaves, True, [])
 
         try:
-            trace, started = self._find(leaves, structure, start, True, may_wait=not session.current.is_in_callback)
+            trace, (results, _) = self._find(leaves, structure, start, True, may_wait=may_wait)
         except _AnotherIsTracing:
             # That thread may be waiting for this very callback.
             return self._function(*args, **kwargs)
-        return trace.results.assemble(started.results)
+        return trace.results.assemble(results)
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Executable:
         """The executable for arguments like these. It runs no step, and changes no weight."""
@@ -126,7 +127,7 @@ class CompiledFunction:
         for trace in traces.values():
             for name in trace.signature.changed_numbers(leaves, structure):
                 self._history.note_change(name, 0)
-            for place in trace.suspects():
+            for place in trace.place_guards.suspects():
                 for leaf in place.changed_numbers():
                     self._history.note_change(place.key, leaf)
         new = trace_call(self._function, self._parameters, self._history, leaves, structure, opens_arguments)

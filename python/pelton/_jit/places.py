@@ -246,6 +246,9 @@ class ClassAttribute(Global):
 class Field(Place):
     """An attribute of an object that is not written in Python, such as the defaults of a function."""
 
+    # The owner's attribute that holds the value, where that is not `name`.
+    _attribute = ""
+
     @property
     def label(self) -> str:
         owner = self.owner if type(self.owner) is FunctionType else type(self.owner)
@@ -263,15 +266,15 @@ class Field(Place):
 
     def write(self, value: Any) -> None:
         if value is MISSING:
-            delattr(self.owner, self.name)
+            delattr(self.owner, self._attribute or self.name)
         else:
-            setattr(self.owner, self.name, value)
+            setattr(self.owner, self._attribute or self.name, value)
 
     def lookups(self) -> list[Lookup]:
         return [(*self._getter(), self.value())]
 
     def _getter(self) -> tuple[Callable[[Any], Any], Any]:
-        return operator.attrgetter(self.name), self.owner
+        return operator.attrgetter(self._attribute or self.name), self.owner
 
 
 class Slot(Field):
@@ -289,18 +292,11 @@ class Slot(Field):
 class Cell(Field):
     """A variable of an enclosing function."""
 
+    _attribute = "cell_contents"
+
     @property
     def label(self) -> str:
         return self.name
-
-    def write(self, value: Any) -> None:
-        if value is MISSING:
-            del self.owner.cell_contents
-        else:
-            self.owner.cell_contents = value
-
-    def _getter(self) -> tuple[Callable[[Any], Any], Any]:
-        return operator.attrgetter("cell_contents"), self.owner
 
 
 class Container(Field):

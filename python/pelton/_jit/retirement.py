@@ -38,7 +38,7 @@ class Retirement:
 def _replaced_objects(trace: Trace, used: set[int]) -> list[Any]:
     """The models and other objects that its places held, and that neither they nor the new trace have now."""
     found = []
-    for place in trace.suspects():
+    for place in trace.place_guards.suspects():
         present = set(map(id, place.flatten()[0]))
         found += [leaf for leaf in place.leaves if id(leaf) not in present and id(leaf) not in used]
     return [it for it in found if issubclass(type(it), Module | Optimizer) or has_watched_attributes(type(it))]

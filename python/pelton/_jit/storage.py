@@ -18,18 +18,22 @@ from pelton._jit.trace import Results, Trace
 from pelton._jit.values import TENSOR
 from pelton._messages import type_name
 from pelton._utils import pytree
-from pelton.errors import DTypeError, ExecutionError, InvalidValueError, UnsupportedError
+from pelton.errors import DTypeError, InvalidValueError, UnsupportedError
 
 
 def describe(trace: Trace, leading: int) -> dict[str, Any]:
     """Makes the dict. The first `leading` arguments belong to the executable, and not to its callers."""
+    for rebinding in trace.rebindings:
+        if rebinding.appends or any(map(callable, rebinding.kept)):
+            raise UnsupportedError(
+                f"save: each call changes Python values in {rebinding.place.label}, but a file holds no code; "
+                "keep that state in a tensor"
+            )
     if trace.program.has_collectives:
         raise UnsupportedError("save: an executable with collectives cannot be saved; save its model's state_dict")
     if trace.callbacks:
         raise UnsupportedError("save: an executable with a host callback cannot be saved, since a file holds no code")
-    tensors = trace.state(False)
-    if isinstance(tensors, str):
-        raise ExecutionError(f"save: {tensors}")
+    tensors = trace.state("save")
     program, moving = trace.program, set(map(id, trace.moving))
     carried = {position for place in trace.moving for position in place.positions}
     return {

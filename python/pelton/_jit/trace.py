@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count, starmap
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from pelton import _core
 from pelton._core import Device, Tensor
@@ -19,10 +19,8 @@ from pelton._utils import pytree
 from pelton._utils.cleanup import with_cleanup
 from pelton.errors import ExecutionError, InvalidValueError
 
-
-class Started(NamedTuple):
-    results: list[Tensor]
-    token: _core.Token
+# The results of a run that has been queued, and the token that waits for it.
+Started: TypeAlias = tuple[list[Tensor], _core.Token]
 
 
 class Copied(tuple[Any]):
@@ -76,12 +74,8 @@ class Trace:
     is_reusable: bool = True
 
     @cached_property
-    def _guards(self) -> Guards:
+    def place_guards(self) -> Guards:
         return Guards(self.steady, self.moving, self.hidden)
-
-    def suspects(self) -> list[Place]:
-        """The places that may hold something else than when it was traced."""
-        return self._guards.suspects()
 
     def differences(self, leaves: list[Any], structure: pytree.Structure) -> list[str]:
         """How the Python arguments and the modes of a call do not suit the trace."""
@@ -99,12 +93,18 @@ class Trace:
             return None
         return f"the autocast mode changed from {self.modes[1] or 'off'} to {mode or 'off'}"
 
-    def state(self, strict: bool) -> list[Any] | str:
-        """The tensors by position, arguments aside, or how Python's state no longer suits the trace.
+    def state(self, operation: str) -> list[Any]:
+        """The tensors by position, arguments aside, for an operation that only lists or stores them.
 
-        If not `strict`, attributes that have changed beyond recognition keep their last tensors.
+        Attributes that have changed beyond recognition keep their last tensors.
         """
-        if isinstance(tensors := self._guards.tensors(strict), str):
+        if isinstance(tensors := self._hidden_tensors(strict=False), str):
+            raise ExecutionError(f"{operation}: {tensors}")
+        return tensors
+
+    def _hidden_tensors(self, strict: bool) -> list[Any] | str:
+        """The tensors by position, arguments aside, or how Python's state no longer suits the trace."""
+        if isinstance(tensors := self.place_guards.tensors(strict), str):
             return tensors
         for question, answer, source in self.guards:
             if not _is_answer(question(), answer):
@@ -115,7 +115,7 @@ class Trace:
 
     def operands(self, leaves: list[Any], is_exact: bool) -> list[Tensor] | Exception:
         """The tensors by position. If not `is_exact`, the program will not check their tape, so this does."""
-        tensors = self.state(True)
+        tensors = self._hidden_tensors(strict=True)
         if isinstance(tensors, str):
             return ExecutionError(tensors)
         for at, position in self.signature.tensors:
@@ -147,7 +147,7 @@ class Trace:
         if isinstance(arguments, Exception):
             return arguments
         outcome = self.program.call(*arguments)
-        return Started(*outcome) if isinstance(outcome, tuple) else self.error(outcome)
+        return outcome if isinstance(outcome, tuple) else self.error(outcome)
 
     def _start_and_rebind(
         self, leaves: list[Any], is_exact: bool, kept: list[Any], device: Device | None
@@ -171,7 +171,7 @@ class Trace:
         (outcome,) = outcomes
         if not isinstance(outcome, tuple):
             return self.error(outcome)
-        return Started(outcome[0][: self.results.count], outcome[1])
+        return outcome[0][: self.results.count], outcome[1]
 
     def _arguments(
         self, leaves: list[Any], is_exact: bool, kept: list[Any], device: Device | None

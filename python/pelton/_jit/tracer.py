@@ -19,7 +19,7 @@ from pelton._jit.locks import Claim
 from pelton._jit.places import Place
 from pelton._jit.trace import Copied, Results, Trace
 from pelton._jit.values import original, same_value
-from pelton._jit.watcher import Watcher, inside_region
+from pelton._jit.watcher import Watcher
 from pelton._tracing import numbers, session
 from pelton._utils import pytree
 from pelton._utils.cleanup import with_cleanup
@@ -89,47 +89,16 @@ def _trace_without_inputs(failed: "_Tracer", trace: Callable[[], Trace]) -> Trac
         raise
 
 
-class _Tracer(session.Session):
+class _Tracer:
     def __init__(self, history: History, is_called: bool, opens_arguments: bool, shared_bases: list[Tensor]) -> None:
-        super().__init__()
         # The bases whose views stay views in this trace, and those whose views should have.
         self._shared_bases, self.unshared_bases = shared_bases, list[Tensor]()
         self._is_called, self._opens_arguments, self._claim = is_called, opens_arguments, Claim()
         self.watcher = Watcher(history, self._claim)
-        self._explorer = Explorer(self.watcher, self)
+        self._explorer = Explorer(self.watcher)
         self._changes: Changes
         self._check_backward: Callable[[], None]
         self._has_seen_all = self.needs_fixed_sizes = False
-
-    def is_new(self, owner: object) -> bool:
-        return self._explorer.reach.is_new(owner)
-
-    def refresh(self, owner: object) -> None:
-        self._explorer.unobserved(self.watcher.refresh, owner)
-
-    def is_side_effect(self, frame: Any) -> bool:
-        return self._explorer.is_side_effect(frame)
-
-    def is_reporting(self, frame: Any) -> bool:
-        return self._explorer.is_reporting(frame)
-
-    def adopt(self, value: object) -> None:
-        self._explorer.unobserved(self._explorer.reach.adopt, value)
-
-    def _forbid_changes(self, message: Callable[[Place], str]) -> Callable[[], None]:
-        before = self._explorer.unobserved(self.watcher.changes)
-
-        def check() -> None:
-            for seen, (leaves, structure) in self.watcher.changes().items():
-                old, old_structure = before.get(seen, ((), None))
-                is_same = seen in before and structure == old_structure and all(map(same_value, old, leaves))
-                if seen.is_old and not is_same:
-                    raise ExecutionError(message(seen.place))
-
-        return lambda: self._explorer.unobserved(check)
-
-    def watch_region(self) -> Callable[[], None]:
-        return self._forbid_changes(inside_region)
 
     def undo(self) -> None:
         """It works from any moment of the trace, and can be repeated."""
@@ -140,15 +109,15 @@ class _Tracer(session.Session):
     def trace(
         self, function: Callable[..., Any], parameters: Parameters, leaves: list[Any], structure: pytree.Structure
     ) -> Trace:
-        history, results = self.watcher.history, Results(None, [])
+        history, explorer, results = self.watcher.history, self._explorer, Results(None, [])
         signature = Signature(structure, takes_plain_tensors=self._opens_arguments and history.tests_tensor_classes)
         modes, outer = (_core.is_grad_enabled(), _core.get_autocast()), session.current.session
 
         def work() -> tuple[_core.Executable, list[Tensor]]:
-            _at_work[self], session.current.session = threading.get_ident(), self
+            _at_work[self], session.current.session = threading.get_ident(), explorer
             # The backward pass is traced after `_run`, and its hooks and custom Functions read Python's state too.
             traced = _core.trace_function(lambda: self._run(function, parameters, leaves, signature, results))
-            self._has_seen_all = self._explorer.finish()
+            self._has_seen_all = explorer.finish()
             if traced[0].has_backward:
                 self._check_backward()
             return traced
@@ -159,13 +128,13 @@ class _Tracer(session.Session):
 
         program, tensors = self._claim.hold(lambda: with_cleanup(work, clean_up))
         self.unshared_bases = program.shared_bases(tensors)
-        if self.fault is not None:
-            raise self.fault
-        if self.watcher.opened and (self._explorer.tests_number_types or _holds_open_number(self.callbacks)):
+        if explorer.fault is not None:
+            raise explorer.fault
+        if self.watcher.opened and (explorer.tests_number_types or _holds_open_number(explorer.callbacks)):
             raise UnsupportedError("jit: the function needs its numbers as they are")
 
         labels = {position: f"the argument {signature.names[at]}" for at, position in signature.tensors}
-        supplied = {*labels, *self.computed}
+        supplied = {*labels, *explorer.computed}
         places = self._changes.locate(tensors, supplied.__contains__)
         for place in reversed(places):
             if any(position is not None for position in place.positions):
@@ -174,10 +143,10 @@ class _Tracer(session.Session):
                         labels[position] = path
         rebound = {rebinding.place for rebinding in self._changes.rebindings}
         steady, moving = ([place for place in places if (place in rebound) is moves] for moves in (False, True))
-        if self._explorer.compares_identities:
+        if explorer.compares_identities:
             for place in steady:
                 place.guard_unused_tensors()
-        if self._explorer.tests_tensor_classes:
+        if explorer.tests_tensor_classes:
             history.tests_tensor_classes, signature.takes_plain_tensors = True, self._opens_arguments
             for place in steady:
                 place.guard_tensor_classes()
@@ -191,9 +160,9 @@ class _Tracer(session.Session):
             labels=[labels.get(position, "a tensor that the function closes over") for position in range(len(tensors))],
             function=function,
             modes=modes,
-            computed=self.computed,
-            guards=self.guards,
-            callbacks=self.callbacks,
+            computed=explorer.computed,
+            guards=explorer.guards,
+            callbacks=explorer.callbacks,
             steady=steady,
             moving=moving,
             rebindings=self._changes.rebindings,
@@ -227,12 +196,12 @@ class _Tracer(session.Session):
         self, returned: Any, results: Results, given: list[Any], call: Any, signature: Signature
     ) -> list[Output]:
         self._explorer.follow_imports()
-        self.needs_fixed_sizes = not all(_core.hold_one_value(*pair) for pair in self.unchanging)
+        self.needs_fixed_sizes = not all(_core.hold_one_value(*pair) for pair in self._explorer.unchanging)
         _check_containers_unchanged(given, signature.structure, call)
         leaves, results.structure = pytree.flatten(returned)
         tensors = _split_results(leaves, results.leaves, self._explorer.reach.is_old)
         self._changes = Changes(self.watcher, self._explorer.reach, self._is_called)
-        self._check_backward = self._forbid_changes(_in_backward)
+        self._check_backward = self._explorer.forbid_changes(_in_backward)
         return [(tensor, None) for tensor in tensors] + self._changes.outputs
 
 

@@ -24,7 +24,7 @@ from pelton._jit.values import (
     original,
     same_value,
 )
-from pelton._tracing import numbers, session
+from pelton._tracing import numbers
 from pelton._utils import pytree
 from pelton.errors import ExecutionError
 
@@ -108,18 +108,15 @@ class Watcher:
         self._stand_ins: dict[int, Seen | None] = {}
         self._by_object: dict[int, Any] = {}
         self._names_by_size: dict[int, str] = {}
-        self._kept: list[object] = []
-
-    def keep(self, value: object) -> None:
-        """Keeps an object whose id is in use as a key."""
-        self._kept.append(value)
+        # The objects whose ids are in use as keys, so that no other gets the same id.
+        self.kept: list[object] = []
 
     def ignore(self, arguments: Any) -> None:
         """The containers among the arguments are copies, which the signature guards."""
         mutable: list[Any] = []
         flatten(arguments, mutable)
         self._read_whole.update(map(id, mutable))
-        self.keep(mutable)
+        self.kept.append(mutable)
 
     def is_read(self, place: Place) -> bool:
         return (seen := self.seen.get(place.key)) is not None and seen.is_read
@@ -323,11 +320,6 @@ class Watcher:
         """Whether it is an item of a container that has since become a place as a whole."""
         return isinstance(place, Item) and (place.parent.key in self.seen or self.is_covered(place.parent))
 
-    def check_outside_regions(self, place: Place, value: Any) -> None:
-        tracing = session.active()
-        if tracing is not None and tracing.open_regions and value is not place.value():
-            raise ExecutionError(inside_region(place))
-
     def refresh(self, owner: object) -> None:
         """Takes a new look at the attributes of an object, which have changed outside the trace."""
         for seen in self.seen.values():
@@ -350,13 +342,6 @@ class Watcher:
             seen.restore()
         for key in self._stand_ins:
             STAND_INS.pop(key, None)
-
-
-def inside_region(place: Place) -> str:
-    return (
-        f"jit: {place.label} cannot be assigned inside cond or while_loop; return the value from there, "
-        "or change the tensor in place"
-    )
 
 
 def _entries(container: Any) -> Any:

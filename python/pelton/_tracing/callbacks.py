@@ -3,6 +3,7 @@
 import atexit
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import compress
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -41,19 +42,15 @@ def host_callback(fn: Callable[..., Any], result: Spec | Sequence[Spec] | None, 
     if not all(isinstance(spec, Spec) for spec in specs):
         raise DTypeError(f"host_callback: result must be a pelton.Spec, a tuple of them, or None, not {result!r}")
     leaves, structure = pytree.flatten(args)
-    is_open = [isinstance(leaf, Tensor) or numbers.is_open(leaf) for leaf in leaves]
-    is_number = [not isinstance(leaf, Tensor) for leaf, opened in zip(leaves, is_open, strict=True) if opened]
-    tensors = [
-        leaf if isinstance(leaf, Tensor) else numbers.as_tensor(leaf)
-        for leaf, opened in zip(leaves, is_open, strict=True)
-        if opened
-    ]
-    constants = [None if opened else leaf for leaf, opened in zip(leaves, is_open, strict=True)]
+    # The tensors and open numbers are operands of the callback. `call` holds neither, since it outlives the trace.
+    is_operand = [isinstance(leaf, Tensor) or numbers.is_open(leaf) for leaf in leaves]
+    operands = [*compress(leaves, is_operand)]
+    tensors = [leaf if isinstance(leaf, Tensor) else numbers.as_tensor(leaf) for leaf in operands]
+    is_number = [not isinstance(leaf, Tensor) for leaf in operands]
+    constants = [None if skipped else leaf for leaf, skipped in zip(leaves, is_operand, strict=True)]
 
     def call(arguments: list[Tensor], types: list[tuple[Any, DType]]) -> list[Tensor]:
-        values = (
-            tensor.item() if number else tensor.numpy() for tensor, number in zip(arguments, is_number, strict=True)
-        )
+        values = (x.item() if number else x.numpy() for x, number in zip(arguments, is_number, strict=True))
         returned = fn(*pytree.unflatten(structure, [next(values) if leaf is None else leaf for leaf in constants]))
         try:
             parts = pytree.leaves_like(result, returned)

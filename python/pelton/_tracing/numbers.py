@@ -87,6 +87,25 @@ class _HostNumber:
     _source: str
     _kind: type
     _steps: int
+    # Computes the number in the graph. Only a float that depends on sizes has this.
+    _build: Callable[[], Tensor] | None = None
+
+    def as_tensor(self, dtype: DType) -> Tensor:
+        if self._build is not None:
+            return _core.astype(self._build(), dtype)
+        value = self.value
+        return session.computed(lambda: [value()], lambda values: _core.full((), values[0], dtype))
+
+    def _map(self, function: Callable[[Any], Any]) -> Any:
+        if (build := self._build) is None:
+            return lift(function, self)
+        return TracedFloat(lambda: function(self.value()), self._source, lambda: function(build()))
+
+    def __neg__(self) -> Any:
+        return self._map(operator.neg)
+
+    def __abs__(self) -> Any:
+        return self._map(abs)
 
     def _read(self, convert: Callable[[Any], Any] = lambda value: value) -> Any:
         value = self.value
@@ -182,8 +201,7 @@ class _HostNumber:
     def __round__(self, digits: int | None = None) -> Any:
         return lift(round, self, digits)
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        return _apply(operator.floordiv, self, other), _apply(operator.mod, self, other)
+    __divmod__ = TracedInt.__divmod__
 
 
 class TracedFloat(_HostNumber):
@@ -201,23 +219,6 @@ class TracedFloat(_HostNumber):
     ) -> None:
         self.value, self._source, self._build, self._kind, self._steps = value, source, build, kind, steps
 
-    def as_tensor(self, dtype: DType) -> Tensor:
-        if self._build is not None:
-            return _core.astype(self._build(), dtype)
-        value = self.value
-        return session.computed(lambda: [value()], lambda values: _core.full((), values[0], dtype))
-
-    def _map(self, function: Callable[[Any], Any]) -> Any:
-        if (build := self._build) is None:
-            return lift(function, self)
-        return TracedFloat(lambda: function(self.value()), self._source, lambda: function(build()))
-
-    def __neg__(self) -> Any:
-        return self._map(operator.neg)
-
-    def __abs__(self) -> Any:
-        return self._map(abs)
-
 
 class HostInt(_HostNumber, TracedInt):
     """An int that keeps changing, such as a count of steps. Using it as a size or with integer tensors fixes it."""
@@ -233,15 +234,6 @@ class HostInt(_HostNumber, TracedInt):
 
     def as_float(self) -> TracedFloat:
         return TracedFloat(self.value, self._source, steps=self._steps)
-
-    def as_tensor(self, dtype: DType) -> Tensor:
-        return self.as_float().as_tensor(dtype)
-
-    def __neg__(self) -> Any:
-        return lift(operator.neg, self)
-
-    def __abs__(self) -> Any:
-        return lift(abs, self)
 
     def __invert__(self) -> Any:
         return lift(operator.invert, self)

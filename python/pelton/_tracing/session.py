@@ -12,7 +12,7 @@ from pelton.errors import ExecutionError
 
 
 class Session:
-    """The state of one trace. The tracer in `_jit` overrides the methods that need to know of Python's state."""
+    """The state of one trace. The `Explorer` in `_jit` overrides the methods that need to know of Python's state."""
 
     def __init__(self) -> None:
         # Hidden inputs that Python makes anew for each call, by position.

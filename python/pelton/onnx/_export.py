@@ -157,14 +157,11 @@ def _output_names(function: Any, trace: Trace, given: list[str] | None) -> list[
 
 def _ports(function: Any, trace: Trace, inputs: list[tuple[str, int | str]]) -> list[tuple[str, Tensor | None]]:
     """For each tensor of the trace a name and, unless it is an input, its value."""
-    tensors = trace.state(False)
-    if isinstance(tensors, str):
-        raise ExecutionError(f"export: {tensors}")
     names = {_core.handle_id(tensor): name for name, tensor in reversed(_named_state(function, trace))}
     arguments = {source: name for name, source in inputs}
     return [
         (arguments[at], None) if at in arguments else (names.get(_core.handle_id(tensor), "tensor"), tensor)
-        for at, tensor in enumerate(tensors)
+        for at, tensor in enumerate(trace.state("export"))
     ]
 
 
