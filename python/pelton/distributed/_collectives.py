@@ -8,16 +8,11 @@ from pelton._tracing import session
 from pelton.errors import DTypeError, ExecutionError
 
 
-def _membership(operation: str) -> tuple[int, int]:
-    membership = _core.membership()
-    if membership is None:
-        raise ExecutionError(f"{operation}: there is no group; call pelton.distributed.init() first, or use it in pmap")
-    return membership
-
-
 def _known(operation: str, part: int) -> int:
-    """A trace that relies on it holds only where it is the same."""
-    value = _membership(operation)[part]
+    """The rank (part 0) or the size (part 1) of the group. A trace that asks is guarded on the answer."""
+    if (membership := _core.membership()) is None:
+        raise ExecutionError(f"{operation}: there is no group; call pelton.distributed.init() first, or use it in pmap")
+    value = membership[part]
     if (tracing := session.active()) is not None:
         tracing.guards.append((lambda: (_core.membership() or (None, None))[part], value, f"{operation}()"))
     return value

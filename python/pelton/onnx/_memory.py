@@ -31,12 +31,6 @@ class RawTensor:
         unpacked = _core.unpack_codes(self.memory.tobytes(), bits, math.prod(self.shape))
         return np.frombuffer(unpacked, np.uint8).reshape(self.shape)
 
-    def set_codes(self, codes: NDArray[Any]) -> None:
-        if (bits := _values.BITS[self.element]) >= 8:
-            self.codes()[...] = codes
-        else:
-            self.memory[...] = np.frombuffer(_core.pack_codes(codes.tobytes(), bits), np.uint8)
-
     def as_value(self, share: bool) -> Any:
         """As the extension takes it."""
         codes, dtype = self.codes(), _core.DTYPES.get(self.element)
@@ -129,4 +123,5 @@ def read_into(value: Any, target: Dense) -> None:
     elif _values.BITS[target.element] >= 8:
         _values.read_into(value, target.memory)
     else:
-        target.set_codes(_core.to_bytes(value[1]))
+        packed = _core.pack_codes(_core.to_bytes(value[1]).tobytes(), _values.BITS[target.element])
+        target.memory[...] = np.frombuffer(packed, np.uint8)

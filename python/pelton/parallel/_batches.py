@@ -1,6 +1,6 @@
 """Dividing a batch, joining its results, and naming the devices that get its parts."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,15 +91,18 @@ def joined(operation: str, results: tuple[Any, ...], rows: list[int], device: De
     return _core.concat(parts, 0)
 
 
+def _with_leaves_mapped(kind: Any, function: Callable[[Any], Any], tree: Any) -> Any:
+    """Applies `function` to the leaves of that type. A tree without any is not rebuilt, and so keeps its identity."""
+    leaves, structure = pytree.flatten(tree)
+    if not any(isinstance(leaf, kind) for leaf in leaves):
+        return tree
+    return pytree.unflatten(structure, [function(leaf) if isinstance(leaf, kind) else leaf for leaf in leaves])
+
+
 def moved(tree: Any, device: Device) -> Any:
     if isinstance(tree, Tensor):
         return tree.to_device(device)
-    leaves, structure = pytree.flatten(tree)
-    if not any(isinstance(leaf, Tensor) for leaf in leaves):
-        return tree
-    return pytree.unflatten(
-        structure, [leaf.to_device(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    )
+    return _with_leaves_mapped(Tensor, lambda tensor: tensor.to_device(device), tree)
 
 
 def snapshot(tree: Any) -> Any:
@@ -108,13 +111,7 @@ def snapshot(tree: Any) -> Any:
         return tree
     if isinstance(tree, Tensor):
         return _core.snapshot(tree)
-    leaves, structure = pytree.flatten(tree)
-    if not any(isinstance(leaf, Tensor | np.ndarray) for leaf in leaves):
-        return tree
-    copies = [
-        _core.snapshot(x) if isinstance(x, Tensor) else x.copy() if isinstance(x, np.ndarray) else x for x in leaves
-    ]
-    return pytree.unflatten(structure, copies)
+    return tree.copy() if isinstance(tree, np.ndarray) else _with_leaves_mapped(Tensor | np.ndarray, snapshot, tree)
 
 
 def device_list(operation: str, devices: Iterable[Device | str]) -> list[Device]:

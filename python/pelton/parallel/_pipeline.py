@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 from pelton import _core
@@ -114,14 +115,9 @@ class Pipeline:
         return self._results(iter(iterable), _core.Conveyor(self._devices, None))
 
     def _results(self, source: Iterator[Any], conveyor: _core.Conveyor) -> Iterator[Any]:
-        def forward(at: int) -> Callable[[_Item], _Item]:
-            run = self._stages[at].run
-
-            def work(item: _Item) -> _Item:
-                item.value = item.context.run(run, item.value)
-                return item
-
-            return work
+        def forward(at: int, item: _Item) -> _Item:
+            item.value = item.context.run(self._stages[at].run, item.value)
+            return item
 
         feeder = _Feeder(source, conveyor)
         with self._serving(conveyor, forward, forward):
@@ -158,17 +154,14 @@ class Pipeline:
         last, objective = len(self._stages) - 1, objective_of(loss_fn, batch, count, weigh)
         unjudged: list[_Microbatch] = []
 
-        def forward(at: int) -> Callable[[_Microbatch], _Microbatch]:
-            def work(part: _Microbatch) -> _Microbatch:
-                part.value, pull = part.context.run(self._stages[at].run_to_train, part.value)
-                part.pulls.append(pull)
-                if at == last:
-                    unjudged.append(part)
-                    if not objective.needs_all_outputs or len(unjudged) == len(objective.parts):
-                        turn_around()
-                return part
-
-            return work
+        def forward(at: int, part: _Microbatch) -> _Microbatch:
+            part.value, pull = part.context.run(self._stages[at].run_to_train, part.value)
+            part.pulls.append(pull)
+            if at == last:
+                unjudged.append(part)
+                if not objective.needs_all_outputs or len(unjudged) == len(objective.parts):
+                    turn_around()
+            return part
 
         def turn_around() -> None:
             grads = objective.gradients([part.value for part in unjudged], self._devices[last])
@@ -176,12 +169,9 @@ class Pipeline:
                 part.value, part.grads = None, own
             unjudged.clear()
 
-        def backward(at: int) -> Callable[[_Microbatch], _Microbatch]:
-            def work(part: _Microbatch) -> _Microbatch:
-                part.grads = part.context.run(part.pulls.pop(), part.grads)
-                return part
-
-            return work
+        def backward(at: int, part: _Microbatch) -> _Microbatch:
+            part.grads = part.context.run(part.pulls.pop(), part.grads)
+            return part
 
         with enable_grad():
             conveyor = _core.Conveyor(self._devices, (len(objective.parts), not objective.needs_all_outputs))
@@ -197,14 +187,14 @@ class Pipeline:
             raise
 
     @contextmanager
-    def _serving(self, conveyor: _core.Conveyor, *works: Callable[[int], Callable[[Any], Any]]) -> Iterator[None]:
+    def _serving(self, conveyor: _core.Conveyor, *works: Callable[[int, Any], Any]) -> Iterator[None]:
         """Runs a thread for each stage during the block, and waits for all of them at its end."""
         present = get_default_device()
 
         def serve(at: int) -> None:
             is_called = isinstance(self._stages[at], Called)
             with default_device((is_called and self._devices[at]) or present):
-                conveyor.serve(at, *(work(at) for work in works))
+                conveyor.serve(at, *(partial(work, at) for work in works))
 
         threads = [
             threading.Thread(target=serve, args=(at,), name=f"pelton-stage-{at}", daemon=True)

@@ -47,18 +47,15 @@ class Called:
 
     def run_to_train(self, value: Any) -> tuple[Any, Pull]:
         inputs = [] if self._is_first else [Tensor(x, x.requires_grad) for x in pytree.leaves_of_type(Tensor, value)]
-        output = self.run(pytree.replace_leaves(Tensor, value, changeable(inputs)) if inputs else value)
+        # A stage may change its input in place, which a leaf would refuse.
+        changeable = [_core.variable(x) if x.requires_grad else x for x in inputs]
+        output = self.run(pytree.replace_leaves(Tensor, value, changeable) if inputs else value)
 
         def pull(grads: Grads) -> Grads:
             pull_through(output, grads)
             return [x.grad for x in inputs]
 
         return output, pull
-
-
-def changeable(leaves: list[Tensor]) -> list[Tensor]:
-    """A stage may change its input in place, which a leaf would refuse."""
-    return [_core.variable(leaf) if leaf.requires_grad else leaf for leaf in leaves]
 
 
 def pull_through(output: Any, grads: Grads) -> None:

@@ -11,8 +11,10 @@ from pelton._core import Device
 class Provider:
     """What `get` returns. Any number of threads and models may share it."""
 
-    def __init__(self, name: str, options: dict[str, Any]) -> None:
-        self._name, self._options = name, options
+    def __init__(
+        self, name: str, options: dict[str, Any], version: str = _core.VERSION, path: str | None = None
+    ) -> None:
+        self._name, self._options, self._version, self._path = name, options, version, path
 
     @property
     def name(self) -> str:
@@ -39,12 +41,12 @@ class Provider:
     @property
     def version(self) -> str:
         """Of the build that was loaded."""
-        return _core.VERSION
+        return self._version
 
     @property
     def path(self) -> str | None:
         """The library that was loaded, or None for the built-in provider."""
-        return None
+        return self._path
 
     @property
     def functions(self) -> Mapping[str, Callable[..., Any]]:
@@ -58,8 +60,8 @@ class Provider:
 
 class PluginProvider(Provider):
     def __init__(self, name: str, options: dict[str, Any], library: _core.Library, path: str) -> None:
-        super().__init__(name, options)
-        self._library, self._path = library, path
+        super().__init__(name, options, ".".join(map(str, library.version)), path)
+        self._library = library
         self._instance = _core.Instance(library, name, as_texts(options))
 
     @property
@@ -69,14 +71,6 @@ class PluginProvider(Provider):
     @property
     def descriptions(self) -> list[str]:
         return [self._library.describe_device(device.index) for device in self.devices]
-
-    @property
-    def version(self) -> str:
-        return ".".join(map(str, self._library.version))
-
-    @property
-    def path(self) -> str:
-        return self._path
 
     @property
     def functions(self) -> Mapping[str, Callable[..., Any]]:

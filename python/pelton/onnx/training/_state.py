@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,6 +13,8 @@ from pelton.onnx import _values
 from pelton.onnx.training import _checkpoint
 from pelton.onnx.training._checkpoint import Checkpoint, Entry, Property
 from pelton.onnx.training._errors import RefusedError, UnknownNameError
+
+_Item = TypeVar("_Item")
 
 
 def as_float32(value: float) -> float:
@@ -57,42 +59,48 @@ class Parameter:
         return f"Parameter(name={self.name}, requires_grad={self.requires_grad})"
 
 
-class Parameters:
+class _ByName(Generic[_Item]):
+    """A view of one of a checkpoint's dicts. Unlike a mapping, it iterates over pairs, sorted by name."""
+
+    _values: dict[str, Any]
+
+    def __getitem__(self, name: str) -> _Item:
+        raise NotImplementedError
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    def __iter__(self) -> Iterator[tuple[str, _Item]]:
+        return ((name, self[name]) for name in sorted(self._values))
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return repr(sorted(self._values))
+
+
+class Parameters(_ByName[Parameter]):
     """The parameters by name. Iterating gives pairs of a name and a `Parameter`, sorted by name."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
+        self._checkpoint, self._values = checkpoint, checkpoint.parameters
 
     def __getitem__(self, name: str) -> Parameter:
         if name not in self:
-            raise UnknownNameError(f"there is no parameter {name!r}; the first are {self._names()[:5]}")
+            raise UnknownNameError(f"there is no parameter {name!r}; the first are {sorted(self._values)[:5]}")
         self._checkpoint.check_complete("parameters")
-        return Parameter(name, self._checkpoint.parameters[name])
+        return Parameter(name, self._values[name])
 
     def __setitem__(self, name: str, value: ArrayLike) -> None:
         self[name].data = value
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._checkpoint.parameters
 
-    def __iter__(self) -> Iterator[tuple[str, Parameter]]:
-        return ((name, self[name]) for name in self._names())
-
-    def __len__(self) -> int:
-        return len(self._checkpoint.parameters)
-
-    def __repr__(self) -> str:
-        return repr(self._names())
-
-    def _names(self) -> list[str]:
-        return sorted(self._checkpoint.parameters)
-
-
-class Properties:
+class Properties(_ByName[Property]):
     """The user's own int64s, float32s and strings by name. Iterating gives pairs, sorted by name."""
 
     def __init__(self, values: dict[str, Property]) -> None:
-        self._values = values
+        self._values: dict[str, Property] = values
 
     def __getitem__(self, name: str) -> Property:
         if name not in self:
@@ -103,18 +111,6 @@ class Properties:
         if not isinstance(name, str):
             raise DTypeError(f"a property's name must be a string, not {type(name).__name__}")
         self._values[_as_text(name)] = _as_property(name, value)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._values
-
-    def __iter__(self) -> Iterator[tuple[str, Property]]:
-        return iter(sorted(self._values.items()))
-
-    def __len__(self) -> int:
-        return len(self._values)
-
-    def __repr__(self) -> str:
-        return repr(sorted(self._values))
 
 
 def _as_text(value: str | bytes) -> str:

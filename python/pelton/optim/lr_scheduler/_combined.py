@@ -47,6 +47,19 @@ class _Combination(LRScheduler):
     def _advance(self) -> None:
         raise NotImplementedError
 
+    def _starting(self) -> list[LRScheduler]:
+        """The parts that act at epoch 0."""
+        return self._schedulers
+
+    def _begin(self) -> None:
+        for part in self._starting():
+            part._begin()
+        self._last_lr = self._rates()
+
+    def _rewind(self) -> None:
+        for part in self._starting():
+            part._rewind()
+
     def _jump_to(self, epoch: int) -> None:
         # Only SequentialLR calls this, and only with epoch 0.
         self._set_rates([group["initial_lr"] for group in self.optimizer.param_groups])
@@ -77,15 +90,8 @@ class SequentialLR(_Combination):
         else:
             part.step()
 
-    def _first(self) -> LRScheduler:
-        return self._schedulers[bisect_right(self._milestones, 0)]
-
-    def _begin(self) -> None:
-        self._first()._begin()
-        self._last_lr = self._rates()
-
-    def _rewind(self) -> None:
-        self._first()._rewind()
+    def _starting(self) -> list[LRScheduler]:
+        return [self._schedulers[bisect_right(self._milestones, 0)]]
 
 
 class ChainedScheduler(_Combination):
@@ -97,12 +103,3 @@ class ChainedScheduler(_Combination):
     def _advance(self) -> None:
         for part in self._schedulers:
             part.step()
-
-    def _begin(self) -> None:
-        for part in self._schedulers:
-            part._begin()
-        self._last_lr = self._rates()
-
-    def _rewind(self) -> None:
-        for part in self._schedulers:
-            part._rewind()
