@@ -1,12 +1,10 @@
 //! The passes that a graph goes through before it runs on the CPU.
 
-use std::sync::Arc;
-
 use pelton_compiler::{
     choose_layouts, concatenate_updates, everywhere, fold_constants, form_linear_layers, fuse_epilogues, fuse_loops,
     merge_accumulations, merge_common_nodes, merge_projections, pass_half_weights, remove_dead_code, simplify,
 };
-use pelton_device::{Buffer, Device, Input};
+use pelton_device::{Device, Input, Value, transfer};
 use pelton_ir::{Graph, Literal, Op, Outputs, Result, TensorType};
 use pelton_runtime::sync::poll;
 
@@ -43,10 +41,8 @@ pub(crate) fn optimize(graph: &Graph) -> Result<Graph> {
 fn evaluate(op: &Op, operands: &[&Literal], types: &[&TensorType]) -> Result<Outputs<Literal>> {
     let operands = operands.iter().map(|operand| Cpu.upload(operand.ty(), operand.bytes()));
     let results = Cpu.execute(op, &Input::offered(&mut operands.collect::<Result<Vec<_>>>()?), types)?;
-    let download = |(result, &ty): (Arc<dyn Buffer>, &&TensorType)| {
-        let mut bytes = vec![0; ty.known_bytes()];
-        Cpu.download(&*result, &mut bytes)?;
-        Literal::new(ty.clone(), bytes)
+    let download = |(buffer, &ty): (_, &&TensorType)| {
+        Literal::new(ty.clone(), transfer::read(&Value { ty: ty.clone(), buffer }, &Cpu)?)
     };
     results.into_iter().zip(types).map(download).collect()
 }

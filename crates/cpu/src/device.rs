@@ -1,6 +1,6 @@
 use std::sync::{Arc, Mutex, OnceLock};
 
-use pelton_device::{Buffer, Device, DeviceHandle, Input, Program, Provider, register};
+use pelton_device::{Buffer, Device, DeviceHandle, Input, Program};
 use pelton_ir::{Error, ErrorKind, Graph, Op, Outputs, Result, TensorType, ensure, few};
 use pelton_runtime::sync::lock;
 use pelton_simd::Isa;
@@ -23,7 +23,11 @@ pub fn instruction_sets() -> Vec<&'static str> {
 /// `cpu:0`
 pub fn host() -> Result<&'static DeviceHandle> {
     static HOST: OnceLock<Result<DeviceHandle>> = OnceLock::new();
-    HOST.get_or_init(|| Ok(register(&CpuProvider::new()?).remove(0))).as_ref().map_err(Clone::clone)
+    HOST.get_or_init(|| instruction_set().map(|_| host_device(0))).as_ref().map_err(Clone::clone)
+}
+
+fn host_device(index: usize) -> DeviceHandle {
+    DeviceHandle::new(format!("cpu:{index}"), Arc::new(Cpu))
 }
 
 pub const MOST_HOST_DEVICES: usize = 64;
@@ -34,9 +38,8 @@ static FURTHER_HOSTS: Mutex<Vec<DeviceHandle>> = Mutex::new(Vec::new());
 pub fn host_devices(count: usize) -> Result<Vec<DeviceHandle>> {
     ensure!(count <= MOST_HOST_DEVICES, Value, "the CPU has at most {MOST_HOST_DEVICES} devices, not {count}");
     let mut further = lock(&FURTHER_HOSTS);
-    for index in further.len() + 1..count {
-        further.push(DeviceHandle::new(format!("cpu:{index}"), Arc::new(Cpu)));
-    }
+    let missing = further.len() + 1..count;
+    further.extend(missing.map(host_device));
     Ok([host()?].into_iter().chain(&*further).cloned().collect())
 }
 
@@ -45,24 +48,6 @@ pub fn host_devices(count: usize) -> Result<Vec<DeviceHandle>> {
 pub fn anywhere() -> Result<&'static DeviceHandle> {
     static ANYWHERE: OnceLock<Result<DeviceHandle>> = OnceLock::new();
     ANYWHERE.get_or_init(|| Ok(host()?.as_anywhere())).as_ref().map_err(Clone::clone)
-}
-
-pub struct CpuProvider(());
-
-impl CpuProvider {
-    pub fn new() -> Result<Self> {
-        instruction_set().map(|_| Self(()))
-    }
-}
-
-impl Provider for CpuProvider {
-    fn name(&self) -> &str {
-        "cpu"
-    }
-
-    fn devices(&self) -> Vec<Arc<dyn Device>> {
-        vec![Arc::new(Cpu)]
-    }
 }
 
 pub(crate) struct Cpu;

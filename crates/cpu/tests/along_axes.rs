@@ -3,8 +3,7 @@
 use std::cmp::Ordering;
 use std::sync::Arc;
 
-use pelton_cpu::CpuProvider;
-use pelton_device::{Device, Input, Provider, Value};
+use pelton_device::{Device, Input, Value};
 use pelton_ir::{
     Axes, Combine, DType, Distribution, ErrorKind, Extreme, Op, Pooling, Reduction, Result, Shape, Sliding, Span,
     TensorType, Window,
@@ -14,7 +13,7 @@ use pelton_runtime::pool;
 const REDUCTIONS: [Reduction; 4] = [Reduction::Sum, Reduction::Prod, Reduction::Max, Reduction::Min];
 
 fn cpu() -> Arc<dyn Device> {
-    CpuProvider::new().unwrap().devices().remove(0)
+    pelton_cpu::host().unwrap().device()
 }
 
 fn shape(dims: &[usize]) -> Shape {

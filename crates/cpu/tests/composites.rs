@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use pelton_cpu::CpuProvider;
-use pelton_device::{Device, Input, Provider, Value};
+use pelton_device::{Device, Input, Value};
 use pelton_ir::{Composite, DType, ErrorKind, Norm, Op, Result, Shape, TensorType};
 
 fn cpu() -> Arc<dyn Device> {
-    CpuProvider::new().unwrap().devices().remove(0)
+    pelton_cpu::host().unwrap().device()
 }
 
 fn shape(dims: &[usize]) -> Shape {

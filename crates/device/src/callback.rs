@@ -41,15 +41,9 @@ pub fn as_callback<R>(work: impl FnOnce() -> R) -> R {
 
 /// Marks the thread for as long as the host is called, and ends the long loops of a caller that has given up.
 pub(crate) struct Marked<'a> {
-    host: &'a dyn Host,
-    caller: &'a Caller,
-    began: Instant,
-}
-
-impl<'a> Marked<'a> {
-    pub fn new(host: &'a dyn Host, caller: &'a Caller) -> Self {
-        Self { host, caller, began: Instant::now() }
-    }
+    pub host: &'a dyn Host,
+    pub caller: &'a Caller,
+    pub began: Instant,
 }
 
 impl Host for Marked<'_> {
@@ -57,17 +51,13 @@ impl Host for Marked<'_> {
         self.caller.serve(|| as_callback(|| self.host.call(function, arguments, results)))
     }
 
-    fn may_go_on(&self) -> Result<()> {
-        self.host.may_go_on()
+    fn inner(&self) -> Option<&dyn Host> {
+        Some(self.host)
     }
 
     fn may_repeat(&self) -> Result<()> {
         let is_unwanted = self.caller.has_given_up() && self.began.elapsed() > SHORT_RUN;
         ensure!(!is_unwanted, Runtime, "the compiled loop that computes this was interrupted");
         Ok(())
-    }
-
-    fn most_threads(&self) -> usize {
-        self.host.most_threads()
     }
 }

@@ -7,13 +7,6 @@ use pelton_ir::{Bindings, Error, Few, Graph, Op, Outputs, Result, TensorType, ba
 
 use crate::Stream;
 
-pub trait Provider: Send + Sync {
-    /// The part of a device's name before the colon.
-    fn name(&self) -> &str;
-
-    fn devices(&self) -> Vec<Arc<dyn Device>>;
-}
-
 /// Its methods may block: a [`Stream`] makes them asynchronous.
 pub trait Device: Send + Sync {
     /// Whether it is the processor that Pelton runs on. Such devices read each other's buffers, last as long as the
@@ -158,14 +151,19 @@ pub trait BoundProgram: Send + Sync {
 pub trait Host: Sync {
     fn call(&self, function: usize, arguments: Vec<Value>, results: &[TensorType]) -> Result<Vec<Value>>;
 
+    /// The host that this one wraps, if any. By default, it decides whether a run goes on, and on how many threads.
+    fn inner(&self) -> Option<&dyn Host> {
+        None
+    }
+
     /// Asked between the steps of a run. An error ends it, even where it has overwritten donated inputs.
     fn may_go_on(&self) -> Result<()> {
-        Ok(())
+        self.inner().map_or(Ok(()), Host::may_go_on)
     }
 
     /// Asked before each step of a loop, where a run can fail without harm to its inputs.
     fn may_repeat(&self) -> Result<()> {
-        Ok(())
+        self.inner().map_or(Ok(()), Host::may_repeat)
     }
 
     /// Hears how a run has ended, also one that could not begin.
@@ -173,7 +171,7 @@ pub trait Host: Sync {
 
     /// How many of the host's threads the run may use.
     fn most_threads(&self) -> usize {
-        usize::MAX
+        self.inner().map_or(usize::MAX, Host::most_threads)
     }
 }
 

@@ -10,7 +10,7 @@ use pelton_ir::Result;
 use pelton_runtime::fork::ProcessLocal;
 use pelton_runtime::sync::lock;
 
-use crate::{Device, Provider, Stream};
+use crate::{Device, Stream};
 
 static DEVICES: Mutex<Vec<Weak<Entry>>> = Mutex::new(Vec::new());
 
@@ -43,18 +43,13 @@ struct Operations {
 
 const OPERATIONS_PER_GENERATION: usize = 2048;
 
-/// Makes a provider's devices known as `name:0`, `name:1` and so on, for as long as a handle to them lasts.
-pub fn register(provider: &dyn Provider) -> Vec<DeviceHandle> {
-    let handle = |(index, device)| DeviceHandle::new(format!("{}:{index}", provider.name()), device);
-    provider.devices().into_iter().enumerate().map(handle).collect()
-}
-
-/// Those that are in use.
+/// Gives the devices that are in use.
 pub fn devices() -> Vec<DeviceHandle> {
     lock(&DEVICES).iter().filter_map(Weak::upgrade).map(|entry| DeviceHandle(Reference::Counted(entry))).collect()
 }
 
 impl DeviceHandle {
+    /// Makes the device known under a name such as `gpu:0`, for as long as a handle to it lasts.
     pub fn new(name: String, device: Arc<dyn Device>) -> Self {
         let (is_host, stream) = (device.is_host(), device.stream());
         stream.name(&name);

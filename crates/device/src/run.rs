@@ -1,6 +1,7 @@
 //! Runs one program, as `launch` runs one operation.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use pelton_ir::{Result, TensorType};
 use pelton_runtime::caller::Caller;
@@ -70,7 +71,8 @@ impl ProgramLaunch<'_> {
         let (on, targets, end, late) = (device.clone(), outputs.clone(), token.clone(), measured.clone());
         let work = move || {
             let mut inputs: Vec<Outcome> = operands.into_iter().map(Array::into_outcome).collect();
-            let (_site, marked) = (site.clone().map(site::enter), Marked::new(&*host, &caller));
+            let _site = site.clone().map(site::enter);
+            let marked = Marked { host: &*host, caller: &caller, began: Instant::now() };
             let span = profile::span(Category::Program, || Details { site: site.clone(), ..Details::named("run") });
             let outcome = execute(&*program, &marked, &mut inputs, |error| on.stream().fail(error.called_at(site)));
             drop(span);

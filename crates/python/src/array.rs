@@ -19,6 +19,7 @@ crate::forward! {
     update(name: &str, x: &PyTensor, other: &Object<'_>) =>
         x.0.update_binary(named(BinaryOp::ALL, BinaryOp::name, name)?, x.source(other)?)?;
     promote(py: Python<'_>, a: DTypeArg, b: DTypeArg) -> Py<PyDType> => PyDType::of(py, a.promote(*b)?)?;
+    broadcast_to(x: &PyTensor, shape: ShapeArg) -> PyTensor => wrap_view(x.0.broadcast_to(&shape.0))?;
 }
 
 crate::tensor_functions! {
@@ -78,11 +79,6 @@ pub fn select(condition: TensorArg, if_true: &Object<'_>, if_false: &Object<'_>)
 pub fn permute_dims(x: &PyTensor, order: Ints) -> Result<PyTensor> {
     let order = x.0.peek(|x| order.iter().map(|&axis| x.axis(axis)).collect::<pelton_ir::Result<Vec<_>>>())?;
     wrap_view(x.0.permute(&order))
-}
-
-#[pyfunction]
-pub fn broadcast_to(x: &PyTensor, shape: ShapeArg) -> Result<PyTensor> {
-    wrap_view(x.0.broadcast_to(&shape.0))
 }
 
 #[pyfunction]

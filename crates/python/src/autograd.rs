@@ -20,6 +20,8 @@ crate::forward! {
     release_variables(variables: Vec<TensorArg>) => variables.iter().for_each(|variable| variable.release_variable());
     depends_on_more(outputs: Vec<TensorArg>, variables: Vec<TensorArg>) -> bool =>
         autograd::depends_on_more(&tensors(outputs), &tensors(variables));
+    get_autocast(py: Python<'_>) -> Option<Py<PyDType>> =>
+        mode::autocast().map(|dtype| PyDType::of(py, dtype)).transpose()?;
 }
 
 /// A new handle that keeps the tensor's place on the tape.
@@ -56,11 +58,6 @@ impl PyHook {
     fn remove(&self) {
         self.0.remove();
     }
-}
-
-#[pyfunction]
-pub fn get_autocast(py: Python<'_>) -> PyResult<Option<Py<PyDType>>> {
-    mode::autocast().map(|dtype| PyDType::of(py, dtype)).transpose()
 }
 
 fn roots(outputs: Vec<TensorArg>, seeds: Vec<Option<TensorArg>>) -> Result<Vec<Root>> {

@@ -20,6 +20,7 @@ crate::forward! {
     has_device(x: &PyTensor) -> bool => x.0.peek(|value| !value.device().is_anywhere());
     set_fallback(fallback: Option<&PyFallback>) -> Option<PyFallback> =>
         placement::set_fallback(fallback.map(|fallback| fallback.0.clone())).map(PyFallback);
+    to_device(x: TensorArg, device: &PyDevice) -> PyTensor => wrap(x.to_device(&device.0))?;
 }
 
 /// Where a tensor's elements are, such as `Device("cpu")` or `Device("gpu:1")`. Naming one loads its provider.
@@ -84,11 +85,6 @@ impl PyDevice {
 
 pub fn handles(devices: &[PyRef<'_, PyDevice>]) -> Vec<DeviceHandle> {
     devices.iter().map(|device| device.0.clone()).collect()
-}
-
-#[pyfunction]
-pub fn to_device(x: TensorArg, device: &PyDevice) -> Result<PyTensor> {
-    wrap(x.to_device(&device.0))
 }
 
 #[pyclass(frozen, name = "Fallback", module = "pelton._core")]

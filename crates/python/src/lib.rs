@@ -33,7 +33,7 @@ mod trace;
 use pelton_runtime::memory::SmallCache;
 use pyo3::prelude::*;
 
-use self::table::{forward, tensor_functions};
+use self::table::{forward, methods, tensor_functions};
 
 #[global_allocator]
 static ALLOCATOR: SmallCache = SmallCache;
@@ -76,7 +76,7 @@ mod _core {
         parallel::collectives::{PyAveraging, all_gather, all_reduce, broadcast, membership, reduce_scatter},
         parallel::pipeline::{PyConveyor, PyItem, PyStaged, wait_for},
         parallel::ranks::{PyMemory, PyRanks},
-        parallel::shards::{PyShardedToken, execute_sharded, map_shards},
+        parallel::shards::{execute_sharded, map_shards, shard_failures},
         plugin::{PyInstance, PyLibrary, close_plugins},
         primitive::primitive,
         process::{

@@ -12,11 +12,8 @@ use crate::tensor::{PyTensor, wrap};
 crate::forward! {
     mark_state(x: &PyTensor) => x.0.mark_state();
     shows_state(x: &PyTensor) -> bool => x.0.shows_state();
-}
-
-#[pyfunction]
-pub fn after(x: TensorArg, others: Vec<TensorArg>) -> Result<PyTensor> {
-    wrap(x.after(&others.iter().map(|other| &other.0).collect::<Vec<&Tensor>>()))
+    after(x: TensorArg, others: Vec<TensorArg>) -> PyTensor =>
+        wrap(x.after(&others.iter().map(|other| &other.0).collect::<Vec<&Tensor>>()))?;
 }
 
 /// The fields of a [`Parameter`].

@@ -23,39 +23,27 @@ fn slowly<T: Send>(py: Python<'_>, work: impl FnOnce() -> pelton_ir::Result<T> +
 #[pyclass(frozen, name = "Library", module = "pelton._core")]
 pub struct PyLibrary(Arc<Library>);
 
-#[pymethods]
-impl PyLibrary {
-    #[new]
-    fn new(py: Python<'_>, path: PathBuf, entry: &str) -> Result<Self> {
-        slowly(py, || plugin::open(&path, entry)).map(Self)
-    }
+crate::methods!(
+    impl PyLibrary {
+        forward! {
+            #[getter]
+            version(&self) -> (u32, u32, u32) => self.0.version().into();
+            #[getter]
+            priority(&self) -> i32 => self.0.priority();
+            start(&self, py: Python<'_>) => slowly(py, || self.0.start())?;
+            check(&self) => self.0.check()?;
+            describe_device(&self, py: Python<'_>, index: usize) -> String =>
+                slowly(py, || self.0.describe_device(index))?;
+            sharing_key(&self, py: Python<'_>, options: Options) -> Option<String> =>
+                slowly(py, || self.0.sharing_key(&options))?;
+        }
 
-    #[getter]
-    fn version(&self) -> (u32, u32, u32) {
-        self.0.version().into()
+        #[new]
+        fn new(py: Python<'_>, path: PathBuf, entry: &str) -> Result<Self> {
+            slowly(py, || plugin::open(&path, entry)).map(Self)
+        }
     }
-
-    #[getter]
-    fn priority(&self) -> i32 {
-        self.0.priority()
-    }
-
-    fn start(&self, py: Python<'_>) -> Result<()> {
-        slowly(py, || self.0.start())
-    }
-
-    fn check(&self) -> Result<()> {
-        Ok(self.0.check()?)
-    }
-
-    fn describe_device(&self, py: Python<'_>, index: usize) -> Result<String> {
-        slowly(py, || self.0.describe_device(index))
-    }
-
-    fn sharing_key(&self, py: Python<'_>, options: Options) -> Result<Option<String>> {
-        slowly(py, || self.0.sharing_key(&options))
-    }
-}
+);
 
 #[pyclass(frozen, name = "Instance", module = "pelton._core")]
 pub struct PyInstance(Instance, Vec<pelton_device::DeviceHandle>);
@@ -65,7 +53,7 @@ impl PyInstance {
     #[new]
     fn new(py: Python<'_>, library: &PyLibrary, name: &str, options: Options) -> Result<Self> {
         let instance = slowly(py, || Instance::new(&library.0, name, &options))?;
-        let devices = pelton_device::register(&instance);
+        let devices = instance.register_devices();
         Ok(Self(instance, devices))
     }
 

@@ -1,4 +1,5 @@
-//! Tables of the functions of `_core` that only hand their arguments to the engine. `lib.rs` must export each one.
+//! Tables of the functions and methods of `_core` that only hand their arguments to the engine.
+//! `lib.rs` must export each function.
 
 /// Declares a Python function for each row `name(parameters) -> Type => expression;`. The expression may use `?`.
 macro_rules! forward {
@@ -23,4 +24,22 @@ macro_rules! tensor_functions {
     )+};
 }
 
-pub(crate) use {forward, tensor_functions};
+/// Lets a class's methods begin with a [`forward`] table. PyO3 needs them all in one block, with no macro inside it.
+macro_rules! methods {
+    (impl $class:ident {
+        forward! { $($(#[$($attribute:tt)*])* $name:ident($($parameters:tt)*) $(-> $result:ty)? => $call:expr;)+ }
+        $($others:tt)*
+    }) => {
+        #[pymethods]
+        #[allow(unused_parens, reason = "the parentheses are the unit type of a row without a result")]
+        impl $class {
+            $($(#[$($attribute)*])*
+            fn $name($($parameters)*) -> $crate::error::Result<($($result)?)> {
+                Ok($call)
+            })+
+            $($others)*
+        }
+    };
+}
+
+pub(crate) use {forward, methods, tensor_functions};

@@ -119,14 +119,10 @@ fn types_of<'a>(inputs: &[&'a Tensor]) -> SmallVec<[&'a TensorType; 4]> {
 
 /// Applies a graph's nodes one by one, so that each is recorded.
 pub(crate) fn replay(graph: &Graph, inputs: &[&Tensor]) -> Result<Outputs<Tensor>> {
-    let mut values: Vec<Option<Tensor>> = vec![None; graph.value_count()];
-    graph.inputs().iter().zip(inputs).for_each(|(value, &input)| values[value.index()] = Some(input.clone()));
-    for node in graph.nodes() {
+    graph.interpret(inputs.iter().copied().cloned(), |node, operands| {
         let NodeKind::Op(op) = &node.kind else { bail!(Unsupported, "{} cannot be replayed", node.kind.name()) };
-        let results = apply(op, &node.inputs.iter().flat_map(|value| &values[value.index()]).collect::<Vec<_>>())?;
-        node.outputs.iter().zip(results).for_each(|(value, result)| values[value.index()] = Some(result));
-    }
-    Ok(graph.outputs().iter().filter_map(|value| values[value.index()].clone()).collect())
+        apply(op, &operands.iter().collect::<Few<_>>())
+    })
 }
 
 impl Tensor {

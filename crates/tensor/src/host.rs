@@ -42,7 +42,11 @@ impl Tensor {
     /// As [`Tensor::from_bytes`] of a file's bytes from `offset` on, but they are read only when they are needed, and
     /// are held in memory once. With `packs_at_once`, the first product that reads them packs them for good.
     pub fn from_mapped(ty: TensorType, file: &Arc<MappedFile>, offset: usize, packs_at_once: bool) -> Result<Self> {
-        let buffer = pelton_cpu::map_file(file, offset, &ty, packs_at_once)?;
+        Self::from_value(Value { buffer: pelton_cpu::map_file(file, offset, &ty, packs_at_once)?, ty })
+    }
+
+    /// The inverse of [`Tensor::to_value`]. The tensor has no device of its own.
+    pub fn from_value(Value { ty, buffer }: Value) -> Result<Self> {
         Ok(Array::ready(ty, anywhere()?.clone(), buffer).into())
     }
 

@@ -5,12 +5,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use pelton_compiler::{Probe, alone};
-use pelton_device::{Array, BoundProgram, Buffer, Host, Value};
+use pelton_device::{BoundProgram, Buffer, Host, Value};
 use pelton_ir::{Bindings, Error, Graph, NodeKind, Op, Outputs, Result, Site, TensorType, ensure};
 use pelton_runtime::site;
 use pelton_runtime::sync::lock;
 
-use crate::{Tensor, anywhere, dispatch, trace};
+use crate::{Tensor, dispatch, trace};
 
 /// The number of the first probe's callback: above the user's, and below the collectives'.
 pub const FIRST_PROBE: usize = 1 << 61;
@@ -124,9 +124,8 @@ impl Host for Answering<'_> {
         let Some(at) = function.checked_sub(FIRST_PROBE).filter(|&at| at < self.probing.probes.len()) else {
             return self.host.call(function, arguments, results);
         };
-        let (probe, device) = (&self.probing.probes[at], anywhere()?);
-        let tensor = |Value { ty, buffer }| Tensor::from(Array::ready(ty, device.clone(), buffer));
-        let values: Vec<_> = arguments.into_iter().map(tensor).collect();
+        let probe = &self.probing.probes[at];
+        let values: Vec<_> = arguments.into_iter().map(Tensor::from_value).collect::<Result<_>>()?;
         pelton_device::as_callback(|| {
             if probe.has_run {
                 let (operands, results) = values.split_at(probe.operand_count);
@@ -140,15 +139,7 @@ impl Host for Answering<'_> {
         })
     }
 
-    fn may_go_on(&self) -> Result<()> {
-        self.host.may_go_on()
-    }
-
-    fn may_repeat(&self) -> Result<()> {
-        self.host.may_repeat()
-    }
-
-    fn most_threads(&self) -> usize {
-        self.host.most_threads()
+    fn inner(&self) -> Option<&dyn Host> {
+        Some(self.host)
     }
 }

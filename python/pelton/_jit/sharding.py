@@ -13,16 +13,16 @@ from pelton.errors import UnsupportedError
 class ShardedToken:
     """The end of all shards' runs. As a sequence, it has the `Token` of each."""
 
-    def __init__(self, token: _core.ShardedToken, devices: list[Device]) -> None:
-        self._token, self._devices = token, devices
+    def __init__(self, tokens: list[Token], devices: list[Device]) -> None:
+        self._tokens, self._devices = tokens, devices
 
     def is_ready(self) -> bool:
         """Whether every shard has ended, well or not."""
-        return self._token.is_ready()
+        return all(token.is_ready() for token in self._tokens)
 
     def wait(self) -> None:
         """Waits for every shard. If any has failed, the error lists each failure, and has them as `failures`."""
-        failures = dict(self._token.wait())
+        failures = dict(_core.shard_failures(self._tokens))
         if not failures:
             return
         lines = [f"shard {shard} on {self._devices[shard]}: {error}" for shard, error in failures.items()]
@@ -35,10 +35,10 @@ class ShardedToken:
         return len(self._devices)
 
     def __getitem__(self, shard: int) -> Token:
-        return self._token.tokens[shard]
+        return self._tokens[shard]
 
     def __iter__(self) -> Iterator[Token]:
-        return iter(self._token.tokens)
+        return iter(self._tokens)
 
 
 def start(

@@ -109,37 +109,29 @@ pub(super) fn scatter(x: Operand<'_>, indices: &View, updates: &View, axis: usiz
         x.repeats_elements() || (indices.len() >= x.len() / WORTH_REORDERING && !x.is_dense_in(order.iter().copied()))
     });
     let mut output = order.map_or_else(|| x.into_output(), |order| x.copied_in(order.into_iter()))?;
-    let (target, indices) = &along_one_axis(&output, indices, axis)?;
-    let launch = Launch { output: &mut output, target, indices, updates, axis, dims: &dims };
+    let (operands, space) = ([indices, updates], (&dims[..], axis));
     match combine {
-        Combine::Replace => with_bits!(x.dtype, T => launch.run(|_, update: T| update)),
-        Combine::Add if x.dtype == DType::Bool => launch.run(u8::larger),
-        Combine::Add => with_wrapping!(x.dtype, T => launch.run(T::plus)),
-    }
+        Combine::Replace => with_bits!(x.dtype, T => scatter_into(&mut output, operands, space, |_, update: T| update)),
+        Combine::Add if x.dtype == DType::Bool => scatter_into(&mut output, operands, space, u8::larger),
+        Combine::Add => with_wrapping!(x.dtype, T => scatter_into(&mut output, operands, space, T::plus)),
+    }?;
     Ok(output.finish())
 }
 
-struct Launch<'a> {
-    output: &'a mut Output,
-    /// The output's layout, with one indexed axis.
-    target: &'a Layout,
-    indices: &'a View,
-    updates: &'a View,
-    axis: usize,
-    /// What the indices and the updates broadcast to.
-    dims: &'a [usize],
-}
-
-impl Launch<'_> {
-    fn run<T: Element>(self, combine: impl Fn(T, T) -> T + Sync) {
-        let Self { output, target, indices, updates, axis, dims } = self;
-        let mut strides =
-            [target.strides.clone(), indices.broadcast_to(dims).strides, updates.broadcast_to(dims).strides];
-        let indexed = Axis { len: target.dims[axis], strides: [std::mem::take(&mut strides[0][axis])] };
-        let walk = |at: usize| Axis { len: dims[at], strides: strides.each_ref().map(|strides| strides[at]) };
-        let across = target.memory_order().into_iter().filter(|&at| at != axis).map(walk).collect();
-        let scatter = Scatter { indices: indices.data(), updates: updates.data(), indexed, along: walk(axis), across };
-        // SAFETY: an output is dense, so its positions have elements of their own.
-        unsafe { scatter.apply(output.data_mut(), combine) }
-    }
+/// Runs the kernel of a scatter along `axis`. The indices and the updates broadcast to `dims`.
+fn scatter_into<T: Element>(
+    output: &mut Output,
+    [indices, updates]: [&View; 2],
+    (dims, axis): (&[usize], usize),
+    combine: impl Fn(T, T) -> T + Sync,
+) -> Result<()> {
+    let (target, indices) = &along_one_axis(output, indices, axis)?;
+    let mut strides = [target.strides.clone(), indices.broadcast_to(dims).strides, updates.broadcast_to(dims).strides];
+    let indexed = Axis { len: target.dims[axis], strides: [std::mem::take(&mut strides[0][axis])] };
+    let walk = |at: usize| Axis { len: dims[at], strides: strides.each_ref().map(|strides| strides[at]) };
+    let across = target.memory_order().into_iter().filter(|&at| at != axis).map(walk).collect();
+    let scatter = Scatter { indices: indices.data(), updates: updates.data(), indexed, along: walk(axis), across };
+    // SAFETY: an output is dense, so its positions have elements of their own.
+    unsafe { scatter.apply(output.data_mut(), combine) };
+    Ok(())
 }

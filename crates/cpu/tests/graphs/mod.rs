@@ -4,8 +4,7 @@
 
 use std::sync::Arc;
 
-use pelton_cpu::CpuProvider;
-use pelton_device::{BoundProgram, Buffer, Device, Program, Provider, Value};
+use pelton_device::{BoundProgram, Buffer, Device, Program, Value};
 use pelton_ir::{
     Axes, Bindings, DType, Graph, GraphBuilder, NodeKind, Op, Reduction, Size, Symbol, TensorType, Type, ValueId,
 };
@@ -55,7 +54,7 @@ pub fn sum(builder: &mut GraphBuilder, x: ValueId) -> ValueId {
 }
 
 pub fn cpu() -> Arc<dyn Device> {
-    CpuProvider::new().unwrap().devices().remove(0)
+    pelton_cpu::host().unwrap().device()
 }
 
 pub fn compile(graph: Arc<Graph>) -> Arc<dyn Program> {

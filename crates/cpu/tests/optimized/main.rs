@@ -7,8 +7,7 @@ mod random;
 
 use std::sync::Arc;
 
-use pelton_cpu::CpuProvider;
-use pelton_device::{Buffer, Device, Input, Provider, Value};
+use pelton_device::{Buffer, Device, Input, Value};
 use pelton_ir::{Bindings, DType, Graph, GraphBuilder, NodeKind, Op, TensorType, ValueId};
 
 /// SplitMix64.
@@ -38,7 +37,7 @@ impl Dice {
 }
 
 fn cpu() -> Arc<dyn Device> {
-    CpuProvider::new().unwrap().devices().remove(0)
+    pelton_cpu::host().unwrap().device()
 }
 
 fn apply(builder: &mut GraphBuilder, op: impl Into<Op>, inputs: &[ValueId]) -> ValueId {

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use pelton_abi::{PeltonInstance, PeltonOptions};
-use pelton_device::{Device, Provider};
+use pelton_device::DeviceHandle;
 use pelton_ir::Result;
 
 use super::Library;
@@ -31,17 +31,13 @@ impl Instance {
         })?;
         Ok(Self { name: name.into(), owned: Arc::new(Owned::new(library, &call, Kind::Instance, null_mut(), raw)) })
     }
-}
 
-impl Provider for Instance {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    fn devices(&self) -> Vec<Arc<dyn Device>> {
+    /// Makes a handle for each of its devices, which are named `name:0`, `name:1` and so on.
+    pub fn register_devices(&self) -> Vec<DeviceHandle> {
         let device = |index| {
-            let (name, instance) = (format!("{}:{index}", self.name).into(), self.owned.clone());
-            Arc::new(PluginDevice { name, instance, index }) as _
+            let name = format!("{}:{index}", self.name);
+            let device = PluginDevice { name: name.as_str().into(), instance: self.owned.clone(), index };
+            DeviceHandle::new(name, Arc::new(device))
         };
         (0..self.owned.library.device_count()).map(device).collect()
     }

@@ -3,9 +3,9 @@
 use std::any::Any;
 
 use pelton_cpu::Access;
-use pelton_device::Array;
+use pelton_device::Value;
 use pelton_ir::{DType, Result, TensorType, ensure};
-use pelton_tensor::{Tensor, anywhere};
+use pelton_tensor::Tensor;
 
 pub type Owner = Box<dyn Any + Send + Sync>;
 
@@ -36,7 +36,7 @@ impl Elements {
         let Some(strides) = strides.filter(|_| self.start.addr().is_multiple_of(width)) else { return Ok(Err(owner)) };
         // SAFETY: the strides and the start are aligned, and the caller vouches for the rest.
         let buffer = unsafe { pelton_cpu::share(self.start, &self.ty, &strides, access, owner) };
-        Ok(Ok(Array::ready(self.ty.clone(), anywhere()?.clone(), buffer).into()))
+        Tensor::from_value(Value { ty: self.ty.clone(), buffer }).map(Ok)
     }
 
     /// A copy, whatever the strides, made element by element.

@@ -68,132 +68,105 @@ impl OnnxModel {
     }
 }
 
-#[pymethods]
-impl OnnxModel {
-    #[staticmethod]
-    fn open(path: PathBuf, outputs: Option<Vec<String>>, given: Given<'_>) -> Result<Self> {
-        Self::of(File::open(&path, given.supplied()?), outputs)
-    }
-
-    #[staticmethod]
-    fn from_bytes(
-        data: &[u8],
-        folder: Option<PathBuf>,
-        outputs: Option<Vec<String>>,
-        given: Given<'_>,
-    ) -> Result<Self> {
-        Self::of(File::from_bytes(data, folder.as_deref(), given.supplied()?), outputs)
-    }
-
-    /// The part of the same file that gives these values.
-    fn giving(&self, outputs: Vec<String>) -> Result<Self> {
-        Ok(Self(Arc::new(Model::new(self.1.clone(), Some(&outputs))?), self.1.clone()))
-    }
-
-    fn reimported(&self, given: Given<'_>) -> Result<Self> {
-        Self::of(self.1.reimported(given.supplied()?), None)
-    }
-
-    /// `loss` is the name of a member of Python's `LossType`.
-    fn training_and_eval_models(
-        &self,
-        parameters: HashSet<String>,
-        loss: Option<&str>,
-        operands: Vec<String>,
-        additional_outputs: Vec<String>,
-    ) -> Result<Vec<Self>> {
-        let loss = match loss {
-            None => None,
-            Some("MSELoss") => Some(Loss::Squared),
-            Some("CrossEntropyLoss") => Some(Loss::CrossEntropy),
-            Some("BCEWithLogitsLoss") => Some(Loss::BinaryCrossEntropy),
-            Some("L1Loss") => Some(Loss::Absolute),
-            Some(name) => raise!(Value, "there is no loss {name:?}"),
-        };
-        let files = Recipe { parameters, loss, operands, additional_outputs }.models(&self.1)?;
-        files.into_iter().map(|file| Self::of(Ok(file), None)).collect()
-    }
-
-    fn optimizer_model(&self, is_adamw: bool, dtype: DTypeArg) -> Result<OnnxSaved> {
-        Ok(OnnxSaved(artifacts::optimizer_model(&self.1, is_adamw, *dtype)?))
-    }
-
-    fn forward_model(&self, inputs: Vec<String>, outputs: Vec<String>) -> Result<(Self, Vec<Statistic>)> {
-        let (file, statistics) = artifacts::forward_model(&self.1, &inputs, &outputs)?;
-        Ok((Self::of(Ok(file), None)?, statistics))
-    }
-
-    fn inference_model(&self, outputs: Vec<String>, parameters: HashMap<String, TensorArg>) -> Result<Self> {
-        let parameters = parameters.into_iter().map(|(name, value)| (name, value.0)).collect();
-        Self::of(artifacts::inference_model(&self.1, &outputs, &parameters), None)
-    }
-
-    /// Lists the initializers in the file's order. Only those that are `wanted` have a value, and the others None.
-    fn stored_initializers<'py>(&self, py: Python<'py>, wanted: HashSet<String>) -> Result<Vec<(&str, Object<'py>)>> {
-        let entry = |(name, value): (_, &pelton_ir::Result<Value>)| {
-            Ok((name, to_python(py, &if wanted.contains::<str>(name) { value.clone()? } else { Value::Absent })?))
-        };
-        self.1.stored_initializers().map(entry).collect()
-    }
-
-    #[getter]
-    fn node_settings(&self) -> Vec<(&str, HashMap<&str, f64>)> {
-        self.1.node_settings().collect()
-    }
-
-    fn saved(&self, name: &str, external: Option<bool>) -> Result<OnnxSaved> {
-        Ok(OnnxSaved(self.0.file().saved(name, external)?))
-    }
-
-    fn check_runnable(&self) -> Result<()> {
-        Ok(self.0.check_runnable()?)
-    }
-
-    #[getter]
-    fn initializers(&self) -> Vec<&str> {
-        self.0.file().initializer_names().collect()
-    }
-
-    #[getter]
-    fn inputs(&self) -> Vec<Description> {
-        self.0.inputs().iter().map(describe).collect()
-    }
-
-    #[getter]
-    fn outputs(&self) -> Vec<Description> {
-        self.0.outputs().iter().map(describe).collect()
-    }
-
-    #[getter]
-    fn inner_values(&self) -> Vec<(&str, &str, &str)> {
-        self.0.inner_values().collect()
-    }
-
-    /// For each output, its element type and shape, where a trace can tell. `examples` has the inputs' shapes.
-    fn survey(&self, examples: Vec<Option<Example>>) -> Result<Vec<Option<Found>>> {
-        Ok(self.0.survey(&examples)?.iter().map(|value| found(value.as_ref()?)).collect())
-    }
-
-    /// The initializers and constants that the graph uses.
-    #[getter]
-    fn stored(&self) -> Vec<(&str, Found)> {
-        self.0.stored().filter_map(|(name, value)| Some((name, found(value)?))).collect()
-    }
-
-    /// Lists each reason that the model cannot run, with the node that it concerns.
-    #[getter]
-    fn problems(&self) -> Vec<(&str, &str)> {
-        self.0.problems().iter().map(|problem| (&*problem.reason, &*problem.node)).collect()
-    }
-
-    #[getter]
-    fn metadata<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let (about, entries) = (self.0.file().metadata(), PyDict::new(py));
-        macro_rules! copy {
-            ($($field:ident),+) => { $(entries.set_item(stringify!($field), about.$field)?;)+ };
+crate::methods!(
+    impl OnnxModel {
+        forward! {
+            #[staticmethod]
+            open(path: PathBuf, outputs: Option<Vec<String>>, given: Given<'_>) -> Self =>
+                Self::of(File::open(&path, given.supplied()?), outputs)?;
+            /// The part of the same file that gives these values.
+            giving(&self, outputs: Vec<String>) -> Self =>
+                Self(Arc::new(Model::new(self.1.clone(), Some(&outputs))?), self.1.clone());
+            reimported(&self, given: Given<'_>) -> Self => Self::of(self.1.reimported(given.supplied()?), None)?;
+            optimizer_model(&self, is_adamw: bool, dtype: DTypeArg) -> OnnxSaved =>
+                OnnxSaved(artifacts::optimizer_model(&self.1, is_adamw, *dtype)?);
+            #[getter]
+            node_settings(&self) -> Vec<(&str, HashMap<&str, f64>)> => self.1.node_settings().collect();
+            saved(&self, name: &str, external: Option<bool>) -> OnnxSaved =>
+                OnnxSaved(self.0.file().saved(name, external)?);
+            check_runnable(&self) => self.0.check_runnable()?;
+            #[getter]
+            initializers(&self) -> Vec<&str> => self.0.file().initializer_names().collect();
+            #[getter]
+            inputs(&self) -> Vec<Description> => self.0.inputs().iter().map(describe).collect();
+            #[getter]
+            outputs(&self) -> Vec<Description> => self.0.outputs().iter().map(describe).collect();
+            #[getter]
+            inner_values(&self) -> Vec<(&str, &str, &str)> => self.0.inner_values().collect();
+            /// For each output, its element type and shape, where a trace can tell. `examples` has the inputs' shapes.
+            survey(&self, examples: Vec<Option<Example>>) -> Vec<Option<Found>> =>
+                self.0.survey(&examples)?.iter().map(|value| found(value.as_ref()?)).collect();
+            /// The initializers and constants that the graph uses.
+            #[getter]
+            stored(&self) -> Vec<(&str, Found)> =>
+                self.0.stored().filter_map(|(name, value)| Some((name, found(value)?))).collect();
+            /// Lists each reason that the model cannot run, with the node that it concerns.
+            #[getter]
+            problems(&self) -> Vec<(&str, &str)> =>
+                self.0.problems().iter().map(|problem| (&*problem.reason, &*problem.node)).collect();
         }
-        copy!(ir_version, opsets, producer_name, producer_version, domain, version, description);
-        copy!(graph_name, graph_description, custom);
-        Ok(entries)
+
+        #[staticmethod]
+        fn from_bytes(
+            data: &[u8],
+            folder: Option<PathBuf>,
+            outputs: Option<Vec<String>>,
+            given: Given<'_>,
+        ) -> Result<Self> {
+            Self::of(File::from_bytes(data, folder.as_deref(), given.supplied()?), outputs)
+        }
+
+        /// `loss` is the name of a member of Python's `LossType`.
+        fn training_and_eval_models(
+            &self,
+            parameters: HashSet<String>,
+            loss: Option<&str>,
+            operands: Vec<String>,
+            additional_outputs: Vec<String>,
+        ) -> Result<Vec<Self>> {
+            let loss = match loss {
+                None => None,
+                Some("MSELoss") => Some(Loss::Squared),
+                Some("CrossEntropyLoss") => Some(Loss::CrossEntropy),
+                Some("BCEWithLogitsLoss") => Some(Loss::BinaryCrossEntropy),
+                Some("L1Loss") => Some(Loss::Absolute),
+                Some(name) => raise!(Value, "there is no loss {name:?}"),
+            };
+            let files = Recipe { parameters, loss, operands, additional_outputs }.models(&self.1)?;
+            files.into_iter().map(|file| Self::of(Ok(file), None)).collect()
+        }
+
+        fn forward_model(&self, inputs: Vec<String>, outputs: Vec<String>) -> Result<(Self, Vec<Statistic>)> {
+            let (file, statistics) = artifacts::forward_model(&self.1, &inputs, &outputs)?;
+            Ok((Self::of(Ok(file), None)?, statistics))
+        }
+
+        fn inference_model(&self, outputs: Vec<String>, parameters: HashMap<String, TensorArg>) -> Result<Self> {
+            let parameters = parameters.into_iter().map(|(name, value)| (name, value.0)).collect();
+            Self::of(artifacts::inference_model(&self.1, &outputs, &parameters), None)
+        }
+
+        /// Lists the initializers in the file's order. Only those that are `wanted` have a value, and the others None.
+        fn stored_initializers<'py>(
+            &self,
+            py: Python<'py>,
+            wanted: HashSet<String>,
+        ) -> Result<Vec<(&str, Object<'py>)>> {
+            let entry = |(name, value): (_, &pelton_ir::Result<Value>)| {
+                Ok((name, to_python(py, &if wanted.contains::<str>(name) { value.clone()? } else { Value::Absent })?))
+            };
+            self.1.stored_initializers().map(entry).collect()
+        }
+
+        #[getter]
+        fn metadata<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+            let (about, entries) = (self.0.file().metadata(), PyDict::new(py));
+            macro_rules! copy {
+                ($($field:ident),+) => { $(entries.set_item(stringify!($field), about.$field)?;)+ };
+            }
+            copy!(ir_version, opsets, producer_name, producer_version, domain, version, description);
+            copy!(graph_name, graph_description, custom);
+            Ok(entries)
+        }
     }
-}
+);

@@ -36,44 +36,36 @@ impl OnnxStop {
 #[pyclass(frozen, module = "pelton._core")]
 pub struct OnnxSession(Session, Arc<Model>);
 
-#[pymethods]
-impl OnnxSession {
-    #[new]
-    fn new(
-        model: &OnnxModel,
-        compiles: bool,
-        threads: Option<usize>,
-        devices: Vec<PyRef<'_, PyDevice>>,
-    ) -> Result<Self> {
-        let options = Options { compiles, most_threads: threads.unwrap_or(usize::MAX), devices: handles(&devices) };
-        Ok(Self(Session::new(model.0.clone(), options)?, model.0.clone()))
-    }
+crate::methods!(
+    impl OnnxSession {
+        forward! {
+            #[getter]
+            compilations(&self) -> usize => self.0.compilations();
+            #[getter]
+            placement(&self) -> Report => self.0.placement()?;
+            #[getter]
+            obstacle(&self) -> Option<String> => self.0.obstacle();
+            text(&self, optimized: bool) -> Option<String> => self.0.text(optimized)?;
+        }
 
-    fn run<'py>(
-        &self,
-        py: Python<'py>,
-        given: HashMap<usize, Object<'py>>,
-        stop: &OnnxStop,
-    ) -> Result<Vec<Object<'py>>> {
-        all_to_python(py, &self.0.run(feed(&self.1, given)?, &stop.0)?)
-    }
+        #[new]
+        fn new(
+            model: &OnnxModel,
+            compiles: bool,
+            threads: Option<usize>,
+            devices: Vec<PyRef<'_, PyDevice>>,
+        ) -> Result<Self> {
+            let options = Options { compiles, most_threads: threads.unwrap_or(usize::MAX), devices: handles(&devices) };
+            Ok(Self(Session::new(model.0.clone(), options)?, model.0.clone()))
+        }
 
-    #[getter]
-    fn compilations(&self) -> usize {
-        self.0.compilations()
+        fn run<'py>(
+            &self,
+            py: Python<'py>,
+            given: HashMap<usize, Object<'py>>,
+            stop: &OnnxStop,
+        ) -> Result<Vec<Object<'py>>> {
+            all_to_python(py, &self.0.run(feed(&self.1, given)?, &stop.0)?)
+        }
     }
-
-    #[getter]
-    fn placement(&self) -> Result<Report> {
-        Ok(self.0.placement()?)
-    }
-
-    #[getter]
-    fn obstacle(&self) -> Option<String> {
-        self.0.obstacle()
-    }
-
-    fn text(&self, optimized: bool) -> Result<Option<String>> {
-        Ok(self.0.text(optimized)?)
-    }
-}
+);

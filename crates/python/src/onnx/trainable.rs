@@ -87,18 +87,13 @@ impl OnnxTrainable {
 #[pyclass(frozen, module = "pelton._core")]
 pub struct OnnxSaved(pub Saved);
 
-#[pymethods]
-impl OnnxSaved {
-    #[getter]
-    fn data_name(&self) -> Option<&str> {
-        self.0.data_name()
+crate::methods!(
+    impl OnnxSaved {
+        forward! {
+            #[getter]
+            data_name(&self) -> Option<&str> => self.0.data_name();
+            write_model(&self, write: &Object<'_>) => self.0.write_model(&mut sink(write))?;
+            write_data(&self, write: &Object<'_>) => self.0.write_data(&mut sink(write))?;
+        }
     }
-
-    fn write_model(&self, write: &Object<'_>) -> Result<()> {
-        Ok(self.0.write_model(&mut sink(write))?)
-    }
-
-    fn write_data(&self, write: &Object<'_>) -> Result<()> {
-        Ok(self.0.write_data(&mut sink(write))?)
-    }
-}
+);

@@ -34,63 +34,55 @@ enum Next {
     Failed((usize, usize, Py<PyAny>)),
 }
 
-#[pymethods]
-impl PyConveyor {
-    /// The stages will have the modes that the calling thread has now.
-    #[new]
-    fn new(devices: Vec<Option<PyRef<'_, PyDevice>>>, round_trips: Option<(usize, bool)>) -> Result<Self> {
-        if side_thread::must_stay_here() {
-            raise!(Unsupported, "a Pipeline cannot run inside checkpoint or DataParallel; put those in its stages");
+crate::methods!(
+    impl PyConveyor {
+        forward! {
+            feed(&self, item: Py<PyAny>) -> bool => self.conveyor.feed(item);
+            close(&self) => self.conveyor.close();
+            stop(&self) => self.conveyor.stop();
+            /// Puts back each `grad` that the stages have added to. They must have stopped.
+            roll_back(&self) => self.journal.as_ref().map_or(Ok(()), Journal::roll_back)?;
         }
-        let mut threads = SideThread::several(devices.len())?;
-        for (stage, (thread, device)) in threads.iter_mut().zip(devices).enumerate() {
-            (thread.stage, thread.device) = (Some(stage), device.map(|device| device.0.clone()));
-        }
-        let round_trips = round_trips.map(|(count, alternate)| RoundTrips { count, alternate });
-        let journal = round_trips.is_some().then(Journal::default);
-        Ok(Self { conveyor: Conveyor::new(threads.len(), round_trips), threads, journal })
-    }
 
-    fn serve(&self, stage: usize, forward: &Object<'_>, backward: &Object<'_>) -> Result<()> {
-        let Some(thread) = self.threads.get(stage) else { raise!(Index, "there is no stage {stage}") };
-        crate::exit::protect_thread();
-        let serve = || {
-            self.conveyor.serve(stage, |direction, item| {
-                let work = if direction == Direction::Forward { forward } else { backward };
-                work.call1((item,)).map(Bound::unbind).map_err(|error| Raised::from(error).0)
-            });
+        /// The stages will have the modes that the calling thread has now.
+        #[new]
+        fn new(devices: Vec<Option<PyRef<'_, PyDevice>>>, round_trips: Option<(usize, bool)>) -> Result<Self> {
+            if side_thread::must_stay_here() {
+                raise!(Unsupported, "a Pipeline cannot run inside checkpoint or DataParallel; put those in its stages");
+            }
+            let mut threads = SideThread::several(devices.len())?;
+            for (stage, (thread, device)) in threads.iter_mut().zip(devices).enumerate() {
+                (thread.stage, thread.device) = (Some(stage), device.map(|device| device.0.clone()));
+            }
+            let round_trips = round_trips.map(|(count, alternate)| RoundTrips { count, alternate });
+            let journal = round_trips.is_some().then(Journal::default);
+            Ok(Self { conveyor: Conveyor::new(threads.len(), round_trips), threads, journal })
+        }
+
+        fn serve(&self, stage: usize, forward: &Object<'_>, backward: &Object<'_>) -> Result<()> {
+            let Some(thread) = self.threads.get(stage) else { raise!(Index, "there is no stage {stage}") };
+            crate::exit::protect_thread();
+            let serve = || {
+                self.conveyor.serve(stage, |direction, item| {
+                    let work = if direction == Direction::Forward { forward } else { backward };
+                    work.call1((item,)).map(Bound::unbind).map_err(|error| Raised::from(error).0)
+                });
+                Ok(())
+            };
+            let served = thread.clone().run(|| self.journal.as_ref().map_or_else(serve, |journal| journal.keep(serve)));
+            served.unwrap_or_else(|error| self.conveyor.fail(stage, 0, error));
             Ok(())
-        };
-        let served = thread.clone().run(|| self.journal.as_ref().map_or_else(serve, |journal| journal.keep(serve)));
-        served.unwrap_or_else(|error| self.conveyor.fail(stage, 0, error));
-        Ok(())
-    }
+        }
 
-    fn feed(&self, item: Py<PyAny>) -> bool {
-        self.conveyor.feed(item)
+        fn next(&self, py: Python<'_>) -> Result<Option<Next>> {
+            Ok(match self.conveyor.next()? {
+                Outcome::Done(item) => Some(Next::Done((item,))),
+                Outcome::Failed { stage, item, error } => Some(Next::Failed((stage, item, exception(py, error)))),
+                Outcome::End => None,
+            })
+        }
     }
-
-    fn close(&self) {
-        self.conveyor.close();
-    }
-
-    fn stop(&self) {
-        self.conveyor.stop();
-    }
-
-    /// Puts back each `grad` that the stages have added to. They must have stopped.
-    fn roll_back(&self) -> Result<()> {
-        Ok(self.journal.as_ref().map_or(Ok(()), Journal::roll_back)?)
-    }
-
-    fn next(&self, py: Python<'_>) -> Result<Option<Next>> {
-        Ok(match self.conveyor.next()? {
-            Outcome::Done(item) => Some(Next::Done((item,))),
-            Outcome::Failed { stage, item, error } => Some(Next::Failed((stage, item, exception(py, error)))),
-            Outcome::End => None,
-        })
-    }
-}
+);
 
 #[pyclass(frozen, name = "Staged", module = "pelton._core")]
 pub struct PyStaged(Arc<Staged>);

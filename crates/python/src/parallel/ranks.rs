@@ -1,10 +1,10 @@
 use std::sync::Arc;
 
 use pelton_cpu::Exposed;
-use pelton_device::Array;
+use pelton_device::Value;
 use pelton_ir::{DType, TensorType};
 use pelton_parallel::{Ranks, Transport};
-use pelton_tensor::anywhere;
+use pelton_tensor::Tensor;
 use pelton_tensor::collective::{self, Collective};
 use pyo3::prelude::*;
 
@@ -84,6 +84,6 @@ impl PyMemory {
     }
 
     fn tensor(&self) -> Result<PyTensor> {
-        Ok(same(Array::ready(self.1.clone(), anywhere()?.clone(), self.0.buffer()).into()))
+        Ok(same(Tensor::from_value(Value { ty: self.1.clone(), buffer: self.0.buffer() })?))
     }
 }

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use pelton_device::{Host, Token};
+use pelton_device::Host;
 use pelton_jit::Call;
 use pyo3::prelude::*;
 
@@ -26,34 +26,15 @@ pub fn map_shards(
     Ok(nested(pelton_parallel::map_shards(&device::handles(&devices), first_changes_alone, &work)?))
 }
 
-/// The end of all shards' runs.
-#[pyclass(frozen, name = "ShardedToken", module = "pelton._core")]
-pub struct PyShardedToken(Vec<Token>);
-
-#[pymethods]
-impl PyShardedToken {
-    #[getter]
-    fn tokens(&self) -> Vec<PyToken> {
-        self.0.iter().cloned().map(PyToken).collect()
-    }
-
-    fn is_ready(&self) -> bool {
-        self.0.iter().all(Token::is_ready)
-    }
-
-    /// Waits for every shard, and gives each failure with the number of its shard.
-    fn wait(&self, py: Python<'_>) -> Result<Vec<(usize, Py<PyAny>)>> {
-        self.0.iter().try_for_each(Token::wait_quietly)?;
-        Ok(self
-            .0
-            .iter()
-            .enumerate()
-            .filter_map(|(shard, token)| Some((shard, exception(py, token.wait().err()?))))
-            .collect())
-    }
+/// Waits for every shard's run, and gives each failure with the number of its shard.
+#[pyfunction]
+pub fn shard_failures(py: Python<'_>, tokens: Vec<PyRef<'_, PyToken>>) -> Result<Vec<(usize, Py<PyAny>)>> {
+    tokens.iter().try_for_each(|token| token.0.wait_quietly())?;
+    let failures = tokens.iter().enumerate().filter_map(|(shard, token)| Some((shard, token.0.wait().err()?)));
+    Ok(failures.map(|(shard, error)| (shard, exception(py, error))).collect())
 }
 
-type Started = (Vec<Vec<PyTensor>>, PyShardedToken);
+type Started = (Vec<Vec<PyTensor>>, Vec<PyToken>);
 
 #[pyfunction]
 pub fn execute_sharded(
@@ -66,7 +47,7 @@ pub fn execute_sharded(
     let host: Arc<dyn Host + Send> = Held::new(host).0;
     let call = |at: usize| Call { host: host.clone(), ..plain_call(&shards[at].0, shards[at].1.clone(), false) };
     Ok(match pelton_parallel::execute_sharded(&executable.0, &devices, &call)? {
-        Ok((results, token)) => Outcome::Started((nested(results), PyShardedToken(token))),
+        Ok((results, tokens)) => Outcome::Started((nested(results), tokens.into_iter().map(PyToken).collect())),
         Err((shard, mismatch)) => Outcome::Refused((shard, PyMismatch(mismatch))),
     })
 }

@@ -4,12 +4,12 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use pelton_device::{Array, Host, Value, may_wait};
+use pelton_device::{Host, Value, may_wait};
 use pelton_ir::{DType, Error, Graph, NodeKind, Reduction, Result, TensorType, ensure, error};
 use pelton_runtime::sync::lock;
 
 use super::{Collective, Communicator};
-use crate::{Tensor, anywhere, trace};
+use crate::{Tensor, trace};
 
 /// A callback's number holds, from its highest bits: this flag, a serial number, the root and the kind.
 const FLAG: usize = 1 << 62;
@@ -66,8 +66,7 @@ impl Host for Relay {
         if function & FLAG == 0 {
             return self.others.call(function, arguments, results);
         }
-        let Value { ty, buffer } = arguments.remove(0);
-        let operand = Tensor::from(Array::ready(ty, anywhere()?.clone(), buffer));
+        let operand = Tensor::from_value(arguments.remove(0))?;
         let (kind, root) = (function % (1 << KIND_BITS), (function >> KIND_BITS) % (1 << ROOT_BITS));
         if kind == FINISH {
             let number = operand.item::<i64>()?;
@@ -89,15 +88,11 @@ impl Host for Relay {
         Ok(vec![Tensor::full(TensorType::scalar(DType::I64), function as i64)?.to_value()?])
     }
 
-    fn may_go_on(&self) -> Result<()> {
-        self.others.may_go_on()
+    fn inner(&self) -> Option<&dyn Host> {
+        Some(&*self.others)
     }
 
     fn ended(&self, failure: Option<&Error>) {
         self.communicator.program_ended(failure);
-    }
-
-    fn most_threads(&self) -> usize {
-        self.others.most_threads()
     }
 }

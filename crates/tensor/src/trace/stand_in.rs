@@ -76,7 +76,12 @@ impl Session {
     }
 
     /// Adds the stand-in that every use of an older slot gets from now on.
-    pub(super) fn add_hidden_input(&mut self, slot: &Arc<Slot>, value: &Tensor, names: &[Option<String>]) -> Result<usize> {
+    pub(super) fn add_hidden_input(
+        &mut self,
+        slot: &Arc<Slot>,
+        value: &Tensor,
+        names: &[Option<String>],
+    ) -> Result<usize> {
         let outer = Handle::from(slot.clone());
         let ty = self.dynamic_type(&outer, value, names)?;
         let position = self.add_stand_in(outer, value, ty);
