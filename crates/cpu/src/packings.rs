@@ -99,6 +99,11 @@ impl Packings {
         }
     }
 
+    pub fn has(&self, layout: &Layout, role: &Role) -> bool {
+        let is_it = |form: &Packing| form.role == *role && form.layout == *layout && form.packed.is_some();
+        self.forms.get().is_some_and(|forms| lock(forms).iter().any(is_it))
+    }
+
     /// Gives the packed form of a part of the memory, unless it is not worth keeping, or not yet.
     pub fn get<P: PackedForm>(
         &self,

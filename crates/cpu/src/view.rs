@@ -191,6 +191,10 @@ impl View {
         })
     }
 
+    pub fn is_packed(&self, role: &Role) -> bool {
+        self.storage.packings().is_some_and(|(packings, _)| packings.has(&self.layout, role))
+    }
+
     /// Whether a packed form would take the place of its pages, and so cost no memory beyond what reading it would.
     pub fn is_replaced_by_packing(&self) -> bool {
         self.storage.packings().is_some_and(|(packings, _)| packings.replaces_memory)

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use bytemuck::Pod;
 use half::{bf16, f16};
 use pelton_gemm::formats::Pair;
 use pelton_gemm::integer::{self, Factor};
 use pelton_gemm::{self as gemm, BatchAxis, Epilogue, Extras, Lhs, Matrix, PackedWeight, Term, WeightFormat};
 use pelton_ir::{DType, Error, ErrorKind, Result, Shape, TensorType};
+use pelton_runtime::memory::OutOfMemory;
 use smallvec::SmallVec;
 
 use super::cast;
@@ -134,30 +136,42 @@ fn launch<F: WeightFormat>(
     kernel.multiply(a, b, batch, extras, out.data_mut()).map_err(out_of_memory)
 }
 
-/// The packed form of `b`, if one is kept. A weight that its packed form replaces is packed wherever that is no
-/// slower. Any other is then held twice, and so is packed only where that is faster.
 fn packed_floats<F: WeightFormat>(a: Outline, b: &View) -> Option<Arc<PackedWeight>> {
     let (kernel, right) = (F::Decoded::kernel(), outline(b));
-    let gains = match b.is_replaced_by_packing() {
-        _ if !is_one_matrix(b) => false,
-        true => kernel.suits_packing(a, right.over::<F>(&[])),
-        false => kernel.gains_from_packing(a, right.over::<F>(b.data())),
-    };
-    gains.then(|| b.packed(Role::Factor(F::NAME), |data| PackedWeight::of::<F>(kernel, right.over(data))))?
+    packed::<F, F>(a, b, right, || b.data(), |data| PackedWeight::of::<F>(kernel, right.over(data)))
 }
 
-/// As [`packed_floats`], for a bfloat16 `b` in pairs. One whose pairs do not lie in place gains in any case, since it
-/// would be copied for each product.
+/// A bfloat16 `b` whose pairs do not lie in place gains from packing in any case, since each product would copy it.
 fn packed_pairs(a: Outline, b: &View) -> Option<Arc<PackedWeight>> {
-    let (kernel, axis) = (Pair::kernel(), b.rank() - 2);
+    let (axis, pack) = (b.rank() - 2, |data: &[bf16]| Pair::pack(Pair::kernel(), outline(b).over(data)));
     let right = outline(&pairs::halved(b, axis));
+    if pairs::lie_in_place(b, axis) {
+        packed::<Pair, _>(a, b, right, || bytemuck::cast_slice(b.data::<bf16>()), pack)
+    } else {
+        (is_one_matrix(b) && right.cols > 4).then(|| b.packed(Role::Factor(Pair::NAME), pack))?
+    }
+}
+
+/// The packed form of `b`, if one is kept. `right` and `data` are `b` as the kernel would read it in place.
+///
+/// A weight that its packed form replaces is packed for any product on tiles, and all products read that form once it
+/// exists. Any other weight is then held twice, and so is packed only where that is faster.
+fn packed<'a, F: WeightFormat, T: Pod>(
+    a: Outline,
+    b: &View,
+    right: Outline,
+    data: impl FnOnce() -> &'a [F],
+    pack: impl FnOnce(&[T]) -> Result<PackedWeight, OutOfMemory>,
+) -> Option<Arc<PackedWeight>> {
+    let (kernel, role) = (F::Decoded::kernel(), Role::Factor(F::NAME));
     let gains = match b.is_replaced_by_packing() {
         _ if !is_one_matrix(b) => false,
-        _ if !pairs::lie_in_place(b, axis) => right.cols > 4,
-        true => kernel.suits_packing(a, right.over::<Pair>(&[])),
-        false => kernel.gains_from_packing(a, right.over::<Pair>(bytemuck::cast_slice(b.data::<bf16>()))),
+        true => {
+            kernel.suits_packing(a, right.over::<F>(&[])) || (right.cols >= kernel.panel_cols() && b.is_packed(&role))
+        }
+        false => kernel.gains_from_packing(a, right.over(data())),
     };
-    gains.then(|| b.packed(Role::Factor(Pair::NAME), |data| Pair::pack(kernel, outline(b).over(data))))?
+    gains.then(|| b.packed(role, pack))?
 }
 
 /// Integer kernels read only packed factors, so keeping the packed form always gains.

@@ -74,10 +74,9 @@ impl<T: Term> Kernel<T> {
         packs && (1..=MANY_ROWS).contains(&a.rows) && b.rows > 0 && b.cols > 1
     }
 
-    /// Whether the product is at least as fast with a packed `b`. Dot products are faster for a `b` of few columns.
+    /// Whether the product runs on tiles, which read a packed `b` at least as fast. Dot products read it as it lies.
     pub fn suits_packing<F: WeightFormat<Decoded = T>>(&self, a: Matrix<impl Copy>, b: Matrix<F>) -> bool {
-        let keeps_pace = b.cols >= self.panel_cols() || !matches!(Method::choose(self, a, b), Method::Dots);
-        keeps_pace && a.rows > 0 && b.rows > 0 && b.cols > 1
+        a.rows > 0 && b.rows > 0 && b.cols > 1 && !matches!(Method::choose(self, a, b), Method::Dots)
     }
 }
 
