@@ -6,7 +6,7 @@ mod linear;
 mod multi_head;
 mod scoring;
 
-use pelton_ir::Composite::{Attention, AttentionGrad};
+use pelton_ir::Composite;
 use pelton_tensor::ops::attention_scale;
 
 pub use self::cache::{after_past, write_cache};
@@ -103,7 +103,8 @@ pub fn attention_kernel(
         operands.extend([seed.astype(DType::U64)?, number(1.0 - dropout)?]);
     }
     let (scale, causal) = (attention_scale(scale, &width)?, is_causal);
-    let kernel = if is_backward { AttentionGrad { scale, causal } } else { Attention { scale, causal } };
+    let kernel =
+        if is_backward { Composite::AttentionGrad { scale, causal } } else { Composite::Attention { scale, causal } };
     let mut results = Tensor::composite(kernel, &Vec::from_iter(&operands))?.into_vec();
     for grad in results.iter_mut().skip(1).filter(|_| is_backward && groups != heads) {
         *grad = grad.split_axis(1, &[groups.clone(), heads.floor_div(&groups)])?.fold(Reduction::Sum, 2)?;
