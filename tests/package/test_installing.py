@@ -52,7 +52,7 @@ def test_it_installs_and_runs_the_demo(source, tmp_path):
 
     listed = run(python, "-m", "pip", "list", "--format=freeze", cwd=tmp_path).split()
     installed = {line.partition("==")[0] for line in listed}
-    assert installed - {"pip", "setuptools"} == {"numpy", "pelton"}
+    assert installed - {"pip", "setuptools"} == {"chardet", "numpy", "pelton"}
     assert Path(run(python, "-c", "import pelton; print(pelton.__file__)", cwd=tmp_path).strip()).is_relative_to(home)
     (tmp_path / "text.txt").write_text("pelton" * 200)
     printed = run(command, "demo", "text.txt", "--seconds", "0.01", "--length", "5", cwd=tmp_path)
