@@ -15,6 +15,7 @@
 //! | `kernel` | the loops over one tile or panel, written once for all formats and instruction sets |
 //! | `arch` | those loops compiled for each instruction set, with the tile sizes and instructions that suit it |
 //! | `packed` | a whole `B` that is packed once for many products |
+//! | [`quantized`] | products with weights of a few bits, whose block length and scales are known only at run time |
 //! | `driver` | cutting a product into tasks for threads, blocks for caches, and strips for the kernel |
 //!
 //! The order of each sum depends on the shapes and layouts alone, so any number of threads gives the same bits.
@@ -26,6 +27,7 @@ pub mod formats;
 mod kernel;
 mod matrix;
 mod packed;
+pub mod quantized;
 mod workspace;
 
 use std::ops::Range;

@@ -6,7 +6,7 @@
 //! | [`Shuffle`] | the moves between lanes that transposing needs | `Floats`, `Doubles`, [`Ints`] |
 //! | [`MulAdd`] | the multiply-add of floats | `Floats`, `Doubles`, [`Four`] |
 //! | [`Vector`] | other arithmetic, comparisons and bit operations on `f32` | `Floats`, [`Four`] |
-//! | [`Widen`] | loads of 16-bit numbers | `Floats` |
+//! | [`Widen`] | conversions from 16-bit numbers, integers and codes | `Floats` |
 //!
 //! Each file in `isa` defines `Floats` and `Doubles` for one instruction set, and [`Isa`] chooses among those files.
 //!

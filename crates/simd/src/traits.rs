@@ -165,8 +165,13 @@ pub trait Vector:
     }
 }
 
-/// A vector that can be loaded from numbers of 16 bits.
+/// A vector that can be made from narrower numbers.
 pub trait Widen: Vector + Shuffle {
+    /// Takes the bits of each lane as an `i32`, and converts that.
+    fn to_floats(self) -> Self;
+    /// Takes the lowest four bits of each lane as a position in the table.
+    fn look_up(self, table: &[f32; 16]) -> Self;
+
     /// Reads `LANES` integers, and puts the bits of each in the low half of a lane.
     ///
     /// # Safety

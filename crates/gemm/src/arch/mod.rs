@@ -15,6 +15,7 @@ pub(crate) struct DotKernels {
     pub pairs: Vec<&'static Kernel<Pair>>,
     pub int8: Vec<&'static Kernel<Group<i8, 4>>>,
     pub int16: Vec<&'static Kernel<Group<i16, 2>>>,
+    pub quantized: Vec<&'static crate::quantized::Kernel>,
 }
 
 pub(crate) fn dot_kernels() -> DotKernels {

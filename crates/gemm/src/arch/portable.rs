@@ -11,6 +11,7 @@ use crate::Term;
 use crate::formats::{Group, Pair};
 use crate::kernel::arithmetic::Arithmetic;
 use crate::kernel::{kernel, tiles};
+use crate::quantized::integers::{ByteDot, quantized_kernel};
 
 pub(super) fn kernels() -> DotKernels {
     let pairs = &const { kernel!("portable", ISA, [], Lanewise<Floats, Pair>, tiles!(1 => [4, 1] [] [])) };
@@ -18,7 +19,8 @@ pub(super) fn kernels() -> DotKernels {
         kernel!("portable", ISA, [], Lanewise<Ints<Floats>, Group<i8, 4>>, tiles!(1 => [4, 1] [] [], 2 => [4, 1] [] []))
     };
     let int16 = &const { kernel!("portable", ISA, [], Lanewise<Ints<Floats>, Group<i16, 2>>, tiles!(1 => [1] [] [])) };
-    DotKernels { pairs: vec![pairs], int8: vec![int8], int16: vec![int16] }
+    let quantized = &const { quantized_kernel!("portable", ISA, [], 2, Bytewise, Bytewise) };
+    DotKernels { pairs: vec![pairs], int8: vec![int8], int16: vec![int16], quantized: vec![quantized] }
 }
 
 /// The arithmetic of the term `T` in a register `V` of four lanes.
@@ -35,6 +37,21 @@ impl<T: Term, V: Shuffle<Element = T::Sum>> Arithmetic for Lanewise<V, T> {
             let (a, b, sums): ([T::Lhs; 4], [T; 4], [T::Sum; 4]) =
                 (transmute_copy(&a), transmute_copy(&b), transmute_copy(&sums));
             transmute_copy(&std::array::from_fn::<_, 4, _>(|lane| T::product(a[lane], b[lane]) + sums[lane]))
+        }
+    }
+}
+
+struct Bytewise;
+
+impl ByteDot for Bytewise {
+    type Vector = Floats;
+
+    #[inline(always)]
+    unsafe fn add(sums: Floats, codes: Floats, bytes: Floats) -> Floats {
+        // SAFETY: as above.
+        unsafe {
+            let [sums, codes, bytes] = [sums, codes, bytes].map(|vector| transmute_copy(&vector));
+            transmute_copy(&Lanewise::<Ints<Floats>, Group<i8, 4>>::mul_add(codes, bytes, sums))
         }
     }
 }

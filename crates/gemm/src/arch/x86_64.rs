@@ -12,6 +12,8 @@ use crate::Kernel;
 use crate::formats::{Group, Pair};
 use crate::kernel::arithmetic::Arithmetic;
 use crate::kernel::{kernel, tiles};
+use crate::quantized;
+use crate::quantized::integers::{ByteDot, quantized_kernel};
 
 /// Adds the kernels that this processor has the instructions for.
 pub(super) fn extended(mut kernels: DotKernels) -> DotKernels {
@@ -22,6 +24,10 @@ pub(super) fn extended(mut kernels: DotKernels) -> DotKernels {
     kernels.int8.extend((has_512 && has!("avx512vnni")).then_some(&VNNI_512));
     kernels.int16.extend(has_256.then_some(&MADD_256));
     kernels.int16.extend(has_512.then_some(&MADD_512));
+    kernels.quantized.extend(has_256.then_some(&QUANTIZED_256));
+    kernels.quantized.extend((has_256 && has!("avxvnni")).then_some(&QUANTIZED_VNNI_256));
+    kernels.quantized.extend(has_512.then_some(&QUANTIZED_512));
+    kernels.quantized.extend((has_512 && has!("avx512vnni")).then_some(&QUANTIZED_VNNI_512));
     if has_512 && has!("avx512bf16") {
         // Only AMD has SSE4a. Intel's processors take at least as long for the instruction as for two multiply-adds,
         // so there the kernel ranks last, and bfloat16 is widened instead.
@@ -105,3 +111,67 @@ static MADD_512: Kernel<Group<i16, 2>> =
 dot!(Madd256: Group<i16, 2>, Ints<avx2::Floats>, |sums, a, b| _mm256_add_epi32(sums, _mm256_madd_epi16(a, b)));
 static MADD_256: Kernel<Group<i16, 2>> =
     kernel!("avx2", Isa::Avx2, ["avx2"], Madd256, tiles!(1 => [4, 1] [] [], 2 => [6, 4, 1] [] []));
+
+/// Defines a [`ByteDot`], given the intrinsics that add a plane of codes to the sums, and those that end a run.
+macro_rules! byte_dot {
+    ($name:ident: $vector:ty $(, $constant:ident: $type:ty = $value:literal)?,
+     |$sums:ident, $codes:ident, $bytes:ident| $add:expr $(, total: $total:expr)?) => {
+        struct $name;
+
+        #[allow(clippy::missing_transmute_annotations)]
+        impl ByteDot for $name {
+            type Vector = $vector;
+            $(const $constant: $type = $value;)?
+
+            #[inline(always)]
+            unsafe fn add(sums: $vector, codes: $vector, bytes: $vector) -> $vector {
+                // SAFETY: the caller vouches for the instructions, and the casts only rename the registers' bits.
+                unsafe {
+                    let ($sums, $codes, $bytes) = (transmute(sums), transmute(codes), transmute(bytes));
+                    transmute($add)
+                }
+            }
+
+            $(#[inline(always)]
+            unsafe fn total(sums: $vector) -> $vector {
+                // SAFETY: as above.
+                unsafe {
+                    let $sums = transmute(sums);
+                    transmute($total)
+                }
+            })?
+        }
+    };
+}
+
+byte_dot!(Bytes512: avx512::Floats, |sums, codes, bytes| _mm512_dpbusd_epi32(sums, codes, bytes));
+static QUANTIZED_VNNI_512: quantized::Kernel =
+    quantized_kernel!("avx512vnni", Isa::Avx512, ["avx512f,avx512dq,avx512vnni"], 6, Bytes512, Bytes512);
+
+byte_dot!(Bytes256: avx2::Floats, |sums, codes, bytes| _mm256_dpbusd_avx_epi32(sums, codes, bytes));
+static QUANTIZED_VNNI_256: quantized::Kernel =
+    quantized_kernel!("avxvnni", Isa::Avx2, ["avx2,fma,avxvnni"], 4, Bytes256, Bytes256);
+
+// Without VNNI, codes of up to four bits are summed in 16 bits: half of a run of 32 adds up to at most 16 * 15 * 127.
+// A code of eight bits is centered, and hands its sign to the byte, so that two products are at most 2 * 128 * 127.
+byte_dot!(Narrow512: avx512::Floats, RUN: usize = 32,
+    |sums, codes, bytes| _mm512_add_epi16(sums, _mm512_maddubs_epi16(codes, bytes)),
+    total: _mm512_madd_epi16(sums, _mm512_set1_epi16(1)));
+byte_dot!(Signed512: avx512::Floats, CENTER: f32 = 128.0, |sums, codes, bytes| {
+    let centered = _mm512_xor_si512(codes, _mm512_set1_epi8(i8::MIN));
+    let signed = _mm512_mask_sub_epi8(bytes, _mm512_movepi8_mask(centered), _mm512_setzero_si512(), bytes);
+    let pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(centered), signed);
+    _mm512_add_epi32(sums, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)))
+});
+static QUANTIZED_512: quantized::Kernel =
+    quantized_kernel!("avx512", Isa::Avx512, ["avx512f,avx512dq,avx512bw"], 6, Narrow512, Signed512);
+
+byte_dot!(Narrow256: avx2::Floats, RUN: usize = 32,
+    |sums, codes, bytes| _mm256_add_epi16(sums, _mm256_maddubs_epi16(codes, bytes)),
+    total: _mm256_madd_epi16(sums, _mm256_set1_epi16(1)));
+byte_dot!(Signed256: avx2::Floats, CENTER: f32 = 128.0, |sums, codes, bytes| {
+    let centered = _mm256_xor_si256(codes, _mm256_set1_epi8(i8::MIN));
+    let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(centered), _mm256_sign_epi8(bytes, centered));
+    _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+});
+static QUANTIZED_256: quantized::Kernel = quantized_kernel!("avx2", Isa::Avx2, ["avx2,fma"], 4, Narrow256, Signed256);

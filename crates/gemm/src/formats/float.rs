@@ -3,14 +3,17 @@
 use pelton_simd::Isa;
 
 use super::{Accumulator, Float, term};
+use crate::Kernel;
 use crate::arch::float_kernel;
 use crate::kernel::arithmetic::Plain;
 
 macro_rules! float {
-    ($float:ty, $name:literal, $register:ident) => {
-        term!($float, $name, Lhs = $float, Sum = $float, |a, b| a * b, {
-            Isa::available().map(|isa| float_kernel!(isa, Plain<$register>)).collect()
-        });
+    ($float:ty, $name:literal, $register:ident, $kernel_for:ident) => {
+        pub(crate) fn $kernel_for(isa: Isa) -> &'static Kernel<$float> {
+            float_kernel!(isa, Plain<$register>)
+        }
+
+        term!($float, $name, Lhs = $float, Sum = $float, |a, b| a * b, Isa::available().map($kernel_for).collect());
 
         impl Float for $float {}
 
@@ -28,5 +31,5 @@ macro_rules! float {
     };
 }
 
-float!(f32, "float32", Floats);
-float!(f64, "float64", Doubles);
+float!(f32, "float32", Floats, float32_kernel);
+float!(f64, "float64", Doubles, float64_kernel);

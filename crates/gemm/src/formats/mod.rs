@@ -18,6 +18,7 @@ use std::ops::{Add, Range};
 use bytemuck::{Pod, Zeroable};
 
 pub use self::bfloat16::Pair;
+pub(crate) use self::float::float32_kernel;
 use crate::{Kernel, Matrix};
 
 /// A way to store a right factor. Tiles of some [`Term`] compute the product, on panels that are decoded to that type

@@ -98,6 +98,14 @@ impl Shuffle for Floats {
 }
 
 impl Widen for Floats {
+    intrinsics! {
+        fn to_floats(self) -> Self { Self(_mm256_cvtepi32_ps(self.bits())) }
+        fn look_up(self, table: &[f32; 16]) -> Self {
+            let low = Self(_mm256_permutevar8x32_ps(Self::load(table).0, self.bits()));
+            let high = Self(_mm256_permutevar8x32_ps(Self::load(&table[8..]).0, self.bits()));
+            Self::select(self.shift_left(28), high, low)
+        }
+    }
     intrinsics! { unsafe
         fn read_u16(from: *const u16) -> Self { Self::with_bits(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))) }
         fn read_f16(from: *const u16) -> Self { Self(_mm256_cvtph_ps(_mm_loadu_si128(from.cast()))) }

@@ -69,6 +69,10 @@ impl Shuffle for Floats {
 }
 
 impl Widen for Floats {
+    intrinsics! {
+        fn to_floats(self) -> Self { Self(_mm512_cvtepi32_ps(self.bits())) }
+        fn look_up(self, table: &[f32; 16]) -> Self { Self(_mm512_permutexvar_ps(self.bits(), Self::load(table).0)) }
+    }
     intrinsics! { unsafe
         fn read_u16(from: *const u16) -> Self { Self::with_bits(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))) }
         fn read_f16(from: *const u16) -> Self { Self(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))) }

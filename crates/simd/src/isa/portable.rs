@@ -141,6 +141,13 @@ impl Floats {
 }
 
 impl Widen for Floats {
+    lanewise! { to_floats(x) = x.to_bits() as i32 as f32; }
+
+    #[inline(always)]
+    fn look_up(self, table: &[f32; 16]) -> Self {
+        each!(|lane| table[self.bits(lane) as usize % 16])
+    }
+
     super::intrinsics! { unsafe
         fn read_u16(from: *const u16) -> Self { each!(bits, |lane| from.add(lane).read().into()) }
     }
