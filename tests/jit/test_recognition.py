@@ -517,3 +517,21 @@ def test_a_long_chain_is_traced_and_dropped():
         return x
 
     assert pt.jit(chain)(pt.zeros(())).item() == 20_000
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("shape", [(), (37,)])
+def test_rounding_to_bytes_and_back_is_two_steps_with_the_same_bits(shape, dtype):
+    x = np.arange(-37 * 20, 37 * 20, dtype=np.float32).reshape(-1, 37) / 4
+    x[0, :4] = np.inf, -np.inf, 1e30, -0.0
+    scale, zero, limits = np.full(shape, 0.5, np.float32), np.full(shape, 3, np.float32), np.iinfo(dtype)
+
+    @pt.jit
+    def rounded(x, scale, zero):
+        levels = pt.minimum(pt.maximum(pt.round(x / scale) + zero, int(limits.min)), int(limits.max))
+        return (levels.astype(getattr(pt, limits.dtype.name)).astype(pt.float32) - zero) * scale
+
+    arguments = [pt.asarray(array) for array in (x, scale, zero)]
+    expected = (np.clip(np.round(x / scale) + zero, limits.min, limits.max) - zero) * scale
+    np.testing.assert_array_equal(rounded(*arguments).numpy(), expected)
+    assert rounded.compile(*arguments).text().count("quantize_bytes(") == 2

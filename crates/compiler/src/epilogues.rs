@@ -11,7 +11,11 @@ use crate::{Rewriter, Uses};
 pub fn is_product(op: &Op) -> bool {
     matches!(
         op,
-        Op::MatMul | Op::IntegerMatMul | Op::Conv(_) | Op::ConvTranspose { .. } | Op::Composite(Composite::Linear)
+        Op::MatMul
+            | Op::IntegerMatMul
+            | Op::Conv(_)
+            | Op::ConvTranspose { .. }
+            | Op::Composite(Composite::Linear | Composite::QuantizedLinear { .. })
     )
 }
 

@@ -56,6 +56,24 @@ impl Kernel {
         Self::new(const { &[size_of::<O>(), size_of::<A>(), size_of::<A>()] }, binary_run(f))
     }
 
+    /// The loop of `f(x, scale, zero)`.
+    #[inline]
+    pub fn scaled<A: Pod, O: Pod>(f: impl Fn(A, f32, f32) -> O + Sync + 'static) -> Self {
+        Self::new(const { &[size_of::<O>(), size_of::<A>(), 4, 4] }, move |out, [x, scales, zeros], len| {
+            // SAFETY: users check the widths, and runs do not overlap the output.
+            let (out, x, scales, zeros) =
+                unsafe { (output::<O>(out, len), input::<A>(x, len), input(scales, len), input(zeros, len)) };
+            vectorized(
+                #[inline(always)]
+                || {
+                    for (((out, &x), &scale), &zero) in out.iter_mut().zip(x).zip(scales).zip(zeros) {
+                        *out = f(x, scale, zero);
+                    }
+                },
+            );
+        })
+    }
+
     #[inline]
     pub fn select<T: Pod>() -> Self {
         Self::new(const { &[size_of::<T>(), 1, size_of::<T>(), size_of::<T>()] }, |out, [condition, a, b], len| {

@@ -2,10 +2,10 @@
 //! are forked afterwards share them.
 
 use pelton_compiler::is_product;
-use pelton_ir::{Bindings, Graph, Node, NodeKind, Op, ValueId};
+use pelton_ir::{Bindings, Composite, Graph, Node, NodeKind, Op, Shape, ValueId};
 
 use crate::layout::Dims;
-use crate::ops::{self, product};
+use crate::ops::{self, product, quantized};
 use crate::view::{Operand, View};
 
 /// `inputs` has an entry for each input of the graph, which is present for a weight. The weights are followed through
@@ -43,6 +43,14 @@ fn viewed(graph: &Graph, node: &Node, op: &Op, known: &[Option<View>]) -> Option
 /// Packs the node's second operand, if that is a weight and the node is a product, with or without an epilogue.
 fn pack_operand(graph: &Graph, bindings: &Bindings, node: &Node, op: &Op, known: &[Option<View>]) -> Option<()> {
     let first = if let Op::Fused(fused) = op { &fused.steps()[0].op } else { op };
+    if let Op::Composite(Composite::QuantizedLinear { scheme, .. }) = first {
+        let x = graph.type_of(node.inputs[0]).tensor().ok()?;
+        for part in node.inputs[1..=scheme.parts()].iter().filter_map(|part| known[part.index()].as_ref()) {
+            part.mark_as_known_weight();
+            quantized::pack_part(part, Shape::product(&x.shape[..x.rank() - 1]).known().ok());
+        }
+        return Some(());
+    }
     let weight = known[node.inputs.get(1).filter(|_| is_product(first))?.index()].as_ref()?;
     let dims = |value: ValueId| -> Option<Dims> {
         graph.type_of(value).tensor().ok()?.bind(bindings).shape.iter().map(|size| size.known().ok()).collect()

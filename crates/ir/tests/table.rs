@@ -36,6 +36,10 @@ fn the_rest() -> Graph {
     let (cube, compressed) = (g.input(F32, [3, 3, 3]), Compressed::Neither);
     g.op(Composite::SparseProduct { compressed }, &[cube, cube, cube, indices, indices]);
     g.op(Composite::SampledProduct { compressed }, &[cube, cube, indices, indices]);
+    let (codes, scheme) =
+        (g.input(DType::U8, [3, 1, 8]), Scheme { bits: 4, block: 16, inputs: 3, decoding: Decoding::Centered });
+    g.op(Composite::Dequantize { scheme }, &[codes, column]);
+    g.op(Composite::QuantizedLinear { scheme, transposed: false, rounds: true }, &[x, codes, column, row]);
     g.0.finish(&[])
 }
 
@@ -72,7 +76,8 @@ fn the_guide_has_every_name_and_attribute_that_plugins_see() {
             }
         }
     }
-    assert_eq!(without_example, ["fused", "relayout"].into(), "add an example of each new operation to `the_rest`");
+    let of_the_cpu_alone = ["dequantize_bytes", "fused", "quantize_bytes", "relayout"];
+    assert_eq!(without_example, of_the_cpu_alone.into(), "add an example of each new operation to `the_rest`");
     assert_eq!(seen, guide());
 }
 

@@ -20,6 +20,7 @@ pub mod normalization;
 pub mod padding;
 pub mod pooling;
 pub mod positions;
+pub mod quantization;
 pub mod recurrent;
 pub mod reduction;
 pub mod repetition;
@@ -45,6 +46,7 @@ const FAMILIES: &[&[table::Operation]] = &[
     padding::OPERATIONS,
     pooling::OPERATIONS,
     positions::OPERATIONS,
+    quantization::OPERATIONS,
     recurrent::OPERATIONS,
     reduction::OPERATIONS,
     repetition::OPERATIONS,

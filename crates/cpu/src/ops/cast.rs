@@ -23,6 +23,22 @@ pub(super) fn kernel(from: DType, to: DType) -> Kernel {
     }
 }
 
+pub(super) fn quantizer(dtype: DType) -> Kernel {
+    match dtype {
+        DType::U8 => {
+            Kernel::scaled(|x: f32, by, zero| saturated((x / by).round_ties_even() + zero, u8::MIN, u8::MAX) as u8)
+        }
+        _ => Kernel::scaled(|x: f32, by, zero| saturated((x / by).round_ties_even() + zero, i8::MIN, i8::MAX) as i8),
+    }
+}
+
+pub(super) fn dequantizer(dtype: DType) -> Kernel {
+    match dtype {
+        DType::U8 => Kernel::scaled(|byte: u8, scale, zero| (f32::from(byte) - zero) * scale),
+        _ => Kernel::scaled(|byte: i8, scale, zero| (f32::from(byte) - zero) * scale),
+    }
+}
+
 /// What `as` gives, but in a form that the compiler vectorizes.
 #[inline(always)]
 fn saturated<T: Into<f32>>(x: f32, least: T, most: T) -> i32 {

@@ -31,6 +31,8 @@ pub(super) fn kernel(op: &Op, dtype: DType) -> Option<Kernel> {
         Op::Compare(op) => compare(op, dtype),
         Op::Select => with_bits!(dtype, T => Kernel::select::<T>()),
         Op::Cast(to) => cast::kernel(dtype, to),
+        Op::Composite(Composite::QuantizeBytes { dtype }) => cast::quantizer(dtype),
+        Op::Composite(Composite::DequantizeBytes { dtype }) => cast::dequantizer(dtype),
         Op::Composite(composite) if dtype == DType::F32 => activation(composite)?,
     })
 }

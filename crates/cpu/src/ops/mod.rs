@@ -18,6 +18,7 @@ mod norm;
 mod optimizer;
 mod pairs;
 pub(crate) mod product;
+pub(crate) mod quantized;
 mod random;
 mod reduce;
 mod softmax;
@@ -102,11 +103,15 @@ fn run_composite(composite: Composite, inputs: &[Operand<'_>], results: &[&Tenso
         Composite::SampledProduct { compressed } if is_sparse_work() => {
             one(sparse::sampled(compressed, inputs, results[0]))
         }
+        Composite::QuantizeBytes { .. } | Composite::DequantizeBytes { .. } => {
+            one(elementwise::run(&composite.into(), map))
+        }
         _ if results[0].dtype != DType::F32 => decomposed(composite, inputs),
         Composite::Activation(_) | Composite::ActivationGrad(_) | Composite::TanhGrad => {
             one(elementwise::run(&composite.into(), map))
         }
         Composite::Linear => one(matmul::linear(inputs, results[0], None)),
+        Composite::QuantizedLinear { .. } => one(product::sums(&composite.into(), inputs, results[0], None)),
         Composite::Softmax { log } => one(softmax::forward(&inputs[0], log)),
         Composite::SoftmaxGrad { log } => one(softmax::backward(&inputs[0], &inputs[1], log)),
         Composite::Norm { .. } | Composite::NormGrad { .. } if inputs[0].len() == 0 => decomposed(composite, inputs),
@@ -119,6 +124,7 @@ fn run_composite(composite: Composite, inputs: &[Operand<'_>], results: &[&Tenso
         Composite::Adam { decoupled_decay } => optimizer::adam(decoupled_decay, inputs),
         Composite::Sgd { nesterov } => optimizer::sgd(nesterov, inputs),
         Composite::SparseProduct { .. } | Composite::SampledProduct { .. } => decomposed(composite, inputs),
+        Composite::Dequantize { .. } => decomposed(composite, inputs),
     }
 }
 

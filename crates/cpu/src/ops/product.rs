@@ -3,7 +3,7 @@
 use pelton_gemm::Epilogue;
 use pelton_ir::{Composite, Convolution, Op, Result, TensorType, ensure};
 
-use super::{conv, matmul};
+use super::{conv, matmul, quantized};
 use crate::layout::Dims;
 use crate::view::{Operand, View};
 
@@ -13,6 +13,8 @@ pub(super) fn sums(op: &Op, factors: &[Operand<'_>], ty: &TensorType, epilogue: 
         conv::convolve(conv, is_backward, factors, ty, epilogue)
     } else if matches!(op, Op::Composite(Composite::Linear)) {
         matmul::linear(factors, ty, epilogue)
+    } else if let &Op::Composite(Composite::QuantizedLinear { scheme, transposed, rounds }) = op {
+        quantized::linear(scheme, [transposed, rounds], factors, ty, epilogue)
     } else {
         ensure!(matches!(op, Op::MatMul | Op::IntegerMatMul), Unsupported, "{} is not a product", op.name());
         matmul::matmul(&factors[0], &factors[1], ty, epilogue)

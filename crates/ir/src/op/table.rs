@@ -191,6 +191,25 @@ operations! {
             [x, weight, ref bias @ ..] if bias.len() <= 1 => product::linear(x, weight, bias)?,
             cost: |y| product::cost(x, y),
             decomposition: vec![product::decompose_linear(x, weight, bias)];
+        /// `round(x / scale) + zero`, saturated to uint8 or int8. The operands are float32, and broadcast. Only the
+        /// CPU's passes make it.
+        QuantizeBytes "quantize_bytes" { dtype: DType }: Elementwise, Never, Pure,
+            [x, scale, zero] => quantization::byte_conversion([DType::F32, *dtype], x, scale, zero)?,
+            decomposition: vec![((x / scale).unary(UnaryOp::Round) + zero).cast(*dtype)];
+        /// The way back: `(bytes - zero) * scale`.
+        DequantizeBytes "dequantize_bytes" { dtype: DType }: Elementwise, Never, Pure,
+            [bytes, scale, zero] => quantization::byte_conversion([*dtype, DType::F32], bytes, scale, zero)?,
+            decomposition: vec![(bytes.cast(DType::F32) - zero) * scale];
+        /// The numbers of a matrix whose operands the scheme describes.
+        Dequantize "dequantize" { scheme: Scheme }: General, Never, Pure,
+            ref parts => scheme.matrix_type(parts)?,
+            decomposition: vec![scheme.dequantized(parts).cast(parts[1].ty().dtype)];
+        /// `Linear` with a quantized matrix, or with its transpose. If it `rounds`, each block of `x` is first rounded to
+        /// 8 bits, relative to its own largest magnitude.
+        QuantizedLinear "quantized_linear" { scheme: Scheme, transposed: bool, rounds: bool }: General, Never, Pure,
+            [x, ref operands @ ..] => scheme.product_type(x, operands, [*transposed, *rounds])?,
+            cost: |y| product::cost(x, y),
+            decomposition: vec![scheme.product(x, operands, [*transposed, *rounds])];
 
         /// It works along the last axis.
         Softmax "softmax" { log: bool }: General, Never, Pure,
@@ -366,6 +385,18 @@ choices! {
         Rms "rms" ("rms_norm", "rms_norm_grad"),
         /// Over all axes but 1. The statistics are the mean and the biased variance, of shape `(channels,)`.
         Batch "batch" ("batch_norm", "batch_norm_grad"),
+    }
+
+    /// How the codes of a [`Scheme`] become numbers, and which third operand that takes.
+    Decoding "decoding" () {
+        /// `(code - 2^(bits - 1)) * scale`, with no third operand.
+        Centered "centered" (),
+        /// `(code - zero point) * scale`. Each row's zero points are packed as codes are, into whole bytes.
+        ZeroPoints "zero_points" (),
+        /// `code * scale + offset`, with widened offsets in the shape of the scales.
+        Offsets "offsets" (),
+        /// `table[code] * scale`, with a widened table of `2^bits` numbers.
+        Table "table" (),
     }
 
     /// Which of a sparse matrix's int64 `rows` and `columns` is compressed as in CSR. That operand holds no index for

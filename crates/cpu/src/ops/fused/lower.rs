@@ -1,6 +1,6 @@
 //! Turns elementwise steps into a loop for the tile interpreter.
 
-use pelton_ir::{DType, FusedStep, Op};
+use pelton_ir::{Composite, DType, FusedStep, Op};
 use pelton_kernels::fused::{Formula, Loop};
 use smallvec::SmallVec;
 
@@ -55,7 +55,7 @@ impl Lowering {
             let kernel = elementwise::kernel(op, working)?;
             let operand = |&input: &usize| if working == dtype { self.values[input].0 } else { self.widened(input) };
             let inputs: SmallVec<[_; 3]> = inputs.iter().map(operand).collect();
-            if let Op::Cast(to) = *op {
+            if let Op::Cast(to) | Op::Composite(Composite::QuantizeBytes { dtype: to }) = *op {
                 self.apply(kernel, &inputs, to)
             } else if matches!(op, Op::Compare(_)) {
                 self.apply(kernel, &inputs, DType::Bool)

@@ -13,6 +13,7 @@ pub(super) fn reads(composite: Composite) -> Option<Reads> {
         Composite::Activation(activation) if activation.derives_from_output() => Reads::Results,
         Composite::Activation(_) | Composite::SparseProduct { .. } => Reads::Inputs,
         Composite::Linear => Reads::OtherFactor,
+        Composite::QuantizedLinear { .. } => Reads::AllButFirst,
         Composite::Softmax { .. } => Reads::Results,
         Composite::Norm { .. } | Composite::CrossEntropy { .. } => Reads::InputsAndStatistics,
         Composite::Attention { .. } => Reads::Everything,
@@ -26,6 +27,14 @@ pub(super) fn pull(composite: Composite, step: &Backward<'_>) -> Result<Cotangen
             return step.each(|operand| match operand {
                 0 => grad.matmul(&input(1)),
                 1 => grad.as_rows()?.transposed()?.matmul(&input(0).as_rows()?),
+                _ => grad.reduce(Reduction::Sum, Axes::all(grad.rank() - 1), false),
+            });
+        }
+        Composite::QuantizedLinear { scheme, transposed, .. } => {
+            let parts: Vec<_> = (1..=scheme.parts()).map(input).collect();
+            let backward = Composite::QuantizedLinear { scheme, transposed: !transposed, rounds: false }.into();
+            return step.each(|operand| match operand {
+                0 => apply_one(&backward, &[grad].into_iter().chain(&parts).collect::<Vec<_>>()),
                 _ => grad.reduce(Reduction::Sum, Axes::all(grad.rank() - 1), false),
             });
         }

@@ -8,7 +8,7 @@ mod primitive;
 
 use std::sync::Arc;
 
-use pelton_ir::{Composite, Op, Result, TensorType};
+use pelton_ir::{Composite, Op, Result, TensorType, lookup};
 use smallvec::SmallVec;
 
 use super::node::{Cotangent, Cotangents, Edge, Node, Pull, Rule};
@@ -30,6 +30,8 @@ enum Reads {
     /// The divisor, and the dividend if the divisor needs a gradient.
     Divisor,
     Indices,
+    /// All inputs but the first, as in a product with a fixed matrix.
+    AllButFirst,
 }
 
 /// How often a rule rounds. In half precision, a rule that rounds repeatedly is evaluated in float32.
@@ -45,9 +47,12 @@ enum Rounding {
 
 /// Without a rule, a composite is differentiated through its decomposition.
 pub(crate) fn has_rule(composite: Composite, inputs: &[&Tensor]) -> bool {
-    // The backward kernel of attention gives no gradients for masks.
-    let trains_mask = || inputs.iter().skip(3).any(|option| option.requires_grad());
-    composite::reads(composite).is_some() && !(matches!(composite, Composite::Attention { .. }) && trains_mask())
+    // The rules give no gradients for attention's masks, nor for a quantized matrix's scales.
+    let fixed = lookup!(composite, {
+        Composite::Attention { .. } => &inputs[inputs.len().min(3)..],
+        Composite::QuantizedLinear { scheme, .. } => inputs.get(1..=scheme.parts()).unwrap_or_default(),
+    });
+    composite::reads(composite).is_some() && !fixed.unwrap_or_default().iter().any(|input| input.requires_grad())
 }
 
 pub(crate) fn record(op: &Op, inputs: &[&Tensor], outputs: &mut [Tensor]) -> Result<()> {
@@ -63,6 +68,7 @@ pub(crate) fn record(op: &Op, inputs: &[&Tensor], outputs: &mut [Tensor]) -> Res
             Reads::Inputs | Reads::InputsAndStatistics | Reads::Everything => true,
             Reads::OtherFactor => position < 2 && inputs[1 - position].requires_grad(),
             Reads::Divisor => position == 1 || inputs[1].requires_grad(),
+            Reads::AllButFirst => position > 0,
             Reads::Indices => !input.dtype().is_float(),
         };
         step.keeps_memory |= is_read && (input.rank() > 0 || input.requires_grad());
