@@ -39,6 +39,7 @@ bench: build-bench
 	.venv-bench/bin/python benchmarks/compiling.py
 	.venv-bench/bin/python benchmarks/importing.py
 	.venv-bench/bin/python benchmarks/autocast.py
+	.venv-bench/bin/python benchmarks/quantized.py
 	.venv-bench/bin/python benchmarks/sweep.py
 	.venv-bench/bin/python benchmarks/sparse.py
 	.venv-bench/bin/python benchmarks/torch_backend.py

@@ -39,6 +39,7 @@ nav:
       - execution.md
       - jit.md
       - onnx.md
+      - quantizing.md
       - sparse.md
       - exchange.md
       - array-api.md

@@ -71,6 +71,8 @@ if _typing.TYPE_CHECKING:
     from pelton._jit.executable import load_executable as load_executable
     from pelton._jit.function import jit as jit
     from pelton._jit.sharding import ShardedToken as ShardedToken
+    from pelton._lora import add_lora as add_lora
+    from pelton._quantize import quantize as quantize
     from pelton._tracing.callbacks import Spec as Spec
     from pelton._tracing.callbacks import host_callback as host_callback
     from pelton._transforms import checkpoint as checkpoint
@@ -90,6 +92,8 @@ else:
             "_jit.executable": ["Executable", "live_executables", "load_executable"],
             "_jit.function": ["jit"],
             "_jit.sharding": ["ShardedToken"],
+            "_lora": ["add_lora"],
+            "_quantize": ["quantize"],
             "_tracing.callbacks": ["Spec", "host_callback"],
             "_transforms": ["checkpoint", "grad", "value_and_grad", "vjp"],
         },

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import pelton as pt
 from onnx_models import build, floats, normal, perceptron, perceptron_of, stored
 from pelton._cli import main
 
@@ -223,3 +224,17 @@ def test_damaged_inputs_never_give_a_traceback(write, capsys):
 def test_the_exit_status_reaches_the_shell():
     done = subprocess.run([sys.executable, "-m", "pelton", "run", "missing.onnx"], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+
+
+@pytest.mark.parametrize("options", [("--bits", "8"), ("--calibration", "feed.npz")])
+def test_quantize_reports_the_sizes_and_how_far_the_outputs_moved(options, command):
+    x, weight = normal(40, 64), normal(64, 300)
+    save(build("(float[n,64] x) => (float[n,300] y) { y = MatMul(x, w) }", w=weight))
+    np.savez("feed.npz", x=x)
+    report = command("quantize", "feed.npz", "-o", "small.onnx", "--json", *options)
+    assert report["bytes_after"] == Path("small.onnx").stat().st_size < report["bytes_before"] / 3
+    change = pt.onnx.InferenceSession("small.onnx").run(None, {"x": x})[0] - x @ weight
+    assert_allclose(report["outputs"][0]["relative_error"], np.linalg.norm(change) / np.linalg.norm(x @ weight), 1e-3)
+    text = command("quantize", "-o", "small.onnx", *options)
+    assert "100%" in text
+    assert "How far the outputs moved" in text

@@ -11,6 +11,7 @@ mod export;
 mod file;
 mod graph;
 mod ops;
+mod quantize;
 mod session;
 mod train;
 mod value;
@@ -20,8 +21,9 @@ pub use file::tensor::{pack, unpack};
 pub use file::{Dialect, File, Metadata, Saved, Supplied};
 pub use graph::{Dimension, Example, Model, Port, Problem, ValueType};
 pub use ops::{NEWEST_OPSET, operator_names};
+pub use quantize::Ranges;
 pub use session::{Options, Session, Stop};
-pub use train::{Current, Phase, Role, Trainable, Weight, fixed_value};
+pub use train::{Current, Phase, QuantizedLayer, Role, Trainable, Weight, fixed_value};
 pub use value::{Element, Narrow, Sequence, Sparse, Table, Value};
 
 #[cfg(target_endian = "big")]

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import pelton as pt
-from pelton._cli import bench, demo, devices, inspect, profile, run
+from pelton._cli import bench, demo, devices, inspect, profile, quantize, run
 from pelton._terminal.tables import printable
 
 _COMMANDS = {
@@ -15,6 +15,7 @@ _COMMANDS = {
     "run": (run, "run an ONNX model once"),
     "bench": (bench, "time an ONNX model"),
     "profile": (profile, "show where an ONNX model's time goes"),
+    "quantize": (quantize, "write an ONNX model with weights of 8 bits or fewer"),
     "devices": (devices, "list the devices, and the plugins that cannot be loaded"),
     "demo": (demo, "train a small GPT on some text, and let it write"),
 }

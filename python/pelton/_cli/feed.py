@@ -85,6 +85,12 @@ class Feed:
     def _unknown(self, name: str) -> InvalidValueError:
         return InvalidValueError(f"the model has no input {name!r}; its inputs are {self._required}")
 
+    def given(self) -> dict[str, NDArray[Any]]:
+        """The arrays, none of which may be made up."""
+        if missing := [name for name in self.arrays if name not in self._sources]:
+            raise InvalidValueError(f"{', '.join(sorted(set(self._sources.values())))} lacks the inputs {missing}")
+        return self.arrays
+
     def report(self) -> list[dict[str, Any]]:
         return [
             {"name": name, "type": array.dtype.name, "shape": array.shape, "file": self._sources.get(name)}

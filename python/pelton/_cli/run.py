@@ -36,8 +36,7 @@ def run(options: argparse.Namespace) -> None:
     session = open_session(options)
     inputs = feed.Feed(session._model.inputs, options)
     pt.manual_seed(options.seed)
-    results = zip(session.get_outputs(), session.run(None, inputs.arrays), strict=True)
-    outputs = dict(pair for port, value in results for pair in _arrays(port.name, value))
+    outputs = named_arrays(session, session.run(None, inputs.arrays))
     if options.output is not None:
         _write(outputs, options.output)
     report = {"inputs": inputs.report(), "outputs": [_summary(name, array) for name, array in outputs.items()]}
@@ -49,6 +48,11 @@ def run(options: argparse.Namespace) -> None:
     print_table("Outputs", header, map(_row, report["outputs"]))
     if options.output is not None:
         print(f"Wrote {printable(options.output)}")
+
+
+def named_arrays(session: pt.onnx.InferenceSession, results: list[Any]) -> dict[str, NDArray[Any]]:
+    named = zip(session.get_outputs(), results, strict=True)
+    return dict(pair for port, value in named for pair in _arrays(port.name, value))
 
 
 def _arrays(name: str, value: Any) -> Iterator[tuple[str, NDArray[Any]]]:

@@ -5,11 +5,13 @@ from pelton._array.dtypes import HALVES
 from pelton._core import Device, DType, Tensor, ops
 from pelton._tracing.numbers import is_host_number
 from pelton.errors import InvalidValueError
-from pelton.nn import init
+from pelton.nn import _adapters, init
 from pelton.nn._arguments import check_positive, check_probability
 from pelton.nn._linear import Linear
 from pelton.nn._module import Module
 from pelton.nn._parameter import Parameter, new_parameter
+
+_PROJECTIONS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 
 def scaled_dot_product_attention(
@@ -92,6 +94,9 @@ class MultiheadAttention(Module):
             elif name.endswith("bias"):
                 init.zeros_(parameter)
 
+    def _matrices(self) -> list[_adapters.Matrix]:
+        return _adapters.matrices(self, *_PROJECTIONS)
+
     def forward(
         self,
         query: Tensor,
@@ -110,7 +115,7 @@ class MultiheadAttention(Module):
         """
         dropout = self.dropout if self.training else 0.0
         check_probability("MultiheadAttention", "dropout", dropout)
-        projections = self.in_proj_weight, self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
+        projections = [_adapters.merged(self, name) for name in _PROJECTIONS]
         mixed, weights = ops.multi_head_attention.several(
             (query,) if query is key is value else (query, key, value),
             (*projections, self.in_proj_bias, self.bias_k, self.bias_v),

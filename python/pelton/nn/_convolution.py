@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from pelton._core import Device, DType, Tensor, ops
 from pelton.errors import InvalidValueError
-from pelton.nn import init
+from pelton.nn import _adapters, init
 from pelton.nn._arguments import Sizes, batched_like, check_choice, check_positive, per_axis, with_axes, with_batch
 from pelton.nn._module import Module
 from pelton.nn._parameter import Parameter, new_parameter
@@ -148,9 +148,11 @@ class _Conv(_Convolution):
         if self.padding_mode != "zeros":
             sides = list(zip(*_sides(name, padding, self.kernel_size, self.stride, self.dilation), strict=True))
             input, padding = pad(input, [amount for pair in reversed(sides) for amount in pair], self.padding_mode), 0
-        return _convolve(
-            name, self._axes, input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups
-        )
+        weight = _adapters.merged(self, "weight") if self._lora_scales else self.weight
+        return _convolve(name, self._axes, input, weight, self.bias, self.stride, padding, self.dilation, self.groups)
+
+    def _matrices(self) -> list[_adapters.Matrix]:
+        return _adapters.matrices(self, "weight")
 
 
 class _ConvTranspose(_Convolution):

@@ -8,14 +8,17 @@ from pelton._array.dtypes import int64
 from pelton._core import Device, DType, Tensor
 from pelton._state.modes import no_grad
 from pelton.errors import DTypeError, InvalidValueError, OutOfRangeError, UnsupportedError
-from pelton.nn import init
+from pelton.nn import _adapters, init
 from pelton.nn._arguments import check_shape
 from pelton.nn._module import Module
 from pelton.nn._parameter import Parameter, new_parameter
+from pelton.nn._quantized import QuantizedWeight
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(input: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`, over the last axis. A vector as the weight removes that axis. The bias broadcasts."""
+    if type(weight) is QuantizedWeight:
+        return _core.ops.quantized_linear(input, weight._matrix(), bias, False)
     return _core.ops.linear(input, weight, bias)
 
 
@@ -43,7 +46,14 @@ class Linear(Module):
         init._reset_affine(self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        return _core.ops.linear(input, self.weight, self.bias)
+        output = linear(input, self.weight, self.bias)
+        if not self._lora_scales:
+            return output
+        down, up = _adapters.factors(self, "weight")
+        return output + linear(linear(input, down), up)
+
+    def _matrices(self) -> list[_adapters.Matrix]:
+        return _adapters.matrices(self, "weight")
 
     def extra_repr(self) -> str:
         return f"{self._settings('in_features', 'out_features')}, bias={self.bias is not None}"
@@ -57,7 +67,7 @@ def _row_number(padding_idx: int, rows: int) -> int:
 
 def embedding(
     input: Tensor,
-    weight: Tensor,
+    weight: Tensor | QuantizedWeight,
     padding_idx: int | None = None,
     max_norm: float | None = None,
     norm_type: float = 2.0,
@@ -68,6 +78,10 @@ def embedding(
 
     Rows that are read and longer than `max_norm` are first shortened, in `weight` itself.
     """
+    if isinstance(weight, QuantizedWeight):
+        if max_norm is not None:
+            raise UnsupportedError("embedding: max_norm changes the table, which a quantized one does not allow")
+        return _core.ops.quantized_embedding(weight._matrix(), input)
     if weight.ndim != 2:
         raise InvalidValueError(f"embedding: the weight must be a matrix, but has shape {weight.shape}")
     if sparse:

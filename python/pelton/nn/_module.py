@@ -9,6 +9,7 @@ from pelton._core import Device, DType, Tensor
 from pelton._messages import not_a_tensor, type_name
 from pelton._tensor_methods.gradients import clear_gradients
 from pelton.errors import DTypeError, ExecutionError, InvalidValueError, UnsupportedError
+from pelton.nn._adapters import Matrix
 from pelton.nn._hooks import ModuleHook, call_with_hooks
 from pelton.nn._loading import EXTRA_STATE, IncompatibleKeys, load_state
 from pelton.nn._parameter import Parameter
@@ -32,6 +33,8 @@ class Module:
     _hooks: list[ModuleHook]
     # Empty if the module follows its caller's autocast.
     _autocast: tuple[()] | tuple[DType | None]
+    # For each weight that has an adapter, the factor on its update. The dict is replaced, and never changed.
+    _lora_scales: Mapping[str, float] = {}
 
     def __init__(self) -> None:
         for name, value in {"_roles": {}, "_transient": set(), "_hooks": [], "_autocast": (), "training": True}.items():
@@ -59,6 +62,13 @@ class Module:
     def _objection(self, name: str, value: Any) -> str | None:
         """Why a state dict's value is not to be loaded into this module's own tensor, even if it has its shape."""
         return None
+
+    def _matrices(self) -> list[Matrix]:
+        """This module's own weights to which its `forward` would apply an adapter."""
+        return []
+
+    def _make_room_for_adapters(self, names: list[str], rank: int) -> None:
+        """Called before these weights get their adapters."""
 
     # Members.
 

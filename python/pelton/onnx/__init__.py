@@ -21,6 +21,7 @@ from pelton.onnx._ports import NodeArg as NodeArg
 from pelton.onnx._providers import get_all_providers as get_all_providers
 from pelton.onnx._providers import get_available_providers as get_available_providers
 from pelton.onnx._providers import get_device as get_device
+from pelton.onnx._quantize import quantize as quantize
 from pelton.onnx._session import InferenceSession as InferenceSession
 from pelton.onnx._session import ModelMetadata as ModelMetadata
 from pelton.onnx._session import supported_operators as supported_operators

@@ -32,6 +32,14 @@ class Graph:
             for name, value, role, nodes, has_outputs_first, module_name in self.trainable.weights()
         ]
 
+    def quantized_layers(self) -> list[tuple[str, str, int, int, str]]:
+        return self._model.quantized_layers()
+
+    def with_branches(self, layers: list[str], rank: int) -> tuple["Graph", list[list[str]]]:
+        """The graph with a branch beside each of these quantized layers, and the names of each branch's weights."""
+        model, added = self._model.with_branches(layers, rank, self._outputs)
+        return Graph(model, self._outputs), added
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 

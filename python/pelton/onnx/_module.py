@@ -11,19 +11,19 @@ from numpy.typing import NDArray
 
 from pelton import _core
 from pelton._array import dtypes
-from pelton._array.creation import zeros
-from pelton._array.random import rand
 from pelton._core import DType, Tensor
 from pelton._io import files
+from pelton._lora import add_lora
+from pelton._state.devices import get_default_device
 from pelton._state.modes import autocast, no_grad
 from pelton._tracing import session
 from pelton.errors import DTypeError, InvalidValueError
-from pelton.nn import Module, Parameter
+from pelton.nn import Module, Parameter, _adapters
+from pelton.nn._adapters import SUFFIXES, Matrix
 from pelton.onnx import _values
 from pelton.onnx._graph import Graph, Weight
 from pelton.onnx._storage import Source, open_model, write_model
 
-_ADAPTER = (".lora_A", ".lora_B")
 # So many rows and columns of a matrix tell whether it has been transposed.
 _CORNER = 128
 
@@ -65,13 +65,11 @@ class OnnxModule(Module):
     def __init__(self, graph: Graph) -> None:
         super().__init__()
         self._graph = graph
-        # By the position of the weight, the factor on its adapter.
-        self._scales: dict[int, float] = {}
         self._keys: tuple[str, ...] = ()
         keys = []
         for weight, (_, value, role, *_) in zip(graph.weights, graph.trainable.weights(), strict=True):
             name = weight.module_name or weight.name
-            while hasattr(self, name) or name.startswith("__") or name.endswith(("_extra_state", *_ADAPTER)):
+            while hasattr(self, name) or name.startswith("__") or name.endswith(("_extra_state", *SUFFIXES)):
                 name = f"onnx::{name}:"
             self._set_member(
                 name, *((Parameter(value), "parameter") if role == "parameter" else (Tensor(value), "buffer"))
@@ -79,6 +77,12 @@ class OnnxModule(Module):
             keys.append(name)
         self._keys = tuple(keys)
         self.eval()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # Pickles from before `_lora_scales` have the same numbers by position.
+        if scales := vars(self).pop("_scales", None):
+            self._lora_scales = {self._keys[position]: scale for position, scale in scales.items()}
 
     @property
     def input_names(self) -> list[str]:
@@ -128,12 +132,15 @@ class OnnxModule(Module):
         return zip(self._keys, self._graph.weights, strict=True)
 
     def _state(self) -> tuple[list[Tensor], dict[int, tuple[Tensor, Tensor]], set[int]]:
-        tensors = [getattr(self, key) for key in self._keys]
-        adapters = {}
-        for position, scale in self._scales.items():
-            down, up = (getattr(self, self._keys[position] + suffix) for suffix in _ADAPTER)
-            has_outputs_first = self._graph.weights[position].has_outputs_first
-            adapters[position] = (up * scale, down) if has_outputs_first else (down.T, up.T * scale)
+        tensors, adapters = [getattr(self, key) for key in self._keys], {}
+        positions = {key: position for position, key in enumerate(self._keys)} if self._lora_scales else {}
+        for name in self._lora_scales:
+            down, up = _adapters.factors(self, name)
+            if (position := positions.get(name)) is None:
+                # A quantized layer's adapter is a branch of the graph, whose weights are the two factors.
+                tensors[positions[name + SUFFIXES[1]]] = up
+            else:
+                adapters[position] = (up, down) if self._graph.weights[position].has_outputs_first else (down.T, up.T)
         return tensors, adapters, self._fixed(tensors)
 
     def _fixed(self, tensors: list[Tensor]) -> set[int]:
@@ -160,7 +167,7 @@ class OnnxModule(Module):
     def _key_synonyms(self) -> dict[str, str]:
         """A state dict may also hold a weight, and its adapter, under the file's name for it."""
         renamed = [(weight.name, key) for key, weight in self._weights() if weight.module_name and weight.name != key]
-        pairs = [(name + suffix, key + suffix) for name, key in renamed for suffix in ("", *_ADAPTER)]
+        pairs = [(name + suffix, key + suffix) for name, key in renamed for suffix in ("", *SUFFIXES)]
         return {name: key for name, key in pairs if key in self._roles}
 
     def _objection(self, name: str, value: Any) -> str | None:
@@ -183,7 +190,7 @@ class OnnxModule(Module):
         return [
             key + suffix
             for key, weight in self._weights()
-            for suffix in ("", *_ADAPTER)
+            for suffix in ("", *SUFFIXES)
             if self._roles.get(key + suffix) == role
             and any(
                 name == pattern or fnmatchcase(name, pattern)
@@ -222,41 +229,42 @@ class OnnxModule(Module):
             getattr(self, name).requires_grad_(True)
         return names + promoted
 
-    def add_lora(self, rank: int, alpha: float | None = None, match: str = "*") -> list[str]:
-        """Gives each matching matrix or filter bank a low-rank update, scaled by `alpha / rank`, and gives their names.
+    def add_lora(self, rank: int, alpha: float | None = None, match: str | Sequence[str] = "*") -> list[str]:
+        """The same as `pelton.add_lora(self, rank, alpha, match)`."""
+        return add_lora(self, rank, alpha, match)
 
-        From then on only such updates train. `alpha` is `rank` by default. The results do not change until they do.
-        """
-        if isinstance(rank, bool) or not isinstance(rank, int) or rank < 1:
-            raise InvalidValueError(f"add_lora: the rank must be a whole number above 0, not {rank!r}")
-        if alpha is not None and not (isinstance(alpha, int | float) and math.isfinite(alpha)):
-            raise InvalidValueError(f"add_lora: alpha must be a finite number, not {alpha!r}")
-        matched = set(self._matching(match, "parameter"))
-        chosen = {
-            position: (key, weight)
-            for position, (key, weight) in enumerate(self._weights())
-            if key in matched and weight.has_outputs_first is not None and position not in self._scales
-        }
-        if not chosen:
-            raise self._refuse("add_lora", "matrix or filter bank that has no adapter yet", match)
-        for key in self._keys:
-            if self._roles[key] == "parameter":
-                getattr(self, key).requires_grad_(False).grad = None
-        for position, (key, weight) in chosen.items():
-            base = getattr(self, key)
-            rows, columns = base.shape[0], math.prod(base.shape[1:])
-            outputs, inputs = (rows, columns) if weight.has_outputs_first else (columns, rows)
-            down = (rand(rank, inputs, dtype=base.dtype, device=base.device) * 2 - 1) / math.sqrt(max(inputs, 1))
-            for suffix, value in zip(
-                _ADAPTER, (down, zeros((outputs, rank), dtype=base.dtype, device=base.device)), strict=True
-            ):
-                self._set_member(key + suffix, Parameter(value), "parameter")
-            self._scales = self._scales | {position: 1.0 if alpha is None else alpha / rank}
-        return [key for key, _ in chosen.values()]
+    def _matrices(self) -> list[Matrix]:
+        found = []
+        for key, weight in self._weights():
+            # A saved file has the factors of a quantized layer's adapter as weights.
+            is_adapter = any(suffix in weight.name for suffix in SUFFIXES)
+            if weight.has_outputs_first is not None and self._roles[key] == "parameter" and not is_adapter:
+                base = getattr(self, key)
+                sizes = (base.shape[0], math.prod(base.shape[1:]))[:: 1 if weight.has_outputs_first else -1]
+                aliases = (weight.module_name or key, weight.name, *weight.nodes)
+                found.append(Matrix(key, sizes[0], sizes[1], base.dtype, base.device, aliases))
+        device = getattr(self, self._keys[0]).device if self._keys else get_default_device()
+        for name, node, outputs, inputs, dtype in self._graph.quantized_layers():
+            aliases = (node, node.strip("/").replace("/", "."))
+            found.append(Matrix(name, outputs, inputs, self._precision(_core.DTYPES[dtype]), device, aliases))
+        return found
+
+    def _make_room_for_adapters(self, names: list[str], rank: int) -> None:
+        if layers := [name for name in names if name not in self._keys]:
+            graph, added = self._graph.with_branches(layers, rank)
+            keys = {
+                stored: layer + suffix
+                for layer, pair in zip(layers, added, strict=True)
+                for stored, suffix in zip(pair, SUFFIXES, strict=True)
+            }
+            # The branches leave the order of the other weights as it was.
+            old = iter(self._keys)
+            self._graph, self._keys = graph, tuple(keys.get(weight.name) or next(old) for weight in graph.weights)
 
     def save(self, path: files.Path, external_data: bool | None = None) -> None:
-        """Writes the file's whole graph with the present weights, atomically. Adapters are merged in the file only.
+        """Writes the file's whole graph with the present weights, atomically.
 
+        In the file, an adapter is merged into a float weight, and is a branch beside a quantized one.
         Large tensors go to a second file if `external_data` says so, or by default if the model is over 2 GiB.
         """
         target = files.as_path(path, "save")

@@ -93,8 +93,8 @@ impl Builder {
     /// The node bears the name of its first output.
     pub fn push(&self, op: &str, inputs: &[Wire<'_>], attribute: Vec<Attribute>, outputs: &[Wire<'_>]) {
         let names = |wires: &[Wire<'_>]| wires.iter().map(|wire| wire.name()).collect();
-        let (name, op_type, input, output) = (Some(outputs[0].name()), Some(op.into()), names(inputs), names(outputs));
-        let node = NodeProto { name, op_type, input, output, attribute, ..Default::default() };
+        let (name, input, output) = (Some(outputs[0].name()), names(inputs), names(outputs));
+        let node = NodeProto { name, input, output, attribute, ..NodeProto::new(op, &[], "") };
         self.0.borrow_mut().scope.nodes.push(node);
     }
 

@@ -3,7 +3,8 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
 
 use pelton_ir::{
-    Activation, AttentionOptions, Axes, Composite, DType, Mask, Norm, Reduction, Shape, Size, TensorType, lookup,
+    Activation, AttentionOptions, Axes, Composite, DType, Decoding, Mask, Norm, Reduction, Scheme, Shape, Size,
+    TensorType, lookup,
 };
 
 use super::builder::Attribute;
@@ -16,6 +17,9 @@ pub(super) fn natural<'a>(composite: Composite, operands: &[Wire<'a>]) -> Option
         (Composite::Activation(activation), _) => activate(activation, x.computable()),
         (Composite::Softmax { log }, _) => x.computable().then(if log { "LogSoftmax" } else { "Softmax" }),
         (Composite::Linear, [weight, bias @ ..]) => linear(x, *weight, bias),
+        (Composite::QuantizedLinear { scheme, transposed: false, rounds }, operands) => {
+            quantized_linear(x, scheme, operands, rounds)?
+        }
         // LayerNormalization keeps its statistics in float32.
         (Composite::Norm { norm: Norm::Layer, eps }, parameters) if x.dtype() != DType::F64 => {
             let parameters: Vec<_> = parameters.iter().map(|parameter| parameter.widened()).collect();
@@ -53,8 +57,13 @@ pub(super) fn matmul<'a>(a: Wire<'a>, b: Wire<'a>, shape: Shape) -> Wire<'a> {
     a.computable().apply("MatMul", &[b.computable()], Vec::new(), shape).cast(a.dtype())
 }
 
+/// Signed bytes are shifted to unsigned ones, since ONNX Runtime's products of the two kinds saturate without VNNI.
 pub(super) fn integer_matmul<'a>(a: Wire<'a>, b: Wire<'a>, shape: Shape) -> Wire<'a> {
-    a.builder.node("MatMulInteger", &[a, b], Vec::new(), TensorType::new(DType::I32, shape))
+    let [(a, a_zero), (b, b_zero)] = [a, b].map(|x| match x.dtype() {
+        DType::I8 => ((x.cast(DType::I32) + 128).cast(DType::U8), x.builder.number(128, DType::U8)),
+        _ => (x, x.builder.number(0, DType::U8)),
+    });
+    a.builder.node("MatMulInteger", &[a, b, a_zero, b_zero], Vec::new(), TensorType::new(DType::I32, shape))
 }
 
 fn linear<'a>(x: Wire<'a>, weight: Wire<'a>, bias: &[Wire<'a>]) -> Wire<'a> {
@@ -64,6 +73,30 @@ fn linear<'a>(x: Wire<'a>, weight: Wire<'a>, bias: &[Wire<'a>]) -> Wire<'a> {
         return x.apply("Gemm", &parameters, vec![Attribute::int("transB", 1)], shape);
     }
     parameters[1..].iter().fold(matmul(x, parameters[0].swap_axes(0, 1), shape), |sum, &bias| sum + bias)
+}
+
+/// The one operator outside the standard that is written, since no standard one keeps a product's weight in its bits.
+fn quantized_linear<'a>(x: Wire<'a>, scheme: Scheme, operands: &[Wire<'a>], rounds: bool) -> Option<Wire<'a>> {
+    let (Scheme { bits, block, inputs, decoding }, (parts, bias)) = (scheme, operands.split_at(scheme.parts()));
+    let has_integers = matches!(decoding, Decoding::Centered | Decoding::ZeroPoints);
+    let outputs =
+        parts[0].shape()[0].known().ok().filter(|_| has_integers && matches!(block, 16 | 32 | 64 | 128 | 256))?;
+    let counts = [
+        ("K", inputs),
+        ("N", outputs),
+        ("bits", bits),
+        ("block_size", block),
+        ("accuracy_level", 4 * usize::from(rounds)),
+    ];
+    let attributes = counts.map(|(name, count)| Attribute::int(name, count as i64)).into();
+    let parts: Vec<_> = parts.iter().map(|part| part.widened()).collect();
+    let y = x.widened().apply(
+        "com.microsoft.MatMulNBits",
+        &parts,
+        attributes,
+        x.shape().with(x.rank() - 1, outputs.into()),
+    );
+    Some(bias.iter().fold(y, |sum, bias| sum + bias.widened()))
 }
 
 fn attention<'a>([query, key, value]: [Wire<'a>; 3], masks: &[Mask<Wire<'a>>], scale: f64, causal: bool) -> Wire<'a> {

@@ -1,4 +1,4 @@
-//! From a traced function to a model of standard operators.
+//! From a traced function to a model of standard operators, apart from MatMulNBits for a quantized product.
 //!
 //! Each node of the graph, as it was traced, becomes a few ONNX nodes. A lowering may write nodes that nothing turns
 //! out to need, since those are pruned at the end.
@@ -56,7 +56,7 @@ impl Export<'_> {
     pub fn saved(&self, name: &str, external: Option<bool>) -> Result<Saved> {
         self.check()?;
         let (graph, weights) = self.graph()?;
-        let model = ModelProto {
+        let mut model = ModelProto {
             ir_version: Some(IR_VERSION),
             producer_name: Some("pelton".into()),
             producer_version: Some(env!("CARGO_PKG_VERSION").into()),
@@ -64,6 +64,7 @@ impl Export<'_> {
             graph: Some(graph),
             ..Default::default()
         };
+        model.import_extensions();
         Saved::new(model, weights, Default::default(), name, external)
     }
 

@@ -39,9 +39,20 @@ impl AttributeProto {
 }
 
 impl NodeProto {
+    /// An operator outside the default domain has its domain in front, as in `com.microsoft.MatMulNBits`.
     pub fn new(op: &str, inputs: &[&str], output: &str) -> Self {
         let input = inputs.iter().map(|&name| name.into()).collect();
-        Self { op_type: Some(op.into()), input, output: vec![output.into()], ..Default::default() }
+        let (domain, op) = op.rsplit_once('.').map_or((None, op), |(domain, op)| (Some(domain.into()), op));
+        Self { op_type: Some(op.into()), domain, input, output: vec![output.into()], ..Default::default() }
+    }
+
+    pub fn int(&self, name: &str) -> Option<i64> {
+        self.attribute.iter().find(|attribute| attribute.name() == name)?.i
+    }
+
+    /// For a Transpose of a matrix, whether it changes anything.
+    pub fn reverses_two_axes(&self) -> bool {
+        self.attribute.iter().all(|attribute| attribute.ints == [1, 0])
     }
 
     pub fn subgraphs(&mut self) -> impl Iterator<Item = &mut GraphProto> {
@@ -78,7 +89,37 @@ impl ValueInfo {
     }
 }
 
+impl ModelProto {
+    /// Imports Microsoft's domain, if a node uses it and the model does not import it yet.
+    pub fn import_extensions(&mut self) {
+        const DOMAIN: &str = "com.microsoft";
+        let mut is_used = false;
+        self.graph
+            .iter()
+            .for_each(|graph| graph.visit(&mut |it| is_used |= it.node.iter().any(|it| it.domain() == DOMAIN)));
+        if is_used && self.opset_import.iter().all(|import| import.domain() != DOMAIN) {
+            self.opset_import.push(OperatorSetId { domain: Some(DOMAIN.into()), version: Some(1) });
+        }
+    }
+}
+
 impl GraphProto {
+    /// Visits this graph and all its subgraphs.
+    pub fn visit<'a>(&'a self, visit: &mut dyn FnMut(&'a Self)) {
+        visit(self);
+        self.node.iter().flat_map(|node| &node.attribute).flat_map(|it| &it.g).for_each(|inner| inner.visit(visit));
+    }
+
+    /// Gives a function that makes names which no value has yet, each as close to its argument as can be.
+    pub fn fresh_names(&self) -> impl FnMut(&str) -> String + use<> {
+        let mut taken = HashSet::new();
+        self.visit(&mut |graph| taken.extend(graph.names().map(str::to_owned)));
+        move |wanted| {
+            let mut names = std::iter::once(wanted.to_owned()).chain((1..).map(|count| format!("{wanted}_{count}")));
+            names.find(|name| taken.insert(name.clone())).expect("the names have no end")
+        }
+    }
+
     /// Gives the names of the values that the graph defines.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         let given = self.input.iter().map(ValueInfo::name).chain(self.initializer.iter().map(|tensor| tensor.name()));

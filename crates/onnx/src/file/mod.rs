@@ -103,6 +103,7 @@ impl File {
         let graph = proto.graph.get_or_insert_default();
         self.unshared.undo(graph);
         edit(graph, &mut initializers)?;
+        proto.import_extensions();
         let supplied = Supplied { initializers, files: Vec::new(), dialect };
         Self::import(proto, self.sources.clone(), ExternalData::default(), supplied)
     }

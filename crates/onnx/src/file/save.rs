@@ -103,6 +103,11 @@ impl Saved {
         Ok(Self { model, data, sources })
     }
 
+    /// The bytes of the model and its data together.
+    pub fn size(&self) -> usize {
+        self.model.iter().chain(self.data.iter().flat_map(|(_, pieces)| pieces)).map(Piece::len).sum()
+    }
+
     pub fn data_name(&self) -> Option<&str> {
         self.data.as_ref().map(|(name, _)| &**name)
     }

@@ -144,6 +144,12 @@ fn encode(value: &Tensor, tensor: &mut TensorProto) -> Result<()> {
     Ok(())
 }
 
+/// A new initializer.
+pub fn named(name: &str, value: &Tensor) -> Result<TensorProto> {
+    let mut tensor = TensorProto { name: Some(name.into()), ..Default::default() };
+    encode(value, &mut tensor).map(|()| tensor)
+}
+
 /// Turns long lists of numbers into raw data, which a copy of the message shares. The tensor has been decoded.
 pub fn compact(tensor: &mut TensorProto) -> Result<()> {
     const LEAST_BYTES: usize = 64 << 10;

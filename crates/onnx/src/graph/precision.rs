@@ -41,7 +41,7 @@ impl Need {
             | ("RotaryEmbedding", 1..)
             | ("GroupQueryAttention", 7 | 8)
             | ("EmbedLayerNormalization", 2..=4)
-            | ("GatherBlockQuantized", 2)
+            | ("GatherBlockQuantized" | "MatMulBnb4" | "MatMulNBits", 2)
             | ("Cast" | "CastLike", 0)
             | (
                 "CenterCropPad" | "Compress" | "Concat" | "ConcatFromSequence" | "Crop" | "DepthToSpace"
@@ -177,6 +177,7 @@ impl<'a> Precision<'a> {
 fn float_dtype(value: &Value) -> Option<DType> {
     match value {
         Value::Tensor(x) | Value::Adapted { base: x, .. } => Some(x.dtype()),
+        Value::Dequantized(value) => Some(value.ty().dtype),
         Value::Sparse(sparse) => Some(sparse.values.dtype()),
         _ => None,
     }

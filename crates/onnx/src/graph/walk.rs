@@ -89,7 +89,8 @@ impl Walk<'_> {
     }
 
     fn output(&self, id: Id) -> Result<Value> {
-        self.precision.declared(id, self.get(id)?)
+        let value = self.get(id)?;
+        self.precision.declared(id, if let Value::Dequantized(_) = value { value.tensor()?.into() } else { value })
     }
 
     fn body(&self, body: &Body, inputs: Vec<Value>) -> Result<Vec<Value>> {

@@ -11,6 +11,7 @@ mod constraints;
 mod control;
 mod convolution;
 mod creation;
+mod dequantize;
 mod detection;
 mod gather;
 mod gguf;

@@ -5,6 +5,7 @@ use pelton_ops::einsum::einsum;
 
 use super::limits::check_steps;
 use super::prelude::*;
+use super::quantized::{Quantized, real_product};
 
 pub const OPERATORS: &[Operator] = &[
     op("Det", 1..=1, |_| {
@@ -23,8 +24,26 @@ pub const OPERATORS: &[Operator] = &[
     }),
     op("Gemm", 2..=3, gemm),
     op("GroupedMatMul", 3..=4, grouped),
-    op("MatMul", 2..=2, |_| one(|c| times_weight(&c.tensor(0)?, c.value(1)?, false))),
+    op("MatMul", 2..=2, |_| one(|c| times(c.value(0)?, c.value(1)?, false))),
 ];
+
+/// As [`times_weight`], but in integers if both factors are dequantized bytes. A batch of right factors, as in
+/// attention, stays in floats, since packing each one takes longer than the integers save.
+fn times(x: &Value, weight: &Value, is_transposed: bool) -> Result<Tensor> {
+    /// With more terms, a sum of products of bytes may not fit in int32.
+    const MOST_TERMS: usize = (1 << 31) / (255 * 255);
+    if let (Value::Dequantized(left), Value::Dequantized(right)) = (x, weight)
+        && (left.ty().rank() >= 2 && right.ty().rank() == 2)
+        && left.ty().shape[left.ty().rank() - 1].surely_at_most(&MOST_TERMS.into())
+        && let Some(left) = left.bytes(None)?
+        && let Some(right) = right.bytes(Some(usize::from(!is_transposed)))?
+    {
+        let columns = if is_transposed { right.integers.transposed()? } else { right.integers };
+        let factors = [Quantized::new(&left.integers.into(), left.zero)?, Quantized::new(&columns.into(), right.zero)?];
+        return real_product(factors.each_ref(), [left.scale, right.scale]);
+    }
+    times_weight(&x.tensor()?, weight, is_transposed)
+}
 
 /// `x @ weight`, or with the weight transposed.
 pub fn times_weight(x: &Tensor, weight: &Value, is_transposed: bool) -> Result<Tensor> {
@@ -37,6 +56,12 @@ pub fn times_weight(x: &Tensor, weight: &Value, is_transposed: bool) -> Result<T
         Value::Adapted { base, left, right } if base.rank() == 2 => {
             let (first, second) = if is_transposed { (right, left) } else { (left, right) };
             times(x, base)?.add(times(&times(x, first)?, second)?)
+        }
+        Value::Dequantized(value) if value.ty().rank() == 2 && x.rank() > 0 && x.dtype().is_float() => {
+            match value.matrix(usize::from(is_transposed))? {
+                Some(matrix) => matrix.multiply(x, None, false, false),
+                None => times(x, &value.tensor()?),
+            }
         }
         _ => times(x, &weight.tensor()?),
     }
@@ -55,10 +80,10 @@ fn gemm(a: &Attributes<'_>) -> Lowering {
     let (alpha, beta, turns_a, turns_b) =
         (a.float_or("alpha", 1.0), a.float_or("beta", 1.0), a.flag("transA"), a.flag("transB"));
     one(move |c| {
-        let (x, weight) = (c.tensor(0)?, c.value(1)?);
+        let (x, weight) = (c.value(0)?, c.value(1)?);
         ensure!(weight.shape()?.len() == 2, Value, "B must be a matrix, not of shape {}", weight.shape()?);
-        let product =
-            scaled(times_weight(&if turns_a && x.rank() > 1 { x.transposed()? } else { x }, weight, turns_b)?, alpha)?;
+        let x = if turns_a && x.shape()?.len() > 1 { x.tensor()?.transposed()?.into() } else { x.clone() };
+        let product = scaled(times(&x, weight, turns_b)?, alpha)?;
         let Some(bias) = c.optional(2)?.filter(|_| beta != 0.0) else { return Ok(product) };
         bias.shape().check_broadcasts_to(product.shape())?;
         product.add(scaled(bias, beta)?.astype(product.dtype())?)

@@ -5,6 +5,7 @@
 use pelton_ir::{Convolution, Sliding};
 use pelton_tensor::mode::{self, Mode};
 
+use super::dequantize::dequantize_linear;
 use super::prelude::*;
 use super::sliding::{Geometry, under_taps};
 use crate::value::{Narrow, Rounding};
@@ -24,17 +25,38 @@ pub const OPERATORS: &[Operator] = &[
 
 /// How scales and zero points apply to a tensor: to all of it, along an axis, or to blocks along an axis.
 #[derive(Clone, Copy)]
-struct Granularity {
-    axis: i64,
-    block: i64,
+pub struct Granularity {
+    pub axis: i64,
+    pub block: i64,
 }
 
 impl Granularity {
-    fn read(a: &Attributes<'_>) -> Self {
+    pub fn read(a: &Attributes<'_>) -> Self {
         Self { axis: a.int_or("axis", 1), block: a.int_or("block_size", 0) }
     }
 
-    fn spread(self, parameter: &Tensor, x: &Tensor) -> Result<Tensor> {
+    /// Checks that a parameter has as many elements as [`Self::spread`] needs for a tensor of this shape.
+    pub fn check(self, role: &str, parameter: &Tensor, shape: &Shape) -> Result<()> {
+        let count = parameter.shape().element_count();
+        if count == Size::ONE {
+            return Ok(());
+        }
+        let axis = axis_among(self.axis, shape.len())?;
+        let wanted = if self.block <= 0 {
+            shape[axis..=axis].into()
+        } else {
+            shape.with(axis, shape[axis].ceil_div(self.block))
+        };
+        let given = parameter.shape();
+        ensure!(
+            count.may_equal(&wanted.element_count()),
+            Value,
+            "for shape {shape}, the {role} must have shape {wanted}, not {given}"
+        );
+        Ok(())
+    }
+
+    pub fn spread(self, parameter: &Tensor, x: &Tensor) -> Result<Tensor> {
         if parameter.shape().element_count() == Size::ONE {
             return parameter.scalar();
         }
@@ -103,15 +125,6 @@ pub fn quantize_linear(a: &Attributes<'_>) -> Lowering {
             Element::Narrow(narrow) => quantize_to_codes(&scaled, zero.as_ref(), narrow, rounding),
             element => quantize(&scaled, zero.as_ref(), element.dtype()?),
         }
-    })
-}
-
-pub fn dequantize_linear(a: &Attributes<'_>) -> Lowering {
-    let (granularity, wanted) = (Granularity::read(a), a.dtype("output_dtype"));
-    one(move |c| {
-        let (x, scale) = (c.value(0)?.levels()?, c.value(1)?.numbers()?);
-        let centered = c.get(2).map_or(Ok(x.clone()), |zero| x.sub(granularity.spread(&zero.numbers()?, &x)?))?;
-        centered.mul(granularity.spread(&scale, &x)?)?.astype(wanted.unwrap_or(scale.dtype()))
     })
 }
 
@@ -217,6 +230,12 @@ pub fn without_vector_axes(x: &Tensor, factors: [&Quantized; 2]) -> Result<Tenso
     let Some(rows) = x.rank().checked_sub(2) else { return Ok(x.clone()) };
     let vectors = (rows..).zip(factors).filter(|(_, factor)| factor.integers.rank() == 1);
     x.reshape(x.shape().reduced(vectors.map(|(axis, _)| axis).collect(), false))
+}
+
+/// Both scales broadcast to the result, since ONNX Runtime's optimizer may put either one first.
+pub fn real_product([a, b]: [&Quantized; 2], [a_scale, b_scale]: [Tensor; 2]) -> Result<Tensor> {
+    let sums = product(a, b)?.levels()?;
+    sums.mul(without_vector_axes(&a_scale.mul(b_scale)?, [a, b])?)?.reshape(sums.shape().clone())
 }
 
 fn linear_product(c: &Call<'_>) -> Result<Value> {

@@ -15,7 +15,12 @@ pub const OPERATORS: &[Operator] = &[
         one(|c| Value::from_sizes(Shape::default(), vec![c.value(0)?.shape()?.element_count()], DType::I64))
     }),
     op("Squeeze", 1..=2, |a| moving(FIRST, squeeze(a))),
-    op("Transpose", 1..=1, |a| moving(FIRST, transpose(a))),
+    op("Transpose", 1..=1, |a| {
+        let (swaps, lowering) = (a.ints("perm").is_none_or(|order| order == [1, 0]), moving(FIRST, transpose(a)));
+        values(move |c| {
+            c.value(0)?.dequantized_transpose().filter(|_| swaps).map_or_else(|| lowering(c), |it| Ok(vec![it]))
+        })
+    }),
     op("Unsqueeze", 1..=2, |a| moving(FIRST, unsqueeze(a))),
 ];
 

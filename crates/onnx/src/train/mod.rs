@@ -1,5 +1,6 @@
 //! A model whose float tensors are in handles, and so can be trained.
 
+mod branches;
 mod contents;
 mod names;
 mod roles;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use pelton_ir::{Result, ensure};
 use pelton_tensor::{Handle, Tensor, trace};
 
+pub use self::branches::QuantizedLayer;
 pub use self::roles::Role;
 use self::roles::{Readers, Use};
 use crate::file::{Replacement, Saved};

@@ -1,5 +1,6 @@
 //! What flows along the edges of an ONNX graph.
 
+mod dequantized;
 mod element;
 mod narrow;
 mod rounded;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use pelton_ir::{DType, Result, Scalar, Shape, Size, TensorType, bail, ensure};
 use pelton_tensor::{Tensor, ops, trace};
 
+pub use self::dequantized::{Dequantized, ScaledBytes};
 pub use self::element::{Element, Narrow};
 pub(crate) use self::narrow::Rounding;
 pub use self::rounded::Rounded;
@@ -31,6 +33,8 @@ pub enum Value {
     Codes(Tensor, Narrow),
     /// Quantized from numbers on the tape. There are none where no gradient is wanted.
     Rounded(Arc<Rounded>),
+    /// It never leaves the graph that made it.
+    Dequantized(Arc<dyn Dequantized>),
     Strings(Table<String>),
     /// A weight that stands for `base + left @ right`, which a product need not form.
     Adapted {
@@ -96,6 +100,7 @@ impl Value {
             }
             Self::Adapted { base, left, right } => base.add(left.matmul(right)?.reshape(base.shape().clone())?),
             Self::Sparse(sparse) => sparse.dense(),
+            Self::Dequantized(value) => value.tensor(),
             Self::Rounded(rounded) => rounded.stored.tensor(),
             _ => bail!(DType, "needs a tensor of plain numbers, not {}", self.describe()),
         }
@@ -113,6 +118,7 @@ impl Value {
         Ok(match self {
             Self::Tensor(tensor) | Self::Adapted { base: tensor, .. } => Element::Plain(tensor.dtype()),
             Self::Sparse(sparse) => Element::Plain(sparse.values.dtype()),
+            Self::Dequantized(value) => Element::Plain(value.ty().dtype),
             Self::Sizes(_, dtype) => Element::Plain(*dtype),
             Self::Codes(_, narrow) => Element::Narrow(*narrow),
             Self::Rounded(rounded) => rounded.stored.element()?,
@@ -126,6 +132,7 @@ impl Value {
             Self::Tensor(tensor) | Self::Codes(tensor, _) | Self::Adapted { base: tensor, .. } => tensor.shape(),
             Self::Sizes(Table { shape, .. }, _) | Self::Strings(Table { shape, .. }) => shape,
             Self::Sparse(sparse) => &sparse.shape,
+            Self::Dequantized(value) => &value.ty().shape,
             Self::Rounded(rounded) => rounded.stored.shape()?,
             Self::Sequence(_) | Self::Absent => bail!(DType, "needs a tensor, not a sequence or an empty optional"),
         })

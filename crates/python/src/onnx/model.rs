@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use pelton_ir::Size;
 use pelton_onnx::artifacts::{self, Loss, Recipe, Statistic};
-use pelton_onnx::{Dialect, Dimension, Example, File, Model, Port, Supplied, Value, ValueType};
+use pelton_onnx::{Dialect, Dimension, Example, File, Model, Port, QuantizedLayer, Ranges, Supplied, Value, ValueType};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
 
 use super::trainable::OnnxSaved;
 use super::value::{from_python, to_python};
 use crate::arguments::{DTypeArg, Object, TensorArg};
-use crate::error::{Result, raise};
+use crate::error::{Raised, Result, raise};
 
 #[pyclass(frozen, module = "pelton._core")]
 pub struct OnnxModel(pub Arc<Model>, Arc<File>);
@@ -50,6 +50,9 @@ impl Given<'_> {
     }
 }
 
+/// A quantized layer's name, its node's name, its outputs, its inputs and its dtype.
+type Layer = (String, String, usize, usize, &'static str);
+
 /// The element type as NumPy names it, and the shape, in which a size that depends on data is None.
 type Found = (String, Vec<PyDimension>);
 
@@ -85,6 +88,7 @@ crate::methods!(
             saved(&self, name: &str, external: Option<bool>) -> OnnxSaved =>
                 OnnxSaved(self.0.file().saved(name, external)?);
             check_runnable(&self) => self.0.check_runnable()?;
+            values_to_calibrate(&self) -> Vec<String> => self.1.values_to_calibrate()?;
             #[getter]
             initializers(&self) -> Vec<&str> => self.0.file().initializer_names().collect();
             #[getter]
@@ -144,6 +148,27 @@ crate::methods!(
         fn inference_model(&self, outputs: Vec<String>, parameters: HashMap<String, TensorArg>) -> Result<Self> {
             let parameters = parameters.into_iter().map(|(name, value)| (name, value.0)).collect();
             Self::of(artifacts::inference_model(&self.1, &outputs, &parameters), None)
+        }
+
+        /// `progress` is called with the name of each weight, and the share of the work that is done.
+        fn quantized(&self, bits: usize, block: usize, ranges: Option<Ranges>, progress: &Object<'_>) -> Result<Self> {
+            let report = |name: &str, done: f64| progress.call1((name, done)).map(drop).map_err(|it| Raised::from(it).0);
+            Self::of(self.1.quantized(bits, block, ranges.as_ref(), &report), None)
+        }
+
+        fn quantized_layers(&self) -> Result<Vec<Layer>> {
+            let describe = |it: QuantizedLayer| (it.name, it.node, it.outputs, it.inputs, it.dtype.name());
+            Ok(self.0.quantized_layers()?.into_iter().map(describe).collect())
+        }
+
+        fn with_branches(
+            &self,
+            layers: Vec<String>,
+            rank: usize,
+            outputs: Option<Vec<String>>,
+        ) -> Result<(Self, Vec<[String; 2]>)> {
+            let (file, added) = self.0.with_branches(&layers, rank)?;
+            Ok((Self::of(Ok(file), outputs)?, added))
         }
 
         /// Lists the initializers in the file's order. Only those that are `wanted` have a value, and the others None.

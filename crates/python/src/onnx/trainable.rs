@@ -92,6 +92,8 @@ crate::methods!(
         forward! {
             #[getter]
             data_name(&self) -> Option<&str> => self.0.data_name();
+            #[getter]
+            size(&self) -> usize => self.0.size();
             write_model(&self, write: &Object<'_>) => self.0.write_model(&mut sink(write))?;
             write_data(&self, write: &Object<'_>) => self.0.write_data(&mut sink(write))?;
         }

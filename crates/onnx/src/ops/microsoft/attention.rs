@@ -2,12 +2,12 @@
 
 use pelton_ops::attention::{Scoring, Window, after_past, join_heads, split_heads};
 
-use super::integer::real_product;
 use super::plus_bias;
 use crate::ops::movement::cut;
 use crate::ops::prelude::*;
 use crate::ops::product::times_weight;
 use crate::ops::quantized::Quantized;
+use crate::ops::quantized::real_product;
 
 pub const OPERATORS: &[Operator] = &[
     op("Attention", 2..=7, attention).giving(2),

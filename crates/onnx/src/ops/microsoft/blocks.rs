@@ -1,5 +1,8 @@
 //! Weights of a few bits, with a scale for each block.
 
+use pelton_ir::{Decoding, Scheme};
+use pelton_ops::quantization::{QuantizedMatrix, dequantize};
+
 use super::plus_bias;
 use crate::ops::packing::bit_fields;
 use crate::ops::prelude::*;
@@ -43,58 +46,86 @@ fn dimensions(a: &Attributes<'_>) -> [i64; 3] {
     ["K", "N", "block_size"].map(|name| a.required(name, Attributes::count).max(1) as i64)
 }
 
-/// The first `len` codes along the last axis.
-fn unpacked(bytes: &Tensor, bits: i64, len: impl Into<Size>) -> Result<Tensor> {
-    bit_fields(bytes, bits, 1)?.part(bytes.axis(-1)?, Size::ZERO, len)
+/// Files give these operands flat or with axes. One of the wrong size is left for the matrix to refuse.
+fn shaped<const RANK: usize>(x: Tensor, lens: [i64; RANK]) -> Result<Tensor> {
+    let shape = Shape::from(lens);
+    if x.shape().element_count().may_equal(&shape.element_count()) { x.reshape(shape) } else { Ok(x) }
 }
 
 fn product(a: &Attributes<'_>) -> Lowering {
+    /// The `accuracy_level` at which a file lets its input be rounded to int8.
+    const INT8: i64 = 4;
     let ([depth, width, block], bits) = (dimensions(a), bits(a));
     a.require(block * bits % 8 == 0, "a block must fill whole bytes");
     a.refuse_flag("weight_prepacked");
-    // It allows less accuracy than the input has, and never asks for more.
-    a.accept("accuracy_level");
+    let may_round = a.int_or("accuracy_level", 0) == INT8;
     one(move |c| {
         let (x, packed, blocks) = (c.tensor(0)?, c.tensor(1)?, (depth + block - 1) / block);
         if packed.shape().contains(&Size::ZERO) {
             return plus_bias(zeros(x.dtype(), x.shape().with(x.axis(-1)?, width.into()))?, c, 5);
         }
-        let mut codes = bit_fields(&packed.reshape([width, blocks, block * bits / 8])?, bits, 1)?;
-        let groups = c.optional(4)?.map(|groups| groups.part(0, Size::ZERO, depth)).transpose()?;
-        if groups.is_some() {
-            codes = codes.merge_axes(1..3)?.part(1, Size::ZERO, depth)?.unsqueeze(2)?;
+        let (codes, scales) =
+            (shaped(packed, [width, blocks, block * bits / 8])?, shaped(c.tensor(2)?, [width, blocks])?);
+        check_shape("MatMulNBits", "B", &codes, &[&Shape::from([width, blocks, block * bits / 8])])?;
+        let (decoding, third) = match c.optional(3)? {
+            Some(zero) if zero.dtype().is_float() => {
+                let zero = shaped(zero, [width, blocks])?;
+                check_shape("MatMulNBits", "the zero points", &zero, &[scales.shape()])?;
+                (Decoding::Offsets, Some(zero.widened()?.mul(scales.widened()?)?.neg()?))
+            }
+            Some(zero) => (Decoding::ZeroPoints, Some(shaped(zero, [width, (blocks * bits + 7) / 8])?)),
+            None => (Decoding::Centered, None),
+        };
+        let scheme = Scheme { bits: bits as usize, block: block as usize, inputs: depth as usize, decoding };
+        let matrix = QuantizedMatrix::new(scheme, [codes, scales].into_iter().chain(third).collect())?;
+        let bias = c.optional(5)?.map(|bias| bias.flat()).transpose()?;
+        match c.optional(4)? {
+            Some(groups) => x.linear(&regrouped(matrix, &groups)?, bias.as_ref()),
+            None => matrix.multiply(&x, bias.as_ref(), false, may_round),
         }
-        let spread = |by_block: Tensor| {
-            let by_block = by_block.reshape([width, blocks, 1])?.astype(DType::F32)?;
-            groups.as_ref().map_or(Ok(by_block.clone()), |groups| by_block.take(groups, 1))
-        };
-        let zero = match c.optional(3)? {
-            Some(zero) if zero.dtype().is_float() => spread(zero)?,
-            Some(zero) => spread(unpacked(&zero.reshape([width, (blocks * bits + 7) / 8])?, bits, blocks)?)?,
-            None => integer(1i64 << (bits - 1))?,
-        };
-        let weight = codes.astype(DType::F32)?.sub(zero)?.mul(spread(c.tensor(2)?)?)?;
-        let weight = weight.merge_axes(1..3)?.part(1, Size::ZERO, depth)?;
-        plus_bias(x.linear(&weight, None)?, c, 5)
     })
+}
+
+/// The floats of a matrix in which `groups` says, for each input, which block's scale and zero point it takes.
+fn regrouped(QuantizedMatrix { scheme, parts }: QuantizedMatrix, groups: &Tensor) -> Result<Tensor> {
+    let (bits, groups) = (scheme.bits as i64, groups.part(0, Size::ZERO, scheme.inputs)?);
+    let codes =
+        bit_fields(&parts[0], bits, 1)?.merge_axes(1..3)?.part(1, Size::ZERO, scheme.inputs)?.astype(DType::F32)?;
+    let scales = parts[1].widened()?.take(&groups, 1)?;
+    match scheme.decoding {
+        Decoding::ZeroPoints => codes.sub(bit_fields(&parts[2], bits, 1)?.take(&groups, 1)?)?.mul(scales),
+        Decoding::Offsets => codes.mul(scales)?.add(parts[2].take(&groups, 1)?),
+        Decoding::Centered | Decoding::Table => codes.sub(1i64 << (bits - 1))?.mul(scales),
+    }
 }
 
 fn coded_product(a: &Attributes<'_>) -> Lowering {
     let ([depth, width, block], is_transposed) = (dimensions(a), a.flag_or("transB", true));
     let kind = a.required("quant_type", Attributes::int);
     a.support(matches!(kind, 0 | 1), format_args!("the quant_type {kind}"));
+    a.require(block % 2 == 0, "a block must fill whole bytes");
     // It only chooses between kernels.
     a.accept("training_mode");
     let signed = [1.0, -1.0].into_iter().flat_map(|sign| FLOAT4.map(|twelfths| sign * twelfths / 12.0));
     let numbers: Vec<_> = if kind == 0 { signed.collect() } else { NORMAL4.into() };
     one(move |c| {
-        let (x, scales, count) = (c.tensor(0)?, c.tensor(2)?.flat()?, depth * width);
+        // Blocks run on from one row into the next. Unless they end with each row, the matrix is read as a single row.
+        let [rows, len] = if depth % block == 0 { [width, depth] } else { [1, width.saturating_mul(depth)] };
+        let block = block.min(len.saturating_add(len % 2));
+        let (x, bytes, blocks) = (c.tensor(0)?, c.tensor(1)?.flat()?, (len - 1) / block + 1);
+        let least = Size::from((rows * len - 1) / 2 + 1);
+        ensure!(!bytes.shape()[0].surely_less(&least), Value, "B must have {least} bytes, not {}", bytes.shape()[0]);
         // The high half of a byte comes first.
-        let codes = bit_fields(&c.tensor(1)?.flat()?.unsqueeze(1)?, 4, 1)?.flip(1)?.flat()?;
-        let numbers = Tensor::from_slice(&numbers, [numbers.len()])?.astype(DType::F32)?;
-        let first = |all: Tensor| all.part(0, Size::ZERO, count);
-        let weight = numbers.take(&first(codes)?, 0)?.mul(first(scales.repeat_each(0, block.min(count))?)?)?;
-        let weight = weight.reshape([width, depth])?;
+        let codes = bytes.shl(4)?.or(bytes.shr(4)?)?.part(0, Size::ZERO, least.clone())?;
+        let codes = codes.pad_axis(0, Size::ZERO, Size::from(rows * blocks * block / 2) - least, 0.into())?;
+        let (codes, scales) = (codes.reshape([rows, blocks, block / 2])?, shaped(c.tensor(2)?, [rows, blocks])?);
+        let table = Tensor::from_slice(&numbers, [numbers.len()])?.astype(scales.dtype().widened())?;
+        let scheme = Scheme { bits: 4, block: block as usize, inputs: len as usize, decoding: Decoding::Table };
+        let matrix = QuantizedMatrix::new(scheme, vec![codes, scales, table])?;
+        if len == depth {
+            return matrix.multiply(&x, None, !is_transposed, false);
+        }
+        let weight = dequantize(matrix)?.reshape([width, depth])?;
         x.matmul(&if is_transposed { weight.transposed()? } else { weight })?.astype(x.dtype())
     })
 }

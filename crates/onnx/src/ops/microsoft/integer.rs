@@ -4,7 +4,7 @@ use pelton_ops::recurrent::{Kind, Projection};
 
 use super::plus_bias;
 use crate::ops::prelude::*;
-use crate::ops::quantized::{Quantized, biased_sums, product, quantize, quantize_dynamically, without_vector_axes};
+use crate::ops::quantized::{Quantized, biased_sums, product, quantize, quantize_dynamically, real_product};
 use crate::ops::recurrent::Layer;
 
 pub const OPERATORS: &[Operator] = &[
@@ -20,12 +20,6 @@ pub const OPERATORS: &[Operator] = &[
     }),
     op("QGemm", 6..=9, gemm),
 ];
-
-/// Both scales broadcast to the result, since ONNX Runtime's optimizer may put either one first.
-pub fn real_product([a, b]: [&Quantized; 2], [a_scale, b_scale]: [Tensor; 2]) -> Result<Tensor> {
-    let sums = product(a, b)?.levels()?;
-    sums.mul(without_vector_axes(&a_scale.mul(b_scale)?, [a, b])?)?.reshape(sums.shape().clone())
-}
 
 fn dynamic_product(x: &Tensor, weight: &Quantized, weight_scale: Tensor) -> Result<Tensor> {
     let [integers, scale, zero] = quantize_dynamically(x)?;

@@ -1,8 +1,9 @@
 //! Operators from integers to integers, which mean the float operator on the numbers that those stand for.
 
 use super::standard;
+use crate::ops::dequantize::dequantize_linear;
 use crate::ops::prelude::*;
-use crate::ops::quantized::{dequantize_linear, quantize, quantize_linear, to_levels};
+use crate::ops::quantized::{quantize, quantize_linear, to_levels};
 
 pub const OPERATORS: &[Operator] = &[
     op("DequantizeLinear", 2..=3, dequantize_linear),
