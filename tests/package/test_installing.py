@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -32,6 +33,9 @@ def wheel(_folder=None):
 
 
 def sdist(folder):
+    # Its files all have one old date, so Cargo would take the crates of an earlier run as fresh.
+    for fingerprint in ROOT.glob("target/package/release/.fingerprint/pelton-*"):
+        shutil.rmtree(fingerprint)
     run(sys.executable, "-m", "maturin", "sdist", "--out", folder, cwd=ROOT)
     (built,) = folder.glob("*.tar.gz")
     return built
