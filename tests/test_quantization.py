@@ -74,7 +74,7 @@ def test_values_and_gradients_are_those_of_the_numbers(bits, block, inputs, rows
 
 
 def test_a_second_derivative_and_the_gradient_of_scales():
-    weight, x = nn.QuantizedWeight(pt.asarray(normal(5, 32))), normal(3, 32)
+    weight, x = pt.QuantizedWeight(pt.asarray(normal(5, 32))), normal(3, 32)
     numbers = numbers_of(weight)
     second = pt.grad(lambda x: pt.grad(lambda x: (F.linear(x, weight) ** 2).sum())(x).sum())(pt.asarray(x))
     assert_allclose(second.numpy(), 2 * np.ones((3, 32)) @ numbers.T @ numbers, atol=1e-4)
@@ -86,7 +86,7 @@ def test_a_second_derivative_and_the_gradient_of_scales():
 @pytest.mark.parametrize(("bits", "most"), [(2, 0.75), (4, 0.92), (8, 0.92)])
 def test_the_search_beats_plain_rounding_in_every_block(bits, most):
     blocks = normal(200, 4, 32).astype(float) * np.logspace(-20, 20, 200)[:, None, None]
-    found = numbers_of(nn.QuantizedWeight(pt.asarray(blocks.reshape(200, -1), dtype=pt.float32), bits))
+    found = numbers_of(pt.QuantizedWeight(pt.asarray(blocks.reshape(200, -1), dtype=pt.float32), bits))
     ours, plain = (((x.reshape(blocks.shape) - blocks) ** 2).sum(-1) for x in (found, plainly_rounded(blocks, bits)))
     assert (ours / plain).max() < 1.001
     assert (ours / plain).mean() < most
@@ -95,7 +95,7 @@ def test_the_search_beats_plain_rounding_in_every_block(bits, most):
 @pytest.mark.parametrize("dtype", [pt.float16, pt.bfloat16, pt.float32, pt.float64], ids=str)
 def test_zeros_and_constants_survive_in_each_dtype(dtype):
     numbers = np.array([[0.0] * 32, [3.75] * 32, [-3.75] * 32, [0.0] * 31 + [7.5]])
-    weight = nn.QuantizedWeight(pt.asarray(numbers).astype(dtype))
+    weight = pt.QuantizedWeight(pt.asarray(numbers).astype(dtype))
     assert_allclose(numbers_of(weight), numbers, rtol=1e-6)
     y = F.linear(pt.ones((2, 32), dtype=dtype), weight)
     assert y.dtype == dtype

@@ -72,6 +72,7 @@ if _typing.TYPE_CHECKING:
     from pelton._jit.function import jit as jit
     from pelton._jit.sharding import ShardedToken as ShardedToken
     from pelton._lora import add_lora as add_lora
+    from pelton._quantize import QuantizedWeight as QuantizedWeight
     from pelton._quantize import quantize as quantize
     from pelton._tracing.callbacks import Spec as Spec
     from pelton._tracing.callbacks import host_callback as host_callback
@@ -93,7 +94,7 @@ else:
             "_jit.function": ["jit"],
             "_jit.sharding": ["ShardedToken"],
             "_lora": ["add_lora"],
-            "_quantize": ["quantize"],
+            "_quantize": ["QuantizedWeight", "quantize"],
             "_tracing.callbacks": ["Spec", "host_callback"],
             "_transforms": ["checkpoint", "grad", "value_and_grad", "vjp"],
         },

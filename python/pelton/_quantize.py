@@ -9,9 +9,11 @@ from pelton.nn._module import Module
 from pelton.nn._patterns import Patterns
 from pelton.nn._quantized import QuantizedWeight
 
+__all__ = ["QuantizedWeight", "quantize"]
+
 
 def quantize(module: Module, bits: int = 4, block: int = 32, match: str | Sequence[str] = "*") -> list[str]:
-    """Replaces the matching weights of Linear and Embedding layers by `nn.QuantizedWeight`s, and gives their names.
+    """Replaces the matching weights of Linear and Embedding layers by `QuantizedWeight`s, and gives their names.
 
     Each number keeps 2, 4 or 8 bits, and each `block` of a row gets a scale and a zero point. Activations are not
     rounded. A pattern is a glob, and matches a weight by its name or by that of its layer. Layers that share a

@@ -28,7 +28,6 @@ from pelton.nn._module import Module as Module
 from pelton.nn._normalization_layers import *
 from pelton.nn._parameter import Parameter as Parameter
 from pelton.nn._pooling_layers import *
-from pelton.nn._quantized import QuantizedWeight as QuantizedWeight
 from pelton.nn._recurrent import *
 from pelton.nn._shapes import Flatten as Flatten
 from pelton.nn._shapes import Identity as Identity
