@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 
 import pytest
 
@@ -62,6 +63,18 @@ def test_it_gets_through_everything_at_any_time(plugin):
             interrupt(work, turn * 0.0007)
         assert changed({name: work}, expected) == []
     pt.sync()
+
+
+def test_a_pipeline_frees_no_thread_where_that_would_discard_it():
+    freed_on = []
+
+    def stage(x):
+        weakref.finalize(threading.current_thread(), lambda: freed_on.append(threading.get_ident()))
+        return x
+
+    for _ in range(20):
+        Pipeline([stage, stage]).run(pt.ones(1))
+    assert freed_on and threading.get_ident() not in freed_on
 
 
 @pytest.mark.parametrize("place", ["stream", "stage", "shard"])

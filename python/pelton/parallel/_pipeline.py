@@ -1,10 +1,7 @@
 """Stages that work on successive items at the same time."""
 
-import _thread
 import contextvars
 import itertools
-import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -23,6 +20,7 @@ from pelton.errors import DTypeError, InvalidValueError, UnsupportedError
 from pelton.nn import Module
 from pelton.parallel import _batches
 from pelton.parallel._batches import Batch
+from pelton.parallel._crew import Crew
 from pelton.parallel._cut import MOST_STAGES, Cut, CutStage
 from pelton.parallel._objective import objective_of
 from pelton.parallel._stages import Arguments, Called, Grads, Pull, Stage
@@ -196,39 +194,13 @@ class Pipeline:
             with default_device((is_called and self._devices[at]) or present):
                 conveyor.serve(at, *(partial(work, at) for work in works))
 
-        threads = [
-            threading.Thread(target=serve, args=(at,), name=f"pelton-stage-{at}", daemon=True)
-            for at in range(len(self._stages))
-        ]
+        crew = Crew(serve, len(self._stages))
         try:
-            _start(threads)
+            crew.start()
             yield
         finally:
             conveyor.stop()
-            # The collector may close an abandoned `map` on any thread, even one of its own.
-            if not sys.is_finalizing() and threading.current_thread() not in threads:
-                for thread in filter(threading.Thread.is_alive, threads):
-                    thread.join()
-
-
-def _start(threads: list[threading.Thread]) -> None:
-    """Starts threads from a helper thread: Ctrl-C in `Thread.start` can hang the new one, or become another error."""
-    is_busy, failures = threading.Lock(), list[Exception]()
-
-    def start_all() -> None:
-        try:
-            for thread in threads:
-                thread.start()
-        except Exception as error:
-            failures.append(error)
-        finally:
-            is_busy.release()
-
-    is_busy.acquire()
-    _thread.start_new_thread(start_all, ())
-    is_busy.acquire()
-    if failures:
-        raise failures[0]
+            crew.join()
 
 
 class _Feeder:
