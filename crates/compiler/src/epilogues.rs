@@ -9,14 +9,13 @@ use crate::{Rewriter, Uses};
 
 /// Whether a fused operation that begins with this is a product with an epilogue.
 pub fn is_product(op: &Op) -> bool {
-    matches!(
-        op,
-        Op::MatMul
-            | Op::IntegerMatMul
-            | Op::Conv(_)
-            | Op::ConvTranspose { .. }
-            | Op::Composite(Composite::Linear | Composite::QuantizedLinear { .. })
-    )
+    op.as_convolution().is_some()
+        || matches!(op, Op::MatMul | Op::IntegerMatMul | Op::Composite(Composite::Linear | Composite::QuantizedLinear { .. }))
+}
+
+/// Whether the product's factors are bytes, and its sums int32.
+pub fn is_integer_product(op: &Op) -> bool {
+    matches!(op, Op::IntegerMatMul | Op::Composite(Composite::IntegerConv(_)))
 }
 
 pub fn fuse_epilogues(graph: &Graph) -> Result<Graph> {
@@ -28,7 +27,7 @@ pub fn fuse_epilogues(graph: &Graph) -> Result<Graph> {
             && is_product(op)
             && Fused::admits(op)
             && let Some(&reader) = uses.readers(node.outputs[0]).first()
-            && (*op == Op::IntegerMatMul || graph.type_of(node.outputs[0]).tensor()?.dtype.widened() == DType::F32)
+            && (is_integer_product(op) || graph.type_of(node.outputs[0]).tensor()?.dtype.widened() == DType::F32)
             && is_epilogue(graph, &nodes[reader], node.outputs[0])
         {
             products[reader] = Some(position);

@@ -51,7 +51,7 @@ fn needed(graph: &Graph, node: &Node, operand: ValueId) -> Option<Layout> {
     let NodeKind::Op(op) = &node.kind else { return None };
     let (is_first, given) = (node.inputs[0] == operand, graph.term(operand).shape());
     lookup!(op, {
-        Op::Conv(_) | Op::ConvTranspose { .. } if is_first => Layout::ChannelsLast,
+        _ if is_first && op.as_convolution().is_some() => Layout::ChannelsLast,
         Op::ConvWeightGrad { .. } => Layout::ChannelsLast,
         Op::Composite(Composite::Linear) if is_first && given.len() > 2 => Layout::Rows,
         Op::Reshape(new) if given.len() > 2 && *new == given.merged(0..given.len() - 1) => Layout::Rows,
@@ -61,7 +61,8 @@ fn needed(graph: &Graph, node: &Node, operand: ValueId) -> Option<Layout> {
 /// The layout of an operation's first result, if that does not depend on the operands.
 fn written(op: &Op) -> Option<Layout> {
     lookup!(op, {
-        Op::Conv(_) | Op::ConvTranspose { .. } | Op::MaxPool(_) => Layout::ChannelsLast,
+        _ if op.as_convolution().is_some() => Layout::ChannelsLast,
+        Op::MaxPool(_) => Layout::ChannelsLast,
         Op::MatMul | Op::IntegerMatMul | Op::Composite(Composite::Linear) => Layout::Rows,
         Op::Composite(Composite::Norm { norm: Norm::Layer | Norm::Rms, .. }) => Layout::Rows,
         Op::Relayout(layout) => *layout,
@@ -75,5 +76,5 @@ fn keeps_layout(node: &Node) -> bool {
         op,
         Op::Composite(Composite::Norm { norm: Norm::Batch, .. } | Composite::NormGrad { norm: Norm::Batch, .. })
     );
-    is_batch_norm || op.is_elementwise()
+    is_batch_norm || *op == Composite::LookUp.into() || op.is_elementwise()
 }

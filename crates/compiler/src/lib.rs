@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod byte_tables;
 mod common;
 mod dead_code;
 mod epilogues;
@@ -24,9 +25,10 @@ mod tiled_updates;
 mod unrolled;
 mod uses;
 
+pub use byte_tables::form_byte_tables;
 pub use common::merge_common_nodes;
 pub use dead_code::remove_dead_code;
-pub use epilogues::{fuse_epilogues, is_product};
+pub use epilogues::{fuse_epilogues, is_integer_product, is_product};
 pub use folding::{Evaluator, Folder, fold_constants};
 pub use fusion::{LoopRules, fuse_loops};
 pub use half_weights::pass_half_weights;

@@ -1,7 +1,7 @@
 //! The passes that a graph goes through before it runs on the CPU.
 
 use pelton_compiler::{
-    choose_layouts, concatenate_updates, everywhere, fold_constants, form_linear_layers, form_quantizers,
+    choose_layouts, concatenate_updates, everywhere, fold_constants, form_byte_tables, form_linear_layers, form_quantizers,
     fuse_epilogues, fuse_loops, merge_accumulations, merge_common_nodes, merge_projections, pass_half_weights,
     remove_dead_code, simplify,
 };
@@ -21,6 +21,7 @@ const PASSES: &[fn(&Graph) -> Result<Graph>] = &[
     remove_dead_code,
     form_linear_layers,
     form_quantizers,
+    form_byte_tables,
     merge_projections,
     merge_accumulations,
     pass_half_weights,

@@ -60,3 +60,9 @@ macro_rules! with_wrapping {
         if $dtype.is_float() { with_real!($dtype, $T => $body) } else { with_bits!($dtype, $T => $body) }
     };
 }
+
+macro_rules! with_byte {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        match_dtype!($dtype, $T => $body; U8 => u8, I8 => i8)
+    };
+}

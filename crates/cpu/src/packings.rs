@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use bytemuck::Pod;
 use pelton_gemm::{PackedWeight, integer};
 use pelton_ir::Convolution;
-use pelton_kernels::conv::winograd::Winograd;
+use pelton_kernels::conv::{self, winograd::Winograd};
 use pelton_runtime::memory::{OutOfMemory, Scratch, unplanned};
 use pelton_runtime::sync::lock;
 
@@ -29,8 +29,8 @@ const MOST_FORMS: usize = 16;
 pub(crate) enum Role {
     /// The right factor of a matrix product, in the format of this name.
     Factor(&'static str),
-    /// The filters of a direct convolution.
-    Filters { conv: Convolution, is_backward: bool },
+    /// The filters of a direct convolution, in the format of this name.
+    Filters { conv: Convolution, is_backward: bool, format: &'static str },
     /// Filters that are transformed for Winograd's method.
     Points { method: Winograd, is_backward: bool },
 }
@@ -52,6 +52,12 @@ impl PackedForm for PackedWeight {
 }
 
 impl PackedForm for integer::Packed {
+    fn bytes(&self) -> usize {
+        self.bytes()
+    }
+}
+
+impl PackedForm for conv::integer::Packed {
     fn bytes(&self) -> usize {
         self.bytes()
     }

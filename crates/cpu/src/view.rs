@@ -378,6 +378,10 @@ impl Output {
         unsafe { std::slice::from_raw_parts_mut(self.0.start().cast(), self.0.len()) }
     }
 
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        with_bits!(self.0.dtype, T => bytemuck::cast_slice_mut(self.data_mut::<T>()))
+    }
+
     #[inline]
     pub fn place(&mut self) -> map::Place<'_> {
         // SAFETY: the layout is dense within the aligned storage, which is ours alone.

@@ -4,11 +4,14 @@ use std::ops::Range;
 
 /// A part of the output whose sums are complete, and still in this core's cache. The output counts as a row-major
 /// matrix: all items of a batch, or all positions of a convolution, lie below one another.
+#[derive(Clone)]
 pub struct Patch {
     pub rows: Range<usize>,
     pub cols: Range<usize>,
     /// The patch's first element. Nothing else uses its elements until the epilogue returns.
     pub start: *mut u8,
+    /// How many elements its rows are apart.
+    pub stride: usize,
 }
 
 /// A function that is called, on any thread, with patches that cover the output once. The patches may be cut differently

@@ -28,6 +28,7 @@ mod kernel;
 mod matrix;
 mod packed;
 pub mod quantized;
+mod requantize;
 mod workspace;
 
 use std::ops::Range;
@@ -42,6 +43,7 @@ pub use kernel::hint::Upcoming;
 pub use kernel::tile::{Strip, StripLayout};
 pub use matrix::{BatchAxis, Matrix, Start};
 pub use packed::{Error, PackedWeight, Panels};
+pub use requantize::Requantizer;
 pub use workspace::{WORKSPACE_BYTES, with_workspace};
 
 /// Cuts `range` into consecutive ranges of `len`, and a shorter last one.

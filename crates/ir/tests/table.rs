@@ -40,6 +40,12 @@ fn the_rest() -> Graph {
         (g.input(DType::U8, [3, 1, 8]), Scheme { bits: 4, block: 16, inputs: 3, decoding: Decoding::Centered });
     g.op(Composite::Dequantize { scheme }, &[codes, column]);
     g.op(Composite::QuantizedLinear { scheme, transposed: false, rounds: true }, &[x, codes, column, row]);
+    let sliding = Sliding { stride: 1, dilation: 1, pad_before: 1, pad_after: 1 };
+    let conv = Convolution { axes: [sliding][..].into(), groups: 1 };
+    g.op(Composite::BiasedConv(conv.clone()), &[cube, cube, row]);
+    g.op(Composite::BiasedConvTranspose { conv: conv.clone(), space: [3usize].into() }, &[cube, cube, row]);
+    let (bytes, zero, sums) = (g.input(DType::I8, [3, 3, 3]), g.input(DType::I8, []), g.input(DType::I32, [3]));
+    g.op(Composite::IntegerConv(conv), &[bytes, bytes, zero, sums]);
     g.0.finish(&[])
 }
 
@@ -76,7 +82,7 @@ fn the_guide_has_every_name_and_attribute_that_plugins_see() {
             }
         }
     }
-    let of_the_cpu_alone = ["dequantize_bytes", "fused", "quantize_bytes", "relayout"];
+    let of_the_cpu_alone = ["dequantize_bytes", "fused", "look_up", "quantize_bytes", "relayout", "requantize"];
     assert_eq!(without_example, of_the_cpu_alone.into(), "add an example of each new operation to `the_rest`");
     assert_eq!(seen, guide());
 }

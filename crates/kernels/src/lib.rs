@@ -6,6 +6,7 @@ pub mod conv;
 pub mod cross_entropy;
 pub mod float16;
 pub mod fused;
+pub mod look_up;
 pub mod math;
 pub mod norm;
 pub mod number;

@@ -1,10 +1,13 @@
 //! Convolutions and their gradients against their definition, in `f64`.
 
 mod guarded;
+mod narrow;
 mod winograd;
 
+use std::sync::Mutex;
+
 use pelton_gemm::{Epilogue, Extras, Float, Patch};
-use pelton_kernels::conv::{self, Axis, Geometry, Weights};
+use pelton_kernels::conv::{self, Axis, Geometry, Source, Weights};
 use pelton_runtime::pool;
 use proptest::prelude::*;
 
@@ -65,8 +68,10 @@ fn by_definition<T: Float>(geometry: &Geometry, operands: &[Vec<T>; 3]) -> [Vec<
 
 fn all_three<T: Float + From<i8>>(geometry: &Geometry, [x, w, g]: &[Vec<T>; 3], bias: Option<&[T]>) -> [Vec<T>; 3] {
     let [mut y, mut dx, mut dw] = [g, x, w].map(|like| vec![T::from(99); like.len()]);
-    conv::convolve(geometry, false, x, dense(geometry, w), Extras { bias, ..Extras::default() }, &mut y).unwrap();
-    conv::convolve(geometry, true, g, dense(geometry, w), Extras::default(), &mut dx).unwrap();
+    for (is_backward, source, bias, target) in [(false, x, bias, &mut y), (true, g, None, &mut dx)] {
+        let (filters, extras) = (conv::pack(geometry, is_backward, dense(geometry, w)).unwrap(), Extras { bias, ..Extras::default() });
+        conv::convolve(geometry, is_backward, Source::plain(source), &filters, extras, Some(target)).unwrap();
+    }
     conv::weight_gradient(geometry, x, g, &mut dw).unwrap();
     [y, dx, dw]
 }
@@ -95,8 +100,8 @@ fn numbering(channels: usize) -> impl Fn(Patch) + Sync {
     move |patch| {
         for (down, row) in patch.rows.enumerate() {
             for (across, col) in patch.cols.clone().enumerate() {
-                // SAFETY: the patch is lent to the epilogue, and its rows are `channels` apart.
-                let sum = unsafe { &mut *patch.start.cast::<f32>().add(down * channels + across) };
+                // SAFETY: the patch is lent to the epilogue, and its rows are `stride` apart.
+                let sum = unsafe { &mut *patch.start.cast::<f32>().add(down * patch.stride + across) };
                 *sum = -*sum + (row * channels + col) as f32 / 1024.0;
             }
         }
@@ -107,22 +112,33 @@ fn numbered(sums: &[f32]) -> Vec<f32> {
     sums.iter().enumerate().map(|(at, sum)| -sum + at as f32 / 1024.0).collect()
 }
 
-/// Packed weights change no bit, and the epilogue sees each final sum once, in its place.
-fn check_extras(geometry: &Geometry) {
+/// The epilogue sees each final sum once, in its place, whether or not the sums are stored.
+fn check_epilogue(geometry: &Geometry) {
     let [x, w, g] = operand_lens(geometry).map(|len| (0..len).map(|at| (at as f32).sin()).collect::<Vec<_>>());
-    let weights = dense(geometry, &w);
-    for is_backward in [false, true] {
+    for (is_backward, source, len) in [(false, &x, g.len()), (true, &g, x.len())] {
         let channels = geometry.groups * if is_backward { geometry.group_inputs } else { geometry.group_outputs };
-        let number = numbering(channels);
-        let convolve = |extras| {
-            let mut out = vec![f32::NAN; if is_backward { x.len() } else { g.len() }];
-            conv::convolve(geometry, is_backward, if is_backward { &g } else { &x }, weights, extras, &mut out)
-                .unwrap();
-            out
+        let filters = conv::pack(geometry, is_backward, dense(geometry, &w)).unwrap();
+        let convolve = |epilogue: Option<Epilogue>, target: Option<&mut [f32]>| {
+            let extras = Extras { epilogue, ..Extras::default() };
+            conv::convolve(geometry, is_backward, Source::plain(source), &filters, extras, target).unwrap();
         };
-        let packed = (!w.is_empty()).then(|| conv::pack(geometry, is_backward, weights).unwrap());
-        let extras = Extras { bias: None, packed: packed.as_deref(), epilogue: Some(&number) };
-        assert!(convolve(extras) == numbered(&convolve(Extras::default())), "{geometry:?}, backward: {is_backward}");
+        let [mut plain, mut finished] = [(); 2].map(|()| vec![f32::NAN; len]);
+        convolve(None, Some(&mut plain));
+        convolve(Some(&numbering(channels)), Some(&mut finished));
+        assert!(finished == numbered(&plain), "{geometry:?}, backward: {is_backward}");
+
+        let seen = Mutex::new(vec![Vec::new(); len]);
+        let collect = |patch: Patch| {
+            let mut seen = seen.lock().unwrap();
+            for (down, row) in patch.rows.enumerate() {
+                for (across, col) in patch.cols.clone().enumerate() {
+                    // SAFETY: as in `numbering`.
+                    seen[row * channels + col].push(unsafe { *patch.start.cast::<f32>().add(down * patch.stride + across) });
+                }
+            }
+        };
+        convolve(Some(&collect), None);
+        assert!(seen.into_inner().unwrap().iter().zip(plain).all(|(seen, sum)| *seen == [sum]), "{geometry:?}");
     }
 }
 
@@ -152,11 +168,12 @@ proptest! {
         let geometry = Geometry { axes, ..square(batch, channels, Axis::UNIT) };
         check::<f32>(&geometry);
         check::<f64>(&geometry);
-        check_extras(&geometry);
+        narrow::check(&geometry);
+        check_epilogue(&geometry);
     }
 }
 
-fn large_geometries() -> [Geometry; 14] {
+fn large_geometries() -> [Geometry; 16] {
     let line = |channels, axis| Geometry { axes: [Axis::UNIT, Axis::UNIT, axis], ..square(2, channels, axis) };
     [
         square(3, [1, 3, 16], axis(37, 3, 1, 1, [1, 1])),
@@ -170,6 +187,8 @@ fn large_geometries() -> [Geometry; 14] {
         square(2, [3, 70, 20], axis(9, 3, 1, 5, [5, 5])),
         square(2, [300, 1, 1], axis(26, 3, 1, 1, [1, 1])),
         square(5, [20, 1, 1], axis(31, 2, 2, 1, [0, 0])),
+        square(1, [40, 1, 1], axis(23, 7, 2, 1, [3, 3])),
+        square(2, [35, 1, 1], axis(14, 5, 1, 2, [4, 1])),
         line([1, 5, 7], axis(3000, 4, 1, 700, [2100, 0])),
         line([1, 2, 3], axis(5, 2, 1 << 40, 1, [1 << 41, 1 << 41])),
         line([1, 16, 2], axis(9000, 9000, 1, 1, [1, 1])),
@@ -181,7 +200,8 @@ fn geometries_that_span_regions_and_blocks() {
     for geometry in large_geometries() {
         check::<f32>(&geometry);
         check::<f64>(&geometry);
-        check_extras(&geometry);
+        narrow::check(&geometry);
+        check_epilogue(&geometry);
     }
 }
 
@@ -193,7 +213,8 @@ fn empty_operands() {
         [(0, [1, 2, 2], padded), (1, [1, 0, 2], padded), (1, [1, 2, 0], padded), (1, [1, 2, 2], only_padding)]
     {
         check::<f32>(&square(batch, channels, axis));
-        check_extras(&square(batch, channels, axis));
+        narrow::check(&square(batch, channels, axis));
+        check_epilogue(&square(batch, channels, axis));
     }
 }
 
@@ -202,15 +223,8 @@ fn padding_is_zero_even_against_an_infinite_weight() {
     let geometry =
         Geometry { axes: [Axis::UNIT, Axis::UNIT, axis(2, 2, 1, 1, [1, 0])], ..square(1, [1; 3], Axis::UNIT) };
     let mut output = [0.0f32; 2];
-    conv::convolve(
-        &geometry,
-        false,
-        &[1.0, 1.0],
-        dense(&geometry, &[f32::INFINITY, 1.0]),
-        Extras::default(),
-        &mut output,
-    )
-    .unwrap();
+    let filters = conv::pack(&geometry, false, dense(&geometry, &[f32::INFINITY, 1.0])).unwrap();
+    conv::convolve(&geometry, false, Source::plain(&[1.0, 1.0]), &filters, Extras::default(), Some(&mut output)).unwrap();
     assert!(output[0].is_nan() && output[1] == f32::INFINITY);
 }
 

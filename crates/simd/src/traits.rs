@@ -165,7 +165,7 @@ pub trait Vector:
     }
 }
 
-/// A vector that can be made from narrower numbers.
+/// A vector that can be made from narrower numbers, and turned into bytes.
 pub trait Widen: Vector + Shuffle {
     /// Takes the bits of each lane as an `i32`, and converts that.
     fn to_floats(self) -> Self;
@@ -177,6 +177,18 @@ pub trait Widen: Vector + Shuffle {
     /// # Safety
     /// `LANES` integers are readable.
     unsafe fn read_u16(from: *const u16) -> Self;
+
+    /// Reads `LANES` bytes, and puts each in the lowest byte of a lane.
+    ///
+    /// # Safety
+    /// `LANES` bytes are readable.
+    unsafe fn read_u8(from: *const u8) -> Self;
+
+    /// Writes the lowest byte of each of the first `count` lanes.
+    ///
+    /// # Safety
+    /// `count` is at most `LANES`, and that many bytes are writable.
+    unsafe fn write_u8(self, to: *mut u8, count: usize);
 
     /// Reads the bits of `LANES` float16 numbers, and converts each number exactly.
     ///

@@ -19,7 +19,7 @@ pub(crate) fn apply(op: &Op, inputs: &[&Tensor]) -> Result<Outputs<Tensor>> {
     let (is_recorded, _span) = (is_recorded(inputs), span(op));
     if is_recorded
         && let Op::Composite(composite) = op
-        && !autograd::has_rule(*composite, inputs)
+        && !autograd::has_rule(composite, inputs)
     {
         return replay(&composite.decompose(&types_of(inputs))?, inputs);
     }

@@ -26,6 +26,10 @@ impl<'a> Group<'a> {
         self.members.len() == 1
     }
 
+    pub fn reduces(&self) -> bool {
+        self.reduced.is_some()
+    }
+
     fn has(&self, position: usize) -> bool {
         self.members.binary_search(&position).is_ok()
     }
@@ -63,6 +67,13 @@ impl<'a> Source<'a> {
         };
         let is_read = |input| group.members.iter().any(|&member| self.node(member).inputs.contains(input));
         self.node(position).inputs.iter().filter(is_full).any(is_read)
+    }
+
+    /// Whether the node is a reduction, and a later one runs along the same axes of its operand, as for a range.
+    pub fn has_twin(&self, position: usize) -> bool {
+        let axes = |at: usize| lookup!(self.node(at).kind, { NodeKind::Op(Op::Reduce { axes, .. }) => axes, });
+        let readers = self.uses.readers(self.node(position).inputs[0]);
+        axes(position).is_some_and(|own| readers.iter().any(|&reader| reader > position && axes(reader) == Some(own)))
     }
 
     /// Both groups as one, if one loop can do that.

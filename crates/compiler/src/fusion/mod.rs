@@ -64,7 +64,8 @@ impl<'a> Fuser<'a> {
         let mut others = Vec::with_capacity(self.open.len() + 1);
         for group in std::mem::take(&mut self.open) {
             let is_producer = source.feeds(&group, position);
-            let is_related = is_producer || (is_elementwise && source.shares_operand(&group, position));
+            let may_share = is_elementwise || (group.reduces() && joined.reduces());
+            let is_related = is_producer || (may_share && source.shares_operand(&group, position));
             match is_related.then(|| source.merged(&group, &joined)).flatten() {
                 Some(merged) => joined = merged,
                 None if is_producer => source.emit(&group, &mut self.rewriter)?,
@@ -72,7 +73,7 @@ impl<'a> Fuser<'a> {
             }
         }
         self.open = others;
-        if joined.is_single() && !is_elementwise {
+        if joined.is_single() && !is_elementwise && !source.has_twin(position) {
             return Ok(false);
         }
         if self.open.len() == MOST_OPEN {

@@ -17,34 +17,48 @@ pub(super) fn kernel(from: DType, to: DType) -> Kernel {
         (DType::F32, DType::BF16) => Kernel::unary(bf16::from_f32),
         (DType::F64, DType::F16) => Kernel::unary(|x| f16::from_f32(rounded_to_odd(x))),
         (DType::F64, DType::BF16) => Kernel::unary(|x| bf16::from_f32(rounded_to_odd(x))),
-        (DType::F32, DType::U8) => Kernel::unary(|x| saturated(x, u8::MIN, u8::MAX) as u8),
-        (DType::F32, DType::I8) => Kernel::unary(|x| saturated(x, i8::MIN, i8::MAX) as i8),
+        (DType::F32, DType::U8) => Kernel::unary(u8::saturated),
+        (DType::F32, DType::I8) => Kernel::unary(i8::saturated),
         _ => with_any!(from, A => with_any!(to, O => Kernel::unary(<A as AsPrimitive<O>>::as_))),
     }
 }
 
-pub(super) fn quantizer(dtype: DType) -> Kernel {
-    match dtype {
-        DType::U8 => {
-            Kernel::scaled(|x: f32, by, zero| saturated((x / by).round_ties_even() + zero, u8::MIN, u8::MAX) as u8)
-        }
-        _ => Kernel::scaled(|x: f32, by, zero| saturated((x / by).round_ties_even() + zero, i8::MIN, i8::MAX) as i8),
+/// A byte that stands for a level.
+trait Level: Sized {
+    /// What `as` gives, but in a form that the compiler vectorizes.
+    fn saturated(x: f32) -> Self;
+
+    #[inline(always)]
+    fn nearest(scaled: f32, zero: f32) -> Self {
+        Self::saturated(scaled.round_ties_even() + zero)
     }
+}
+
+macro_rules! levels {
+    ($($byte:ty),+) => {$(
+        impl Level for $byte {
+            #[inline(always)]
+            fn saturated(x: f32) -> Self {
+                let within = if x.is_nan() { 0.0 } else { x.clamp(Self::MIN.into(), Self::MAX.into()) };
+                // SAFETY: it is finite, and within the range of a byte.
+                unsafe { within.to_int_unchecked::<i32>() as Self }
+            }
+        }
+    )+};
+}
+
+levels!(u8, i8);
+
+pub(super) fn quantizer(dtype: DType) -> Kernel {
+    with_byte!(dtype, T => Kernel::scaled(|x: f32, scale, zero| T::nearest(x / scale, zero)))
+}
+
+pub(super) fn requantizer(dtype: DType) -> Kernel {
+    with_byte!(dtype, T => Kernel::scaled(|sum: i32, factor, zero| T::nearest(sum as f32 * factor, zero)))
 }
 
 pub(super) fn dequantizer(dtype: DType) -> Kernel {
-    match dtype {
-        DType::U8 => Kernel::scaled(|byte: u8, scale, zero| (f32::from(byte) - zero) * scale),
-        _ => Kernel::scaled(|byte: i8, scale, zero| (f32::from(byte) - zero) * scale),
-    }
-}
-
-/// What `as` gives, but in a form that the compiler vectorizes.
-#[inline(always)]
-fn saturated<T: Into<f32>>(x: f32, least: T, most: T) -> i32 {
-    let within = if x.is_nan() { 0.0 } else { x.clamp(least.into(), most.into()) };
-    // SAFETY: it is finite, and within the range of a type that float32 holds exactly.
-    unsafe { within.to_int_unchecked() }
+    match_dtype!(dtype, T => Kernel::scaled(|level: T, scale, zero| (level as f32 - zero) * scale); U8 => u8, I8 => i8, I32 => i32)
 }
 
 /// The view in another dtype. What it repeats is converted once, and stays repeated.

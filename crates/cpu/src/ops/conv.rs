@@ -1,140 +1,137 @@
 //! Convolution and its two adjoints. As a rule, activations go in and come out channels-last.
 
-use std::sync::Arc;
-
-use bytemuck::cast_slice;
+use bytemuck::{Pod, cast_slice_mut};
 use half::bf16;
-use half::slice::HalfFloatSliceExt;
-use pelton_gemm::{Epilogue, Extras, Float};
+use pelton_gemm::{Epilogue, Extras, Patch, Term};
 use pelton_ir::{Convolution, DType, Result, Shape, Sliding, TensorType};
 use pelton_kernels::conv::winograd::{self, Winograd};
-use pelton_kernels::conv::{self, Axis, Geometry, Weights};
-use pelton_kernels::float16;
-use pelton_runtime::memory::{OutOfMemory, Scratch, unplanned};
+use pelton_kernels::conv::{self, Source, Target, integer};
+use pelton_runtime::memory::unplanned;
+use pelton_simd::vectorized;
 
 use super::cast;
-use crate::layout::{Dims, Layout, dims_of};
-use crate::packings::Role;
+use super::filters::{Filters, Method, geometry};
+use crate::layout::{Layout, dims_of};
 use crate::view::{Operand, Output, View, out_of_memory};
 
-/// Computes the convolution, or its transpose if `is_backward`. The result of half-precision operands is float32.
-pub(super) fn convolve(
-    conv: &Convolution,
-    is_backward: bool,
-    inputs: &[Operand<'_>],
-    result: &TensorType,
-    epilogue: Option<Epilogue>,
-) -> Result<View> {
-    let (source, weight) = (&cast::converted(&inputs[0], result.dtype)?, &inputs[1]);
-    if !is_backward && epilogue.is_none() && is_narrowing_of_planes(conv, source, weight, result) {
-        return by_planes(conv.groups, source, weight, result);
+/// One call of a convolution, or of its transpose. The sums of half-precision operands are float32.
+pub(super) struct Call<'a> {
+    pub conv: &'a Convolution,
+    pub is_backward: bool,
+    /// The source and the weight, then the zero point of a source of bytes, and then perhaps a bias.
+    pub inputs: &'a [Operand<'a>],
+    pub sums: &'a TensorType,
+}
+
+impl Call<'_> {
+    pub fn stored(&self, epilogue: Option<Epilogue>) -> Result<View> {
+        if let ([source, weight], false, None) = (self.inputs, self.is_backward, epilogue)
+            && is_narrowing_of_planes(self.conv, source, weight, self.sums)
+        {
+            return by_planes(self.conv.groups, source, weight, self.sums);
+        }
+        let mut target = new_activation(self.sums)?;
+        self.run(epilogue, Target::Sums(target.bytes_mut()))?;
+        Ok(target.finish())
     }
-    let (source, mut target) = (channels_last(source)?, new_activation(result)?);
-    let filters = Filters::new(conv, is_backward, weight, &source, &target);
-    let geometry = &filters.geometry;
-    let Some(method) = filters.winograd() else {
-        with_real!(result.dtype, T => {
-            let (source, target) = (source.data::<T>(), target.data_mut());
-            filters.sum(epilogue, |weights, extras| {
-                conv::convolve(geometry, is_backward, source, weights, extras, target)
-            })?;
+
+    /// Stored sums are given as their bytes.
+    pub fn run(&self, epilogue: Option<Epilogue>, target: Target<u8>) -> Result<()> {
+        let (source, weight) = (&self.inputs[0], &self.inputs[1]);
+        let filters = Filters::new(self.conv, self.is_backward, weight, &source.dims, &dims_of(&self.sums.shape));
+        let method = filters.method();
+        let bias = self.inputs[2 + usize::from(method == Method::Bytes)..].first();
+        let bias = bias.map(|bias| cast::converted(bias, self.sums.dtype)?.row_major()).transpose()?;
+        let (geometry, bias) = (&filters.geometry, bias.as_ref());
+        // Bytes and bfloat16 are converted a window at a time.
+        let source = match (method, source.dtype) {
+            (Method::Winograd(_), _) | (_, DType::F16) => channels_last(&cast::converted(source, DType::F32)?),
+            _ => channels_last(source),
+        }?;
+        let summation = Summation { filters: &filters, bias, epilogue };
+        match method {
+            Method::Bytes => summation.sum_bytes(&source, &self.inputs[2], target),
+            Method::Pairs => summation.sum(Source::narrow(geometry, source.data(), bf16::ZERO), &filters.pairs()?, target),
+            Method::Floats if source.dtype == DType::BF16 => {
+                summation.sum::<f32>(Source::narrow(geometry, source.data(), bf16::ZERO), &filters.floats()?, target)
+            }
+            Method::Floats => with_real!(source.dtype, T => {
+                summation.sum::<T>(Source::plain(source.data()), &filters.floats()?, target)
+            }),
+            Method::Winograd(method) => match target {
+                Target::Sums(sums) => summation.sum_by_points(method, &source, cast_slice_mut(sums)),
+                _ => summation.sum_by_points(method, &source, new_activation(self.sums)?.data_mut()),
+            },
+        }
+    }
+}
+
+/// What all kernels take besides their source and their target.
+struct Summation<'a> {
+    filters: &'a Filters<'a>,
+    bias: Option<&'a View>,
+    epilogue: Option<Epilogue<'a>>,
+}
+
+impl Summation<'_> {
+    fn sum<T: Term>(&self, source: Source<T::Lhs>, packed: &[T], target: Target<u8>) -> Result<()> {
+        let Filters { geometry, is_backward, .. } = self.filters;
+        let extras = Extras { bias: self.bias.map(View::data), packed: None, epilogue: self.epilogue };
+        conv::convolve(geometry, *is_backward, source, packed, extras, typed(target)).map_err(out_of_memory)
+    }
+
+    fn sum_bytes(&self, source: &View, zero: &View, target: Target<u8>) -> Result<()> {
+        let (geometry, packed, target) = (&self.filters.geometry, self.filters.bytes()?, typed(target));
+        let bias = self.bias.expect("the shape rule requires a bias").data();
+        with_byte!(source.dtype, S => {
+            integer::convolve::<S>(geometry, (source.data(), zero.data()[0]), &packed, bias, self.epilogue, target)
+        })
+        .map_err(out_of_memory)
+    }
+
+    fn sum_by_points(&self, method: Winograd, source: &View, target: &mut [f32]) -> Result<()> {
+        let Filters { geometry, is_backward, .. } = self.filters;
+        let biased = self.bias.map(|bias| {
+            move |patch: Patch| {
+                add_bias(&patch, bias.data());
+                self.epilogue.into_iter().for_each(|epilogue| epilogue(patch.clone()));
+            }
         });
-        return Ok(target.finish());
-    };
-    let packed = match filters.kept_points(method) {
-        Some(packed) => packed,
-        None => {
-            let weight = cast::converted(weight, DType::F32)?;
-            Arc::new(method.pack(geometry, is_backward, weights(&weight, weight.data())).map_err(out_of_memory)?)
-        }
-    };
-    let remainder = method.convolve((geometry, is_backward), [source.data(), &packed], epilogue, target.data_mut());
-    let remainder = remainder.map_err(out_of_memory)?;
-    if !remainder.is_empty() {
-        // The remainder's scratch space depends on the data, and would spoil a program's plan of memory.
-        unplanned(|| {
-            filters.sum(epilogue, |weights, extras| remainder.sum(source.data(), weights, extras, target.data_mut()))
-        })?;
-    }
-    Ok(target.finish())
-}
-
-/// Makes the packed form of the filters that [`convolve`] will ask for, given the sizes of its source and its target.
-pub(super) fn pack_filters(conv: &Convolution, is_backward: bool, weight: &View, source: Dims, target: Dims) {
-    let filters = Filters::new(conv, is_backward, weight, &Layout::row_major(source), &Layout::row_major(target));
-    match filters.winograd() {
-        Some(method) => drop(filters.kept_points(method)),
-        None => with_real!(weight.dtype.widened(), T => drop(filters.kept_direct::<T>())),
-    }
-}
-
-/// The weights of one convolution, and their packed forms.
-struct Filters<'a> {
-    conv: &'a Convolution,
-    is_backward: bool,
-    geometry: Geometry,
-    weight: &'a View,
-}
-
-impl<'a> Filters<'a> {
-    fn new(conv: &'a Convolution, is_backward: bool, weight: &'a View, source: &Layout, target: &Layout) -> Self {
-        let (x, y) = if is_backward { (target, source) } else { (source, target) };
-        Self { conv, is_backward, geometry: geometry(conv, x, weight, y), weight }
-    }
-
-    fn winograd(&self) -> Option<Winograd> {
-        Winograd::choose(&self.geometry, self.is_backward).filter(|_| self.weight.dtype.widened() == DType::F32)
-    }
-
-    /// Runs a kernel of the direct sum with the weights, in their packed form if that is kept.
-    fn sum<T: Float>(
-        &self,
-        epilogue: Option<Epilogue>,
-        kernel: impl FnOnce(Weights<T>, Extras<T>) -> Result<(), OutOfMemory>,
-    ) -> Result<()> {
-        let outcome = if let Some(packed) = self.kept_direct::<T>() {
-            kernel(weights(self.weight, &[]), Extras { bias: None, packed: Some(&packed), epilogue })
-        } else {
-            let weight = cast::converted(self.weight, self.weight.dtype.widened())?;
-            kernel(weights(&weight, weight.data()), Extras { bias: None, packed: None, epilogue })
-        };
-        outcome.map_err(out_of_memory)
-    }
-
-    fn kept_direct<T: Float>(&self) -> Option<Arc<Scratch<T>>> {
-        let role = Role::Filters { conv: self.conv.clone(), is_backward: self.is_backward };
-        self.kept(role, |weights| conv::pack(&self.geometry, self.is_backward, weights))
-    }
-
-    fn kept_points(&self, method: Winograd) -> Option<Arc<Scratch<f32>>> {
-        let role = Role::Points { method, is_backward: self.is_backward };
-        self.kept(role, |weights| method.pack(&self.geometry, self.is_backward, weights))
-    }
-
-    /// What `pack` makes of the weights, if keeping that saves time or memory. Half precision is widened first.
-    fn kept<T: Float>(
-        &self,
-        role: Role,
-        pack: impl FnOnce(Weights<T>) -> Result<Scratch<T>, OutOfMemory>,
-    ) -> Option<Arc<Scratch<T>>> {
-        let weight = self.weight;
-        if !(self.geometry.gains_from_packing() || weight.is_replaced_by_packing() && weight.len() > 0) {
-            None
-        } else if weight.dtype.is_half() {
-            weight.packed(role, |halves| pack(weights(weight, cast_slice(&widened(halves, weight.dtype)?))))
-        } else {
-            weight.packed(role, |data| pack(weights(weight, data)))
+        let epilogue = biased.as_ref().map(|biased| biased as _).or(self.epilogue);
+        let factors = [source.data(), &self.filters.points(method)?];
+        let remainder = method.convolve((geometry, *is_backward), factors, epilogue, target);
+        match remainder.map_err(out_of_memory)? {
+            remainder if remainder.is_empty() => Ok(()),
+            // The remainder's scratch space depends on the data, and would spoil a program's plan of memory.
+            remainder => unplanned(|| {
+                let factors = [source.data(), &self.filters.floats()?];
+                remainder.sum(factors, epilogue, target).map_err(out_of_memory)
+            }),
         }
     }
 }
 
-fn widened(halves: &[u16], dtype: DType) -> Result<Scratch<f32>, OutOfMemory> {
-    let mut wide = Scratch::new(halves.len())?;
-    match dtype {
-        DType::F16 => float16::widen(cast_slice(halves), &mut wide),
-        _ => cast_slice::<_, bf16>(halves).convert_to_f32_slice(&mut wide),
+fn typed<S: Pod>(target: Target<u8>) -> Target<S> {
+    match target {
+        Target::Sums([]) => Target::Sums(&mut []),
+        Target::Sums(bytes) => Target::Sums(cast_slice_mut(bytes)),
+        Target::Transient => Target::Transient,
+        Target::Bytes(requantizer, bytes) => Target::Bytes(requantizer, bytes),
     }
-    Ok(wide)
+}
+
+fn add_bias(patch: &Patch, bias: &[f32]) {
+    let (bias, row_bytes) = (&bias[patch.cols.clone()], patch.stride * size_of::<f32>());
+    vectorized(
+        #[inline(always)]
+        || {
+            for row in 0..patch.rows.len() {
+                // SAFETY: a kernel lends the patch's float32 sums to its epilogue alone.
+                let sums = unsafe { std::slice::from_raw_parts_mut(patch.start.add(row * row_bytes), size_of_val(bias)) };
+                cast_slice_mut::<_, f32>(sums).iter_mut().zip(bias).for_each(|(sum, bias)| *sum += bias);
+            }
+        },
+    );
 }
 
 /// Whether the convolution is pointwise, and making its channels-first input channels-last would cost more than doing
@@ -152,14 +149,20 @@ fn by_planes(groups: usize, x: &View, weight: &View, result: &TensorType) -> Res
         (x.dims[0], x.dims[2..].iter().product(), weight.dims[0] / groups, weight.dims[1]);
     let (left, right) = (weight.reshape(&[groups, outputs, inputs])?, x.reshape(&[batch, groups, inputs, plane])?);
     let ty = TensorType::new(result.dtype, [batch, groups, outputs, plane].into_iter().collect::<Shape>());
-    super::matmul::matmul(&left, &right, &ty, None)?.reshape(&dims_of(&result.shape))
+    super::matmul::matmul([&left, &right], None, &ty, None)?.reshape(&dims_of(&result.shape))
 }
 
+/// The result of half-precision operands is float32.
 pub(super) fn weight_grad(conv: &Convolution, x: &View, y: &View, result: &TensorType) -> Result<View> {
-    let (x, y) = (channels_last(x)?, channels_last(y)?);
     let mut weight = Output::of(result)?;
-    let geometry = geometry(conv, &x, &weight, &y);
-    match result.dtype {
+    let geometry = geometry(conv, &x.dims, &weight.dims, &y.dims);
+    // Pairs are made of images, and an odd one out takes as long as two.
+    let suits_pairs = geometry.batch > 3 || geometry.batch == 2;
+    let in_pairs = x.dtype == DType::BF16 && suits_pairs && Method::of(&geometry, false, x.dtype) == Method::Pairs && conv::knob("WG", 1) == 1;
+    let [x, y] = [x, y].map(|view| channels_last(&cast::converted(view, if in_pairs { DType::BF16 } else { result.dtype })?));
+    let (x, y) = (x?, y?);
+    match x.dtype {
+        DType::BF16 => conv::weight_gradient_in_pairs(&geometry, x.data(), y.data(), weight.data_mut()),
         DType::F32 => winograd::weight_gradient(&geometry, x.data(), y.data(), weight.data_mut()),
         _ => conv::weight_gradient::<f64>(&geometry, x.data(), y.data(), weight.data_mut()),
     }
@@ -173,33 +176,4 @@ fn channels_last(view: &View) -> Result<View> {
 
 fn new_activation(ty: &TensorType) -> Result<Output> {
     Output::dense(ty.dtype, dims_of(&ty.shape), Layout::channels_last(ty.rank()))
-}
-
-/// Kernels see three spatial axes, of which the leading ones may be missing.
-pub(super) fn spatial_axes(slidings: &[Sliding], x: &Layout, kernel: &[usize], y: &Layout) -> [Axis; 3] {
-    let mut axes = [Axis::UNIT; 3];
-    for ((axis, sliding), at) in axes[3 - slidings.len()..].iter_mut().zip(slidings).zip(2..) {
-        *axis = Axis {
-            input: x.dims[at],
-            output: y.dims[at],
-            kernel: kernel[at - 2],
-            stride: sliding.stride,
-            dilation: sliding.dilation,
-            padding: sliding.pad_before,
-        };
-    }
-    axes
-}
-
-fn geometry(conv: &Convolution, x: &Layout, weight: &Layout, y: &Layout) -> Geometry {
-    let axes = spatial_axes(&conv.axes, x, &weight.dims[2..], y);
-    let (group_inputs, group_outputs) = (weight.dims[1], weight.dims[0] / conv.groups);
-    Geometry { batch: x.dims[0], groups: conv.groups, group_inputs, group_outputs, axes }
-}
-
-fn weights<'a, T>(layout: &Layout, data: &'a [T]) -> Weights<'a, T> {
-    let (channels, space) = layout.strides.split_at(2);
-    let mut strides = [channels[0], channels[1], 0, 0, 0];
-    strides[5 - space.len()..].copy_from_slice(space);
-    Weights { data, strides }
 }

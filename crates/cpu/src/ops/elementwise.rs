@@ -32,8 +32,9 @@ pub(super) fn kernel(op: &Op, dtype: DType) -> Option<Kernel> {
         Op::Select => with_bits!(dtype, T => Kernel::select::<T>()),
         Op::Cast(to) => cast::kernel(dtype, to),
         Op::Composite(Composite::QuantizeBytes { dtype }) => cast::quantizer(dtype),
+        Op::Composite(Composite::Requantize { dtype }) => cast::requantizer(dtype),
         Op::Composite(Composite::DequantizeBytes { dtype }) => cast::dequantizer(dtype),
-        Op::Composite(composite) if dtype == DType::F32 => activation(composite)?,
+        Op::Composite(ref composite) if dtype == DType::F32 => activation(composite)?,
     })
 }
 
@@ -155,9 +156,9 @@ fn compare(op: CompareOp, dtype: DType) -> Kernel {
     Kernel { is_mirrored: matches!(op, CompareOp::Gt | CompareOp::Ge), ..kernel }
 }
 
-fn activation(composite: Composite) -> Option<Kernel> {
+fn activation(composite: &Composite) -> Option<Kernel> {
     use Activation::*;
-    lookup!(composite, {
+    lookup!(*composite, {
         Composite::Activation(Relu) => vector!(activation::relu, x),
         Composite::Activation(Sigmoid) => vector!(activation::sigmoid, x),
         Composite::Activation(Silu) => vector!(activation::silu, x),

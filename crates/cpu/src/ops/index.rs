@@ -135,3 +135,12 @@ fn scatter_into<T: Element>(
     unsafe { scatter.apply(output.data_mut(), combine) };
     Ok(())
 }
+
+/// The result is laid out like the bytes.
+pub(super) fn look_up(bytes: &View, table: &View) -> Result<View> {
+    let (order, table) = (bytes.memory_order(), table.row_major()?);
+    let mut out = Output::dense(table.dtype, bytes.dims.clone(), order.iter().copied())?;
+    let entries = table.data().try_into().expect("the shape rule has counted the entries");
+    pelton_kernels::look_up::look_up(bytes.dense_in(order.iter().copied())?.data(), entries, out.data_mut());
+    Ok(out.finish())
+}

@@ -27,8 +27,9 @@ macro_rules! with_format {
     };
 }
 
-/// The result of half-precision factors is float32, and that of an integer product of bytes is int32.
-pub(super) fn matmul(a: &View, b: &View, result: &TensorType, epilogue: Option<Epilogue>) -> Result<View> {
+/// The result of half-precision factors is float32, and that of an integer product of bytes is int32. Only the latter
+/// can have a bias.
+pub(super) fn matmul([a, b]: [&View; 2], bias: Option<&View>, result: &TensorType, epilogue: Option<Epilogue>) -> Result<View> {
     let mut out = Output::of(result)?;
     if result.dtype.is_float() {
         multiply_floats(a, b, None, epilogue, &mut out)?;
@@ -45,7 +46,9 @@ pub(super) fn matmul(a: &View, b: &View, result: &TensorType, epilogue: Option<E
         let packed = if out.len() > 0 { packed_bytes(b) } else { None };
         let a = Factor { bytes: left.over(a.data()), is_signed: a.dtype == DType::I8 };
         let b = bytes(b, if packed.is_some() { &[] } else { b.data() });
-        integer::multiply([a, b], &batch, packed.as_deref(), epilogue, out.data_mut()).map_err(failure)?;
+        let bias = bias.map(View::row_major).transpose()?;
+        let extras = Extras { bias: bias.as_ref().map(View::data), packed: packed.as_deref(), epilogue };
+        integer::multiply([a, b], &batch, extras, out.data_mut()).map_err(failure)?;
     }
     Ok(out.finish())
 }

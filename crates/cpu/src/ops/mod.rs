@@ -9,6 +9,7 @@ mod conv;
 pub(crate) mod creation;
 mod cross_entropy;
 mod elementwise;
+mod filters;
 pub(crate) mod fused;
 pub(crate) mod index;
 mod matmul;
@@ -69,7 +70,7 @@ pub(crate) fn run_into<T>(
         Op::Slice(window) => movement::slice(&inputs[0], window),
         Op::SliceUpdate { window, combine } => movement::slice_update(inputs[0], &inputs[1], window, *combine),
         Op::Concat { axis } => movement::concat(inputs, *axis, result),
-        Op::Composite(composite) => return keep_all(run_composite(*composite, inputs, results)),
+        Op::Composite(composite) => return keep_all(run_composite(op, composite, inputs, results)),
         Op::Fused(fused) => return keep_all(fused::FusedPlan::new(fused, inputs).run(fused, inputs, results)),
 
         Op::Random { distribution, .. } => random::random(*distribution, &inputs[0], result),
@@ -94,24 +95,28 @@ pub(crate) fn run_into<T>(
 }
 
 /// Composites have kernels for float32, and the sparse ones for float64 too. All else runs as its decomposition.
-fn run_composite(composite: Composite, inputs: &[Operand<'_>], results: &[&TensorType]) -> Result<Outputs<View>> {
+fn run_composite(op: &Op, composite: &Composite, inputs: &[Operand<'_>], results: &[&TensorType]) -> Result<Outputs<View>> {
     let map = Map { inputs, result: results[0] };
     let one = |view: Result<View>| Ok(Outputs::from_buf([view?]));
     let is_sparse_work = || results[0].dtype.is_float() && inputs.iter().all(|input| input.len() > 0);
-    match composite {
+    match *composite {
         Composite::SparseProduct { compressed } if is_sparse_work() => one(sparse::product(compressed, inputs)),
         Composite::SampledProduct { compressed } if is_sparse_work() => {
             one(sparse::sampled(compressed, inputs, results[0]))
         }
-        Composite::QuantizeBytes { .. } | Composite::DequantizeBytes { .. } => {
-            one(elementwise::run(&composite.into(), map))
+        Composite::QuantizeBytes { .. } | Composite::Requantize { .. } | Composite::DequantizeBytes { .. } => {
+            one(elementwise::run(op, map))
         }
+        Composite::IntegerConv(_) | Composite::BiasedConv(_) | Composite::BiasedConvTranspose { .. } if results[0].dtype != DType::F64 => {
+            one(product::sums(op, inputs, results[0], None))
+        }
+        Composite::LookUp => one(index::look_up(&inputs[0], &inputs[1])),
         _ if results[0].dtype != DType::F32 => decomposed(composite, inputs),
         Composite::Activation(_) | Composite::ActivationGrad(_) | Composite::TanhGrad => {
-            one(elementwise::run(&composite.into(), map))
+            one(elementwise::run(op, map))
         }
         Composite::Linear => one(matmul::linear(inputs, results[0], None)),
-        Composite::QuantizedLinear { .. } => one(product::sums(&composite.into(), inputs, results[0], None)),
+        Composite::QuantizedLinear { .. } => one(product::sums(op, inputs, results[0], None)),
         Composite::Softmax { log } => one(softmax::forward(&inputs[0], log)),
         Composite::SoftmaxGrad { log } => one(softmax::backward(&inputs[0], &inputs[1], log)),
         Composite::Norm { .. } | Composite::NormGrad { .. } if inputs[0].len() == 0 => decomposed(composite, inputs),
@@ -124,11 +129,12 @@ fn run_composite(composite: Composite, inputs: &[Operand<'_>], results: &[&Tenso
         Composite::Adam { decoupled_decay } => optimizer::adam(decoupled_decay, inputs),
         Composite::Sgd { nesterov } => optimizer::sgd(nesterov, inputs),
         Composite::SparseProduct { .. } | Composite::SampledProduct { .. } => decomposed(composite, inputs),
-        Composite::Dequantize { .. } => decomposed(composite, inputs),
+        Composite::Dequantize { .. } | Composite::IntegerConv(_) => decomposed(composite, inputs),
+        Composite::BiasedConv(_) | Composite::BiasedConvTranspose { .. } => decomposed(composite, inputs),
     }
 }
 
-fn decomposed(composite: Composite, inputs: &[Operand<'_>]) -> Result<Outputs<View>> {
+fn decomposed(composite: &Composite, inputs: &[Operand<'_>]) -> Result<Outputs<View>> {
     let types: Vec<_> = inputs.iter().map(|input| type_of(input, input.dtype)).collect();
     let graph = composite.decompose(&types.iter().collect::<Vec<_>>())?;
     program::evaluate(&graph, inputs.iter().map(|input| &**input))
@@ -143,6 +149,13 @@ fn handles_half(op: &Op) -> bool {
 fn widened(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType]) -> Result<Outputs<View>> {
     if let Some(outputs) = fused::widened_by_tiles(op, inputs, results[0]) {
         return outputs;
+    }
+    if op.as_convolution().is_some() {
+        return fused::rounded_product(op, inputs, results[0]);
+    }
+    if let Op::ConvWeightGrad { conv, .. } = op {
+        let sums = conv::weight_grad(conv, &inputs[0], &inputs[1], &TensorType::new(DType::F32, results[0].shape.clone()))?;
+        return Ok(Outputs::from_buf([cast::converted(&sums, results[0].dtype)?]));
     }
     if pelton_compiler::is_product(op) {
         let sums = product::sums(op, inputs, &TensorType::new(DType::F32, results[0].shape.clone()), None)?;

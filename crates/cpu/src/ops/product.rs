@@ -1,42 +1,56 @@
 //! Routes matrix products and convolutions to their launch code. The sums of half-precision factors are float32.
 
-use pelton_gemm::Epilogue;
-use pelton_ir::{Composite, Convolution, Op, Result, TensorType, ensure};
+use pelton_gemm::{Epilogue, Requantizer};
+use pelton_ir::{Composite, DType, Op, Result, TensorType, ensure};
+use pelton_kernels::conv::Target;
+use pelton_runtime::DisjointSlice;
 
+use super::filters::Filters;
 use super::{conv, matmul, quantized};
 use crate::layout::Dims;
 use crate::view::{Operand, View};
 
 /// Computes the sums, which have the type `ty`. The epilogue is shown each block of them when it is complete.
 pub(super) fn sums(op: &Op, factors: &[Operand<'_>], ty: &TensorType, epilogue: Option<Epilogue>) -> Result<View> {
-    if let Some((conv, is_backward)) = as_convolution(op) {
-        conv::convolve(conv, is_backward, factors, ty, epilogue)
+    if let Some((conv, is_backward)) = op.as_convolution() {
+        conv::Call { conv, is_backward, inputs: factors, sums: ty }.stored(epilogue)
     } else if matches!(op, Op::Composite(Composite::Linear)) {
         matmul::linear(factors, ty, epilogue)
     } else if let &Op::Composite(Composite::QuantizedLinear { scheme, transposed, rounds }) = op {
         quantized::linear(scheme, [transposed, rounds], factors, ty, epilogue)
     } else {
         ensure!(matches!(op, Op::MatMul | Op::IntegerMatMul), Unsupported, "{} is not a product", op.name());
-        matmul::matmul(&factors[0], &factors[1], ty, epilogue)
+        matmul::matmul([&factors[0], &factors[1]], factors.get(2).map(|bias| &**bias), ty, epilogue)
     }
+}
+
+/// As [`sums`], when only the epilogue needs them. A convolution then never writes them to memory.
+pub(super) fn transient_sums(op: &Op, factors: &[Operand<'_>], ty: &TensorType, epilogue: Epilogue) -> Result<()> {
+    match op.as_convolution() {
+        Some((conv, is_backward)) => conv::Call { conv, is_backward, inputs: factors, sums: ty }.run(Some(epilogue), Target::Transient),
+        None => sums(op, factors, ty, Some(epilogue)).map(drop),
+    }
+}
+
+/// Writes a product's int32 sums as bytes, which are dense in the order in which the kernel writes.
+pub(super) fn requantized(op: &Op, factors: &[Operand<'_>], ty: &TensorType, requantizer: Requantizer, out: &mut [u8]) -> Result<()> {
+    if let Some((conv, is_backward)) = op.as_convolution() {
+        return conv::Call { conv, is_backward, inputs: factors, sums: ty }.run(None, Target::Bytes(requantizer, out));
+    }
+    assert_eq!((ty.dtype, ty.known_elements()), (DType::I32, out.len()));
+    let out = DisjointSlice::new(out);
+    // SAFETY: the sums are int32, and their patches lie within `out` and do not overlap.
+    transient_sums(op, factors, ty, &|patch| unsafe { requantizer.run(&patch, out.as_ptr()) })
 }
 
 /// Makes the packed forms of `weight` that [`sums`] will ask for, given the type of its other factor. `example` has
 /// the sizes of that factor and of the sums in one call, if they are known.
 pub(crate) fn pack_weight(op: &Op, x: &TensorType, weight: &View, example: Option<(Dims, Dims)>) {
-    if let Some((conv, is_backward)) = as_convolution(op) {
-        example.into_iter().for_each(|(source, target)| conv::pack_filters(conv, is_backward, weight, source, target));
+    if let Some((conv, is_backward)) = op.as_convolution() {
+        example.into_iter().for_each(|(source, target)| Filters::new(conv, is_backward, weight, &source, &target).prepare());
     } else if matches!(op, Op::Composite(Composite::Linear)) {
         matmul::pack_weight(x, &matmul::transposed(weight));
     } else {
         matmul::pack_weight(x, weight);
     }
-}
-
-/// The convolution that the operation computes, if any, and whether it computes the transpose of it.
-pub(super) fn as_convolution(op: &Op) -> Option<(&Convolution, bool)> {
-    pelton_ir::lookup!(op, {
-        Op::Conv(conv) => (conv, false),
-        Op::ConvTranspose { conv, .. } => (conv, true),
-    })
 }

@@ -31,7 +31,7 @@ pub(super) fn linear(
     let (leading, features) = x.dims.split_at(x.rank() - 1);
     let (rows, depth, mut out) = (leading.iter().product(), features[0], Output::of(result)?);
     if !has_kernel(scheme) || depth == 0 {
-        let sums = super::decomposed(Composite::QuantizedLinear { scheme, transposed, rounds }, operands)?;
+        let sums = super::decomposed(&Composite::QuantizedLinear { scheme, transposed, rounds }, operands)?;
         cast::converted(&sums[0], DType::F32).map(|sums| map::copy(&sums, &out.place()))?;
         let cols = out.dims[out.rank() - 1].max(1);
         finish_rows(Extras::<_, ()> { epilogue, ..Extras::default() }, out.data_mut::<f32>(), cols);

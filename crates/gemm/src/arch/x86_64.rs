@@ -8,7 +8,7 @@ use pelton_simd::isa::{avx2, avx512};
 use pelton_simd::{Ints, Isa};
 
 use super::DotKernels;
-use crate::Kernel;
+use crate::{Kernel, Requantizer};
 use crate::formats::{Group, Pair};
 use crate::kernel::arithmetic::Arithmetic;
 use crate::kernel::{kernel, tiles};
@@ -38,13 +38,25 @@ pub(super) fn extended(mut kernels: DotKernels) -> DotKernels {
 
 /// Defines an [`Arithmetic`] for a format and a register, given the intrinsics that add one term to the sums.
 macro_rules! dot {
-    ($name:ident: $rhs:ty, $register:ty, |$sums:ident, $a:ident, $b:ident| $dot:expr) => {
+    ($name:ident: $rhs:ty, Ints<$floats:ty>, |$sums:ident, $a:ident, $b:ident| $dot:expr) => {
+        dot!($name: $rhs, pelton_simd::Ints<$floats>, |$sums, $a, $b| $dot,
+            const REQUANTIZES: bool = true;
+
+            #[inline(always)]
+            unsafe fn requantize(requantizer: &Requantizer, sums: Ints<$floats>, cols: [usize; 2], to: *mut u8) {
+                // SAFETY: the caller makes the same promise, and the cast only renames the register's bits.
+                unsafe { requantizer.write::<$floats>(transmute(sums), cols, to) }
+            }
+        );
+    };
+    ($name:ident: $rhs:ty, $register:ty, |$sums:ident, $a:ident, $b:ident| $dot:expr $(, $($more:item)+)?) => {
         struct $name;
 
         #[allow(clippy::missing_transmute_annotations)]
         impl Arithmetic for $name {
             type Rhs = $rhs;
             type Register = $register;
+            $($($more)+)?
 
             #[inline(always)]
             unsafe fn mul_add(a: $register, b: $register, sums: $register) -> $register {

@@ -171,6 +171,7 @@ impl<F: WeightFormat> Strips<'_, F> {
                 c_rows: self.c_rows,
                 cols: cols.len(),
                 start: self.start.skip(cols.start),
+                requantizer: None,
             }
         };
         let panel_cols = kernel.panel_cols();

@@ -17,7 +17,7 @@ use crate::{BatchAxis, Epilogue, Error, Extras, Matrix, PackedWeight, Patch, Ter
 
 const SHIFT: u8 = 128;
 /// The weights for which a kernel that saturates is still exact. Models are often quantized to suit such kernels.
-const SEVEN_BITS: RangeInclusive<i8> = -64..=64;
+pub const SEVEN_BITS: RangeInclusive<i8> = -64..=64;
 const TERMS_PER_TASK: usize = 1 << 13;
 
 /// A matrix of `u8`, or of the bits of `i8`.
@@ -94,7 +94,7 @@ fn pack_panel<const N: usize>(b: Matrix<u8>, flip: u8, panel: &mut [i32], sums: 
     }
 }
 
-/// Writes `a b` for each item of the batch, in row-major order. A `packed` right factor comes from [`pack`] and serves
+/// Writes `a b + bias` for each item of the batch, in row-major order. A `packed` right factor comes from [`pack`] and serves
 /// every item; the elements and the sign of `b` are then not read.
 ///
 /// # Panics
@@ -102,8 +102,7 @@ fn pack_panel<const N: usize>(b: Matrix<u8>, flip: u8, panel: &mut [i32], sums: 
 pub fn multiply(
     [a, b]: [Factor; 2],
     batch: &[BatchAxis],
-    packed: Option<&Packed>,
-    epilogue: Option<Epilogue>,
+    Extras { bias, packed, epilogue }: Extras<i32, &Packed>,
     out: &mut [i32],
 ) -> Result<(), Error> {
     assert_eq!(a.bytes.cols, b.bytes.rows, "the inner sizes of a product differ");
@@ -124,7 +123,7 @@ pub fn multiply(
         };
         let has_four = packed.weight.format() == Group::<i8, 4>::NAME;
         let multiply = if has_four { multiply_packed::<Group<i8, 4>, 4> } else { multiply_packed::<Group<i16, 2>, 2> };
-        multiply(Factor { bytes: left, ..a }, packed, n, &report, out)?;
+        multiply(Factor { bytes: left, ..a }, packed, (n, bias), &report, out)?;
     }
     Ok(())
 }
@@ -133,7 +132,7 @@ pub fn multiply(
 fn multiply_packed<T: Term<Sum = Wrapping<i32>>, const N: usize>(
     a: Factor,
     b: &Packed,
-    n: usize,
+    (n, bias): (usize, Option<&[i32]>),
     epilogue: Epilogue,
     out: &mut [i32],
 ) -> Result<(), Error> {
@@ -161,7 +160,7 @@ fn multiply_packed<T: Term<Sum = Wrapping<i32>>, const N: usize>(
         }
         epilogue(patch);
     };
-    let extras = Extras { bias: None, packed: Some(panels), epilogue: Some(&finish) };
+    let extras = Extras { bias: bias.map(cast_slice), packed: Some(panels), epilogue: Some(&finish) };
     Ok(super::multiply::<T>(terms, Matrix::row_major(&[], depth, n, n), &[], extras, cast_slice_mut(out))?)
 }
 

@@ -98,7 +98,7 @@ impl<T: Term> Kernel<T> {
                 let report = epilogue.map(|epilogue| {
                     move |rows: Range<usize>, cols: Range<usize>| {
                         let (rows, cols) = (row + rows.start..row + rows.end, col + cols.start..col + cols.end);
-                        epilogue(Patch { start: at(rows.start, cols.start).cast(), rows, cols });
+                        epilogue(Patch { start: at(rows.start, cols.start).cast(), stride: n, rows, cols });
                     }
                 });
                 let (start, completed) = (start.skip(col), report.as_ref().map(|report| report as _));
@@ -120,6 +120,7 @@ pub fn finish_rows<T: Send, P>(extras: Extras<T, P>, out: &mut [T], cols: usize)
                 rows: at / cols..(at + chunk.len()) / cols,
                 cols: 0..cols,
                 start: chunk.as_mut_ptr().cast(),
+                stride: cols,
             });
         });
     }

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use bytemuck::Zeroable;
 use pelton_simd::{MOST_LANES, MulAdd, Register, Shuffle, Widen};
 
-use crate::{Float, Sum, WeightFormat};
+use crate::{Float, Requantizer, Sum, WeightFormat};
 
 /// How one format is multiplied in one kind of register.
 ///
@@ -17,6 +17,14 @@ pub(crate) trait Arithmetic {
     type Register: Shuffle<Element = Sum<Self::Rhs>>;
     /// Whether the right factor's elements are narrower than a lane, so that loading them converts them.
     const CONVERTS: bool = size_of::<Self::Rhs>() != size_of::<Sum<Self::Rhs>>();
+
+    /// Whether it has [`Arithmetic::requantize`].
+    const REQUANTIZES: bool = false;
+
+    /// [`Requantizer::write`], for a register of int32 sums.
+    unsafe fn requantize(_: &Requantizer, _: Self::Register, _: [usize; 2], _: *mut u8) {
+        unreachable!("only a kernel that requantizes is asked to")
+    }
 
     /// Adds the product of the left factor `a` and the right factor `b` to `sums`, in each lane.
     unsafe fn mul_add(a: Self::Register, b: Self::Register, sums: Self::Register) -> Self::Register;

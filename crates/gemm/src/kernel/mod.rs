@@ -34,6 +34,8 @@ pub struct Kernel<F: WeightFormat> {
     pub lanes: usize,
     /// Whether its sums are exact only while the right factor's integers lie within ±64.
     pub saturates: bool,
+    /// Whether its strips can have a [`Strip::requantizer`].
+    pub requantizes: bool,
     /// For each width in vectors, the tiles of each [`StripLayout`] but the last.
     pub(crate) tiles: &'static [[Tiles<F>; 3]],
     pub(crate) abreast: Tile<F>,
@@ -67,6 +69,11 @@ impl<F: WeightFormat> Kernel<F> {
     /// The terms in each step of a [`StripLayout::Narrow`] strip: as many as fill 128 bits.
     pub fn piece_lanes(&self) -> usize {
         16 / size_of::<F::Decoded>()
+    }
+
+    /// Whether it can compute [`StripLayout::Narrow`] strips.
+    pub fn has_narrow_tiles(&self) -> bool {
+        !self.tiles[0][StripLayout::Narrow as usize].is_empty()
     }
 
     /// How many vectors hold `cols` elements.
@@ -165,6 +172,7 @@ macro_rules! kernel {
             isa: $isa,
             lanes: <<A as Arithmetic>::Register as pelton_simd::Register>::LANES,
             saturates: false,
+            requantizes: A::REQUANTIZES,
             tiles: TILES,
             abreast: product::<ABREAST, { TILES.len() }, { StripLayout::Abreast as usize }>,
             pack,

@@ -4,7 +4,7 @@ use pelton_simd::{Register, Shuffle, prefetch};
 
 use super::arithmetic::Arithmetic;
 use super::hint::{CACHE_LINE, opaque};
-use crate::{Lhs, Start, Sum, WeightFormat};
+use crate::{Lhs, Requantizer, Start, Sum, WeightFormat};
 
 /// Some rows of `C = start + A B`, where `B` is a panel of a few vectors' width.
 ///
@@ -27,6 +27,8 @@ pub struct Strip<'a, F: WeightFormat> {
     pub c_rows: &'a [usize],
     pub cols: usize,
     pub start: Start<'a, Sum<F>>,
+    /// With this, the result is bytes, at `c`, and `c_rows` count those. The sums must start from a bias.
+    pub requantizer: Option<Requantizer<'a>>,
 }
 
 /// What a tile may assume about a strip.
@@ -58,7 +60,8 @@ pub(crate) unsafe fn product<A: Arithmetic, const ROWS: usize, const VECTORS: us
     unsafe {
         let a_rows = *strip.a_rows.as_ptr().add(first).cast::<[usize; ROWS]>();
         let c_rows = &*strip.c_rows.as_ptr().add(first).cast::<[usize; ROWS]>();
-        for &row in c_rows {
+        let requantizes = A::REQUANTIZES && strip.requantizer.is_some();
+        for &row in if requantizes { &[][..] } else { c_rows } {
             for vector in 0..if narrow { 1 } else { VECTORS } {
                 prefetch::<1>(strip.c.add(row + vector * A::Register::LANES));
             }
@@ -92,6 +95,10 @@ pub(crate) unsafe fn product<A: Arithmetic, const ROWS: usize, const VECTORS: us
                 *total = sum_pieces(sums);
             }
             finish(totals, strip.c, c_rows, strip.cols, strip.start);
+        } else if requantizes && strip.cols == VECTORS * A::Register::LANES {
+            finish_as_bytes::<A, ROWS, VECTORS>(sums, strip, c_rows, [0, A::Register::LANES]);
+        } else if requantizes {
+            finish_as_bytes::<A, ROWS, VECTORS>(sums, strip, c_rows, [0, strip.cols % A::Register::LANES]);
         } else if strip.cols == VECTORS * A::Register::LANES {
             finish(sums, strip.c, c_rows, A::Register::LANES, strip.start);
         } else {
@@ -195,6 +202,32 @@ unsafe fn finish<V: Shuffle, const ROWS: usize, const VECTORS: usize>(
     }
 }
 
+/// As [`finish`], through the strip's requantizer, for its columns from `col` on.
+#[inline(always)]
+unsafe fn finish_as_bytes<A: Arithmetic, const ROWS: usize, const VECTORS: usize>(
+    sums: [[A::Register; VECTORS]; ROWS],
+    strip: &Strip<A::Rhs>,
+    c_rows: &[usize; ROWS],
+    [col, last_lanes]: [usize; 2],
+) {
+    let (Some(requantizer), Start::Bias(bias)) = (strip.requantizer, strip.start) else {
+        unreachable!("a strip that is requantized starts from a bias")
+    };
+    let (c, c_rows) = (strip.c.cast::<u8>(), *c_rows);
+    // Indices keep the sums in registers, where iterators would not.
+    #[allow(clippy::needless_range_loop)]
+    for vector in 0..VECTORS {
+        let (col, lanes) = (col + vector * A::Register::LANES, if vector + 1 == VECTORS { last_lanes } else { A::Register::LANES });
+        // SAFETY: the caller vouches for `A`, and for these lanes of the output, the bias and the factors.
+        unsafe {
+            let bias: A::Register = load(bias.as_ptr().add(col), lanes);
+            for row in 0..ROWS {
+                A::requantize(&requantizer, sums[row][vector] + bias, [col, lanes], c.add(c_rows[row] + col));
+            }
+        }
+    }
+}
+
 #[inline(always)]
 unsafe fn load<V: Shuffle>(from: *const V::Element, lanes: usize) -> V {
     // SAFETY: the caller vouches for `V` and for the lanes.
@@ -259,7 +292,11 @@ unsafe fn columnwise_tile<A: Arithmetic, const ROWS: usize>(
             }
         }
         let c_rows = &*strip.c_rows.as_ptr().add(first).cast::<[usize; ROWS]>();
-        finish(sums, strip.c.add(col), c_rows, lanes, strip.start.skip(col));
+        if A::REQUANTIZES && strip.requantizer.is_some() {
+            finish_as_bytes::<A, ROWS, 1>(sums, strip, c_rows, [col, lanes]);
+        } else {
+            finish(sums, strip.c.add(col), c_rows, lanes, strip.start.skip(col));
+        }
     }
 }
 

@@ -164,7 +164,7 @@ impl Product<'_> {
                 let (rows, cols) = (row..m.min(row + block_rows), col..n.min(col + block_cols));
                 work(rows.clone(), cols.clone(), room);
                 if let Some(epilogue) = self.epilogue {
-                    epilogue(Patch { rows, cols, start: self.at(row, col).cast() });
+                    epilogue(Patch { rows, cols, start: self.at(row, col).cast(), stride: n });
                 }
             }
         })

@@ -3,13 +3,27 @@
 use smallvec::SmallVec;
 
 use super::attribute::{Attribute, Attributes, Field};
-use super::checks::{per_element, same_float};
+use super::Op;
+use super::checks::{has_dtype, per_element, same_float};
+use super::sketch::Expr;
 use crate::{DType, Outputs, Result, Shape, Size, TensorType, ensure};
 
 /// In a convolution and in both of its adjoints, each element of the output `y` meets one whole filter.
 #[inline]
 pub(super) fn cost(y: &TensorType, weight: &TensorType) -> usize {
     per_element(y, &weight.shape[1..])
+}
+
+/// The type of a convolution's result, if the bias suits it.
+pub(super) fn biased(y: TensorType, bias: &TensorType) -> Result<TensorType> {
+    has_dtype("the bias", bias, y.dtype)?;
+    ensure!(bias.shape.may_equal(&y.shape[1..2]), Value, "the bias {} does not suit {} channels", bias.shape, y.shape[1]);
+    Ok(y)
+}
+
+pub(super) fn add_bias<'a>(y: Expr<'a>, bias: Expr<'a>) -> Expr<'a> {
+    let ones = std::iter::repeat_n(&Size::ONE, y.ty().rank() - 2);
+    y + bias.reshape(bias.shape().iter().chain(ones).collect::<Shape>())
 }
 
 /// How a kernel moves along one spatial axis.
@@ -70,6 +84,27 @@ pub struct Convolution {
 impl Convolution {
     pub(super) fn forward(&self, x: &TensorType, weight: &TensorType) -> Result<TensorType> {
         Ok(TensorType::new(same_float(&[x, weight])?, self.output(&x.shape, &weight.shape)?))
+    }
+
+    pub(super) fn of_integers(
+        &self,
+        x: &TensorType,
+        weight: &TensorType,
+        zero: &TensorType,
+        bias: &TensorType,
+    ) -> Result<TensorType> {
+        ensure!(matches!(x.dtype, DType::U8 | DType::I8), DType, "needs uint8 or int8, not {}", x.dtype);
+        has_dtype("the weight", weight, DType::I8)?;
+        has_dtype("the zero point", zero, x.dtype)?;
+        ensure!(zero.rank() == 0, Value, "the zero point must be a scalar, not of shape {}", zero.shape);
+        biased(TensorType::new(DType::I32, self.output(&x.shape, &weight.shape)?), bias)
+    }
+
+    /// Float64 holds every sum of products of bytes. The rounding is for a provider whose method is not exact.
+    pub(super) fn exact_sums<'a>(&self, x: Expr<'a>, weight: Expr<'a>, zero: Expr<'a>, bias: Expr<'a>) -> Expr<'a> {
+        let [x, weight, zero] = [x, weight, zero].map(|bytes| bytes.cast(DType::F64));
+        let sums = x.beside(Op::Conv(self.clone()), &[x - zero, weight]).unary(super::UnaryOp::Round);
+        add_bias(sums.cast(DType::I64).cast(DType::I32), bias)
     }
 
     pub(super) fn transposed(&self, y: &TensorType, weight: &TensorType, space: &Shape) -> Result<TensorType> {

@@ -123,6 +123,14 @@ impl Op {
         self.class() == Class::Elementwise
     }
 
+    /// The convolution that it computes, if any, and whether it computes the transpose of that.
+    pub fn as_convolution(&self) -> Option<(&Convolution, bool)> {
+        crate::lookup!(self, {
+            Self::Conv(conv) | Self::Composite(Composite::BiasedConv(conv) | Composite::IntegerConv(conv)) => (conv, false),
+            Self::ConvTranspose { conv, .. } | Self::Composite(Composite::BiasedConvTranspose { conv, .. }) => (conv, true),
+        })
+    }
+
     /// The same operation with bound symbols replaced in its attributes.
     #[must_use]
     pub fn bind(&self, bindings: &Bindings) -> Self {
@@ -150,8 +158,8 @@ impl Op {
 
 impl Composite {
     /// A graph with the same results. Half-precision operands are widened once, and results are rounded once.
-    pub fn decompose(self, inputs: &[&TensorType]) -> Result<Graph> {
-        let types = Op::Composite(self).infer(inputs)?;
+    pub fn decompose(&self, inputs: &[&TensorType]) -> Result<Graph> {
+        let types = Op::Composite(self.clone()).infer(inputs)?;
         let sketch = Sketch::default();
         let operands: Vec<_> = inputs.iter().map(|ty| sketch.input(ty).cast(ty.dtype.widened())).collect();
         let results = self.formula(&operands).into_iter().zip(&types);

@@ -9,10 +9,15 @@ pub(super) fn matmul(a: &TensorType, b: &TensorType) -> Result<TensorType> {
     Ok(TensorType::new(product_dtype(&[a, b], same_dtype)?, matmul_shape(&a.shape, &b.shape)?))
 }
 
-pub(super) fn integer_matmul(a: &TensorType, b: &TensorType) -> Result<TensorType> {
+pub(super) fn integer_matmul(a: &TensorType, b: &TensorType, bias: &[&TensorType]) -> Result<TensorType> {
     let are_bytes = [a, b].iter().all(|factor| matches!(factor.dtype, DType::U8 | DType::I8));
     ensure!(are_bytes, DType, "needs uint8 or int8 tensors, not {} and {}", a.dtype, b.dtype);
-    Ok(TensorType::new(DType::I32, matmul_shape(&a.shape, &b.shape)?))
+    let shape = matmul_shape(&a.shape, &b.shape)?;
+    for bias in bias {
+        let suits = bias.dtype == DType::I32 && bias.shape.may_equal(&shape[shape.len() - 1..]);
+        ensure!(suits, Value, "the bias {bias} does not suit the sums {shape}");
+    }
+    Ok(TensorType::new(DType::I32, shape))
 }
 
 pub(super) fn linear(x: &TensorType, weight: &TensorType, bias: &[&TensorType]) -> Result<TensorType> {

@@ -126,7 +126,7 @@ impl Scheme {
     }
 }
 
-/// The type of a conversion between float32 and bytes, in either direction.
+/// The type of a conversion between numbers and bytes, in either direction.
 pub(super) fn byte_conversion(
     [from, to]: [DType; 2],
     x: &TensorType,
@@ -134,7 +134,7 @@ pub(super) fn byte_conversion(
     zero: &TensorType,
 ) -> Result<TensorType> {
     ensure!(
-        matches!((from, to), (DType::U8 | DType::I8, _) | (_, DType::U8 | DType::I8)),
+        matches!((from, to), (DType::U8 | DType::I8 | DType::I32, DType::F32) | (_, DType::U8 | DType::I8)),
         DType,
         "needs uint8 or int8"
     );
@@ -142,6 +142,17 @@ pub(super) fn byte_conversion(
     has_dtype("the scale", scale, DType::F32)?;
     has_dtype("the zero point", zero, DType::F32)?;
     Ok(TensorType::new(to, x.shape.broadcast(&scale.shape)?.broadcast(&zero.shape)?))
+}
+
+pub(super) fn looked_up(bytes: &TensorType, table: &TensorType) -> Result<TensorType> {
+    ensure!([bytes, table].iter().all(|ty| matches!(ty.dtype, DType::U8 | DType::I8)), DType, "needs uint8 or int8");
+    ensure!(table.shape[..] == [256usize.into()], Value, "the table must have 256 elements, not shape {}", table.shape);
+    Ok(TensorType::new(table.dtype, bytes.shape.clone()))
+}
+
+pub(super) fn look_up<'a>(bytes: Expr<'a>, table: Expr<'a>) -> Expr<'a> {
+    let positions = bytes.cast(DType::U8).cast(DType::I64).reshape([bytes.shape().element_count()]);
+    bytes.beside(Op::Gather { axis: 0 }, &[table, positions]).reshape(bytes.shape())
 }
 
 /// Cuts each byte along the last axis into codes.

@@ -138,9 +138,10 @@ operations! {
         /// Matrix products of the last two axes. The other axes broadcast.
         MatMul "matmul": General, Never, Pure,
             [a, b] => product::matmul(a, b)?, cost: |y| product::cost(a, y);
-        /// As `MatMul`, but each factor is uint8 or int8, and the products are summed in int32, which wraps.
+        /// As `MatMul`, but each factor is uint8 or int8, and the products are summed in int32, which wraps. Only the
+        /// CPU's passes give it a bias, which is a vector with an int32 for each column.
         IntegerMatMul "integer_matmul": General, Never, Pure,
-            [a, b] => product::integer_matmul(a, b)?, cost: |y| product::cost(a, y);
+            [a, b, ref bias @ ..] if bias.len() <= 1 => product::integer_matmul(a, b, bias)?, cost: |y| product::cost(a, y);
         /// The cross-correlation of `x: (batch, in, space...)` with `weight: (out, in / groups, kernel...)`.
         Conv "conv" (conv: Convolution): General, Never, Pure,
             [x, weight] => conv.forward(x, weight)?, cost: |y| convolution::cost(y, weight);
@@ -172,7 +173,7 @@ operations! {
     ///
     /// A `...Grad` takes the gradient of the first result, and gives those of the float operands. The statistics that
     /// it gets only spare a kernel some work: its decomposition recomputes them, so that it has a derivative too.
-    #[derive(Debug, Clone, Copy, PartialEq)]
+    #[derive(Debug, Clone, PartialEq)]
     Composite "composite" -> Vec<Expr<'a>> {
         Activation "activation" (activation: Activation): Elementwise, Never, Pure,
             [x] => alike(&[x])?,
@@ -191,15 +192,44 @@ operations! {
             [x, weight, ref bias @ ..] if bias.len() <= 1 => product::linear(x, weight, bias)?,
             cost: |y| product::cost(x, y),
             decomposition: vec![product::decompose_linear(x, weight, bias)];
+        /// `Conv` plus a bias for each channel. In half precision, the bias is added before the sums are rounded.
+        BiasedConv "biased_conv" (conv: Convolution): General, Never, Pure,
+            [x, weight, bias] => convolution::biased(conv.forward(x, weight)?, bias)?,
+            cost: |y| convolution::cost(y, weight),
+            decomposition: vec![convolution::add_bias(x.beside(Op::Conv(conv.clone()), &[x, weight]), bias)];
+        /// The same for `ConvTranspose`.
+        BiasedConvTranspose "biased_conv_transpose" { conv: Convolution, space: Shape }: General, Never, Pure,
+            [y, weight, bias] if y.rank().min(weight.rank()) >= 2 =>
+                convolution::biased(conv.transposed(y, weight, space)?, bias)?,
+            cost: |x| convolution::cost(y, weight),
+            decomposition: {
+                let sums = y.beside(Op::ConvTranspose { conv: conv.clone(), space: space.clone() }, &[y, weight]);
+                vec![convolution::add_bias(sums, bias)]
+            },
+            attributes: [conv];
+        /// `Conv` of `x - zero` with an int8 weight, plus an int32 bias for each channel. `x` and the scalar `zero` are
+        /// both uint8 or both int8. The sums are int32, and wrap.
+        IntegerConv "integer_conv" (conv: Convolution): General, Never, Pure,
+            [x, weight, zero, bias] => conv.of_integers(x, weight, zero, bias)?,
+            cost: |y| convolution::cost(y, weight),
+            decomposition: vec![conv.exact_sums(x, weight, zero, bias)];
         /// `round(x / scale) + zero`, saturated to uint8 or int8. The operands are float32, and broadcast. Only the
         /// CPU's passes make it.
         QuantizeBytes "quantize_bytes" { dtype: DType }: Elementwise, Never, Pure,
             [x, scale, zero] => quantization::byte_conversion([DType::F32, *dtype], x, scale, zero)?,
             decomposition: vec![((x / scale).unary(UnaryOp::Round) + zero).cast(*dtype)];
-        /// The way back: `(bytes - zero) * scale`.
+        /// `round(sums * factor) + zero` for int32 sums, and otherwise the same.
+        Requantize "requantize" { dtype: DType }: Elementwise, Never, Pure,
+            [sums, factor, zero] => quantization::byte_conversion([DType::I32, *dtype], sums, factor, zero)?,
+            decomposition: vec![((sums.cast(DType::F32) * factor).unary(UnaryOp::Round) + zero).cast(*dtype)];
+        /// The way back: `(bytes - zero) * scale`. It takes int32 sums too.
         DequantizeBytes "dequantize_bytes" { dtype: DType }: Elementwise, Never, Pure,
             [bytes, scale, zero] => quantization::byte_conversion([*dtype, DType::F32], bytes, scale, zero)?,
             decomposition: vec![(bytes.cast(DType::F32) - zero) * scale];
+        /// `table[byte]` for each byte, which counts as unsigned. The table has 256 bytes. Only the CPU's passes make it.
+        LookUp "look_up": General, Never, Pure,
+            [bytes, table] => quantization::looked_up(bytes, table)?,
+            decomposition: vec![quantization::look_up(bytes, table)];
         /// The numbers of a matrix whose operands the scheme describes.
         Dequantize "dequantize" { scheme: Scheme }: General, Never, Pure,
             ref parts => scheme.matrix_type(parts)?,

@@ -7,7 +7,7 @@ use pelton_runtime::{DisjointSlice, pool};
 
 use super::sweep::{Sweep, offset, unravel};
 use super::{Weights, product};
-use pelton_gemm::{Float, Matrix, StripLayout, WORKSPACE_BYTES, spans, with_workspace};
+use pelton_gemm::{Matrix, StripLayout, Term, WORKSPACE_BYTES, spans, with_workspace};
 
 const PACKED_PER_TASK: usize = 1 << 13;
 
@@ -19,7 +19,7 @@ pub(super) struct Filters<'a, T> {
     pub form: StripLayout,
 }
 
-impl<'a, T: Float> Filters<'a, T> {
+impl<'a, T: Term> Filters<'a, T> {
     /// `packed` comes from [`Filters::pack`].
     pub fn new(sweep: &'a Sweep, packed: &'a [T]) -> Self {
         assert_eq!(packed.len(), Self::len(sweep), "packed for another convolution");
@@ -33,7 +33,7 @@ impl<'a, T: Float> Filters<'a, T> {
 
     fn form(sweep: &Sweep) -> StripLayout {
         let (kernel, piece) = (T::kernel(), T::kernel().piece_lanes());
-        let is_narrow = sweep.group_targets <= kernel.lanes.min(kernel.panel_cols() / piece);
+        let is_narrow = sweep.group_targets <= kernel.lanes.min(kernel.panel_cols() / piece) && kernel.has_narrow_tiles();
         if is_narrow && sweep.group_sources.is_multiple_of(piece) { StripLayout::Narrow } else { StripLayout::General }
     }
 
@@ -120,7 +120,7 @@ impl<'a, T: Float> Filters<'a, T> {
 }
 
 /// Packs one matrix for each tap. They lie at `tap_offsets` from `first`.
-pub(super) fn pack_block<T: Float>(first: Matrix<T>, tap_offsets: &[usize], form: StripLayout, to: &mut [T]) {
+pub(super) fn pack_block<T: Term>(first: Matrix<T>, tap_offsets: &[usize], form: StripLayout, to: &mut [T]) {
     let (kernel, taps) = (T::kernel(), tap_offsets.len());
     let width = kernel.padded(first.cols);
     let taps_are_dense = tap_offsets.iter().all(|&at| at < taps);
@@ -144,9 +144,9 @@ pub(super) fn pack_block<T: Float>(first: Matrix<T>, tap_offsets: &[usize], form
 }
 
 /// Packs for [`StripLayout::Narrow`]: each piece's worth of rows becomes one row, which holds a piece for each column.
-fn pack_narrow<T: Float>(from: Matrix<T>, to: &mut [T]) {
+fn pack_narrow<T: Term>(from: Matrix<T>, to: &mut [T]) {
     let piece = T::kernel().piece_lanes();
-    to.fill(T::default());
+    to.fill(T::zeroed());
     for (step, to) in to.chunks_mut(piece * T::kernel().lanes).enumerate() {
         for (col, to) in to.chunks_exact_mut(piece).take(from.cols).enumerate() {
             let from_piece = &from.data[step * piece * from.row_stride + col * from.col_stride..];

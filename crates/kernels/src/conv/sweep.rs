@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use pelton_runtime::memory::OutOfMemory;
 
+use super::lanes::TermShape;
 use super::{Axis, Geometry, product};
 
 /// At position `p`, kernel element `k` reads the source at `p * source_step + shifts[k]`, and adds to the target at
@@ -61,7 +62,9 @@ pub(super) struct Sweep {
     pub batch: usize,
     pub lines: [Line; 3],
     pub groups: usize,
+    /// The terms that a group's source channels make, and those channels.
     pub group_sources: usize,
+    pub group_channels: usize,
     pub group_targets: usize,
     /// Whether the source channels are the weights' first axis.
     pub is_backward: bool,
@@ -71,8 +74,9 @@ pub(super) struct Sweep {
 }
 
 impl Sweep {
-    pub fn new(geometry: &Geometry, is_backward: bool) -> Result<Self, OutOfMemory> {
-        let Geometry { batch, groups, group_inputs, group_outputs, axes } = *geometry;
+    pub fn new(geometry: &Geometry, is_backward: bool, term: TermShape) -> Result<Self, OutOfMemory> {
+        let Geometry { batch, groups, group_inputs, group_outputs, axes } = geometry.in_terms(is_backward, term);
+        let group_channels = if is_backward { geometry.group_outputs } else { geometry.group_inputs };
         // The largest table comes first: weights that are a broadcast can have any number of taps.
         let mut taps = table(indices(axes.map(|axis| axis.kernel)))?;
         let (lines, group_sources, group_targets) = match is_backward {
@@ -89,12 +93,12 @@ impl Sweep {
             Phase { residues, taps: first..taps.partition_point(|tap| residues_of(tap) <= residues) }
         });
         let phases = table(phases)?;
-        Ok(Self { batch, lines, groups, group_sources, group_targets, is_backward, taps, phases })
+        Ok(Self { batch, lines, groups, group_sources, group_channels, group_targets, is_backward, taps, phases })
     }
 
     /// Whether each channel is convolved alone, so that vectors must run across groups.
     pub fn is_depthwise(&self) -> bool {
-        self.group_sources == 1 && self.group_targets == 1
+        self.group_channels == 1 && self.group_targets == 1
     }
 
     /// The groups that tiles see, and the columns in each. A depthwise convolution counts as one group.
@@ -108,8 +112,9 @@ impl Sweep {
         [self.batch, depth, height, width]
     }
 
+    /// They count positions.
     pub fn source_strides(&self) -> [usize; 4] {
-        strides(self.lines.each_ref().map(|line| line.source), self.groups * self.group_sources)
+        strides(self.lines.each_ref().map(|line| line.source), 1)
     }
 
     pub fn target_strides(&self) -> [usize; 4] {
@@ -138,7 +143,7 @@ pub(super) fn unravel<const N: usize>(mut index: usize, sizes: [usize; N]) -> [u
     position
 }
 
-fn table<T>(rows: impl ExactSizeIterator<Item = T>) -> Result<Vec<T>, OutOfMemory> {
+pub(super) fn table<T>(rows: impl ExactSizeIterator<Item = T>) -> Result<Vec<T>, OutOfMemory> {
     let mut table = Vec::new();
     table
         .try_reserve_exact(rows.len())
@@ -147,7 +152,7 @@ fn table<T>(rows: impl ExactSizeIterator<Item = T>) -> Result<Vec<T>, OutOfMemor
     Ok(table)
 }
 
-fn indices(sizes: [usize; 3]) -> impl ExactSizeIterator<Item = [usize; 3]> {
+pub(super) fn indices(sizes: [usize; 3]) -> impl ExactSizeIterator<Item = [usize; 3]> {
     (0..product(sizes)).map(move |index| unravel(index, sizes))
 }
 
@@ -173,8 +178,12 @@ pub(super) fn list_offsets(table: &mut Vec<usize>, sizes: [usize; 4], strides: [
     for image in 0..sizes[0] {
         for depth in 0..sizes[1] {
             for row in 0..sizes[2] {
-                let first = offset([image, depth, row, 0], strides);
-                table.extend((0..sizes[3]).map(|col| first + col * strides[3]));
+                let mut next = offset([image, depth, row, 0], strides);
+                table.extend((0..sizes[3]).map(|_| {
+                    let own = next;
+                    next = own.wrapping_add(strides[3]);
+                    own
+                }));
             }
         }
     }

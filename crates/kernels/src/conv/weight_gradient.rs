@@ -2,13 +2,15 @@
 
 use std::ops::Range;
 
+use half::bf16;
 use pelton_runtime::memory::{OutOfMemory, Scratch};
 use pelton_runtime::{DisjointSlice, pool};
 
+use super::lanes::{Source, TermShape, paired_images};
 use super::sweep::{Sweep, list_offsets, offset, unravel};
 use super::window::{Region, Regions, adjoining_taps};
 use super::{Geometry, product};
-use pelton_gemm::{self as gemm, Float, Matrix, Start, Strip, StripLayout, TASK_WORK, Upcoming, spans, with_workspace};
+use pelton_gemm::{self as gemm, Float, Matrix, Start, Strip, StripLayout, TASK_WORK, Term, Upcoming, spans, with_workspace};
 
 /// A region's inputs and output gradients should stay in L1 together.
 const REGION_BYTES: usize = 32 << 10;
@@ -22,16 +24,16 @@ const LEAST_PART_POSITIONS: usize = 512;
 ///
 /// # Panics
 /// If a slice's length disagrees with the geometry.
-pub fn weight_gradient<T: Float>(
+pub fn weight_gradient<T: Term<Lhs = T, Sum: Float>>(
     geometry: &Geometry,
     input: &[T],
     output_gradient: &[T],
-    gradient: &mut [T],
+    gradient: &mut [T::Sum],
 ) -> Result<(), OutOfMemory> {
     let lens = [input.len(), output_gradient.len(), gradient.len()];
     assert_eq!(lens, [geometry.input_len(), geometry.output_len(), geometry.weight_len()]);
     if lens.contains(&0) {
-        gradient.fill(T::default());
+        gradient.fill(Default::default());
         return Ok(());
     }
     if geometry.is_pointwise() {
@@ -44,17 +46,17 @@ pub fn weight_gradient<T: Float>(
     if let Some(merged) = mergers.find(|merged| widest > 1 && geometry.groups.is_multiple_of(*merged)) {
         return by_merging_groups(geometry, merged, input, output_gradient, gradient);
     }
-    let (sweep, kernel) = (&Sweep::new(geometry, false)?, T::kernel());
+    let (sweep, kernel) = (&Sweep::new(geometry, false, TermShape::SINGLE)?, T::kernel());
     let (groups, group_outputs) = sweep.column_groups();
-    let task_inputs = sweep.source_block();
+    let (task_inputs, input) = (sweep.source_block(), Source::plain(input));
     let (task_outputs, regions) = if sweep.is_depthwise() {
         // Copying windows is most of the work, so they are large and overlap little.
         let channels = group_outputs.min(2 * TASK_OUTPUTS);
-        (channels, Regions::new::<T>(sweep, REGION_POSITIONS.end, channels))
+        (channels, Regions::new(sweep, input, REGION_POSITIONS.end, channels))
     } else {
         let outputs = group_outputs.min(TASK_OUTPUTS);
         let fitting = REGION_BYTES / size_of::<T>() / (task_inputs + kernel.padded(outputs));
-        (outputs, Regions::new::<T>(sweep, fitting.clamp(REGION_POSITIONS.start, REGION_POSITIONS.end), task_inputs))
+        (outputs, Regions::new(sweep, input, fitting.clamp(REGION_POSITIONS.start, REGION_POSITIONS.end), task_inputs))
     };
 
     let [across, down] = [group_outputs.div_ceil(task_outputs), sweep.group_sources.div_ceil(task_inputs)];
@@ -62,9 +64,9 @@ pub fn weight_gradient<T: Float>(
     let parts = WANTED_TASKS.div_ceil(groups * across * down).min(positions / LEAST_PART_POSITIONS).max(1);
     let part_regions = regions.count().div_ceil(parts);
     let counts = [regions.count().div_ceil(part_regions), groups, across, down];
-    let mut partials = Scratch::<T>::new(counts[0].saturating_mul(gradient.len()))?;
+    let mut partials = Scratch::<T::Sum>::new(counts[0].saturating_mul(gradient.len()))?;
 
-    let job = Job { sweep, regions: &regions, input, output_gradient };
+    let job = Job { sweep, regions: &regions, output_gradient };
     let task_work = product([positions / counts[0], sweep.taps.len(), task_inputs, kernel.padded(task_outputs)]);
     let is_narrow = group_outputs <= kernel.lanes && sweep.group_sources.is_multiple_of(kernel.lanes);
     let extra = match is_narrow {
@@ -89,14 +91,25 @@ pub fn weight_gradient<T: Float>(
     Ok(())
 }
 
+/// [`weight_gradient`] by the bfloat16 dot product. The batch is summed over, so each two images make one of pairs.
+pub fn weight_gradient_in_pairs(
+    geometry: &Geometry,
+    input: &[bf16],
+    output_gradient: &[bf16],
+    gradient: &mut [f32],
+) -> Result<(), OutOfMemory> {
+    let [input, output_gradient] = [input, output_gradient].map(|images| paired_images(images, geometry.batch.max(1)));
+    weight_gradient(&Geometry { batch: geometry.batch.div_ceil(2), ..*geometry }, &input?, &output_gradient?, gradient)
+}
+
 /// Tiny groups leave vectors mostly empty. It is faster to treat `merged` of them as one, and to keep only the sums
 /// that stay within a group.
-fn by_merging_groups<T: Float>(
+fn by_merging_groups<T: Term<Lhs = T, Sum: Float>>(
     geometry: &Geometry,
     merged: usize,
     input: &[T],
     output_gradient: &[T],
-    gradient: &mut [T],
+    gradient: &mut [T::Sum],
 ) -> Result<(), OutOfMemory> {
     let Geometry { groups, group_inputs, group_outputs, .. } = *geometry;
     let (group_inputs, wide_outputs) = (group_inputs * merged, group_outputs * merged);
@@ -119,18 +132,18 @@ struct Block {
 
 struct Job<'a, T> {
     sweep: &'a Sweep,
-    regions: &'a Regions<'a>,
-    input: &'a [T],
+    regions: &'a Regions<'a, T>,
     output_gradient: &'a [T],
 }
 
-impl<T: Float> Job<'_, T> {
+impl<T: Term<Lhs = T, Sum: Float>> Job<'_, T> {
     /// A region, and what the one after it reads.
     fn region(&self, index: usize) -> (Region, Upcoming<'_>) {
         let (region, strides) = (self.regions.get(index), self.sweep.target_strides());
         let len = product(region.sizes) * strides[3];
         let later = &self.output_gradient[offset(region.first, strides) + len..];
-        (region, Upcoming::new([self.regions.source_of(index + 1, self.input), &later[..len.min(later.len())]]))
+        let later = bytemuck::cast_slice(&later[..len.min(later.len())]);
+        (region, Upcoming::new([self.regions.source_of(index + 1), later]))
     }
 
     /// Sums a block of the gradient over `regions`.
@@ -141,19 +154,19 @@ impl<T: Float> Job<'_, T> {
         &self,
         regions: Range<usize>,
         Block { group, inputs, outputs }: Block,
-        sums: *mut T,
+        sums: *mut T::Sum,
         [panel, room]: [&mut [T]; 2],
     ) {
         let (sweep, kernel) = (self.sweep, T::kernel());
         let (taps, output_strides @ [.., all_outputs]) = (sweep.taps.len(), sweep.target_strides());
         let shift = |range: &Range<usize>, by: usize| range.start + by..range.end + by;
         let outputs = shift(&outputs, group * sweep.group_targets);
-        let channels = if sweep.is_depthwise() { outputs.clone() } else { shift(&inputs, group * sweep.group_sources) };
+        let channels = if sweep.is_depthwise() { outputs.clone() } else { inputs.clone() };
         let (mut a_rows, mut c_rows, mut runs) = (Vec::new(), Vec::new(), Vec::new());
         list_offsets(&mut c_rows, [1, 1, taps, inputs.len()], [0, 0, all_outputs, taps * all_outputs]);
         let mut start = Start::Zero;
         for (region, mut upcoming) in regions.map(|index| self.region(index)) {
-            let window = self.regions.window(self.input, region, channels.clone(), room);
+            let window = self.regions.window(region, group, channels.clone(), room);
             a_rows.clear();
             window.taps.iter().for_each(|&tap| a_rows.extend(tap..tap + inputs.len()));
             let [images, depth, height, width] = region.sizes;
@@ -184,6 +197,7 @@ impl<T: Float> Job<'_, T> {
                         c_rows,
                         cols: cols.len(),
                         start,
+                        requantizer: None,
                     };
                     // SAFETY: the window covers every tap of the region, `b` has a row for each position, and the
                     // caller lends this block of the sums.
@@ -209,17 +223,17 @@ impl<T: Float> Job<'_, T> {
         &self,
         regions: Range<usize>,
         Block { group, inputs, outputs }: Block,
-        sums: *mut T,
+        sums: *mut T::Sum,
         [by_output, room]: [&mut [T]; 2],
     ) {
         let (sweep, kernel) = (self.sweep, T::kernel());
         let (taps, output_strides @ [.., all_outputs]) = (sweep.taps.len(), sweep.target_strides());
-        let (first_input, row_len) = (group * sweep.group_sources + inputs.start, taps * inputs.len());
+        let (by_output, row_len): (&mut [T::Sum], _) = (bytemuck::cast_slice_mut(by_output), taps * inputs.len());
         let a_rows: Vec<_> = outputs.map(|output| group * sweep.group_targets + output).collect();
         let c_rows: Vec<_> = (0..a_rows.len()).map(|row| row * row_len).collect();
         let (mut runs, mut b_runs, mut start) = (Vec::new(), Vec::new(), Start::Zero);
         for (region, mut upcoming) in regions.map(|index| self.region(index)) {
-            let window = self.regions.window(self.input, region, first_input..first_input + inputs.len(), room);
+            let window = self.regions.window(region, group, inputs.clone(), room);
             let [images, depth, height, width] = region.sizes;
             list_offsets(&mut runs, [images, depth, height, 1], output_strides);
             list_offsets(&mut b_runs, [images, depth, height, 1], window.position_strides);
@@ -239,6 +253,7 @@ impl<T: Float> Job<'_, T> {
                         c_rows: &c_rows,
                         cols: cols.len(),
                         start,
+                        requantizer: None,
                     };
                     // SAFETY: the window covers every tap of the region in whole vectors, and `by_output` has a row
                     // for each output.

@@ -1,13 +1,15 @@
-//! Regions of positions, and the zero-padded copy of the source that a region reads.
+//! Regions of positions, and the padded copy of the source that a region reads.
 
 use std::ops::Range;
 
+use bytemuck::Pod;
 use pelton_runtime::memory::{OutOfMemory, Scratch};
 use pelton_runtime::pool;
 
+use super::lanes::Source;
 use super::product;
 use super::sweep::{Line, Sweep, offset, strides, unravel};
-use pelton_gemm::{Float, Matrix, WORKSPACE_BYTES, with_workspace};
+use pelton_gemm::{WORKSPACE_BYTES, with_workspace};
 
 /// A box of images and positions that are consecutive in row-major order.
 #[derive(Clone, Copy)]
@@ -17,36 +19,49 @@ pub(super) struct Region {
 }
 
 /// A cut of all positions into regions whose windows fit in cache.
-pub(super) struct Regions<'a> {
+pub(super) struct Regions<'a, L> {
     sweep: &'a Sweep,
+    source: Source<'a, L>,
+    /// The source, if it needs neither padding nor converting, and so is read where it lies.
+    in_place: Option<&'a [L]>,
     all: [usize; 4],
     largest: [usize; 4],
-    /// The length of the largest window; zero if no tap leaves the source, which is then read in place.
-    window_len: usize,
+    /// The most terms that a window has at each position.
+    terms: usize,
 }
 
-impl<'a> Regions<'a> {
-    /// Regions of at most `most_positions`, whose windows hold up to `channels` channels.
-    pub fn new<T>(sweep: &'a Sweep, most_positions: usize, channels: usize) -> Self {
-        let all = sweep.positions([0; 3]);
-        let mut largest = all;
-        for axis in 0..4 {
-            largest[axis] = 1;
-            largest[axis] = (most_positions / product(largest)).clamp(1, all[axis]);
-            while largest[axis] > 1 && window_len(sweep, largest, channels) > WORKSPACE_BYTES / 2 / size_of::<T>() {
-                largest[axis] = largest[axis].div_ceil(2);
+impl<'a, L: Pod + Send + Sync> Regions<'a, L> {
+    /// Regions of at most `most_positions`, whose windows hold up to `terms` terms at each position.
+    pub fn new(sweep: &'a Sweep, source: Source<'a, L>, most_positions: usize, terms: usize) -> Self {
+        let mut regions = Self::of_size(sweep, source, sweep.positions([0; 3]), terms);
+        for (axis, all) in regions.all.into_iter().enumerate() {
+            regions.largest[axis] = 1;
+            regions.largest[axis] = (most_positions / product(regions.largest)).clamp(1, all);
+            while regions.largest[axis] > 1 && regions.window_len() > WORKSPACE_BYTES / 2 / size_of::<L>() {
+                regions.largest[axis] = regions.largest[axis].div_ceil(2);
             }
-            largest[axis] = all[axis].div_ceil(all[axis].div_ceil(largest[axis]));
-            if largest[axis] > 1 {
+            regions.largest[axis] = all.div_ceil(all.div_ceil(regions.largest[axis]));
+            if regions.largest[axis] > 1 {
                 break;
             }
         }
-        Self::of_size(sweep, largest, channels)
+        regions
     }
 
     /// Regions of these sizes. Their windows have room for any other region that is no larger.
-    pub fn of_size(sweep: &'a Sweep, largest: [usize; 4], channels: usize) -> Self {
-        Self { sweep, all: sweep.positions([0; 3]), largest, window_len: window_len(sweep, largest, channels) }
+    pub fn of_size(sweep: &'a Sweep, source: Source<'a, L>, largest: [usize; 4], terms: usize) -> Self {
+        let stays_inside = sweep.lines.iter().all(|line| {
+            let (least, greatest) = line.shift_bounds();
+            least >= 0 && (line.positions(0) - 1) * line.source_step + (greatest as usize) < line.source
+        });
+        let in_place = source.in_place(sweep.group_channels).filter(|_| stays_inside);
+        Self { sweep, source, in_place, all: sweep.positions([0; 3]), largest, terms }
+    }
+
+    /// The length of the largest window.
+    fn window_len(&self) -> usize {
+        let extent = |axis: usize| Extent::new(&self.sweep.lines[axis], self.largest[axis + 1]).len;
+        self.in_place.map_or_else(|| product([self.largest[0], extent(0), extent(1), extent(2), self.terms]), |_| 0)
     }
 
     fn counts(&self) -> [usize; 4] {
@@ -68,7 +83,8 @@ impl<'a> Regions<'a> {
     }
 
     /// Roughly the part of the source that region `index` reads, or nothing if there is no such region.
-    pub fn source_of<'s, T>(&self, index: usize, source: &'s [T]) -> &'s [T] {
+    pub fn source_of(&self, index: usize) -> &'a [u8] {
+        let (source, position_bytes) = (self.source.bytes, self.position_channels() * self.source.channel_bytes);
         let start = |index: usize| {
             if index >= self.count() {
                 return source.len();
@@ -78,54 +94,56 @@ impl<'a> Regions<'a> {
                 let line = &self.sweep.lines[axis];
                 (first[axis] * line.source_step).min(line.source - 1)
             });
-            offset([image, depth, row, col], self.sweep.source_strides())
+            offset([image, depth, row, col], self.sweep.source_strides()) * position_bytes
         };
         source.get(start(index)..start(index + 1)).unwrap_or_default()
     }
 
     /// Runs tasks on the pool, `grain` at a time, lending each `extra` elements and the room for a window.
-    pub fn for_each_task<T: Float>(
+    pub fn for_each_task(
         &self,
         [tasks, grain]: [usize; 2],
         extra: usize,
-        work: impl Fn(usize, &mut [T], &mut [T]) + Sync,
+        work: impl Fn(usize, &mut [L], &mut [L]) + Sync,
     ) -> Result<(), OutOfMemory> {
-        let len = self.window_len.saturating_add(extra + T::kernel().lanes);
-        let run = |tasks: Range<usize>, memory: &mut [T]| {
+        let len = self.window_len().saturating_add(extra);
+        let run = |tasks: Range<usize>, memory: &mut [L]| {
             let (extra, room) = memory.split_at_mut(extra);
             tasks.for_each(|task| work(task, extra, room));
         };
-        if len > WORKSPACE_BYTES / size_of::<T>() {
+        if len > WORKSPACE_BYTES / size_of::<L>() {
             return pool::for_each_range_in(tasks, grain, || Scratch::new(len), |tasks, memory| run(tasks, memory));
         }
         pool::for_each_range(tasks, grain, |tasks| with_workspace(|memory| run(tasks, memory)));
         Ok(())
     }
 
-    /// What `region` reads of the given channels, copied to `room` if it needs padding.
-    pub fn window<'w, T: Float>(
-        &self,
-        source: &'w [T],
-        region: Region,
-        channels: Range<usize>,
-        room: &'w mut [T],
-    ) -> Window<'w, T> {
-        let Sweep { lines, taps, .. } = self.sweep;
-        let source_strides @ [image_stride, spatial @ ..] = self.sweep.source_strides();
-        let source = &source[region.first[0] * image_stride + channels.start..];
-        if self.window_len == 0 {
+    fn position_channels(&self) -> usize {
+        self.sweep.groups * self.sweep.group_channels
+    }
+
+    /// What `region` reads of some terms of a group, copied to `room` if it needs padding or converting. A depthwise
+    /// convolution counts as one group.
+    pub fn window<'w>(&'w self, region: Region, group: usize, terms: Range<usize>, room: &'w mut [L]) -> Window<'w, L> {
+        let Sweep { lines, taps, groups, group_sources, group_channels, .. } = self.sweep;
+        if let Some(source) = self.in_place {
+            let [image_stride, spatial @ ..] = self.sweep.source_strides().map(|stride| stride * groups * group_sources);
             let [depth, row, col] = [0, 1, 2].map(|axis| lines[axis].source_step.wrapping_mul(spatial[axis]));
             let shifts = |tap: &[usize; 3]| [0, 1, 2].map(|axis| lines[axis].shifts[tap[axis]] as usize);
+            let position_strides = [image_stride, depth, row, col];
             return Window {
-                data: &source[offset(region.first, [0, depth, row, col])..],
-                position_strides: [image_stride, depth, row, col],
+                data: &source[offset(region.first, position_strides) + group * group_sources + terms.start..],
+                position_strides,
                 taps: taps.iter().map(|tap| offset(shifts(tap), spatial)).collect(),
             };
         }
         let extents = [0, 1, 2].map(|axis| Extent::new(&lines[axis], region.sizes[axis + 1]));
-        let [window_stride, spatial @ ..] = strides(extents.map(|extent| extent.len), channels.len());
+        let [window_stride, spatial @ ..] = strides(extents.map(|extent| extent.len), terms.len());
         let coordinates = [0, 1, 2].map(|axis| extents[axis].coordinates(region.first[axis + 1]));
-        gather(source, source_strides, (region.sizes[0], &coordinates), channels.len(), room);
+        let most = if self.sweep.is_depthwise() { *groups } else { *group_channels };
+        let [first, end] =
+            [terms.start, terms.end].map(|term| group * group_channels + most.min(term * self.source.term.channels));
+        self.gather(region.first[0]..region.first[0] + region.sizes[0], &coordinates, first..end, room);
         let [depth, row, col] = [0, 1, 2].map(|axis| extents[axis].position_step() * spatial[axis]);
         let places = |tap: &[usize; 3]| [0, 1, 2].map(|axis| extents[axis].place(tap[axis]));
         Window {
@@ -134,15 +152,31 @@ impl<'a> Regions<'a> {
             taps: taps.iter().map(|tap| offset(places(tap), spatial)).collect(),
         }
     }
-}
 
-fn window_len(sweep: &Sweep, sizes: [usize; 4], channels: usize) -> usize {
-    let in_place = sweep.lines.iter().all(|line| {
-        let (least, greatest) = line.shift_bounds();
-        least >= 0 && (line.positions(0) - 1) * line.source_step + (greatest as usize) < line.source
-    });
-    let [depth, height, width] = [0, 1, 2].map(|axis| Extent::new(&sweep.lines[axis], sizes[axis + 1]).len);
-    if in_place { 0 } else { product([sizes[0], depth, height, width, channels]) }
+    /// Writes some channels at the listed coordinates of some images to the start of `room`.
+    fn gather(
+        &self,
+        images: Range<usize>,
+        [depths, rows, cols]: &[Vec<usize>; 3],
+        channels: Range<usize>,
+        mut room: &mut [L],
+    ) {
+        let [deep, high, wide] = self.sweep.lines.each_ref().map(|line| move |at: usize| (at < line.source).then_some(at));
+        let continues = |&col: &usize, &next: &usize| wide(col).map(|col| col + 1) == wide(next);
+        let pieces: Vec<_> = cols.chunk_by(continues).map(|piece| (wide(piece[0]), piece.len())).collect();
+        let lines = images.flat_map(|image| depths.iter().flat_map(move |&d| rows.iter().map(move |&r| (image, d, r))));
+        let (strides, stride) = (self.sweep.source_strides(), self.position_channels());
+        let terms = channels.len().div_ceil(self.source.term.channels);
+        for (image, depth, row) in lines {
+            let starts = self.source.rows_from(row).map(|row| Some(offset([image, deep(depth)?, high(row?)?, 0], strides)));
+            for &(col, count) in &pieces {
+                let to;
+                (to, room) = room.split_at_mut(count * terms);
+                let firsts = starts.map(|start| Some((start? + col?) * stride + channels.start));
+                self.source.copy((firsts, stride), [count, channels.len()], to);
+            }
+        }
+    }
 }
 
 /// At a position of the region, tap `t` finds its channels side by side from `offset(position) + taps[t]` on.
@@ -185,46 +219,16 @@ impl<'a> Extent<'a> {
         if self.is_stretch { self.line.shifts[k].abs_diff(self.line.shift_bounds().0) } else { k }
     }
 
-    /// The source coordinate of each place, or `None` for padding.
-    fn coordinates(&self, first_position: usize) -> Vec<Option<usize>> {
-        let Line { source, source_step, shifts, .. } = self.line;
+    /// The source coordinate of each place. One before the source wraps around, so all padding lies past its end.
+    fn coordinates(&self, first_position: usize) -> Vec<usize> {
+        let Line { source_step, shifts, .. } = self.line;
         let least = self.line.shift_bounds().0;
         let coordinate = |place: usize| match self.is_stretch {
-            true => (first_position * source_step + place).checked_add_signed(least),
+            true => (first_position * source_step + place).wrapping_add_signed(least),
             false => {
-                ((first_position + place / shifts.len()) * source_step).checked_add_signed(shifts[place % shifts.len()])
+                ((first_position + place / shifts.len()) * source_step).wrapping_add_signed(shifts[place % shifts.len()])
             }
         };
-        (0..self.len).map(|place| coordinate(place).filter(|at| at < source)).collect()
-    }
-}
-
-/// Writes the listed coordinates of `images` images to the start of `room`, and may spill up to a vector beyond them.
-fn gather<T: Float>(
-    source: &[T],
-    source_strides: [usize; 4],
-    (images, [depths, rows, cols]): (usize, &[Vec<Option<usize>>; 3]),
-    channels: usize,
-    mut room: &mut [T],
-) {
-    let continues = |col: &Option<usize>, next: &Option<usize>| col.map(|col| col + 1) == *next;
-    let pieces: Vec<_> = cols.chunk_by(continues).map(|piece| (piece[0], piece.len())).collect();
-    let lines =
-        (0..images).flat_map(|image| depths.iter().flat_map(move |&d| rows.iter().map(move |&r| (image, d, r))));
-    for (image, depth, row) in lines {
-        for &(col, count) in &pieces {
-            let len = count * channels;
-            if let (Some(depth), Some(row), Some(col)) = (depth, row, col) {
-                let from = &source[offset([image, depth, row, col], source_strides)..];
-                if channels == source_strides[3] {
-                    room[..len].copy_from_slice(&from[..len]);
-                } else {
-                    T::kernel().pack(Matrix::row_major(from, count, channels, source_strides[3]), room, channels);
-                }
-            } else {
-                room[..len].fill(T::default());
-            }
-            room = &mut room[len..];
-        }
+        (0..self.len).map(coordinate).collect()
     }
 }

@@ -40,7 +40,7 @@ fn convolve(
     let (packed, mut out) = (method.pack(geometry, is_backward, weights).unwrap(), vec![99.0; like.len()]);
     let remainder = method.convolve((geometry, is_backward), [source, &packed], epilogue, &mut out).unwrap();
     let left = remainder.len();
-    remainder.sum(source, weights, Extras { epilogue, ..Extras::default() }, &mut out).unwrap();
+    remainder.sum([source, &conv::pack(geometry, is_backward, weights).unwrap()], epilogue, &mut out).unwrap();
     (out, left)
 }
 

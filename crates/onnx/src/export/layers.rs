@@ -11,25 +11,25 @@ use super::builder::Attribute;
 use super::wire::Wire;
 
 /// The first result, if there is a better form of it than the decomposition.
-pub(super) fn natural<'a>(composite: Composite, operands: &[Wire<'a>]) -> Option<Wire<'a>> {
+pub(super) fn natural<'a>(composite: &Composite, operands: &[Wire<'a>]) -> Option<Wire<'a>> {
     let x = operands[0];
     let result = lookup!((composite, &operands[1..]), {
-        (Composite::Activation(activation), _) => activate(activation, x.computable()),
-        (Composite::Softmax { log }, _) => x.computable().then(if log { "LogSoftmax" } else { "Softmax" }),
+        (&Composite::Activation(activation), _) => activate(activation, x.computable()),
+        (&Composite::Softmax { log }, _) => x.computable().then(if log { "LogSoftmax" } else { "Softmax" }),
         (Composite::Linear, [weight, bias @ ..]) => linear(x, *weight, bias),
-        (Composite::QuantizedLinear { scheme, transposed: false, rounds }, operands) => {
+        (&Composite::QuantizedLinear { scheme, transposed: false, rounds }, operands) => {
             quantized_linear(x, scheme, operands, rounds)?
         }
         // LayerNormalization keeps its statistics in float32.
-        (Composite::Norm { norm: Norm::Layer, eps }, parameters) if x.dtype() != DType::F64 => {
+        (&Composite::Norm { norm: Norm::Layer, eps }, parameters) if x.dtype() != DType::F64 => {
             let parameters: Vec<_> = parameters.iter().map(|parameter| parameter.widened()).collect();
             x.widened().apply("LayerNormalization", &parameters, vec![Attribute::float("epsilon", eps)], x.shape())
         }
-        (Composite::Norm { norm: Norm::Rms, eps }, [weight]) => {
+        (&Composite::Norm { norm: Norm::Rms, eps }, [weight]) => {
             let (x, last) = (x.widened(), Axes::one(x.rank() - 1));
             x / (x.pair("Pow", 2).reduce_by("ReduceMean", last, true) + eps).then("Sqrt") * weight.widened()
         }
-        (Composite::Attention { scale, causal }, [key, value, options @ ..]) => {
+        (&Composite::Attention { scale, causal }, [key, value, options @ ..]) => {
             let options = AttentionOptions::parse(options.iter().copied(), Wire::dtype);
             if options.dropout.is_some() {
                 return None;
@@ -58,11 +58,17 @@ pub(super) fn matmul<'a>(a: Wire<'a>, b: Wire<'a>, shape: Shape) -> Wire<'a> {
 }
 
 /// Signed bytes are shifted to unsigned ones, since ONNX Runtime's products of the two kinds saturate without VNNI.
+pub(super) fn unsigned(x: Wire<'_>) -> Wire<'_> {
+    if x.dtype() == DType::I8 { (x.cast(DType::I32) + 128).cast(DType::U8) } else { x }
+}
+
+/// The zero point of what [`unsigned`] gives.
+pub(super) fn unsigned_zero(x: Wire<'_>) -> Wire<'_> {
+    x.builder.number(if x.dtype() == DType::I8 { 128 } else { 0 }, DType::U8)
+}
+
 pub(super) fn integer_matmul<'a>(a: Wire<'a>, b: Wire<'a>, shape: Shape) -> Wire<'a> {
-    let [(a, a_zero), (b, b_zero)] = [a, b].map(|x| match x.dtype() {
-        DType::I8 => ((x.cast(DType::I32) + 128).cast(DType::U8), x.builder.number(128, DType::U8)),
-        _ => (x, x.builder.number(0, DType::U8)),
-    });
+    let [(a, a_zero), (b, b_zero)] = [a, b].map(|x| (unsigned(x), unsigned_zero(x)));
     a.builder.node("MatMulInteger", &[a, b, a_zero, b_zero], Vec::new(), TensorType::new(DType::I32, shape))
 }
 

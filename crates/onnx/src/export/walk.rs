@@ -65,7 +65,7 @@ impl<'a, 'graph> Walk<'a, 'graph> {
     /// An operation that the exporter does not know fails the export, with its name.
     fn operation(&self, op: &Op, first: ValueId, operands: &[Wire<'a>], types: &[&TensorType]) -> Vec<Wire<'a>> {
         if let Op::Composite(composite) = op {
-            return self.composite(*composite, operands, types);
+            return self.composite(composite, operands, types);
         }
         if let Op::MaxPool(pooling) = op {
             return windows::max_pool(operands[0], pooling, &types[0].shape);
@@ -77,7 +77,10 @@ impl<'a, 'graph> Walk<'a, 'graph> {
         types.iter().map(|&ty| self.builder.refuse(error.clone(), ty.clone())).collect()
     }
 
-    fn composite(&self, composite: Composite, operands: &[Wire<'a>], types: &[&TensorType]) -> Vec<Wire<'a>> {
+    fn composite(&self, composite: &Composite, operands: &[Wire<'a>], types: &[&TensorType]) -> Vec<Wire<'a>> {
+        if let (Composite::IntegerConv(conv), Ok(operands)) = (composite, operands.try_into()) {
+            return vec![windows::integer_conv(operands, conv, types[0])];
+        }
         let natural = layers::natural(composite, operands);
         if let (Some(only), [_]) = (natural, types) {
             return vec![only];

@@ -3,6 +3,7 @@
 use pelton_ir::{Convolution, DType, Pooling, Shape, Size, Sliding, Span, TensorType, Window};
 
 use super::builder::Attribute;
+use super::layers::{unsigned, unsigned_zero};
 use super::wire::Wire;
 
 fn geometry(axes: &[Sliding], kernel: &[Size]) -> Vec<Attribute> {
@@ -27,6 +28,14 @@ fn convolve<'a>(op: &str, operands: &[Wire<'a>], conv: &Convolution, more: Vec<A
 
 pub(super) fn conv<'a>(operands: &[Wire<'a>], conv: &Convolution, shape: &Shape) -> Wire<'a> {
     convolve("Conv", operands, conv, Vec::new(), shape.clone())
+}
+
+pub(super) fn integer_conv<'a>([x, weight, zero, bias]: [Wire<'a>; 4], conv: &Convolution, ty: &TensorType) -> Wire<'a> {
+    let mut attributes = geometry(&conv.axes, &weight.shape()[2..]);
+    attributes.push(Attribute::int("group", conv.groups as i64));
+    let operands = [unsigned(x), unsigned(weight), unsigned(zero), unsigned_zero(weight)];
+    let along_channels: Shape = ty.shape[1..2].iter().chain(conv.axes.iter().map(|_| &Size::ONE)).collect();
+    x.builder.node("ConvInteger", &operands, attributes, ty.clone()) + bias.reshape(along_channels)
 }
 
 pub(super) fn conv_transpose<'a>(operands: &[Wire<'a>], conv: &Convolution, shape: &Shape) -> Wire<'a> {

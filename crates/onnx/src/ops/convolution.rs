@@ -5,7 +5,9 @@ use pelton_ops::sampling::{Padding, Taps, sample};
 
 use pelton_ops::chunks::Chunked;
 
+use super::integer_conv::IntegerConv;
 use super::prelude::*;
+use super::qdq;
 use super::sliding::{Geometry, tap_coordinates};
 
 pub const OPERATORS: &[Operator] = &[
@@ -18,10 +20,14 @@ pub const OPERATORS: &[Operator] = &[
 
 fn conv(a: &Attributes<'_>) -> Lowering {
     let (geometry, groups) = (Geometry::read(a), a.count("group").unwrap_or(1));
+    let in_integers = IntegerConv::read(a);
     one(move |c| {
+        if let Some(sums) = qdq::conv(&in_integers, c)? {
+            return Ok(sums);
+        }
         let weight = c.tensor(1)?;
         let (x, axes) = geometry.fit(&c.tensor(0)?, &geometry.kernel_of(&weight)?, Some(0.into()))?;
-        x.conv(&weight, c.optional(2)?.as_ref(), Convolution { axes: axes.into(), groups })
+        Ok(x.conv(&weight, c.optional(2)?.as_ref(), Convolution { axes: axes.into(), groups })?.into())
     })
 }
 

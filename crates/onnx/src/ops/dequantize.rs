@@ -26,6 +26,12 @@ pub fn dequantize_linear(a: &Attributes<'_>) -> Lowering {
     })
 }
 
+/// The numbers that bytes with one scale stand for.
+pub fn later(ScaledBytes { integers, scale, zero }: ScaledBytes) -> Value {
+    let (ty, granularity) = (TensorType::new(DType::F32, integers.shape().clone()), Granularity { axis: 0, block: 0 });
+    Value::Dequantized(Arc::new(Linear { integers: integers.into(), scale, zero, granularity, ty }))
+}
+
 struct Linear {
     integers: Value,
     scale: Tensor,

@@ -15,6 +15,7 @@ mod dequantize;
 mod detection;
 mod gather;
 mod gguf;
+mod integer_conv;
 mod limits;
 mod loss;
 mod microsoft;
@@ -24,6 +25,7 @@ mod normalization;
 mod packing;
 mod pooling;
 mod product;
+mod qdq;
 mod quantized;
 mod random;
 mod recurrent;
@@ -77,6 +79,7 @@ const STANDARD: &[&[Operator]] = &[
     pooling::OPERATORS,
     product::OPERATORS,
     quantized::OPERATORS,
+    integer_conv::OPERATORS,
     random::OPERATORS,
     recurrent::OPERATORS,
     reduction::OPERATORS,
@@ -142,7 +145,7 @@ impl Operator {
         attributes.require(self.inputs.contains(&inputs), format_args!("{} cannot have {inputs} inputs", self.name));
         attributes.require(outputs <= self.most_outputs, format_args!("{} cannot have {outputs} outputs", self.name));
         let (lowering, errors) = (self.read(&attributes), attributes.finish());
-        if errors.is_empty() { Ok(straight_through::in_arithmetic(self.name, lowering)) } else { Err(errors) }
+        if errors.is_empty() { Ok(straight_through::in_arithmetic(self.name, qdq::on_bytes(self.name, lowering))) } else { Err(errors) }
     }
 }
 

@@ -5,7 +5,7 @@ use pelton_ops::einsum::einsum;
 
 use super::limits::check_steps;
 use super::prelude::*;
-use super::quantized::{Quantized, real_product};
+use super::qdq;
 
 pub const OPERATORS: &[Operator] = &[
     op("Det", 1..=1, |_| {
@@ -27,22 +27,9 @@ pub const OPERATORS: &[Operator] = &[
     op("MatMul", 2..=2, |_| one(|c| times(c.value(0)?, c.value(1)?, false))),
 ];
 
-/// As [`times_weight`], but in integers if both factors are dequantized bytes. A batch of right factors, as in
-/// attention, stays in floats, since packing each one takes longer than the integers save.
-fn times(x: &Value, weight: &Value, is_transposed: bool) -> Result<Tensor> {
-    /// With more terms, a sum of products of bytes may not fit in int32.
-    const MOST_TERMS: usize = (1 << 31) / (255 * 255);
-    if let (Value::Dequantized(left), Value::Dequantized(right)) = (x, weight)
-        && (left.ty().rank() >= 2 && right.ty().rank() == 2)
-        && left.ty().shape[left.ty().rank() - 1].surely_at_most(&MOST_TERMS.into())
-        && let Some(left) = left.bytes(None)?
-        && let Some(right) = right.bytes(Some(usize::from(!is_transposed)))?
-    {
-        let columns = if is_transposed { right.integers.transposed()? } else { right.integers };
-        let factors = [Quantized::new(&left.integers.into(), left.zero)?, Quantized::new(&columns.into(), right.zero)?];
-        return real_product(factors.each_ref(), [left.scale, right.scale]);
-    }
-    times_weight(&x.tensor()?, weight, is_transposed)
+fn times(x: &Value, weight: &Value, is_transposed: bool) -> Result<Value> {
+    let in_floats = || Ok(times_weight(&x.tensor()?, weight, is_transposed)?.into());
+    qdq::product(x, weight, is_transposed)?.map_or_else(in_floats, Ok)
 }
 
 /// `x @ weight`, or with the weight transposed.
@@ -83,7 +70,7 @@ fn gemm(a: &Attributes<'_>) -> Lowering {
         let (x, weight) = (c.value(0)?, c.value(1)?);
         ensure!(weight.shape()?.len() == 2, Value, "B must be a matrix, not of shape {}", weight.shape()?);
         let x = if turns_a && x.shape()?.len() > 1 { x.tensor()?.transposed()?.into() } else { x.clone() };
-        let product = scaled(times(&x, weight, turns_b)?, alpha)?;
+        let product = scaled(times(&x, weight, turns_b)?.tensor()?, alpha)?;
         let Some(bias) = c.optional(2)?.filter(|_| beta != 0.0) else { return Ok(product) };
         bias.shape().check_broadcasts_to(product.shape())?;
         product.add(scaled(bias, beta)?.astype(product.dtype())?)

@@ -2,23 +2,17 @@
 //!
 //! Gradients pass straight through a rounding, and are zero where it clips.
 
-use pelton_ir::{Convolution, Sliding};
 use pelton_tensor::mode::{self, Mode};
 
 use super::dequantize::dequantize_linear;
 use super::prelude::*;
-use super::sliding::{Geometry, under_taps};
+use super::qdq;
 use crate::value::{Narrow, Rounding};
 
 pub const OPERATORS: &[Operator] = &[
-    op("ConvInteger", 2..=4, |a| {
-        let conv = IntegerConv::read(a);
-        one(move |c| conv.sums(&Quantized::read(c, 0, 2)?, &Quantized::read(c, 1, 3)?))
-    }),
     op("DequantizeLinear", 2..=3, dequantize_linear),
     op("DynamicQuantizeLinear", 1..=1, |_| values(|c| quantize_dynamically(&c.tensor(0)?).map(Vec::from))).giving(3),
     op("MatMulInteger", 2..=4, |_| one(|c| product(&Quantized::read(c, 0, 2)?, &Quantized::read(c, 1, 3)?))),
-    op("QLinearConv", 8..=9, linear_conv),
     op("QLinearMatMul", 8..=8, |_| one(linear_product)),
     op("QuantizeLinear", 2..=3, quantize_linear),
 ];
@@ -111,8 +105,14 @@ pub fn quantize_linear(a: &Attributes<'_>) -> Lowering {
     let rounding = Rounding { saturates: a.flag_or("saturate", true), threshold: Rounding::UP };
     one(move |c| {
         let (x, scale) = (c.value(0)?, c.value(1)?.numbers()?);
-        let x = if x.is_rounded() { x.levels()? } else { x.tensor()? };
         let dtype = precision.or(scale.dtype().is_float().then_some(scale.dtype())).unwrap_or(DType::F32);
+        let element = c.get(2).map(Value::element).transpose()?.or(wanted).unwrap_or(Element::Plain(DType::U8));
+        if let (Value::Dequantized(x), DType::F32, Element::Plain(to)) = (x, dtype, element)
+            && let Some(integers) = qdq::requantized(&**x, &scale, c.optional(2)?, to)?
+        {
+            return Ok(integers);
+        }
+        let x = if x.is_rounded() { x.levels()? } else { x.tensor()? };
         let scale = granularity.spread(&scale, &x)?;
         let mut scaled = x.astype(dtype)?.div(scale.astype(dtype)?)?;
         if dtype.is_half() && scaled.requires_grad() {
@@ -121,7 +121,7 @@ pub fn quantize_linear(a: &Attributes<'_>) -> Lowering {
             scaled = Value::from(scaled.widened()?).with_gradient_of(&wide)?.tensor()?;
         }
         let zero = c.get(2).map(|zero| granularity.spread(&zero.numbers()?, &x)).transpose()?;
-        match c.get(2).map(Value::element).transpose()?.or(wanted).unwrap_or(Element::Plain(DType::U8)) {
+        match element {
             Element::Narrow(narrow) => quantize_to_codes(&scaled, zero.as_ref(), narrow, rounding),
             element => quantize(&scaled, zero.as_ref(), element.dtype()?),
         }
@@ -134,7 +134,9 @@ pub fn quantize_dynamically(x: &Tensor) -> Result<[Value; 3]> {
         true => x.number(0),
         false => x.detach().reduce(reduction, Axes::all(x.rank()), false),
     };
-    let (low, high) = (extreme(Reduction::Min)?.minimum(0)?, extreme(Reduction::Max)?.maximum(0)?);
+    // One straight after the other, the two reductions become one loop.
+    let (least, greatest) = (extreme(Reduction::Min)?, extreme(Reduction::Max)?);
+    let (low, high) = (least.minimum(0)?, greatest.maximum(0)?);
     let scale = high.sub(&low)?.div(255)?.unless(&high.eq(&low)?, 1)?;
     let zero = quantize(&low.neg()?.div(&scale)?, None, DType::U8)?;
     // The range is that of the numbers themselves, so a step past its end comes from rounding, and is no clipping.
@@ -145,9 +147,9 @@ pub fn quantize_dynamically(x: &Tensor) -> Result<[Value; 3]> {
 
 /// Integers of 8 bits.
 pub struct Quantized {
-    integers: Tensor,
-    /// None if it is known to be zero.
-    zero: Option<Tensor>,
+    pub integers: Tensor,
+    /// As int32, or None if it is known to be zero.
+    pub zero: Option<Tensor>,
     /// The integers as floats, if they carry a gradient.
     levels: Option<Tensor>,
 }
@@ -170,14 +172,14 @@ impl Quantized {
     }
 
     /// As floats less the zero point, which `line_up` shapes to broadcast.
-    fn centered(&self, dtype: DType, line_up: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
+    pub fn centered(&self, dtype: DType, line_up: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
         let numbers = self.levels.as_ref().unwrap_or(&self.integers).astype(dtype)?;
         self.zero.as_ref().map_or(Ok(numbers.clone()), |zero| numbers.sub(line_up(zero)?.astype(dtype)?))
     }
 }
 
 /// The exact sums of a product, with the gradient of `in_floats`, which is the same product of float32 factors.
-fn with_gradient(sums: Tensor, factors: [&Quantized; 2], in_floats: impl FnOnce() -> Result<Tensor>) -> Result<Value> {
+pub fn with_gradient(sums: Tensor, factors: [&Quantized; 2], in_floats: impl FnOnce() -> Result<Tensor>) -> Result<Value> {
     if factors.iter().all(|factor| factor.levels.is_none()) {
         return Ok(sums.into());
     }
@@ -216,7 +218,7 @@ fn exact_product(a: &Quantized, b: &Quantized) -> Result<Tensor> {
     if let Some(zero) = &a.zero {
         let columns = Tensor::full(TensorType::new(DType::U8, [&Size::ONE, depth]), 1)?.integer_matmul(&right)?;
         let columns = b.zero.as_ref().map_or(Ok(columns.clone()), |zero| columns.sub(zero.mul(depth.clone())?))?;
-        sums = sums.sub(by_row(zero)?.mul(columns)?)?;
+        sums = sums.add(by_row(zero)?.mul(columns.neg()?)?)?;
     }
     if let Some(zero) = &b.zero {
         let rows = left.astype(DType::I32)?.reduce(Reduction::Sum, Axes::one(left.rank() - 1), true)?;
@@ -247,105 +249,4 @@ fn linear_product(c: &Call<'_>) -> Result<Value> {
     let zero = if zero.shape().element_count() == Size::ONE { zero.scalar()? } else { by_row(&zero)? };
     let scaled = product(a, b)?.levels()?.mul(without_vector_axes(&factor, [a, b])?)?;
     quantize(&scaled, Some(&without_vector_axes(&zero, [a, b])?), zero.dtype())
-}
-
-struct IntegerConv {
-    geometry: Geometry,
-    groups: usize,
-}
-
-impl IntegerConv {
-    /// Float32 holds every sum of so many products of 9-bit numbers.
-    const EXACT_IN_FLOAT: usize = (1 << 24) / (255 * 255);
-
-    fn read(a: &Attributes<'_>) -> Self {
-        Self { geometry: Geometry::read(a), groups: a.count("group").unwrap_or(1) }
-    }
-
-    fn sums(&self, x: &Quantized, weight: &Quantized) -> Result<Value> {
-        let kernel = self.geometry.kernel_of(&weight.integers)?;
-        let (_, axes) = self.geometry.fit(&x.integers, &kernel, None)?;
-        let in_floats = |dtype| {
-            let filters = weight.centered(dtype, |zero| zero.along_axis(0, kernel.len() + 2))?;
-            let conv = Convolution { axes: axes.as_slice().into(), groups: self.groups };
-            x.centered(dtype, Tensor::scalar)?.conv(&filters, None, conv)
-        };
-        let exactly = |dtype| {
-            let _mode = Mode { grad: false, autocast: None }.enter();
-            in_floats(dtype)?.round()?.astype(DType::I32)
-        };
-        let filters = weight.integers.shape();
-        // A depthwise filter is too short for a matrix product to pay.
-        let sums = if self.groups > 1 && Shape::product(&filters[1..]).surely_at_most(&Self::EXACT_IN_FLOAT.into()) {
-            exactly(DType::F32)?
-        } else if Self::has_small_patches(&kernel, &axes) {
-            self.as_product(x, weight, &kernel, &axes)?
-        } else {
-            exactly(DType::F64)?
-        };
-        with_gradient(sums, [x, weight], || in_floats(DType::F32))
-    }
-
-    /// A matrix product is the fastest way, but it pads the input and copies each element for each window that has it.
-    fn has_small_patches(kernel: &[usize], axes: &[Sliding]) -> bool {
-        const MOST_COPIES: f64 = 256.0;
-        const MOST_TAPS: f64 = 65536.0;
-        const USUAL_PADDING: usize = 64;
-        let taps: f64 = kernel.iter().map(|&taps| taps as f64).product();
-        let strides: f64 = axes.iter().map(|axis| axis.stride as f64).product();
-        let is_usual =
-            |(axis, &taps): (&Sliding, &usize)| axis.pad_before.max(axis.pad_after) <= USUAL_PADDING.max(taps);
-        taps <= MOST_TAPS.min(MOST_COPIES * strides) && axes.iter().zip(kernel).all(is_usual)
-    }
-
-    fn as_product(&self, x: &Quantized, weight: &Quantized, kernel: &[usize], axes: &[Sliding]) -> Result<Tensor> {
-        let (filters, rank) = (&weight.integers, weight.integers.rank());
-        let zero = x.zero.as_ref().map(Tensor::scalar).transpose()?;
-        let (rows, positions) = self.patches(&x.integers, zero.as_ref(), kernel, axes)?;
-        let by_group = [self.groups.into(), filters.shape()[0].floor_div(&self.groups.into())];
-        let columns = filters.move_axis(1, rank - 1)?.merge_axes(1..rank)?.split_axis(0, &by_group)?.transposed()?;
-        let column_zeros = weight
-            .zero
-            .as_ref()
-            .map(|zero| zero.flat()?.broadcast_to(filters.shape()[..1].into())?.split_axis(0, &by_group)?.unsqueeze(1));
-        let sums = exact_product(
-            &Quantized { integers: rows, zero, levels: None },
-            &Quantized { integers: columns, zero: column_zeros.transpose()?, levels: None },
-        )?;
-        sums.swap_axes(0, 1)?.merge_axes(1..3)?.split_axis(0, &positions)?.move_axis(rank - 1, 1)
-    }
-
-    /// As `(groups, positions, taps * channels)`, and the shape of the positions, with the batch in front.
-    fn patches(
-        &self,
-        x: &Tensor,
-        zero: Option<&Tensor>,
-        kernel: &[usize],
-        axes: &[Sliding],
-    ) -> Result<(Tensor, Shape)> {
-        // Padding must hold the zero point, which wrapping arithmetic puts there.
-        let zero = zero
-            .filter(|_| axes.iter().any(|axis| axis.pad_before + axis.pad_after > 0))
-            .map(|zero| zero.astype(x.dtype()))
-            .transpose()?;
-        let (last, by_group) = (x.rank() - 1, [self.groups.into(), x.shape()[1].floor_div(&self.groups.into())]);
-        // With the channels last, each tap is copied in whole runs.
-        let x = x.move_axis(1, last)?;
-        let taps = under_taps(&zero.as_ref().map_or(Ok(x.clone()), |zero| x.sub(zero))?, kernel, axes, 0.into())?;
-        let taps = taps.iter().map(|tap| tap.split_axis(last, &by_group)).collect::<Result<Vec<_>>>()?;
-        let patches = concat(&taps, -1)?;
-        let rows = zero.map_or(Ok(patches.clone()), |zero| patches.add(zero))?.merge_axes(0..last)?.swap_axes(0, 1)?;
-        Ok((rows, patches.shape()[..last].into()))
-    }
-}
-
-fn linear_conv(a: &Attributes<'_>) -> Lowering {
-    let conv = IntegerConv::read(a);
-    one(move |c| {
-        let (sums, zero) = (conv.sums(&Quantized::read(c, 0, 2)?, &Quantized::read(c, 3, 5)?)?, c.tensor(7)?.scalar()?);
-        let rank = sums.shape()?.len();
-        let sums = biased_sums(&sums, c.get(8), |bias| bias.along_axis(1, rank))?;
-        let factor = c.tensor(1)?.scalar()?.mul(c.tensor(4)?.along_axis(1, rank)?)?.div(c.tensor(6)?.scalar()?)?;
-        quantize(&sums.mul(factor)?, Some(&zero), zero.dtype())
-    })
 }

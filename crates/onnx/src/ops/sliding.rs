@@ -1,6 +1,6 @@
 //! How a kernel slides over an input: the attributes that convolutions and pooling share.
 
-use pelton_ir::{Sliding, Span};
+use pelton_ir::Sliding;
 
 use super::prelude::*;
 
@@ -108,22 +108,6 @@ impl Geometry {
         }
         Ok((x, axes))
     }
-}
-
-/// For each tap of the kernel, in row-major order, what it meets in `(batch, space..., channels)`.
-pub fn under_taps(x: &Tensor, kernel: &[usize], axes: &[Sliding], filler: Scalar) -> Result<Vec<Tensor>> {
-    let taps: Shape = kernel.iter().copied().collect();
-    let positions = Sliding::positions(axes, &x.shape()[1..x.rank() - 1], &taps)?;
-    let pads = axes.iter().map(|axis| (axis.pad_before.into(), axis.pad_after.into()));
-    let widths: Vec<_> = [(Size::ZERO, Size::ZERO)].into_iter().chain(pads).chain([(Size::ZERO, Size::ZERO)]).collect();
-    let mut parts = vec![x.pad(&widths, filler)?];
-    for (at, (sliding, len)) in axes.iter().zip(positions.iter()).enumerate() {
-        let span =
-            |tap: usize| Span { start: (tap * sliding.dilation).into(), step: sliding.stride as i64, len: len.clone() };
-        let taps = parts.iter().flat_map(|part| (0..kernel[at]).map(move |tap| part.narrow(1 + at, span(tap))));
-        parts = taps.collect::<Result<_>>()?;
-    }
-    Ok(parts)
 }
 
 /// Along each spatial axis, the coordinate that each tap meets at each position: `(taps, positions)`, both flat.

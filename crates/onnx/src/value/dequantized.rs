@@ -21,18 +21,53 @@ pub trait Dequantized: Send + Sync {
     fn bytes(&self, _axis: Option<usize>) -> Result<Option<ScaledBytes>> {
         Ok(None)
     }
+
+    fn sums(&self) -> Option<&ScaledSums> {
+        None
+    }
 }
 
 /// The numbers `(integers - zero) * scale`, where the integers are uint8 or int8, and the others scalars or vectors.
+#[derive(Clone)]
 pub struct ScaledBytes {
     pub integers: Tensor,
     pub scale: Tensor,
     pub zero: Option<Tensor>,
 }
 
+/// The float32 numbers `sums * scale`, where the sums are a product's, in int32, and the scale broadcasts.
+pub struct ScaledSums {
+    pub sums: Tensor,
+    pub scale: Tensor,
+    pub ty: TensorType,
+}
+
+impl Dequantized for ScaledSums {
+    fn ty(&self) -> &TensorType {
+        &self.ty
+    }
+
+    fn tensor(&self) -> Result<Tensor> {
+        self.sums.astype(self.ty.dtype)?.mul(&self.scale)
+    }
+
+    fn matrix(&self, _: usize) -> Result<Option<QuantizedMatrix>> {
+        Ok(None)
+    }
+
+    fn sums(&self) -> Option<&ScaledSums> {
+        Some(self)
+    }
+}
+
 struct Transposed(Arc<dyn Dequantized>, TensorType);
 
 impl Value {
+    /// See [`Dequantized::bytes`].
+    pub(crate) fn scaled_bytes(&self, axis: Option<usize>) -> Result<Option<ScaledBytes>> {
+        if let Self::Dequantized(value) = self { value.bytes(axis) } else { Ok(None) }
+    }
+
     /// Transposes a matrix that is not dequantized yet, and leaves it so.
     pub(crate) fn dequantized_transpose(&self) -> Option<Self> {
         let Self::Dequantized(matrix) = self else { return None };

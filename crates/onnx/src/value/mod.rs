@@ -12,7 +12,7 @@ use std::sync::Arc;
 use pelton_ir::{DType, Result, Scalar, Shape, Size, TensorType, bail, ensure};
 use pelton_tensor::{Tensor, ops, trace};
 
-pub use self::dequantized::{Dequantized, ScaledBytes};
+pub use self::dequantized::{Dequantized, ScaledBytes, ScaledSums};
 pub use self::element::{Element, Narrow};
 pub(crate) use self::narrow::Rounding;
 pub use self::rounded::Rounded;

@@ -108,6 +108,12 @@ impl Widen for Floats {
     }
     intrinsics! { unsafe
         fn read_u16(from: *const u16) -> Self { Self::with_bits(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))) }
+        fn read_u8(from: *const u8) -> Self { Self::with_bits(_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()))) }
+        fn write_u8(self, to: *mut u8, count: usize) {
+            let lowest = _mm256_shuffle_epi8(self.bits(), _mm256_set1_epi32(0x0c08_0400));
+            let (low, high) = (_mm256_castsi256_si128(lowest), _mm256_extracti128_si256::<1>(lowest));
+            to.copy_from_nonoverlapping(_mm_cvtsi128_si64(_mm_unpacklo_epi32(low, high)).to_le_bytes().as_ptr(), count)
+        }
         fn read_f16(from: *const u16) -> Self { Self(_mm256_cvtph_ps(_mm_loadu_si128(from.cast()))) }
     }
 }

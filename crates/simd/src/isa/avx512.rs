@@ -75,6 +75,13 @@ impl Widen for Floats {
     }
     intrinsics! { unsafe
         fn read_u16(from: *const u16) -> Self { Self::with_bits(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))) }
+        fn read_u8(from: *const u8) -> Self { Self::with_bits(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()))) }
+        fn write_u8(self, to: *mut u8, count: usize) {
+            match count {
+                16 => _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(self.bits())),
+                _ => _mm512_mask_cvtepi32_storeu_epi8(to.cast(), Self::first(count), self.bits()),
+            }
+        }
         fn read_f16(from: *const u16) -> Self { Self(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))) }
     }
 }

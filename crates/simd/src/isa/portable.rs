@@ -150,6 +150,8 @@ impl Widen for Floats {
 
     super::intrinsics! { unsafe
         fn read_u16(from: *const u16) -> Self { each!(bits, |lane| from.add(lane).read().into()) }
+        fn read_u8(from: *const u8) -> Self { each!(bits, |lane| from.add(lane).read().into()) }
+        fn write_u8(self, to: *mut u8, count: usize) { (0..count).for_each(|lane| to.add(lane).write(self.bits(lane) as u8)) }
     }
 }
 

@@ -1,13 +1,13 @@
 //! Convolution, on tensors of `(batch, channels, space...)`.
 
-use pelton_ir::{BinaryOp, Convolution, Op, Result, Shape, Size, Sliding, ensure};
+use pelton_ir::{BinaryOp, Composite, Convolution, Op, Result, Shape, Size, Sliding, ensure};
 
 use super::product::factors;
 use crate::dispatch::{apply_one, is_recorded};
 use crate::{Tensor, autograd};
 
 /// A convolution or its transpose, plus a bias for each channel.
-fn with_bias(op: &Op, operands: [&Tensor; 2], bias: Option<&Tensor>) -> Result<Tensor> {
+fn with_bias(op: &Op, biased: Composite, operands: [&Tensor; 2], bias: Option<&Tensor>) -> Result<Tensor> {
     const ADD: &Op = &Op::Binary(BinaryOp::Add);
     let factors = factors(operands)?;
     let (input, weight, dtype) = (&factors[0], &factors[1], factors[0].dtype());
@@ -19,10 +19,9 @@ fn with_bias(op: &Op, operands: [&Tensor; 2], bias: Option<&Tensor>) -> Result<T
     }
     // The bias is added before the sums are rounded. The tape gets the two steps in half precision, so that it keeps
     // no float32 copy of the input.
-    let widened = |x: &Tensor| x.detach().astype(dtype.widened());
-    let sums = apply_one(op, &[&widened(input)?, &widened(weight)?])?;
-    let bias = bias.astype(dtype)?.along_channels_of(&sums)?;
-    let mut result = sums.absorb(ADD, &[&widened(&bias)?])?.astype(dtype)?;
+    let bias = bias.astype(dtype)?;
+    let mut result = apply_one(&biased.into(), &[&input.detach(), &weight.detach(), &bias.detach()])?;
+    let bias = bias.along_channels_of(&result)?;
     let mut recorded = |op, operands: &[&Tensor]| -> Result<Tensor> {
         if is_recorded(operands) {
             autograd::record(op, operands, std::slice::from_mut(&mut result))?;
@@ -35,7 +34,12 @@ fn with_bias(op: &Op, operands: [&Tensor; 2], bias: Option<&Tensor>) -> Result<T
 
 impl Tensor {
     pub fn conv(&self, weight: &Self, bias: Option<&Self>, conv: Convolution) -> Result<Self> {
-        with_bias(&Op::Conv(conv), [self, weight], bias)
+        with_bias(&Op::Conv(conv.clone()), Composite::BiasedConv(conv), [self, weight], bias)
+    }
+
+    /// The int32 sums of `self - zero`, which are bytes, with an int8 weight, plus an int32 bias.
+    pub fn integer_conv(&self, weight: &Self, zero: &Self, bias: &Self, conv: Convolution) -> Result<Self> {
+        apply_one(&Composite::IntegerConv(conv).into(), &[self, weight, zero, bias])
     }
 
     /// The weight is `(in, out / groups, kernel...)`. `output_padding` lengthens each spatial axis at its end.
@@ -71,7 +75,8 @@ impl Tensor {
             // An output this much longer would convolve to more positions than the input has.
             input = input.pad_axis(axis, Size::ZERO, extra / stride, 0.into())?;
         }
-        with_bias(&Op::ConvTranspose { conv, space }, [&input, weight], bias)
+        let biased = Composite::BiasedConvTranspose { conv: conv.clone(), space: space.clone() };
+        with_bias(&Op::ConvTranspose { conv, space }, biased, [&input, weight], bias)
     }
 
     /// This bias, shaped to broadcast along the channels of a convolution's result.

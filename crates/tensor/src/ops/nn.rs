@@ -30,7 +30,7 @@ impl Tensor {
         let (shape, composite) = (self.shape(), Composite::Norm { norm, eps });
         ensure!(axes <= self.rank(), Value, "{}: the input {shape} has fewer than {axes} axes", composite.name());
         let first = self.rank() - axes;
-        let parameters = self.norm_parameters(composite, &shape[first..], weight, bias)?;
+        let parameters = self.norm_parameters(&composite, &shape[first..], weight, bias)?;
         let rows = self.merge_axes(first..self.rank())?;
         apply_one(&composite.into(), &[&rows].into_iter().chain(&parameters).collect::<Vec<_>>())?
             .reshape(shape.clone())
@@ -40,7 +40,7 @@ impl Tensor {
     pub fn batch_norm(&self, weight: Option<&Self>, bias: Option<&Self>, eps: f64) -> Result<[Self; 3]> {
         let (shape, composite) = (self.shape(), Composite::Norm { norm: Norm::Batch, eps });
         ensure!(self.rank() >= 2, Value, "batch_norm: the input {shape} needs a batch axis and a channel axis");
-        let parameters = self.norm_parameters(composite, &shape[1..2], weight, bias)?;
+        let parameters = self.norm_parameters(&composite, &shape[1..2], weight, bias)?;
         let results = apply(&composite.into(), &[self].into_iter().chain(&parameters).collect::<Vec<_>>())?;
         Ok(std::array::from_fn(|at| results[at].clone()))
     }
@@ -48,7 +48,7 @@ impl Tensor {
     /// The weight and perhaps the bias, flat and in the dtype in which this tensor is normalized.
     fn norm_parameters(
         &self,
-        composite: Composite,
+        composite: &Composite,
         features: &[Size],
         weight: Option<&Self>,
         bias: Option<&Self>,

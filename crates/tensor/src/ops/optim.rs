@@ -52,7 +52,7 @@ impl ParameterGroup<'_> {
     fn update(&self, condition: &Tensor) -> Result<()> {
         for on_one_device in self.parameters.chunk_by(|a, b| a.grad.device() == b.grad.device()) {
             let settings = self.settings.to_device(on_one_device[0].grad.device())?.after(&[condition])?;
-            on_one_device.iter().try_for_each(|parameter| parameter.update(self.optimizer, &settings))?;
+            on_one_device.iter().try_for_each(|parameter| parameter.update(self.optimizer.clone(), &settings))?;
         }
         Ok(())
     }
@@ -80,7 +80,7 @@ impl Parameter<'_> {
         device_of(|| name, &operands.iter().chain([&weight]).chain(grad).collect::<SmallVec<[_; 7]>>())?;
         let grad = TensorType::new(operands[0].dtype(), self.grad.shape().clone());
         let types: SmallVec<[_; 7]> = operands.iter().map(Tensor::ty).chain([&grad, group.settings.ty()]).collect();
-        Op::from(group.optimizer).infer(&types).map(drop)
+        Op::from(group.optimizer.clone()).infer(&types).map(drop)
     }
 
     fn update(&self, optimizer: Composite, settings: &Tensor) -> Result<()> {

@@ -71,6 +71,13 @@ pub(super) fn widened_by_tiles(
     Some(outputs.and_then(|outputs| outputs.iter().map(|output| cast::converted(output, result.dtype)).collect()))
 }
 
+/// Runs a product in half precision, and rounds each block of its sums while that is in cache.
+pub(super) fn rounded_product(op: &Op, factors: &[Operand<'_>], result: &TensorType) -> Result<Outputs<View>> {
+    let step = FusedStep { op: op.clone(), inputs: (0..factors.len()).collect() };
+    let fused = Fused::new(factors.len(), vec![step], vec![factors.len()])?;
+    Recipe::new(&fused, factors).expect("any product has a recipe").run(&fused, factors, &[result])
+}
+
 /// What a fused operation means, and how it runs where there is no kernel for the whole of it.
 pub(super) fn step_by_step(fused: &Fused, operands: &[Operand<'_>]) -> Result<Outputs<View>> {
     let types: Vec<_> = operands.iter().map(|operand| type_of(operand, operand.dtype)).collect();

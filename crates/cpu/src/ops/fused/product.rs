@@ -1,15 +1,18 @@
 //! Runs a product or a convolution, and the elementwise steps after it on each block of sums while that is in cache.
 
-use pelton_gemm::Patch;
-use pelton_ir::{DType, Fused, FusedStep, Op, Outputs, Result, TensorType};
+use std::borrow::Cow;
+
+use pelton_gemm::{Patch, Requantizer};
+use pelton_ir::{Composite, DType, Fused, FusedStep, Op, Outputs, Result, TensorType};
 use pelton_kernels::fused::{Loop, MOST_OPERANDS, Target};
 use pelton_kernels::strided::Strided;
+use pelton_runtime::memory::Scratch;
 use smallvec::SmallVec;
 
 use super::lower::Lowering;
 use crate::layout::{Dims, Layout, dims_of};
 use crate::map::{SMALL, Strides, signed};
-use crate::ops::product;
+use crate::ops::{creation, product};
 use crate::view::{Operand, Output, View, out_of_memory};
 
 type PerOperand<T> = SmallVec<[T; 8]>;
@@ -22,6 +25,30 @@ pub(crate) struct Recipe {
     formula: Loop,
     /// Whether the sums are a result too, after those of the loop.
     keeps_sums: bool,
+    /// If the loop only requantizes the sums, which has a faster kernel, its factor and its zero point.
+    requantizes: Option<[Parameter; 2]>,
+}
+
+/// A float32 operand of a step.
+#[derive(Clone, Copy)]
+enum Parameter {
+    /// Its place among the operands of the loop.
+    Operand(usize),
+    Number(f32),
+}
+
+/// The parameters of the loop's one result, if that is the requantized sums. The sums are the value `operands`.
+fn requantization(fused: &Fused, [factors, operands]: [usize; 2]) -> Option<[Parameter; 2]> {
+    let [result] = *fused.results() else { return None };
+    let FusedStep { op: Op::Composite(Composite::Requantize { .. }), inputs } = &fused.steps()[result - operands] else {
+        return None;
+    };
+    let parameter = |value: usize| match value.checked_sub(operands).map(|step| &fused.steps()[step].op) {
+        None => value.checked_sub(factors).map(Parameter::Operand),
+        Some(Op::Full { value, .. }) => Some(Parameter::Number(bytemuck::pod_read_unaligned(&creation::element(value, DType::F32).ok()?[..4]))),
+        Some(_) => None,
+    };
+    (inputs[0] == operands).then_some([parameter(inputs[1])?, parameter(inputs[2])?])
 }
 
 impl Recipe {
@@ -29,7 +56,7 @@ impl Recipe {
         let (first, steps) = fused.steps().split_first().filter(|(first, _)| pelton_compiler::is_product(&first.op))?;
         let (factors, others) = operands.split_at(first.inputs.len());
         let in_loop = |value: &usize| value.checked_sub(factors.len());
-        let dtype = if first.op == Op::IntegerMatMul { DType::I32 } else { DType::F32 };
+        let dtype = if pelton_compiler::is_integer_product(&first.op) { DType::I32 } else { DType::F32 };
         let mut lowering = Lowering::new(others.iter().map(|other| other.dtype).chain([dtype]));
         let is_rounded = factors[0].dtype.is_half();
         if is_rounded {
@@ -42,7 +69,7 @@ impl Recipe {
         let keeps_sums = results.last() == Some(&others.len()) && !is_rounded;
         results.truncate(results.len() - usize::from(keeps_sums));
         let formula = lowering.finish(&results).filter(|_| others.len() + results.len() < MOST_OPERANDS)?;
-        Some(Self { dtype, formula, keeps_sums })
+        Some(Self { dtype, formula, keeps_sums, requantizes: requantization(fused, [factors.len(), operands.len()]) })
     }
 
     pub fn run(&self, fused: &Fused, operands: &[Operand<'_>], results: &[&TensorType]) -> Result<Outputs<View>> {
@@ -64,16 +91,29 @@ struct Product<'a> {
 impl Product<'_> {
     fn run(&self, results: &[&TensorType]) -> Result<Outputs<View>> {
         let (ty, dims) = (TensorType::new(self.recipe.dtype, results[0].shape.clone()), dims_of(&results[0].shape));
-        let is_convolution = product::as_convolution(self.op).is_some();
+        let is_convolution = self.op.as_convolution().is_some();
         let order: Dims =
             if is_convolution { Layout::channels_last(dims.len()).collect() } else { (0..dims.len()).collect() };
         let stored = &results[..results.len() - usize::from(self.recipe.keeps_sums)];
-        let stores = self.allocate(stored, &dims, &order)?;
-        let len: usize = dims.iter().product();
+        let (len, cols) = (dims.iter().product::<usize>(), dims[order[order.len() - 1]]);
         let matrices = if len > SMALL { self.as_matrices(&dims, &order) } else { None };
+        if let Some(strides) = &matrices
+            && let Some((factors, zero)) = self.column_factors(cols, strides)?
+            && let levels = results[0].dtype.integer_range()
+            && let Some(requantizer) = Requantizer::new(&factors, zero, [*levels.start() as f32, *levels.end() as f32])
+        {
+            let mut bytes = Output::dense(results[0].dtype, dims, order.iter().copied())?;
+            product::requantized(self.op, self.factors, &ty, requantizer, bytes.data_mut())?;
+            return Ok(Outputs::from_buf([bytes.finish()]));
+        }
+        let stores = self.allocate(stored, &dims, &order)?;
         let sums = if let Some(strides) = matrices {
-            let cols = dims[order[order.len() - 1]];
-            product::sums(self.op, self.factors, &ty, Some(&|patch| self.finish_patch(patch, cols, &strides, &stores)))?
+            let epilogue = |patch| self.finish_patch(patch, cols, &strides, &stores);
+            if !self.recipe.keeps_sums && stores.iter().all(Option::is_some) {
+                product::transient_sums(self.op, self.factors, &ty, &epilogue)?;
+                return Ok(stores.into_iter().flatten().collect());
+            }
+            product::sums(self.op, self.factors, &ty, Some(&epilogue))?
         } else {
             let sums = product::sums(self.op, self.factors, &ty, None)?;
             if len > 0 {
@@ -89,7 +129,7 @@ impl Product<'_> {
     /// Where each result goes: over state that the program updates, or else over the sums (none), or else to new memory.
     fn allocate(&self, results: &[&TensorType], dims: &Dims, order: &[usize]) -> Result<PerOperand<Option<View>>> {
         // The other kernels may run out of memory after their first patches.
-        let may_overwrite = matches!(self.op, Op::MatMul | Op::Composite(_));
+        let may_overwrite = matches!(self.op, Op::MatMul | Op::Composite(_)) && self.op.as_convolution().is_none();
         let mut state: PerOperand<_> =
             self.others.iter().filter(|other| may_overwrite && other.is_donated_by_caller()).collect();
         let mut are_sums_taken = self.recipe.keeps_sums;
@@ -117,6 +157,20 @@ impl Product<'_> {
         self.others.iter().map(strides).collect()
     }
 
+    /// The factor of each column and the zero point, if the loop requantizes all rows alike.
+    fn column_factors(&self, cols: usize, strides: &[Strides]) -> Result<Option<(Scratch<f32>, f32)>> {
+        let along_row = |parameter: &'_ Parameter| match *parameter {
+            Parameter::Operand(at) => (strides[at][0] == 0).then(|| (Cow::Borrowed(self.others[at].data()), strides[at][1] as usize)),
+            Parameter::Number(number) => Some((Cow::Owned(vec![number]), 0)),
+        };
+        let Some([Some((factor, step)), Some((zero, 0))]) = self.recipe.requantizes.map(|both| both.each_ref().map(along_row)) else {
+            return Ok(None);
+        };
+        let mut factors = Scratch::new(cols).map_err(out_of_memory)?;
+        factors.iter_mut().enumerate().for_each(|(col, own)| *own = factor[col * step]);
+        Ok(Some((factors, zero[0])))
+    }
+
     fn finish_patch(&self, patch: Patch, cols: usize, strides: &[Strides], stores: &[Option<View>]) {
         let dense = [cols as isize, 1];
         let strided = |view: &View, strides| {
@@ -124,7 +178,8 @@ impl Product<'_> {
             let offset = patch.rows.start as isize * strides[0] + patch.cols.start as isize * strides[1];
             Strided { start: whole.start.wrapping_offset(offset * whole.element_bytes as isize), ..whole }
         };
-        let sums = Strided { start: patch.start, element_bytes: self.recipe.dtype.bytes(), strides: &dense };
+        let own = [patch.stride as isize, 1];
+        let sums = Strided { start: patch.start, element_bytes: self.recipe.dtype.bytes(), strides: &own };
         let others = self.others.iter().zip(strides).map(|(other, strides)| strided(other, strides));
         let inputs: PerOperand<_> = others.chain([sums]).collect();
         let target = |store: &Option<View>| Target::Store(store.as_ref().map_or(sums, |store| strided(store, &dense)));

@@ -100,6 +100,7 @@ pub(super) fn run(
         if let Some(epilogue) = epilogue {
             epilogue(Patch {
                 start: job.target.as_ptr().wrapping_add(rows.start * targets + cols.start).cast(),
+                stride: targets,
                 rows,
                 cols,
             });
@@ -193,6 +194,7 @@ impl Job<'_> {
                     c_rows: &c_rows,
                     cols: cols.len(),
                     start: Start::Zero,
+                    requantizer: None,
                 };
                 // SAFETY: the room has a row of each matrix for each tile, and the panel one for each source channel.
                 unsafe { kernel.multiply_strip(&strip, StripLayout::General, &mut upcoming) };

@@ -110,19 +110,14 @@ impl Remainder {
         self.parts.is_empty()
     }
 
-    /// Writes them by the direct sum, whose operands these are.
+    /// Writes them by the direct sum, given the source and the filters that [`pack`](super::pack) makes.
     ///
     /// # Panics
     /// If a slice's length disagrees with the geometry.
-    pub fn sum(
-        self,
-        source: &[f32],
-        weights: Weights<f32>,
-        extras: Extras<f32>,
-        target: &mut [f32],
-    ) -> Result<(), OutOfMemory> {
-        self.geometry.assert_lens(self.is_backward, source, target);
-        run_parts((&self.geometry, self.is_backward), &self.parts, source, weights, extras, target)
+    pub fn sum(self, factors: [&[f32]; 2], epilogue: Option<Epilogue>, target: &mut [f32]) -> Result<(), OutOfMemory> {
+        assert_eq!([factors[0].len(), target.len()], self.geometry.activation_lens(self.is_backward));
+        let extras = Extras { epilogue, ..Extras::default() };
+        run_parts((&self.geometry, self.is_backward), &self.parts, factors, extras, target)
     }
 }
 

@@ -208,6 +208,7 @@ impl Job<'_> {
                         c_rows: &c_rows,
                         cols: cols.len(),
                         start: if some.start == own.start { Start::Zero } else { Start::Output },
+                        requantizer: None,
                     };
                     // SAFETY: the room has a row of both factors for each tile, and one of sums for each input.
                     unsafe { kernel.multiply_strip(&strip, StripLayout::General, &mut upcoming) };

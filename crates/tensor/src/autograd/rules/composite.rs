@@ -8,8 +8,8 @@ use crate::dispatch::{apply, apply_one};
 use crate::ops::SparseMatrix;
 
 /// What the composite's rule reads, or `None` if it has no rule of its own.
-pub(super) fn reads(composite: Composite) -> Option<Reads> {
-    lookup!(composite, {
+pub(super) fn reads(composite: &Composite) -> Option<Reads> {
+    lookup!(*composite, {
         Composite::Activation(activation) if activation.derives_from_output() => Reads::Results,
         Composite::Activation(_) | Composite::SparseProduct { .. } => Reads::Inputs,
         Composite::Linear => Reads::OtherFactor,
@@ -20,9 +20,9 @@ pub(super) fn reads(composite: Composite) -> Option<Reads> {
     })
 }
 
-pub(super) fn pull(composite: Composite, step: &Backward<'_>) -> Result<Cotangents> {
+pub(super) fn pull(composite: &Composite, step: &Backward<'_>) -> Result<Cotangents> {
     let (grad, input, statistic) = (step.grad, |input| step.input(input), |output| step.side_result(output));
-    let (backward, operands) = lookup!(composite, {
+    let (backward, operands) = lookup!(*composite, {
         Composite::Linear => {
             return step.each(|operand| match operand {
                 0 => grad.matmul(&input(1)),

@@ -46,7 +46,7 @@ enum Rounding {
 }
 
 /// Without a rule, a composite is differentiated through its decomposition.
-pub(crate) fn has_rule(composite: Composite, inputs: &[&Tensor]) -> bool {
+pub(crate) fn has_rule(composite: &Composite, inputs: &[&Tensor]) -> bool {
     // The rules give no gradients for attention's masks, nor for a quantized matrix's scales.
     let fixed = lookup!(composite, {
         Composite::Attention { .. } => &inputs[inputs.len().min(3)..],

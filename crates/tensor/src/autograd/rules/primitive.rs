@@ -31,7 +31,7 @@ pub(super) fn needs(op: &Op) -> (Reads, Rounding) {
     let reads = match op {
         Op::Unary(op) => return elementwise::unary_needs(*op),
         Op::Binary(op) => return elementwise::binary_needs(*op),
-        Op::Composite(composite) => composite::reads(*composite).unwrap_or(Reads::Nothing),
+        Op::Composite(composite) => composite::reads(composite).unwrap_or(Reads::Nothing),
         Op::Select | Op::Gather { .. } | Op::Scatter { .. } => Reads::Indices,
         Op::MatMul | Op::Conv(_) | Op::ConvTranspose { .. } | Op::ConvWeightGrad { .. } => Reads::OtherFactor,
         Op::Reduce { reduction, .. } | Op::Scan { reduction, .. } => match reduction {
@@ -54,7 +54,7 @@ pub(super) fn pull(op: &Op, step: &Backward<'_>) -> Result<Cotangents> {
     match op {
         Op::Unary(op) => step.each(|_| elementwise::unary(*op, step)),
         Op::Binary(op) => step.each(|input| elementwise::binary(*op, step, input)?.sum_to(shape(input))),
-        Op::Composite(composite) => composite::pull(*composite, step),
+        Op::Composite(composite) => composite::pull(composite, step),
         Op::Cast(_) => step.each(|_| grad.astype(step.ty(0).dtype)),
         Op::Copy | Op::Relayout(_) | Op::After | Op::Require(_) => Ok(smallvec![Some(Cotangent::Dense(grad.clone()))]),
         Op::Select => step.each(|input| {

@@ -105,7 +105,10 @@ impl Planner {
             (&Op::Composite(Composite::Sgd { nesterov }), [state @ .., grad, settings]) => {
                 return self.sgd(state, [grad, settings], nesterov);
             }
-            (&Op::Composite(composite), _) if !op.is_elementwise() => return self.along_rows(composite, operands),
+            (Op::Composite(Composite::IntegerConv(conv)), [x, weight, zero, bias]) => {
+                self.integer_conv(conv, [x, weight, zero, bias], types[0])?
+            }
+            (Op::Composite(composite), _) if !op.is_elementwise() => return self.along_rows(composite, operands),
 
             (Op::Full { value, .. }, []) => self.full(value, dtype, &dims)?,
             (Op::Iota { .. }, []) => self.compute(&dims, &Expr::position(Layout::row_major(&dims)).cast(dtype))?,

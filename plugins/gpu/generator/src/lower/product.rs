@@ -1,6 +1,6 @@
 //! Sums of products of two strided views, which is what matrix products and convolutions are.
 
-use pelton_ir::{DType, Op, Reduction, Result, Scalar, TensorType, lookup};
+use pelton_ir::{Convolution, DType, Op, Reduction, Result, Scalar, TensorType, lookup};
 
 use super::{Planner, no_kernel};
 use crate::expr::Expr;
@@ -28,6 +28,16 @@ impl Planner {
             Op::MatMul | Op::IntegerMatMul => self.matmul(a, b, &result)?,
         });
         planned.map(|()| result).ok_or_else(|| no_kernel(op))
+    }
+
+    pub(super) fn integer_conv(&mut self, conv: &Convolution, operands: [&View; 4], ty: &TensorType) -> Result<View> {
+        let [x, weight, zero, bias] = operands;
+        let [levels, zero] = [x, &zero.broadcast(x.dims())].map(|bytes| Expr::load(bytes).cast(DType::I32));
+        let centered = self.compute(x.dims(), &(levels - zero))?;
+        let sums = self.sums_of_products(&Op::Conv(conv.clone()), [&centered, weight], ty)?;
+        let spread = sums.dims().iter().enumerate().map(|(axis, &len)| if axis == 1 { bias.layout.axis(0) } else { (len, 0) });
+        let bias = bias.with(Layout::of_axes(bias.layout.offset, spread));
+        self.compute(sums.dims(), &(Expr::load(&sums) + Expr::load(&bias)))
     }
 
     fn matmul(&mut self, a: &View, b: &View, target: &View) -> Result<()> {

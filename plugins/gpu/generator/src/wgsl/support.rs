@@ -29,7 +29,7 @@ fn supports_node(graph: &Graph, node: &Node) -> Option<bool> {
         // The settings of an optimizer are always float64.
         Op::Composite(Composite::Adam { .. } | Composite::Sgd { .. }) => results[0] != DType::F64,
         Op::Composite(
-            Composite::Linear
+            Composite::Linear | Composite::IntegerConv(_)
             | Composite::Softmax { .. } | Composite::SoftmaxGrad { .. }
             | Composite::Norm { .. } | Composite::NormGrad { .. }
             | Composite::CrossEntropy { .. } | Composite::CrossEntropyGrad { .. }
