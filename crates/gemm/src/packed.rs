@@ -137,6 +137,11 @@ impl<'a, F: WeightFormat> Panels<'a, F> {
         &self.skip(0, cols.start).data[F::stored_len(self.first_term + term, self.kernel.padded(cols.len()))..]
     }
 
+    /// The memory of some terms of the panel of `cols`.
+    pub(crate) fn part(self, terms: &Range<usize>, cols: &Range<usize>) -> &'a [F] {
+        &self.starting_at(terms.start, cols)[..F::stored_len(terms.len(), self.kernel.padded(cols.len()))]
+    }
+
     /// The memory that is read after some terms of a panel, and is as long: the next terms, or else the next panel.
     pub(crate) fn after(self, terms: &Range<usize>, cols: &Range<usize>) -> &'a [F] {
         let rest = self.starting_at(terms.end, cols);

@@ -2,6 +2,7 @@
 
 pub mod activation;
 pub mod attention;
+pub mod bfloat16;
 pub mod conv;
 pub mod cross_entropy;
 pub mod float16;

@@ -79,6 +79,9 @@ fn can_stack<'a>(matrices: impl ExactSizeIterator<Item = Rows<'a>>) -> bool {
 fn thin_product<'a>(term: GraphTerm<'a>, uses: &Uses) -> Option<[Rows<'a>; 2]> {
     let turned = untransposed(uses.private(term)?);
     destructure!(uses.private(turned.unwrap_or(term))? => MatMul[a, b]);
+    if a.ty().dtype != b.ty().dtype {
+        return None;
+    }
     let (a, b) = (Rows::of(a, true), Rows::of(b, false));
     let ((k, m), (b_rows, n)) = (a.sizes()?, b.sizes()?);
     let is_thin = k == b_rows && likely_rows(k)?.saturating_mul(m.saturating_add(n)) <= m.saturating_mul(n);

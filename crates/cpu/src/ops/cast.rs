@@ -1,7 +1,7 @@
 use half::{bf16, f16};
 use num_traits::{AsPrimitive, Zero};
 use pelton_ir::{DType, Result, rounded_to_odd};
-use pelton_kernels::float16;
+use pelton_kernels::{bfloat16, float16};
 
 use super::type_of;
 use crate::kernel::Kernel;
@@ -14,7 +14,7 @@ pub(super) fn kernel(from: DType, to: DType) -> Kernel {
         (DType::F16, DType::F32) => Kernel::slices(float16::widen),
         (DType::F32, DType::F16) => Kernel::slices(float16::narrow),
         (DType::BF16, DType::F32) => Kernel::unary(|bits: u16| u32::from(bits) << 16),
-        (DType::F32, DType::BF16) => Kernel::unary(bf16::from_f32),
+        (DType::F32, DType::BF16) => Kernel::slices(bfloat16::narrow),
         (DType::F64, DType::F16) => Kernel::unary(|x| f16::from_f32(rounded_to_odd(x))),
         (DType::F64, DType::BF16) => Kernel::unary(|x| bf16::from_f32(rounded_to_odd(x))),
         (DType::F32, DType::U8) => Kernel::unary(u8::saturated),

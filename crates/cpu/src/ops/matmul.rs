@@ -78,7 +78,9 @@ pub(super) fn pack_weight(a: &TensorType, b: &View) {
         if matches!(b.dtype, DType::U8 | DType::I8) {
             packed_bytes(b);
         } else if pairs::suit(a.dtype, rows, b) {
-            packed_pairs(left(k / 2), b);
+            packed_pairs(left(k.div_ceil(2)), b);
+        } else if is_rounded(a.dtype, b) {
+            packed_rounded(b);
         } else if b.dtype.is_float() && !is_better_widened(rows, b) {
             with_format!(b.dtype, F => packed_floats::<F>(left(k), b));
         }
@@ -99,13 +101,24 @@ fn multiply_floats(
     } else if pairs::suit(a.dtype, left.rows, b) {
         let (a, axis) = (Paired::new(a, a.rank() - 1)?, b.rank() - 2);
         let (left, batch) = arrange(&a.layout, b);
-        if let Some(packed) = packed_pairs(left, b) {
+        let packed = match packed_pairs(left, b) {
+            None if is_one_matrix(b) => pairs::packed_for_now(left.rows, b, outline(b))?.map(Arc::new),
+            kept => kept,
+        };
+        if let Some(packed) = packed {
             let right = outline(&pairs::halved(b, axis)).over::<Pair>(&[]);
             return launch(left.over(a.data()), (right, Some(packed)), &batch, bias, epilogue, out);
         }
-        let b = Paired::new(b, axis)?;
+        let b = Paired::new(&cast::converted(b, DType::BF16)?, axis)?;
         let (right, batch) = (outline(&b.layout).over(b.data()), arrange(&a.layout, &b.layout).1);
         launch(left.over(a.data()), (right, None), &batch, bias, epilogue, out)
+    } else if is_rounded(a.dtype, b) {
+        let Some(packed) = packed_rounded(b) else {
+            return multiply_floats(a, &cast::converted(b, DType::BF16)?, bias, epilogue, out);
+        };
+        let a = cast::converted(a, DType::F32)?;
+        let (left, batch) = arrange(&a, b);
+        launch(left.over(a.data()), (outline(b).over::<bf16>(&[]), Some(packed)), &batch, bias, epilogue, out)
     } else if a.dtype.is_half() {
         multiply_floats(&cast::converted(a, DType::F32)?, b, bias, epilogue, out)
     } else if is_better_widened(left.rows, b) {
@@ -117,6 +130,11 @@ fn multiply_floats(
             launch(left.over(a.data()), (right, packed), &batch, bias, epilogue, out)
         })
     }
+}
+
+/// Whether `b` is a float32 matrix that counts as rounded to bfloat16, since the left factor has that dtype.
+fn is_rounded(left: DType, b: &View) -> bool {
+    (left, b.dtype) == (DType::BF16, DType::F32)
 }
 
 /// Whether `b` is a few vectors in half precision against many rows. Widening it then costs next to nothing, and
@@ -144,11 +162,23 @@ fn packed_floats<F: WeightFormat>(a: Outline, b: &View) -> Option<Arc<PackedWeig
     packed::<F, F>(a, b, right, || b.data(), |data| PackedWeight::of::<F>(kernel, right.over(data)))
 }
 
-/// A bfloat16 `b` whose pairs do not lie in place gains from packing in any case, since each product would copy it.
+/// A float32 matrix in bfloat16, for the float32 tiles. Keeping it gains in any case, since each product would round it.
+fn packed_rounded(b: &View) -> Option<Arc<PackedWeight>> {
+    let right = outline(b);
+    let pack = |data: &[f32]| {
+        let number = |row, col| bf16::from_f32(right.over(data).get(row, col));
+        PackedWeight::from_fn(f32::kernel(), [right.rows, right.cols], number)
+    };
+    (b.len() > 0).then(|| b.packed(Role::Factor(<bf16 as WeightFormat>::NAME), pack))?
+}
+
+/// A `b` whose pairs do not lie in place gains from packing in any case, since each product would copy it.
 fn packed_pairs(a: Outline, b: &View) -> Option<Arc<PackedWeight>> {
     let (axis, pack) = (b.rank() - 2, |data: &[bf16]| Pair::pack(Pair::kernel(), outline(b).over(data)));
     let right = outline(&pairs::halved(b, axis));
-    if pairs::lie_in_place(b, axis) {
+    if b.dtype == DType::F32 {
+        b.packed(Role::Factor(Pair::NAME), |data| Pair::pack_rounded(Pair::kernel(), outline(b).over(data)))
+    } else if pairs::lie_in_place(b, axis) {
         packed::<Pair, _>(a, b, right, || bytemuck::cast_slice(b.data::<bf16>()), pack)
     } else {
         (is_one_matrix(b) && right.cols > 4).then(|| b.packed(Role::Factor(Pair::NAME), pack))?

@@ -6,12 +6,15 @@ use bytemuck::cast_slice;
 
 use super::method::{FEW_ROWS, MODEST_ROWS, STREAMS, is_far};
 use super::serial::Product;
-use crate::formats::is_term;
+use crate::formats::{Pair, is_term};
 use crate::kernel::{ABREAST, STRIP_ROWS};
 use crate::{Kernel, Lhs, Matrix, Start, Strip, StripLayout, Sum, Upcoming, WORKSPACE_BYTES, WeightFormat, spans};
 
 /// The most of `B` that is kept in the L2 cache at a time.
 pub(crate) const BLOCK_BYTES: usize = WORKSPACE_BYTES / 2;
+/// The same for packed pairs. Their epilogue weighs twice as much, and is faster on long rows, and every processor that
+/// multiplies them has a megabyte of L2.
+const PACKED_PAIRS_BYTES: usize = 640 << 10;
 /// Up to so many terms, a product spends its time on writing the result.
 const FEW_TERMS: usize = 8;
 /// Up to so many rows, converting `B` again in every tile costs less than decoding it once into the workspace.
@@ -90,10 +93,20 @@ impl<F: WeightFormat> Product<'_, F> {
                         None => (&b.data[terms.start * b.row_stride + cols.start..], b.row_stride),
                     };
                     let in_room = |cols: &Range<usize>| (&b_room[room_of(cols)..], kernel.padded(cols.len()));
+                    // The first strip meets a wide block of pairs cold, so each of its panels fetches the next one.
+                    let cold = panels.filter(|_| F::NAME == Pair::NAME && rows.start == 0 && rows.len() > FEW_ROWS);
                     // SAFETY: the strips lie within the product, and their panels consist of whole vectors.
                     unsafe {
                         if let Some(direct) = direct {
-                            strips.multiply(direct, block.start..copied.start, in_place, &mut upcoming);
+                            let mut rest = block.start..copied.start;
+                            while let Some(panels) = cold.filter(|_| rest.len() > panel_cols) {
+                                let next = rest.start + panel_cols..rest.end.min(rest.start + 2 * panel_cols);
+                                let mut following = Upcoming::new::<F>([&[], &[]]);
+                                following.expect_panel(panels.part(&terms, &next), rows.len());
+                                strips.multiply(direct, rest.start..next.start, in_place, &mut following);
+                                rest.start = next.start;
+                            }
+                            strips.multiply(direct, rest, in_place, &mut upcoming);
                         }
                         strips.multiply(kernel, copied.clone(), in_room, &mut upcoming);
                     }
@@ -109,6 +122,12 @@ impl<F: WeightFormat> Product<'_, F> {
     fn blocking(&self, depth: usize, reads_in_place: bool) -> (usize, bool) {
         let (a, panel_cols, is_packed) = (self.a, self.kernel.panel_cols(), self.panels.is_some());
         let widest = BLOCK_BYTES / size_of::<F::Decoded>() / depth.next_power_of_two();
+        let widest = if is_packed && F::NAME == Pair::NAME {
+            let blocks = (self.b.cols * depth * size_of::<F>()).div_ceil(PACKED_PAIRS_BYTES);
+            self.b.cols.div_ceil(blocks).next_multiple_of(panel_cols)
+        } else {
+            widest
+        };
         let least_panels_to_pack = if is_far::<Lhs<F>>(a.col_stride) { 2 } else { 8 };
         if a.row_stride == 1 && a.rows > FEW_ROWS && self.b.cols >= least_panels_to_pack * panel_cols {
             (widest, true)

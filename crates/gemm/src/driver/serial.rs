@@ -9,13 +9,19 @@ use super::blocks::BLOCK_BYTES;
 use super::method::{Method, depth_for};
 use crate::formats::commutes;
 use crate::kernel::{DOT_ROWS, STRIP_ROWS};
-use crate::{Float, Kernel, Lhs, Matrix, Panels, Start, Sum, Term, WeightFormat, spans, with_workspace};
+use crate::{Kernel, Lhs, Matrix, Panels, Start, Sum, Term, WeightFormat, spans, with_workspace};
 
 /// Writes `start + a b` to rows of `out` that are `out_stride` apart, on this thread and without allocating.
 ///
 /// # Panics
 /// If the shapes disagree or reach beyond their slices.
-pub fn multiply_serial<T: Float>(a: Matrix<T>, b: Matrix<T>, start: Start<T>, out: &mut [T], out_stride: usize) {
+pub fn multiply_serial<T: Term>(
+    a: Matrix<T::Lhs>,
+    b: Matrix<T>,
+    start: Start<T::Sum>,
+    out: &mut [T::Sum],
+    out_stride: usize,
+) {
     Matrix::row_major(out, a.rows, b.cols, out_stride).assert_in_bounds();
     let (kernel, c) = (T::kernel(), out.as_mut_ptr());
     let product = Product { kernel, a, b, panels: None, start, c, c_stride: out_stride, completed: None };

@@ -46,11 +46,24 @@ impl Pair {
         Self::kernel().isa != Isa::Portable
     }
 
-    /// Packs a matrix that has an even number of rows, joining each two rows into one row of pairs.
+    /// Packs a matrix, joining each two rows into one row of pairs. An odd last row is paired with zeros.
     pub fn pack(kernel: &'static Kernel<Self>, b: Matrix<bf16>) -> Result<PackedWeight, OutOfMemory> {
-        assert!(b.rows.is_multiple_of(2), "an odd number of rows cannot be paired");
-        let pair = |row: usize, col: usize| Group([b.get(2 * row, col), b.get(2 * row + 1, col)]);
-        PackedWeight::from_fn(kernel, [b.rows / 2, b.cols], pair)
+        Self::pack_with(kernel, b, |number| number)
+    }
+
+    /// The same for a float32 matrix, which is rounded to nearest.
+    pub fn pack_rounded(kernel: &'static Kernel<Self>, b: Matrix<f32>) -> Result<PackedWeight, OutOfMemory> {
+        Self::pack_with(kernel, b, bf16::from_f32)
+    }
+
+    fn pack_with<T: Copy + Sync>(
+        kernel: &'static Kernel<Self>,
+        b: Matrix<T>,
+        convert: impl Fn(T) -> bf16 + Sync,
+    ) -> Result<PackedWeight, OutOfMemory> {
+        let number = |row: usize, col: usize| if row < b.rows { convert(b.get(row, col)) } else { bf16::ZERO };
+        let pair = |row: usize, col: usize| Group([number(2 * row, col), number(2 * row + 1, col)]);
+        PackedWeight::from_fn(kernel, [b.rows.div_ceil(2), b.cols], pair)
     }
 
     #[inline(always)]

@@ -39,12 +39,14 @@ pub(super) fn decompose_linear<'a>(x: Expr<'a>, weight: Expr<'a>, bias: &[Expr<'
 }
 
 /// The dtype that `check` finds for the operands, except that a float32 left factor may meet a matrix in half
-/// precision. Only the CPU's own passes make such a product, so no other provider sees one.
+/// precision, and a bfloat16 left factor a float32 matrix. That matrix is then rounded to bfloat16, but the bias and
+/// the result stay float32. Only passes for the CPU make such products, so no other provider sees one.
 fn product_dtype(inputs: &[&TensorType], check: fn(&[&TensorType]) -> Result<DType>) -> Result<DType> {
     match inputs {
         [x, weight, bias @ ..] if x.dtype == DType::F32 && weight.dtype.is_half() && weight.rank() == 2 => {
             check(&[&[*x], bias].concat())
         }
+        [x, rest @ ..] if x.dtype == DType::BF16 && rest[0].dtype == DType::F32 && rest[0].rank() == 2 => check(rest),
         _ => check(inputs),
     }
 }
