@@ -58,7 +58,7 @@ impl Recipe {
         let in_loop = |value: &usize| value.checked_sub(factors.len());
         let dtype = if pelton_compiler::is_integer_product(&first.op) { DType::I32 } else { DType::F32 };
         let mut lowering = Lowering::new(others.iter().map(|other| other.dtype).chain([dtype]));
-        let is_rounded = factors[0].dtype.is_half();
+        let is_rounded = factors[0].dtype.is_half() && factors[1].dtype != DType::F32;
         if is_rounded {
             lowering.convert(others.len(), factors[0].dtype);
         }
