@@ -1,13 +1,52 @@
-use bytemuck::Pod;
-use pelton_ir::{AttentionOptions, DType, Mask, Outputs, Result, TensorType};
-use pelton_kernels::attention::{self as kernel, Attention, Dropout, Gradients, Heads, Sizes};
+//! Launches attention and its gradient, in float32 or in pairs of bfloat16.
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use half::bf16;
+use pelton_gemm::formats::Pair;
+use pelton_ir::{AttentionOptions, Composite, DType, Mask, Op, Outputs, Result, TensorType};
+use pelton_kernels::attention::{self as kernel, Attention, Dropout, Element, Gradients, Heads, Sizes};
 use smallvec::{SmallVec, smallvec};
 
 use super::random::stream;
+use super::{cast, pairs};
 use crate::layout::dims_of;
 use crate::view::{Operand, Output, View, out_of_memory};
 
+/// Runs attention or its gradient on the bfloat16 dot product, if the operation is one of those and that gains.
+pub(super) fn in_pairs(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType]) -> Option<Result<Outputs<View>>> {
+    let suits = |operands: &[Operand<'_>]| {
+        let can_pair = |x: &Operand<'_>| x.dtype == DType::BF16 && x.len() > 0 && x.dims[3].is_multiple_of(2);
+        Pair::is_faster() && operands.iter().all(can_pair)
+    };
+    pelton_ir::lookup!(*op, {
+        Op::Composite(Composite::Attention { scale, causal }) if suits(&inputs[..3]) => {
+            forward_in::<Pair>(scale, causal, inputs, results)
+        }
+        Op::Composite(Composite::AttentionGrad { scale, causal }) if suits(&inputs[..4]) => {
+            backward_in::<Pair>(scale, causal, inputs, results)
+        }
+    })
+}
+
 pub(super) fn forward(
+    scale: f64,
+    causal: bool,
+    inputs: &[Operand<'_>],
+    results: &[&TensorType],
+) -> Result<Outputs<View>> {
+    forward_in::<f32>(scale, causal, inputs, results)
+}
+
+pub(super) fn backward(
+    scale: f64,
+    causal: bool,
+    inputs: &[Operand<'_>],
+    results: &[&TensorType],
+) -> Result<Outputs<View>> {
+    backward_in::<f32>(scale, causal, inputs, results)
+}
+
+fn forward_in<T: Element>(
     scale: f64,
     causal: bool,
     inputs: &[Operand<'_>],
@@ -16,11 +55,12 @@ pub(super) fn forward(
     let operands = Operands::new(&inputs[..3], &inputs[3..])?;
     let masks = operands.masks();
     let (mut result, mut log_sum_exp) = (by_position(results[0])?, Output::of(results[1])?);
-    operands.kernel(&masks, scale, causal).forward(result.data_mut(), log_sum_exp.data_mut()).map_err(out_of_memory)?;
+    let kernel = operands.kernel::<T>(&masks, scale, causal);
+    kernel.forward(elements_mut(&mut result), log_sum_exp.data_mut()).map_err(out_of_memory)?;
     Ok(smallvec![result.finish(), log_sum_exp.finish()])
 }
 
-pub(super) fn backward(
+fn backward_in<T: Element>(
     scale: f64,
     causal: bool,
     inputs: &[Operand<'_>],
@@ -31,9 +71,9 @@ pub(super) fn backward(
     let (grad, result, log_sum_exp) =
         (with_dense_rows(&inputs[0])?, with_dense_rows(&inputs[4])?, inputs[5].row_major()?);
     let mut outputs = [by_position(results[0])?, by_position(results[1])?, by_position(results[2])?];
-    let [query, key, value] = outputs.each_mut().map(Output::data_mut);
-    let (kernel, out) = (operands.kernel(&masks, scale, causal), Gradients { query, key, value });
-    kernel.backward(heads(&grad), heads(&result), log_sum_exp.data(), out).map_err(out_of_memory)?;
+    let [query, key, value] = outputs.each_mut().map(elements_mut);
+    let (kernel, out) = (operands.kernel::<T>(&masks, scale, causal), Gradients { query, key, value });
+    kernel.backward(elements(&grad), elements(&result), log_sum_exp.data(), out).map_err(out_of_memory)?;
     Ok(outputs.into_iter().map(Output::finish).collect())
 }
 
@@ -53,12 +93,16 @@ impl Operands {
         let scores = [query.dims[0], query.dims[1], query.dims[2], key.dims[2]];
         let spread = |mask: &View| mask.viewed(mask.broadcast_to(&scores));
         let options = AttentionOptions::parse(options, |option| option.dtype);
-        let masks = options.masks.iter().map(|mask| match *mask {
-            Mask::Added(addend) => Mask::Added(spread(addend)),
-            Mask::Selecting { visible, fill } => Mask::Selecting { visible: spread(visible), fill: View::clone(fill) },
+        let masks = options.masks.iter().map(|mask| {
+            Ok(match *mask {
+                Mask::Added(addend) => Mask::Added(spread(&cast::converted(addend, DType::F32)?)),
+                Mask::Selecting { visible, fill } => {
+                    Mask::Selecting { visible: spread(visible), fill: View::clone(fill) }
+                }
+            })
         });
         let dropout = options.dropout.map(|given| Dropout { stream: stream(given.state), kept: given.kept.data()[0] });
-        Ok(Self { query, key, value, masks: masks.collect(), dropout })
+        Ok(Self { query, key, value, masks: masks.collect::<Result<_>>()?, dropout })
     }
 
     fn masks(&self) -> SmallVec<[kernel::Mask<'_>; 2]> {
@@ -71,7 +115,7 @@ impl Operands {
         masks.collect()
     }
 
-    fn kernel<'a>(&'a self, masks: &'a [kernel::Mask<'a>], scale: f64, causal: bool) -> Attention<'a> {
+    fn kernel<'a, T: Element>(&'a self, masks: &'a [kernel::Mask<'a>], scale: f64, causal: bool) -> Attention<'a, T> {
         let (query, value) = (&self.query.dims, &self.value.dims);
         Attention {
             sizes: Sizes {
@@ -82,9 +126,9 @@ impl Operands {
                 key_width: query[3],
                 value_width: value[3],
             },
-            query: heads(&self.query),
-            key: heads(&self.key),
-            value: heads(&self.value),
+            query: elements(&self.query),
+            key: elements(&self.key),
+            value: elements(&self.value),
             masks,
             dropout: self.dropout,
             scale: scale as f32,
@@ -94,7 +138,24 @@ impl Operands {
 }
 
 fn with_dense_rows(operand: &View) -> Result<View> {
-    if operand.strides[3] == 1 { Ok(operand.clone()) } else { operand.row_major() }
+    match operand.dtype {
+        DType::BF16 if !pairs::lie_in_place(operand, 3) => Ok(operand.copied_in(0..4)?.finish()),
+        _ if operand.strides[3] == 1 => Ok(operand.clone()),
+        _ => operand.row_major(),
+    }
+}
+
+/// An operand that [`with_dense_rows`] has given, as the kernel's elements.
+fn elements<T: Element>(view: &View) -> Heads<'_, T> {
+    if T::NUMBERS == 1 {
+        return heads(view);
+    }
+    let strides = pairs::halved(view, 3).strides;
+    Heads { data: cast_slice(view.data::<bf16>()), strides: std::array::from_fn(|axis| strides[axis]) }
+}
+
+fn elements_mut<T: Element>(output: &mut Output) -> &mut [T] {
+    if T::NUMBERS == 1 { output.data_mut() } else { cast_slice_mut(output.data_mut::<bf16>()) }
 }
 
 fn heads<T: Pod>(view: &View) -> Heads<'_, T> {
@@ -105,5 +166,5 @@ fn heads<T: Pod>(view: &View) -> Heads<'_, T> {
 
 /// In the kernel's order, where swapping the middle axes and merging the heads costs nothing.
 fn by_position(ty: &TensorType) -> Result<Output> {
-    Output::dense(DType::F32, dims_of(&ty.shape), [0, 2, 1, 3].into_iter())
+    Output::dense(ty.dtype, dims_of(&ty.shape), [0, 2, 1, 3].into_iter())
 }

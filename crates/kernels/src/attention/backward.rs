@@ -5,16 +5,16 @@ use std::ops::Range;
 use pelton_runtime::memory::{OutOfMemory, Scratch};
 use pelton_runtime::pool;
 
-use super::forward::{self, RunningSoftmax};
+use super::forward::{self, RunningSoftmax, Tops};
 use super::head::{
-    Buffers, FEW_QUERIES, Head, Horizon, LONGEST_TILE, STAIR, comes_in_fours, pack, padded, take_rows, tile_len,
+    Buffers, FEW_QUERIES, Head, Horizon, LONGEST_TILE, STAIR, comes_in_fours, expect, pack, padded, take_positions,
+    take_rows, tile_len, width_of,
 };
 use super::masks::{Scores, multiply};
-use super::{Attention, Gradients, Heads, Output, Sizes, for_each_task};
-use crate::math::lanes::{EXP_NORMAL, exp_above};
+use super::{Attention, Element, Gradients, Heads, Output, Sizes, for_each_task};
 use crate::rows::{COARSE_LOG_SUM_EXP, TASK_ELEMENTS, row};
 use pelton_gemm::{Matrix, Start, multiply_serial, spans};
-use pelton_simd::{Four, Lanes, Vector, dispatch, for_lanes, vectorized};
+use pelton_simd::{Four, Lanes, Vector, dispatch, vectorized};
 
 /// The queries whose weights for one tile are held at once.
 const BLOCK: usize = 192;
@@ -22,22 +22,28 @@ const BLOCK: usize = 192;
 const FEWEST_UNITS: usize = 16;
 const FEWEST_TILES_PER_UNIT: usize = 4;
 
-impl Attention<'_> {
+impl<T: Element> Attention<'_, T> {
     /// `result` and `log_sum_exp` come from the forward pass, and `grad` is the result's gradient.
-    pub fn backward(&self, grad: Heads, result: Heads, log_sum_exp: &[f32], out: Gradients) -> Result<(), OutOfMemory> {
+    pub fn backward(
+        &self,
+        grad: Heads<T>,
+        result: Heads<T>,
+        log_sum_exp: &[f32],
+        out: Gradients<T>,
+    ) -> Result<(), OutOfMemory> {
         let sizes @ Sizes { queries, keys, key_width, value_width, .. } = self.sizes;
         assert_eq!(log_sum_exp.len(), sizes.all_heads() * queries);
-        let (tile, len) = (tile_len(sizes), out.query.len());
+        let (tile, len) = (tile_len::<T>(sizes), out.query.len() * T::NUMBERS);
         let shares = (FEWEST_UNITS / sizes.all_heads().max(1)).min(keys / tile / FEWEST_TILES_PER_UNIT).max(1);
-        // Each share but the first leaves its part of the queries' gradient here.
-        let mut later_shares = Scratch::new((shares - 1) * len)?;
-        let mut rest = &mut later_shares[..];
-        let parts = std::iter::once(&mut *out.query).chain((1..shares).filter_map(|_| rest.split_off_mut(..len)));
-        let query_grads: Vec<_> = parts.map(|part| Output::new(part, sizes, queries, key_width)).collect();
+        // If there are several shares, each leaves its part of the queries' gradient here, not yet rounded.
+        let mut parts = Scratch::<f32>::new(if shares > 1 { shares * len } else { 0 })?;
+        let shared_grads: Vec<_> =
+            parts.chunks_mut(len.max(1)).map(|part| Output::new(part, sizes, queries, key_width)).collect();
+        let query_grad = Output::new(&mut *out.query, sizes, queries, key_width);
         let key_grad = Output::new(out.key, sizes, keys, key_width);
         let value_grad = Output::new(out.value, sizes, keys, value_width);
 
-        let room = || Ok((Queries::buffers(sizes)?, Queries::tile_buffers(sizes)?));
+        let room = || Ok((Queries::<T>::buffers(sizes)?, Queries::<T>::tile_buffers(sizes)?));
         for_each_task(
             sizes,
             sizes.all_heads() * shares,
@@ -47,8 +53,14 @@ impl Attention<'_> {
                 for unit in units {
                     let (index, share) = (unit / shares, unit % shares);
                     let (head, log_sum_exp) = (self.head(index), row(log_sum_exp, index, queries));
-                    let [grad, result] = [grad, result].map(|of| sizes.dense_rows(of, index, queries, value_width));
+                    let given = [grad, result];
+                    let [grad, result] = given.map(|of| sizes.dense_rows(of, index, queries, value_width));
                     let mut all = Queries::new(head, grad, result, log_sum_exp, for_queries);
+                    if shares == 1 && index + 1 < sizes.all_heads() {
+                        let next = self.head(index + 1);
+                        expect(&[next.query, next.key, next.value]);
+                        expect(&given.map(|of| sizes.dense_rows(of, index + 1, queries, value_width)));
+                    }
                     if log_sum_exp.iter().any(is_coarse) {
                         all.recompute_softmax(sizes)?;
                         all.refine_expected(log_sum_exp, tile, for_tile);
@@ -62,15 +74,25 @@ impl Attention<'_> {
                         }
                     }
                     // SAFETY: a unit has its head to itself within its share.
-                    unsafe { query_grads[share].copy(index, 0..queries, all.query_grad) };
+                    unsafe {
+                        match shared_grads.get(share) {
+                            Some(own) => own.copy(index, 0..queries, all.query_grad),
+                            None => query_grad.copy(index, 0..queries, all.query_grad),
+                        }
+                    }
                 }
                 Ok(())
             },
         )?;
 
-        for share in later_shares.chunks(len.max(1)) {
-            pool::for_each_chunk(out.query, TASK_ELEMENTS, |first, totals| {
-                totals.iter_mut().zip(&share[first..]).for_each(|(total, part)| *total += part);
+        if let Some((totals, later)) = parts.split_at_mut_checked(len).filter(|_| len > 0) {
+            pool::for_each_chunk(totals, TASK_ELEMENTS, |first, totals| {
+                for share in later.chunks(len) {
+                    totals.iter_mut().zip(&share[first..]).for_each(|(total, part)| *total += part);
+                }
+            });
+            pool::for_each_chunk(out.query, TASK_ELEMENTS, |first, to| {
+                T::store_rows(&totals[first * T::NUMBERS..], std::iter::once(to));
             });
         }
         Ok(())
@@ -81,25 +103,23 @@ fn is_coarse(log_sum_exp: &f32) -> bool {
     log_sum_exp.is_finite() && log_sum_exp.abs() >= COARSE_LOG_SUM_EXP
 }
 
-impl Output<'_> {
+impl<T: Element> Output<'_, T> {
     /// Fills some positions from padded rows.
     ///
     /// # Safety
     /// As for [`Output::rows`].
     unsafe fn copy(&self, index: usize, positions: Range<usize>, from: &[f32]) {
         // SAFETY: as the caller promises.
-        let rows = unsafe { self.rows(index, positions) };
-        dispatch!(|V| for (place, to) in rows.enumerate() {
-            let from = row(from, place, padded(self.width));
-            for_lanes!(V, 0..to.len(), |at| at.store(to, at.load(from)));
-        });
+        T::store_rows(from, unsafe { self.rows(index, positions) });
     }
 }
 
 /// All the queries of a head, ready to meet its keys.
-struct Queries<'a> {
-    head: Head<'a>,
-    grad: Matrix<'a, f32>,
+struct Queries<'a, T> {
+    head: Head<'a, T>,
+    grad: Matrix<'a, T>,
+    /// The queries and `grad` again, for the products that sum over the queries.
+    summed: [Matrix<'a, T>; 2],
     /// A weight is `e^(score - top - log_total)`.
     tops: &'a mut [f32],
     log_totals: &'a mut [f32],
@@ -108,43 +128,48 @@ struct Queries<'a> {
     query_grad: &'a mut [f32],
 }
 
-impl<'a> Queries<'a> {
-    fn buffers(Sizes { queries, key_width, value_width, .. }: Sizes) -> Result<Buffers<6>, OutOfMemory> {
-        Buffers::new([padded(key_width), padded(value_width), 1, 1, 1, padded(key_width)].map(|width| queries * width))
+impl<'a, T: Element> Queries<'a, T> {
+    fn buffers(Sizes { queries, key_width, value_width, .. }: Sizes) -> Result<Buffers<8>, OutOfMemory> {
+        let [query, grad] = [key_width, value_width].map(|width| queries * padded(width / T::NUMBERS));
+        let summed = [key_width, value_width].map(|width| T::room(queries.next_multiple_of(2) * padded(width)));
+        Buffers::new([query, grad, summed[0], summed[1], queries, queries, queries, queries * padded(key_width)])
     }
 
-    fn tile_buffers(sizes: Sizes) -> Result<Buffers<7>, OutOfMemory> {
+    fn tile_buffers(sizes: Sizes) -> Result<Buffers<8>, OutOfMemory> {
         let (key, value, block) = (padded(sizes.key_width), padded(sizes.value_width), sizes.queries.min(BLOCK));
-        Buffers::new([key, key, value, block, block, key, value].map(|width| tile_len(sizes) * width))
+        let [key_terms, value_terms] = [key, value].map(|width| width / T::NUMBERS);
+        let widths = [key_terms, key_terms, value_terms, block, block, T::room(block), key, value];
+        Buffers::new(widths.map(|width| tile_len::<T>(sizes) * width))
     }
 
     fn new(
-        head: Head<'a>,
-        grad: Matrix<f32>,
-        result: Matrix<f32>,
+        head: Head<'a, T>,
+        grad: Matrix<T>,
+        result: Matrix<T>,
         log_sum_exp: &[f32],
-        buffers: &'a mut Buffers<6>,
+        buffers: &'a mut Buffers<8>,
     ) -> Self {
-        let [packed_query, packed_grad, tops, log_totals, expected, query_grad] = buffers.split();
+        let [packed_query, packed_grad, summed_query, summed_grad, tops, log_totals, expected, query_grad] =
+            buffers.split();
         let (head, grad) = (Head { query: pack(head.query, packed_query), ..head }, pack(grad, packed_grad));
+        let summed = [(head.query, summed_query), (grad, summed_grad)]
+            .map(|(rows, room)| T::summed_over_rows(rows, false, room));
         tops[..log_sum_exp.len()].copy_from_slice(log_sum_exp);
         log_totals.fill(0.0);
         query_grad.fill(0.0);
         dispatch!(|V| for (query, expected) in expected[..grad.rows].iter_mut().enumerate() {
             let (grads, results) =
                 (&grad.data[query * grad.row_stride..], result.data.get(query * result.row_stride..));
-            let mut dot = V::zero();
-            for_lanes!(V, 0..grad.cols, |at| dot = at.load(grads).mul_add(at.load(results.unwrap_or_default()), dot));
-            *expected = dot.sum();
+            *expected = T::dot::<V>(grads, results.unwrap_or_default(), grad.cols);
         });
-        Self { head, grad, tops, log_totals, expected, query_grad }
+        Self { head, grad, summed, tops, log_totals, expected, query_grad }
     }
 
     /// Recovers the two terms that a large log-sum-exp has blurred, as under a mask of -1e9 on a whole row.
     fn recompute_softmax(&mut self, sizes: Sizes) -> Result<(), OutOfMemory> {
-        let mut softmax = RunningSoftmax::new(sizes)?;
+        let mut softmax = RunningSoftmax::new::<T>(sizes)?;
         for block in spans(0..sizes.queries, forward::BLOCK) {
-            let sums = softmax.run(&Head { dropout: None, ..self.head }, block.clone(), None);
+            let sums = softmax.run(&Head { dropout: None, ..self.head }, block.clone(), Tops::Greatest);
             for (place, query) in block.enumerate() {
                 let total = sums.totals[place];
                 (self.tops[query], self.log_totals[query]) =
@@ -157,7 +182,7 @@ impl<'a> Queries<'a> {
     /// Huge scores give one key all the weight. Its gradient is then zero only if `expected` has the very bits of its
     /// weight's gradient, and any other rounding would be multiplied by a huge key or query. The gradients of a query's
     /// scores should sum to zero, so their sum tells what `expected` lacks.
-    fn refine_expected(&mut self, log_sum_exp: &[f32], stride: usize, buffers: &mut Buffers<7>) {
+    fn refine_expected(&mut self, log_sum_exp: &[f32], stride: usize, buffers: &mut Buffers<8>) {
         let [_, flipped_key, flipped_value, weights, score_grads, ..] = buffers.split();
         let (head, mut sums) = (self.head, [0.0; BLOCK]);
         let has_coarse = |queries: &Range<usize>| log_sum_exp[queries.clone()].iter().any(is_coarse);
@@ -181,7 +206,7 @@ impl<'a> Queries<'a> {
     }
 
     /// A tile's keys and values, transposed.
-    fn columns<'b>(&self, tile: &Range<usize>, [for_keys, for_values]: [&'b mut [f32]; 2]) -> [Matrix<'b, f32>; 2]
+    fn columns<'b>(&self, tile: &Range<usize>, [for_keys, for_values]: [&'b mut [f32]; 2]) -> [Matrix<'b, T>; 2]
     where
         'a: 'b,
     {
@@ -196,7 +221,7 @@ impl<'a> Queries<'a> {
         &self,
         strip: &Range<usize>,
         keys: &Range<usize>,
-        [key_columns, value_columns]: [Matrix<f32>; 2],
+        [key_columns, value_columns]: [Matrix<T>; 2],
         [weights, score_grads]: [&mut [f32]; 2],
         stride: usize,
     ) {
@@ -212,14 +237,17 @@ impl<'a> Queries<'a> {
     }
 
     /// Adds to the queries' gradient, and gives those of the tile's keys and values, in padded rows.
-    fn meet<'b>(&mut self, tile: Range<usize>, stride: usize, buffers: &'b mut Buffers<7>) -> [&'b [f32]; 2] {
-        let [packed_key, flipped_key, flipped_value, weights, score_grads, key_grad, value_grad] = buffers.split();
+    fn meet<'b>(&mut self, tile: Range<usize>, stride: usize, buffers: &'b mut Buffers<8>) -> [&'b [f32]; 2] {
+        let [packed_key, flipped_key, flipped_value, weights, score_grads, rounded, key_grad, value_grad] =
+            buffers.split();
         let (head, grad) = (self.head, self.grad);
-        let (key_stride, value_stride) = (padded(head.key.cols), padded(head.value.cols));
+        let (key_stride, value_stride) = (padded(width_of(head.key)), padded(width_of(head.value)));
         key_grad.fill(0.0);
         value_grad.fill(0.0);
-        let (key, columns) = (take_rows(head.key, tile.clone()), self.columns(&tile, [flipped_key, flipped_value]));
-        let key = if grad.rows > FEW_QUERIES { pack(key, packed_key) } else { key };
+        // A key that no query sees must not be paired with one that is seen, since it may be NaN.
+        let seen = tile.start..tile.start + head.seen(grad.rows.saturating_sub(1), &tile);
+        let key = T::summed_over_rows(take_rows(head.key, seen), grad.rows > FEW_QUERIES, packed_key);
+        let columns = self.columns(&tile, [flipped_key, flipped_value]);
 
         for block in spans(head.seeing(&(0..grad.rows), tile.start), BLOCK) {
             for (strip, keys) in head.strips(&block, tile.clone()) {
@@ -231,9 +259,9 @@ impl<'a> Queries<'a> {
                     #[inline(always)]
                     || head.stop_hidden_gradients(grads),
                 );
-                let score_grads = Matrix::row_major(score_grads, strip.len(), seen, stride);
+                let score_grads = T::left(Matrix::row_major(score_grads, strip.len(), seen, stride), rounded);
                 let query_grad = &mut self.query_grad[strip.start * key_stride..];
-                multiply_serial(score_grads, take_rows(key, 0..seen), Start::Output, query_grad, key_stride);
+                multiply_serial(score_grads, take_positions(key, 0..seen), Start::Output, query_grad, key_stride);
             }
             // On the diagonal, each strip of keys has its own queries.
             let step = if head.seen(block.start, &tile) < tile.len() { STAIR } else { tile.len() };
@@ -241,14 +269,14 @@ impl<'a> Queries<'a> {
                 let queries = head.seeing(&block, tile.start + keys.start);
                 let places = queries.start - block.start..block.len();
                 let products = [
-                    (&*weights, grad, &mut *value_grad, value_stride),
-                    (&*score_grads, head.query, key_grad, key_stride),
+                    (&*weights, self.summed[1], &mut *value_grad, value_stride),
+                    (&*score_grads, self.summed[0], key_grad, key_stride),
                 ];
                 for (left, right, out, out_stride) in products {
                     let left =
                         Matrix::row_major(left, block.len(), tile.len(), stride).block(places.clone(), keys.clone());
-                    let (right, out) = (take_rows(right, queries.clone()), &mut out[keys.start * out_stride..]);
-                    multiply_serial(left.transposed(), right, Start::Output, out, out_stride);
+                    let (right, out) = (take_positions(right, queries.clone()), &mut out[keys.start * out_stride..]);
+                    multiply_serial(T::left_transposed(left, rounded), right, Start::Output, out, out_stride);
                 }
             }
         }
@@ -284,7 +312,7 @@ impl<'a> Queries<'a> {
             for at in Lanes::<V>::whole(0..len) {
                 let visible = horizon.advance();
                 let excess = V::zero().min(at.load(products) * factor - V::splat(top)) - log_total;
-                let weight = exp_above(V::select(visible, excess, V::splat(f32::NEG_INFINITY)), EXP_NORMAL);
+                let weight = T::exp(V::select(visible, excess, V::splat(f32::NEG_INFINITY)));
                 at.store(products, weight);
                 at.store(grads, V::select(visible, (at.load(grads) - expected) * scale, V::zero()) * weight);
             }

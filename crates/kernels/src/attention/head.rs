@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use pelton_runtime::memory::{OutOfMemory, Scratch};
 
-use super::{Dropout, Mask, Sizes};
-use pelton_gemm::{Matrix, Term, spans};
-use pelton_simd::{MOST_LANES, Vector};
+use super::{Dropout, Element, Mask, Sizes};
+use pelton_gemm::{Matrix, spans};
+use pelton_simd::{MOST_LANES, Vector, prefetch};
 
 /// The most queries that meet a tile of keys at once: a multiple of the heights of the product's register tiles.
 pub const STRIP: usize = 48;
@@ -16,15 +16,17 @@ pub const STAIR: usize = MOST_LANES;
 pub const FEW_QUERIES: usize = 4;
 /// The elements of a tile of keys, which should stay in L1.
 const TILE_ELEMENTS: usize = 8 << 10;
+const LONGEST_EXPECTED: usize = 128;
 pub const LONGEST_TILE: usize = 256;
 
+#[inline]
 pub fn padded(len: usize) -> usize {
     len.next_multiple_of(MOST_LANES)
 }
 
 /// The keys of one tile.
-pub fn tile_len(sizes: Sizes) -> usize {
-    let fitting = TILE_ELEMENTS / padded(sizes.key_width.max(sizes.value_width).max(1));
+pub fn tile_len<T: Element>(sizes: Sizes) -> usize {
+    let fitting = TILE_ELEMENTS * T::NUMBERS / padded(sizes.key_width.max(sizes.value_width).max(1));
     (fitting / 64 * 64).clamp(64, LONGEST_TILE).min(sizes.keys.max(1).next_multiple_of(STAIR))
 }
 
@@ -47,13 +49,36 @@ impl<const COUNT: usize> Buffers<COUNT> {
 }
 
 /// Copies a matrix into aligned rows, which a product then reads in place however often it is used.
-pub fn pack<'a>(from: Matrix<f32>, to: &'a mut [f32]) -> Matrix<'a, f32> {
-    f32::kernel().pack(from, to, padded(from.cols));
+pub fn pack<'a, T: Element>(from: Matrix<T>, to: &'a mut [f32]) -> Matrix<'a, T> {
+    let to = bytemuck::cast_slice_mut(to);
+    T::kernel().pack(from, to, padded(from.cols));
     Matrix::row_major(to, from.rows, from.cols, padded(from.cols))
 }
 
-pub fn take_rows(of: Matrix<f32>, rows: Range<usize>) -> Matrix<f32> {
+/// Asks for the rows of a short head that comes next. They lie too far apart for the processor to foresee them, and
+/// waiting for them would take a good part of that head's time.
+pub fn expect<T>(operands: &[Matrix<T>]) {
+    for operand in operands.iter().filter(|operand| operand.rows <= LONGEST_EXPECTED) {
+        for row in 0..operand.rows {
+            let start = operand.data.as_ptr().wrapping_add(row * operand.row_stride);
+            (0..operand.cols).step_by(MOST_LANES).for_each(|col| prefetch::<2>(start.wrapping_add(col)));
+        }
+    }
+}
+
+pub fn take_rows<T: Copy>(of: Matrix<T>, rows: Range<usize>) -> Matrix<T> {
     of.block(rows, 0..of.cols)
+}
+
+/// The rows of a factor from [`Element::summed_over_rows`] that hold these positions. The first begins an element.
+pub fn take_positions<T: Element>(of: Matrix<T>, positions: Range<usize>) -> Matrix<T> {
+    debug_assert!(positions.start.is_multiple_of(T::NUMBERS));
+    take_rows(of, positions.start / T::NUMBERS..positions.end.div_ceil(T::NUMBERS))
+}
+
+/// The numbers in each row of an operand.
+pub fn width_of<T: Element>(operand: Matrix<T>) -> usize {
+    operand.cols * T::NUMBERS
 }
 
 /// Whether the vectors that cover so many keys can be taken [`Four`](pelton_simd::Four) at a time.
@@ -82,10 +107,10 @@ impl<V: Vector> Horizon<V> {
 }
 
 #[derive(Clone, Copy)]
-pub struct Head<'a> {
-    pub query: Matrix<'a, f32>,
-    pub key: Matrix<'a, f32>,
-    pub value: Matrix<'a, f32>,
+pub struct Head<'a, T> {
+    pub query: Matrix<'a, T>,
+    pub key: Matrix<'a, T>,
+    pub value: Matrix<'a, T>,
     /// Its place among all heads, which is that of `head` in the batch's `item`.
     pub index: usize,
     pub item: usize,
@@ -96,7 +121,7 @@ pub struct Head<'a> {
     pub causal: bool,
 }
 
-impl Head<'_> {
+impl<T> Head<'_, T> {
     /// How many of `keys` a query sees.
     #[inline(always)]
     pub fn seen(&self, query: usize, keys: &Range<usize>) -> usize {

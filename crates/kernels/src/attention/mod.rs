@@ -4,9 +4,11 @@
 //! are already side by side. The log-sum-exp is in the order `(batch, head, query)`.
 
 mod backward;
+mod element;
 mod forward;
 mod head;
 mod masks;
+mod rounded;
 
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -14,6 +16,7 @@ use std::sync::OnceLock;
 use pelton_runtime::memory::OutOfMemory;
 use pelton_runtime::{DisjointSlice, pool};
 
+pub use self::element::Element;
 use self::head::Head;
 use crate::random::Stream;
 use pelton_gemm::Matrix;
@@ -52,18 +55,20 @@ pub struct Sizes {
     pub heads: usize,
     pub queries: usize,
     pub keys: usize,
-    /// The width of queries too.
+    /// The width of queries too. Both widths count numbers, and are whole [`Element`]s.
     pub key_width: usize,
     pub value_width: usize,
 }
 
 /// `dropout(softmax(masks(scale * query keyᵀ))) value`. A query that sees no key gives zeros, and zero gradients.
+///
+/// In pairs of bfloat16, the weights and their gradients are rounded before they are multiplied.
 #[derive(Debug, Clone, Copy)]
-pub struct Attention<'a> {
+pub struct Attention<'a, T = f32> {
     pub sizes: Sizes,
-    pub query: Heads<'a>,
-    pub key: Heads<'a>,
-    pub value: Heads<'a>,
+    pub query: Heads<'a, T>,
+    pub key: Heads<'a, T>,
+    pub value: Heads<'a, T>,
     /// In the order in which they apply.
     pub masks: &'a [Mask<'a>],
     pub dropout: Option<Dropout>,
@@ -73,10 +78,10 @@ pub struct Attention<'a> {
 }
 
 /// Where the backward pass writes.
-pub struct Gradients<'a> {
-    pub query: &'a mut [f32],
-    pub key: &'a mut [f32],
-    pub value: &'a mut [f32],
+pub struct Gradients<'a, T = f32> {
+    pub query: &'a mut [T],
+    pub key: &'a mut [T],
+    pub value: &'a mut [T],
 }
 
 impl Sizes {
@@ -85,7 +90,9 @@ impl Sizes {
         self.batch * self.heads
     }
 
-    fn dense_rows<'a>(self, of: Heads<'a>, index: usize, rows: usize, cols: usize) -> Matrix<'a, f32> {
+    fn dense_rows<'a, T: Element>(self, of: Heads<'a, T>, index: usize, rows: usize, width: usize) -> Matrix<'a, T> {
+        assert!(width.is_multiple_of(T::NUMBERS), "a row must consist of whole elements");
+        let cols = width / T::NUMBERS;
         assert!(of.strides[3] == 1 || cols <= 1 || rows == 0, "the last axis must be dense");
         let [batch_stride, head_stride, row_stride, _] = of.strides;
         let first = index / self.heads * batch_stride + index % self.heads * head_stride;
@@ -93,8 +100,8 @@ impl Sizes {
     }
 }
 
-impl<'a> Attention<'a> {
-    fn head(&self, index: usize) -> Head<'a> {
+impl<'a, T: Element> Attention<'a, T> {
+    fn head(&self, index: usize) -> Head<'a, T> {
         let sizes @ Sizes { queries, keys, key_width, value_width, .. } = self.sizes;
         Head {
             query: sizes.dense_rows(self.query, index, queries, key_width),
@@ -131,15 +138,16 @@ fn for_each_task<Room: Send>(
 }
 
 /// A result of shape `(batch, positions, heads, width)`, whose rows tasks write side by side.
-struct Output<'a> {
-    data: DisjointSlice<'a, f32>,
+struct Output<'a, T> {
+    data: DisjointSlice<'a, T>,
     heads: usize,
     positions: usize,
     width: usize,
 }
 
-impl<'a> Output<'a> {
-    fn new(data: &'a mut [f32], sizes: Sizes, positions: usize, width: usize) -> Self {
+impl<'a, T: Element> Output<'a, T> {
+    fn new(data: &'a mut [T], sizes: Sizes, positions: usize, width: usize) -> Self {
+        let width = width / T::NUMBERS;
         assert_eq!(data.len(), sizes.all_heads() * positions * width);
         Self { data: DisjointSlice::new(data), heads: sizes.heads, positions, width }
     }
@@ -147,7 +155,7 @@ impl<'a> Output<'a> {
     /// # Safety
     /// Nothing else may use these positions of this head while the rows live.
     #[inline(always)]
-    unsafe fn rows(&self, index: usize, positions: Range<usize>) -> impl Iterator<Item = &mut [f32]> {
+    unsafe fn rows(&self, index: usize, positions: Range<usize>) -> impl Iterator<Item = &mut [T]> {
         let first = index / self.heads * self.positions * self.heads + index % self.heads;
         positions.map(move |position| {
             let start = (first + position * self.heads) * self.width;

@@ -1,3 +1,6 @@
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::bf16;
+use pelton_gemm::formats::Pair;
 use pelton_kernels::attention::{Attention, Dropout, Gradients, Heads, Mask, Sizes};
 use pelton_kernels::random::{Sample, Stream};
 
@@ -125,6 +128,57 @@ fn matches_around_the_edges_of_strips_blocks_and_tiles() {
         check(sizes(shape), false, &[], None);
         check(sizes(shape), true, &[], None);
         check(sizes(shape), shape[2] % 2 == 0, &[], Some(DROPOUT));
+    }
+}
+
+/// The same in pairs of bfloat16, which only some processors' products take, but every instruction set can run.
+fn check_pairs(sizes: Sizes, causal: bool, dropout: Option<Dropout>) {
+    let Sizes { batch, heads, queries, keys, key_width, value_width } = sizes;
+    let shapes = [(1, queries, key_width), (2, keys, key_width), (3, keys, value_width), (4, queries, value_width)];
+    let strides = shapes.map(|(_, rows, width)| interleaved(heads, rows, width));
+    let narrow: [Vec<Pair>; 4] = shapes.map(|(seed, rows, width)| {
+        let numbers: Vec<_> = noise(seed, batch * heads * rows * width).into_iter().map(bf16::from_f32).collect();
+        numbers.chunks(2).map(|pair| pelton_gemm::formats::Group([pair[0], pair[1]])).collect()
+    });
+    let widened = |pairs: &[Pair]| cast_slice::<_, bf16>(pairs).iter().map(|x| x.to_f32()).collect::<Vec<_>>();
+    let data = narrow.each_ref().map(|pairs| widened(pairs));
+    let (masks, scale) = (&[], 4.0 / (key_width as f32).sqrt());
+    let [query, key, value, grad] = std::array::from_fn(|at| Heads { data: &data[at], strides: strides[at] });
+    let exact = exact(&Attention { sizes, query, key, value, masks, dropout, scale, causal }, grad);
+
+    let halved = |at: usize| Heads { data: &narrow[at], strides: strides[at].map(|stride| stride.div_ceil(2)) };
+    let [query, key, value, grad] = std::array::from_fn(halved);
+    let attention = Attention { sizes, query, key, value, masks, dropout, scale, causal };
+    let [result, saved] = outputs([exact[0].len() / 2, exact[1].len()], |[result, saved]| {
+        attention.forward(cast_slice_mut(result), saved).unwrap();
+    });
+    let grads = outputs([2, 3, 4].map(|at| exact[at].len() / 2), |grads| {
+        let ([query, key, value], result) = (grads.map(cast_slice_mut), Heads { data: cast_slice(&result), ..grad });
+        attention.backward(grad, result, &saved, Gradients { query, key, value }).unwrap();
+    });
+    assert_close(&saved, &exact[1], 1e-4, (sizes, causal));
+    for (got, at) in [&result].into_iter().chain(&grads).zip([0, 2, 3, 4]) {
+        // The weights and the sums are each rounded to eight bits.
+        assert_close(&widened(cast_slice(got)), &exact[at], 2.0 / 256.0, (sizes, causal, at));
+    }
+}
+
+#[test]
+fn pairs_match_around_the_edges_of_strips_blocks_and_tiles() {
+    let shapes = [
+        [3, 4, 64, 64, 32, 32],
+        [2, 3, 1, 1, 2, 2],
+        [2, 2, 1, 301, 64, 64],
+        [2, 2, 5, 17, 6, 20],
+        [1, 2, 129, 200, 72, 8],
+        [1, 1, 301, 65, 8, 130],
+        [1, 8, 531, 531, 4, 6],
+        [1, 1, 21, 2101, 8, 8],
+    ];
+    for shape in shapes {
+        check_pairs(sizes(shape), false, None);
+        check_pairs(sizes(shape), true, None);
+        check_pairs(sizes(shape), shape[2] % 2 == 0, Some(DROPOUT));
     }
 }
 
