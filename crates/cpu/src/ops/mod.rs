@@ -157,6 +157,9 @@ fn widened(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType]) -> Result<O
         let sums = conv::weight_grad(conv, &inputs[0], &inputs[1], &TensorType::new(DType::F32, results[0].shape.clone()))?;
         return Ok(Outputs::from_buf([cast::converted(&sums, results[0].dtype)?]));
     }
+    if let Some(outputs) = attention::in_pairs(op, inputs, results) {
+        return outputs;
+    }
     if pelton_compiler::is_product(op) {
         let sums = product::sums(op, inputs, &TensorType::new(DType::F32, results[0].shape.clone()), None)?;
         return Ok(Outputs::from_buf([cast::converted(&sums, results[0].dtype)?]));
