@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use pelton_ir::{Graph, GraphBuilder, GraphTerm, Node, NodeKind, Op, Outputs, Result, TensorType, ValueId, ensure};
+use pelton_ir::{
+    DType, Graph, GraphBuilder, GraphTerm, Node, NodeKind, Op, Outputs, Result, TensorType, Term, Type, ValueId, ensure,
+};
 use smallvec::SmallVec;
 
 /// Holds a new graph, and what stands in it for each value of the old one. Values are new unless called `old`.
@@ -15,9 +17,16 @@ pub struct Rewriter<'a> {
 impl<'a> Rewriter<'a> {
     /// Starts with the inputs of the old graph, and no nodes.
     pub fn new(old: &'a Graph) -> Self {
+        Self::retyping_inputs(old, |_| None)
+    }
+
+    /// The same, but the input at each position for which `dtype` gives one has that dtype.
+    pub fn retyping_inputs(old: &'a Graph, dtype: impl Fn(usize) -> Option<DType>) -> Self {
         let (mut builder, mut replacements) = (GraphBuilder::default(), vec![None; old.value_count()]);
-        for &input in old.inputs() {
-            replacements[input.index()] = Some(builder.input(old.type_of(input).clone()));
+        for (position, &input) in old.inputs().iter().enumerate() {
+            let retyped =
+                dtype(position).map(|dtype| Type::Tensor(TensorType::new(dtype, old.term(input).shape().clone())));
+            replacements[input.index()] = Some(builder.input(retyped.unwrap_or_else(|| old.type_of(input).clone())));
         }
         Self { old, builder, replacements }
     }

@@ -3,7 +3,7 @@
 use pelton_compiler::{
     choose_layouts, concatenate_updates, everywhere, fold_constants, form_byte_tables, form_linear_layers, form_quantizers,
     fuse_epilogues, fuse_loops, merge_accumulations, merge_common_nodes, merge_projections, pass_half_weights,
-    remove_dead_code, simplify,
+    remove_dead_code, round_early, simplify,
 };
 use pelton_device::{Device, Input, Value, transfer};
 use pelton_ir::{Graph, Literal, Op, Outputs, Result, TensorType};
@@ -25,6 +25,7 @@ const PASSES: &[fn(&Graph) -> Result<Graph>] = &[
     merge_projections,
     merge_accumulations,
     pass_half_weights,
+    round_early,
     merge_common_nodes,
     remove_dead_code,
     choose_layouts,

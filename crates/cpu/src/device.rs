@@ -20,6 +20,11 @@ pub fn instruction_sets() -> Vec<&'static str> {
     Isa::available().map(Isa::name).collect()
 }
 
+/// Whether products of bfloat16 are faster than those of float32, with the instruction set in use.
+pub fn gains_from_bfloat16() -> bool {
+    pelton_gemm::formats::Pair::is_faster()
+}
+
 /// `cpu:0`
 pub fn host() -> Result<&'static DeviceHandle> {
     static HOST: OnceLock<Result<DeviceHandle>> = OnceLock::new();

@@ -17,7 +17,9 @@ mod program;
 mod storage;
 mod view;
 
-pub use device::{MOST_HOST_DEVICES, anywhere, host, host_devices, instruction_set, instruction_sets};
+pub use device::{
+    MOST_HOST_DEVICES, anywhere, gains_from_bfloat16, host, host_devices, instruction_set, instruction_sets,
+};
 pub use exposed::Exposed;
 pub use loan::Loan;
 pub use storage::Access;
