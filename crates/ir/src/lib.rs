@@ -21,7 +21,7 @@ pub use few::{Few, Outputs, map_outputs};
 pub use graph::{Graph, GraphBuilder, ListOp, Node, NodeKind, Type, ValueId};
 pub use literal::Literal;
 pub use op::*;
-pub use pattern::{GraphTerm, REACH, Term};
+pub use pattern::{GraphTerm, REACH, Term, number_of};
 pub use scalar::Scalar;
 pub use shape::{Axes, MOST_DIMENSIONS, Shape, TensorType};
 pub use size::{Bindings, Formula, Size, Symbol, outgrown_sizes};

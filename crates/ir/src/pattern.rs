@@ -104,7 +104,7 @@ pub trait Term<'a>: Copy {
 
     /// The value of a constant with one element, unless it is in half precision.
     fn number(self) -> Option<f64> {
-        number_within(self, REACH)
+        number_of(self)
     }
 
     /// Gives `(x, factor)` for `x * factor` or `x / (1 / factor)`, where the factor is a number.
@@ -148,6 +148,11 @@ pub trait Term<'a>: Copy {
 fn reshapes<'a, T: Term<'a>>(term: T) -> impl Iterator<Item = T> {
     let before = |term: &T| term.source().filter(|(op, _)| matches!(op, Op::Reshape(_))).map(|(_, x)| x);
     std::iter::successors(Some(term), before).take(REACH)
+}
+
+/// What [`Term::number`] gives by default.
+pub fn number_of<'a>(term: impl Term<'a>) -> Option<f64> {
+    number_within(term, REACH)
 }
 
 fn number_within<'a>(term: impl Term<'a>, reach: usize) -> Option<f64> {

@@ -8,23 +8,31 @@ use pelton_ir::{Combine, Composite, DType, Op, REACH, Result, Shape, Size, Tenso
 
 use super::Match;
 use super::term::TracedTerm;
-use crate::Tensor;
 use crate::ops::{Attention, Mask};
+use crate::{Tensor, mode};
 
 const HIDDEN: f64 = f64::NEG_INFINITY;
 /// A select is taken for a mask if it fills with this or less.
 const MILDEST_FILL: f64 = -1e9;
 /// The composite scales the product and not its factors. A scale beyond these could be what keeps the product in range.
 const MOVABLE_SCALES: RangeInclusive<f64> = 1.0 / 256.0..=256.0;
+/// Under autocast the composite rounds less often than the written steps. Scores that do not fill a vector gain too
+/// little for that, and so keep the bits of eager code.
+const FEWEST_AUTOCAST_KEYS: i64 = 16;
 
 pub(super) fn find(root: TracedTerm<'_>) -> Option<Match> {
     let [weights, value] = root.operands(Op::MatMul)?;
-    let guarded = under_nan_guard(weights.same_rows());
-    let [scores] = guarded.unwrap_or(weights).same_rows().operands(Composite::Softmax { log: false })?;
+    let guarded = under_nan_guard(same_rows(weights));
+    let [scores] = same_rows(guarded.unwrap_or(weights)).operands(Composite::Softmax { log: false })?;
     let Scores { query, transposed_key, formula } = Scores::of(scores, REACH)?;
     // The guard keeps a NaN score from the gradient of the values, which the composite does not. If the scores have a
     // gradient, that is NaN in both forms, but otherwise the composite would spoil a step that was sound.
     if guarded.is_some() && value.needs_gradient() && !scores.needs_gradient() {
+        return None;
+    }
+    // Scores that were kept from autocast must not be rounded after all.
+    let has_few_keys = weights.shape().last()?.constant().is_some_and(|keys| keys < FEWEST_AUTOCAST_KEYS);
+    if query.ty().dtype != value.ty().dtype || (root.ty().dtype.is_half() && has_few_keys) {
         return None;
     }
     let is_regrouped = *weights.shape() != formula.masked;
@@ -38,6 +46,22 @@ pub(super) fn find(root: TracedTerm<'_>) -> Option<Match> {
         let value = if is_regrouped { regrouped(&leaves[2], &shape, &formula.masked)? } else { leaves[2].clone() };
         formula.attend(&leaves[0], &leaves[1].transposed()?, &value, zeroes_nan)?.reshape(shape)
     }))
+}
+
+pub(super) fn is_autocast() -> bool {
+    mode::autocast() == Some(DType::BF16)
+}
+
+/// Looks through the reshapes that keep the last axis and, under autocast, through its casts.
+fn same_rows(term: TracedTerm<'_>) -> TracedTerm<'_> {
+    let is_real = |dtype| matches!(dtype, DType::F32 | DType::BF16);
+    let uncast = |term: &TracedTerm<'_>| matches!(term.source(), Some((Op::Cast(_), from)) if is_real(from.ty().dtype));
+    let mut term = term.same_rows();
+    for _ in 0..if is_autocast() { REACH } else { 0 } {
+        let Some((_, from)) = term.source().filter(|_| uncast(&term)) else { break };
+        term = from.same_rows();
+    }
+    term
 }
 
 /// `x` for `where(isnan(x), 0, x)`.
@@ -67,7 +91,7 @@ struct Formula {
 
 impl<'a> Scores<'a> {
     fn of(term: TracedTerm<'a>, reach: usize) -> Option<Self> {
-        let term = term.same_rows();
+        let term = same_rows(term);
         if let Some(factors) = term.operands(Op::MatMul) {
             let [(query, first), (transposed_key, second)] = factors.map(unscaled);
             let [product, unmasked, masked] = std::array::from_fn(|_| term.shape().clone());
@@ -172,7 +196,7 @@ impl Formula {
         let has_keys = Tensor::full(TensorType::scalar(DType::Bool), keys.clone())?;
         let blind = log_sum_exp.compare(Eq, HIDDEN)?.binary(And, has_keys)?;
         // A product, so that the NaN reaches the gradient of the values too.
-        result.mul(blind.select(f64::NAN.into(), 1.0.into())?)
+        result.mul(blind.select(f64::NAN.into(), 1.0.into())?.astype(result.dtype())?)
     }
 }
 

@@ -4,7 +4,8 @@
 //! result. The tape keeps both forms, and a backward pass takes the written one if it has business inside it
 //! ([`Edge::either`]). What nothing uses of either form is dead code.
 //!
-//! Only float32 is recognised: half precision rounds at each written step, and float64 has no kernels to gain.
+//! As a rule only float32 is recognised: half precision rounds at each written step, and float64 has no kernels to
+//! gain. Attention under bfloat16 autocast is the exception, since there the roundings are not the formula's own.
 
 mod activation;
 mod attention;
@@ -52,7 +53,8 @@ fn find(op: &Op, root: TracedTerm<'_>) -> Option<Match> {
 pub(crate) fn observe(op: &Op, operands: &[&Tensor], written: &mut Tensor) {
     let found = trace::with_origins(|origins| {
         origins.note(op, operands, written);
-        if written.dtype() == DType::F32 { find(op, origins.term(written)) } else { None }
+        let is_autocast = *op == Op::MatMul && written.dtype() == DType::BF16 && attention::is_autocast();
+        if written.dtype() == DType::F32 || is_autocast { find(op, origins.term(written)) } else { None }
     });
     let Some(Match { leaves, replacement }) = found else { return };
     // A composite may refuse what the steps allowed, such as symbolic sizes that only may be equal.

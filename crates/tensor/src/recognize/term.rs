@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use pelton_ir::{Op, TensorType, Term, ValueId};
+use pelton_ir::{DType, Op, Size, TensorType, Term, ValueId, lookup};
 use smallvec::SmallVec;
 
 use crate::Tensor;
@@ -101,6 +101,14 @@ impl<'a> Term<'a> for TracedTerm<'a> {
 
     fn ty(self) -> &'a TensorType {
         self.tensor.ty()
+    }
+
+    /// Under autocast, attention's scale and the fill of its mask may be bfloat16.
+    fn number(self) -> Option<f64> {
+        if self.ty().dtype != DType::BF16 || self.shape().element_count() != Size::ONE {
+            return pelton_ir::number_of(self);
+        }
+        self.item(|| lookup!(self.op()?, { Op::Full { value, .. } => value.whole_and_real().ok()?.1, }))
     }
 
     /// A tensor that needs a gradient is no constant. An array is one, however it was computed.
