@@ -3,7 +3,8 @@ PYTHON ?= python3
 UV = .venv-uv/bin/uv --quiet
 CARGO_TEST = cargo test --workspace --exclude pelton-python --quiet
 OTHER_ISAS = from pelton import _core; print(*set(_core.instruction_sets()) - {_core.instruction_set()})
-KERNEL_TESTS = tests/conformance/test_table.py tests/conformance/test_special_values.py tests/onnx/test_node_cases.py \
+KERNEL_TESTS = tests/test_bfloat16.py tests/onnx/test_precision.py \
+	tests/conformance/test_table.py tests/conformance/test_special_values.py tests/onnx/test_node_cases.py \
 	tests/jit/test_random_graphs.py tests/jit/test_recognition.py
 # The tests' wheel keeps its assertions and overflow checks, and shares its crates with `cargo test`.
 PROFILE ?= $(if $(filter test test-interop lint docs fuzz,$(MAKECMDGOALS)),dev,release)

@@ -120,9 +120,8 @@ def test_an_entry_that_cannot_be_honoured_is_refused(key, refused, accepted):
 def test_providers_and_their_options_are_honoured_or_refused():
     options, data = SessionOptions(), perceptron().SerializeToString()
     InferenceSession(data, providers=[("CPUExecutionProvider", {"arena_extend_strategy": "kSameAsRequested"})])
-    for key, value in (("precision", "bfloat16"), ("device_id", 1)):
-        with pytest.raises(NotImplementedError, match=key):
-            InferenceSession(data, providers=["CPUExecutionProvider"], provider_options=[{key: value}])
+    with pytest.raises(NotImplementedError, match="device_id"):
+        InferenceSession(data, providers=["CPUExecutionProvider"], provider_options=[{"device_id": 1}])
     options.add_provider("CUDAExecutionProvider", {})
     with pytest.raises(RuntimeError, match="CUDAExecutionProvider"):
         InferenceSession(data, options)

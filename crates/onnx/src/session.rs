@@ -7,13 +7,16 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use pelton_compiler::round_products;
 use pelton_device::{DeviceHandle, Host, Stream};
 use pelton_ir::{DType, Result, Size, TensorType, ensure, error, outgrown_sizes};
 use pelton_jit::{Call, Executable};
 use pelton_runtime::sync::lock;
+use pelton_tensor::boundary::Source;
 use pelton_tensor::mode::Mode;
 use pelton_tensor::placement::{Fallback, Report};
-use pelton_tensor::{Handle, Tensor, host, trace};
+use pelton_tensor::trace::{self, Recording};
+use pelton_tensor::{Handle, Tensor, gains_from_bfloat16, host};
 
 use crate::graph::{Dimension, Driver, Model, walk};
 use crate::value::{Element, Value};
@@ -117,6 +120,8 @@ pub struct Options {
     pub most_threads: usize,
     /// In order of priority. Inputs and outputs are on the host, whatever these are.
     pub devices: Vec<DeviceHandle>,
+    /// Whether a program on the host may round the operands of its products to bfloat16, where that is faster.
+    pub allows_bfloat16: bool,
 }
 
 pub struct Session {
@@ -290,7 +295,7 @@ impl Session {
         keeps_sizes_open: bool,
     ) -> Result<Program> {
         let (mut outputs, mut argument_count, mut symbols) = (Vec::new(), 0, HashMap::new());
-        let (recording, mut handles) = trace::trace(|| {
+        let (mut recording, mut handles) = trace::trace(|| {
             let mut traced_feed = Vec::new();
             for (position, ((port, given), form)) in self.model.inputs().iter().zip(feed).zip(kinds).enumerate() {
                 let mut argument = |x: Tensor| {
@@ -314,7 +319,32 @@ impl Session {
             }
             Ok(results)
         })?;
+        if self.options.allows_bfloat16 && self.device().is_none() && gains_from_bfloat16() {
+            self.round_products(&mut recording, &mut handles)?;
+        }
         Ok(Program { executable: Executable::new(recording)?, hidden: handles.split_off(argument_count), outputs })
+    }
+
+    /// Makes the recording multiply in bfloat16, and converts the weights that it then needs in that dtype.
+    fn round_products(&self, recording: &mut Recording, handles: &mut [Handle]) -> Result<()> {
+        let Recording { boundary, forward, stages, .. } = recording;
+        let is_shared = |at: usize| self.shared.iter().any(|(_, handle)| handle.id() == handles[at].id());
+        let is_fixed =
+            |source: &Source| matches!(*source, Source::Value(at) if boundary.is_fixed_weight(at) && !is_shared(at));
+        let is_fixed: Vec<_> = boundary.interface.sources.iter().map(is_fixed).collect();
+        forward.graph = round_products(&forward.graph, &is_fixed)?;
+        forward.node_devices = vec![host()?.clone(); forward.graph.nodes().len()];
+        *stages = vec![None; forward.graph.nodes().len()];
+        for (&input, source) in forward.graph.inputs().iter().zip(&boundary.interface.sources) {
+            let ty = forward.graph.type_of(input).tensor()?;
+            if let Source::Value(at) = *source
+                && boundary.interface.ports[at].ty.dtype != ty.dtype
+            {
+                boundary.interface.ports[at].ty = ty.clone();
+                handles[at] = Handle::new(handles[at].get().astype(ty.dtype)?);
+            }
+        }
+        Ok(())
     }
 }
 

@@ -38,6 +38,6 @@ mod watch;
 pub use handle::Handle;
 pub use host::Element;
 pub use ops::Operand;
-pub use pelton_cpu::{anywhere, host};
+pub use pelton_cpu::{anywhere, gains_from_bfloat16, host};
 pub use pelton_runtime::file::MappedFile;
 pub use tensor::Tensor;

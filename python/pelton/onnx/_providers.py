@@ -12,8 +12,7 @@ from pelton.providers._provider import as_texts
 from pelton.providers._registry import find_device
 
 CPU = "CPUExecutionProvider"
-# The options that would change the CPU's results or its device, each with the one value that it accepts.
-_CPU_OPTIONS = {"precision": "float32", "device_id": "0"}
+_PRECISIONS = ("float32", "bfloat16")
 Providers: TypeAlias = Sequence[str | tuple[str, dict[str, Any]]] | None
 ProviderOptions: TypeAlias = Sequence[dict[str, Any]] | None
 
@@ -65,14 +64,23 @@ def choose(providers: Providers, options: ProviderOptions) -> list[Chosen]:
 
 def _chosen(name: str, options: dict[str, Any]) -> Chosen:
     if name in (CPU, "cpu", "cpu:0"):
-        for key, usual in _CPU_OPTIONS.items():
-            if str(options.get(key, usual)) != usual:
-                raise UnsupportedError(f"{CPU} cannot honour the option {key}={options[key]!r}; leave it out")
+        if str(device_id := options.get("device_id", 0)) != "0":
+            raise UnsupportedError(f"{CPU} cannot honour the option device_id={device_id!r}; leave it out")
+        if not isinstance(precision := options.get("precision", "float32"), str) or precision not in _PRECISIONS:
+            raise InvalidValueError(
+                f"{CPU}: the option precision must be 'float32' or 'bfloat16', not {precision!r}; "
+                "leave it out to compute in the file's own types"
+            )
         return Chosen(CPU, {key: str(value) for key, value in options.items()}, CPU_DEVICE)
     # It picks a device, and so it does not tell instances apart.
     own = {key: value for key, value in options.items() if key != "device_id"}
     device = find_device(name if ":" in name else f"{name}:{options.get('device_id', 0)}", own)
     return Chosen(name, as_texts(registry.get(device.type, **own).options | options), device)
+
+
+def allows_bfloat16(chosen: Sequence[Chosen]) -> bool:
+    """Whether the first choice is the CPU, and may round the operands of products."""
+    return chosen[0].name == CPU and chosen[0].options.get("precision") == "bfloat16"
 
 
 def check_device(device_type: str, device_id: int) -> None:

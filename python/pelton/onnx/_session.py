@@ -115,7 +115,8 @@ class InferenceSession:
     def _open(self) -> None:
         compiles = self._options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
         threads, devices = self._options.intra_op_num_threads or None, [chosen.device for chosen in self._providers]
-        self._session = _core.OnnxSession(self._model, compiles, threads, devices)
+        allows_bfloat16 = _providers.allows_bfloat16(self._providers)
+        self._session = _core.OnnxSession(self._model, compiles, threads, devices, allows_bfloat16)
 
     # Running.
 

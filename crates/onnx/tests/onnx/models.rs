@@ -117,7 +117,7 @@ pub fn tensor<const RANK: usize>(values: &[f32], shape: [usize; RANK]) -> Tensor
 
 /// Runs the model node by node, and gives its first output.
 pub fn run(file: impl Into<Arc<File>>, inputs: &[Tensor]) -> Vec<f32> {
-    let options = Options { compiles: false, most_threads: 1, devices: Vec::new() };
+    let options = Options { compiles: false, most_threads: 1, devices: Vec::new(), allows_bfloat16: false };
     let session = Session::new(checked(file).unwrap().into(), options).unwrap();
     let feed = inputs.iter().map(|x| Some(Value::from(x.clone()))).collect();
     session.run(feed, &Stop::default()).unwrap()[0].tensor().unwrap().to_vec().unwrap()

@@ -54,8 +54,10 @@ crate::methods!(
             compiles: bool,
             threads: Option<usize>,
             devices: Vec<PyRef<'_, PyDevice>>,
+            allows_bfloat16: bool,
         ) -> Result<Self> {
-            let options = Options { compiles, most_threads: threads.unwrap_or(usize::MAX), devices: handles(&devices) };
+            let most_threads = threads.unwrap_or(usize::MAX);
+            let options = Options { compiles, most_threads, devices: handles(&devices), allows_bfloat16 };
             Ok(Self(Session::new(model.0.clone(), options)?, model.0.clone()))
         }
 
