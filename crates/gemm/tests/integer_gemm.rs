@@ -6,7 +6,7 @@ mod guarded;
 use std::sync::Mutex;
 
 use pelton_gemm::integer::{self, Factor};
-use pelton_gemm::{BatchAxis, Matrix, Patch};
+use pelton_gemm::{BatchAxis, Extras, Matrix, Patch};
 
 fn bytes(len: usize, seed: usize) -> Vec<u8> {
     (seed..seed + len).map(|at| (at.wrapping_mul(2_654_435_761) >> 13) as u8).collect()
@@ -20,10 +20,11 @@ fn element(Factor { bytes, is_signed }: Factor, offset: usize, row: usize, col: 
 /// Checks a batch of two, by what the epilogue is shown.
 fn check([a, b]: [Factor; 2], axis: BatchAxis) {
     let (m, k, n) = (a.bytes.rows, a.bytes.cols, b.bytes.cols);
+    let bias: Vec<_> = (0..n as i32).map(|col| 1000 * col - 77).collect();
     let sum = |at: usize| {
         let (item, row, col) = (at / n / m, at / n % m, at % n);
         let term = |i| element(a, item * axis.a_stride, row, i) * element(b, item * axis.b_stride, i, col);
-        (0..k).map(term).fold(0, i32::wrapping_add)
+        (0..k).map(term).fold(bias[col], i32::wrapping_add)
     };
     let expected: Vec<_> = (0..2 * m * n).map(sum).collect();
     let packed = (axis.b_stride == 0).then(|| integer::pack(b).unwrap());
@@ -36,7 +37,8 @@ fn check([a, b]: [Factor; 2], axis: BatchAxis) {
                 shown[at] = unsafe { *patch.start.cast::<i32>().add(at - first) };
             }
         };
-        integer::multiply([a, b], &[axis], packed, Some(&epilogue), &mut out).unwrap();
+        let extras = Extras { bias: Some(&bias[..]), packed, epilogue: Some(&epilogue) };
+        integer::multiply([a, b], &[axis], extras, &mut out).unwrap();
         assert!(out == expected && *shown.lock().unwrap() == expected, "{m}x{k}x{n}, {} {}", a.is_signed, b.is_signed);
     }
 }

@@ -7,7 +7,7 @@ mod winograd;
 use std::sync::Mutex;
 
 use pelton_gemm::{Epilogue, Extras, Float, Patch};
-use pelton_kernels::conv::{self, Axis, Geometry, Source, Weights};
+use pelton_kernels::conv::{self, Axis, Geometry, Source, Target, Weights};
 use pelton_runtime::pool;
 use proptest::prelude::*;
 
@@ -70,7 +70,7 @@ fn all_three<T: Float + From<i8>>(geometry: &Geometry, [x, w, g]: &[Vec<T>; 3], 
     let [mut y, mut dx, mut dw] = [g, x, w].map(|like| vec![T::from(99); like.len()]);
     for (is_backward, source, bias, target) in [(false, x, bias, &mut y), (true, g, None, &mut dx)] {
         let (filters, extras) = (conv::pack(geometry, is_backward, dense(geometry, w)).unwrap(), Extras { bias, ..Extras::default() });
-        conv::convolve(geometry, is_backward, Source::plain(source), &filters, extras, Some(target)).unwrap();
+        conv::convolve(geometry, is_backward, Source::plain(source), &filters, extras, Target::Sums(target)).unwrap();
     }
     conv::weight_gradient(geometry, x, g, &mut dw).unwrap();
     [y, dx, dw]
@@ -118,13 +118,13 @@ fn check_epilogue(geometry: &Geometry) {
     for (is_backward, source, len) in [(false, &x, g.len()), (true, &g, x.len())] {
         let channels = geometry.groups * if is_backward { geometry.group_inputs } else { geometry.group_outputs };
         let filters = conv::pack(geometry, is_backward, dense(geometry, &w)).unwrap();
-        let convolve = |epilogue: Option<Epilogue>, target: Option<&mut [f32]>| {
+        let convolve = |epilogue: Option<Epilogue>, target: Target<f32>| {
             let extras = Extras { epilogue, ..Extras::default() };
             conv::convolve(geometry, is_backward, Source::plain(source), &filters, extras, target).unwrap();
         };
         let [mut plain, mut finished] = [(); 2].map(|()| vec![f32::NAN; len]);
-        convolve(None, Some(&mut plain));
-        convolve(Some(&numbering(channels)), Some(&mut finished));
+        convolve(None, Target::Sums(&mut plain));
+        convolve(Some(&numbering(channels)), Target::Sums(&mut finished));
         assert!(finished == numbered(&plain), "{geometry:?}, backward: {is_backward}");
 
         let seen = Mutex::new(vec![Vec::new(); len]);
@@ -137,7 +137,7 @@ fn check_epilogue(geometry: &Geometry) {
                 }
             }
         };
-        convolve(Some(&collect), None);
+        convolve(Some(&collect), Target::Transient);
         assert!(seen.into_inner().unwrap().iter().zip(plain).all(|(seen, sum)| *seen == [sum]), "{geometry:?}");
     }
 }
@@ -224,7 +224,7 @@ fn padding_is_zero_even_against_an_infinite_weight() {
         Geometry { axes: [Axis::UNIT, Axis::UNIT, axis(2, 2, 1, 1, [1, 0])], ..square(1, [1; 3], Axis::UNIT) };
     let mut output = [0.0f32; 2];
     let filters = conv::pack(&geometry, false, dense(&geometry, &[f32::INFINITY, 1.0])).unwrap();
-    conv::convolve(&geometry, false, Source::plain(&[1.0, 1.0]), &filters, Extras::default(), Some(&mut output)).unwrap();
+    conv::convolve(&geometry, false, Source::plain(&[1.0, 1.0]), &filters, Extras::default(), Target::Sums(&mut output)).unwrap();
     assert!(output[0].is_nan() && output[1] == f32::INFINITY);
 }
 

@@ -1,6 +1,8 @@
 //! Convolutions of bytes and of bfloat16 against their definition.
 
+use bytemuck::cast_slice_mut;
 use half::bf16;
+use pelton_gemm::Requantizer;
 use pelton_gemm::formats::Pair;
 use pelton_kernels::conv::integer::{self, Packed};
 
@@ -32,14 +34,25 @@ fn check_bytes(geometry: &Geometry, divisor: i8) {
         expected[output] += (i32::from(signed[input]) - i32::from(zero)) * i32::from(w[weight]);
     });
     let (packed, mut sums) = (Packed::new(geometry, dense(geometry, &w)).unwrap(), vec![99; expected.len()]);
-    integer::convolve(geometry, (&signed, zero), &packed, &bias, None, Some(&mut sums)).unwrap();
+    integer::convolve(geometry, (&signed, zero), &packed, &bias, None, Target::Sums(cast_slice_mut(&mut sums))).unwrap();
     assert!(sums == expected, "the sums of signed bytes are wrong for {geometry:?}");
 
     let shifted = |byte: i8| (i16::from(byte) + 128) as u8;
     let unsigned: Vec<_> = signed.into_iter().map(shifted).collect();
     sums.fill(99);
-    integer::convolve(geometry, (&unsigned, shifted(zero)), &packed, &bias, None, Some(&mut sums)).unwrap();
+    integer::convolve(geometry, (&unsigned, shifted(zero)), &packed, &bias, None, Target::Sums(cast_slice_mut(&mut sums))).unwrap();
     assert!(sums == expected, "the sums of unsigned bytes are wrong for {geometry:?}");
+
+    // Some of these factors give ties, and others saturate.
+    let factors: Vec<_> = (0..bias.len()).map(|at| [1.0 / 1024.0, 0.000_37, -0.004, 0.5][at % 4]).collect();
+    for (level, levels @ [low, high]) in [(31.0, [0.0, 255.0]), (-100.0, [-128.0, 127.0])] {
+        let round = |(&sum, factor): (&i32, &f32)| ((sum as f32 * factor).round_ties_even() + level).clamp(low, high);
+        let rounded = expected.iter().zip(factors.iter().cycle()).map(|sum| round(sum) as i32 as u8);
+        let mut bytes = vec![99; expected.len()];
+        let target = Target::Bytes(Requantizer::new(&factors, level, levels).unwrap(), &mut bytes);
+        integer::convolve(geometry, (&signed, zero), &packed, &bias, None, target).unwrap();
+        assert!(rounded.eq(bytes), "the levels {levels:?} are wrong for {geometry:?}");
+    }
 }
 
 fn check_bfloat16(geometry: &Geometry) {
@@ -50,10 +63,10 @@ fn check_bfloat16(geometry: &Geometry) {
         let [mut in_pairs, mut widened] = [(); 2].map(|()| vec![99.0; expected.len()]);
         let filters = conv::pack_narrow::<_, Pair>(geometry, is_backward, dense(geometry, &w)).unwrap();
         let pairs = Source::narrow(geometry, source, bf16::ZERO);
-        conv::convolve(geometry, is_backward, pairs, &filters, Extras::default(), Some(&mut in_pairs)).unwrap();
+        conv::convolve(geometry, is_backward, pairs, &filters, Extras::default(), Target::Sums(&mut in_pairs)).unwrap();
         let filters = conv::pack_narrow::<_, f32>(geometry, is_backward, dense(geometry, &w)).unwrap();
         let floats = Source::narrow(geometry, source, bf16::ZERO);
-        conv::convolve(geometry, is_backward, floats, &filters, Extras::default(), Some(&mut widened)).unwrap();
+        conv::convolve(geometry, is_backward, floats, &filters, Extras::default(), Target::Sums(&mut widened)).unwrap();
         assert!(widen(&in_pairs) == expected && widened == in_pairs, "{geometry:?}, backward: {is_backward}");
     }
     let mut gradient = vec![99.0; dw.len()];

@@ -102,14 +102,19 @@ pub fn requantized(x: &dyn Dequantized, scale: &Tensor, zero: Option<Tensor>, dt
     Ok(is_same.then(|| bytes.integers.into()))
 }
 
-/// Lets an operator that only selects among the elements of its first input select dequantized bytes as they are.
+/// Applies [`selecting`] to the operators that only select, whatever their attributes.
 pub fn on_bytes(operator: &str, lowering: Lowering) -> Lowering {
-    let compares = match operator {
-        "GlobalMaxPool" | "MaxPool" => true,
+    match operator {
+        "GlobalMaxPool" | "MaxPool" => selecting(true, lowering),
         "DepthToSpace" | "Expand" | "Flatten" | "Gather" | "Reshape" | "Slice" | "SpaceToDepth" | "Split" | "Squeeze" | "Tile"
-        | "Transpose" | "Unsqueeze" => false,
-        _ => return lowering,
-    };
+        | "Transpose" | "Unsqueeze" => selecting(false, lowering),
+        _ => lowering,
+    }
+}
+
+/// Lets an operator that only selects among the elements of its first input select dequantized bytes as they are.
+/// If it `compares` them to choose, their scale must keep their order.
+pub fn selecting(compares: bool, lowering: Lowering) -> Lowering {
     values(move |c| {
         let Some(bytes) = c.value(0)?.scaled_bytes(None)? else { return lowering(c) };
         if compares && ordinary(&bytes.scale)?.is_none() {

@@ -5,6 +5,7 @@ use pelton_ops::resize::{Mapping, Mode, Resize, Rounding, Stretch, scaled_exactl
 use super::movement::axes_or_leading;
 use super::moving::{FIRST, moving};
 use super::prelude::*;
+use super::qdq::selecting;
 use super::straight_through::carrying;
 
 pub const OPERATORS: &[Operator] = &[op("Resize", 1..=4, resize), op("Upsample", 1..=2, resize)];
@@ -73,7 +74,7 @@ fn resize(a: &Attributes<'_>) -> Lowering {
     };
     let moves_only = resize.mode == Mode::Nearest && resize.mapping != Crop;
     let lowering = one(move |c| c.tensor(0).and_then(|x| resize.apply(&x, stretches(c, &x)?)));
-    if moves_only { moving(FIRST, lowering) } else { carrying(FIRST, lowering) }
+    if moves_only { selecting(false, moving(FIRST, lowering)) } else { carrying(FIRST, lowering) }
 }
 
 /// The new length of an axis, and its scale where that is not just the quotient of the lengths.
