@@ -6,8 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
+from onnx.reference import ReferenceEvaluator
 
 import pelton as pt
+from onnx_models import build
 
 GPU = "gpu:0"
 
@@ -106,3 +108,14 @@ def test_minilm_has_the_gradients_of_the_cpu(minilm):
 
     expected = gradient("cpu")
     np.testing.assert_allclose(gradient(GPU), expected, atol=1e-4 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_a_convolution_of_bytes_is_exact(dtype):
+    rng, limits = np.random.default_rng(0), np.iinfo(dtype)
+    x = rng.integers(limits.min, limits.max, (2, 6, 9, 8), dtype, endpoint=True)
+    weight = rng.integers(-128, 127, (10, 3, 3, 3), np.int8, endpoint=True)
+    text = f"({x.dtype}[2,6,9,8] x) => (int32[] y) {{ y = ConvInteger<group=2, pads=[1,1,1,1]>(x, w, zero) }}"
+    model = build(text, w=weight, zero=dtype(7))
+    found = pt.onnx.InferenceSession(model.SerializeToString(), providers=["gpu"]).run(None, {"x": x})[0]
+    np.testing.assert_array_equal(found, ReferenceEvaluator(model).run(None, {"x": x})[0])

@@ -55,7 +55,9 @@ fn function_of(
     let tensors: Few<_> = node.inputs.iter().filter(|value| !is_scalar(value)).collect();
     let given = match (op, tensors.iter().map(|value| functions[value.index()]).collect::<Option<Few<_>>>()) {
         (_, Some(given)) => given,
-        (&Op::Composite(Composite::DequantizeBytes { dtype: dtype @ (DType::U8 | DType::I8) }), None) if tensors[..] == [&node.inputs[0]] => {
+        (&Op::Composite(Composite::DequantizeBytes { dtype: dtype @ (DType::U8 | DType::I8) }), None)
+            if tensors[..] == [&node.inputs[0]] =>
+        {
             if graph.term(node.inputs[0]).shape().element_count().surely_less(&FEWEST_ELEMENTS.into()) {
                 return Ok(None);
             }
@@ -63,7 +65,8 @@ fn function_of(
         }
         _ => return Ok(None),
     };
-    let Some(bytes) = given.first().map(|first| first.bytes).filter(|&bytes| given.iter().all(|it| it.bytes == bytes)) else {
+    let Some(bytes) = given.first().map(|first| first.bytes).filter(|&bytes| given.iter().all(|it| it.bytes == bytes))
+    else {
         return Ok(None);
     };
     let mut tables = given.iter().map(|function| function.table);

@@ -10,7 +10,10 @@ use crate::{Rewriter, Uses};
 /// Whether a fused operation that begins with this is a product with an epilogue.
 pub fn is_product(op: &Op) -> bool {
     op.as_convolution().is_some()
-        || matches!(op, Op::MatMul | Op::IntegerMatMul | Op::Composite(Composite::Linear | Composite::QuantizedLinear { .. }))
+        || matches!(
+            op,
+            Op::MatMul | Op::IntegerMatMul | Op::Composite(Composite::Linear | Composite::QuantizedLinear { .. })
+        )
 }
 
 /// Whether the product's factors are bytes, and its sums int32.

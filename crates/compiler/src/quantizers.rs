@@ -2,7 +2,9 @@
 //!
 //! A quantized model does this to nearly every value, where it would cost more than the products. No bit changes.
 
-use pelton_ir::{BinaryOp, Composite, DType, Graph, GraphTerm, Op, Result, Size, TensorType, Term, UnaryOp, destructure};
+use pelton_ir::{
+    BinaryOp, Composite, DType, Graph, GraphTerm, Op, Result, Size, TensorType, Term, UnaryOp, destructure,
+};
 
 use crate::{Uses, remove_dead_code, rewrite};
 
@@ -13,7 +15,8 @@ pub fn form_quantizers(graph: &Graph) -> Result<Graph> {
     let uses = Uses::of(graph);
     remove_dead_code(&rewrite(graph, |rewriter, term| {
         if let Some((factors, bias)) = biased_product(term, &uses) {
-            let bias = rewriter.apply(Op::Reshape(term.shape()[term.ty().rank() - 1..].into()), &[rewriter.value(bias.value)])?;
+            let bias = rewriter
+                .apply(Op::Reshape(term.shape()[term.ty().rank() - 1..].into()), &[rewriter.value(bias.value)])?;
             let [a, b] = factors.map(|factor| rewriter.value(factor.value));
             return rewriter.apply(Op::IntegerMatMul, &[a, b, bias]).map(Some);
         }
@@ -28,7 +31,9 @@ pub fn form_quantizers(graph: &Graph) -> Result<Graph> {
         let is_uniform = parameters.iter().flatten().all(|parameter| parameter.ty().rank() == 0);
         match (x.origin(), &composite) {
             // Each part is then rounded where it is made, and only bytes are copied.
-            (Some((join @ Op::Concat { .. }, parts)), Composite::QuantizeBytes { .. }) if is_uniform && uses.private(x).is_some() => {
+            (Some((join @ Op::Concat { .. }, parts)), Composite::QuantizeBytes { .. })
+                if is_uniform && uses.private(x).is_some() =>
+            {
                 let rounded = |part: &GraphTerm<'_>| {
                     rewriter.apply(composite.clone().into(), &[rewriter.value(part.value), operands[1], operands[2]])
                 };
@@ -87,5 +92,9 @@ fn dequantizer(term: GraphTerm<'_>) -> Option<Found<'_>> {
     let (levels, zero) = split(centered, BinaryOp::Sub);
     let [bytes] = levels.operands(Op::Cast(DType::F32))?;
     let dtype = bytes.ty().dtype;
-    (is_byte(dtype) || dtype == DType::I32).then_some((Composite::DequantizeBytes { dtype }, bytes, [Some(scale), zero]))
+    (is_byte(dtype) || dtype == DType::I32).then_some((
+        Composite::DequantizeBytes { dtype },
+        bytes,
+        [Some(scale), zero],
+    ))
 }

@@ -1,9 +1,9 @@
 //! The passes that a graph goes through before it runs on the CPU.
 
 use pelton_compiler::{
-    choose_layouts, concatenate_updates, everywhere, fold_constants, form_byte_tables, form_linear_layers, form_quantizers,
-    fuse_epilogues, fuse_loops, merge_accumulations, merge_common_nodes, merge_projections, pass_half_weights,
-    remove_dead_code, round_early, simplify,
+    choose_layouts, concatenate_updates, everywhere, fold_constants, form_byte_tables, form_linear_layers,
+    form_quantizers, fuse_epilogues, fuse_loops, merge_accumulations, merge_common_nodes, merge_projections,
+    pass_half_weights, remove_dead_code, round_early, simplify,
 };
 use pelton_device::{Device, Input, Value, transfer};
 use pelton_ir::{Graph, Literal, Op, Outputs, Result, TensorType};

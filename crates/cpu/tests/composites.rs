@@ -68,7 +68,7 @@ fn check(composite: Composite, operands: Vec<Value>) -> Vec<Value> {
     let graph = composite.decompose(&wide.iter().map(|x| &x.ty).collect::<Vec<_>>()).unwrap();
     let mut wide: Vec<_> = wide.into_iter().map(|value: Value| value.buffer).collect();
     let exact = cpu().compile(Arc::new(graph)).unwrap().bind(&Default::default()).unwrap().run(&mut wide, &()).unwrap();
-    let results = try_run(composite, operands).unwrap();
+    let results = try_run(composite.clone(), operands).unwrap();
     assert_eq!(results.len(), exact.len());
     for (output, (result, exact)) in results.iter().zip(&exact).enumerate() {
         for (got, exact) in numbers(result).into_iter().zip(numbers(exact)) {
@@ -185,9 +185,9 @@ fn optimizers() {
                     (0..count).map(|at| if at % 2 == 0 { tensor(at, &dims, &order) } else { dense(at, &dims) });
                 states.chain(step.to_vec()).chain([dense(9, &dims), settings.clone()]).collect::<Vec<_>>()
             };
-            assert!(is_in_order(&check(composite, operands())[0], &order));
+            assert!(is_in_order(&check(composite.clone(), operands())[0], &order));
             let held = operands();
-            check(composite, held.clone());
+            check(composite.clone(), held.clone());
             assert!(held.iter().map(numbers).eq(operands().iter().map(numbers)), "a held state was overwritten");
         }
     }

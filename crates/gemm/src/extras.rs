@@ -14,6 +14,17 @@ pub struct Patch {
     pub stride: usize,
 }
 
+impl Patch {
+    /// The same sums, as a part of a larger output in which their own begins at this row and column.
+    pub(crate) fn moved(self, row: usize, col: usize) -> Self {
+        Self {
+            rows: row + self.rows.start..row + self.rows.end,
+            cols: col + self.cols.start..col + self.cols.end,
+            ..self
+        }
+    }
+}
+
 /// A function that is called, on any thread, with patches that cover the output once. The patches may be cut differently
 /// for each thread count.
 pub type Epilogue<'a> = &'a (dyn Fn(Patch) + Sync);

@@ -45,8 +45,8 @@ fn check<T: Float + From<i8>>([m, k, n]: [usize; 3], layouts: &[Layout]) {
     for (&a_layout, &b_layout) in layouts.iter().flat_map(|a| layouts.iter().map(move |b| (a, b))) {
         let (a, b) = (view(&a, m, k, a_layout), view(&b, k, n, b_layout));
         let (mut plain, mut biased) = (vec![T::from(99); m * n], vec![T::from(99); m * n]);
-        gemm::multiply(a, b, &[], Extras::default(), &mut plain).unwrap();
-        gemm::multiply(a, b, &[], Extras { bias: Some(&bias), ..Extras::default() }, &mut biased).unwrap();
+        gemm::multiply(a, b, &[], Extras::default(), Some(&mut plain)).unwrap();
+        gemm::multiply(a, b, &[], Extras { bias: Some(&bias), ..Extras::default() }, Some(&mut biased)).unwrap();
         let mut added = vec![T::from(5); m * (n + 1)];
         gemm::multiply_serial(a, b, Start::Output, &mut added, n + 1);
         for (row, col) in (0..m * n).map(|at| (at / n, at % n)) {
@@ -93,7 +93,7 @@ fn pairs_of_bfloat16_give_float32_sums() {
         for (left, right) in LAYOUTS[..2].iter().flat_map(|&a| LAYOUTS[..2].iter().map(move |&b| (a, b))) {
             let extras = Extras { bias: Some(&bias[..]), ..Extras::default() };
             let mut out = vec![0f32; m * n];
-            gemm::multiply(view(&a, m, k, left), view(&b, k, n, right), &[], extras, &mut out).unwrap();
+            gemm::multiply(view(&a, m, k, left), view(&b, k, n, right), &[], extras, Some(&mut out)).unwrap();
             for (at, &found) in out.iter().enumerate() {
                 let sum = |half: usize| {
                     reference(view(&halves[half], m, k, left), view(&halves[2 + half], k, n, right), at / n, at % n)
@@ -114,7 +114,7 @@ fn batches_broadcast() {
             (view(&a[i / 3 * m * k..], m, k, Layout::Columns), view(&b[i % 3 * k * n..], k, n, Layout::Columns))
         };
         let (mut tuned, mut plain) = (vec![f32::NAN; 6 * m * n], vec![f32::NAN; 6 * m * n]);
-        gemm::multiply(item(0).0, item(0).1, &batch, Extras::default(), &mut tuned).unwrap();
+        gemm::multiply(item(0).0, item(0).1, &batch, Extras::default(), Some(&mut tuned)).unwrap();
         gemm::multiply_with(item(0).0, item(0).1, &batch, &mut plain, |sum, x, y| sum + x * y);
         for (at, &found) in tuned.iter().enumerate() {
             let (a, b) = item(at / (m * n));
@@ -129,7 +129,7 @@ fn an_infinity_reaches_only_its_own_row() {
     let (mut a, b) = (vec![1.0f32; 7 * 5], vec![2.0f32; 5 * 19]);
     a[3 * 5] = f32::INFINITY;
     let mut out = vec![f32::NAN; 7 * 19];
-    gemm::multiply(view(&a, 7, 5, Layout::Rows), view(&b, 5, 19, Layout::Rows), &[], Extras::default(), &mut out)
+    gemm::multiply(view(&a, 7, 5, Layout::Rows), view(&b, 5, 19, Layout::Rows), &[], Extras::default(), Some(&mut out))
         .unwrap();
     for (row, values) in out.chunks(19).enumerate() {
         assert_eq!(values, [if row == 3 { f32::INFINITY } else { 10.0 }; 19]);
@@ -146,8 +146,14 @@ fn bits_do_not_depend_on_the_thread_count() {
             let results = [1, 2, 3, 4, 7].map(|threads| {
                 pool::set_threads(threads);
                 let mut out = vec![0.0; m * n];
-                gemm::multiply(view(&a, m, k, Layout::Rows), view(&b, k, n, layout), &[], Extras::default(), &mut out)
-                    .unwrap();
+                gemm::multiply(
+                    view(&a, m, k, Layout::Rows),
+                    view(&b, k, n, layout),
+                    &[],
+                    Extras::default(),
+                    Some(&mut out),
+                )
+                .unwrap();
                 out
             });
             assert!(results.iter().all(|result| *result == results[0]), "{m}x{k}x{n}, {layout:?}");
@@ -185,13 +191,13 @@ fn gainful_packing_changes_no_bit_and_the_epilogue_sees_each_final_sum_once() {
             let plain = Extras { bias: (case != 5).then_some(&bias[..]), ..Extras::default() };
             let product = |extras| {
                 let mut out = vec![f32::NAN; batch[0].size * m * n];
-                gemm::multiply(a, b, &batch, extras, &mut out).unwrap();
+                gemm::multiply(a, b, &batch, extras, Some(&mut out)).unwrap();
                 out
             };
             let (sums, packed) = (product(plain), PackedWeight::of(f32::kernel(), b).unwrap());
             let mut from_packed = vec![f32::NAN; sums.len()];
             let extras = Extras { packed: Some(packed.panels(f32::kernel(), [k, n]).unwrap()), ..plain };
-            gemm::multiply(a, Matrix { data: &[], ..b }, &batch, extras, &mut from_packed).unwrap();
+            gemm::multiply(a, Matrix { data: &[], ..b }, &batch, extras, Some(&mut from_packed)).unwrap();
             // Elsewhere the sums are taken in another order.
             let slack = if f32::kernel().gains_from_packing(a, b) { 0.0 } else { 8.0 * f32::EPSILON * k as f32 };
             let agrees = from_packed.iter().zip(&sums).all(|(found, sum)| (found - sum).abs() <= slack);
@@ -210,7 +216,7 @@ fn rounding_does_not_pile_up_in_a_very_long_sum() {
     for (step, items) in [(1, 1), (2, 1), (1, 2)] {
         let row = Matrix { data: &tenths[..], rows: 1, cols: k, row_stride: 1, col_stride: step };
         let (batch, mut out) = ([BatchAxis { size: items, a_stride: k, b_stride: 0 }], vec![0.0; items]);
-        gemm::multiply(row, row.transposed(), &batch, Extras::default(), &mut out).unwrap();
+        gemm::multiply(row, row.transposed(), &batch, Extras::default(), Some(&mut out)).unwrap();
         assert!(out.iter().all(|&sum| (f64::from(sum) / exact - 1.0).abs() < 1e-6), "{out:?} is not {exact}");
     }
 }

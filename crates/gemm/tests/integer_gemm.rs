@@ -28,18 +28,22 @@ fn check([a, b]: [Factor; 2], axis: BatchAxis) {
     };
     let expected: Vec<_> = (0..2 * m * n).map(sum).collect();
     let packed = (axis.b_stride == 0).then(|| integer::pack(b).unwrap());
-    for packed in [None, packed.as_ref()] {
+    for (packed, is_stored) in [(None, true), (packed.as_ref(), true), (packed.as_ref(), false)] {
         let (mut out, shown) = (vec![7; 2 * m * n], Mutex::new(vec![7; 2 * m * n]));
         let epilogue = |patch: Patch| {
-            let (first, mut shown) = (patch.rows.start * n + patch.cols.start, shown.lock().unwrap());
-            for at in patch.rows.flat_map(|row| patch.cols.clone().map(move |col| row * n + col)) {
-                // SAFETY: the element lies within the patch.
-                shown[at] = unsafe { *patch.start.cast::<i32>().add(at - first) };
+            let mut shown = shown.lock().unwrap();
+            for (down, row) in patch.rows.enumerate() {
+                // SAFETY: the row lies within the patch.
+                let sums = unsafe {
+                    std::slice::from_raw_parts(patch.start.cast::<i32>().add(down * patch.stride), patch.cols.len())
+                };
+                shown[row * n..][patch.cols.clone()].copy_from_slice(sums);
             }
         };
         let extras = Extras { bias: Some(&bias[..]), packed, epilogue: Some(&epilogue) };
-        integer::multiply([a, b], &[axis], extras, &mut out).unwrap();
-        assert!(out == expected && *shown.lock().unwrap() == expected, "{m}x{k}x{n}, {} {}", a.is_signed, b.is_signed);
+        integer::multiply([a, b], &[axis], extras, is_stored.then_some(&mut out)).unwrap();
+        let case = format!("{m}x{k}x{n}, {} {}", a.is_signed, b.is_signed);
+        assert!(*shown.lock().unwrap() == expected && (out == expected || !is_stored), "{case}");
     }
 }
 
@@ -58,6 +62,16 @@ fn any_size_sign_and_layout() {
             let b = Factor { bytes: matrix(&b, k, n, is(3)), is_signed: is(4) };
             check([a, b], BatchAxis { size: 2, a_stride: m * k, b_stride: if is(5) { k * n } else { 0 } });
         }
+    }
+}
+
+#[test]
+fn transient_sums_wider_than_their_room_or_deeper_than_a_tile() {
+    for [m, k, n] in [[101, 12, 3001], [1, 40, 3001], [50, 2100, 37]] {
+        let (a, b) = (bytes(2 * m * k, 1), bytes(k * n, 2));
+        let a = Factor { bytes: Matrix::row_major(&a, m, k, k), is_signed: true };
+        let b = Factor { bytes: Matrix::row_major(&b, k, n, n), is_signed: false };
+        check([a, b], BatchAxis { size: 2, a_stride: m * k, b_stride: 0 });
     }
 }
 

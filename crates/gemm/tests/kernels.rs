@@ -80,7 +80,7 @@ where
         assert_eq!(weight.bytes(), k * kernel.padded(n) * size_of::<F>(), "packing keeps the elements' size");
         for (b, packed) in [(b, None), (b.over(&[]), Some(weight.panels(kernel, [k, n]).unwrap()))] {
             let mut out = vec![Sum::<F>::rounded(-1.0); m * n];
-            kernel.multiply(a, b, &[], Extras { bias: Some(&bias), packed, epilogue: None }, &mut out).unwrap();
+            kernel.multiply(a, b, &[], Extras { bias: Some(&bias), packed, epilogue: None }, Some(&mut out)).unwrap();
             let is_right = out.iter().map(|sum| sum.widened()).eq(expected.iter().copied());
             assert!(is_right, "{m}x{k}x{n}, transposed: {turns_a} {turns_b}, packed: {}", packed.is_some());
         }
@@ -139,7 +139,7 @@ kernels_by_format! {
 fn row_times<F: WeightFormat>(kernel: &'static Kernel<F::Decoded>, a: Lhs<F>, b: &[F]) -> Vec<Sum<F>> {
     let (a, mut out) = ([a], vec![Sum::<F>::zeroed(); b.len()]);
     let (a, b) = (Matrix::row_major(&a, 1, 1, 1), Matrix::row_major(b, 1, b.len(), b.len()));
-    kernel.multiply(a, b, &[], Extras::default(), &mut out).unwrap();
+    kernel.multiply(a, b, &[], Extras::default(), Some(&mut out)).unwrap();
     out
 }
 
@@ -177,7 +177,9 @@ fn packing_joins_rows_of_bfloat16_into_pairs() {
     let weight = Pair::pack(kernel, Matrix::row_major(&b, k, n, n)).unwrap();
     let (a, mut out) = ([[1, 0], [0, 0], [0, 2]].map(|pair| Pair::new(&pair)), vec![0.0; n]);
     let extras = Extras { packed: Some(weight.panels::<Pair>(kernel, [k / 2, n]).unwrap()), ..Extras::default() };
-    kernel.multiply(Matrix::row_major(&a, 1, 3, 3), Matrix::row_major(&[], 3, n, n), &[], extras, &mut out).unwrap();
+    kernel
+        .multiply(Matrix::row_major(&a, 1, 3, 3), Matrix::row_major(&[], 3, n, n), &[], extras, Some(&mut out))
+        .unwrap();
     assert_eq!(out, (0..n).map(|col| (col + 2 * (5 * n + col)) as f32).collect::<Vec<_>>());
 }
 
@@ -245,7 +247,7 @@ fn a_format_of_blocks_needs_no_kernel_of_its_own() {
             let extras =
                 Extras { packed: Some(weight.panels::<Nibbles>(kernel, [k, n]).unwrap()), ..Extras::default() };
             kernel
-                .multiply(Matrix::row_major(&a, m, k, k), Matrix::row_major(&[], k, n, n), &[], extras, &mut out)
+                .multiply(Matrix::row_major(&a, m, k, k), Matrix::row_major(&[], k, n, n), &[], extras, Some(&mut out))
                 .unwrap();
             let sum = |at: usize| {
                 (0..k).map(|i| a[at / n * k + i] * (scale(i, at % n) * code(i, at % n)) as f32).sum::<f32>()

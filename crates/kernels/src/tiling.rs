@@ -264,7 +264,8 @@ unsafe fn copy_tile_of<T: Copy>([rows, columns]: [usize; 2], (from, reads): Patc
     // An inner loop over an image's few channels would spend its time on starting and ending.
     let is_turned = columns <= FEW_COLUMNS && rows > columns && reads[1] != adjacent;
     let turned = |[first, second]: [isize; 2]| if is_turned { [second, first] } else { [first, second] };
-    let ([rows, columns], reads, writes) = (if is_turned { [columns, rows] } else { [rows, columns] }, turned(reads), turned(writes));
+    let ([rows, columns], reads, writes) =
+        (if is_turned { [columns, rows] } else { [rows, columns] }, turned(reads), turned(writes));
     for row in (0..rows as isize).take_while(|_| columns > 0) {
         // SAFETY: as for `copy_tile`.
         unsafe {

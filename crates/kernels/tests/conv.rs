@@ -69,7 +69,8 @@ fn by_definition<T: Float>(geometry: &Geometry, operands: &[Vec<T>; 3]) -> [Vec<
 fn all_three<T: Float + From<i8>>(geometry: &Geometry, [x, w, g]: &[Vec<T>; 3], bias: Option<&[T]>) -> [Vec<T>; 3] {
     let [mut y, mut dx, mut dw] = [g, x, w].map(|like| vec![T::from(99); like.len()]);
     for (is_backward, source, bias, target) in [(false, x, bias, &mut y), (true, g, None, &mut dx)] {
-        let (filters, extras) = (conv::pack(geometry, is_backward, dense(geometry, w)).unwrap(), Extras { bias, ..Extras::default() });
+        let (filters, extras) =
+            (conv::pack(geometry, is_backward, dense(geometry, w)).unwrap(), Extras { bias, ..Extras::default() });
         conv::convolve(geometry, is_backward, Source::plain(source), &filters, extras, Target::Sums(target)).unwrap();
     }
     conv::weight_gradient(geometry, x, g, &mut dw).unwrap();
@@ -133,7 +134,8 @@ fn check_epilogue(geometry: &Geometry) {
             for (down, row) in patch.rows.enumerate() {
                 for (across, col) in patch.cols.clone().enumerate() {
                     // SAFETY: as in `numbering`.
-                    seen[row * channels + col].push(unsafe { *patch.start.cast::<f32>().add(down * patch.stride + across) });
+                    seen[row * channels + col]
+                        .push(unsafe { *patch.start.cast::<f32>().add(down * patch.stride + across) });
                 }
             }
         };
@@ -224,7 +226,15 @@ fn padding_is_zero_even_against_an_infinite_weight() {
         Geometry { axes: [Axis::UNIT, Axis::UNIT, axis(2, 2, 1, 1, [1, 0])], ..square(1, [1; 3], Axis::UNIT) };
     let mut output = [0.0f32; 2];
     let filters = conv::pack(&geometry, false, dense(&geometry, &[f32::INFINITY, 1.0])).unwrap();
-    conv::convolve(&geometry, false, Source::plain(&[1.0, 1.0]), &filters, Extras::default(), Target::Sums(&mut output)).unwrap();
+    conv::convolve(
+        &geometry,
+        false,
+        Source::plain(&[1.0, 1.0]),
+        &filters,
+        Extras::default(),
+        Target::Sums(&mut output),
+    )
+    .unwrap();
     assert!(output[0].is_nan() && output[1] == f32::INFINITY);
 }
 

@@ -51,7 +51,9 @@ impl Call<'_> {
         let summation = Summation { filters: &filters, bias, epilogue };
         match method {
             Method::Bytes => summation.sum_bytes(&source, &self.inputs[2], target),
-            Method::Pairs => summation.sum(Source::narrow(geometry, source.data(), bf16::ZERO), &filters.pairs()?, target),
+            Method::Pairs => {
+                summation.sum(Source::narrow(geometry, source.data(), bf16::ZERO), &filters.pairs()?, target)
+            }
             Method::Floats if source.dtype == DType::BF16 => {
                 summation.sum::<f32>(Source::narrow(geometry, source.data(), bf16::ZERO), &filters.floats()?, target)
             }
@@ -127,7 +129,8 @@ fn add_bias(patch: &Patch, bias: &[f32]) {
         || {
             for row in 0..patch.rows.len() {
                 // SAFETY: a kernel lends the patch's float32 sums to its epilogue alone.
-                let sums = unsafe { std::slice::from_raw_parts_mut(patch.start.add(row * row_bytes), size_of_val(bias)) };
+                let sums =
+                    unsafe { std::slice::from_raw_parts_mut(patch.start.add(row * row_bytes), size_of_val(bias)) };
                 cast_slice_mut::<_, f32>(sums).iter_mut().zip(bias).for_each(|(sum, bias)| *sum += bias);
             }
         },
@@ -149,7 +152,9 @@ fn by_planes(groups: usize, x: &View, weight: &View, result: &TensorType) -> Res
         (x.dims[0], x.dims[2..].iter().product(), weight.dims[0] / groups, weight.dims[1]);
     let (left, right) = (weight.reshape(&[groups, outputs, inputs])?, x.reshape(&[batch, groups, inputs, plane])?);
     let ty = TensorType::new(result.dtype, [batch, groups, outputs, plane].into_iter().collect::<Shape>());
-    super::matmul::matmul([&left, &right], None, &ty, None)?.reshape(&dims_of(&result.shape))
+    let mut out = Output::of(&ty)?;
+    super::matmul::matmul([&left, &right], None, ty.dtype, None, Some(&mut out))?;
+    out.finish().reshape(&dims_of(&result.shape))
 }
 
 /// The result of half-precision operands is float32.
@@ -158,8 +163,9 @@ pub(super) fn weight_grad(conv: &Convolution, x: &View, y: &View, result: &Tenso
     let geometry = geometry(conv, &x.dims, &weight.dims, &y.dims);
     // Pairs are made of images, and an odd one out takes as long as two.
     let suits_pairs = geometry.batch > 3 || geometry.batch == 2;
-    let in_pairs = x.dtype == DType::BF16 && suits_pairs && Method::of(&geometry, false, x.dtype) == Method::Pairs && conv::knob("WG", 1) == 1;
-    let [x, y] = [x, y].map(|view| channels_last(&cast::converted(view, if in_pairs { DType::BF16 } else { result.dtype })?));
+    let in_pairs = x.dtype == DType::BF16 && suits_pairs && Method::of(&geometry, false, x.dtype) == Method::Pairs;
+    let [x, y] =
+        [x, y].map(|view| channels_last(&cast::converted(view, if in_pairs { DType::BF16 } else { result.dtype })?));
     let (x, y) = (x?, y?);
     match x.dtype {
         DType::BF16 => conv::weight_gradient_in_pairs(&geometry, x.data(), y.data(), weight.data_mut()),

@@ -36,7 +36,7 @@ impl Method {
         let suits_pairs = dtype == DType::BF16 && Pair::is_faster() && !geometry.is_depthwise();
         match winograd {
             _ if dtype == DType::I8 => Self::Bytes,
-            Some(method) if !suits_pairs || conv::knob("WINO", 0) == 1 => Self::Winograd(method),
+            Some(method) if !suits_pairs => Self::Winograd(method),
             _ if suits_pairs => Self::Pairs,
             _ => Self::Floats,
         }
@@ -82,7 +82,9 @@ impl<'a> Filters<'a> {
     }
 
     pub fn bytes(&self) -> Result<Arc<integer::Packed>> {
-        self.packed(self.role(DType::I8.name()), |data| integer::Packed::new(&self.geometry, weights(self.weight, data)))
+        self.packed(self.role(DType::I8.name()), |data| {
+            integer::Packed::new(&self.geometry, weights(self.weight, data))
+        })
     }
 
     pub fn points(&self, method: Winograd) -> Result<Arc<Scratch<f32>>> {
@@ -109,7 +111,11 @@ impl<'a> Filters<'a> {
     }
 
     /// What `pack` makes of the weights. That is kept for the next call, if it saves time or memory.
-    fn packed<T: Pod, P: PackedForm>(&self, role: Role, pack: impl Fn(&[T]) -> Result<P, OutOfMemory>) -> Result<Arc<P>> {
+    fn packed<T: Pod, P: PackedForm>(
+        &self,
+        role: Role,
+        pack: impl Fn(&[T]) -> Result<P, OutOfMemory>,
+    ) -> Result<Arc<P>> {
         let kept = self.is_worth_keeping().then(|| self.weight.packed(role, &pack)).flatten();
         kept.map_or_else(|| pack(self.weight.data()).map(Arc::new).map_err(out_of_memory), Ok)
     }
@@ -117,7 +123,8 @@ impl<'a> Filters<'a> {
     fn is_worth_keeping(&self) -> bool {
         // Narrow weights are regrouped before they are packed, which is slow beside their fast tiles.
         let is_narrow = matches!(self.weight.dtype, DType::I8 | DType::BF16);
-        self.geometry.gains_from_packing() || (is_narrow || self.weight.is_replaced_by_packing()) && self.weight.len() > 0
+        self.geometry.gains_from_packing()
+            || (is_narrow || self.weight.is_replaced_by_packing()) && self.weight.len() > 0
     }
 }
 

@@ -27,40 +27,51 @@ macro_rules! with_format {
     };
 }
 
-/// The result of half-precision factors is float32, and that of an integer product of bytes is int32. Only the latter
-/// can have a bias.
-pub(super) fn matmul([a, b]: [&View; 2], bias: Option<&View>, result: &TensorType, epilogue: Option<Epilogue>) -> Result<View> {
-    let mut out = Output::of(result)?;
-    if result.dtype.is_float() {
-        multiply_floats(a, b, None, epilogue, &mut out)?;
-        return Ok(out.finish());
+/// Writes sums of this dtype: float32 for half-precision factors, and int32 for an integer product of bytes. Only the
+/// latter can have a bias. Without `out`, only the epilogue sees the sums.
+pub(super) fn matmul(
+    [a, b]: [&View; 2],
+    bias: Option<&View>,
+    dtype: DType,
+    epilogue: Option<Epilogue>,
+    out: Option<&mut Output>,
+) -> Result<()> {
+    if dtype.is_float() {
+        return multiply_floats(a, b, None, epilogue, out);
     }
     let (left, batch) = arrange(a, b);
-    if result.dtype == a.dtype {
-        // Wrapping arithmetic gives the same bits with or without a sign.
-        with_bits!(result.dtype, T => {
-            let (a, b) = (left.over::<T>(a.data()), outline(b).over(b.data()));
-            gemm::multiply_with(a, b, &batch, out.data_mut(), |sum, x, y| sum.wrapping_add(x.wrapping_mul(y)));
-        });
-    } else {
-        let packed = if out.len() > 0 { packed_bytes(b) } else { None };
-        let a = Factor { bytes: left.over(a.data()), is_signed: a.dtype == DType::I8 };
-        let b = bytes(b, if packed.is_some() { &[] } else { b.data() });
-        let bias = bias.map(View::row_major).transpose()?;
-        let extras = Extras { bias: bias.as_ref().map(View::data), packed: packed.as_deref(), epilogue };
-        integer::multiply([a, b], &batch, extras, out.data_mut()).map_err(failure)?;
+    match out {
+        Some(out) if out.len() == 0 => Ok(()),
+        Some(out) if dtype == a.dtype => {
+            // Wrapping arithmetic gives the same bits with or without a sign.
+            with_bits!(dtype, T => {
+                let (a, b) = (left.over::<T>(a.data()), outline(b).over(b.data()));
+                gemm::multiply_with(a, b, &batch, out.data_mut(), |sum, x, y| sum.wrapping_add(x.wrapping_mul(y)));
+            });
+            Ok(())
+        }
+        out => {
+            let packed = packed_bytes(b);
+            let a = Factor { bytes: left.over(a.data()), is_signed: a.dtype == DType::I8 };
+            let b = bytes(b, if packed.is_some() { &[] } else { b.data() });
+            let bias = bias.map(View::row_major).transpose()?;
+            let extras = Extras { bias: bias.as_ref().map(View::data), packed: packed.as_deref(), epilogue };
+            integer::multiply([a, b], &batch, extras, out.map(Output::data_mut)).map_err(failure)
+        }
     }
-    Ok(out.finish())
 }
 
-/// `inputs` are `x`, the weight, and perhaps a bias.
-pub(super) fn linear(inputs: &[Operand<'_>], result: &TensorType, epilogue: Option<Epilogue>) -> Result<View> {
+/// As [`matmul`]. `inputs` are `x`, the weight, and perhaps a bias.
+pub(super) fn linear(
+    inputs: &[Operand<'_>],
+    dtype: DType,
+    epilogue: Option<Epilogue>,
+    out: Option<&mut Output>,
+) -> Result<()> {
     let (leading, features) = inputs[0].dims.split_at(inputs[0].rank() - 1);
     let x = inputs[0].reshape(&[leading.iter().product(), features[0]])?;
-    let bias = inputs.get(2).map(|bias| cast::converted(bias, result.dtype)?.row_major()).transpose()?;
-    let mut out = Output::of(result)?;
-    multiply_floats(&x, &transposed(&inputs[1]), bias.as_ref(), epilogue, &mut out)?;
-    Ok(out.finish())
+    let bias = inputs.get(2).map(|bias| cast::converted(bias, dtype)?.row_major()).transpose()?;
+    multiply_floats(&x, &transposed(&inputs[1]), bias.as_ref(), epilogue, out)
 }
 
 /// A linear layer's weight as the right factor of a product.
@@ -93,10 +104,10 @@ fn multiply_floats(
     b: &View,
     bias: Option<&View>,
     epilogue: Option<Epilogue>,
-    out: &mut Output,
+    out: Option<&mut Output>,
 ) -> Result<()> {
     let (left, batch) = arrange(a, b);
-    if out.len() == 0 {
+    if out.as_ref().is_some_and(|out| out.len() == 0) {
         Ok(())
     } else if pairs::suit(a.dtype, left.rows, b) {
         let (a, axis) = (Paired::new(a, a.rank() - 1)?, b.rank() - 2);
@@ -149,12 +160,12 @@ fn launch<F: WeightFormat>(
     batch: &[BatchAxis],
     bias: Option<&View>,
     epilogue: Option<Epilogue>,
-    out: &mut Output,
+    out: Option<&mut Output>,
 ) -> Result<()> {
     let kernel = F::Decoded::kernel();
     let packed = packed.as_ref().map(|packed| packed.panels(kernel, [b.rows, b.cols])).transpose().map_err(failure)?;
     let extras = Extras { bias: bias.map(View::data), packed, epilogue };
-    kernel.multiply(a, b, batch, extras, out.data_mut()).map_err(out_of_memory)
+    kernel.multiply(a, b, batch, extras, out.map(Output::data_mut)).map_err(out_of_memory)
 }
 
 fn packed_floats<F: WeightFormat>(a: Outline, b: &View) -> Option<Arc<PackedWeight>> {

@@ -95,7 +95,12 @@ pub(crate) fn run_into<T>(
 }
 
 /// Composites have kernels for float32, and the sparse ones for float64 too. All else runs as its decomposition.
-fn run_composite(op: &Op, composite: &Composite, inputs: &[Operand<'_>], results: &[&TensorType]) -> Result<Outputs<View>> {
+fn run_composite(
+    op: &Op,
+    composite: &Composite,
+    inputs: &[Operand<'_>],
+    results: &[&TensorType],
+) -> Result<Outputs<View>> {
     let map = Map { inputs, result: results[0] };
     let one = |view: Result<View>| Ok(Outputs::from_buf([view?]));
     let is_sparse_work = || results[0].dtype.is_float() && inputs.iter().all(|input| input.len() > 0);
@@ -107,16 +112,15 @@ fn run_composite(op: &Op, composite: &Composite, inputs: &[Operand<'_>], results
         Composite::QuantizeBytes { .. } | Composite::Requantize { .. } | Composite::DequantizeBytes { .. } => {
             one(elementwise::run(op, map))
         }
-        Composite::IntegerConv(_) | Composite::BiasedConv(_) | Composite::BiasedConvTranspose { .. } if results[0].dtype != DType::F64 => {
+        Composite::IntegerConv(_) | Composite::BiasedConv(_) | Composite::BiasedConvTranspose { .. }
+            if results[0].dtype != DType::F64 =>
+        {
             one(product::sums(op, inputs, results[0], None))
         }
         Composite::LookUp => one(index::look_up(&inputs[0], &inputs[1])),
         _ if results[0].dtype != DType::F32 => decomposed(composite, inputs),
-        Composite::Activation(_) | Composite::ActivationGrad(_) | Composite::TanhGrad => {
-            one(elementwise::run(op, map))
-        }
-        Composite::Linear => one(matmul::linear(inputs, results[0], None)),
-        Composite::QuantizedLinear { .. } => one(product::sums(op, inputs, results[0], None)),
+        Composite::Activation(_) | Composite::ActivationGrad(_) | Composite::TanhGrad => one(elementwise::run(op, map)),
+        Composite::Linear | Composite::QuantizedLinear { .. } => one(product::sums(op, inputs, results[0], None)),
         Composite::Softmax { log } => one(softmax::forward(&inputs[0], log)),
         Composite::SoftmaxGrad { log } => one(softmax::backward(&inputs[0], &inputs[1], log)),
         Composite::Norm { .. } | Composite::NormGrad { .. } if inputs[0].len() == 0 => decomposed(composite, inputs),
@@ -154,7 +158,8 @@ fn widened(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType]) -> Result<O
         return fused::rounded_product(op, inputs, results[0]);
     }
     if let Op::ConvWeightGrad { conv, .. } = op {
-        let sums = conv::weight_grad(conv, &inputs[0], &inputs[1], &TensorType::new(DType::F32, results[0].shape.clone()))?;
+        let sums =
+            conv::weight_grad(conv, &inputs[0], &inputs[1], &TensorType::new(DType::F32, results[0].shape.clone()))?;
         return Ok(Outputs::from_buf([cast::converted(&sums, results[0].dtype)?]));
     }
     if let Some(outputs) = attention::in_pairs(op, inputs, results) {

@@ -73,7 +73,7 @@ fn attention() {
         let masks = [vec![], vec![Operand::float(&[queries, keys])], vec![Operand::float(&[keys])]];
         for (mask, causal) in masks.iter().zip([true, false, false]) {
             let forward = Composite::Attention { scale: 0.125, causal };
-            let results = results_of(forward, &operands);
+            let results = results_of(forward.clone(), &operands);
             check(forward, &[&operands[..], mask].concat());
             check(
                 Composite::AttentionGrad { scale: 0.125, causal },

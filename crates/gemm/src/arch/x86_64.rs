@@ -8,12 +8,12 @@ use pelton_simd::isa::{avx2, avx512};
 use pelton_simd::{Ints, Isa};
 
 use super::DotKernels;
-use crate::{Kernel, Requantizer};
 use crate::formats::{Group, Pair};
 use crate::kernel::arithmetic::Arithmetic;
 use crate::kernel::{kernel, tiles};
 use crate::quantized;
 use crate::quantized::integers::{ByteDot, quantized_kernel};
+use crate::{Kernel, Requantizer};
 
 /// Adds the kernels that this processor has the instructions for.
 pub(super) fn extended(mut kernels: DotKernels) -> DotKernels {

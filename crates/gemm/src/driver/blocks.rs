@@ -2,13 +2,15 @@
 
 use std::ops::Range;
 
-use bytemuck::cast_slice;
+use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::method::{FEW_ROWS, MODEST_ROWS, STREAMS, is_far};
 use super::serial::Product;
 use crate::formats::{Pair, is_term};
 use crate::kernel::{ABREAST, STRIP_ROWS};
-use crate::{Kernel, Lhs, Matrix, Start, Strip, StripLayout, Sum, Upcoming, WORKSPACE_BYTES, WeightFormat, spans};
+use crate::{
+    Kernel, Lhs, Matrix, Patch, Start, Strip, StripLayout, Sum, Upcoming, WORKSPACE_BYTES, WeightFormat, spans,
+};
 
 /// The most of `B` that is kept in the L2 cache at a time.
 pub(crate) const BLOCK_BYTES: usize = WORKSPACE_BYTES / 2;
@@ -26,7 +28,7 @@ impl<F: WeightFormat> Product<'_, F> {
     /// The tiles read `B` where it lies, unless its blocks are packed or decoded into the workspace first. For a `B`
     /// that is not packed beforehand, `pack_b` decides that.
     pub(crate) fn by_tiles(&self, depth: usize, pack_b: bool, workspace: &mut [F::Decoded]) {
-        let Self { kernel, a, b, panels, c, c_stride, .. } = *self;
+        let Self { kernel, a, b, panels, .. } = *self;
         let panel_cols = kernel.panel_cols();
         let reads_in_place = match panels {
             Some(_) => is_term::<F>() || (a.rows <= MOST_DIRECT_ROWS && F::direct(kernel).is_some()),
@@ -34,7 +36,15 @@ impl<F: WeightFormat> Product<'_, F> {
         };
         let direct = reads_in_place.then(|| kernel.reading::<F>());
         let (block_cols, pack_a) = self.blocking(depth, reads_in_place);
-        let (b_room, a_room) = workspace.split_at_mut(BLOCK_BYTES / size_of::<F::Decoded>());
+        let (b_room, rest) = workspace.split_at_mut(BLOCK_BYTES / size_of::<F::Decoded>());
+        let (a_room, c_room) = rest.split_at_mut(if pack_a { STRIP_ROWS * depth } else { 0 });
+        let c_room =
+            self.c.is_null().then(|| cast_slice_mut::<_, Sum<F>>(c_room)).map(|room| (room.as_mut_ptr(), room.len()));
+        // Transient rows are a panel further apart than they are long, so that they do not crowd a few sets of the cache.
+        let (block_cols, c_stride) = c_room.map_or((block_cols, self.c_stride), |(_, len)| {
+            let cols = block_cols.min((len / STRIP_ROWS / panel_cols - 1) * panel_cols);
+            (cols, cols.min(kernel.padded(b.cols)) + panel_cols)
+        });
         // Writing is faster to a few rows at a time, if those lie far apart.
         let strip_rows = if depth <= FEW_TERMS && is_far::<Sum<F>>(c_stride) { FEW_ROWS } else { STRIP_ROWS };
         let layout = if a.row_stride == 1 { StripLayout::Adjacent } else { StripLayout::General };
@@ -79,10 +89,13 @@ impl<F: WeightFormat> Product<'_, F> {
                         kernel.pack(a.transposed().cast(), a_room, STRIP_ROWS);
                         a = Matrix { data: cast_slice(a_room), col_stride: STRIP_ROWS, ..a };
                     }
+                    // All transient strips take turns in one room, which therefore stays in this core's cache.
+                    let c = c_room
+                        .map_or(self.c.wrapping_add(rows.start * c_stride), |(room, _)| room.wrapping_sub(block.start));
                     let strips = Strips::<F> {
                         a,
                         a_rows: &a_rows[..rows.len()],
-                        c: c.wrapping_add(rows.start * c_stride),
+                        c,
                         c_rows: &c_rows,
                         start: if terms.start == 0 { self.start } else { Start::Output },
                         layout,
@@ -110,8 +123,13 @@ impl<F: WeightFormat> Product<'_, F> {
                         }
                         strips.multiply(kernel, copied.clone(), in_room, &mut upcoming);
                     }
-                    if terms.end == self.a.cols {
-                        self.complete(rows, block.clone());
+                    if let Some(completed) = self.completed.filter(|_| terms.end == self.a.cols) {
+                        completed(Patch {
+                            rows,
+                            cols: block.clone(),
+                            start: c.wrapping_add(block.start).cast(),
+                            stride: c_stride,
+                        });
                     }
                 }
             }

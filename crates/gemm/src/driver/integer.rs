@@ -95,7 +95,7 @@ fn pack_panel<const N: usize>(b: Matrix<u8>, flip: u8, panel: &mut [i32], sums: 
 }
 
 /// Writes `a b + bias` for each item of the batch, in row-major order. A `packed` right factor comes from [`pack`] and serves
-/// every item; the elements and the sign of `b` are then not read.
+/// every item; the elements and the sign of `b` are then not read. Without `out`, only the epilogue sees the sums.
 ///
 /// # Panics
 /// If the shapes disagree or reach beyond their slices.
@@ -103,12 +103,14 @@ pub fn multiply(
     [a, b]: [Factor; 2],
     batch: &[BatchAxis],
     Extras { bias, packed, epilogue }: Extras<i32, &Packed>,
-    out: &mut [i32],
+    mut out: Option<&mut [i32]>,
 ) -> Result<(), Error> {
     assert_eq!(a.bytes.cols, b.bytes.rows, "the inner sizes of a product differ");
     let (m, n) = (a.bytes.rows, b.bytes.cols);
     let mut latest: Option<(*const u8, Packed)> = None;
-    for (item, out) in out.chunks_mut((m * n).max(1)).enumerate() {
+    let items = if m * n == 0 { 0 } else { batch.iter().map(|axis| axis.size).product() };
+    for item in 0..items {
+        let out = out.as_mut().map(|out| &mut out[item * m * n..][..m * n]);
         let (left, right) = batch_item(a.bytes, b.bytes, batch, item);
         let address = right.data.as_ptr();
         let packed = match (packed, &latest) {
@@ -118,7 +120,7 @@ pub fn multiply(
         };
         let report = |patch: Patch| {
             if let Some(epilogue) = epilogue {
-                epilogue(Patch { rows: item * m + patch.rows.start..item * m + patch.rows.end, ..patch });
+                epilogue(patch.moved(item * m, 0));
             }
         };
         let has_four = packed.weight.format() == Group::<i8, 4>::NAME;
@@ -134,7 +136,7 @@ fn multiply_packed<T: Term<Sum = Wrapping<i32>>, const N: usize>(
     b: &Packed,
     (n, bias): (usize, Option<&[i32]>),
     epilogue: Epilogue,
-    out: &mut [i32],
+    out: Option<&mut [i32]>,
 ) -> Result<(), Error> {
     let (m, depth) = (a.bytes.rows, a.bytes.cols.div_ceil(N));
     let panels = b.weight.panels::<T>(T::kernel(), [depth, n])?;
@@ -149,7 +151,7 @@ fn multiply_packed<T: Term<Sum = Wrapping<i32>>, const N: usize>(
     let row_sums = (!b.is_signed).then(|| row_sums(terms)).transpose()?;
     let finish = |patch: Patch| {
         for row in patch.rows.clone().filter(|_| a.is_signed || !b.is_signed) {
-            let start = patch.start.cast::<i32>().wrapping_add((row - patch.rows.start) * n);
+            let start = patch.start.cast::<i32>().wrapping_add((row - patch.rows.start) * patch.stride);
             // SAFETY: the patch is lent to us.
             let sums = unsafe { std::slice::from_raw_parts_mut(start, patch.cols.len()) };
             let of_row = row_sums.as_ref().map_or(0, |sums| sums[row]);
@@ -161,7 +163,7 @@ fn multiply_packed<T: Term<Sum = Wrapping<i32>>, const N: usize>(
         epilogue(patch);
     };
     let extras = Extras { bias: bias.map(cast_slice), packed: Some(panels), epilogue: Some(&finish) };
-    Ok(super::multiply::<T>(terms, Matrix::row_major(&[], depth, n, n), &[], extras, cast_slice_mut(out))?)
+    Ok(super::multiply::<T>(terms, Matrix::row_major(&[], depth, n, n), &[], extras, out.map(cast_slice_mut))?)
 }
 
 /// A left factor's own memory, if that consists of whole terms of unsigned bytes.

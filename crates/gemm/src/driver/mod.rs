@@ -10,12 +10,12 @@ pub(crate) mod method;
 mod parts;
 pub(crate) mod serial;
 
-use std::ops::Range;
+use std::ptr::null_mut;
 
-use pelton_runtime::memory::OutOfMemory;
+use pelton_runtime::memory::{OutOfMemory, Scratch};
 use pelton_runtime::{DisjointSlice, pool};
 
-use self::method::Method;
+use self::method::{Method, depth_for};
 use self::serial::Product;
 use crate::formats::commutes;
 use crate::matrix::batch_item;
@@ -34,14 +34,14 @@ pub fn multiply<F: WeightFormat>(
     b: Matrix<F>,
     batch: &[BatchAxis],
     extras: Extras<Sum<F>, Panels<F>>,
-    out: &mut [Sum<F>],
+    out: Option<&mut [Sum<F>]>,
 ) -> Result<(), OutOfMemory> {
     F::Decoded::kernel().multiply(a, b, batch, extras, out)
 }
 
 impl<T: Term> Kernel<T> {
     /// Writes `a b + bias` for each item of the batch, in row-major order. An empty `batch` means one product.
-    /// A packed `b` serves every item.
+    /// A packed `b` serves every item. Without `out`, the sums are transient: only the epilogue sees them.
     ///
     /// # Panics
     /// If the shapes disagree or reach beyond their slices, or the panels were lent for another kernel.
@@ -51,42 +51,47 @@ impl<T: Term> Kernel<T> {
         b: Matrix<F>,
         batch: &[BatchAxis],
         extras: Extras<T::Sum, Panels<F>>,
-        out: &mut [T::Sum],
+        out: Option<&mut [T::Sum]>,
     ) -> Result<(), OutOfMemory> {
         let (m, k, n) = (a.rows, a.cols, b.cols);
         let Extras { bias, packed: panels, epilogue } = extras;
         assert!(panels.is_none_or(|panels| panels.shape == [k, n] && std::ptr::eq(panels.kernel, self)));
         let items = batch.iter().fold(1, |items, axis| axis.size.saturating_mul(items));
-        assert_eq!(Some(out.len()), m.checked_mul(n).and_then(|len| len.checked_mul(items)));
-        if out.is_empty() {
+        let len = m.saturating_mul(n).saturating_mul(items);
+        assert!(out.as_ref().is_none_or(|out| out.len() == len));
+        if len == 0 {
             return Ok(());
         }
-        let is_column = n == 1 && m > 1 && a.row_stride == 1 && a.col_stride != 1;
-        if is_column && commutes::<F>() && bias.is_none() && panels.is_none() {
-            // Transposed into a row, the result fills whole vectors.
-            let swap = |axis: &BatchAxis| BatchAxis { a_stride: axis.b_stride, b_stride: axis.a_stride, ..*axis };
-            let batch: Vec<_> = batch.iter().map(swap).collect();
-            self.multiply::<F>(b.transposed().cast(), a.transposed().cast(), &batch, Extras::default(), out)?;
-            finish_rows(extras, out, n);
-            return Ok(());
-        }
-        let start = bias.map_or(Start::Zero, Start::Bias);
-        let method = Method::choose(self, a, b);
         let item_work = (m * n + ELEMENT_WORK * (m + n)).saturating_mul(k).saturating_add(ELEMENT_WORK * m * n);
         let affordable_tasks = item_work.saturating_mul(items) / TASK_WORK;
-        if let Some(count) = parts::count([m, k, n], items, affordable_tasks) {
-            for (item, out) in out.chunks_mut(m * n).enumerate() {
-                let (a, b) = batch_item(a, b, batch, item);
-                parts::multiply(self, a, b, panels, start, count, out)?;
+        let start = bias.map_or(Start::Zero, Start::Bias);
+        let is_column = n == 1 && m > 1 && a.row_stride == 1 && a.col_stride != 1;
+        let out = match (out, parts::count([m, k, n], items, affordable_tasks)) {
+            (None, None) if panels.is_some() && k > 0 && depth_for(a) == k => None,
+            (None, _) => return self.multiply(a, b, batch, extras, Some(&mut Scratch::new(len)?)),
+            (Some(out), _) if is_column && commutes::<F>() && bias.is_none() && panels.is_none() => {
+                // Transposed into a row, the result fills whole vectors.
+                let swap = |axis: &BatchAxis| BatchAxis { a_stride: axis.b_stride, b_stride: axis.a_stride, ..*axis };
+                let batch: Vec<_> = batch.iter().map(swap).collect();
+                self.multiply::<F>(b.transposed().cast(), a.transposed().cast(), &batch, Extras::default(), Some(out))?;
+                finish_rows(extras, out, n);
+                return Ok(());
             }
-            finish_rows(extras, out, n);
-            return Ok(());
-        }
+            (Some(out), Some(count)) => {
+                for (item, out) in out.chunks_mut(m * n).enumerate() {
+                    let (a, b) = batch_item(a, b, batch, item);
+                    parts::multiply(self, a, b, panels, start, count, out)?;
+                }
+                finish_rows(extras, out, n);
+                return Ok(());
+            }
+            (Some(out), None) => Some(DisjointSlice::new(out)),
+        };
 
+        let method = Method::choose(self, a, b);
         let [block_rows, block_cols] = block_shape([m, n], self.panel_cols(), items, affordable_tasks);
         let (across, blocks) = (n.div_ceil(block_cols), m.div_ceil(block_rows) * n.div_ceil(block_cols));
         let grain = if affordable_tasks < 2 { items } else { TASK_WORK.div_ceil(item_work) };
-        let out = DisjointSlice::new(out);
         pool::for_each_range(items * blocks, grain, |tasks| {
             for task in tasks {
                 let (item, block) = (task / blocks, task % blocks);
@@ -94,18 +99,11 @@ impl<T: Term> Kernel<T> {
                 let (a, b) = batch_item(a, b, batch, item);
                 let (a, b) = (a.block(row..m.min(row + block_rows), 0..k), b.block(0..k, col..n.min(col + block_cols)));
                 let (row, panels) = (item * m + row, panels.map(|panels| panels.skip(0, col)));
-                let at = |row: usize, col: usize| out.as_ptr().wrapping_add(row * n + col);
-                let report = epilogue.map(|epilogue| {
-                    move |rows: Range<usize>, cols: Range<usize>| {
-                        let (rows, cols) = (row + rows.start..row + rows.end, col + cols.start..col + cols.end);
-                        epilogue(Patch { start: at(rows.start, cols.start).cast(), stride: n, rows, cols });
-                    }
-                });
+                let c = out.as_ref().map_or(null_mut(), |out| out.as_ptr().wrapping_add(row * n + col));
+                let report = epilogue.map(|epilogue| move |patch: Patch| epilogue(patch.moved(row, col)));
                 let (start, completed) = (start.skip(col), report.as_ref().map(|report| report as _));
                 // SAFETY: the block lies within `out`, and no other task has it.
-                unsafe {
-                    method.run(Product { kernel: self, a, b, panels, start, c: at(row, col), c_stride: n, completed })
-                };
+                unsafe { method.run(Product { kernel: self, a, b, panels, start, c, c_stride: n, completed }) };
             }
         });
         Ok(())

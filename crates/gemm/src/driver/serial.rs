@@ -9,7 +9,7 @@ use super::blocks::BLOCK_BYTES;
 use super::method::{Method, depth_for};
 use crate::formats::commutes;
 use crate::kernel::{DOT_ROWS, STRIP_ROWS};
-use crate::{Kernel, Lhs, Matrix, Panels, Start, Sum, Term, WeightFormat, spans, with_workspace};
+use crate::{Kernel, Lhs, Matrix, Panels, Patch, Start, Sum, Term, WeightFormat, spans, with_workspace};
 
 /// Writes `start + a b` to rows of `out` that are `out_stride` apart, on this thread and without allocating.
 ///
@@ -53,8 +53,8 @@ impl Method {
     }
 }
 
-/// A function that is told the rows and columns of each part of a product as soon as its sums are complete.
-pub(crate) type Completed<'a> = &'a dyn Fn(Range<usize>, Range<usize>);
+/// A function that is shown each part of a product as soon as its sums are complete.
+pub(crate) type Completed<'a> = &'a dyn Fn(Patch);
 
 /// The operands of `c = start + a b`. If there are `panels`, they hold the elements of `b`, which gives only the shape.
 ///
@@ -66,6 +66,7 @@ pub(crate) struct Product<'a, F: WeightFormat> {
     pub b: Matrix<'a, F>,
     pub panels: Option<Panels<'a, F>>,
     pub start: Start<'a, Sum<F>>,
+    /// It is null if the sums are transient, which needs `panels` whose terms the tiles add up in one go.
     pub c: *mut Sum<F>,
     pub c_stride: usize,
     pub completed: Option<Completed<'a>>,
@@ -74,7 +75,8 @@ pub(crate) struct Product<'a, F: WeightFormat> {
 impl<F: WeightFormat> Product<'_, F> {
     pub(crate) fn complete(&self, rows: Range<usize>, cols: Range<usize>) {
         if let Some(completed) = self.completed {
-            completed(rows, cols);
+            let start = self.c.wrapping_add(rows.start * self.c_stride + cols.start).cast();
+            completed(Patch { rows, cols, start, stride: self.c_stride });
         }
     }
 

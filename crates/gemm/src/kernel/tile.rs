@@ -217,7 +217,8 @@ unsafe fn finish_as_bytes<A: Arithmetic, const ROWS: usize, const VECTORS: usize
     // Indices keep the sums in registers, where iterators would not.
     #[allow(clippy::needless_range_loop)]
     for vector in 0..VECTORS {
-        let (col, lanes) = (col + vector * A::Register::LANES, if vector + 1 == VECTORS { last_lanes } else { A::Register::LANES });
+        let (col, lanes) =
+            (col + vector * A::Register::LANES, if vector + 1 == VECTORS { last_lanes } else { A::Register::LANES });
         // SAFETY: the caller vouches for `A`, and for these lanes of the output, the bias and the factors.
         unsafe {
             let bias: A::Register = load(bias.as_ptr().add(col), lanes);

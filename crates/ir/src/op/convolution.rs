@@ -2,8 +2,8 @@
 
 use smallvec::SmallVec;
 
-use super::attribute::{Attribute, Attributes, Field};
 use super::Op;
+use super::attribute::{Attribute, Attributes, Field};
 use super::checks::{has_dtype, per_element, same_float};
 use super::sketch::Expr;
 use crate::{DType, Outputs, Result, Shape, Size, TensorType, ensure};
@@ -17,7 +17,13 @@ pub(super) fn cost(y: &TensorType, weight: &TensorType) -> usize {
 /// The type of a convolution's result, if the bias suits it.
 pub(super) fn biased(y: TensorType, bias: &TensorType) -> Result<TensorType> {
     has_dtype("the bias", bias, y.dtype)?;
-    ensure!(bias.shape.may_equal(&y.shape[1..2]), Value, "the bias {} does not suit {} channels", bias.shape, y.shape[1]);
+    ensure!(
+        bias.shape.may_equal(&y.shape[1..2]),
+        Value,
+        "the bias {} does not suit {} channels",
+        bias.shape,
+        y.shape[1]
+    );
     Ok(y)
 }
 

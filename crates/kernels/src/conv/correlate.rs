@@ -11,12 +11,18 @@ use super::lanes::{Source, TermShape};
 use super::sweep::{Sweep, for_each_run, list_offsets, offset, strides, unravel};
 use super::window::{Region, Regions, adjoining_taps};
 use super::{Geometry, product};
-use pelton_gemm::{Epilogue, Extras, Patch, Requantizer, Start, Strip, StripLayout, TASK_WORK, Term, Upcoming, finish_rows, spans};
+use pelton_gemm::{
+    Epilogue, Extras, Patch, Requantizer, Start, Strip, StripLayout, TASK_WORK, Term, Upcoming, finish_rows, spans,
+};
 
 /// A region is long enough to repay fetching the weights, and longer if its positions are cheap.
 const REGION_WORK: usize = 8 * TASK_WORK;
 const REGION_POSITIONS: Range<usize> = 256..1024;
 const MOST_TASK_TARGETS: usize = 256;
+/// A task may have more of them if each result is a single byte.
+const MOST_BYTE_TARGETS: usize = 4 * MOST_TASK_TARGETS;
+/// Finishing and storing a sum costs about as much as this many multiply-adds.
+const SUM_WORK: usize = 8;
 
 /// The most sums of a task that keeps them in its own room, where they should stay near the core.
 const MOST_TRANSIENT_SUMS: usize = 1 << 15;
@@ -63,13 +69,21 @@ pub fn convolve<T: Term>(
     let is_empty = source_len == 0 || geometry.weight_len() == 0;
     let sweep = (!is_empty).then(|| Sweep::new(&geometry.flattened(), is_backward, source.term)).transpose()?;
     // Tiles can round their own sums only if they add up all terms at once.
-    let rounds_in_tiles = |sweep: &Sweep| T::kernel().requantizes && !is_backward && sweep.source_block() == sweep.group_sources;
+    let rounds_in_tiles =
+        |sweep: &Sweep| T::kernel().requantizes && !is_backward && sweep.source_block() == sweep.group_sources;
     match (target, sweep) {
         (Target::Bytes(requantizer, bytes), sweep) if !sweep.as_ref().is_some_and(rounds_in_tiles) => {
             let bytes = DisjointSlice::new(bytes);
             // SAFETY: the sums are int32, and their patches lie within the target and do not overlap.
             let round = |patch| unsafe { requantizer.run(&patch, bytes.as_ptr()) };
-            convolve(geometry, is_backward, source, filters, Extras { epilogue: Some(&round), ..extras }, Target::Transient)
+            convolve(
+                geometry,
+                is_backward,
+                source,
+                filters,
+                Extras { epilogue: Some(&round), ..extras },
+                Target::Transient,
+            )
         }
         (Target::Sums(sums), None) => {
             let zero = [Default::default()];
@@ -95,24 +109,21 @@ fn share_out<T: Term>(
 ) -> Result<(), OutOfMemory> {
     let (kernel, is_transient) = (T::kernel(), matches!(target, Target::Transient));
     let (groups, group_targets) = sweep.column_groups();
-    let is_narrow = source.channel_bytes < size_of::<T::Lhs>() || knob("POS", 0) == 1;
-    let most_targets = if matches!(target, Target::Bytes(..)) { knob(if sweep.is_depthwise() { "DW" } else { "PW" }, 1024) } else { MOST_TASK_TARGETS };
+    let is_narrow = source.channel_bytes < size_of::<T::Lhs>();
+    let most_targets = if matches!(target, Target::Bytes(..)) { MOST_BYTE_TARGETS } else { MOST_TASK_TARGETS };
     let mut task_targets = kernel.padded(group_targets.min(most_targets));
     let position_work = |targets: usize| product([sweep.taps.len(), sweep.group_sources, targets]);
     let mut positions = (REGION_WORK / position_work(task_targets)).clamp(REGION_POSITIONS.start, REGION_POSITIONS.end);
     if is_transient {
         positions = positions.min((MOST_TRANSIENT_SUMS / task_targets).max(REGION_POSITIONS.start));
     }
-    if is_narrow && sweep.is_depthwise() {
-        positions = positions.min((knob("WIN", 1 << 20) / task_targets).max(1));
-    }
     let window_terms = if sweep.is_depthwise() { task_targets.min(group_targets) } else { sweep.source_block() };
 
     // How positions and target channels are cut does not change the order of any sum, so it may follow the threads.
     let all_positions = product(sweep.positions([0; 3]));
-    let work = position_work(group_targets).saturating_add(group_targets * knob("SUMW", 8)).saturating_mul(all_positions);
+    let work = position_work(group_targets).saturating_add(group_targets * SUM_WORK).saturating_mul(all_positions);
     let wanted_tasks = (work / TASK_WORK).clamp(1, pool::threads());
-    if is_narrow && all_positions >= wanted_tasks * knob("FEW", FEWEST_NARROW_POSITIONS) {
+    if is_narrow && all_positions >= wanted_tasks * FEWEST_NARROW_POSITIONS {
         // Narrow weights are cheaper to fetch than what another core has written. With an equal number of regions for
         // each thread, a layer finds its source where the layer before has left it.
         positions = all_positions.div_ceil(all_positions.div_ceil(positions).next_multiple_of(wanted_tasks));
@@ -125,7 +136,7 @@ fn share_out<T: Term>(
     let regions = Regions::new(sweep, source, positions.min(all_positions.div_ceil(cuts)), window_terms);
 
     let counts = [regions.count(), groups, group_targets.div_ceil(task_targets)];
-    let grain = (TASK_WORK / knob("GR", 4)).div_ceil(position_work(task_targets).saturating_mul(regions.most_positions()));
+    let grain = (TASK_WORK / 4).div_ceil(position_work(task_targets).saturating_mul(regions.most_positions()));
     let task = |task| {
         let [region, group, block] = unravel(task, counts);
         let targets = block * task_targets..group_targets.min((block + 1) * task_targets);
@@ -133,12 +144,6 @@ fn share_out<T: Term>(
     };
     let room = if is_transient { regions.most_positions() * task_targets } else { 0 };
     Job::new(sweep, &regions, filters, extras, target).run([product(counts), grain, room], &task)
-}
-
-pub fn knob(name: &str, default: usize) -> usize {
-    static KNOBS: std::sync::OnceLock<Vec<(String, usize)>> = std::sync::OnceLock::new();
-    let knobs = KNOBS.get_or_init(|| std::env::vars().filter_map(|(k, v)| Some((k, v.parse().ok()?))).collect());
-    knobs.iter().find(|(key, _)| key == name).map_or(default, |knob| knob.1)
 }
 
 /// Some target channels in a region of a convolution that has one group.
@@ -220,7 +225,11 @@ impl<'a, T: Term> Job<'a, T> {
     }
 
     /// Runs `count` tasks, `grain` at a time. No two may share a result. Transient sums need `room` elements.
-    fn run(&self, [count, grain, room]: [usize; 3], task: &(dyn Fn(usize) -> Task<'a> + Sync)) -> Result<(), OutOfMemory> {
+    fn run(
+        &self,
+        [count, grain, room]: [usize; 3],
+        task: &(dyn Fn(usize) -> Task<'a> + Sync),
+    ) -> Result<(), OutOfMemory> {
         self.regions.for_each_task([count, grain], room, |index, own_sums, window_room| {
             let task @ Task { region, group, targets, .. } = &task(index);
             let first = group * self.sweep.column_groups().1;
@@ -229,7 +238,10 @@ impl<'a, T: Term> Job<'a, T> {
                 let strides @ [image_stride, ..] = self.sweep.target_strides();
                 let [image, place @ ..] = region.first;
                 let corner = (0..3).map(|axis| place[axis] * self.sweep.lines[axis].target_step * strides[axis + 1]);
-                (self.after(target.as_ptr().cast(), image * image_stride + corner.sum::<usize>() + channels.start), strides)
+                (
+                    self.after(target.as_ptr().cast(), image * image_stride + corner.sum::<usize>() + channels.start),
+                    strides,
+                )
             } else {
                 let [_, space @ ..] = region.sizes;
                 (own_sums[..product(region.sizes) * channels.len()].as_mut_ptr().cast(), strides(space, channels.len()))

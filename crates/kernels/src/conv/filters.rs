@@ -33,7 +33,8 @@ impl<'a, T: Term> Filters<'a, T> {
 
     fn form(sweep: &Sweep) -> StripLayout {
         let (kernel, piece) = (T::kernel(), T::kernel().piece_lanes());
-        let is_narrow = sweep.group_targets <= kernel.lanes.min(kernel.panel_cols() / piece) && kernel.has_narrow_tiles();
+        let is_narrow =
+            sweep.group_targets <= kernel.lanes.min(kernel.panel_cols() / piece) && kernel.has_narrow_tiles();
         if is_narrow && sweep.group_sources.is_multiple_of(piece) { StripLayout::Narrow } else { StripLayout::General }
     }
 

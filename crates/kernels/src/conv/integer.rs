@@ -99,7 +99,11 @@ where
     }
     let extras = Extras { bias: Some(cast_slice::<i32, Wrapping<i32>>(&start)), packed: None, epilogue };
     match terms {
-        Terms::Bytes(filters) => super::convolve(geometry, false, Source::narrow(geometry, source, zero), filters, extras, target),
-        Terms::Widened(filters) => super::convolve(geometry, false, Source::narrow(geometry, source, zero), filters, extras, target),
+        Terms::Bytes(filters) => {
+            super::convolve(geometry, false, Source::narrow(geometry, source, zero), filters, extras, target)
+        }
+        Terms::Widened(filters) => {
+            super::convolve(geometry, false, Source::narrow(geometry, source, zero), filters, extras, target)
+        }
     }
 }

@@ -6,8 +6,8 @@
 
 use bytemuck::{Pod, cast, cast_slice, try_cast_slice};
 use half::bf16;
-use pelton_gemm::formats::{Group, Pair};
 use pelton_gemm::TASK_WORK;
+use pelton_gemm::formats::{Group, Pair};
 use pelton_runtime::memory::{OutOfMemory, Scratch};
 use pelton_runtime::pool;
 use pelton_simd::{Shuffle, Widen, dispatch, vectorized};
@@ -132,7 +132,9 @@ impl<'a, L: Pod> Source<'a, L> {
     pub fn plain(lanes: &'a [L]) -> Self {
         let convert = |from: Runs<L>, to: &mut [L]| {
             let positions = cast_slice::<_, L>(from.bytes)[from.firsts[0].unwrap_or_default()..].chunks(from.stride);
-            to.chunks_exact_mut(from.channels).zip(positions).for_each(|(to, from)| to.copy_from_slice(&from[..to.len()]));
+            to.chunks_exact_mut(from.channels)
+                .zip(positions)
+                .for_each(|(to, from)| to.copy_from_slice(&from[..to.len()]));
         };
         let (bytes, term, channel_bytes) = (cast_slice(lanes), TermShape::SINGLE, size_of::<L>());
         Self { bytes, term, channel_bytes, keeps_bits: true, kernel_rows: [1, 1], convert, padding: L::zeroed() }
@@ -179,7 +181,12 @@ impl<'a, L: Pod> Source<'a, L> {
 
     /// Writes the lanes of `channels` channels at each of `count` positions. `firsts` and `stride` count channels.
     #[inline]
-    pub(super) fn copy(&self, (firsts, stride): ([Option<usize>; ROWS], usize), [count, channels]: [usize; 2], to: &mut [L]) {
+    pub(super) fn copy(
+        &self,
+        (firsts, stride): ([Option<usize>; ROWS], usize),
+        [count, channels]: [usize; 2],
+        to: &mut [L],
+    ) {
         if firsts == [None; ROWS] {
             return to.fill(self.padding);
         }

@@ -16,9 +16,9 @@ pub mod winograd;
 
 use pelton_runtime::memory::{OutOfMemory, Scratch};
 
-pub use correlate::{Target, convolve, knob};
-pub use lanes::{Lane, Source};
+pub use correlate::{Target, convolve};
 use lanes::TermShape;
+pub use lanes::{Lane, Source};
 use pelton_gemm::Term;
 use sweep::Sweep;
 pub use weight_gradient::{weight_gradient, weight_gradient_in_pairs};
@@ -144,7 +144,12 @@ pub fn pack_narrow<W: bytemuck::Pod + Sync, T: Term + Lane<W>>(
     let in_terms = geometry.in_terms(is_backward, term);
     let [depth, height, width] = in_terms.axes.map(|axis| axis.kernel);
     let (inputs, taps) = (in_terms.group_inputs, depth * height * width);
-    pack_terms(geometry, is_backward, term, Weights { data: &terms, strides: [inputs * taps, taps, height * width, width, 1] })
+    pack_terms(
+        geometry,
+        is_backward,
+        term,
+        Weights { data: &terms, strides: [inputs * taps, taps, height * width, width, 1] },
+    )
 }
 
 fn pack_terms<T: Term>(

@@ -10,7 +10,9 @@ use super::lanes::{Source, TermShape, paired_images};
 use super::sweep::{Sweep, list_offsets, offset, unravel};
 use super::window::{Region, Regions, adjoining_taps};
 use super::{Geometry, product};
-use pelton_gemm::{self as gemm, Float, Matrix, Start, Strip, StripLayout, TASK_WORK, Term, Upcoming, spans, with_workspace};
+use pelton_gemm::{
+    self as gemm, Float, Matrix, Start, Strip, StripLayout, TASK_WORK, Term, Upcoming, spans, with_workspace,
+};
 
 /// A region's inputs and output gradients should stay in L1 together.
 const REGION_BYTES: usize = 32 << 10;
@@ -39,7 +41,7 @@ pub fn weight_gradient<T: Term<Lhs = T, Sum: Float>>(
     if geometry.is_pointwise() {
         let rows = |data, channels| Matrix::row_major(data, lens[0] / geometry.group_inputs, channels, channels);
         let (x, g) = (rows(input, geometry.group_inputs), rows(output_gradient, geometry.group_outputs));
-        return gemm::multiply(g.transposed(), x, &[], gemm::Extras::default(), gradient);
+        return gemm::multiply(g.transposed(), x, &[], gemm::Extras::default(), Some(gradient));
     }
     let widest = geometry.group_inputs.max(geometry.group_outputs);
     let mut mergers = (2..=T::kernel().lanes / widest).rev();

@@ -127,7 +127,8 @@ impl<'a, L: Pod + Send + Sync> Regions<'a, L> {
     pub fn window<'w>(&'w self, region: Region, group: usize, terms: Range<usize>, room: &'w mut [L]) -> Window<'w, L> {
         let Sweep { lines, taps, groups, group_sources, group_channels, .. } = self.sweep;
         if let Some(source) = self.in_place {
-            let [image_stride, spatial @ ..] = self.sweep.source_strides().map(|stride| stride * groups * group_sources);
+            let [image_stride, spatial @ ..] =
+                self.sweep.source_strides().map(|stride| stride * groups * group_sources);
             let [depth, row, col] = [0, 1, 2].map(|axis| lines[axis].source_step.wrapping_mul(spatial[axis]));
             let shifts = |tap: &[usize; 3]| [0, 1, 2].map(|axis| lines[axis].shifts[tap[axis]] as usize);
             let position_strides = [image_stride, depth, row, col];
@@ -161,14 +162,16 @@ impl<'a, L: Pod + Send + Sync> Regions<'a, L> {
         channels: Range<usize>,
         mut room: &mut [L],
     ) {
-        let [deep, high, wide] = self.sweep.lines.each_ref().map(|line| move |at: usize| (at < line.source).then_some(at));
+        let [deep, high, wide] =
+            self.sweep.lines.each_ref().map(|line| move |at: usize| (at < line.source).then_some(at));
         let continues = |&col: &usize, &next: &usize| wide(col).map(|col| col + 1) == wide(next);
         let pieces: Vec<_> = cols.chunk_by(continues).map(|piece| (wide(piece[0]), piece.len())).collect();
         let lines = images.flat_map(|image| depths.iter().flat_map(move |&d| rows.iter().map(move |&r| (image, d, r))));
         let (strides, stride) = (self.sweep.source_strides(), self.position_channels());
         let terms = channels.len().div_ceil(self.source.term.channels);
         for (image, depth, row) in lines {
-            let starts = self.source.rows_from(row).map(|row| Some(offset([image, deep(depth)?, high(row?)?, 0], strides)));
+            let starts =
+                self.source.rows_from(row).map(|row| Some(offset([image, deep(depth)?, high(row?)?, 0], strides)));
             for &(col, count) in &pieces {
                 let to;
                 (to, room) = room.split_at_mut(count * terms);
@@ -225,9 +228,8 @@ impl<'a> Extent<'a> {
         let least = self.line.shift_bounds().0;
         let coordinate = |place: usize| match self.is_stretch {
             true => (first_position * source_step + place).wrapping_add_signed(least),
-            false => {
-                ((first_position + place / shifts.len()) * source_step).wrapping_add_signed(shifts[place % shifts.len()])
-            }
+            false => ((first_position + place / shifts.len()) * source_step)
+                .wrapping_add_signed(shifts[place % shifts.len()]),
         };
         (0..self.len).map(coordinate).collect()
     }

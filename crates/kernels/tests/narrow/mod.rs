@@ -34,13 +34,22 @@ fn check_bytes(geometry: &Geometry, divisor: i8) {
         expected[output] += (i32::from(signed[input]) - i32::from(zero)) * i32::from(w[weight]);
     });
     let (packed, mut sums) = (Packed::new(geometry, dense(geometry, &w)).unwrap(), vec![99; expected.len()]);
-    integer::convolve(geometry, (&signed, zero), &packed, &bias, None, Target::Sums(cast_slice_mut(&mut sums))).unwrap();
+    integer::convolve(geometry, (&signed, zero), &packed, &bias, None, Target::Sums(cast_slice_mut(&mut sums)))
+        .unwrap();
     assert!(sums == expected, "the sums of signed bytes are wrong for {geometry:?}");
 
     let shifted = |byte: i8| (i16::from(byte) + 128) as u8;
-    let unsigned: Vec<_> = signed.into_iter().map(shifted).collect();
+    let unsigned: Vec<_> = signed.iter().copied().map(shifted).collect();
     sums.fill(99);
-    integer::convolve(geometry, (&unsigned, shifted(zero)), &packed, &bias, None, Target::Sums(cast_slice_mut(&mut sums))).unwrap();
+    integer::convolve(
+        geometry,
+        (&unsigned, shifted(zero)),
+        &packed,
+        &bias,
+        None,
+        Target::Sums(cast_slice_mut(&mut sums)),
+    )
+    .unwrap();
     assert!(sums == expected, "the sums of unsigned bytes are wrong for {geometry:?}");
 
     // Some of these factors give ties, and others saturate.

@@ -30,7 +30,11 @@ pub(super) fn conv<'a>(operands: &[Wire<'a>], conv: &Convolution, shape: &Shape)
     convolve("Conv", operands, conv, Vec::new(), shape.clone())
 }
 
-pub(super) fn integer_conv<'a>([x, weight, zero, bias]: [Wire<'a>; 4], conv: &Convolution, ty: &TensorType) -> Wire<'a> {
+pub(super) fn integer_conv<'a>(
+    [x, weight, zero, bias]: [Wire<'a>; 4],
+    conv: &Convolution,
+    ty: &TensorType,
+) -> Wire<'a> {
     let mut attributes = geometry(&conv.axes, &weight.shape()[2..]);
     attributes.push(Attribute::int("group", conv.groups as i64));
     let operands = [unsigned(x), unsigned(weight), unsigned(zero), unsigned_zero(weight)];

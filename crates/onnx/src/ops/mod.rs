@@ -145,7 +145,11 @@ impl Operator {
         attributes.require(self.inputs.contains(&inputs), format_args!("{} cannot have {inputs} inputs", self.name));
         attributes.require(outputs <= self.most_outputs, format_args!("{} cannot have {outputs} outputs", self.name));
         let (lowering, errors) = (self.read(&attributes), attributes.finish());
-        if errors.is_empty() { Ok(straight_through::in_arithmetic(self.name, qdq::on_bytes(self.name, lowering))) } else { Err(errors) }
+        if errors.is_empty() {
+            Ok(straight_through::in_arithmetic(self.name, qdq::on_bytes(self.name, lowering)))
+        } else {
+            Err(errors)
+        }
     }
 }
 

@@ -5,11 +5,11 @@
 
 use std::sync::Arc;
 
+use super::dequantize;
 use super::integer_conv::IntegerConv;
 use super::moving::FIRST;
 use super::prelude::*;
 use super::quantized::{Quantized, product as integer_product, quantize};
-use super::dequantize;
 use crate::value::{Dequantized, ScaledBytes, ScaledSums};
 
 /// The largest magnitude of a product of two bytes, each less its zero point.
@@ -20,7 +20,8 @@ const MOST_TERMS: usize = i32::MAX as usize / LARGEST_TERM;
 /// `x @ weight`, or with the weight transposed, if both factors are dequantized bytes. A batch of right factors,
 /// as in attention, stays in floats, since packing each one takes longer than the integers save.
 pub fn product(x: &Value, weight: &Value, is_transposed: bool) -> Result<Option<Value>> {
-    let (Some(left), Some(right)) = (x.scaled_bytes(None)?, weight.scaled_bytes(Some(usize::from(!is_transposed)))?) else {
+    let (Some(left), Some(right)) = (x.scaled_bytes(None)?, weight.scaled_bytes(Some(usize::from(!is_transposed)))?)
+    else {
         return Ok(None);
     };
     let [.., _, terms] = &left.integers.shape()[..] else { return Ok(None) };
@@ -28,7 +29,10 @@ pub fn product(x: &Value, weight: &Value, is_transposed: bool) -> Result<Option<
         return Ok(None);
     }
     let columns = if is_transposed { right.integers.transposed()? } else { right.integers };
-    let sums = integer_product(&Quantized::new(&left.integers.into(), left.zero)?, &Quantized::new(&columns.into(), right.zero)?)?;
+    let sums = integer_product(
+        &Quantized::new(&left.integers.into(), left.zero)?,
+        &Quantized::new(&columns.into(), right.zero)?,
+    )?;
     Ok(Some(scaled(sums.tensor()?, left.scale.mul(right.scale)?)))
 }
 
@@ -47,7 +51,8 @@ pub fn conv(conv: &IntegerConv, c: &Call<'_>) -> Result<Option<Value>> {
     }
     let room = i32::MAX as usize - terms * LARGEST_TERM;
     let steps = bias.as_ref().map(|bias| in_steps(bias, &scale, room)).transpose()?.flatten().map(Value::from);
-    let (x, weight) = (Quantized::new(&x.integers.into(), x.zero)?, Quantized::new(&weight.integers.into(), weight.zero)?);
+    let (x, weight) =
+        (Quantized::new(&x.integers.into(), x.zero)?, Quantized::new(&weight.integers.into(), weight.zero)?);
     let sums = scaled(conv.sums(&x, &weight, steps.as_ref())?.tensor()?, scale.along_axis(1, rank)?);
     match bias.filter(|_| steps.is_none()) {
         Some(bias) => Ok(Some(sums.tensor()?.add(bias.along_axis(1, rank)?)?.into())),
@@ -98,7 +103,8 @@ pub fn requantized(x: &dyn Dequantized, scale: &Tensor, zero: Option<Tensor>, dt
     let unit = |scale, zero: &Option<Tensor>| -> Result<_> {
         Ok(ordinary(scale)?.zip(zero.as_ref().map_or(Ok(Some(vec![0.0])), known)?))
     };
-    let is_same = unit(&scale, &zero)?.is_some_and(|wanted| Some(wanted) == unit(&bytes.scale, &bytes.zero).ok().flatten());
+    let is_same =
+        unit(&scale, &zero)?.is_some_and(|wanted| Some(wanted) == unit(&bytes.scale, &bytes.zero).ok().flatten());
     Ok(is_same.then(|| bytes.integers.into()))
 }
 
@@ -106,8 +112,8 @@ pub fn requantized(x: &dyn Dequantized, scale: &Tensor, zero: Option<Tensor>, dt
 pub fn on_bytes(operator: &str, lowering: Lowering) -> Lowering {
     match operator {
         "GlobalMaxPool" | "MaxPool" => selecting(true, lowering),
-        "DepthToSpace" | "Expand" | "Flatten" | "Gather" | "Reshape" | "Slice" | "SpaceToDepth" | "Split" | "Squeeze" | "Tile"
-        | "Transpose" | "Unsqueeze" => selecting(false, lowering),
+        "DepthToSpace" | "Expand" | "Flatten" | "Gather" | "Reshape" | "Slice" | "SpaceToDepth" | "Split"
+        | "Squeeze" | "Tile" | "Transpose" | "Unsqueeze" => selecting(false, lowering),
         _ => lowering,
     }
 }

@@ -179,7 +179,11 @@ impl Quantized {
 }
 
 /// The exact sums of a product, with the gradient of `in_floats`, which is the same product of float32 factors.
-pub fn with_gradient(sums: Tensor, factors: [&Quantized; 2], in_floats: impl FnOnce() -> Result<Tensor>) -> Result<Value> {
+pub fn with_gradient(
+    sums: Tensor,
+    factors: [&Quantized; 2],
+    in_floats: impl FnOnce() -> Result<Tensor>,
+) -> Result<Value> {
     if factors.iter().all(|factor| factor.levels.is_none()) {
         return Ok(sums.into());
     }

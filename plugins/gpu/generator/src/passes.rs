@@ -33,7 +33,7 @@ fn decompose(graph: &Graph) -> Result<Graph> {
 }
 
 fn push_decomposed(rewriter: &mut Rewriter<'_>, kind: &NodeKind, operands: &[ValueId]) -> Result<Outputs<ValueId>> {
-    let NodeKind::Op(Op::Composite(composite)) = *kind else { return rewriter.push(kind.clone(), operands) };
+    let NodeKind::Op(Op::Composite(composite)) = kind else { return rewriter.push(kind.clone(), operands) };
     if has_kernels(composite, rewriter.tensor(operands[0])) {
         return rewriter.push(kind.clone(), operands);
     }

@@ -55,7 +55,9 @@ impl Lowering {
             let kernel = elementwise::kernel(op, working)?;
             let operand = |&input: &usize| if working == dtype { self.values[input].0 } else { self.widened(input) };
             let inputs: SmallVec<[_; 3]> = inputs.iter().map(operand).collect();
-            if let Op::Cast(to) | Op::Composite(Composite::QuantizeBytes { dtype: to } | Composite::Requantize { dtype: to }) = *op {
+            if let Op::Cast(to)
+            | Op::Composite(Composite::QuantizeBytes { dtype: to } | Composite::Requantize { dtype: to }) = *op
+            {
                 self.apply(kernel, &inputs, to)
             } else if matches!(op, Op::Compare(_)) {
                 self.apply(kernel, &inputs, DType::Bool)

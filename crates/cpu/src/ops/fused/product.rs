@@ -40,12 +40,15 @@ enum Parameter {
 /// The parameters of the loop's one result, if that is the requantized sums. The sums are the value `operands`.
 fn requantization(fused: &Fused, [factors, operands]: [usize; 2]) -> Option<[Parameter; 2]> {
     let [result] = *fused.results() else { return None };
-    let FusedStep { op: Op::Composite(Composite::Requantize { .. }), inputs } = &fused.steps()[result - operands] else {
+    let FusedStep { op: Op::Composite(Composite::Requantize { .. }), inputs } = &fused.steps()[result - operands]
+    else {
         return None;
     };
     let parameter = |value: usize| match value.checked_sub(operands).map(|step| &fused.steps()[step].op) {
         None => value.checked_sub(factors).map(Parameter::Operand),
-        Some(Op::Full { value, .. }) => Some(Parameter::Number(bytemuck::pod_read_unaligned(&creation::element(value, DType::F32).ok()?[..4]))),
+        Some(Op::Full { value, .. }) => {
+            Some(Parameter::Number(bytemuck::pod_read_unaligned(&creation::element(value, DType::F32).ok()?[..4])))
+        }
         Some(_) => None,
     };
     (inputs[0] == operands).then_some([parameter(inputs[1])?, parameter(inputs[2])?])
@@ -160,10 +163,14 @@ impl Product<'_> {
     /// The factor of each column and the zero point, if the loop requantizes all rows alike.
     fn column_factors(&self, cols: usize, strides: &[Strides]) -> Result<Option<(Scratch<f32>, f32)>> {
         let along_row = |parameter: &'_ Parameter| match *parameter {
-            Parameter::Operand(at) => (strides[at][0] == 0).then(|| (Cow::Borrowed(self.others[at].data()), strides[at][1] as usize)),
+            Parameter::Operand(at) => {
+                (strides[at][0] == 0).then(|| (Cow::Borrowed(self.others[at].data()), strides[at][1] as usize))
+            }
             Parameter::Number(number) => Some((Cow::Owned(vec![number]), 0)),
         };
-        let Some([Some((factor, step)), Some((zero, 0))]) = self.recipe.requantizes.map(|both| both.each_ref().map(along_row)) else {
+        let Some([Some((factor, step)), Some((zero, 0))]) =
+            self.recipe.requantizes.map(|both| both.each_ref().map(along_row))
+        else {
             return Ok(None);
         };
         let mut factors = Scratch::new(cols).map_err(out_of_memory)?;

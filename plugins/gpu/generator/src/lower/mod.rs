@@ -22,10 +22,13 @@ use crate::kernel::{Kernel, Map, Store};
 use crate::{Check, Command, KernelPlan, Layout, StorageId, View, storage_bytes};
 
 /// Whether the composite is planned as it is, and not as its decomposition.
-pub(crate) fn has_kernels(composite: Composite, first_operand: &TensorType) -> bool {
-    Op::from(composite).is_elementwise()
+pub(crate) fn has_kernels(composite: &Composite, first_operand: &TensorType) -> bool {
+    Op::from(composite.clone()).is_elementwise()
         || rows::suits(composite, first_operand)
-        || matches!(composite, Composite::CrossEntropy { .. } | Composite::Adam { .. } | Composite::Sgd { .. })
+        || matches!(
+            composite,
+            Composite::IntegerConv(_) | Composite::CrossEntropy { .. } | Composite::Adam { .. } | Composite::Sgd { .. }
+        )
 }
 
 pub(crate) fn lower(graph: &Graph, inputs: &[Layout]) -> Result<KernelPlan> {

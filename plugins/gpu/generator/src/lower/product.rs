@@ -35,7 +35,8 @@ impl Planner {
         let [levels, zero] = [x, &zero.broadcast(x.dims())].map(|bytes| Expr::load(bytes).cast(DType::I32));
         let centered = self.compute(x.dims(), &(levels - zero))?;
         let sums = self.sums_of_products(&Op::Conv(conv.clone()), [&centered, weight], ty)?;
-        let spread = sums.dims().iter().enumerate().map(|(axis, &len)| if axis == 1 { bias.layout.axis(0) } else { (len, 0) });
+        let spread =
+            sums.dims().iter().enumerate().map(|(axis, &len)| if axis == 1 { bias.layout.axis(0) } else { (len, 0) });
         let bias = bias.with(Layout::of_axes(bias.layout.offset, spread));
         self.compute(sums.dims(), &(Expr::load(&sums) + Expr::load(&bias)))
     }

@@ -12,7 +12,7 @@ const LONGEST: usize = 2 * RUN * THREADS;
 /// A thread should have a few elements, to be worth its part in the trees.
 const ELEMENTS_PER_LANE: usize = 4;
 
-pub(super) fn suits(composite: Composite, first_operand: &TensorType) -> bool {
+pub(super) fn suits(composite: &Composite, first_operand: &TensorType) -> bool {
     let len = first_operand.shape.last().and_then(|len| len.known().ok());
     let is_softmax = matches!(composite, Composite::Softmax { .. } | Composite::SoftmaxGrad { .. });
     (is_softmax || matches!(composite, Composite::Norm { norm: Norm::Layer | Norm::Rms, .. }))
@@ -20,7 +20,7 @@ pub(super) fn suits(composite: Composite, first_operand: &TensorType) -> bool {
 }
 
 impl Planner {
-    pub(super) fn along_rows(&mut self, composite: Composite, operands: &[View]) -> Result<Vec<View>> {
+    pub(super) fn along_rows(&mut self, composite: &Composite, operands: &[View]) -> Result<Vec<View>> {
         let types: Vec<_> = operands.iter().map(type_of).collect();
         let formula = composite.decompose(&types.iter().collect::<Vec<_>>())?;
         let mut totals = Vec::new();

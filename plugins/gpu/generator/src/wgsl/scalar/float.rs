@@ -24,9 +24,9 @@ pub(super) fn binary(op: BinaryOp, a: &str, b: &str, dtype: DType) -> Option<Str
     })
 }
 
-pub(super) fn activation(composite: Composite, operands: &[(&str, DType)]) -> Option<String> {
+pub(super) fn activation(composite: &Composite, operands: &[(&str, DType)]) -> Option<String> {
     use Activation::*;
-    let name = lookup!(composite, {
+    let name = lookup!(*composite, {
         Composite::Activation(kind @ (Relu | Sigmoid | Silu | Gelu | GeluTanh)) => kind.name(),
         Composite::ActivationGrad(kind @ (Relu | Sigmoid | Silu | Gelu | GeluTanh)) => kind.gradient(),
         Composite::TanhGrad => composite.name(),

@@ -57,7 +57,7 @@ fn expression(op: &Op, operands: &[(&str, DType)]) -> Option<String> {
         (&Op::Compare(op), &[(a, dtype), (b, _)]) => format!("u32({})", comparison(op, a, b, dtype)),
         (Op::Select, [(condition, _), (yes, _), (no, _)]) => format!("select({no}, {yes}, {condition} != 0u)"),
         (&Op::Cast(to), &[(x, from)]) => cast(x, from, to),
-        (&Op::Composite(composite), _) => float::activation(composite, operands)?,
+        (Op::Composite(composite), _) => float::activation(composite, operands)?,
     })
 }
 
