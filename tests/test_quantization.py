@@ -127,6 +127,18 @@ def test_a_tied_table_is_held_once_and_survives_every_round_trip(tmp_path):
         assert_allclose(function(ids).numpy(), tied_of(model, IDS), atol=2e-4)
 
 
+@pytest.mark.parametrize(("inputs", "bits", "block"), [(32, 4, 64), (30, 8, 32)])
+def test_a_state_of_another_scheme_is_refused_though_its_shapes_fit(inputs, bits, block):
+    layer, other = nn.Linear(32, 8), nn.Linear(inputs, 8)
+    pt.quantize(layer, 8, 32)
+    pt.quantize(other, bits, block)
+    assert layer.weight.codes.shape == other.weight.codes.shape
+    before = layer.weight.dequantize().numpy()
+    with pytest.raises(pt.Error, match="bits, block and inputs"):
+        layer.load_state_dict(other.state_dict())
+    assert_array_equal(layer.weight.dequantize().numpy(), before)
+
+
 def test_new_scales_take_effect_after_the_old_ones_were_packed():
     layer, x = nn.Linear(64, 64, bias=False), pt.asarray(normal(2, 64))
     pt.quantize(layer)

@@ -311,3 +311,45 @@ def test_lora_leaves_out_layers_that_the_outputs_do_not_need_and_saved_adapters(
     assert first(normal(3, 32)).shape == (3, 32)
     first.save(tmp_path / "tuned.onnx")
     assert pt.onnx.load(tmp_path / "tuned.onnx").add_lora(2) == ["w_quantized", "w_quantized#1"]
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_an_adapter_beside_a_quantized_convolution_is_an_update_of_its_filters(is_dynamic, tmp_path):
+    text = "(float[n,8,9,9] x) => (float[n,12,5,5] y) { y = Conv<group=2, strides=[2,2], pads=[1,1,1,1]>(x, w) }"
+    source, target, x = tmp_path / "float.onnx", tmp_path / "small.onnx", normal(3, 8, 9, 9)
+    onnx.save(build(text, w=normal(12, 4, 3, 3)), source)
+    if is_dynamic:
+        quantization.quantize_dynamic(source, target, weight_type=quantization.QuantType.QUInt8)
+    else:
+        pt.onnx.quantize(source, target)
+    model = pt.onnx.load(target)
+    before, [name] = model(x).numpy(), model.add_lora(3)
+    down, up = (model.get_parameter(name + suffix) for suffix in (".lora_A", ".lora_B"))
+    with pt.no_grad():
+        up.copy_(pt.asarray(normal(12, 3)))
+    expected = before + in_ort(build(text, w=(up.numpy() @ down.numpy()).reshape(12, 4, 3, 3)), x=x)
+    assert_allclose(model(x).numpy(), expected, atol=1e-4)
+    model(x).sum().backward()
+    assert down.grad.abs().max() > 0
+    model.save(tmp_path / "tuned.onnx")
+    assert_allclose(in_ort(tmp_path / "tuned.onnx", x=x), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("node", "x", "w", "message"),
+    [
+        ("QLinearConv(x, s, z, w, scales, wz, s, z)", (2, 4, 6, 6), (1, 4, 3, 3), "w_scale has 6 numbers, not 1"),
+        ("QLinearConv(x, s, z, w, s, zeros, s, z)", (2, 4, 6, 6), (5, 4, 3, 3), "w_zero_point has 6 numbers, not 5"),
+        ("ConvInteger(x, w, z, zeros)", (2, 4, 6, 6), (1, 4, 3, 3), "w_zero_point has 6 numbers, not 1"),
+        ("QLinearMatMul(x, s, z, w, scales, wz, s, z)", (3, 4), (4, 1), "b_scale of shape"),
+        ("QLinearMatMul(x, scales, z, w, s, wz, s, z)", (1, 4), (4, 2), "a_scale of shape"),
+        ("MatMulInteger(x, w, z, zeros)", (3, 4), (4, 1), "b_zero_point of shape"),
+    ],
+)
+def test_parameters_of_the_wrong_size_are_refused(node, x, w, message):
+    parts = {"s": np.float32(0.1), "z": np.uint8(0), "wz": np.int8(0), "w": np.ones(w, np.int8)}
+    parts |= {"scales": np.full(6, 0.1, np.float32), "zeros": np.zeros(6, np.int8)}
+    operator = node.partition("(")[0]
+    model = build(f"(uint8[] x) => ({'int32' if 'Integer' in node else 'uint8'}[] y) {{ y = {node} }}", **parts)
+    with pytest.raises(ValueError, match=f"{operator}.*{message}"):
+        session(model).run(None, {"x": np.ones(x, np.uint8)})

@@ -96,7 +96,7 @@ def _objections(module: "Module", state: Mapping[str, Any]) -> list[str]:
     return [
         f"{key!r} {why}"
         for path, member in module.named_modules(remove_duplicate=False)
-        for name, _ in member._members("parameter")
+        for name, _ in [*member._members("parameter"), *member._members("buffer")]
         if isinstance(value := state.get(key := f"{path}.{name}".removeprefix(".")), Tensor | np.ndarray)
         and (why := member._objection(name, value))
     ]

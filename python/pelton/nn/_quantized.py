@@ -1,11 +1,15 @@
 """A matrix that stays in its bits, in the place of a layer's weight."""
 
+from typing import Any
+
 from pelton._core import Device, DType, Tensor, ops
 from pelton.nn._module import Module
 
 
 class QuantizedWeight(Module):
     """What `pelton.quantize` makes of a layer's `weight`. Its buffers are `codes`, `scales` and `zero_points`.
+
+    One more, `scheme`, holds the bits, the block and the number of inputs, so that no state of another scheme loads.
 
     `functional.linear` and `functional.embedding` take it as a weight, and so do `x @ weight` and `x @ weight.T`.
     Any other use needs `dequantize()`.
@@ -21,6 +25,13 @@ class QuantizedWeight(Module):
         for name, part in zip(("codes", "scales", "zero_points"), parts, strict=True):
             self.register_buffer(name, part)
         self.bits, self.block, self.shape = bits, block, tuple(weight.shape)
+        self.register_buffer("scheme", Tensor([bits, block, self.shape[1]]).to(weight.device))
+
+    def _objection(self, name: str, value: Any) -> str | None:
+        own = [self.bits, self.block, self.shape[1]]
+        if name != "scheme" or value.tolist() == own:
+            return None
+        return f"has the bits, block and inputs {value.tolist()} in the state, and {own} in the module"
 
     @property
     def dtype(self) -> DType:

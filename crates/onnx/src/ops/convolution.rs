@@ -19,13 +19,12 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 fn conv(a: &Attributes<'_>) -> Lowering {
-    let (geometry, groups) = (Geometry::read(a), a.count("group").unwrap_or(1));
     let in_integers = IntegerConv::read(a);
     one(move |c| {
         if let Some(sums) = qdq::conv(&in_integers, c)? {
             return Ok(sums);
         }
-        let weight = c.tensor(1)?;
+        let (weight, geometry, groups) = (c.tensor(1)?, &in_integers.geometry, in_integers.groups);
         let (x, axes) = geometry.fit(&c.tensor(0)?, &geometry.kernel_of(&weight)?, Some(0.into()))?;
         Ok(x.conv(&weight, c.optional(2)?.as_ref(), Convolution { axes: axes.into(), groups })?.into())
     })

@@ -9,14 +9,17 @@ use super::sliding::Geometry;
 pub const OPERATORS: &[Operator] = &[
     op("ConvInteger", 2..=4, |a| {
         let conv = IntegerConv::read(a);
-        one(move |c| conv.sums(&Quantized::read(c, 0, 2)?, &Quantized::read(c, 1, 3)?, None))
+        one(move |c| {
+            check_parameters(c, 1, &[(2, "x_zero_point")], &[(3, "w_zero_point")])?;
+            conv.sums(&Quantized::read(c, 0, 2)?, &Quantized::read(c, 1, 3)?, None)
+        })
     }),
     op("QLinearConv", 8..=9, linear_conv),
 ];
 
 pub struct IntegerConv {
-    geometry: Geometry,
-    groups: usize,
+    pub geometry: Geometry,
+    pub groups: usize,
 }
 
 impl IntegerConv {
@@ -64,9 +67,23 @@ fn exact_sums(x: &Quantized, weight: &Quantized, bias: &Tensor, conv: &Convoluti
     sums.sub(windows.mul(weight_zero.along_axis(1, filters.len())?)?)
 }
 
+/// Checks that each of the `single` inputs has one number, and each of `by_filter` that or one for each filter.
+fn check_parameters(c: &Call<'_>, weight: usize, single: &[(usize, &str)], by_filter: &[(usize, &str)]) -> Result<()> {
+    let filters = c.value(weight)?.shape()?.first().cloned().unwrap_or(Size::ONE);
+    for (parameters, wanted) in [(single, Size::ONE), (by_filter, filters)] {
+        for &(input, name) in parameters {
+            let count = c.optional(input)?.map_or(Size::ONE, |given| given.shape().element_count());
+            ensure!(count == Size::ONE || count.may_equal(&wanted), Value, "{name} has {count} numbers, not {wanted}");
+        }
+    }
+    Ok(())
+}
+
 fn linear_conv(a: &Attributes<'_>) -> Lowering {
     let conv = IntegerConv::read(a);
     one(move |c| {
+        let single = [(1, "x_scale"), (2, "x_zero_point"), (6, "y_scale"), (7, "y_zero_point")];
+        check_parameters(c, 3, &single, &[(4, "w_scale"), (5, "w_zero_point")])?;
         let sums = conv.sums(&Quantized::read(c, 0, 2)?, &Quantized::read(c, 3, 5)?, c.get(8))?.levels()?;
         let (rank, zero) = (sums.rank(), c.tensor(7)?.scalar()?);
         let factor = c.tensor(1)?.scalar()?.mul(c.tensor(4)?.along_axis(1, rank)?)?.div(c.tensor(6)?.scalar()?)?;

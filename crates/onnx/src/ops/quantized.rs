@@ -12,7 +12,7 @@ use crate::value::{Narrow, Rounding};
 pub const OPERATORS: &[Operator] = &[
     op("DequantizeLinear", 2..=3, dequantize_linear),
     op("DynamicQuantizeLinear", 1..=1, |_| values(|c| quantize_dynamically(&c.tensor(0)?).map(Vec::from))).giving(3),
-    op("MatMulInteger", 2..=4, |_| one(|c| product(&Quantized::read(c, 0, 2)?, &Quantized::read(c, 1, 3)?))),
+    op("MatMulInteger", 2..=4, |_| one(integer_product)),
     op("QLinearMatMul", 8..=8, |_| one(linear_product)),
     op("QuantizeLinear", 2..=3, quantize_linear),
 ];
@@ -113,6 +113,10 @@ pub fn quantize_linear(a: &Attributes<'_>) -> Lowering {
             return Ok(integers);
         }
         let x = if x.is_rounded() { x.levels()? } else { x.tensor()? };
+        granularity.check("scale", &scale, x.shape())?;
+        if let Some(zero) = c.get(2) {
+            granularity.check("zero point", &zero.numbers()?, x.shape())?;
+        }
         let scale = granularity.spread(&scale, &x)?;
         let mut scaled = x.astype(dtype)?.div(scale.astype(dtype)?)?;
         if dtype.is_half() && scaled.requires_grad() {
@@ -244,7 +248,28 @@ pub fn real_product([a, b]: [&Quantized; 2], [a_scale, b_scale]: [Tensor; 2]) ->
     sums.mul(without_vector_axes(&a_scale.mul(b_scale)?, [a, b])?)?.reshape(sums.shape().clone())
 }
 
+/// Checks that each of a factor's parameters has one number, or one for each row on the left or column on the right.
+fn check_factor(c: &Call<'_>, factor: usize, parameters: &[(usize, &str)]) -> Result<()> {
+    let (shape, is_left) = (c.value(factor)?.shape()?, factor == 0);
+    let summed = shape.len().checked_sub(2).map(|rows| rows + usize::from(is_left));
+    let most = summed.map_or_else(Shape::default, |axis| shape.with(axis, Size::ONE));
+    for &(input, name) in parameters {
+        let Some(given) = c.optional(input)?.filter(|x| x.shape().element_count() != Size::ONE) else { continue };
+        let fits = if is_left { by_row(&given)? } else { given.clone() }.shape().check_broadcasts_to(&most).is_ok();
+        ensure!(fits, Value, "{name} of shape {} does not suit its factor of shape {shape}", given.shape());
+    }
+    Ok(())
+}
+
+fn integer_product(c: &Call<'_>) -> Result<Value> {
+    check_factor(c, 0, &[(2, "a_zero_point")])?;
+    check_factor(c, 1, &[(3, "b_zero_point")])?;
+    product(&Quantized::read(c, 0, 2)?, &Quantized::read(c, 1, 3)?)
+}
+
 fn linear_product(c: &Call<'_>) -> Result<Value> {
+    check_factor(c, 0, &[(1, "a_scale"), (2, "a_zero_point"), (6, "y_scale"), (7, "y_zero_point")])?;
+    check_factor(c, 3, &[(4, "b_scale"), (5, "b_zero_point")])?;
     let (a, b, zero) = (&Quantized::read(c, 0, 2)?, &Quantized::read(c, 3, 5)?, c.tensor(7)?);
     let scale = |input| {
         c.tensor(input).and_then(|x| if x.shape().element_count() == Size::ONE { x.scalar() } else { Ok(x) })?.widened()

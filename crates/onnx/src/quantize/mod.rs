@@ -82,7 +82,8 @@ impl File {
                 Value,
                 "it is quantized already, or has no weight of a kind that can be: an initializer of {LEAST_ELEMENTS} numbers \
                  or more that is no input too, in float32 for a MatMul, a Gemm or (from opset 13) a Conv, or in float16 \
-                 for a MatMul or a Gemm without calibration"
+                 for a MatMul or a Gemm without calibration. A product's weight must be its right matrix, with no alpha, \
+                 beta or transA"
             );
             graph.node.append(&mut editor.nodes);
             graph.initializer.append(&mut editor.initializers);

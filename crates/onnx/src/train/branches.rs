@@ -1,17 +1,17 @@
 //! Low-rank adapters for quantized layers. Their codes cannot take an update, so an adapter is a branch beside the layer:
-//! `y = layer(x) + x @ down.T @ up.T`, in standard operators.
+//! `y = layer(x) + x @ down.T @ up.T`, in standard operators. Beside a convolution, the two products are convolutions too.
 
 use std::collections::HashMap;
 
 use pelton_ir::{DType, Result, TensorType, error};
 use pelton_tensor::Tensor;
 
-use crate::file::proto::{GraphProto, NodeProto, TensorProto, ValueInfo};
+use crate::file::proto::{AttributeProto, GraphProto, NodeProto, TensorProto, ValueInfo};
 use crate::file::{Dialect, File, tensor};
 use crate::graph::Model;
 use crate::value::Element;
 
-/// The nodes that multiply a float input by a quantized matrix, and give floats.
+/// The nodes that multiply a float input by a quantized matrix, or convolve it, and give floats.
 pub struct QuantizedLayer {
     /// The name of its codes. A second layer with the same codes has a number after that.
     pub name: String,
@@ -21,6 +21,8 @@ pub struct QuantizedLayer {
     pub dtype: DType,
     /// The names of the values that go in and come out.
     ends: [String; 2],
+    /// For a convolution, its attributes and the shape of its filters.
+    conv: Option<(Vec<AttributeProto>, Vec<i64>)>,
 }
 
 struct Index<'a> {
@@ -79,12 +81,12 @@ impl<'a> Index<'a> {
             "MatMulNBits" | "MatMulBnb4" if node.int("transB") != Some(0) => {
                 (self.stored(node, 1)?, vec![node.int("K")?, node.int("N")?], self.dtype(node, 2)?)
             }
-            "MatMul" | "Gemm" if node.int("transA").unwrap_or(0) == 0 => self.dequantized(node, 1)?,
-            op @ ("DynamicQuantizeMatMul" | "MatMulIntegerToFloat" | "MatMulInteger") => {
+            "MatMul" | "Gemm" | "Conv" if node.int("transA").unwrap_or(0) == 0 => self.dequantized(node, 1)?,
+            op @ ("DynamicQuantizeMatMul" | "MatMulIntegerToFloat" | "MatMulInteger" | "ConvInteger") => {
                 if op != "DynamicQuantizeMatMul" {
                     first = self.producer(node, 0, "DynamicQuantizeLinear")?;
                 }
-                if op == "MatMulInteger" {
+                if op.ends_with("Integer") {
                     last = self.reader(self.reader(node, "Cast")?, "Mul")?;
                 }
                 self.stored(node, 1).map(|codes| (codes, codes.dims.clone(), DType::F32))?
@@ -93,6 +95,11 @@ impl<'a> Index<'a> {
         };
         if node.op_type() == "Gemm" && node.int("transB").unwrap_or(0) != 0 {
             lens.reverse();
+        }
+        let conv =
+            (node.op_type().starts_with("Conv") && lens.len() > 2).then(|| (node.attribute.clone(), lens.clone()));
+        if conv.is_some() {
+            lens = vec![lens[1..].iter().try_fold(1i64, |all, &len| all.checked_mul(len))?, lens[0]];
         }
         let [inputs, outputs] = <[i64; 2]>::try_from(lens).ok()?.map(usize::try_from);
         let (name, ends) = (codes.name().into(), [first.input.first()?.clone(), last.output.first()?.clone()]);
@@ -103,6 +110,7 @@ impl<'a> Index<'a> {
             inputs: inputs.ok()?,
             dtype,
             ends,
+            conv,
         })
     }
 }
@@ -136,12 +144,18 @@ impl Model {
                 let outputs = graph.node.iter_mut().flat_map(|node| &mut node.output);
                 outputs.filter(|output| **output == result).for_each(|output| output.clone_from(&base));
                 for (factor, shape) in factors.iter().zip([[rank, layer.inputs], [layer.outputs, rank]]) {
-                    graph
-                        .initializer
-                        .push(tensor::named(factor, &Tensor::full(TensorType::new(layer.dtype, shape), 0)?)?);
-                    let [transposed, product] = ["transposed", "product"].map(|it| fresh(&format!("{factor}.{it}")));
-                    graph.node.push(NodeProto::new("Transpose", &[factor], &transposed));
-                    graph.node.push(NodeProto::new("MatMul", &[&x, &transposed], &product));
+                    let zeros = Tensor::full(TensorType::new(layer.dtype, shape), 0)?;
+                    graph.initializer.push(tensor::named(factor, &zeros)?);
+                    let [weight, product] = ["weight", "product"].map(|it| fresh(&format!("{factor}.{it}")));
+                    if let Some((attributes, filters)) = &layer.conv {
+                        let is_down = *factor == factors[0];
+                        let attribute =
+                            filters_of(graph, &mut fresh, [factor, &weight], (attributes, filters), is_down, rank)?;
+                        graph.node.push(NodeProto { attribute, ..NodeProto::new("Conv", &[&x, &weight], &product) });
+                    } else {
+                        graph.node.push(NodeProto::new("Transpose", &[factor], &weight));
+                        graph.node.push(NodeProto::new("MatMul", &[&x, &weight], &product));
+                    }
                     x = product;
                 }
                 graph.node.push(NodeProto::new("Add", &[&base, &x], &result));
@@ -151,4 +165,34 @@ impl Model {
         })?;
         Ok((file, added))
     }
+}
+
+/// Adds the nodes that make the filters `weight` from a factor, and gives the attributes of their convolution. `down`
+/// slides as the layer's own filters do, once for each group, and `up` then mixes each group's channels.
+fn filters_of(
+    graph: &mut GraphProto,
+    fresh: &mut impl FnMut(&str) -> String,
+    [factor, weight]: [&str; 2],
+    (attributes, filters): (&[AttributeProto], &[i64]),
+    is_down: bool,
+    rank: usize,
+) -> Result<Vec<AttributeProto>> {
+    let groups = attributes.iter().find(|it| it.name() == "group").and_then(|it| it.i).unwrap_or(1);
+    let mut constant = |role: &str, values: &[i64]| {
+        let name = fresh(&format!("{factor}.{role}"));
+        graph.initializer.push(tensor::named(&name, &Tensor::from_slice(values, [values.len()])?)?);
+        Ok::<_, pelton_ir::Error>(name)
+    };
+    let ones = vec![1; filters.len()];
+    if !is_down {
+        let shape = constant("shape", &[&[filters[0], rank as i64], &ones[2..]].concat())?;
+        graph.node.push(NodeProto::new("Reshape", &[factor, &shape], weight));
+        return Ok(vec![AttributeProto::int("group", groups)]);
+    }
+    let shape = constant("shape", &[&[rank as i64], &filters[1..]].concat())?;
+    let (repeats, shared) =
+        (constant("repeats", &[&[groups], &ones[1..]].concat())?, fresh(&format!("{factor}.shared")));
+    graph.node.push(NodeProto::new("Reshape", &[factor, &shape], &shared));
+    graph.node.push(NodeProto::new("Tile", &[&shared, &repeats], weight));
+    Ok(attributes.to_vec())
 }
