@@ -53,17 +53,15 @@ fn function_of(
     }
     let is_scalar = |value: &&ValueId| graph.term(**value).ty().rank() == 0;
     let tensors: Few<_> = node.inputs.iter().filter(|value| !is_scalar(value)).collect();
-    let given = match (op, tensors.iter().map(|value| functions[value.index()]).collect::<Option<Few<_>>>()) {
-        (_, Some(given)) => given,
-        (&Op::Composite(Composite::DequantizeBytes { dtype: dtype @ (DType::U8 | DType::I8) }), None)
-            if tensors[..] == [&node.inputs[0]] =>
-        {
-            if graph.term(node.inputs[0]).shape().element_count().surely_less(&FEWEST_ELEMENTS.into()) {
-                return Ok(None);
-            }
-            Few::from_iter([identity(node.inputs[0], dtype, rewriter)?])
-        }
-        _ => return Ok(None),
+    let given = if let Some(given) = tensors.iter().map(|value| functions[value.index()]).collect::<Option<Few<_>>>() {
+        given
+    } else if let &Op::Composite(Composite::DequantizeBytes { dtype: dtype @ (DType::U8 | DType::I8) }) = op
+        && tensors[..] == [&node.inputs[0]]
+        && !graph.term(node.inputs[0]).shape().element_count().surely_less(&FEWEST_ELEMENTS.into())
+    {
+        Few::from_iter([identity(node.inputs[0], dtype, rewriter)?])
+    } else {
+        return Ok(None);
     };
     let Some(bytes) = given.first().map(|first| first.bytes).filter(|&bytes| given.iter().all(|it| it.bytes == bytes))
     else {

@@ -29,20 +29,18 @@ pub fn form_quantizers(graph: &Graph) -> Result<Graph> {
             });
         }
         let is_uniform = parameters.iter().flatten().all(|parameter| parameter.ty().rank() == 0);
-        match (x.origin(), &composite) {
-            // Each part is then rounded where it is made, and only bytes are copied.
-            (Some((join @ Op::Concat { .. }, parts)), Composite::QuantizeBytes { .. })
-                if is_uniform && uses.private(x).is_some() =>
-            {
-                let rounded = |part: &GraphTerm<'_>| {
-                    rewriter.apply(composite.clone().into(), &[rewriter.value(part.value), operands[1], operands[2]])
-                };
-                let parts = parts.iter().map(rounded).collect::<Result<Vec<_>>>()?;
-                rewriter.apply(join.clone(), &parts)
-            }
-            _ => rewriter.apply(composite.into(), &operands),
+        // Each part of a concatenation is rounded where it is made, so that only bytes are copied.
+        if let (Some((join @ Op::Concat { .. }, parts)), Composite::QuantizeBytes { .. }) = (x.origin(), &composite)
+            && is_uniform
+            && uses.private(x).is_some()
+        {
+            let rounded = |part: &GraphTerm<'_>| {
+                rewriter.apply(composite.clone().into(), &[rewriter.value(part.value), operands[1], operands[2]])
+            };
+            let parts = parts.iter().map(rounded).collect::<Result<Vec<_>>>()?;
+            return rewriter.apply(join.clone(), &parts).map(Some);
         }
-        .map(Some)
+        rewriter.apply(composite.into(), &operands).map(Some)
     })?)
 }
 

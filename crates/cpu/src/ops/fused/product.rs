@@ -44,12 +44,10 @@ fn requantization(fused: &Fused, [factors, operands]: [usize; 2]) -> Option<[Par
     else {
         return None;
     };
-    let parameter = |value: usize| match value.checked_sub(operands).map(|step| &fused.steps()[step].op) {
-        None => value.checked_sub(factors).map(Parameter::Operand),
-        Some(Op::Full { value, .. }) => {
-            Some(Parameter::Number(bytemuck::pod_read_unaligned(&creation::element(value, DType::F32).ok()?[..4])))
-        }
-        Some(_) => None,
+    let parameter = |value: usize| {
+        let Some(step) = value.checked_sub(operands) else { return value.checked_sub(factors).map(Parameter::Operand) };
+        let Op::Full { value, .. } = &fused.steps()[step].op else { return None };
+        Some(Parameter::Number(bytemuck::pod_read_unaligned(&creation::element(value, DType::F32).ok()?[..4])))
     };
     (inputs[0] == operands).then_some([parameter(inputs[1])?, parameter(inputs[2])?])
 }
