@@ -158,8 +158,10 @@ fn check_pairs(sizes: Sizes, causal: bool, dropout: Option<Dropout>) {
     });
     assert_close(&saved, &exact[1], 1e-4, (sizes, causal));
     for (got, at) in [&result].into_iter().chain(&grads).zip([0, 2, 3, 4]) {
-        // The weights and the sums are each rounded to eight bits.
-        assert_close(&widened(cast_slice(got)), &exact[at], 2.0 / 256.0, (sizes, causal, at));
+        // The weights and the sums are each rounded to eight bits. The gradients of queries and keys are the scale
+        // times a difference from the rounded result, so their error has that factor even where they cancel to zero.
+        let factor = if matches!(at, 2 | 3) { f64::from(scale).max(1.0) } else { 1.0 };
+        assert_close(&widened(cast_slice(got)), &exact[at], 2.0 / 256.0 * factor, (sizes, causal, at));
     }
 }
 
