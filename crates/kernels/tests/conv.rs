@@ -128,19 +128,20 @@ fn check_epilogue(geometry: &Geometry) {
         convolve(Some(&numbering(channels)), Target::Sums(&mut finished));
         assert!(finished == numbered(&plain), "{geometry:?}, backward: {is_backward}");
 
-        let seen = Mutex::new(vec![Vec::new(); len]);
+        let seen = Mutex::new(vec![(0, 0.0); len]);
         let collect = |patch: Patch| {
             let mut seen = seen.lock().unwrap();
             for (down, row) in patch.rows.enumerate() {
                 for (across, col) in patch.cols.clone().enumerate() {
+                    let (visits, sum) = &mut seen[row * channels + col];
                     // SAFETY: as in `numbering`.
-                    seen[row * channels + col]
-                        .push(unsafe { *patch.start.cast::<f32>().add(down * patch.stride + across) });
+                    (*visits, *sum) =
+                        (*visits + 1, unsafe { *patch.start.cast::<f32>().add(down * patch.stride + across) });
                 }
             }
         };
         convolve(Some(&collect), Target::Transient);
-        assert!(seen.into_inner().unwrap().iter().zip(plain).all(|(seen, sum)| *seen == [sum]), "{geometry:?}");
+        assert!(seen.into_inner().unwrap().iter().zip(plain).all(|(seen, sum)| *seen == (1, sum)), "{geometry:?}");
     }
 }
 

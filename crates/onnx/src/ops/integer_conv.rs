@@ -73,7 +73,8 @@ fn check_parameters(c: &Call<'_>, weight: usize, single: &[(usize, &str)], by_fi
     for (parameters, wanted) in [(single, Size::ONE), (by_filter, filters)] {
         for &(input, name) in parameters {
             let count = c.optional(input)?.map_or(Size::ONE, |given| given.shape().element_count());
-            ensure!(count == Size::ONE || count.may_equal(&wanted), Value, "{name} has {count} numbers, not {wanted}");
+            let fits = count == Size::ONE || trace::decide(&(&count - &wanted), trace::Relation::Zero) != Some(false);
+            ensure!(fits, Value, "{name} has {count} numbers, not {wanted}");
         }
     }
     Ok(())

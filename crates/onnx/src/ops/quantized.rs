@@ -255,7 +255,10 @@ fn check_factor(c: &Call<'_>, factor: usize, parameters: &[(usize, &str)]) -> Re
     let most = summed.map_or_else(Shape::default, |axis| shape.with(axis, Size::ONE));
     for &(input, name) in parameters {
         let Some(given) = c.optional(input)?.filter(|x| x.shape().element_count() != Size::ONE) else { continue };
-        let fits = if is_left { by_row(&given)? } else { given.clone() }.shape().check_broadcasts_to(&most).is_ok();
+        let placed = if is_left { by_row(&given)? } else { given.clone() };
+        let is_zero = |size: Size| trace::decide(&size, trace::Relation::Zero) != Some(false);
+        let mut sizes = placed.shape().iter().rev().zip(most.iter().rev());
+        let fits = placed.rank() <= most.len() && sizes.all(|(own, most)| is_zero(own - 1) || is_zero(own - most));
         ensure!(fits, Value, "{name} of shape {} does not suit its factor of shape {shape}", given.shape());
     }
     Ok(())
