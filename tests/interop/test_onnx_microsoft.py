@@ -329,9 +329,20 @@ def grouped(batch, new, ends, room=None, packed=False, extra=None, **attributes)
 )
 def test_group_query_attention(room, options):
     make = partial(grouped, room=room, **options)
-    later = make(1, 3, [8])
-    agree(make(2, 2, [2, 2]), make(3, 5, [5] * 3), make(3, 1, [6, 9, 4]), later, compilations=2)
-    check_gradients(later, [11] if options.get("extra") == "sink" else [])
+    agree(make(2, 2, [2, 2]), make(3, 5, [5] * 3), make(3, 1, [6, 9, 4]), make(1, 3, [8]), compilations=2)
+    # This step fills the buffer, since the rows past its end are unspecified.
+    check_gradients(make(1, 3, [room or 8]), [11] if options.get("extra") == "sink" else [])
+
+
+@pytest.mark.parametrize("room", [4, 6, 16])
+@pytest.mark.parametrize(("new", "ends"), [(3, [3]), (9, [9]), (1, [5, 7, 12]), (1, [10]), (3, [8]), (8, [13])])
+def test_group_query_attention_with_a_sliding_cache(room, new, ends):
+    case = grouped(len(ends), new, ends, room, local_window_size=4, sliding_window_cache=1, do_rotary=1)
+    (found, *caches), (expected, *their_caches) = run(case), runtime(case.model).run(None, case.feed)
+    assert_same([found], [expected])
+    for row, end in enumerate(ends):
+        held = end if end <= room else end + (room - 3) * ((room - end) // (room - 3))
+        assert_same([y[row, :, :held] for y in caches], [y[row, :, :held] for y in their_caches])
 
 
 def test_group_query_attention_with_a_padded_prompt_and_rubbish_in_its_buffer():
@@ -536,7 +547,7 @@ def test_what_is_not_supported_is_named_at_loading():
         (ms("MultiHeadAttention", x, *[None] * 8, x, num_heads=2), ["cache_indirection"]),
         (
             grouped(1, 1, [2], k_quant_type="PER_TENSOR", sliding_window_cache=1),
-            ["k_quant_type", "sliding_window_cache"],
+            ["k_quant_type", "sliding_window_cache needs local_window_size"],
         ),
         (
             ms("MatMulNBits", x, x, x, K=8, N=8, block_size=16, bits=3, weight_prepacked=1),

@@ -7,6 +7,7 @@
 mod byte_tables;
 mod common;
 mod dead_code;
+mod decoders;
 mod epilogues;
 mod folding;
 mod fusion;
@@ -29,6 +30,7 @@ mod uses;
 pub use byte_tables::form_byte_tables;
 pub use common::merge_common_nodes;
 pub use dead_code::remove_dead_code;
+pub use decoders::streamline_decoders;
 pub use epilogues::{fuse_epilogues, is_integer_product, is_product};
 pub use folding::{Evaluator, Folder, fold_constants};
 pub use fusion::{LoopRules, fuse_loops};

@@ -147,10 +147,12 @@ fn rounded_operands(graph: &Graph, node: &Node, is_weight: &[bool], is_fresh: &[
     });
     let is_derived = sources.any(|term| is_weight[term.value.index()]);
     let has_even_widths = || operands[..3].iter().all(|x| x.shape()[3].constant().is_some_and(|len| len % 2 == 0));
+    // The kernel for bands and shared heads has no bfloat16 form.
+    let is_plain = || left.shape()[1] == right.shape()[1] && operands.iter().all(|x| x.ty().dtype != DType::I64);
     lookup!(op, {
         Op::MatMul | Op::Composite(Composite::Linear) if is_wide && has_weight => 1,
         Op::MatMul if is_wide && !is_derived && repays(right) => 2,
-        Op::Composite(Composite::Attention { .. }) if repays(right) && repays(operands[2]) && has_even_widths() => 3,
+        Op::Composite(Composite::Attention { .. }) if is_plain() && repays(right) && repays(operands[2]) && has_even_widths() => 3,
     })
 }
 

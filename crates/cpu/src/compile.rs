@@ -3,7 +3,7 @@
 use pelton_compiler::{
     choose_layouts, concatenate_updates, everywhere, fold_constants, form_byte_tables, form_linear_layers,
     form_quantizers, fuse_epilogues, fuse_loops, merge_accumulations, merge_common_nodes, merge_projections,
-    pass_half_weights, remove_dead_code, round_early, simplify,
+    pass_half_weights, remove_dead_code, round_early, simplify, streamline_decoders,
 };
 use pelton_device::{Device, Input, Value, transfer};
 use pelton_ir::{Graph, Literal, Op, Outputs, Result, TensorType};
@@ -20,6 +20,7 @@ const PASSES: &[fn(&Graph) -> Result<Graph>] = &[
     merge_common_nodes,
     remove_dead_code,
     form_linear_layers,
+    streamline_decoders,
     form_quantizers,
     form_byte_tables,
     merge_projections,

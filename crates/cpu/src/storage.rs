@@ -32,12 +32,12 @@ pub(crate) struct Foreign {
     pub _owner: Box<dyn Any + Send + Sync>,
 }
 
-// SAFETY: we only read the memory, and its owner may go to any thread.
+// SAFETY: we write the memory only as we do our own, through its sole view, and its owner may go to any thread.
 unsafe impl Send for Foreign {}
 // SAFETY: as above.
 unsafe impl Sync for Foreign {}
 
-/// Who may write another library's memory. We never do.
+/// Who may write another library's memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
     /// Its owner, between our calls, and whoever we pass it on to.
@@ -46,6 +46,8 @@ pub enum Access {
     ReadOnly,
     /// Nobody, for as long as we hold it.
     Frozen,
+    /// One run of a program, which may leave any of its results there. Nobody else uses it meanwhile.
+    Donated,
 }
 
 impl Storage {
@@ -72,6 +74,10 @@ impl Storage {
             Self::Mapped(_) => false,
             Self::Foreign(foreign) => foreign.access != Access::Frozen,
         }
+    }
+
+    pub fn is_donated(&self) -> bool {
+        matches!(self, Self::Foreign(foreign) if foreign.access == Access::Donated)
     }
 
     /// Memory of ours that lies in no arena.

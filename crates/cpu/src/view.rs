@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use pelton_device::{Buffer, Input};
 use pelton_ir::{DType, Error, ErrorKind, Result, TensorType, ensure};
 use pelton_runtime::file::{Extent, MappedFile};
-use pelton_runtime::memory::{Block, OutOfMemory};
+use pelton_runtime::memory::OutOfMemory;
 
 use crate::layout::{Dims, Layout, bound, dims_of};
 use crate::map;
@@ -207,7 +207,7 @@ impl View {
 
     /// The same values in memory that no other library can write and that is in no arena, copied only if need be.
     pub fn detached(self) -> Result<Self> {
-        if self.is_mapped() || (self.storage.is_unplanned() && !self.storage.is_shared()) {
+        if self.is_mapped() || self.storage.is_donated() || (self.storage.is_unplanned() && !self.storage.is_shared()) {
             return Ok(self);
         }
         let copy = self.distinct().copied_in(self.memory_order().into_iter())?.finish();
@@ -240,10 +240,14 @@ impl View {
         count
     }
 
-    /// Whether it is dense in memory of ours, and most of it.
+    /// Whether it is dense in memory that is ours or donated, and most of it.
     fn is_reusable(&self) -> bool {
-        let fills = |block: &Block| block.bytes() <= 2 * self.len() * self.dtype.bytes();
-        matches!(&*self.storage, Storage::Owned { block, .. } if fills(block)) && self.is_dense()
+        let bytes = match &*self.storage {
+            Storage::Owned { block, .. } => block.bytes(),
+            Storage::Foreign(foreign) if foreign.access == Access::Donated => foreign.bytes,
+            Storage::Foreign(_) | Storage::Mapped(_) => return false,
+        };
+        bytes <= 2 * self.len() * self.dtype.bytes() && self.is_dense()
     }
 }
 

@@ -116,6 +116,48 @@ fn norms() {
 }
 
 #[test]
+fn attention_of_a_decoder() {
+    // The heads, the heads of keys, the queries, the keys and the two widths.
+    let shapes =
+        [[6, 2, 1, 300, 16, 16], [3, 3, 5, 130, 7, 9], [4, 1, 70, 290, 8, 24], [50, 1, 3, 9, 2, 3], [2, 1, 0, 4, 2, 2]];
+    for (case, [heads, key_heads, queries, keys, key_width, value_width]) in
+        shapes.into_iter().cycle().take(20).enumerate()
+    {
+        let order = &orders(4)[case];
+        let dims = [[2, heads, queries, key_width], [2, key_heads, keys, key_width], [2, key_heads, keys, value_width]];
+        let mut operands: Vec<_> = dims.iter().enumerate().map(|(seed, dims)| tensor(seed, dims, order)).collect();
+        operands.extend((case % 3 == 0).then(|| dense(4, &[heads, queries, keys])));
+        // The first item's window slides to the end of the keys. The second's starts before them, so some see nothing.
+        let ends = [keys as i64 - queries as i64, -2]
+            .into_iter()
+            .flat_map(|start| (1..=queries as i64).map(move |at| start + at));
+        let bound = |less: i64| {
+            upload(DType::I64, &[2, 1, queries, 1], &ends.clone().map(|end| end - less).collect::<Vec<_>>())
+        };
+        operands.extend([bound(140), bound(0)].into_iter().filter(|_| case < 15));
+        let (scale, causal) = (if case == 6 { -0.25 } else { 0.25 }, case % 4 == 3);
+        check(Composite::CappedAttention { scale, causal, softcap: 3.0 }, operands.clone());
+        let results = check(Composite::Attention { scale, causal }, operands.clone());
+        if heads == key_heads {
+            let grad = dense(5, &[2, heads, queries, value_width]);
+            check(
+                Composite::AttentionGrad { scale, causal },
+                [&[grad], &operands[..3], &results, &operands[3..]].concat(),
+            );
+        }
+    }
+}
+
+#[test]
+fn rotary() {
+    for (case, order) in orders(4).into_iter().enumerate() {
+        let (dims, angles) = ([2, 3, 5, 22], [[2, 5, 11], [1, 5, 4], [2, 1, 9], [1, 1, 0], [2, 5, 1]][case % 5]);
+        let operands = vec![tensor(1, &dims, &order), dense(2, &angles), tensor(3, &angles, &[2, 0, 1])];
+        check(Composite::Rotary { interleaved: case % 2 == 0 }, operands);
+    }
+}
+
+#[test]
 fn cross_entropy() {
     for (targets, ignore_index) in [(&[3i64, -100, 0, 18][..], -100), (&[3, 0, 0, 1], 0), (&[], -100)] {
         for order in orders(2) {

@@ -33,6 +33,11 @@ fn the_rest() -> Graph {
     let (visible, fill, scale, causal) = (g.input(Bool, [3, 3]), g.input(F32, []), 0.5, false);
     g.op(Composite::Attention { scale, causal }, &[heads, heads, heads, visible, fill]);
     g.op(Composite::AttentionGrad { scale, causal }, &[heads, heads, heads, heads, heads, totals, x, x]);
+    let (place, angles) = (g.input(I64, []), g.input(F32, [1, 3, 2]));
+    g.op(Composite::Attention { scale, causal }, &[heads, heads, heads, place, place]);
+    g.op(Composite::AttentionGrad { scale, causal }, &[heads, heads, heads, heads, heads, totals, place, place]);
+    g.op(Composite::CappedAttention { scale, causal, softcap: 2.0 }, &[heads, heads, heads]);
+    g.op(Composite::Rotary { interleaved: true }, &[heads, angles, angles]);
     let (cube, compressed) = (g.input(F32, [3, 3, 3]), Compressed::Neither);
     g.op(Composite::SparseProduct { compressed }, &[cube, cube, cube, indices, indices]);
     g.op(Composite::SampledProduct { compressed }, &[cube, cube, indices, indices]);

@@ -22,6 +22,7 @@ pub mod lines;
 pub mod max_pool;
 pub mod random;
 pub mod reduce;
+pub mod rotary;
 mod rows;
 pub mod sort;
 pub mod sparse;

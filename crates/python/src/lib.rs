@@ -25,6 +25,7 @@ mod primitive;
 mod process;
 mod scope;
 mod sparse;
+mod stamp;
 mod symbolic;
 mod table;
 mod tensor;
@@ -59,7 +60,7 @@ mod _core {
         dtype::PyDType,
         exchange::buffer::raise_swallowed,
         exchange::dlpack::{from_dlpack, to_dlpack},
-        exchange::{from_numpy, read_into, shared_memory, to_bytes},
+        exchange::{donate_numpy, from_numpy, read_into, shared_memory, to_bytes},
         executable::{PyExecutable, PyMismatch, PyToken},
         exit::{fail_at_exit, finish_callbacks, raise_unseen_at_exit},
         formats::{PyReader, write_executable, write_safetensors},
@@ -86,6 +87,7 @@ mod _core {
         },
         scope::PyScope,
         sparse::sparse_product,
+        stamp::ValueStamp,
         symbolic::{Expression, combine_sizes, outgrown_sizes, size_holds, specialize},
         tensor::PyTensor,
         trace::{

@@ -1,10 +1,13 @@
 """Binding values in the caller's own memory to a session."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import NDArray
 
+from pelton import _core
 from pelton._core import Tensor
 from pelton.errors import ExecutionError, InvalidValueError
 from pelton.onnx import _memory, _values
@@ -20,6 +23,25 @@ def _at_address(address: int, element_type: Any, shape: Sequence[int]) -> Dense:
     return _memory.at_address(address, _memory.element_named_by(element_type), shape)
 
 
+def _span(data: Any) -> tuple[int, int] | None:
+    """The addresses at which a plain, contiguous array begins and ends."""
+    if not (isinstance(data, np.ndarray) and data.flags.c_contiguous and data.flags.aligned):
+        return None
+    start = data.ctypes.data
+    return start, start + data.nbytes
+
+
+def _address(value: Any) -> int | None:
+    """Where a result lies, if that is in the caller's memory."""
+    shared = _core.shared_memory(value) if isinstance(value, Tensor) else None
+    return None if shared is None else shared[0]
+
+
+def _copied(value: Any) -> Any:
+    """An operation on the caller's memory has read it by the time that it returns."""
+    return value.clone() if isinstance(value, Tensor) else value
+
+
 class IOBinding:
     """Inputs that each run reads where they lie, and the places where it leaves its outputs."""
 
@@ -28,12 +50,14 @@ class IOBinding:
         self._inputs: dict[str, Any] = {}
         # None where each run makes a new value.
         self._targets: dict[str, OrtValue | None] = {}
+        self._input_spans: dict[str, tuple[int, int] | None] = {}
+        self._target_spans: dict[str, tuple[int, int] | None] = {}
         self._results: list[OrtValue] | None = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: NDArray[Any]) -> None:
         """Each run reads what the array holds then."""
         self._session._inputs.feed({name: None}, lambda *_: None)
-        self._inputs[name] = arr_on_cpu
+        self._inputs[name], self._input_spans[name] = arr_on_cpu, _span(arr_on_cpu)
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         """Each run reads what the value holds then."""
@@ -73,21 +97,36 @@ class IOBinding:
     def _bind_target(self, name: str, target: OrtValue | None) -> None:
         self._session._output_positions([name])
         self._targets[name], self._results = target, None
+        self._target_spans[name] = None if target is None else _span(target._data)
+
+    def _donated(self) -> list[str]:
+        """The inputs whose buffers are also bound as their cache's present. There are none if inputs may overlap."""
+        inputs, targets = self._input_spans, self._target_spans
+        pasts = [past for past, present in self._session._caches if inputs.get(past, 0) == targets.get(present, 1)]
+        spans = sorted(span for span in inputs.values() if span is not None) if pasts else []
+        if len(spans) < len(self._inputs) or any(end > start for (_, end), (start, _) in pairwise(spans)):
+            return []
+        return pasts
 
     def _deliver(self, values: list[Any]) -> None:
-        """Writes all of the outputs, or none."""
+        """Writes all of the outputs, or none. One that the run has left in its donated buffer stays there."""
         bound = list(zip(self._targets, self._targets.values(), values, strict=True))
+        pending = []
         for name, target, value in bound:
             if target is not None:
-                has = _memory.describe(target._tensor())
+                has = _memory.describe(tensor := target._tensor())
                 needs = _values.describe(value) if isinstance(value, tuple | Tensor) else ("no tensor", "")
                 if has != needs:
                     problem = f"the output {name!r} is {needs[0]}{needs[1]}, but its buffer is {has[0]}{has[1]}"
                     raise InvalidValueError(problem)
+                if (span := self._target_spans[name]) is None or _address(value) != span[0]:
+                    pending.append((tensor, value, span))
         self._results = [target or OrtValue._of_output(value) for _, target, value in bound]
-        for _, target, value in bound:
-            if target is not None:
-                _memory.read_into(value, target._tensor())
+        if any(span in self._input_spans.values() for *_, span in pending if span is not None):
+            # One value may lie in the donated buffer that another is about to fill.
+            pending = [(tensor, _copied(value), span) for tensor, value, span in pending]
+        for tensor, value, _ in pending:
+            _memory.read_into(value, tensor)
 
     def get_outputs(self) -> list[OrtValue]:
         """Of the latest run, in the order in which they were bound."""
@@ -107,10 +146,12 @@ class IOBinding:
     def clear_binding_inputs(self) -> None:
         """Forgets the inputs."""
         self._inputs.clear()
+        self._input_spans.clear()
 
     def clear_binding_outputs(self) -> None:
         """Forgets the outputs, and the results of the latest run."""
         self._targets.clear()
+        self._target_spans.clear()
         self._results = None
 
     def synchronize_inputs(self) -> None:

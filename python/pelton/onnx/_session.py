@@ -48,7 +48,18 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
+@dataclass(frozen=True)
+class _Donated:
+    """An array that a run may write its results over."""
+
+    array: Any
+
+
 def _as_value(data: Any, element: str | None, subject: str, share: bool = True) -> Any:
+    if isinstance(data, _Donated):
+        if data.array.dtype == element:
+            return _core.donate_numpy(data.array, _core.DTYPES[str(element)])
+        data = data.array
     if isinstance(data := unwrapped(data), RawTensor) and element in (None, data.element):
         return data.as_value(share)
     array = _values.as_array(data, subject)
@@ -100,6 +111,7 @@ class InferenceSession:
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         self._inputs, self._sizes = Inputs(model.inputs), dict(options._sizes)
         self._outputs = {name: position for position, (name, *_) in enumerate(model.outputs)}
+        self._caches = model.caches
         self._open()
         if options.optimized_model_filepath:
             # Pelton optimizes as it loads, so the best file for it is the model as it is.
@@ -191,7 +203,8 @@ class InferenceSession:
         """Runs on the bound inputs, and leaves the bound outputs in their places."""
         if not iobinding._targets:
             raise InvalidValueError("run_with_iobinding: no output is bound; call bind_output first")
-        iobinding._deliver(self._run(list(iobinding._targets), iobinding._inputs, run_options))
+        feed = iobinding._inputs | {name: _Donated(iobinding._inputs[name]) for name in iobinding._donated()}
+        iobinding._deliver(self._run(list(iobinding._targets), feed, run_options))
 
     def _run(self, names: Sequence[str] | None, feed: Mapping[str, Any], options: RunOptions | None) -> list[Any]:
         if options is not None and not isinstance(options, RunOptions):

@@ -4,7 +4,9 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::bf16;
 use pelton_gemm::formats::Pair;
 use pelton_ir::{AttentionOptions, Composite, DType, Mask, Op, Outputs, Result, TensorType};
-use pelton_kernels::attention::{self as kernel, Attention, Dropout, Element, Gradients, Heads, Sizes};
+use pelton_kernels::attention::{
+    self as kernel, Attention, DecoderAttention, Dropout, Element, Gradients, Heads, Sizes,
+};
 use smallvec::{SmallVec, smallvec};
 
 use super::random::stream;
@@ -19,13 +21,38 @@ pub(super) fn in_pairs(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType])
         Pair::is_faster() && operands.iter().all(can_pair)
     };
     pelton_ir::lookup!(*op, {
-        Op::Composite(Composite::Attention { scale, causal }) if suits(&inputs[..3]) => {
+        Op::Composite(Composite::Attention { scale, causal }) if suits(&inputs[..3]) && is_plain(inputs) => {
             forward_in::<Pair>(scale, causal, inputs, results)
         }
         Op::Composite(Composite::AttentionGrad { scale, causal }) if suits(&inputs[..4]) => {
             backward_in::<Pair>(scale, causal, inputs, results)
         }
     })
+}
+
+/// Whether each head has keys of its own, and there is no band.
+pub(super) fn is_plain(inputs: &[Operand<'_>]) -> bool {
+    inputs[0].dims[1] == inputs[1].dims[1] && inputs.iter().all(|input| input.dtype != DType::I64)
+}
+
+/// Whether there are queries and keys, and no state for dropout.
+pub(super) fn suits_decoder(inputs: &[Operand<'_>]) -> bool {
+    inputs[..3].iter().all(|input| input.len() > 0) && inputs.iter().all(|input| input.dtype != DType::U64)
+}
+
+pub(super) fn of_decoder(
+    [scale, softcap]: [f64; 2],
+    causal: bool,
+    inputs: &[Operand<'_>],
+    results: &[&TensorType],
+) -> Result<Outputs<View>> {
+    let operands = Operands::new(&inputs[..3], &inputs[3..])?;
+    let (masks, sharers) = (operands.masks(), inputs[0].dims[1] / inputs[1].dims[1]);
+    let (mut result, mut log_sum_exp) = (by_position(results[0])?, Output::of(results[1])?);
+    let kernel =
+        DecoderAttention { attention: operands.kernel(&masks, scale, causal), sharers, softcap: softcap as f32 };
+    kernel.forward(result.data_mut(), log_sum_exp.data_mut()).map_err(out_of_memory)?;
+    Ok(smallvec![result.finish(), log_sum_exp.finish()])
 }
 
 pub(super) fn forward(
@@ -83,6 +110,7 @@ struct Operands {
     value: View,
     /// Each has the shape of the scores.
     masks: SmallVec<[Mask<View>; 2]>,
+    band: Option<[View; 2]>,
     dropout: Option<Dropout>,
 }
 
@@ -102,7 +130,10 @@ impl Operands {
             })
         });
         let dropout = options.dropout.map(|given| Dropout { stream: stream(given.state), kept: given.kept.data()[0] });
-        Ok(Self { query, key, value, masks: masks.collect::<Result<_>>()?, dropout })
+        let band = options
+            .band
+            .map(|bounds| bounds.map(|bound| bound.viewed(bound.broadcast_to(&[scores[0], scores[1], scores[2], 1]))));
+        Ok(Self { query, key, value, masks: masks.collect::<Result<_>>()?, band, dropout })
     }
 
     fn masks(&self) -> SmallVec<[kernel::Mask<'_>; 2]> {
@@ -112,7 +143,7 @@ impl Operands {
                 kernel::Mask::Selecting { visible: heads(visible), fill: fill.data()[0] }
             }
         });
-        masks.collect()
+        masks.chain(self.band.as_ref().map(|bounds| kernel::Mask::Band(bounds.each_ref().map(heads)))).collect()
     }
 
     fn kernel<'a, T: Element>(&'a self, masks: &'a [kernel::Mask<'a>], scale: f64, causal: bool) -> Attention<'a, T> {
@@ -137,7 +168,7 @@ impl Operands {
     }
 }
 
-fn with_dense_rows(operand: &View) -> Result<View> {
+pub(super) fn with_dense_rows(operand: &View) -> Result<View> {
     match operand.dtype {
         DType::BF16 if !pairs::lie_in_place(operand, 3) => Ok(operand.copied_in(0..4)?.finish()),
         _ if operand.strides[3] == 1 => Ok(operand.clone()),

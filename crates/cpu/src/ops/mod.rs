@@ -22,6 +22,7 @@ pub(crate) mod product;
 pub(crate) mod quantized;
 mod random;
 mod reduce;
+mod rotary;
 mod softmax;
 mod sort;
 mod sparse;
@@ -128,7 +129,19 @@ fn run_composite(
         Composite::NormGrad { norm, eps } => norm::backward(norm, eps, inputs, results),
         Composite::CrossEntropy { ignore_index } => cross_entropy::forward(ignore_index, inputs),
         Composite::CrossEntropyGrad { ignore_index } => one(cross_entropy::backward(ignore_index, inputs)),
-        Composite::Attention { scale, causal } => attention::forward(scale, causal, inputs, results),
+        Composite::Attention { scale, causal } if attention::is_plain(inputs) => {
+            attention::forward(scale, causal, inputs, results)
+        }
+        Composite::Attention { scale, causal } if attention::suits_decoder(inputs) => {
+            attention::of_decoder([scale, 0.0], causal, inputs, results)
+        }
+        Composite::CappedAttention { scale, causal, softcap } if attention::suits_decoder(inputs) => {
+            attention::of_decoder([scale, softcap], causal, inputs, results)
+        }
+        Composite::Rotary { interleaved } if inputs[0].len() > 0 => one(rotary::run(inputs, interleaved)),
+        Composite::Attention { .. } | Composite::CappedAttention { .. } | Composite::Rotary { .. } => {
+            decomposed(composite, inputs)
+        }
         Composite::AttentionGrad { scale, causal } => attention::backward(scale, causal, inputs, results),
         Composite::Adam { decoupled_decay } => optimizer::adam(decoupled_decay, inputs),
         Composite::Sgd { nesterov } => optimizer::sgd(nesterov, inputs),

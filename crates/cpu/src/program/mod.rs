@@ -56,7 +56,11 @@ impl BoundProgram for Bound {
 
     /// The inputs stay in their slice, so each is a valid buffer whatever happens.
     fn run(&self, inputs: &mut [Arc<dyn Buffer>], host: &dyn Host) -> Result<Vec<Value>> {
-        let donated = inputs.iter_mut().filter_map(|input| View::of(Arc::get_mut(input)?).sole_memory()).collect();
+        let given_up = |input: &mut Arc<dyn Buffer>| {
+            let is_given_up = Arc::get_mut(input).is_some() || View::of(&**input).storage().is_donated();
+            View::of(&**input).sole_memory().filter(|_| is_given_up)
+        };
+        let donated = inputs.iter_mut().filter_map(given_up).collect();
         let inputs = inputs.iter().map(|input| View::of(&**input));
         inputs.clone().for_each(View::expect_reuse);
         let run = || {

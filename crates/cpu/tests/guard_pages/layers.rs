@@ -84,6 +84,20 @@ fn attention() {
 }
 
 #[test]
+fn attention_of_a_decoder_and_its_rotation() {
+    for [queries, keys, width] in [[1, 257, 16], [3, 128, 7], [2, 31, 32], [70, 140, 9]] {
+        let [query, key] = [[1, 4, queries, width], [1, 2, keys, width]].map(|dims| Operand::float(&dims));
+        let bounds = [1, keys as i64 + 1].map(|bound| Operand::of(DType::I64, &[queries, 1], |_| bound));
+        check(
+            Composite::Attention { scale: 0.125, causal: false },
+            &[&[query.clone(), key.clone(), key], &bounds[..]].concat(),
+        );
+        let angles = Operand::float(&[1, queries, width / 2]);
+        check(Composite::Rotary { interleaved: width % 2 == 0 }, &[query, angles.clone(), angles]);
+    }
+}
+
+#[test]
 fn optimizers() {
     for dims in shapes() {
         let x = Operand::float(&dims);

@@ -35,6 +35,11 @@ impl<'a> Upcoming<'a> {
         Self { parts: [cast_slice(first), cast_slice(second)], bytes_per_step: Self::BYTES_PER_STEP[0] }
     }
 
+    /// The same for tiles that would otherwise wait for memory, and so lose nothing by fetching a line at each step.
+    pub fn at_full_pace<T: Pod>(parts: [&'a [T]; 2]) -> Self {
+        Self { bytes_per_step: Self::BYTES_PER_STEP[1], ..Self::new(parts) }
+    }
+
     /// Makes the second part a packed panel, at a pace that fetches it while `rows` rows pass over the present one.
     pub fn expect_panel<T: Pod>(&mut self, panel: &'a [T], rows: usize) {
         /// The bytes of a panel that the widest tile reads at each step, times that tile's rows.

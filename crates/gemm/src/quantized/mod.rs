@@ -28,6 +28,8 @@ pub const BLOCK_STEP: usize = 16;
 const MOST_FUSED_ROWS: usize = 8;
 /// The rows of `x` that pass over a panel while both stay in cache.
 const TILE_TASK_ROWS: usize = 96;
+/// Reading a weight from memory takes about as long as multiplying it by so many rows.
+const READING_ROWS: usize = 4;
 /// The terms and the columns of a decoded piece, and the most rows that share the work of decoding it.
 const PIECE: [usize; 2] = [256, 64];
 const PIECE_ROWS: usize = 512;
@@ -157,7 +159,7 @@ impl Product<'_> {
     ) -> Result<(), OutOfMemory> {
         let [m, k, n] = self.shape;
         let (block_rows, across) = (m.div_ceil(m.div_ceil(most_rows)).next_multiple_of(12), n.div_ceil(block_cols));
-        let grain = TASK_WORK.div_ceil(block_rows.min(m) * k * block_cols);
+        let grain = TASK_WORK / ((block_rows.min(m) + READING_ROWS) * k * block_cols);
         let make_room = || Scratch::new(room_len);
         pool::for_each_range_in(m.div_ceil(block_rows) * across, grain, make_room, |blocks, room| {
             for (row, col) in blocks.map(|block| (block / across * block_rows, block % across * block_cols)) {

@@ -20,12 +20,13 @@ mod optimizer;
 mod product;
 mod quantization;
 mod reduction;
+mod rotary;
 mod sketch;
 mod softmax;
 mod sparse;
 mod table;
 
-pub use self::attention::{AttentionOptions, Dropout, Mask};
+pub use self::attention::{AttentionOptions, Dropout, Mask, sharers};
 pub use self::attribute::{Attribute, Attributes, Given, UNKNOWN_SIZE, Variants};
 pub use self::convolution::{Convolution, Pooling, Sliding};
 pub use self::fused::{Fused, FusedStep};

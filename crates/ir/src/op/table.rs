@@ -271,20 +271,31 @@ operations! {
             plugin_name: norm.gradient(), attributes: [eps];
 
         /// Gives the result and the widened log-sum-exp `(batch, heads, queries)`. The first three operands are
-        /// `(batch, heads, length, width)`, and the rest are [`AttentionOptions`]. If causal, query `i` sees the keys
-        /// `0..=i`. A query that sees nothing gives zeros and a log-sum-exp of minus infinity.
+        /// `(batch, heads, length, width)`, and the rest are [`AttentionOptions`]. Each head of the key and the value
+        /// may serve a run of the query's heads. If causal, query `i` sees the keys `0..=i`. A query that sees nothing
+        /// gives zeros and a log-sum-exp of minus infinity.
         Attention "attention" { scale: f64, causal: bool }: General, Never, Pure,
             [query, key, value, ref options @ ..] => attention::types([query, key, value], options)?,
             cost: |y| attention::cost(query, key, 2),
             decomposition: attention::Scores::new([query, key, value], options, *scale, *causal).forward(),
-            plugin_name: if attention::is_general(query, options) { "general_attention" } else { "attention" };
+            plugin_name: attention::plugin_names(query, key, options)[0];
+        /// The same, but each scaled score becomes `softcap * tanh(score / softcap)` before the masks meet it.
+        CappedAttention "capped_attention" { scale: f64, causal: bool, softcap: f64 }: General, Never, Pure,
+            [query, key, value, ref options @ ..] => attention::types([query, key, value], options)?,
+            cost: |y| attention::cost(query, key, 2),
+            decomposition: attention::Scores::capped([query, key, value], options, [*scale, *softcap], *causal).forward();
         /// Gives the gradients of the query, the key and the value.
         AttentionGrad "attention_grad" { scale: f64, causal: bool }: General, Never, Pure,
             [grad, query, key, value, y, log_sum_exp, ref options @ ..] =>
                 attention::grad_types(grad, [query, key, value], [y, log_sum_exp], options)?,
             cost: |y| attention::cost(grad, key, 5),
             decomposition: attention::Scores::new([query, key, value], options, *scale, *causal).backward(grad),
-            plugin_name: if attention::is_general(grad, options) { "general_attention_grad" } else { "attention_grad" };
+            plugin_name: attention::plugin_names(query, key, options)[1];
+        /// Turns the first `2 * pairs` features of `x: (batch, heads, length, width)` by the angles whose cosines and
+        /// sines broadcast to `(batch, length, pairs)`. Interleaved pairs are neighbours, and others lie `pairs` apart.
+        Rotary "rotary" { interleaved: bool }: General, Never, Pure,
+            [x, cos, sin] => rotary::result_type(x, cos, sin)?,
+            decomposition: vec![rotary::rotated(x, [cos, sin], *interleaved)];
 
         /// Gives the state `(weight, mean, square, [max_square])` and the step, updated. The step is one float32 that
         /// counts the updates made so far. The settings are float64 `(lr, beta1, beta2, eps, weight_decay)`.

@@ -24,10 +24,37 @@ impl<E> Head<'_, E> {
             match *mask {
                 Mask::Added(addends) => self.add::<V>(&mut products, factor, addends),
                 Mask::Selecting { visible, fill } => self.select(&mut products, factor, visible, fill),
+                Mask::Band(_) => self.keep_band::<V>(&mut products, factor),
             }
             factor = 1.0;
         }
         factor
+    }
+
+    /// The keys within a query's band, which is all of them if there is none.
+    #[inline(always)]
+    pub fn band(&self, query: usize) -> Range<usize> {
+        let Some(Mask::Band(bounds)) = self.masks.last() else { return 0..self.key.rows };
+        let [first, end] = bounds.map(|bound| self.at(bound, query, 0)[0].clamp(0, self.key.rows as i64) as usize);
+        first.min(end)..end
+    }
+
+    /// The shortest range with all keys that these queries see.
+    pub fn hull(&self, queries: Range<usize>) -> Range<usize> {
+        let bands = queries.map(|query| self.band(query).start..self.seen(query, &(0..self.band(query).end)));
+        bands.filter(|band| !band.is_empty()).reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..0)
+    }
+
+    #[inline(always)]
+    fn keep_band<V: Vector>(&self, scores: &mut Scores, factor: f32) {
+        let keys = scores.keys.clone();
+        for (place, query) in scores.queries.clone().enumerate() {
+            let (band, row) = (self.band(query), &mut row_mut(scores.data, place, scores.stride)[..keys.len()]);
+            let [first, end] = [band.start, band.end].map(|key| key.clamp(keys.start, keys.end) - keys.start);
+            for_lanes!(V, 0..keys.len(), |at| at.store(row, at.load(row) * V::splat(factor)));
+            row[..first].fill(f32::NEG_INFINITY);
+            row[end..].fill(f32::NEG_INFINITY);
+        }
     }
 
     /// Zeroes the gradients of the scores that a mask has replaced.

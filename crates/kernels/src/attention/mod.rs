@@ -4,6 +4,7 @@
 //! are already side by side. The log-sum-exp is in the order `(batch, head, query)`.
 
 mod backward;
+mod decoder;
 mod element;
 mod forward;
 mod head;
@@ -16,6 +17,7 @@ use std::sync::OnceLock;
 use pelton_runtime::memory::OutOfMemory;
 use pelton_runtime::{DisjointSlice, pool};
 
+pub use self::decoder::DecoderAttention;
 pub use self::element::Element;
 use self::head::Head;
 use crate::random::Stream;
@@ -40,6 +42,8 @@ pub enum Mask<'a> {
         visible: Heads<'a, u8>,
         fill: f32,
     },
+    /// Hides all but the keys from a query's first to just before its end. Only the last mask can be one.
+    Band([Heads<'a, i64>; 2]),
 }
 
 /// A weight is divided by `kept` where its element of a uniform draw is below that, and multiplied by zero elsewhere.
@@ -102,11 +106,17 @@ impl Sizes {
 
 impl<'a, T: Element> Attention<'a, T> {
     fn head(&self, index: usize) -> Head<'a, T> {
+        self.head_among(index, 1)
+    }
+
+    /// A head, where so many `sharers` have the same keys and values.
+    fn head_among(&self, index: usize, sharers: usize) -> Head<'a, T> {
         let sizes @ Sizes { queries, keys, key_width, value_width, .. } = self.sizes;
+        let shared = index - index % sizes.heads + index % sizes.heads / sharers;
         Head {
             query: sizes.dense_rows(self.query, index, queries, key_width),
-            key: sizes.dense_rows(self.key, index, keys, key_width),
-            value: sizes.dense_rows(self.value, index, keys, value_width),
+            key: sizes.dense_rows(self.key, shared, keys, key_width),
+            value: sizes.dense_rows(self.value, shared, keys, value_width),
             index,
             item: index / sizes.heads,
             head: index % sizes.heads,

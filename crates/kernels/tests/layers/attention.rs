@@ -49,6 +49,7 @@ fn exact(attention: &Attention, grad: Heads) -> [Vec<f64>; 5] {
             let score = |j: usize| {
                 attention.masks.iter().fold((scale * dot(&query[i], &key[j]), scale), |(score, slope), mask| match mask
                 {
+                    Mask::Band(_) => unreachable!("the tests of the composites check bands"),
                     Mask::Added(addends) => (score + f64::from(addends.data[offset(addends.strides, i, j)]), slope),
                     Mask::Selecting { visible, .. } if visible.data[offset(visible.strides, i, j)] != 0 => {
                         (score, slope)

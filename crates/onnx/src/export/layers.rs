@@ -4,7 +4,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
 
 use pelton_ir::{
     Activation, AttentionOptions, Axes, Composite, DType, Decoding, Mask, Norm, Reduction, Scheme, Shape, Size,
-    TensorType, lookup,
+    TensorType, lookup, sharers,
 };
 
 use super::builder::Attribute;
@@ -31,7 +31,7 @@ pub(super) fn natural<'a>(composite: &Composite, operands: &[Wire<'a>]) -> Optio
         }
         (&Composite::Attention { scale, causal }, [key, value, options @ ..]) => {
             let options = AttentionOptions::parse(options.iter().copied(), Wire::dtype);
-            if options.dropout.is_some() {
+            if options.dropout.is_some() || options.band.is_some() || sharers(&x.shape(), &key.shape()).is_some() {
                 return None;
             }
             attention([x, *key, *value].map(Wire::widened), &options.masks, scale, causal)

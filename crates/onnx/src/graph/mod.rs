@@ -18,7 +18,7 @@ pub use self::port::{Dimension, Port, ValueType};
 use self::precision::Need;
 pub use self::survey::Example;
 use self::types::Types;
-pub(crate) use self::walk::{Context, Driver, walk};
+pub(crate) use self::walk::{Context, Driver, walk, walk_part};
 use crate::file::File;
 use crate::ops::{Constraints, Declared, Lowering};
 use crate::value::Value;
@@ -108,6 +108,28 @@ impl Model {
         let nodes = self.file.graph().node.iter().filter(|node| node.op_type() != "Constant");
         let values = nodes.flat_map(|node| node.output.iter().map(move |name| (&**name, node.op_type(), node.name())));
         values.filter(|(name, ..)| !name.is_empty())
+    }
+
+    /// The past and the present of each cache that an operator may update in place. Since nothing else reads such a
+    /// past, its memory never comes to hold anything but the cache.
+    pub fn caches(&self) -> Vec<(&str, &str)> {
+        let mut reads: BTreeMap<&str, usize> = BTreeMap::new();
+        self.file.graph().visit(&mut |graph| {
+            let readers = graph.node.iter().filter(|node| node.op_type() != "Shape");
+            let names = readers.flat_map(|node| node.input.iter().map(|name| &**name));
+            names.chain(graph.output.iter().map(|it| it.name())).for_each(|name| *reads.entry(name).or_default() += 1);
+        });
+        let mut caches = Vec::new();
+        for node in &self.file.graph().node {
+            let ports: &[_] = match node.op_type() {
+                "GroupQueryAttention" => &[(3, 1), (4, 2)],
+                "TensorScatter" => &[(0, 0)],
+                _ => &[],
+            };
+            let named = ports.iter().filter_map(|&(past, present)| node.input.get(past).zip(node.output.get(present)));
+            caches.extend(named.map(|(past, present)| (&**past, &**present)).filter(|(past, _)| reads[past] == 1));
+        }
+        caches
     }
 
     /// Refuses a model with problems, in one message.

@@ -1,6 +1,7 @@
 //! Applies a graph's nodes one by one. That computes it or, in a trace, records it.
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
 
 use pelton_ir::{Result, ensure, error};
 use pelton_runtime::site;
@@ -44,6 +45,40 @@ pub(crate) fn walk(
 ) -> Result<Vec<Value>> {
     with_walk(model, constants, feed, driver, |walk| {
         walk.rest_of(&model.body)?.iter().map(|output| output.map_tensors(&mut Ok)).collect()
+    })
+}
+
+/// As [`walk`], but gives the `wanted` values of the main graph, and applies only the nodes that those need. The value
+/// that is `given` needs none.
+pub(crate) fn walk_part(
+    model: &Model,
+    constants: Vec<Value>,
+    (feed, given): (Vec<Option<Value>>, Option<(Id, Value)>),
+    wanted: &[Id],
+    driver: &dyn Driver,
+) -> Result<Vec<Value>> {
+    let (mut needed, mut nodes): (HashSet<_>, _) = (wanted.iter().copied().collect(), Vec::new());
+    let is_given = |id: &Id| given.as_ref().is_some_and(|(given, _)| given == id);
+    for node in model.body.nodes.iter().rev() {
+        if node.outputs.iter().flatten().any(|id| needed.contains(id) && !is_given(id)) {
+            needed.extend(node.inputs.iter().flatten());
+            node.bodies.iter().for_each(|body| needed.extend(&body.outputs));
+            node.bodies
+                .iter()
+                .for_each(|body| body.for_each_node(&mut |inner| needed.extend(inner.inputs.iter().flatten())));
+            nodes.push(node);
+        }
+    }
+    with_walk(model, constants, feed, driver, |walk| {
+        given.into_iter().for_each(|(id, value)| walk.values.borrow_mut()[id] = Some(value));
+        for node in nodes.into_iter().rev() {
+            // A wanted value may be one that the node is the last to read.
+            let kept: Vec<_> =
+                wanted.iter().filter(|id| node.releases.contains(id)).map(|&id| (id, walk.get(id))).collect();
+            walk.node(node).map_err(|error| error.within(&node.label))?;
+            kept.into_iter().for_each(|(id, value)| walk.values.borrow_mut()[id] = value.ok());
+        }
+        wanted.iter().map(|&id| walk.output(id)?.map_tensors(&mut Ok)).collect()
     })
 }
 

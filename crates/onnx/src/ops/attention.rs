@@ -32,7 +32,7 @@ fn attention(a: &Attributes<'_>) -> Lowering {
             (Some(past), _) => Some(integer(&past.shape()[2])?),
             (None, lens) => lens.as_ref().map(|lens| lens.sub(query.shape()[2].clone())).transpose()?,
         };
-        let window = Window { offset, before, after: if is_causal { Some(0) } else { after } };
+        let window = Window { offset, before, after: if is_causal { Some(0) } else { after }, lengths: lens };
         let mut scoring = Scoring { scale, softcap, window, ..Scoring::default() };
         if let Some(mask) = c.optional(3)? {
             // A short mask hides the keys past its end.
@@ -43,7 +43,6 @@ fn attention(a: &Attributes<'_>) -> Lowering {
             let mask = mask.with_rank(4)?;
             scoring.mask(&mask.pad_axis(3, Size::ZERO, len - &mask.shape()[3], hidden)?)?;
         }
-        lens.iter().try_for_each(|lens| scoring.mask(&arange(len)?.lt(lens)?))?;
 
         let y = scoring.attend(&query, &key, &values)?.astype(given.dtype())?;
         let scores = c.context.wants(3).then(|| scoring.stages(&query, &key)?[stage as usize].astype(given.dtype()));

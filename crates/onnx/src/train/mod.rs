@@ -2,6 +2,7 @@
 
 mod branches;
 mod contents;
+mod head;
 mod names;
 mod roles;
 
@@ -15,7 +16,7 @@ pub use self::branches::QuantizedLayer;
 pub use self::roles::Role;
 use self::roles::{Readers, Use};
 use crate::file::{Replacement, Saved};
-use crate::graph::{Driver, Id, Model, walk};
+use crate::graph::{Driver, Id, Model, walk, walk_part};
 use crate::value::Value;
 
 /// One of a file's float tensors.
@@ -121,9 +122,49 @@ impl Trainable {
     /// `feed` has an entry for each of the model's inputs, and `current` for each weight.
     pub fn forward(&self, feed: Vec<Option<Value>>, current: &[Current], phase: Phase) -> Result<Vec<Value>> {
         self.model.check_feed(&feed)?;
+        walk(&self.model, self.constants(current)?, feed, &ForwardPass { trainable: self, current, phase })
+    }
+
+    /// As [`Self::forward`], but the output at this position is the input of its head, and not its result.
+    pub fn forward_to_head(
+        &self,
+        output: usize,
+        feed: Vec<Option<Value>>,
+        current: &[Current],
+        phase: Phase,
+    ) -> Result<Vec<Value>> {
+        self.model.check_feed(&feed)?;
+        let mut wanted = self.model.body.outputs.clone();
+        wanted[output] = head::input_of_head(&self.model, self.output(output)?);
+        walk_part(
+            &self.model,
+            self.constants(current)?,
+            (feed, None),
+            &wanted,
+            &ForwardPass { trainable: self, current, phase },
+        )
+    }
+
+    /// The output at this position, from any of the rows that [`Self::forward_to_head`] has given in its place.
+    pub fn head(&self, output: usize, rows: Value, current: &[Current], phase: Phase) -> Result<Value> {
+        let (output, driver) = (self.output(output)?, ForwardPass { trainable: self, current, phase });
+        let given = (Vec::new(), Some((head::input_of_head(&self.model, output), rows)));
+        Ok(walk_part(&self.model, self.constants(current)?, given, &[output], &driver)?.remove(0))
+    }
+
+    fn output(&self, position: usize) -> Result<Id> {
+        self.model
+            .body
+            .outputs
+            .get(position)
+            .copied()
+            .ok_or_else(|| pelton_ir::error!(Index, "there is no output {position}"))
+    }
+
+    fn constants(&self, current: &[Current]) -> Result<Vec<Value>> {
         let mut constants: Vec<_> = self.model.constants.iter().map(|constant| constant.value.clone()).collect();
         self.weights.iter().zip(self.values(current)?).for_each(|(weight, value)| constants[weight.constant] = value);
-        walk(&self.model, constants, feed, &ForwardPass { trainable: self, current, phase })
+        Ok(constants)
     }
 
     /// The file with these weights, each in the dtype that it had. See [`crate::File::saved`] for the rest.

@@ -20,7 +20,7 @@ pub fn join_heads(x: &Tensor) -> Result<Tensor> {
 /// The number of heads of queries that share each head of keys.
 fn sharers(heads: &Size, own: &Size) -> Result<Size> {
     let each = heads.floor_div(own);
-    let divides = each.is_valid() && (&each * own).may_equal(heads);
+    let divides = each.is_valid() && trace::are_equal(&[&each * own], std::slice::from_ref(heads));
     ensure!(divides, Value, "{heads} heads of queries cannot share {own} heads of keys");
     Ok(each)
 }
@@ -31,41 +31,14 @@ pub(super) fn shared_by(x: &Tensor, heads: &Size) -> Result<Tensor> {
     if x.shape()[axis] == *heads { Ok(x.clone()) } else { x.repeat_each(axis, sharers(heads, &x.shape()[axis])?) }
 }
 
-/// Joins the heads that share keys into one long run of queries, so that a cache of keys is read once, in place.
-pub(super) struct Runs {
-    groups: Size,
-    /// The number of heads in a group, and the number of queries of a head.
-    run: [Size; 2],
-}
-
-impl Runs {
-    pub fn new(query: &Tensor, key: &Tensor) -> Result<Self> {
-        let groups = key.shape()[1].clone();
-        Ok(Self { run: [sharers(&query.shape()[1], &groups)?, query.shape()[2].clone()], groups })
-    }
-
-    /// Joins the queries, or a mask that broadcasts to their heads and their length.
-    pub fn joined(&self, x: &Tensor) -> Result<Tensor> {
-        if self.run[0] == Size::ONE || x.shape()[1..3] == [Size::ONE; 2] {
-            return Ok(x.clone());
-        }
-        let x = match x.shape()[1] == Size::ONE {
-            true => x.unsqueeze(2)?,
-            false => x
-                .broadcast_to(x.shape().with(1, &self.groups * &self.run[0]))?
-                .split_axis(1, &[self.groups.clone(), self.run[0].clone()])?,
-        };
-        x.broadcast_to(x.shape().spliced(2..4, &self.run))?.merge_axes(2..4)
-    }
-
-    /// Parts a result for joined queries into heads again.
-    pub fn parted(&self, y: &Tensor) -> Result<Tensor> {
-        if self.run[0] == Size::ONE { Ok(y.clone()) } else { y.split_axis(2, &self.run)?.merge_axes(1..3) }
-    }
-}
-
-/// `x @ shared`, where several heads of `x` may share one head of the other factor.
+/// `x @ shared`, where several heads of `x` may share one head of the other factor. Those become one long run of rows,
+/// so that the shared factor is read once, in place.
 pub(super) fn times_shared(x: &Tensor, shared: &Tensor) -> Result<Tensor> {
-    let runs = Runs::new(x, shared)?;
-    runs.parted(&runs.joined(x)?.matmul(shared)?)
+    let groups = shared.shape()[1].clone();
+    let run = [sharers(&x.shape()[1], &groups)?, x.shape()[2].clone()];
+    if run[0] == Size::ONE {
+        return x.matmul(shared);
+    }
+    let joined = x.split_axis(1, &[groups, run[0].clone()])?.merge_axes(2..4)?;
+    joined.matmul(shared)?.split_axis(2, &run)?.merge_axes(1..3)
 }

@@ -9,7 +9,7 @@ mod scoring;
 use pelton_ir::Composite;
 use pelton_tensor::ops::attention_scale;
 
-pub use self::cache::{after_past, write_cache};
+pub use self::cache::{SlidingCache, after_past, write_cache};
 use self::heads::shared_by;
 pub use self::heads::{join_heads, split_heads};
 pub use self::linear::LinearAttention;

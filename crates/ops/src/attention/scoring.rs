@@ -3,9 +3,10 @@
 //! The fused kernel ([`Attention`]) never holds a score for each query and each key. Where it does not apply, the
 //! queries are taken in chunks, so that only a chunk's scores are held at once.
 
+use pelton_ir::sharers;
 use pelton_tensor::ops::{Attention, attention_scale};
 
-use super::heads::{Runs, shared_by, times_shared};
+use super::heads::{shared_by, times_shared};
 use crate::chunks::{Chunk, Chunked};
 use crate::prelude::*;
 
@@ -19,32 +20,44 @@ pub struct Window {
     pub offset: Option<Tensor>,
     pub before: Option<i64>,
     pub after: Option<i64>,
+    /// How many keys each item of the batch has. The keys and values past those may hold anything.
+    pub lengths: Option<Tensor>,
 }
 
 impl Window {
     fn is_bounded(&self) -> bool {
-        self.before.or(self.after).is_some()
+        self.before.or(self.after).is_some() || self.lengths.is_some()
     }
 
     /// Whether query `i` sees just the keys `0..=i`, for which the kernel needs no mask.
     fn is_causal(&self) -> bool {
-        self.offset.is_none() && (self.before, self.after) == (None, Some(0))
+        self.is_within_causal() && self.before.is_none() && self.lengths.is_none()
     }
 
-    /// Whether each query of the chunk sees each key. There is no mask if the window has no bounds.
-    fn mask(&self, queries: &Chunk, key: &Tensor) -> Result<Option<Tensor>> {
+    fn is_within_causal(&self) -> bool {
+        self.offset.is_none() && self.after == Some(0)
+    }
+
+    /// The first key that each query of the chunk sees, and the one after its last, unless the window has no bounds.
+    fn band(&self, queries: &Chunk, key: &Tensor) -> Result<Option<[Tensor; 2]>> {
+        /// No sequence is longer than this, which keeps the sums from overflowing.
+        const LONGEST: i64 = 1 << 30;
         if !self.is_bounded() {
             return Ok(None);
         }
         let places = queries.positions()?.along_axis(key.rank() - 2, key.rank())?;
         let places = self.offset.as_ref().map_or(Ok(places.clone()), |offset| places.add(offset))?;
-        // No sequence is longer than this limit, which keeps the sums from overflowing.
-        let (keys, bounded) = (arange(&key.shape()[key.rank() - 2])?, |reach: i64| reach.min(1 << 30));
-        let bounds = [
-            self.before.map(|reach| keys.ge(places.sub(bounded(reach))?)),
-            self.after.map(|reach| keys.le(places.add(bounded(reach))?)),
-        ];
-        bounds.into_iter().flatten().reduce(|first, second| first?.and(second?)).transpose()
+        let first = self.before.map_or_else(|| places.number(0), |reach| places.sub(reach.min(LONGEST)))?;
+        let end = self.after.map_or_else(|| places.number(2 * LONGEST), |reach| places.add(reach.min(LONGEST) + 1))?;
+        Ok(Some([first, self.lengths.as_ref().map_or(Ok(end.clone()), |lengths| end.minimum(lengths))?]))
+    }
+
+    /// Whether each query of the chunk sees each key. There is no mask if the window has no bounds.
+    fn mask(&self, queries: &Chunk, key: &Tensor) -> Result<Option<Tensor>> {
+        let Some([first, end]) = self.band(queries, key)? else { return Ok(None) };
+        let keys = arange(&key.shape()[key.rank() - 2])?;
+        let is_early = keys.lt(end)?;
+        Ok(Some(if self.before.is_some() { is_early.and(keys.ge(first)?)? } else { is_early }))
     }
 }
 
@@ -79,16 +92,27 @@ impl Scoring {
 
     /// The heads of the key and of the value may each serve several heads of the query.
     pub fn attend(&self, query: &Tensor, key: &Tensor, value: &Tensor) -> Result<Tensor> {
-        let ([_, heads, len, _], [_, groups, ..]) = (query.sizes("the query")?, key.sizes::<4>("the key")?);
+        let ([_, heads, len, _], [_, _, keys, _]) = (query.sizes("the query")?, key.sizes("the key")?);
         value.sizes::<4>("the value")?;
         let operands = [query, key, &value.astype(query.dtype())?];
-        // Heads that share keys each need a copy of a mask that differs by query.
-        let spreads_mask = groups != heads && self.masks.iter().any(|mask| mask.shape()[1..3] != [Size::ONE; 2]);
-        let needs_window = self.window.is_bounded() && !self.window.is_causal();
-        match !self.suits_kernel() || query.dtype() == DType::F64 || spreads_mask || needs_window {
-            true => self.in_chunks(operands, FEWEST_QUERIES, Self::attend_in_runs),
-            false => self.attend_in_runs(operands, &Chunk::whole(&len)),
+        // The kernel has no backward pass for a cap.
+        let is_capped_in_training = self.softcap > 0.0 && operands.iter().any(|x| x.requires_grad());
+        let is_fused = self.sink.is_none() && !self.masks.iter().any(Tensor::requires_grad) && !is_capped_in_training;
+        if is_fused && query.dtype() != DType::F64 {
+            return self.attend_fused(operands, &heads, &Chunk::whole(&len));
         }
+        // No mask hides a NaN in a value, nor from the gradient in a key.
+        let within_lengths = |x: &Tensor| match &self.window.lengths {
+            Some(lengths) => x.unless(&arange(&keys)?.along_axis(2, 4)?.ge(lengths)?, 0),
+            None => Ok(x.clone()),
+        };
+        let operands = [query, &within_lengths(key)?, &within_lengths(operands[2])?];
+        self.in_chunks(operands, FEWEST_QUERIES, |scoring, operands @ [query, key, value], chunk| {
+            match scoring.suits_kernel() {
+                true => scoring.attend_fused(operands, &query.shape()[1], chunk),
+                false => times_shared(&scoring.stages_of(query, key, chunk)?[3], value),
+            }
+        })
     }
 
     /// For operands of `(..., length, width)`, whose leading axes broadcast, with no cap, sink or window but the causal
@@ -120,8 +144,9 @@ impl Scoring {
     }
 
     fn kernel(&self, masks: Vec<Tensor>, causal: bool) -> Attention {
-        let Self { scale, dropout, .. } = *self;
-        Attention { masks: masks.into_iter().map(Into::into).collect(), scale, causal, dropout }
+        let Self { scale, dropout, softcap, .. } = *self;
+        let masks = masks.into_iter().map(Into::into).collect();
+        Attention { masks, scale, causal, dropout, softcap, ..Attention::default() }
     }
 
     /// Calls `attend` for chunks of at least `shortest` queries, and joins its results.
@@ -144,18 +169,21 @@ impl Scoring {
         Ok((self.masks.iter().map(|mask| rows_of(mask, chunk)).chain(window).collect::<Result<_>>()?, causal))
     }
 
-    fn attend_in_runs(&self, [query, key, value]: [&Tensor; 3], chunk: &Chunk) -> Result<Tensor> {
-        if !self.suits_kernel() {
-            return times_shared(&self.stages_of(query, key, chunk)?[3], value);
+    fn attend_fused(&self, [query, key, value]: [&Tensor; 3], heads: &Size, chunk: &Chunk) -> Result<Tensor> {
+        let query = rows_of(query, chunk)?;
+        let is_grouped = sharers(query.shape(), key.shape()).is_some() && key.shape()[1] == value.shape()[1];
+        let shares_heads = is_grouped && self.dropout == 0.0;
+        let [key, value] = [key, value].map(|x| if shares_heads { Ok(x.clone()) } else { shared_by(x, heads) });
+        let (key, value) = (key?, value?);
+        if self.dropout != 0.0 || self.window.is_causal() && chunk.is_whole() {
+            let (masks, causal) = self.masks_of(chunk, &key, true)?;
+            return Attention { shares_heads, ..self.kernel(masks, causal) }.apply([&query, &key, &value]);
         }
-        let (query, heads, (masks, causal)) =
-            (rows_of(query, chunk)?, &query.shape()[1], self.masks_of(chunk, key, true)?);
-        if causal || key.shape()[1] != value.shape()[1] {
-            return self.kernel(masks, causal).apply([&query, &shared_by(key, heads)?, &shared_by(value, heads)?]);
-        }
-        let runs = Runs::new(&query, key)?;
-        let masks = masks.iter().map(|mask| runs.joined(mask)).collect::<Result<_>>()?;
-        runs.parted(&self.kernel(masks, false).apply([&runs.joined(&query)?, key, value])?)
+        // The band says it all, but the backward pass skips the keys that are hidden only if it knows that it is causal.
+        let causal = self.window.is_within_causal() && chunk.is_whole();
+        let masks = self.masks.iter().map(|mask| rows_of(mask, chunk)).collect::<Result<_>>()?;
+        Attention { band: self.window.band(chunk, &key)?, shares_heads, ..self.kernel(masks, causal) }
+            .apply([&query, &key, &value])
     }
 
     fn stages_of(&self, query: &Tensor, key: &Tensor, chunk: &Chunk) -> Result<[Tensor; 4]> {

@@ -21,6 +21,17 @@ use crate::tensor::{PyTensor, wrap};
 
 #[pyfunction]
 pub fn from_numpy(array: &Object<'_>, dtype: DTypeArg, share: bool) -> Result<PyTensor> {
+    from_buffer(array, dtype, share.then_some(Access::Writable))
+}
+
+/// A tensor in an array's memory, for one run of a session. The run may write any of its results there.
+#[pyfunction]
+pub fn donate_numpy(array: &Object<'_>, dtype: DTypeArg) -> Result<PyTensor> {
+    from_buffer(array, dtype, Some(Access::Donated))
+}
+
+/// Without `access`, the elements are copied.
+fn from_buffer(array: &Object<'_>, dtype: DTypeArg, access: Option<Access>) -> Result<PyTensor> {
     // The protocol gives a 0-d array no shape, which PyO3 refuses.
     let shape: Vec<usize> = array.getattr("shape")?.extract()?;
     let buffer =
@@ -34,15 +45,15 @@ pub fn from_numpy(array: &Object<'_>, dtype: DTypeArg, share: bool) -> Result<Py
         return wrap(Tensor::from_bytes(ty, &[]));
     }
     let start = buffer.buf_ptr().cast::<u8>();
-    if !share {
+    let Some(access) = access else {
         if !buffer.is_c_contiguous() {
             raise!(Value, "only a C-contiguous array can be copied");
         }
         // SAFETY: the buffer is contiguous, and is held while we read it.
         let bytes = unsafe { std::slice::from_raw_parts(start, buffer.len_bytes()) };
         return wrap(from_any_bytes(ty, bytes));
-    }
-    let access = if buffer.readonly() { Access::ReadOnly } else { Access::Writable };
+    };
+    let access = if buffer.readonly() { Access::ReadOnly } else { access };
     let elements = Elements { start, strides: buffer.strides()[..shape.len()].to_vec(), ty };
     // SAFETY: the strides are the buffer's own, and holding the buffer keeps its memory in place.
     match unsafe { elements.share(access, Box::new(buffer))? } {

@@ -97,6 +97,8 @@ crate::methods!(
             outputs(&self) -> Vec<Description> => self.0.outputs().iter().map(describe).collect();
             #[getter]
             inner_values(&self) -> Vec<(&str, &str, &str)> => self.0.inner_values().collect();
+            #[getter]
+            caches(&self) -> Vec<(&str, &str)> => self.0.caches();
             /// For each output, its element type and shape, where a trace can tell. `examples` has the inputs' shapes.
             survey(&self, examples: Vec<Option<Example>>) -> Vec<Option<Found>> =>
                 self.0.survey(&examples)?.iter().map(|value| found(value.as_ref()?)).collect();

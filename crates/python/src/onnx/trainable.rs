@@ -50,7 +50,8 @@ impl OnnxTrainable {
         self.0.weights().iter().map(describe).collect()
     }
 
-    /// Narrow types come out as their numbers.
+    /// Narrow types come out as their numbers. The output at the position `headless` is the input of its head.
+    #[pyo3(signature = (given, state, training, own_dropout, headless=None))]
     fn forward<'py>(
         &self,
         py: Python<'py>,
@@ -58,13 +59,22 @@ impl OnnxTrainable {
         state: State<'py>,
         training: bool,
         own_dropout: bool,
+        headless: Option<usize>,
     ) -> Result<Vec<Object<'py>>> {
         let trains = if own_dropout { Phase::TrainingWithOwnDropout } else { Phase::Training };
         let phase = if training { trains } else { Phase::Evaluation };
-        let outputs = self.0.forward(feed(&self.1, given)?, &state.current(), phase)?;
+        let (feed, current) = (feed(&self.1, given)?, state.current());
+        let outputs = match headless {
+            Some(output) => self.0.forward_to_head(output, feed, &current, phase)?,
+            None => self.0.forward(feed, &current, phase)?,
+        };
         let decoded =
             |value: Value| if let Value::Codes(..) = value { value.numbers().map(Value::Tensor) } else { Ok(value) };
         all_to_python(py, &outputs.into_iter().map(decoded).collect::<pelton_ir::Result<Vec<_>>>()?)
+    }
+
+    fn head(&self, output: usize, rows: TensorArg, state: State<'_>) -> Result<PyTensor> {
+        Ok(same(self.0.head(output, rows.0.into(), &state.current(), Phase::Evaluation)?.tensor()?))
     }
 
     fn saved(&self, state: State<'_>, name: &str, external: Option<bool>) -> Result<OnnxSaved> {

@@ -1,6 +1,6 @@
 //! Scaled dot-product attention on `(..., length, width)`.
 
-use pelton_ir::{Composite, DType, Result, Shape, Size, TensorType, ensure};
+use pelton_ir::{Composite, DType, Result, Shape, Size, TensorType, ensure, sharers};
 
 use super::product::factors;
 use crate::dispatch::{apply, replay};
@@ -37,6 +37,13 @@ pub struct Attention {
     pub causal: bool,
     /// The probability that a weight is dropped.
     pub dropout: f64,
+    /// For operands of four axes: the first key that each query sees, and the one after its last. They are int64, and
+    /// broadcast to `(batch, 1, queries, 1)`.
+    pub band: Option<[Tensor; 2]>,
+    /// Whether operands of four axes may have fewer heads of keys, each of which then serves a run of the query's.
+    pub shares_heads: bool,
+    /// If it is positive, each score becomes `softcap * tanh(score / softcap)`. The gradient then holds all the scores.
+    pub softcap: f64,
 }
 
 /// The factor of the scores, which by default is one over the square root of the queries' width.
@@ -59,11 +66,18 @@ impl Attention {
             "attention: query {query}, key {key} and value {value} must each be (..., length, width)"
         );
         ensure!((0.0..=1.0).contains(&dropout), Value, "attention: dropout must be between 0 and 1, not {dropout}");
-        let leading = |shape: &Shape| Shape::from(&shape[..shape.len() - 2]);
+        let is_grouped = self.shares_heads && sharers(query, key).is_some();
+        let leading = |shape: &Shape| match is_grouped {
+            true => Shape::from([&shape[0], &query[1]]),
+            false => Shape::from(&shape[..shape.len() - 2]),
+        };
         let batch = [key, value].into_iter().try_fold(leading(query), |batch, shape| batch.broadcast(&leading(shape)));
         let batch = Batch(batch.map_err(|error| error.within("attention: the leading axes of query, key and value"))?);
 
-        let mut inputs: Vec<_> = factors(operands)?.iter().map(|x| batch.spread(x)).collect::<Result<_>>()?;
+        let spread = |x: &Tensor| {
+            if is_grouped { x.broadcast_to(x.shape().with(0, batch.0[0].clone())) } else { batch.spread(x) }
+        };
+        let mut inputs: Vec<_> = factors(operands)?.iter().map(spread).collect::<Result<_>>()?;
         let (dtype, device) = (inputs[0].dtype(), inputs[0].device().clone());
         let number = |value: f64| Tensor::full(TensorType::scalar(dtype.widened()), value);
         for mask in &self.masks {
@@ -72,10 +86,15 @@ impl Attention {
                 Mask::Selecting { visible, fill } => inputs.extend([batch.arrange_mask(visible)?, number(*fill)?]),
             }
         }
+        inputs.extend(self.band.iter().flatten().cloned());
         if dropout > 0.0 {
             inputs.extend([random::advance(random::stream()?)?.to_device(&device)?, number(1.0 - dropout)?]);
         }
-        let composite = Composite::Attention { scale: attention_scale(self.scale, &query[query.len() - 1])?, causal };
+        let scale = attention_scale(self.scale, &query[query.len() - 1])?;
+        let composite = match self.softcap > 0.0 {
+            true => Composite::CappedAttention { scale, causal, softcap: self.softcap },
+            false => Composite::Attention { scale, causal },
+        };
         let inputs: Vec<_> = inputs.iter().collect();
         // An exported file has no random state, so its backward pass could not draw the same weights again.
         let results = if dropout > 0.0 && trace::is_active() && !trace::recognizes_attention() {

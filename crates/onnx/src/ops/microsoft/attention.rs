@@ -59,7 +59,8 @@ impl Heads {
         if self.is_causal && query.shape()[2] != Size::ONE {
             let is_square = offset == Size::ZERO && query.shape()[2] == keys.shape()[2];
             let offset = || integer(&query.shape()[2])?.eq(1)?.choose(integer(&keys.shape()[2])?, integer(offset)?);
-            scoring.window = Window { offset: (!is_square).then(offset).transpose()?, before: None, after: Some(0) };
+            scoring.window =
+                Window { offset: (!is_square).then(offset).transpose()?, after: Some(0), ..Window::default() };
         }
         let y = join_heads(&scoring.attend(&query, &keys, &values)?);
         let scores = c.context.wants(3).then(|| Ok(scoring.stages(&query, &keys)?[2].clone()));

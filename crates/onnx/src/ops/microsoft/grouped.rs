@@ -1,6 +1,6 @@
 //! A decoder's attention, whose queries share keys in a cache, and its rotary positions.
 
-use pelton_ops::attention::{Scoring, Window, join_heads, split_heads, write_cache};
+use pelton_ops::attention::{Scoring, SlidingCache, Window, join_heads, split_heads, write_cache};
 use pelton_ops::rotary::rotate;
 
 use super::attention::scale;
@@ -48,23 +48,29 @@ struct Grouped {
     is_smooth: bool,
     /// If the operator rotates queries and keys, whether their pairs are interleaved.
     rotation: Option<bool>,
+    /// If the cache forgets old tokens, how many of the latest it must keep.
+    kept: Option<i64>,
 }
 
 fn grouped(a: &Attributes<'_>) -> Lowering {
     let [query_heads, key_heads] = ["num_heads", "kv_num_heads"].map(|name| a.required(name, Attributes::count).max(1));
     // The size of a local window counts the query's own key.
     let before = a.int("local_window_size").filter(|&len| len > 0).map(|len| len - 1);
-    let window = Window { offset: None, before, after: a.flag_or("causal", true).then_some(0) };
+    let window = Window { before, after: a.flag_or("causal", true).then_some(0), ..Window::default() };
     a.require(window.after.is_some() || before.is_none(), "a local window must be causal");
+    let is_sliding = a.flag("sliding_window_cache");
     let grouped = Grouped {
         heads: [query_heads, key_heads, key_heads],
         scoring: Scoring { scale: scale(a), softcap: a.float_or("softcap", 0.0), window, ..Scoring::default() },
         is_smooth: a.int("smooth_softmax") == Some(1),
         rotation: a.flag("do_rotary").then_some(a.flag("rotary_interleaved")),
+        kept: before.map(|before| before + 1).filter(|_| is_sliding),
     };
+    a.require(!is_sliding || before.is_some(), "sliding_window_cache needs local_window_size");
+    a.support(!(is_sliding && a.has_input(10)), "attention_bias with sliding_window_cache");
     a.require(a.has_input(1) == a.has_input(2), "key and value go together");
     a.require(a.has_input(3) == a.has_input(4), "past_key and past_value go together");
-    ["sliding_window_cache", "qk_output", "kv_cache_bit_width"].into_iter().for_each(|name| a.refuse_flag(name));
+    ["qk_output", "kv_cache_bit_width"].into_iter().for_each(|name| a.refuse_flag(name));
     ["k_quant_type", "v_quant_type"].into_iter().for_each(|name| a.choice(name, &[("NONE", ())]));
     (12..)
         .zip(["k_scale", "v_scale", "q_norm_weight", "k_norm_weight"])
@@ -110,14 +116,23 @@ impl Grouped {
             };
             (query, key) = (turned(&query)?, turned(&key)?);
         }
+        let sink = c.optional(11)?.or(self.is_smooth.then(|| query.number(0)).transpose()?);
+        let mut scoring = Scoring { sink, ..self.scoring.clone() };
+        if let Some((kept, past)) = self.kept.zip(c.optional(3)?)
+            && let Some(cache) = SlidingCache::of(&past, kept, &total, &starts, &ends)?
+        {
+            let (keys, values) = (cache.staged(&past, &key)?, cache.staged(&c.tensor(4)?, &value)?);
+            let place = |position: &Tensor| cache.place(position)?.along_axis(0, 4).map(Some);
+            (scoring.window.offset, scoring.window.lengths) = (place(&starts)?, place(&ends)?);
+            let mixed = join_heads(&scoring.attend(&query, &keys, &values)?)?;
+            return Ok(vec![mixed, cache.evicted(&keys)?, cache.evicted(&values)?]);
+        }
         let cached = |new: &Tensor, input: usize| write_cache(c.optional(input)?, new, &places, &ends, &total);
         let (keys, values) = (cached(&key, 3)?, cached(&value, 4)?);
         let used = |cache: &Tensor| cache.part(2, Size::ZERO, &total);
-
-        let sink = c.optional(11)?.or(self.is_smooth.then(|| query.number(0)).transpose()?);
-        let mut scoring = Scoring { sink, ..self.scoring.clone() };
-        scoring.window.offset = Some(starts.along_axis(0, 4)?);
-        scoring.mask(&arange(&total)?.lt(ends.along_axis(0, 4)?)?)?;
+        // If the new tokens are all that there can be, they start at zero.
+        scoring.window.offset = (total != len || c.get(16).is_some()).then(|| starts.along_axis(0, 4)).transpose()?;
+        scoring.window.lengths = Some(ends.along_axis(0, 4)?);
         if let Some(bias) = c.optional(10)? {
             scoring.mask(&bias.part(3, Size::ZERO, &total)?)?;
         }

@@ -1,6 +1,6 @@
 //! The derivatives of the composites that have backward kernels. The others are differentiated by decomposition.
 
-use pelton_ir::{Axes, Composite, Reduction, Result, error, lookup};
+use pelton_ir::{AttentionOptions, Axes, Composite, Reduction, Result, Size, error, lookup, sharers};
 
 use super::{Backward, Cotangents, Reads};
 use crate::Tensor;
@@ -13,7 +13,7 @@ pub(super) fn reads(composite: &Composite) -> Option<Reads> {
         Composite::Activation(activation) if activation.derives_from_output() => Reads::Results,
         Composite::Activation(_) | Composite::SparseProduct { .. } => Reads::Inputs,
         Composite::Linear => Reads::OtherFactor,
-        Composite::QuantizedLinear { .. } => Reads::AllButFirst,
+        Composite::QuantizedLinear { .. } | Composite::Rotary { .. } => Reads::AllButFirst,
         Composite::Softmax { .. } => Reads::Results,
         Composite::Norm { .. } | Composite::CrossEntropy { .. } => Reads::InputsAndStatistics,
         Composite::Attention { .. } => Reads::Everything,
@@ -60,13 +60,39 @@ pub(super) fn pull(composite: &Composite, step: &Backward<'_>) -> Result<Cotange
         Composite::CrossEntropy { ignore_index } => {
             (Composite::CrossEntropyGrad { ignore_index }, vec![input(0), input(1), statistic(1)])
         }
-        Composite::Attention { scale, causal } => {
-            let mut operands = step.inputs();
-            operands.splice(3..3, [step.result(), statistic(1)]);
-            (Composite::AttentionGrad { scale, causal }, operands)
-        }
+        Composite::Rotary { .. } => return step.each(|_| apply_one(&composite.clone().into(), &[grad, &input(1), &input(2).neg()?])),
+        Composite::Attention { scale, causal } => return pull_attention(Composite::AttentionGrad { scale, causal }, step),
     })
     .ok_or_else(|| error!(Unsupported, "{} has no derivative", composite.name()))?;
     let grads = apply(&backward.into(), &[grad].into_iter().chain(&operands).collect::<Vec<&Tensor>>())?;
     step.each(|operand| Ok(grads[operand].clone()))
+}
+
+/// The backward kernel reads all keys and values, and needs them for each head. So those that a band hides from all
+/// queries are zeroed first, and shared ones are repeated.
+fn pull_attention(backward: Composite, step: &Backward<'_>) -> Result<Cotangents> {
+    let mut operands = step.inputs();
+    let band = AttentionOptions::parse(&operands[3..], |option| option.dtype()).band;
+    if let Some([first, end]) = band.filter(|_| operands[0].shape()[2] != Size::ZERO) {
+        let extreme = |bound: &Tensor, reduction| bound.with_rank(4)?.reduce(reduction, Axes::one(2), true);
+        let keys = Tensor::arange(operands[1].shape()[2].clone())?.along_axis(2, 4)?;
+        let is_unseen = keys.lt(extreme(first, Reduction::Min)?)?.or(keys.ge(extreme(end, Reduction::Max)?)?)?;
+        for shared in &mut operands[1..3] {
+            *shared = shared.unless(&is_unseen, 0)?;
+        }
+    }
+    let (key_heads, sharers) = (operands[1].shape()[1].clone(), sharers(operands[0].shape(), operands[1].shape()));
+    for shared in &mut operands[1..3] {
+        *shared = sharers.map_or(Ok(shared.clone()), |sharers| shared.repeat_each(1, sharers))?;
+    }
+    operands.splice(3..3, [step.result(), step.side_result(1)]);
+    let grads = apply(&backward.into(), &[step.grad].into_iter().chain(&operands).collect::<Vec<&Tensor>>())?;
+    step.each(|operand| match sharers.filter(|_| operand > 0) {
+        Some(sharers) => grads[operand].split_axis(1, &[key_heads.clone(), sharers.into()])?.reduce(
+            Reduction::Sum,
+            Axes::one(2),
+            false,
+        ),
+        None => Ok(grads[operand].clone()),
+    })
 }

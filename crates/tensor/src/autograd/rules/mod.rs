@@ -47,9 +47,10 @@ enum Rounding {
 
 /// Without a rule, a composite is differentiated through its decomposition.
 pub(crate) fn has_rule(composite: &Composite, inputs: &[&Tensor]) -> bool {
-    // The rules give no gradients for attention's masks, nor for a quantized matrix's scales.
+    // The rules give no gradients for attention's masks, for rotary tables, nor for a quantized matrix's scales.
     let fixed = lookup!(composite, {
         Composite::Attention { .. } => &inputs[inputs.len().min(3)..],
+        Composite::Rotary { .. } => inputs.get(1..).unwrap_or_default(),
         Composite::QuantizedLinear { scheme, .. } => inputs.get(1..=scheme.parts()).unwrap_or_default(),
     });
     composite::reads(composite).is_some() && !fixed.unwrap_or_default().iter().any(|input| input.requires_grad())
