@@ -11,7 +11,7 @@ PROFILE ?= $(if $(filter test test-interop lint docs fuzz,$(MAKECMDGOALS)),dev,r
 FUZZ_TARGETS ?= onnx executable safetensors
 FUZZ_SECONDS ?= 600
 
-.PHONY: demo test test-interop bench fuzz lint docs format wheel
+.PHONY: demo test test-interop bench bench-language fuzz lint docs format wheel
 .PRECIOUS: .venv-%/ready
 
 demo: build-demo
@@ -46,6 +46,12 @@ bench: build-bench
 	.venv-bench/bin/python benchmarks/torch_backend.py
 	.venv-bench/bin/python benchmarks/scaling.py
 	.venv-bench/bin/python benchmarks/reliability.py
+
+# llama.cpp is compiled for this processor, which takes minutes.
+bench-language: build-bench
+	$(UV) pip install --python .venv-bench gguf llama-cpp-python onnxruntime-genai peft
+	.venv-bench/bin/python benchmarks/language.py prompt decode long
+	.venv-bench/bin/python benchmarks/language.py lora quality --size 135M
 
 # Needs a nightly toolchain and cargo-fuzz. The targets limit their own memory, which a sanitizer cannot live with.
 fuzz: export PATH := $(CURDIR)/.venv-test/bin:$(PATH)

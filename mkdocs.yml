@@ -39,6 +39,7 @@ nav:
       - execution.md
       - jit.md
       - onnx.md
+      - language-models.md
       - quantizing.md
       - sparse.md
       - exchange.md

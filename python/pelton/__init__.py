@@ -57,6 +57,7 @@ if _typing.TYPE_CHECKING:
     from pelton import optim as optim
     from pelton import parallel as parallel
     from pelton import sparse as sparse
+    from pelton import text as text
     from pelton._control_flow import cond as cond
     from pelton._control_flow import while_loop as while_loop
     from pelton._debug.anomalies import detect_anomaly as detect_anomaly
@@ -83,7 +84,7 @@ if _typing.TYPE_CHECKING:
 else:
     __getattr__, __dir__ = _lazy.attach(
         __name__,
-        submodules=["distributed", "nn", "onnx", "optim", "parallel", "sparse"],
+        submodules=["distributed", "nn", "onnx", "optim", "parallel", "sparse", "text"],
         members={
             "_control_flow": ["cond", "while_loop"],
             "_debug.anomalies": ["detect_anomaly"],
@@ -101,7 +102,9 @@ else:
     )
     # Type checkers take `*` and `X as X` for exports. Programs get the same names as `__all__`, but for the
     # subpackages that `from pelton import *` should not have to load.
-    __all__ = sorted({name for name in __dir__() if name[0] != "_"} - {"distributed", "onnx", "parallel", "sparse"})
+    __all__ = sorted(
+        {name for name in __dir__() if name[0] != "_"} - {"distributed", "onnx", "parallel", "sparse", "text"}
+    )
     __all__ += ["__array_api_version__", "__array_namespace_info__"]
 
 if _trace_path := _os.environ.get("PELTON_PROFILE"):

@@ -1,9 +1,6 @@
 """The examples that adapt published ONNX models."""
 
-import csv
-import json
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -19,23 +16,6 @@ def accuracies(script, *arguments):
     done = subprocess.run([sys.executable, EXAMPLES / script, *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return [float(figure) for figure in re.findall(r"accuracy.*: (\S+)%", done.stdout)]
-
-
-def test_finetuning_helps_and_onnx_runtime_agrees(tmp_path):
-    before, after, saved = accuracies("finetune_text.py", "--epochs", "2", "--output", tmp_path / "model.onnx")
-    assert 40 < before < after == saved
-
-
-def test_finetuning_on_a_csv_file(tmp_path):
-    examples = runpy.run_path(str(EXAMPLES / "labelled_texts.py"))["docstrings"]()
-    with open(tmp_path / "texts.csv", "w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows(
-            [("body", "label"), *[row for row in examples if row.label in ("email", "xml")][::5]]
-        )
-    arguments = [tmp_path / "texts.csv", "--text-column", "body", "--output", tmp_path / "model.onnx"]
-    _, after, saved = accuracies("finetune_text.py", *arguments)
-    assert 70 < after == saved
-    assert json.loads((tmp_path / "model.labels.json").read_text()) == ["email", "xml"]
 
 
 def test_an_image_classifier_learns_digits(tmp_path):

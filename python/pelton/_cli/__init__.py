@@ -7,10 +7,12 @@ import sys
 from collections.abc import Sequence
 
 import pelton as pt
-from pelton._cli import bench, demo, devices, inspect, profile, quantize, run
+from pelton._cli import bench, chat, demo, devices, finetune, inspect, profile, quantize, run
 from pelton._terminal.tables import printable
 
 _COMMANDS = {
+    "chat": (chat, "chat with a language model, or get one answer"),
+    "finetune": (finetune, "fine-tune a language model, or make a classifier of an encoder"),
     "inspect": (inspect, "list an ONNX model's inputs, outputs, inner values and weights"),
     "run": (run, "run an ONNX model once"),
     "bench": (bench, "time an ONNX model"),
@@ -30,8 +32,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
     for name, (module, summary) in _COMMANDS.items():
         module.declare(commands.add_parser(name, help=summary, description=module.__doc__))
-    # Older versions of argparse leave over the input files that follow an option.
+    # Older versions of argparse leave over the prompt or the input files that follow an option.
     options, rest = parser.parse_known_args(arguments)
+    if len(rest) == 1 and vars(options).get("prompt", "") is None and not rest[0].startswith("-"):
+        options.prompt = rest.pop()
     if rest and ("inputs" not in options or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {printable(' '.join(rest))}")
     if rest:

@@ -4,7 +4,7 @@ import argparse
 import math
 
 
-def seconds(text: str) -> float:
+def positive(text: str) -> float:
     try:
         if 0 < float(text) < math.inf:
             return float(text)
@@ -25,6 +25,13 @@ def count(text: str) -> int:
     raise argparse.ArgumentTypeError(f"needs a whole number above 0, not {text!r}")
 
 
+def declare_source(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="an .onnx file, a folder with one, or a name on the Hugging Face hub"
+    )
+    parser.add_argument("--file", metavar="NAME", help="which of several .onnx files in the folder or on the hub")
+
+
 def declare_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="an .onnx file")
+    declare_source(parser)
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")

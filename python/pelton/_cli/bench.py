@@ -20,7 +20,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     arguments.declare_model(parser)
     feed.declare(parser)
     length = parser.add_mutually_exclusive_group()
-    length.add_argument("--seconds", type=arguments.seconds, default=3.0, help="how long to go on (default: 3)")
+    length.add_argument("--seconds", type=arguments.positive, default=3.0, help="how long to go on (default: 3)")
     length.add_argument("--runs", type=arguments.count, metavar="N", help="how many runs to time")
 
 

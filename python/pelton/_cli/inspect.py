@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from collections import Counter
 from typing import Any
 
@@ -12,6 +13,7 @@ from pelton._cli.feed import random_inputs
 from pelton._cli.output import print_json, print_table, shape_text
 from pelton._cli.shapes import Port, Shapes
 from pelton._utils import pytree
+from pelton.onnx._folders import model_file
 from pelton.onnx._graph import Graph
 from pelton.onnx._module import OnnxModule
 from pelton.onnx._ports import element_of
@@ -23,11 +25,13 @@ _Rows = list[dict[str, Any]]
 def declare(parser: argparse.ArgumentParser) -> None:
     arguments.declare_model(parser)
     shapes.declare(parser)
-    parser.add_argument("--brief", action="store_true", help="leave out the tables of inner values and weights")
+    parser.add_argument(
+        "--brief", action="store_true", help="leave out inner values and weights, and list like rows once"
+    )
 
 
 def run(options: argparse.Namespace) -> None:
-    model = open_model(options.model, must_run=False)
+    model = open_model(model_file(options.model, options.file), must_run=False)
     sizes, about = Shapes(model.inputs, options), model.metadata
     found = _survey(model, sizes)
     weights = _weights(model, sizes)
@@ -114,6 +118,18 @@ def _verdict(weight: dict[str, Any]) -> str:
     return "yes" if weight["trains"] else f"no: {weight['reason']}"
 
 
+def _folded(rows: list[Any]) -> list[Any]:
+    """Rows that differ only by the numbers in their names, as a decoder's caches do, become one."""
+    groups: dict[tuple[str, ...], list[Any]] = {}
+    for row in rows:
+        groups.setdefault((re.sub(r"\d+", "*", row[0]), *row[1:]), []).append(row)
+    return [
+        row
+        for (name, *rest), group in groups.items()
+        for row in (group if len(group) < 3 else [(f"{name} ({len(group)})", *rest)])
+    ]
+
+
 def _print(report: dict[str, Any], weights: _Rows) -> None:
     def typed(row: dict[str, Any]) -> tuple[str, str, str]:
         return row["name"], row["type"] or "?", shape_text(row["shape"])
@@ -129,8 +145,9 @@ def _print(report: dict[str, Any], weights: _Rows) -> None:
     renamed = [(row["name"], row["name_in_file"]) for row in report.get("weights", ())]
     print_table("Weights named after their modules", ("name", "in the file"), [(a, b) for a, b in renamed if a != b])
     inputs = [(*typed(row), "has a default" if row["has_default"] else "") for row in report["inputs"]]
-    print_table("Inputs", (*columns, ""), inputs)
-    print_table("Outputs", columns, map(typed, report["outputs"]))
+    shortened = list if "values" in report else _folded
+    print_table("Inputs", (*columns, ""), shortened(inputs))
+    print_table("Outputs", columns, shortened([*map(typed, report["outputs"])]))
 
     tensors, elements = Counter[str](), Counter[str]()
     for weight in weights:
@@ -138,5 +155,7 @@ def _print(report: dict[str, Any], weights: _Rows) -> None:
         tensors[kind] += 1
         elements[kind] += weight["elements"]
     print_table("Training", ("", "tensors", "elements"), [(k, tensors[k], n) for k, n in elements.most_common()])
-    print_table("Unsupported", ("node", "reason"), [(row["node"], row["reason"]) for row in report["unsupported"]])
+    print_table(
+        "Unsupported", ("node", "reason"), shortened([(row["node"], row["reason"]) for row in report["unsupported"]])
+    )
     print("Every operator is supported." if report["can_run"] else "The model cannot run.")

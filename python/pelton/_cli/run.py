@@ -14,8 +14,10 @@ from pelton._cli.output import print_json, print_table, shape_text
 from pelton._io import files
 from pelton._terminal.tables import printable
 from pelton.errors import InvalidValueError
+from pelton.onnx._folders import model_file, open_folder
 
 _SHOWN = 6
+_HEAD_WIDTH = "kv_cache_dim"
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +29,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def open_session(options: argparse.Namespace) -> pt.onnx.InferenceSession:
     settings = pt.onnx.SessionOptions()
     settings.intra_op_num_threads = options.threads or 0
-    return pt.onnx.InferenceSession(options.model, settings)
+    session = pt.onnx.InferenceSession(path := model_file(options.model, options.file), settings)
+    # onnxruntime-genai's builder leaves this size open in its files, though only one value works.
+    if any(_HEAD_WIDTH in port.shape for port in session.get_inputs()):
+        decoder = open_folder(path).settings("genai_config.json").get("model", {}).get("decoder", {})
+        options.size = (
+            [f"{_HEAD_WIDTH}={decoder['head_size']}", *options.size] if "head_size" in decoder else options.size
+        )
+    return session
 
 
 def run(options: argparse.Namespace) -> None:

@@ -58,6 +58,9 @@ class Shapes:
             return size if isinstance(size, int) else self._sizes[size], None
         if not is_name(size):
             return _OTHER if axis else _BATCH, f"{name}[{axis}]".lstrip("#")
+        if all(part.isidentifier() for part in str(size).split(" + ")) and " + " in str(size):
+            # Exporters write the length of a decoder's mask so.
+            return sum(self._axis(name, axis, part)[0] for part in str(size).split(" + ")), size
         is_batch = any(shape and shape[0] == size for shape in self._declared.values())
         return _BATCH if is_batch else _OTHER, str(size).lstrip("#")
 

@@ -10,10 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pelton import _core
+from pelton._core import Tensor
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.onnx import _values
 
 _UINT8 = _core.DTYPES["uint8"]
+# Up to so many elements, a copy is quicker than taking over the memory.
+_LARGEST_COPIED = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +113,10 @@ def of_array(array: NDArray[Any]) -> Dense:
 
 
 def of_value(value: Any) -> Dense:
-    """A copy of one of the extension's values that is a tensor."""
+    """One of the extension's values that is a tensor, in memory that nothing else sees."""
+    is_plain = isinstance(value, Tensor) and _values.is_in_numpy(value.dtype.name) and value.device.type == "cpu"
+    if is_plain and value.size > _LARGEST_COPIED and _core.shared_memory(value) is None:
+        return np.ascontiguousarray(np.from_dlpack(value))
     tensor = zeros(*_values.describe(value))
     read_into(value, tensor)
     return tensor
