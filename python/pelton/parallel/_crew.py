@@ -50,6 +50,8 @@ class Crew:
                 self._starting.release()
             for thread in threads:
                 thread.join()
+            # Joining enters this thread in the list of `threading`, where before Python 3.13 it would stay for ever.
+            vars(threading)["_active"].pop(threading.get_ident(), None)
 
     def _run(self, at: int) -> None:
         self._members.add(threading.get_ident())
