@@ -1,6 +1,6 @@
 """Quantizes MiniLM with Pelton and with ONNX Runtime's tools, and times each file in both runtimes, in turns.
 
-Then it times a quantized Linear layer beside a float one.
+Then it compares the gradients of the int8 file and the float one, and times a quantized Linear layer.
 """
 
 import logging
@@ -91,6 +91,19 @@ def compare_files() -> None:
         print(f"{name:44}{milliseconds:8.1f} ms {facts[name]}", flush=True)
 
 
+def compare_gradients() -> None:
+    """Of the weights that are floats in both files, for a loss that draws each text's embedding to a random one."""
+    (feed,), target, gradients = feeds(1), pt.asarray(np.random.default_rng(0).normal(size=(8, 384)), pt.float32), []
+    for name in "minilm", "minilm-int8":
+        module = pt.onnx.load(onnx_files.path(name))
+        pt.nn.functional.mse_loss(module(**feed).mean(axis=1), target).backward()
+        gradients.append({key: w.grad.numpy() for key, w in module.named_parameters() if w.grad is not None})
+    shared = sorted(gradients[0].keys() & gradients[1].keys())
+    exact, found = (np.concatenate([own[key].ravel() for key in shared]) for own in gradients)
+    cosine = exact @ found / np.linalg.norm(exact) / np.linalg.norm(found)
+    print(f"the gradient of {len(shared)} weights through the int8 file has a cosine of {cosine:.3f} with float32's")
+
+
 @pt.no_grad()
 def compare_layers(side: int = 4096) -> None:
     layers = {bits: pt.nn.Linear(side, side) for bits in (32, 8, 4)}
@@ -107,4 +120,5 @@ def compare_layers(side: int = 4096) -> None:
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
     compare_files()
+    compare_gradients()
     compare_layers()
