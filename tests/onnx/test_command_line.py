@@ -172,7 +172,7 @@ class Trap:
     [
         ("inspect missing.onnx", "missing.onnx: No such file"),
         ("inspect page.onnx", "HTML"),
-        ("inspect .", "cannot load"),
+        ("inspect . --file other.onnx", "has no single file"),
         ("run broken.onnx", "cannot run: .*Frobnicate"),
         ("run model.onnx missing.npy", "missing.npy: No such file"),
         ("run model.onnx page.onnx", "not a .npy or .npz file"),

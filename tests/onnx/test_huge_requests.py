@@ -26,7 +26,7 @@ REQUESTS = {
         "z = Expand(i, huge)  y = MatMulInteger(w, w, z)",
         23,
         {"i": np.uint8(1), "w": empty(2, 2, dtype=np.uint8)},
-        "do not broadcast",
+        "does not suit its factor",
     ),
     "numbers as strings": ("s = Expand(x, huge)  y = Cast<to = 8>(s)", 23, {}, r"limit of \d+ bytes"),
     "copies of a string": ("y = Expand(t, n)", 23, {"t": strings(2**20), "n": [2**16]}, r"limit of \d+ bytes"),

@@ -4,9 +4,14 @@ import re
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import pelton as pt
-from pelton import Tensor, _core
+from pelton import _core
+from pelton._array.creation import arange, asarray, ones_like, zeros
+from pelton._array.dtypes import float32
+from pelton._core import Device, DType, Tensor
+from pelton._jit.function import jit
+from pelton._state.devices import get_default_device
 from pelton.errors import InvalidValueError, UnsupportedError
+from pelton.nn import functional as F
 from pelton.onnx._folders import Folder
 from pelton.onnx._graph import Graph
 from pelton.onnx._module import OnnxModule
@@ -27,7 +32,7 @@ class CachePort(NamedTuple):
     present: int
     heads: int
     width: int
-    dtype: pt.DType
+    dtype: DType
 
 
 def is_decoder(model: _core.OnnxModel) -> bool:
@@ -85,25 +90,25 @@ class Decoder(OnnxModule):
         }
 
     @property
-    def _device(self) -> pt.Device:
-        return getattr(self, self._keys[0]).device if self._keys else pt.get_default_device()
+    def _device(self) -> Device:
+        return getattr(self, self._keys[0]).device if self._keys else get_default_device()
 
     def _empty_caches(self, rows: int) -> list[Tensor]:
         shapes = [((rows, port.heads, 0, port.width), self._precision(port.dtype)) for port in self._ports]
-        return [pt.zeros(shape, dtype, device=self._device) for shape, dtype in shapes]
+        return [zeros(shape, dtype, device=self._device) for shape, dtype in shapes]
 
     def _body(
         self, ids: Tensor, mask: Tensor, positions: Tensor, pasts: list[Tensor], has_past: bool, training: bool
     ) -> list[Tensor]:
         """The outputs, with the input of the head in place of the logits."""
-        given = dict(zip(_PLAIN_INPUTS, (ids, mask, positions, pt.asarray([has_past])), strict=True))
+        given = dict(zip(_PLAIN_INPUTS, (ids, mask, positions, asarray([has_past])), strict=True))
         feed = {name: value for name, value in given.items() if name in self.input_names}
         feed |= {port.past: past for port, past in zip(self._ports, pasts, strict=True)}
         converted = self._graph.inputs.feed(feed, self._as_input)
         return self._graph.trainable.forward(converted, self._state(), training, False, self._logits)
 
     def _head(self, hidden: Tensor) -> Tensor:
-        return self._graph.trainable.head(self._logits, hidden, self._state()).astype(pt.float32)
+        return self._graph.trainable.head(self._logits, hidden, self._state()).astype(float32)
 
     def _step(
         self, ids: Tensor, lengths: Tensor, caches: list[Tensor], held: int, wanted: int, has_past: bool
@@ -114,11 +119,11 @@ class Decoder(OnnxModule):
         """
         count = ids.shape[1]
         if self._has_buffers:
-            pasts, mask = caches, pt.arange(caches[0].shape[2]) < lengths[:, None] + count
+            pasts, mask = caches, arange(caches[0].shape[2]) < lengths[:, None] + count
         else:
             pasts = [cache[:, :, :held] for cache in caches]
-            mask = pt.arange(held + count) >= held - lengths[:, None]
-        outputs = self._body(ids, mask, lengths[:, None] + pt.arange(count), pasts, has_past, False)
+            mask = arange(held + count) >= held - lengths[:, None]
+        outputs = self._body(ids, mask, lengths[:, None] + arange(count), pasts, has_past, False)
         for cache, port in zip(caches, self._ports, strict=True):
             (cache if self._has_buffers else cache[:, :, : held + count]).copy_(outputs[port.present])
         hidden = outputs[self._logits]
@@ -131,21 +136,21 @@ class Decoder(OnnxModule):
     @cached_property
     def _compiled_step(self) -> Any:
         sizes = {"ids": {0: "batch", 1: "tokens"}, "lengths": {0: "batch"}, "caches": {0: "batch", 2: "capacity"}}
-        return pt.jit(self._step, dynamic=sizes | {"held": "held", "wanted": "wanted"})
+        return jit(self._step, dynamic=sizes | {"held": "held", "wanted": "wanted"})
 
     def _hidden(self, ids: Tensor) -> Tensor:
         """The input of the head at each position of one whole sequence."""
-        positions = pt.arange(ids.shape[1])[None]
-        outputs = self._body(ids, pt.ones_like(ids), positions, self._empty_caches(1), False, self.training)
+        positions = arange(ids.shape[1])[None]
+        outputs = self._body(ids, ones_like(ids), positions, self._empty_caches(1), False, self.training)
         return outputs[self._logits]
 
     @cached_property
     def _compiled_hidden(self) -> Any:
-        return pt.jit(self._hidden, dynamic={"ids": {1: "tokens"}})
+        return jit(self._hidden, dynamic={"ids": {1: "tokens"}})
 
     def _summed_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return pt.nn.functional.cross_entropy(self._head(hidden[None])[0], targets, reduction="sum")
+        return F.cross_entropy(self._head(hidden[None])[0], targets, reduction="sum")
 
     @cached_property
     def _compiled_loss(self) -> Any:
-        return pt.jit(self._summed_loss, dynamic={"hidden": {0: "rows"}, "targets": {0: "rows"}})
+        return jit(self._summed_loss, dynamic={"hidden": {0: "rows"}, "targets": {0: "rows"}})

@@ -7,8 +7,11 @@ from typing import Any
 
 import numpy as np
 
-import pelton as pt
-from pelton import Tensor
+from pelton import autograd
+from pelton._array.creation import asarray, full_like, zeros
+from pelton._array.manipulation import concat
+from pelton._core import Tensor
+from pelton._state.modes import is_grad_enabled
 from pelton.errors import DTypeError, InvalidValueError, OutOfRangeError, UnsupportedError
 from pelton.text._decoder import Decoder
 from pelton.text._sequence import checked_tokens
@@ -18,7 +21,7 @@ IGNORED = -100
 _CHUNK_LOGITS = 1 << 23
 
 
-class _Precomputed(pt.autograd.Function):
+class _Precomputed(autograd.Function):
     @staticmethod
     def forward(ctx: Any, loss: Tensor, grads: list[Tensor | None], *weights: Tensor) -> Tensor:
         ctx.save_for_backward(*grads)
@@ -26,7 +29,7 @@ class _Precomputed(pt.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        if pt.is_grad_enabled():
+        if is_grad_enabled():
             raise UnsupportedError("a language model's loss has no second derivative; call the module for its logits")
         return None, None, *(None if own is None else own * grads[0].astype(own.dtype) for own in ctx.saved_tensors)
 
@@ -35,29 +38,29 @@ def mean_loss(decoder: Decoder, input_ids: Any, attention_mask: Any, labels: Any
     if decoder._gives_one:
         raise UnsupportedError("loss: this file gives logits for its last token only; export one that gives them all")
     rows = _rows(decoder, input_ids, attention_mask, labels)
-    weights = [weight for weight in decoder.parameters() if weight.requires_grad and pt.is_grad_enabled()]
+    weights = [weight for weight in decoder.parameters() if weight.requires_grad and is_grad_enabled()]
     count = sum(len(targets) for _, _, targets in rows)
     chunk = max(_CHUNK_LOGITS // (decoder._vocabulary or 1 << 16), 16)
-    total, grads = pt.zeros((), device=decoder._device), list[Tensor | None]([None] * len(weights))
+    total, grads = zeros((), device=decoder._device), list[Tensor | None]([None] * len(weights))
 
     def pull(output: Tensor, seed: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
         """Adds to the weights' gradients, and gives those of the others."""
-        found = pt.autograd.grad(output, [*weights, *others], seed, allow_unused=True)
+        found = autograd.grad(output, [*weights, *others], seed, allow_unused=True)
         for at, (old, new) in enumerate(zip(grads, found, strict=False)):
             grads[at] = old if new is None else new if old is None else old + new
         return found[len(weights) :]
 
     for ids, positions, targets in rows:
-        hidden = decoder._compiled_hidden(pt.asarray(ids[None]))
-        chosen, seeds = hidden[0][pt.asarray(positions)], list[Tensor]()
+        hidden = decoder._compiled_hidden(asarray(ids[None]))
+        chosen, seeds = hidden[0][asarray(positions)], list[Tensor]()
         for start in range(0, len(targets), chunk):
             part = chosen.detach()[start : start + chunk].clone().requires_grad_(chosen.requires_grad)
-            loss = decoder._compiled_loss(part, pt.asarray(targets[start : start + chunk]))
+            loss = decoder._compiled_loss(part, asarray(targets[start : start + chunk]))
             total = total + loss.detach()
             if loss.requires_grad:
-                seeds += pull(loss, pt.full_like(loss, 1 / count), *[part] * part.requires_grad)
+                seeds += pull(loss, full_like(loss, 1 / count), *[part] * part.requires_grad)
         if chosen.requires_grad:
-            pull(chosen, pt.concat(seeds))
+            pull(chosen, concat(seeds))
     result: Tensor = _Precomputed.apply(total / count, grads, *weights)
     return result
 

@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-import pelton as pt
-from pelton import Tensor, _core
+from pelton import _core
+from pelton._array.random import randint
+from pelton._core import Tensor
 from pelton._io import files
 from pelton._state.devices import DeviceLike
 from pelton.errors import DTypeError, InvalidValueError, UnsupportedError
@@ -104,7 +105,7 @@ class LanguageModel(Decoder):
                 raise InvalidValueError(f"{name} must be a whole number, 0 or more, not {number!r}")
         tokens = [checked_tokens(self, self._encode(prompt)) for prompt in prompts]
         if seed is None:
-            seed = 0 if sampler.is_greedy else int(pt.randint(0, 1 << 62, ()).item())
+            seed = 0 if sampler.is_greedy else int(randint(0, 1 << 62, ()).item())
         rules = Rules(sampler, most_tokens, frozenset(self._end_tokens), stops)
         generators = (np.random.default_rng([seed, row]) for row in range(len(tokens)))
         return [

@@ -6,9 +6,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-import pelton as pt
-from pelton import Tensor
+from pelton._array.creation import asarray
+from pelton._core import Tensor
+from pelton._state.modes import autocast, no_grad
 from pelton.errors import DTypeError, InvalidValueError, OutOfRangeError
+from pelton.nn import functional as F
 from pelton.text._decoder import Decoder
 
 # A prompt is read in pieces of so many tokens, which bounds the memory of their activations.
@@ -44,17 +46,17 @@ class Cache:
         capacity = min(-(-(tokens + _STEP // 4) // _STEP) * _STEP, self._decoder._context)
         # One tensor at a time, so that the old cache is never held beside all of the new one.
         for position, tensor in enumerate(self._tensors):
-            self._tensors[position] = pt.nn.functional.pad(tensor, (0, 0, 0, capacity - tensor.shape[2])).contiguous()
+            self._tensors[position] = F.pad(tensor, (0, 0, 0, capacity - tensor.shape[2])).contiguous()
         self._capacity = capacity
 
     def advance(self, tokens: Sequence[Sequence[int]], wanted: int = 1) -> Tensor:
         """Adds as many tokens to each row. The logits after the last `wanted` are `(rows, wanted, vocabulary)`."""
         decoder, held, count = self._decoder, max(self.lengths), len(tokens[0])
         self.reserve(held + count)
-        ids, lengths = pt.asarray(np.array(tokens)), pt.asarray(np.array(self.lengths))
+        ids, lengths = asarray(np.array(tokens)), asarray(np.array(self.lengths))
         # A buffer's program is the same for all positions, and only a file with two branches asks for a past.
         position, has_past = 0 if decoder._has_buffers else held, held > 0 or not decoder._continues_by_one
-        with pt.no_grad(), pt.autocast(enabled=False):
+        with no_grad(), autocast(enabled=False):
             logits: Tensor = decoder._compiled_step(ids, lengths, self._tensors, position, wanted, has_past)
         self.lengths = [length + count for length in self.lengths]
         return logits
