@@ -1,7 +1,7 @@
 //! The backward pass. It keeps no state between calls, so an error anywhere in it leaves nothing behind.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -13,6 +13,7 @@ use smallvec::{SmallVec, smallvec};
 use super::TapePart;
 use super::gate::{self, Gate, Passed};
 use super::node::{Cotangent, Cotangents, Edge, Listener, Node, Pull, Role};
+use super::pending::{Grads, Pending};
 use crate::mode::Mode;
 use crate::{Handle, Tensor, side_thread, trace};
 
@@ -44,7 +45,7 @@ pub fn backward(roots: &[Root], options: Options) -> Result<()> {
     } else {
         pelton_device::begin_backward()?;
     }
-    Pass { options, useful: None, targets: &Targets::new(), part: None, pending: BTreeMap::new(), gates: Vec::new() }
+    Pass { options, useful: None, targets: &Targets::new(), part: None, pending: Pending::default(), gates: Vec::new() }
         .run(roots, |_, _| {})
 }
 
@@ -83,14 +84,12 @@ pub(super) fn gradients_at(
         useful.extend((leads_on || targets.contains_key(&node.order)).then_some(node.order));
     }
     let mut found = vec![None; edges.len()];
-    Pass { options, useful: Some(useful), targets: &targets, part, pending: BTreeMap::new(), gates: Vec::new() }.run(
-        roots,
-        |node, grads| {
+    Pass { options, useful: Some(useful), targets: &targets, part, pending: Pending::default(), gates: Vec::new() }
+        .run(roots, |node, grads| {
             for &(output, position) in targets.get(&node.order).into_iter().flatten() {
                 found[position] = grads.get(output).cloned().flatten();
             }
-        },
-    )?;
+        })?;
     Ok(found)
 }
 
@@ -152,8 +151,6 @@ fn walk<'a>(outputs: impl Iterator<Item = &'a Tensor>, mut visit: impl FnMut(&'a
     }
 }
 
-type Grads = SmallVec<[Option<Tensor>; 1]>;
-
 /// By a node's order: each of its results that is asked for, and where in the answer that goes.
 type Targets = HashMap<u64, Vec<(usize, usize)>>;
 
@@ -163,8 +160,7 @@ struct Pass<'a> {
     useful: Option<HashSet<u64>>,
     targets: &'a Targets,
     part: Option<&'a TapePart>,
-    /// By order: the newest node has had all its contributions, since only newer ones can use it.
-    pending: BTreeMap<u64, (Arc<Node>, Grads)>,
+    pending: Pending,
     gates: Vec<Passed>,
 }
 
@@ -190,11 +186,13 @@ impl Pass<'_> {
             let needs: SmallVec<[bool; 8]> =
                 node.inputs.iter().map(|edge| edge.as_ref().is_some_and(|edge| self.is_useful(edge))).collect();
             let listeners = node.listeners();
-            if self.looks_inside(&node, &listeners) {
-                arrived(&node, &self.pull_inside(&node, &grads, &needs, listeners)?);
-                continue;
+            if !listeners.is_empty() {
+                if self.looks_inside(&node, &listeners) {
+                    arrived(&node, &self.pull_inside(&node, &grads, &needs, listeners)?);
+                    continue;
+                }
+                self.notify(listeners, &mut grads)?;
             }
-            self.notify(listeners, &mut grads)?;
             arrived(&node, &grads);
             if needs.contains(&true) {
                 let cotangents = self.pull(&Pull { grads: &grads, needs: &needs, node: &node, totals: None })?;
@@ -210,7 +208,7 @@ impl Pass<'_> {
 
     fn pass_gate(&mut self, gate: &Gate, has_met: bool) -> Result<()> {
         if !self.gates.iter().any(|passed| Arc::ptr_eq(&passed.combiner, &gate.combiner)) {
-            let ahead = self.pending.values().map(|(node, _)| &**node).collect();
+            let ahead = self.pending.nodes().collect();
             let passed = Passed::new(gate, ahead, has_met, |edge| self.is_useful(edge))?;
             self.gates.extend((has_met || passed.combination.is_some()).then_some(passed));
         }
@@ -222,9 +220,8 @@ impl Pass<'_> {
         for at in 0..self.gates.len() {
             let Passed { weights, awaited, combination, .. } = &mut self.gates[at];
             let Some(open) = combination else { continue };
-            let newest = |pending: &BTreeMap<u64, _>| pending.last_key_value().map(|(&order, _)| order);
-            while let Some((_, weight)) = awaited.pop_if(|(due, _)| Some(*due) > newest(&self.pending)) {
-                let found = weights[weight].as_ref().and_then(|edge| self.pending.remove(&edge.node.order));
+            while let Some((_, weight)) = awaited.pop_if(|(due, _)| Some(*due) > self.pending.newest_order()) {
+                let found = weights[weight].as_ref().and_then(|edge| self.pending.remove(edge.node.order));
                 open.arrive(weight, found.and_then(|(_, mut grads)| grads.pop()?))?;
             }
             if let Some(complete) = combination.take_if(|_| awaited.is_empty()) {
@@ -233,7 +230,7 @@ impl Pass<'_> {
                 }
             }
         }
-        Ok(self.pending.pop_last().map(|(_, entry)| entry))
+        Ok(self.pending.pop())
     }
 
     fn is_useful(&self, edge: &Edge) -> bool {
@@ -279,7 +276,7 @@ impl Pass<'_> {
     /// Whether a gradient of these nodes is watched, is computed anyway, or may be asked for by a later pass.
     fn has_business_in(&self, nodes: &[Arc<Node>]) -> bool {
         let is_involved = |node: &Arc<Node>| {
-            node.has_listeners() || self.targets.contains_key(&node.order) || self.pending.contains_key(&node.order)
+            node.has_listeners() || self.targets.contains_key(&node.order) || self.pending.contains(node.order)
         };
         self.options.create_graph || nodes.iter().any(is_involved)
     }
@@ -306,7 +303,7 @@ impl Pass<'_> {
         if !self.is_useful(edge) {
             return Ok(());
         }
-        let (_, grads) = self.pending.entry(edge.node.order).or_insert_with(|| (edge.node.clone(), Grads::new()));
+        let grads = self.pending.grads_of(&edge.node);
         if grads.len() <= edge.output {
             grads.resize(edge.output + 1, None);
         }

@@ -8,6 +8,7 @@ mod journal;
 mod node;
 mod ownership;
 mod part;
+mod pending;
 mod rules;
 mod side_by_side;
 
