@@ -83,6 +83,13 @@ impl Layout {
         self.is_dense_in(0..self.rank())
     }
 
+    /// The number of elements if their strides are those of row-major order. One pass finds both.
+    #[inline]
+    pub fn row_major_len(&self) -> Option<usize> {
+        let mut axes = self.dims.iter().zip(&self.strides[..]).rev();
+        axes.try_fold(1, |inner, (&len, &stride)| (len == 1 || stride == inner).then(|| inner * len))
+    }
+
     #[inline]
     pub fn is_dense_in(&self, order: impl DoubleEndedIterator<Item = usize>) -> bool {
         let mut expected = 1;

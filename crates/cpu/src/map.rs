@@ -120,10 +120,10 @@ impl Map<'_> {
     /// `widths` has the loop's element size for the output and then for each input.
     fn run(self, widths: &[usize], run: InnerLoop<'_>) -> Result<View> {
         let Self { inputs, result } = self;
-        let dtypes = std::iter::once(result.dtype).chain(inputs.iter().map(|input| input.dtype));
-        assert!(widths.len() == 1 + inputs.len() && dtypes.zip(widths).all(|(dtype, &width)| dtype.bytes() == width));
+        assert!(widths.len() == 1 + inputs.len() && result.dtype.bytes() == widths[0]);
+        assert!(inputs.iter().zip(&widths[1..]).all(|(input, &width)| input.dtype.bytes() == width));
         let len = result.known_elements();
-        if len <= SMALL && inputs.iter().all(|input| input.len() == len && input.is_row_major()) {
+        if len <= SMALL && inputs.iter().all(|input| input.row_major_len() == Some(len)) {
             let output = Output::of(result)?.finish();
             if len > 0 {
                 run(
