@@ -33,9 +33,8 @@ def open_session(options: argparse.Namespace) -> pt.onnx.InferenceSession:
     # onnxruntime-genai's builder leaves this size open in its files, though only one value works.
     if any(_HEAD_WIDTH in port.shape for port in session.get_inputs()):
         decoder = open_folder(path).settings("genai_config.json").get("model", {}).get("decoder", {})
-        options.size = (
-            [f"{_HEAD_WIDTH}={decoder['head_size']}", *options.size] if "head_size" in decoder else options.size
-        )
+        if "head_size" in decoder:
+            options.size = [f"{_HEAD_WIDTH}={decoder['head_size']}", *options.size]
     return session
 
 

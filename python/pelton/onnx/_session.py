@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from pelton import _core
@@ -111,7 +112,6 @@ class InferenceSession:
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         self._inputs, self._sizes = Inputs(model.inputs), dict(options._sizes)
         self._outputs = {name: position for position, (name, *_) in enumerate(model.outputs)}
-        self._caches = model.caches
         self._open()
         if options.optimized_model_filepath:
             # Pelton optimizes as it loads, so the best file for it is the model as it is.
@@ -194,6 +194,11 @@ class InferenceSession:
             callback(outputs, user_data, problem)
 
         threading.Thread(target=work).start()
+
+    @cached_property
+    def _caches(self) -> list[tuple[str, str]]:
+        """Finding them walks the whole graph, and only a binding asks."""
+        return self._model.caches
 
     def io_binding(self) -> IOBinding:
         """A new binding, for `run_with_iobinding`."""

@@ -1,5 +1,7 @@
 //! Convolutions of quantized integers.
 
+use std::slice::from_ref;
+
 use pelton_ir::Convolution;
 
 use super::prelude::*;
@@ -73,7 +75,7 @@ fn check_parameters(c: &Call<'_>, weight: usize, single: &[(usize, &str)], by_fi
     for (parameters, wanted) in [(single, Size::ONE), (by_filter, filters)] {
         for &(input, name) in parameters {
             let count = c.optional(input)?.map_or(Size::ONE, |given| given.shape().element_count());
-            let fits = count == Size::ONE || trace::decide(&(&count - &wanted), trace::Relation::Zero) != Some(false);
+            let fits = count == Size::ONE || trace::are_equal(from_ref(&count), from_ref(&wanted));
             ensure!(fits, Value, "{name} has {count} numbers, not {wanted}");
         }
     }

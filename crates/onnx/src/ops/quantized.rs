@@ -256,9 +256,9 @@ fn check_factor(c: &Call<'_>, factor: usize, parameters: &[(usize, &str)]) -> Re
     for &(input, name) in parameters {
         let Some(given) = c.optional(input)?.filter(|x| x.shape().element_count() != Size::ONE) else { continue };
         let placed = if is_left { by_row(&given)? } else { given.clone() };
-        let is_zero = |size: Size| trace::decide(&size, trace::Relation::Zero) != Some(false);
+        let equal = |a: &Size, b: &Size| trace::are_equal(std::slice::from_ref(a), std::slice::from_ref(b));
         let mut sizes = placed.shape().iter().rev().zip(most.iter().rev());
-        let fits = placed.rank() <= most.len() && sizes.all(|(own, most)| is_zero(own - 1) || is_zero(own - most));
+        let fits = placed.rank() <= most.len() && sizes.all(|(own, most)| equal(own, &Size::ONE) || equal(own, most));
         ensure!(fits, Value, "{name} of shape {} does not suit its factor of shape {shape}", given.shape());
     }
     Ok(())
