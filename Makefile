@@ -7,11 +7,18 @@ KERNEL_TESTS = tests/test_bfloat16.py tests/onnx/test_precision.py \
 	tests/conformance/test_table.py tests/conformance/test_special_values.py tests/onnx/test_node_cases.py \
 	tests/jit/test_random_graphs.py tests/jit/test_recognition.py
 # The tests' wheel keeps its assertions and overflow checks, and shares its crates with `cargo test`.
-PROFILE ?= $(if $(filter test test-interop lint docs fuzz,$(MAKECMDGOALS)),dev,release)
+PROFILE ?= $(if $(filter test test-interop test-cuda lint docs fuzz,$(MAKECMDGOALS)),dev,release)
+# By this name it takes the place of the installed provider. NVRTC, from PyTorch's wheels, must accept each kernel too.
+EMULATOR = plugins/target/release/libpelton_cuda-emulated.so
+NVIDIA_FOLDERS = import pelton_cuda; print(*pelton_cuda.library_folders(), sep=':')
+ON_THE_EMULATOR = PELTON_PLUGIN_PATH=$(CURDIR)/$(EMULATOR) PELTON_EMULATED_NVRTC=75,90 \
+	PELTON_CUDA_CACHE=$(CURDIR)/plugins/target/kernels LD_LIBRARY_PATH=$$(.venv-interop/bin/python -c "$(NVIDIA_FOLDERS)") \
+	.venv-interop/bin/pytest -q -n 2 --device cuda:0
+KIT_PYTHON ?= 3.12
 FUZZ_TARGETS ?= onnx executable safetensors
 FUZZ_SECONDS ?= 600
 
-.PHONY: demo test test-interop bench bench-language fuzz lint docs format wheel
+.PHONY: demo test test-interop test-cuda plugins gpu-kit bench bench-language fuzz lint docs format wheel
 .PRECIOUS: .venv-%/ready
 
 demo: build-demo
@@ -27,13 +34,34 @@ test: lint
 	done
 	.venv-test/bin/pytest -q tests/package
 
-test-interop: export HF_HUB_DISABLE_TELEMETRY = 1
-test-interop: export ORT_DISABLE_TELEMETRY = 1
-test-interop: build-interop
-	$(UV) pip install --python .venv-interop --reinstall --no-deps ./plugins/gpu
-	.venv-interop/bin/pytest -q -n 2 tests/interop tests/gpu
+test-interop test-cuda: export HF_HUB_DISABLE_TELEMETRY = 1
+test-interop test-cuda: export ORT_DISABLE_TELEMETRY = 1
+test-interop: plugins
+	.venv-interop/bin/pytest -q -n 2 tests/interop
 	# A software driver spends most of this time optimizing small shaders.
-	GALLIVM_PERF=nopt .venv-interop/bin/pytest -q -n 2 tests/conformance --device gpu:0
+	GALLIVM_PERF=nopt .venv-interop/bin/pytest -q -n 2 --device gpu:0 tests/gpu tests/conformance
+	$(ON_THE_EMULATOR) tests/gpu/test_cuda.py tests/gpu/test_decoding.py tests/gpu/test_device.py
+
+test-cuda: plugins
+	$(ON_THE_EMULATOR) tests/gpu tests/conformance
+
+plugins: build-interop
+	$(UV) pip install --python .venv-interop --reinstall --no-deps ./plugins/gpu ./plugins/cuda
+	cd plugins && cargo test --quiet --release --locked -p pelton-cuda-emulator && \
+		cargo build --quiet --release --locked -p pelton-cuda-emulator
+	ln -sf libpelton_cuda_emulator.so $(EMULATOR)
+
+# For a machine with a GPU, Python and PyTorch, but no Rust and no network.
+gpu-kit: wheel
+	rm -rf target/gpu-kit
+	$(UV) pip install --python .venv-demo --target target/gpu-kit/site --no-deps target/wheels/*.whl ./plugins/gpu ./plugins/cuda
+	$(UV) pip install --python .venv-demo --target target/gpu-kit/spare --python-version $(KIT_PYTHON) \
+		--python-platform x86_64-manylinux_2_28 --only-binary :all: --group kit
+	git ls-files -z benchmarks docs/gpu.md pyproject.toml tests/*.py tests/conformance tests/distributed tests/gpu tests/parallel \
+		| xargs -0 cp --parents --target-directory target/gpu-kit
+	cp plugins/run-kit target/gpu-kit/run
+	tar --create --xz --file target/gpu-kit.tar.xz --directory target gpu-kit
+	test $$(stat --format %s target/gpu-kit.tar.xz) -lt $$((64 << 20))
 
 bench: build-bench
 	.venv-bench/bin/python benchmarks/compare.py $(SUITES)
@@ -66,7 +94,7 @@ lint: docs
 	cargo fmt --all --check
 	cd fuzz && cargo fmt --check
 	PYO3_PYTHON=$(CURDIR)/.venv-test/bin/python cargo clippy --workspace --all-targets -- -D warnings
-	cd plugins/gpu && cargo fmt --all --check && cargo clippy --workspace --all-targets --locked -- -D warnings
+	cd plugins && cargo fmt --all --check && cargo clippy --workspace --all-targets --locked -- -D warnings
 	.venv-test/bin/ruff check
 	.venv-test/bin/ruff format --check
 	.venv-test/bin/mypy
@@ -78,7 +106,7 @@ docs: build-test
 
 format: .venv-test/ready
 	cargo fmt --all
-	cd plugins/gpu && cargo fmt --all
+	cd plugins && cargo fmt --all
 	.venv-test/bin/ruff format
 
 # One wheel serves every environment. Building in each would compile the extension again for each interpreter.

@@ -2,17 +2,36 @@
 
 import math
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+
+
+class Transformer(NamedTuple):
+    words: int
+    width: int
+    heads: int
+    layers: int
+    tokens: tuple[int, int]
+    # Those of a classifier, whose tokens all see each other. A model without any predicts the next token.
+    classes: int = 0
+
+
+TRANSFORMERS = {
+    "gpt": Transformer(65, 128, 4, 4, (12, 64)),
+    "gpt-large": Transformer(50257, 768, 12, 12, (8, 512)),
+    # MiniLM's sizes.
+    "finetune": Transformer(30522, 384, 12, 6, (8, 64), classes=4),
+}
 
 
 def batch(name: str, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Inputs and integer targets of one step."""
     rng = np.random.default_rng(seed)
-    if name == "gpt":
-        return rng.integers(0, 65, (12, 64)), rng.integers(0, 65, (12, 64))
-    shape = {"mlp": (64, 784), "cnn": (32, 3, 32, 32), "rnn": (16, 32, 64)}[name]
+    if sizes := TRANSFORMERS.get(name):
+        x = rng.integers(0, sizes.words, sizes.tokens)
+        return x, rng.integers(0, sizes.classes, len(x)) if sizes.classes else rng.integers(0, sizes.words, x.shape)
+    shape = {"mlp": (64, 784), "cnn": (32, 3, 32, 32), "cnn-large": (64, 3, 64, 64), "rnn": (16, 32, 64)}[name]
     return rng.standard_normal(shape, dtype=np.float32), rng.integers(0, 10, shape[0])
 
 
@@ -51,40 +70,42 @@ def build(name: str, fw: ModuleType) -> Any:
             return F.relu(self.n2(self.c2(F.relu(self.n1(self.c1(x))))) + self.skip(x))
 
     class Cnn(nn.Module):
-        def __init__(self) -> None:
+        def __init__(self, c: int = 16) -> None:
             super().__init__()
-            self.stem, self.norm = nn.Conv2d(3, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(16)
-            self.blocks = nn.Sequential(Residual(16, 16, 1), Residual(16, 32, 2), Residual(32, 64, 2))
-            self.head = nn.Linear(64, 10)
+            self.stem, self.norm = nn.Conv2d(3, c, 3, 1, 1, bias=False), nn.BatchNorm2d(c)
+            self.blocks = nn.Sequential(Residual(c, c, 1), Residual(c, 2 * c, 2), Residual(2 * c, 4 * c, 2))
+            self.head = nn.Linear(4 * c, 10)
 
         def forward(self, x: Any, y: Any) -> Any:
             x = self.blocks(F.relu(self.norm(self.stem(x))))
             return F.cross_entropy(self.head(x.mean(axis=(2, 3))), y)
 
     class Block(nn.Module):
-        def __init__(self) -> None:
+        def __init__(self, sizes: Transformer) -> None:
             super().__init__()
-            self.n1, self.qkv, self.out = nn.LayerNorm(128), nn.Linear(128, 384), nn.Linear(128, 128)
-            self.n2, self.up, self.down = nn.LayerNorm(128), nn.Linear(128, 512), nn.Linear(512, 128)
+            c, self.heads, self.is_causal = sizes.width, sizes.heads, not sizes.classes
+            self.n1, self.qkv, self.out = nn.LayerNorm(c), nn.Linear(c, 3 * c), nn.Linear(c, c)
+            self.n2, self.up, self.down = nn.LayerNorm(c), nn.Linear(c, 4 * c), nn.Linear(4 * c, c)
 
         def forward(self, x: Any) -> Any:
             b, t, c = x.shape
-            qkv = self.qkv(self.n1(x)).reshape(b, t, 3, 4, c // 4)
+            qkv = self.qkv(self.n1(x)).reshape(b, t, 3, self.heads, c // self.heads)
             q, k, v = (qkv[:, :, i].swapaxes(1, 2) for i in range(3))
-            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=self.is_causal)
             x = x + self.out(mixed.swapaxes(1, 2).reshape(b, t, c))
             return x + self.down(F.gelu(self.up(self.n2(x)), approximate="tanh"))
 
     class Gpt(nn.Module):
-        def __init__(self) -> None:
+        def __init__(self, sizes: Transformer) -> None:
             super().__init__()
-            self.token, self.place = nn.Embedding(65, 128), nn.Embedding(64, 128)
-            self.blocks = nn.Sequential(*(Block() for _ in range(4)))
-            self.norm, self.head = nn.LayerNorm(128), nn.Linear(128, 65)
+            self.token, self.place = nn.Embedding(sizes.words, sizes.width), nn.Embedding(sizes.tokens[1], sizes.width)
+            self.blocks = nn.Sequential(*(Block(sizes) for _ in range(sizes.layers)))
+            self.norm, self.head = nn.LayerNorm(sizes.width), nn.Linear(sizes.width, sizes.classes or sizes.words)
 
         def forward(self, x: Any, y: Any) -> Any:
-            logits = self.head(self.norm(self.blocks(self.token(x) + self.place.weight)))
-            return F.cross_entropy(logits.reshape(-1, 65), y.reshape(-1))
+            hidden = self.norm(self.blocks(self.token(x) + self.place.weight))
+            logits = self.head(hidden.mean(axis=1) if y.ndim == 1 else hidden)
+            return F.cross_entropy(logits.reshape(-1, logits.shape[-1]), y.reshape(-1))
 
     class Rnn(nn.Module):
         """An LSTM cell written out and looped in Python: many small operations."""
@@ -94,13 +115,14 @@ def build(name: str, fw: ModuleType) -> Any:
             self.wx, self.wh, self.head = nn.Linear(64, 256), nn.Linear(64, 256), nn.Linear(64, 10)
 
         def forward(self, x: Any, y: Any) -> Any:
-            h = c = fw.zeros((x.shape[0], 64))
+            h = c = fw.zeros((x.shape[0], 64), device=x.device)
             for t in range(x.shape[1]):
                 g = self.wx(x[:, t]) + self.wh(h)
                 c = F.sigmoid(g[:, 64:128]) * c + F.sigmoid(g[:, :64]) * fw.tanh(g[:, 128:192])
                 h = F.sigmoid(g[:, 192:]) * fw.tanh(c)
             return F.cross_entropy(self.head(h), y)
 
-    model = {"mlp": Mlp, "cnn": Cnn, "gpt": Gpt, "rnn": Rnn}[name]()
+    others: dict[str, Any] = {"mlp": Mlp, "cnn": Cnn, "cnn-large": lambda: Cnn(64), "rnn": Rnn}
+    model = Gpt(TRANSFORMERS[name]) if name in TRANSFORMERS else others[name]()
     model.load_state_dict(initial_weights(model, fw), strict=False)
     return model

@@ -55,7 +55,7 @@ def training_step(model: Any, fw: ModuleType, forward: Callable[..., Any] | None
 
     def step(*inputs: Any) -> Any:
         optimizer.zero_grad()
-        loss = (forward or model)(*inputs)
+        loss = (model if forward is None else forward)(*inputs)
         loss.backward()
         optimizer.step()
         return loss

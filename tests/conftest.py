@@ -2,6 +2,7 @@ import signal
 
 import pytest
 
+import gpus
 import pelton as pt
 
 # A shell starts a background job with Ctrl-C ignored, and the tests that send it would then wait forever.
@@ -9,7 +10,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="where tests/conformance runs")
+    parser.addoption("--device", default="cpu", help="where tests/conformance and tests/gpu run")
+
+
+def pytest_configure(config):
+    if config.option.device != "cpu":
+        gpus.GPU = config.option.device
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,8 @@ HERE = Path(__file__).parent
 def launch(folder, count, *functions, **environment):
     """Runs functions of distributed/ranks.py as a job, and gives its status and output. A hang fails the test."""
     mpiexec = shutil.which("mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
-    command = [mpiexec, "-n", str(count), sys.executable, "-u", HERE / "distributed" / "ranks.py", *functions]
+    launcher = [mpiexec, "-n", str(count)] if count > 1 else []
+    command = [*launcher, sys.executable, "-u", HERE / "distributed" / "ranks.py", *functions]
     paths = os.pathsep.join([str(HERE), *filter(None, [os.environ.get("PYTHONPATH")])])
     environment = os.environ | {"PYTHONPATH": paths} | environment
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

@@ -41,9 +41,12 @@ fn exercise(bytes: &[u8]) -> Result<()> {
 }
 
 fn run(model: &Arc<Model>, compiles: bool, stop: &Stop) -> Result<()> {
-    let session = Session::new(model.clone(), Options { compiles, most_threads: 1, devices: Vec::new() })?;
+    let session = Session::new(
+        model.clone(),
+        Options { compiles, most_threads: 1, devices: Vec::new(), allows_bfloat16: false },
+    )?;
     let feed = model.inputs().iter().map(|port| input(&port.ty).filter(|_| !port.has_default)).collect();
-    for output in session.run(feed, stop)? {
+    for output in session.run(feed, stop, false)? {
         output.map_tensors(&mut |tensor| {
             read(&tensor);
             Ok(tensor)

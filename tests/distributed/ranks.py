@@ -317,6 +317,11 @@ def nothing_is_sent():
     dist.barrier()
 
 
+def no_tensor_passed_through_the_host():
+    """The ranks tell each other only sizes and flags."""
+    assert dist.bytes_exchanged() < 200 or dist.world_size() == 1
+
+
 def one_raises():
     if dist.rank() == 1:
         raise LookupError("the rank's own error")

@@ -1,12 +1,7 @@
 """The GPU as a device: its limits, its memory, its batches, and what it does when things go wrong."""
 
-import gc
 import os
-import subprocess
-import sys
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -14,49 +9,7 @@ import pytest
 import manual
 import pelton as pt
 import pelton.nn.functional as F
-
-GPU = "gpu:0"
-
-
-def call(name, *arguments):
-    return pt.providers.get("gpu").functions[name](*arguments)
-
-
-def settled_stats():
-    gc.collect()
-    pt.sync(GPU)
-    return call("stats", 0)
-
-
-@contextmanager
-def counting():
-    """Gives a dict that afterwards holds the change of each counter."""
-    before, changes = settled_stats(), {}
-    yield changes
-    changes.update({name: value - before[name] for name, value in settled_stats().items()})
-
-
-def limited(**options):
-    return pt.providers.get("gpu", **options).devices[0]
-
-
-def floats(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
-
-
-def every_kind_of_kernel(x, weight, indices):
-    product = x @ weight
-    picked = pt.take(product, indices, axis=0)
-    added = product.index_add(0, indices, picked)
-    return product, picked, added, pt.sum(x * x, axis=0), pt.cumulative_sum(x, axis=0), pt.argsort(indices), x[::-1].T
-
-
-def test_the_adapter_is_described():
-    info = call("adapter_info", 0)
-    assert info["name"]
-    assert info["kind"] in ("discrete", "integrated", "virtual", "other", "software")
-    assert info["backend"] in ("vulkan", "metal", "dx12")
-    assert 0 < info["max_binding_bytes"] <= info["max_buffer_bytes"]
+from gpus import GPU, call, counting, floats, run_python, settled_stats
 
 
 @pytest.mark.parametrize(
@@ -65,38 +18,6 @@ def test_the_adapter_is_described():
 def test_functions_take_the_number_of_a_gpu(arguments, error):
     with pytest.raises(error, match="GPU"):
         call("stats", *arguments)
-
-
-@pytest.mark.parametrize("options", [{"max_workgroup": 3}, {"max_workgroups": 0}, {"max_binding_bytes": "plenty"}])
-def test_a_bad_option_is_named(options):
-    with pytest.raises(pt.Error, match=next(iter(options))):
-        limited(**options)
-
-
-@pytest.mark.parametrize("options", [{"max_workgroups": 3}, {"max_binding_bytes": 8192}])
-def test_lower_limits_give_the_same_results(options):
-    arrays = floats(130, 37), floats(37, 35), np.random.default_rng(0).integers(0, 130, 140)
-    usual, lowered = (
-        every_kind_of_kernel(*(pt.asarray(a, device=d) for a in arrays)) for d in (GPU, limited(**options))
-    )
-    for expected, actual in zip(usual, lowered, strict=True):
-        np.testing.assert_array_equal(actual.numpy(), expected.numpy())
-
-
-def test_a_grid_beyond_the_limit_takes_several_dispatches():
-    x = pt.asarray(floats(10_000), device=limited(max_workgroups=3))
-    with counting() as changes:
-        negated = -x
-    assert changes["dispatches"] > 10
-    np.testing.assert_array_equal(negated.numpy(), -floats(10_000))
-
-
-def test_a_tensor_that_cannot_be_bound_is_refused_but_its_parts_are_not():
-    array = floats(10_000)
-    x = pt.asarray(array, device=limited(max_binding_bytes=256))
-    with pytest.raises(MemoryError, match="bindings"):
-        (-x).numpy()
-    np.testing.assert_array_equal((-x[-100:]).numpy(), -array[-100:])
 
 
 def test_an_embedding_the_size_of_gpt2s():
@@ -129,11 +50,12 @@ def test_views_cost_nothing():
 def test_sizes_layouts_and_numbers_need_no_new_pipelines():
     def compute(rows, columns):
         x = pt.asarray(floats(rows, columns), device=GPU)
-        return [pt.sum(x.T @ x * rows, axis=axis) for axis in (0, 1)]
+        # A result that is written over its operand has a kernel of its own, so all are kept.
+        return x, (square := x.T @ x), (scaled := square * rows), [pt.sum(scaled, axis=axis) for axis in (0, 1)]
 
-    compute(5, 7)
+    _kept = compute(5, 7)
     with counting() as changes:
-        compute(41, 19)
+        _also_kept = compute(41, 19)
     assert changes["pipelines"] == 0
 
 
@@ -143,18 +65,6 @@ def test_a_compiled_chain_is_one_dispatch():
     with counting() as changes:
         chain(x)
     assert (changes["dispatches"], changes["uploads"], changes["downloads"]) == (1, 0, 0)
-
-
-def test_operations_share_submissions_and_buffers():
-    x = pt.asarray(floats(1000), device=GPU)
-    with counting() as changes:
-        for _ in range(600):
-            x = -x
-    assert changes["dispatches"] == 600
-    assert changes["submissions"] <= 20
-    assert changes["pool_hits"] >= 500
-    assert (changes["uploads"], changes["downloads"], changes["live_bytes"]) == (0, 0, 0)
-    np.testing.assert_array_equal(x.numpy(), floats(1000))
 
 
 def test_an_upload_into_a_reused_buffer_waits_its_turn():
@@ -223,18 +133,13 @@ def test_a_callback_may_use_the_gpu_and_is_spared_a_failure():
     assert seen == [[[5, 1], [6, 2]]]
 
 
-def run_python(script, **environment):
-    command = [sys.executable, "-W", "ignore", "-c", textwrap.dedent(script)]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=60, check=True)
-
-
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_keeps_the_cpu_and_is_told_to_spawn():
-    done = run_python("""
+    done = run_python(f"""
         import os
         import pelton as pt
 
-        x = pt.asarray([1, 2], device="gpu:0") * 2
+        x = pt.asarray([1, 2], device="{GPU}") * 2
         if os.fork() == 0:
             try:
                 (x + 1).tolist()
@@ -247,37 +152,23 @@ def test_a_forked_child_keeps_the_cpu_and_is_told_to_spawn():
 
 
 def test_the_manuals_examples_run():
-    assert run_python(manual.program(manual.ROOT / "docs/gpu.md", "python gpu")).stdout.startswith("gpu:0")
+    assert run_python(manual.program(manual.ROOT / "docs/gpu.md", f"python {GPU[:-2]}")).stdout.startswith(GPU)
 
 
 def test_exiting_with_work_held_back_is_silent():
-    done = run_python("import pelton as pt; x = pt.ones(3, device='gpu:0') + 1")
+    done = run_python(f"import pelton as pt; x = pt.ones(3, device='{GPU}') + 1")
     assert (done.stdout, done.stderr) == ("", "")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems have a second backend")
-def test_without_a_driver_the_cpu_works_and_the_gpu_says_why(tmp_path):
-    script = """
-        import pelton as pt
-
-        try:
-            pt.ones(3, device="gpu:0")
-        except pt.Error as error:
-            print("found no GPU" in str(error), pt.sum(pt.ones(3)).item())
-    """
-    missing = str(tmp_path / "missing.json")
-    assert run_python(script, VK_DRIVER_FILES=missing, VK_ICD_FILENAMES=missing).stdout == "True 3.0\n"
-
-
 def test_threads_that_have_used_it_outlive_its_unloading():
-    script = """
+    script = f"""
     import threading, pelton as pt
-    print((pt.ones(2, device="gpu") * 2).tolist())
-    pt.providers.unload("gpu")
+    print((pt.ones(2, device="{GPU}") * 2).tolist())
+    pt.providers.unload("{GPU[:-2]}")
     threading.Event().wait(0.5)
-    print(pt.providers.load_errors())
+    print(pt.providers.load_errors().get("{GPU[:-2]}"))
     """
-    assert run_python(script).stdout.splitlines() == ["[2.0, 2.0]", "{}"]
+    assert run_python(script).stdout.splitlines() == ["[2.0, 2.0]", "None"]
 
 
 @pytest.mark.parametrize(("count", "replacement"), [(1, False), (5, True), (2, False)])
@@ -286,3 +177,79 @@ def test_multinomial_stays_on_the_device(count, replacement):
     drawn = pt.multinomial(pt.asarray([[1.0, 0, 3]] * 2000, device=GPU), count, replacement)
     assert (drawn.device, drawn.shape) == (pt.Device(GPU), (2000, count))
     assert np.bincount(drawn.numpy()[:, 0]) / 2000 == pytest.approx([0.25, 0, 0.75], abs=0.04)
+
+
+def test_eager_operations_reuse_buffers():
+    x = pt.asarray(floats(1000), device=GPU)
+    with counting() as changes:
+        for _ in range(600):
+            x = pt.flip(x + x[:1])
+    assert changes["pool_hits"] >= 500
+    assert (changes["dispatches"], changes["uploads"], changes["downloads"], changes["live_bytes"]) == (600, 0, 0, 0)
+
+
+def test_an_index_check_does_not_wait():
+    table, indices = pt.asarray(floats(9, 4), device=GPU), pt.asarray([3, 1], device=GPU)
+    with counting(settles=False) as changes:
+        for _ in range(20):
+            rows = pt.take(table, indices, axis=0)
+        found = rows.numpy()
+    assert changes["waits"] <= 2
+    np.testing.assert_array_equal(found, floats(9, 4)[[3, 1]])
+
+
+@pytest.mark.parametrize("dtype", [pt.float16, pt.bfloat16, pt.int8, pt.bool], ids=str)
+def test_an_element_takes_only_its_own_bytes(dtype):
+    x = pt.asarray(floats(1 << 16), device=GPU)
+    with counting() as changes:
+        narrow = x.astype(dtype)
+    assert changes["live_bytes"] == narrow.nbytes
+
+
+def test_a_compiled_update_is_made_in_place():
+    state, row = pt.zeros((1024, 64), device=GPU), pt.ones(64, device=GPU)
+    write = pt.jit(lambda state, at: state.__setitem__(at, row))
+    places = [pt.asarray([at], device=GPU) for at in (3, 5, 8)]
+    write(state, places[0])
+    with counting() as changes:
+        write(state, places[1])
+    assert changes["written_bytes"] < 1024
+    earlier = state.clone()
+    write(state, places[2])
+    assert [np.flatnonzero(x.numpy()[:, 0]).tolist() for x in (earlier, state)] == [[3, 5], [3, 5, 8]]
+
+
+@pytest.mark.parametrize("steps_after", [0, 3])
+def test_a_step_that_fails_changes_no_weight(steps_after):
+    def trained(device, batches):
+        pt.manual_seed(0)
+        model = pt.nn.Linear(6, 3).to(device)
+        optimizer = pt.optim.AdamW(model.parameters(), lr=0.1)
+
+        @pt.jit
+        def step(x, y):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+
+        for labels in batches:
+            step(pt.asarray(floats(2, 6), device=device), pt.asarray(labels, device=device))
+            if max(labels) > 2:
+                with pytest.raises(IndexError, match="7"):
+                    pt.sync(device)
+        return model.weight.numpy()
+
+    good = [[0, 1]] * 3
+    found = trained(GPU, [*good, [0, 7], *good[:steps_after]])
+    np.testing.assert_allclose(found, trained("cpu", good + good[:steps_after]), atol=1e-6)
+
+
+def test_a_dynamic_size_compiles_nothing():
+    weight = pt.asarray(floats(20, 30), device=GPU)
+    function = pt.jit(lambda x: F.softmax(F.gelu(x @ weight), -1), dynamic={"x": {0: "rows"}})
+    function(pt.asarray(floats(21, 20), device=GPU))
+    with counting() as changes:
+        results = [function(pt.asarray(floats(rows, 20), device=GPU)) for rows in range(22, 30)]
+    assert changes["pipelines"] == 0
+    expected = F.softmax(F.gelu(pt.asarray(floats(29, 20) @ floats(20, 30))), -1)
+    np.testing.assert_allclose(results[-1].numpy(), expected.numpy(), rtol=1e-4)

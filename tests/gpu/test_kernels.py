@@ -9,8 +9,7 @@ import pelton as pt
 import pelton.nn.functional as F
 from conformance import references
 from conformance.harness import EXACT, POINTWISE, SUMMED, assert_close
-
-GPU = "gpu:0"
+from gpus import GPU
 
 
 @pytest.fixture

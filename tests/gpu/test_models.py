@@ -5,13 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from huggingface_hub import hf_hub_download
 from onnx.reference import ReferenceEvaluator
 
 import pelton as pt
+from gpus import GPU, counting
 from onnx_models import build
-
-GPU = "gpu:0"
 
 
 def benchmark_models():
@@ -53,6 +51,12 @@ def test_three_steps_give_the_losses_of_the_cpu(name, compiles):
     np.testing.assert_allclose(losses, expected, rtol=1e-4)
     if compiles:
         assert [*step.placement] == [GPU]
+        batch = [pt.asarray(array, device=GPU) for array in models.batch(name, 0)]
+        with counting(settles=False) as changes:
+            step(*batch)
+            pt.sync(GPU)
+        assert changes["waits"] <= 1
+        assert (changes["pipelines"], changes["plans"], changes["live_bytes"]) == (0, 0, 0)
 
 
 def test_dropout_draws_the_numbers_of_the_cpu():
@@ -82,7 +86,9 @@ def test_a_recurrent_layer_over_a_dynamic_length(compiles):
 
 @pytest.fixture(scope="module")
 def minilm():
-    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    import huggingface_hub
+
+    return huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 
 
 def sentences(count, length):
@@ -92,7 +98,7 @@ def sentences(count, length):
 
 
 def test_minilm_gives_the_output_of_the_cpu(minilm):
-    on_cpu, on_gpu = (pt.onnx.InferenceSession(minilm, providers=[name]) for name in ("cpu", "gpu"))
+    on_cpu, on_gpu = (pt.onnx.InferenceSession(minilm, providers=[name]) for name in ("cpu", GPU))
     for feed in (sentences(2, 9), sentences(1, 21)):
         np.testing.assert_allclose(on_gpu.run(None, feed)[0], on_cpu.run(None, feed)[0], atol=2e-5)
     assert (on_gpu.explain(), on_gpu.compilations, [*on_gpu.placement]) == ("it ran compiled", 1, [GPU])
@@ -117,5 +123,5 @@ def test_a_convolution_of_bytes_is_exact(dtype):
     weight = rng.integers(-128, 127, (10, 3, 3, 3), np.int8, endpoint=True)
     text = f"({x.dtype}[2,6,9,8] x) => (int32[] y) {{ y = ConvInteger<group=2, pads=[1,1,1,1]>(x, w, zero) }}"
     model = build(text, w=weight, zero=dtype(7))
-    found = pt.onnx.InferenceSession(model.SerializeToString(), providers=["gpu"]).run(None, {"x": x})[0]
+    found = pt.onnx.InferenceSession(model.SerializeToString(), providers=[GPU]).run(None, {"x": x})[0]
     np.testing.assert_array_equal(found, ReferenceEvaluator(model).run(None, {"x": x})[0])

@@ -10,8 +10,8 @@ import pelton as pt
 import pelton.nn.functional as F
 from conformance import references
 from conformance.harness import ALL, FLOATS, INTEGERS, SUMMED, TOLERANCE, assert_close, quietly, rounded
+from gpus import GPU
 
-GPU = "gpu:0"
 HALVES = (pt.float16, pt.bfloat16)
 TRANSCENDENTAL = [
     "exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh",

@@ -12,7 +12,8 @@ pub const PELTON_ABI_VERSION: u32 = 1;
 /// The room in a `why`, `text` or `key` that Pelton passes, the final zero included.
 pub const PELTON_TEXT_BYTES: usize = 1024;
 
-/// A size or an attribute that is not known yet. Only `supports` sees it.
+/// A size or an attribute that is not known yet. `supports` sees it, and so does the `compile` of a plugin that
+/// `binds_sizes`.
 pub const PELTON_UNKNOWN: i64 = -9223372036854775807;
 
 /// The outcome of a call. Each failure becomes the Python exception of its kind.
@@ -41,11 +42,21 @@ pub const PELTON_BFLOAT16: PeltonDType = 10;
 pub const PELTON_FLOAT32: PeltonDType = 11;
 pub const PELTON_FLOAT64: PeltonDType = 12;
 
+/// What a run may do with one of its inputs.
+pub type PeltonAccess = u8;
+/// It must stay as it is. An output may be a view of it.
+pub const PELTON_KEPT: PeltonAccess = 0;
+/// Nothing reads this buffer after a run that succeeds, so outputs may be written over it, unless another buffer is a
+/// view of the same memory. After a run that fails, also by its `flag`, it must be as it was.
+pub const PELTON_DONATED: PeltonAccess = 1;
+/// Another library may write it later, so no output may be a view of it.
+pub const PELTON_SHARED: PeltonAccess = 2;
+
 /// The plugin's context for one device. Like the next three, it is a struct that the plugin defines.
 pub enum PeltonDevice {}
 /// The plugin with one set of options. All instances share the devices and their buffers.
 pub enum PeltonInstance {}
-/// Elements on a device, in any layout. They never change.
+/// Elements on a device, in any layout. They change only if they are donated, or shared with another library.
 pub enum PeltonBuffer {}
 /// A compiled graph.
 pub enum PeltonProgram {}
@@ -105,6 +116,8 @@ pub struct PeltonGraph {
     /// The same graph in Pelton's stored format: a key for a cache, and what `Graph::from_bytes` reads in Rust.
     pub encoded_bytes: usize,
     pub encoded: *const u8,
+    /// How many symbols its unknown sizes are made of.
+    pub symbol_count: usize,
 }
 
 /// The options of an instance, sorted by name. Python's True and False are "1" and "0".
@@ -137,6 +150,50 @@ pub struct PeltonRun {
         arguments: *const *const c_void,
         results: *const *mut c_void,
     ) -> PeltonStatus,
+    /// One for each input.
+    pub accesses: *const PeltonAccess,
+    /// The value of each of the graph's symbols, in the order of their names. Equal values mean equal sizes.
+    pub symbols: *const i64,
+    /// Calls `visit` with the graph as this run has it, in which every size is known, and gives its status.
+    pub with_sizes: unsafe extern "C" fn(
+        host: *mut c_void,
+        visit: unsafe extern "C" fn(context: *mut c_void, graph: *const PeltonGraph) -> PeltonStatus,
+        context: *mut c_void,
+    ) -> PeltonStatus,
+    /// Left null, or set to a new buffer in which the device notes whether the inputs' values have failed the run.
+    /// `run` then need not wait to know that. Pelton gives the buffer to `judge`, and releases it as any other.
+    pub flag: *mut PeltonBuffer,
+}
+
+/// Where a buffer's elements are, in the terms of DLPack.
+#[repr(C)]
+pub struct PeltonMemory {
+    pub size: usize,
+    /// Of the first element.
+    pub address: u64,
+    /// One for each axis, in elements.
+    pub strides: *mut i64,
+    /// Whether no other buffer is a view of the same memory.
+    pub is_private: bool,
+}
+
+/// One step in which the devices of several processes take part.
+#[repr(C)]
+pub struct PeltonExchange {
+    pub size: usize,
+    /// "sum", "prod", "max" or "min" for an all-reduce; "all_gather", "reduce_scatter", "broadcast", "reduce", "send"
+    /// or "recv".
+    pub kind: *const c_char,
+    /// The root, or the other end.
+    pub rank: usize,
+    /// Null for "recv".
+    pub operand: *mut PeltonBuffer,
+    /// Null for "send".
+    pub result_type: *const PeltonType,
+    /// For the plugin to set to a new buffer of that type.
+    pub result: *mut PeltonBuffer,
+    /// As that of a run.
+    pub ticket: u64,
 }
 
 /// Which field of a `PeltonDatum` holds its value.
@@ -250,7 +307,7 @@ pub struct PeltonPlugin {
             graph: *const PeltonGraph,
         ) -> bool,
     >,
-    /// All nodes of the graph are supported, and all its sizes are known.
+    /// All nodes of the graph are supported. All its sizes are known, unless the plugin `binds_sizes`.
     pub compile: Option<
         unsafe extern "C" fn(
             instance: *mut PeltonInstance,
@@ -262,7 +319,7 @@ pub struct PeltonPlugin {
     >,
     /// Unfinished runs may still be using the program.
     pub release_program: Option<unsafe extern "C" fn(program: *mut PeltonProgram)>,
-    /// It may return before the work is done, but not before it knows of a failure that the inputs' values cause.
+    /// It may return before the work is done. A failure that the inputs' values cause comes from it, or from `judge`.
     pub run: Option<
         unsafe extern "C" fn(program: *mut PeltonProgram, run: *mut PeltonRun, why: *mut c_char) -> PeltonStatus,
     >,
@@ -280,6 +337,55 @@ pub struct PeltonPlugin {
 
     pub function_count: usize,
     pub functions: *const *const PeltonFunction,
+
+    /// Optional if no run gives a flag. Waits for the flag, and gives the failure that it notes.
+    pub judge: Option<
+        unsafe extern "C" fn(device: *mut PeltonDevice, flag: *mut PeltonBuffer, why: *mut c_char) -> PeltonStatus,
+    >,
+    /// Optional. Copies a buffer of this plugin's to another of its devices, or to the same. If `*target` is null, it
+    /// sets that to a new buffer. Otherwise that is a shared, row-major buffer of the same type, which it fills.
+    /// After `PELTON_UNSUPPORTED`, Pelton copies through the host.
+    pub copy: Option<
+        unsafe extern "C" fn(
+            from: *mut PeltonDevice,
+            source: *mut PeltonBuffer,
+            to: *mut PeltonDevice,
+            target: *mut *mut PeltonBuffer,
+            why: *mut c_char,
+        ) -> PeltonStatus,
+    >,
+    /// Optional. Tells where a buffer is, so that another library can use it. Unless `stream` is -1, it also makes
+    /// that stream, as DLPack numbers it, wait for all runs so far.
+    pub export_memory: Option<
+        unsafe extern "C" fn(
+            device: *mut PeltonDevice,
+            buffer: *mut PeltonBuffer,
+            stream: i64,
+            memory: *mut PeltonMemory,
+            why: *mut c_char,
+        ) -> PeltonStatus,
+    >,
+    /// Optional. Makes a buffer in another library's memory, which Pelton keeps until the runs that use it are done.
+    pub import_memory: Option<
+        unsafe extern "C" fn(
+            device: *mut PeltonDevice,
+            ty: *const PeltonType,
+            memory: *const PeltonMemory,
+            buffer: *mut *mut PeltonBuffer,
+            why: *mut c_char,
+        ) -> PeltonStatus,
+    >,
+    /// Optional. All ranks make their calls in the same order, once the plugin's function "join" has connected them.
+    pub exchange: Option<
+        unsafe extern "C" fn(
+            device: *mut PeltonDevice,
+            exchange: *mut PeltonExchange,
+            why: *mut c_char,
+        ) -> PeltonStatus,
+    >,
+    /// Whether `compile` takes a graph with unknown sizes, to which each run gives values. Otherwise Pelton compiles
+    /// again for each set of sizes.
+    pub binds_sizes: bool,
 }
 
 /// The one function that a plugin exports, by default as `pelton_plugin`. It only returns the table, which lasts until

@@ -59,7 +59,7 @@ fn is_epilogue(graph: &Graph, node: &Node, sums: ValueId) -> bool {
     let is_elementwise = op.is_elementwise() || matches!(op, Op::Fused(fused) if fused.steps().iter().all(suits));
     let Ok(sums) = graph.type_of(sums).tensor() else { return false };
     let fits = |&result: &ValueId| graph.type_of(result).tensor().is_ok_and(|ty| ty.shape == sums.shape);
-    is_elementwise && node.outputs.iter().all(fits)
+    is_elementwise && !op.can_fail_on_values(sums.dtype) && node.outputs.iter().all(fits)
 }
 
 /// The product's operands come first. If `keeps_sums`, the product itself is the last result.

@@ -8,7 +8,7 @@ use pelton_simd::Isa;
 use crate::ops;
 use crate::program::CpuProgram;
 use crate::storage::Storage;
-use crate::view::{Operand, View};
+use crate::view::{Operand, Output, View};
 
 /// The name of the instruction set that kernels use, or why `PELTON_ISA` cannot be followed.
 pub fn instruction_set() -> Result<&'static str> {
@@ -73,6 +73,12 @@ impl Device for Cpu {
             _ => with_bits!(view.dtype, T => bytes.copy_from_slice(bytemuck::cast_slice::<T, u8>(view.data()))),
         }
         Ok(())
+    }
+
+    fn filled(&self, ty: &TensorType, fill: &dyn Fn(&mut [u8]) -> Result<()>) -> Result<Arc<dyn Buffer>> {
+        let mut output = Output::of(ty)?;
+        fill(output.bytes_mut())?;
+        Ok(Arc::new(output.finish()))
     }
 
     fn supports(&self, _: &Graph) -> Result<bool> {

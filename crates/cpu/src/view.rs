@@ -77,6 +77,12 @@ impl Buffer for View {
         self.storage.is_shared()
     }
 
+    /// A file's pages are left out, since reading them in place would keep them in memory.
+    fn bytes(&self) -> Option<&[u8]> {
+        let is_plain = self.layout.is_row_major() && !self.is_mapped();
+        is_plain.then(|| with_bits!(self.dtype, T => bytemuck::cast_slice::<T, u8>(self.data())))
+    }
+
     fn is_row_major(&self) -> bool {
         self.layout.is_row_major()
     }

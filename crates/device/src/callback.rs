@@ -7,7 +7,7 @@ use pelton_ir::{Result, TensorType, ensure};
 use pelton_runtime::caller::Caller;
 use pelton_runtime::{fork, scoped};
 
-use crate::{Host, Value};
+use crate::{Device, Host, Value};
 
 /// A run that takes no longer was only queued at the wrong moment, and is not what Ctrl-C was meant for.
 const SHORT_RUN: Duration = Duration::from_millis(50);
@@ -49,6 +49,10 @@ pub(crate) struct Marked<'a> {
 impl Host for Marked<'_> {
     fn call(&self, function: usize, arguments: Vec<Value>, results: &[TensorType]) -> Result<Vec<Value>> {
         self.caller.serve(|| as_callback(|| self.host.call(function, arguments, results)))
+    }
+
+    fn collective(&self, function: usize, device: &dyn Device, argument: Value, result: &TensorType) -> Result<Value> {
+        self.caller.serve(|| as_callback(|| self.host.collective(function, device, argument, result)))
     }
 
     fn inner(&self) -> Option<&dyn Host> {

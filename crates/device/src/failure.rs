@@ -8,7 +8,7 @@ use pelton_ir::{Error, Result, error};
 use pelton_runtime::fork::ProcessLocal;
 use pelton_runtime::sync::lock;
 
-use crate::Stream;
+use crate::{Stream, doubt};
 
 /// So many unseen failures are no longer one bad batch that its program is about to notice.
 const MANY: usize = 16;
@@ -33,6 +33,12 @@ pub fn awaited<R>(work: impl FnOnce() -> R) -> R {
 pub(crate) fn as_awaited_as_now(work: impl FnOnce()) -> impl FnOnce() {
     let is_awaited = IS_AWAITED.get();
     move || pelton_runtime::scoped(&IS_AWAITED, is_awaited, work)
+}
+
+/// Gives a function that makes a failure later as [`Stream::fail`] would now.
+pub(crate) fn later_on(stream: &Stream) -> impl FnOnce(Error) -> Arc<Failure> + use<> {
+    let (is_awaited, stream) = (IS_AWAITED.get(), std::ptr::from_ref(stream).addr());
+    move |error| pelton_runtime::scoped(&IS_AWAITED, is_awaited, || Failure::listed(error, stream))
 }
 
 pub(crate) struct Failure {
@@ -149,11 +155,13 @@ fn raise(mut is_due: impl FnMut(&mut Unseen) -> bool) -> Result<()> {
 }
 
 pub(crate) fn raise_unseen_on(stream: usize) -> Result<()> {
+    doubt::settle_all();
     raise(|entry| entry.stream == stream)
 }
 
-/// Raises the first failure so far that nobody has seen. It waits for nothing.
+/// Raises the first failure so far that nobody has seen. It waits for no queued work.
 pub fn raise_unseen() -> Result<()> {
+    doubt::settle_all();
     raise(|_| true)
 }
 

@@ -1,18 +1,20 @@
 //! Runs one operation: at once if it is cheap and its operands are ready, and otherwise on its device's stream.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use pelton_ir::{Few, Op, Outputs, Result, Site, TensorType, few, map_outputs};
 use pelton_runtime::memory::SMALLEST_LISTED;
 use pelton_runtime::profile::{self, Category};
 use pelton_runtime::site;
+use pelton_runtime::sync::lock;
 
-use crate::array::Outcome;
-use crate::failure::{Failure, Round};
+use crate::array::{Setback, Standing};
+use crate::doubt::Doubts;
+use crate::failure::{self, Failure, Round};
 use crate::schedule::{
     INLINE_OPERATION_NANOSECONDS, LOCKED_NANOSECONDS, guarded, is_blocking, is_own_stream, runs_inline, submit,
 };
-use crate::{Array, BoundProgram, Buffer, DeviceHandle, Event, Input, Load, Ticket, spans};
+use crate::{Array, BoundProgram, Buffer, DeviceHandle, Event, Host, Input, Load, Ticket, Value, Verdict, spans};
 
 type Operands = Few<Arc<Array>>;
 
@@ -32,7 +34,7 @@ pub fn run_short(device: &DeviceHandle, op: &Op, operands: &[&Arc<Array>]) -> Re
     }
     let outcome = match compute(device, op, site(op, &results), || device.execute(op, lent, &[&results[0]])) {
         Ok(ref mut buffers) => Ok(buffers.pop().expect("a device gives a buffer for each result")),
-        Err(failure) => Err(failure),
+        Err(failure) => Err(Setback::Failed(failure)),
     };
     let array = Array::new(results.pop().expect("there is one result"), device.clone(), Event::ready(outcome));
     settle(&array, None)?;
@@ -165,8 +167,37 @@ fn compute(
     guarded(work).map_err(|error| device.stream().fail(error.once_within(op.name()).called_at(site)))
 }
 
-fn run_as(program: &dyn BoundProgram, inputs: &mut [Arc<dyn Buffer>]) -> Result<Outputs<Arc<dyn Buffer>>> {
-    let outputs = program.run(inputs, &())?;
+/// The host of an operation whose checks can wait.
+#[derive(Default)]
+struct Deferring(Mutex<Vec<Box<dyn Verdict>>>);
+
+impl Host for Deferring {
+    fn call(&self, function: usize, arguments: Vec<Value>, results: &[TensorType]) -> Result<Vec<Value>> {
+        ().call(function, arguments, results)
+    }
+
+    fn hear(&self, verdict: Box<dyn Verdict>) -> Result<()> {
+        lock(&self.0).push(verdict);
+        Ok(())
+    }
+}
+
+/// With `doubts`, it adds the operation's checks to those, and does not wait for them.
+fn run_as(
+    program: &dyn BoundProgram,
+    inputs: &mut [Arc<dyn Buffer>],
+    doubts: Option<&mut Doubts>,
+    (device, op, site): (&DeviceHandle, &Op, Option<&Site>),
+) -> Result<Outputs<Arc<dyn Buffer>>> {
+    let host = Deferring::default();
+    let outputs = program.run(inputs, if doubts.is_some() { &host } else { &() });
+    if let Some(doubts) = doubts {
+        for verdict in lock(&host.0).drain(..) {
+            let (fail, name, site) = (failure::later_on(device.stream()), op.name(), site.cloned());
+            doubts.add(verdict, move |error| fail(error.once_within(name).called_at(site)));
+        }
+    }
+    let outputs = outputs?;
     if is_blocking() {
         program.finish()?;
     }
@@ -182,13 +213,15 @@ fn execute(
     results: &[&TensorType],
     site: Option<Site>,
     update: Option<(usize, Round)>,
-) -> Outputs<Outcome> {
+) -> Outputs<Standing> {
     // A program times itself.
     let types = (profile::is_on() && program.is_none()).then(|| operands.iter().map(|it| it.ty().clone()).collect());
     let mut buffers = Few::new();
     let mut poison = None;
+    // State must not take on a doubt, since it could then not go back to its old value.
+    let mut doubts = (!device.is_host() && update.is_none() && !is_blocking()).then(Doubts::default);
     for operand in operands {
-        match operand.into_outcome() {
+        match operand.into_outcome(doubts.as_mut()) {
             Ok(buffer) if poison.is_none() => buffers.push(buffer),
             Ok(_) => {}
             Err(failure) => poison = poison.into_iter().chain([failure]).reduce(Failure::joined),
@@ -199,19 +232,24 @@ fn execute(
     });
     let outcome = match poison {
         Some(inherited) => Err(inherited),
-        None => compute(device, op, site, || match program {
-            Some(program) => run_as(&*program, &mut buffers),
+        None => compute(device, op, site.clone(), || match program {
+            Some(program) => run_as(&*program, &mut buffers, doubts.as_mut(), (device, op, site.as_ref())),
             None => device.execute(op, &Input::offered(&mut buffers), results),
         }),
     };
     drop(span);
-    let failure = match outcome {
-        Ok(outputs) => return map_outputs(outputs, Ok),
-        Err(failure) => failure,
+    let failure = match (outcome, doubts.filter(|doubts| !doubts.is_empty())) {
+        (Ok(outputs), None) => return map_outputs(outputs, Ok),
+        (Ok(outputs), Some(doubts)) => {
+            return map_outputs(outputs, |buffer| Err(Setback::InDoubt(Arc::new((buffer, doubts.clone())))));
+        }
+        (Err(failure), doubts) => {
+            doubts.and_then(|doubts| doubts.settle().err()).into_iter().fold(failure, Failure::joined)
+        }
     };
     if let Some((_, round)) = update {
         failure.cancels(round, device.stream());
     }
     let mut old = buffers.into_iter().take(update.map_or(0, |(kept, _)| kept));
-    results.iter().map(|_| old.next().ok_or_else(|| failure.clone())).collect()
+    results.iter().map(|_| old.next().ok_or_else(|| Setback::Failed(failure.clone()))).collect()
 }

@@ -7,8 +7,10 @@ pub mod transfer;
 
 mod array;
 mod callback;
+mod doubt;
 mod event;
 mod failure;
+mod interop;
 mod launch;
 mod load;
 mod promise;
@@ -20,8 +22,10 @@ mod stream;
 
 pub use array::Array;
 pub use callback::{as_callback, is_running as is_in_callback, may_wait};
+pub use doubt::Verdict;
 pub use event::Event;
 pub use failure::{awaited, begin_backward, raise_unseen, raise_unseen_at_step};
+pub use interop::{Interop, Location, Owner};
 pub use launch::{Launch, run_short};
 pub use load::Load;
 pub use promise::promise;

@@ -19,10 +19,10 @@ pub fn promise(
     let result = Array::new(ty, device.clone(), Event::pending());
     let target = result.clone();
     let work = move || {
-        let input = operand.into_outcome();
+        let input = operand.into_outcome(None);
         let outcome = fork::away(|| guarded(|| work(input.clone().map_err(|failure| failure.peek()))));
         let outcome = input.and_then(|_| outcome.map_err(|error| target.device().stream().fail(error.called_at(site))));
-        target.outcome.complete(outcome);
+        target.complete(outcome);
     };
     submit(stream.ticket()?, false, load, || (), work).map(|()| result)
 }

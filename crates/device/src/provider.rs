@@ -3,12 +3,12 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use pelton_ir::{Bindings, Error, Few, Graph, Op, Outputs, Result, TensorType, bail, ensure};
+use pelton_ir::{Bindings, Error, Few, Graph, Op, Outputs, Result, TensorType, bail, ensure, error};
 
-use crate::Stream;
+use crate::{Interop, Stream, Verdict, transfer};
 
 /// Its methods may block: a [`Stream`] makes them asynchronous.
-pub trait Device: Send + Sync {
+pub trait Device: Any + Send + Sync {
     /// Whether it is the processor that Pelton runs on. Such devices read each other's buffers, last as long as the
     /// process, and do short work on the caller's thread.
     fn is_host(&self) -> bool {
@@ -30,6 +30,22 @@ pub trait Device: Send + Sync {
 
     /// The inverse of `upload`.
     fn download(&self, buffer: &dyn Buffer, bytes: &mut [u8]) -> Result<()>;
+
+    /// A buffer that `fill` writes the row-major elements of.
+    fn filled(&self, ty: &TensorType, fill: &dyn Fn(&mut [u8]) -> Result<()>) -> Result<Arc<dyn Buffer>> {
+        let mut bytes = transfer::zeroed(ty.known_bytes())?;
+        fill(&mut bytes).and_then(|()| self.upload(ty, &bytes))
+    }
+
+    /// A copy of another device's buffer, if this one can make it without the host's memory.
+    fn fetch(&self, _from: &dyn Device, _value: &Value) -> Result<Option<Arc<dyn Buffer>>> {
+        Ok(None)
+    }
+
+    /// Its memory, as other libraries and processes reach it. The host's has its own means.
+    fn interop(&self) -> Option<&dyn Interop> {
+        None
+    }
 
     /// Whether it can compile the only node of this graph.
     fn supports(&self, node: &Graph) -> Result<bool>;
@@ -96,6 +112,16 @@ pub trait Buffer: Any + Send + Sync {
         false
     }
 
+    /// If the library that shares it has given it to one run of a program: the same memory, which nobody else holds.
+    fn donation(&self) -> Option<Arc<dyn Buffer>> {
+        None
+    }
+
+    /// Its elements, if they lie in row-major order in the host's memory.
+    fn bytes(&self) -> Option<&[u8]> {
+        None
+    }
+
     /// Whether the device has written all of it. Later work on the device need not ask.
     fn is_complete(&self) -> bool {
         true
@@ -150,6 +176,17 @@ pub trait BoundProgram: Send + Sync {
 /// Answers a graph's callbacks, with results of the declared types. All these values are in the host's memory.
 pub trait Host: Sync {
     fn call(&self, function: usize, arguments: Vec<Value>, results: &[TensorType]) -> Result<Vec<Value>>;
+
+    /// Answers a collective's callback, whose tensor stays on the device.
+    fn collective(&self, function: usize, device: &dyn Device, argument: Value, result: &TensorType) -> Result<Value> {
+        let inner = self.inner().ok_or_else(|| error!(Runtime, "a collective needs a group"))?;
+        inner.collective(function, device, argument, result)
+    }
+
+    /// Takes the checks of a run that is still under way. An error fails the run.
+    fn hear(&self, verdict: Box<dyn Verdict>) -> Result<()> {
+        verdict.wait()
+    }
 
     /// The host that this one wraps, if any. By default, it decides whether a run goes on, and on how many threads.
     fn inner(&self) -> Option<&dyn Host> {

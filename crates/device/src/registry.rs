@@ -6,7 +6,7 @@ use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 use std::sync::{Arc, Mutex, Weak};
 
-use pelton_ir::Result;
+use pelton_ir::{Result, error};
 use pelton_runtime::fork::ProcessLocal;
 use pelton_runtime::sync::lock;
 
@@ -59,6 +59,12 @@ impl DeviceHandle {
         known.retain(|entry| entry.strong_count() > 0);
         known.push(Arc::downgrade(&entry));
         Self(if is_host { Reference::Permanent(Box::leak(Box::new(entry))) } else { Reference::Counted(entry) })
+    }
+
+    /// The handle of a device that a program holds.
+    pub fn of(device: &dyn Device) -> Result<Self> {
+        let found = devices().into_iter().find(|handle| std::ptr::addr_eq(&**handle, device));
+        found.ok_or_else(|| error!(Runtime, "a device of this program is no longer in use"))
     }
 
     #[inline]

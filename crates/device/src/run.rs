@@ -70,7 +70,7 @@ impl ProgramLaunch<'_> {
 
         let (on, targets, end, late) = (device.clone(), outputs.clone(), token.clone(), measured.clone());
         let work = move || {
-            let mut inputs: Vec<Outcome> = operands.into_iter().map(Array::into_outcome).collect();
+            let mut inputs: Vec<Outcome> = operands.into_iter().map(|operand| operand.into_outcome(None)).collect();
             let _site = site.clone().map(site::enter);
             let marked = Marked { host: &*host, caller: &caller, began: Instant::now() };
             let span = profile::span(Category::Program, || Details { site: site.clone(), ..Details::named("run") });
@@ -92,9 +92,9 @@ impl ProgramLaunch<'_> {
             let mut sized_by_data = Vec::new();
             for (target, fallback) in targets.into_iter().zip(fallbacks) {
                 match (target, values.next(), &status) {
-                    (Some(target), Some(value), _) => target.outcome.complete(Ok(value.buffer)),
+                    (Some(target), Some(value), _) => target.complete(Ok(value.buffer)),
                     (Some(target), None, Err(failure)) => {
-                        target.outcome.complete(fallback.map_or_else(|| Err(failure.clone()), |at| inputs[at].clone()));
+                        target.complete(fallback.map_or_else(|| Err(failure.clone()), |at| inputs[at].clone()));
                     }
                     (_, value, _) => sized_by_data.extend(value),
                 }

@@ -1,6 +1,7 @@
 //! A queue of work that one thread runs in order, bounded in tasks, work and bytes.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -17,12 +18,14 @@ const MOST_TASKS: usize = 4096;
 const MOST_LOAD: Load = Load { nanoseconds: 4_000_000_000, bytes: 1 << 30 };
 /// At exit, a task is taken to be endless once it has run for this long and for so many times its estimate.
 const PATIENCE: (Duration, u32) = (Duration::from_secs(1), 50);
+const LINGER: Duration = Duration::from_micros(100);
 
 /// Its thread starts with the first task. After a fork, the child's stream is empty.
 #[derive(Default)]
 pub struct Stream {
     queue: ProcessLocal<Arc<Queue>>,
     row: OnceLock<String>,
+    lingers: bool,
 }
 
 #[derive(Default)]
@@ -30,7 +33,9 @@ struct Queue {
     state: Mutex<State>,
     has_work: Condvar,
     has_room: Condvar,
-    row: OnceLock<String>,
+    /// Set by the first ticket: the profiler's name for the thread, and whether the thread lingers.
+    purpose: OnceLock<(String, bool)>,
+    submitted: AtomicUsize,
 }
 
 #[derive(Default)]
@@ -82,10 +87,17 @@ impl Stream {
         stream
     }
 
+    /// One for many short tasks, whose thread spins for a moment before it sleeps. Waking it costs more than a task.
+    pub fn lingering() -> Self {
+        let mut stream = Self::default();
+        stream.lingers = true;
+        stream
+    }
+
     /// Waits for room in the queue, and for any fork that is being prepared.
     pub fn ticket(&self) -> Result<Ticket> {
         let queue = self.queue.get();
-        queue.row.get_or_init(|| self.row.get().map_or("stream", String::as_str).into());
+        queue.purpose.get_or_init(|| (self.row.get().map_or("stream", String::as_str).into(), self.lingers));
         if callback::is_running() {
             return Ok(Ticket { queue: queue.clone(), pass: Pass::nested() });
         }
@@ -190,8 +202,10 @@ impl Ticket {
         state.load.nanoseconds += load.nanoseconds;
         state.load.bytes += load.bytes;
         state.is_full |= state.exceeds(1);
-        if std::mem::take(&mut state.is_idle) {
-            drop(state);
+        let is_idle = std::mem::take(&mut state.is_idle);
+        drop(state);
+        self.queue.submitted.fetch_add(1, Relaxed);
+        if is_idle {
             self.queue.has_work.notify_one();
         }
     }
@@ -200,7 +214,8 @@ impl Ticket {
 impl Queue {
     fn serve(&self) {
         become_worker();
-        profile::name_row(self.row.get().map_or("stream", String::as_str));
+        let (row, lingers) = self.purpose.get().map_or(("stream", false), |(row, lingers)| (row, *lingers));
+        profile::name_row(row);
         while let Some(Task { work, load, pass, queued }) = self.next() {
             drop(queued);
             work();
@@ -213,7 +228,14 @@ impl Queue {
                 state.is_full = false;
                 self.has_room.notify_all();
             }
+            let finished = state.finished;
             drop((state, pass));
+            if lingers {
+                let began = Instant::now();
+                while self.submitted.load(Relaxed) == finished && began.elapsed() < LINGER {
+                    std::hint::spin_loop();
+                }
+            }
         }
     }
 

@@ -26,7 +26,10 @@ pub fn copy(value: &Value, from: &dyn Device, to: &dyn Device) -> Result<Arc<dyn
         return Ok(value.buffer.clone());
     }
     let _span = span(if from.is_host() { "upload" } else { "download" }, &value.ty);
-    to.upload(&value.ty, &read(value, from)?)
+    if let Some(bytes) = value.buffer.bytes() {
+        return to.upload(&value.ty, bytes);
+    }
+    to.fetch(from, value)?.map_or_else(|| to.filled(&value.ty, &|bytes| from.download(&*value.buffer, bytes)), Ok)
 }
 
 #[must_use]

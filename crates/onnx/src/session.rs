@@ -41,6 +41,8 @@ impl Stop {
 struct SessionRun {
     stop: Stop,
     is_abandoned: AtomicBool,
+    /// Where the outputs are wanted.
+    destination: DeviceHandle,
     most_threads: usize,
 }
 
@@ -118,7 +120,7 @@ pub struct Options {
     pub compiles: bool,
     /// Of a compiled run.
     pub most_threads: usize,
-    /// In order of priority. Inputs and outputs are on the host, whatever these are.
+    /// In order of priority. A run may take inputs on any of them.
     pub devices: Vec<DeviceHandle>,
     /// Whether a program on the host may round the operands of its products to bfloat16, where that is faster.
     pub allows_bfloat16: bool,
@@ -182,12 +184,14 @@ impl Session {
         self.latest_program().map(|program| program.executable.text(optimized)).transpose()
     }
 
-    /// `feed` has an entry for each of the model's inputs. It returns when the outputs are ready.
-    pub fn run(&self, feed: Vec<Option<Value>>, stop: &Stop) -> Result<Vec<Value>> {
-        pelton_device::awaited(|| self.run_and_wait(feed, stop))
+    /// `feed` has an entry for each of the model's inputs. It returns when the outputs are ready: on the host, or with
+    /// `on_device` on the first of the session's devices.
+    pub fn run(&self, feed: Vec<Option<Value>>, stop: &Stop, on_device: bool) -> Result<Vec<Value>> {
+        let destination = self.device().filter(|_| on_device).unwrap_or(host()?);
+        pelton_device::awaited(|| self.run_and_wait(feed, stop, destination))
     }
 
-    fn run_and_wait(&self, feed: Vec<Option<Value>>, stop: &Stop) -> Result<Vec<Value>> {
+    fn run_and_wait(&self, feed: Vec<Option<Value>>, stop: &Stop, destination: &DeviceHandle) -> Result<Vec<Value>> {
         ensure!(
             !trace::is_active(),
             Unsupported,
@@ -202,6 +206,7 @@ impl Session {
         let run = Arc::new(SessionRun {
             stop: stop.clone(),
             is_abandoned: AtomicBool::new(false),
+            destination: destination.clone(),
             most_threads: self.options.most_threads,
         });
         run.may_go_on()?;
@@ -231,7 +236,7 @@ impl Session {
             self.remember(Specialization { kinds, program: Err(obstacle) });
         }
         // One that is a view of an input would change with the caller's array.
-        outputs.iter().map(|output| output.map_tensors(&mut |x| x.on_host()?.unshared())).collect()
+        outputs.iter().map(|output| output.map_tensors(&mut |x| x.to_device(destination)?.unshared())).collect()
     }
 
     fn remember(&self, specialization: Specialization) {
@@ -378,7 +383,7 @@ impl Program {
         run: &Arc<SessionRun>,
     ) -> Result<Option<Vec<Value>>> {
         let handles: Vec<_> = arguments.iter().chain(&self.hidden).cloned().collect();
-        let call = Call { host: run.clone(), device, deliver_to: Some(host()?), ..Call::new(&handles) };
+        let call = Call { host: run.clone(), device, deliver_to: Some(&run.destination), ..Call::new(&handles) };
         // Each caller has a stream of its own, so that no run waits behind another thread's.
         thread_local!(static STREAM: Stream = Stream::named("session"));
         let Ok((results, token)) = STREAM.with(|stream| self.executable.call_on(Some(stream), call))? else {

@@ -3,13 +3,13 @@
 use std::sync::{Arc, Mutex};
 
 use pelton_cpu::Exposed;
-use pelton_device::{Stream, Token, promise};
+use pelton_device::{DeviceHandle, Stream, Token, promise};
 use pelton_ir::{DType, Error, Result, ensure};
 use pelton_runtime::fork::{away, generation};
 use pelton_runtime::profile::{self, Category, Details};
 use pelton_runtime::sync::lock;
 use pelton_tensor::collective::{Collective, Communicator};
-use pelton_tensor::{Tensor, host, side_thread};
+use pelton_tensor::{Tensor, host, interop, side_thread};
 
 /// What moves the bytes. It is called on one thread.
 pub trait Transport: Send + Sync {
@@ -23,6 +23,8 @@ pub struct Ranks {
     rank: usize,
     size: usize,
     transport: Arc<dyn Transport>,
+    /// The device whose tensors go straight to those of the other ranks, and not through the transport.
+    linked: Option<DeviceHandle>,
     stream: Stream,
     /// The latest program with collectives, and the address of its stream.
     latest: Mutex<Option<(usize, Token)>>,
@@ -30,8 +32,9 @@ pub struct Ranks {
 }
 
 impl Ranks {
-    pub fn new(rank: usize, size: usize, transport: Arc<dyn Transport>) -> Self {
-        Self { rank, size, transport, stream: Stream::named("MPI"), latest: Mutex::default(), generation: generation() }
+    pub fn new(rank: usize, size: usize, transport: Arc<dyn Transport>, linked: Option<DeviceHandle>) -> Self {
+        let (stream, latest) = (Stream::named("MPI"), Mutex::default());
+        Self { rank, size, transport, linked, stream, latest, generation: generation() }
     }
 
     /// Runs any other use of the transport in its turn, and waits for it.
@@ -45,6 +48,12 @@ impl Ranks {
 
 fn failed(error: &Error) -> String {
     format!("a failure ({error})")
+}
+
+/// Gives what this rank has prepared, once all are ready for the same step. If that has failed, it tells the others.
+fn agreed<T>(transport: &dyn Transport, description: String, prepared: Result<T>) -> Result<T> {
+    let agreement = transport.agree(&prepared.as_ref().map_or_else(failed, |_| description));
+    prepared.and_then(|prepared| agreement.map(|()| prepared))
 }
 
 impl Communicator for Ranks {
@@ -67,15 +76,20 @@ impl Communicator for Ranks {
         let within = program.map_or_else(String::new, |fingerprint| format!(" in the program {fingerprint:.16}"));
         // Stages run side by side, so that ranks could otherwise pair the collectives of different ones.
         let stage = side_thread::stage().map_or_else(String::new, |stage| format!(" in stage {stage}"));
-        let (description, result_type) = (format!("{collective} of {}{stage}{within}", x.ty()), ty.clone());
-        let bytes = x.ty().known_bytes();
-        let result = promise(&self.stream, x.on_host()?.array()?.clone(), (ty, host()?), move |operand| {
+        let linked = self.linked.clone().filter(|linked| linked == x.device());
+        let (x, route) = if linked.is_some() { (x.detach(), " between devices") } else { (x.on_host()?, "") };
+        let (description, result_type) = (format!("{collective} of {}{route}{stage}{within}", x.ty()), ty.clone());
+        let (bytes, home) = (x.ty().known_bytes(), linked.as_ref().unwrap_or(host()?).clone());
+        let result = promise(&self.stream, x.array()?.clone(), (ty, &home), move |operand| {
             let _span =
                 profile::span(Category::Collective, || Details { bytes, ..Details::named(collective.to_string()) });
+            if let Some(device) = linked {
+                let (operand, (kind, root)) = (agreed(&*transport, description, operand)?, collective.kind_and_root());
+                let result = interop(&device)?.exchange(kind, root, Some(&*operand), Some(&result_type))?;
+                return Ok(result.expect("a result was asked for"));
+            }
             let memory = operand.and_then(|operand| Ok((Exposed::of(&*operand)?, Exposed::unwritten(&result_type)?)));
-            let agreed = transport.agree(&memory.as_ref().map_or_else(failed, |_| description));
-            let (operand, result) = memory?;
-            agreed?;
+            let (operand, result) = agreed(&*transport, description, memory)?;
             transport.exchange(collective, result_type.dtype, &operand, &result).map(|()| result.buffer())
         });
         result.map(Tensor::from)

@@ -4,18 +4,63 @@
 use std::sync::Arc;
 
 use pelton_cpu::Loan;
-use pelton_device::{Array, Buffer};
-use pelton_ir::{Result, ensure};
+use pelton_device::{Array, Buffer, DeviceHandle, Interop, Value};
+use pelton_ir::{Result, ensure, error};
 
 use crate::slot::Slot;
 use crate::tensor::Data;
-use crate::{Handle, trace};
+use crate::{Handle, Tensor, trace};
+
+/// Memory that is on loan: a [`Loan`] of the host's, or a [`Value`] on a device.
+pub trait Lent: Sized {
+    /// The array's own memory. Unless that is shared already, the array must be private.
+    fn in_place(array: &Array, buffer: &Arc<dyn Buffer>, is_private: bool) -> Result<Option<Self>>;
+
+    fn of_copy(value: &Tensor) -> Result<Self>;
+
+    /// A buffer that sees what is written.
+    fn buffer(&self) -> Arc<dyn Buffer>;
+}
+
+impl Lent for Loan {
+    fn in_place(array: &Array, buffer: &Arc<dyn Buffer>, is_private: bool) -> Result<Option<Self>> {
+        ensure!(array.device().is_host(), Runtime, "a tensor on {} is not in the host's memory", array.device());
+        Ok(Self::in_place(&**buffer, &Vec::from_iter(is_private.then_some(&**buffer))))
+    }
+
+    fn of_copy(value: &Tensor) -> Result<Self> {
+        Self::of_copy(&*value.to_value()?.buffer)
+    }
+
+    fn buffer(&self) -> Arc<dyn Buffer> {
+        self.buffer()
+    }
+}
+
+impl Lent for Value {
+    fn in_place(array: &Array, buffer: &Arc<dyn Buffer>, is_private: bool) -> Result<Option<Self>> {
+        let value = Self { ty: array.ty().clone(), buffer: buffer.clone() };
+        Ok(interop(array.device())?.share(&value, is_private)?.then_some(value))
+    }
+
+    fn of_copy(value: &Tensor) -> Result<Self> {
+        let copy = value.detach().copy()?;
+        let array = copy.array()?;
+        Self::in_place(array, array.wait()?, true)?.ok_or_else(|| error!(Runtime, "{} lends no copy", array.device()))
+    }
+
+    fn buffer(&self) -> Arc<dyn Buffer> {
+        self.buffer.clone()
+    }
+}
+
+pub fn interop(device: &DeviceHandle) -> Result<&dyn Interop> {
+    device.interop().ok_or_else(|| error!(Unsupported, "{device} has no memory that can be shared"))
+}
 
 impl Handle {
     /// Waits. If others hold the value, the tensor first moves to a copy of its own, and lends that.
-    pub fn lend(&self) -> Result<Loan> {
-        let device = self.get().array()?.device().clone();
-        ensure!(device.is_host(), Runtime, "a tensor on {device} has no memory that can be lent");
+    pub fn lend<L: Lent>(&self) -> Result<L> {
         ensure!(!trace::is_active(), Runtime, "a tensor's memory cannot be lent while a function is traced");
         self.get().wait()?;
         let own = self.target();
@@ -26,26 +71,26 @@ impl Handle {
         let base = Self::from(link.family.base());
         base.make_contiguous()?;
         base.get().wait()?;
-        let _whole = lend_with_views(base.target())?;
+        let _whole: L = lend_with_views(base.target())?;
         self.get().wait()?;
         lend_with_views(own)
     }
 }
 
-fn lend_with_views(slot: &Arc<Slot>) -> Result<Loan> {
+fn lend_with_views<L: Lent>(slot: &Arc<Slot>) -> Result<L> {
     // They are taken again from whatever memory is lent.
     slot.outdate_views();
-    if let Some(loan) = lend_in_place(slot) {
+    if let Some(loan) = lend_in_place(slot)? {
         return Ok(loan);
     }
     // Queued work holds its operands, and for a moment its results.
     let device = slot.contents().value.device().clone();
     device.stream().run(|| Ok(()))?;
-    if let Some(loan) = lend_in_place(slot) {
+    if let Some(loan) = lend_in_place(slot)? {
         return Ok(loan);
     }
     let value = slot.read(u64::MAX);
-    let loan = Loan::of_copy(&**value.array()?.wait()?)?;
+    let loan = L::of_copy(&value)?;
     slot.outdate_views();
     let mut contents = slot.contents();
     if contents.value.data.is(&value.data) {
@@ -54,12 +99,11 @@ fn lend_with_views(slot: &Arc<Slot>) -> Result<Loan> {
     Ok(loan)
 }
 
-fn lend_in_place(slot: &Slot) -> Option<Loan> {
-    let array = slot.contents().value.array().ok()?.clone();
-    let buffer = array.buffer()?;
+fn lend_in_place<L: Lent>(slot: &Slot) -> Result<Option<L>> {
+    let Ok(array) = slot.contents().value.array().cloned() else { return Ok(None) };
+    let Some(buffer) = array.buffer() else { return Ok(None) };
     // The slot and this function hold the array. A weak reference may be a cache's key.
-    let is_private = is_held(&array, 2) && is_held(buffer, 1);
-    Loan::in_place(&**buffer, &Vec::from_iter(is_private.then_some(&**buffer as &dyn Buffer)))
+    L::in_place(&array, buffer, is_held(&array, 2) && is_held(buffer, 1))
 }
 
 fn is_held<T: ?Sized>(item: &Arc<T>, times: usize) -> bool {

@@ -37,6 +37,7 @@ mod watch;
 
 pub use handle::Handle;
 pub use host::Element;
+pub use lend::{Lent, interop};
 pub use ops::Operand;
 pub use pelton_cpu::{anywhere, gains_from_bfloat16, host};
 pub use pelton_runtime::file::MappedFile;

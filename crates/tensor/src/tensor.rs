@@ -86,7 +86,7 @@ impl Tensor {
 
     /// Whether reading it would return at once.
     pub fn is_ready(&self) -> bool {
-        matches!(&self.data, Data::Array(array) if array.is_ready() && array.buffer().is_none_or(|it| it.is_complete()))
+        matches!(&self.data, Data::Array(array) if array.is_complete())
     }
 
     /// The same value, off the tape.

@@ -76,13 +76,14 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
         return asarray(x.detach(), device=device, copy=copy)
     if not hasattr(x, "__dlpack__"):
         raise _NotAnArrayError(f"from_dlpack: a {type_name(x)} has no __dlpack__ method; use asarray")
-    device, copy = Device(device or "cpu"), None if copy is None else bool(copy)
-    if copy is False and device.type != "cpu":
+    home = dlpack.device_of(x)
+    device, copy = Device(device or home or "cpu"), None if copy is None else bool(copy)
+    if copy is False and (device != home if home else device.type != "cpu"):
         raise InvalidValueError(f"from_dlpack: copy=False cannot be met, because the tensor is to be on {device}")
     if isinstance(x, np.ndarray) and not x.flags.writeable and host.can_share(x):
         # NumPy before version 2.1 refuses to export a read-only array by DLPack.
         return moved(host.from_array(x, None, not copy), device)
-    return moved(dlpack.receive(x, copy), device)
+    return moved(dlpack.receive(x, copy, home), device)
 
 
 def full(

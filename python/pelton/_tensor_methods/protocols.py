@@ -112,5 +112,5 @@ class Protocols:
     ) -> Any:
         return dlpack.export(self, stream, max_version, dl_device, copy)
 
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CPU
+    def __dlpack_device__(self: Tensor) -> tuple[int, int]:
+        return dlpack.place_of(self.device)

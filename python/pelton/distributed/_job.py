@@ -5,6 +5,7 @@ import ctypes
 import importlib.util
 import os
 import sys
+import threading
 import time
 from dataclasses import dataclass
 from types import TracebackType
@@ -94,9 +95,10 @@ def init(provider: str | None = None) -> None:
     _core.set_num_threads(max(1, _core.get_num_threads() // machine.allgather(cores).count(cores)))
     name = provider or get_default_device().type
     devices = [CPU] if name == "cpu" else providers.get(name).devices
-    transport = Transport(world)
-    ranks = _core.Ranks(world.rank, world.size, transport)
-    _job = _Job(transport, ranks, machine.rank, devices[machine.rank % len(devices)], os.getpid())
+    own = devices[machine.rank % len(devices)]
+    transport = Transport(world, own if _link(world, own) else None)
+    ranks = _core.Ranks(world.rank, world.size, transport, transport.linked)
+    _job = _Job(transport, ranks, machine.rank, own, os.getpid())
     set_default_device(_job.device)
     atexit.register(_leave)
     log.info(
@@ -107,6 +109,18 @@ def init(provider: str | None = None) -> None:
         _job.device,
         _core.get_num_threads(),
     )
+
+
+def _link(world: Any, own: Device) -> bool:
+    """Connects the ranks' devices to each other, if their provider can and no two ranks share one."""
+    functions = providers.get(own.type).functions
+    identities = world.allgather(functions["identity"](own.index) if "join" in functions else None)
+    if None in identities or len(set(identities)) < world.size:
+        return False
+    functions["join"](
+        own.index, world.rank, world.size, world.bcast(functions["invite"]() if world.rank == 0 else None)
+    )
+    return True
 
 
 def _check_launcher(size: int) -> None:
@@ -169,7 +183,7 @@ def device() -> Device:
 
 
 def bytes_exchanged() -> int:
-    """The bytes of all tensors that this rank has handed to MPI so far."""
+    """The bytes of all tensors that this rank has handed to MPI so far. Those that NCCL moves are not among them."""
     return _joined("bytes_exchanged").transport.bytes_given
 
 
@@ -185,8 +199,22 @@ def _peer(operation: str, other: int) -> tuple[_Job, int]:
 def send(x: Tensor, dst: int) -> None:
     """Sends a tensor to a rank, without waiting for it to be received. No gradient comes back."""
     (job, dst), x = _peer("send", dst), Tensor(x)
-    memory = _core.Memory.of(x)
-    job.ranks.in_turn(lambda: job.transport.send(memory, (x.shape, x.dtype.name), dst))
+    if x.device != job.transport.linked or dst == job.transport.rank:
+        memory = _core.Memory.of(x)
+        job.ranks.in_turn(lambda: job.transport.send(memory, (x.shape, x.dtype.name), dst))
+        return
+    _core.wait_for(x := _core.copy(x.detach()))
+    were_others: list[bool] = []
+    job.ranks.in_turn(lambda: were_others.append(job.transport.offer(x, dst)))
+    if not were_others[0]:
+        threading.Thread(target=_deliver, args=(job,), name="pelton-send").start()
+
+
+def _deliver(job: _Job) -> None:
+    """Hands over the offered tensors as they are asked for, whatever the program is doing."""
+    while job.transport.has_offers and threading.main_thread().is_alive():
+        time.sleep(1e-3)
+        job.ranks.in_turn(job.transport.serve_offers)
 
 
 def recv(x: Tensor | int | None = None, src: int | None = None) -> Tensor:
@@ -197,7 +225,7 @@ def recv(x: Tensor | int | None = None, src: int | None = None) -> Tensor:
         raise InvalidValueError("recv: name the rank that sends, as in recv(0) or recv(x, 0)")
     (job, source), received = _peer("recv", src), []
     job.ranks.in_turn(lambda: received.append(job.transport.receive(source)))
-    tensor = received[0].tensor()
+    tensor = received[0]
     if x is None:
         return settled(tensor)
     if (x.shape, x.dtype) != (tensor.shape, tensor.dtype):

@@ -3,21 +3,25 @@
 Ranks that disagree on what comes next would wait for each other forever. So they compare a description before each
 collective, and a rank that has waited a while for a message tells the sender, which can see if it is waiting too.
 It also names the ranks that wait behind it, so that a ring of waits comes to light.
+
+A tensor on a linked device goes straight to the other rank's device. Such a transfer holds up both ends until both have
+started it. So the sender only offers the tensor, the receiver asks for it, and the sender then says that it has begun.
 """
 
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from mpi4py import MPI
 
 from pelton import _core
+from pelton._core import Device, Tensor
 from pelton.errors import ExecutionError
 
 _DESCRIPTION_BYTES = 256
 _OTHER_PROGRAMS = " (if only their batch sizes differ, declare that size with jit's dynamic=)"
-_HEADER, _DATA, _WAITING = range(3)
+_HEADER, _DATA, _WAITING, _ASKING, _BEGUN = range(5)
 _EAGER_SECONDS, _NAP_SECONDS, _PATIENT_SECONDS = 1e-4, 2e-4, 0.5
 # MPI before version 4, and so Open MPI, counts in C ints. Larger tensors are exchanged in pieces of this size.
 _PIECE_BYTES = 1 << 30
@@ -38,9 +42,11 @@ class _Waiter(NamedTuple):
 
 
 class Transport:
-    def __init__(self, world: Any) -> None:
+    def __init__(self, world: Any, linked: Device | None) -> None:
         self._world, self.rank, self.size = world.Dup(), world.rank, world.size
-        self.bytes_given = 0
+        self.linked, self.bytes_given = linked, 0
+        self._offers: dict[int, deque[Tensor]] = {}
+        self._is_asking = False
         self._agreements = 0
         self._sent, self._received = Counter[int](), Counter[int]()
         # Each request with the memory that it reads.
@@ -105,23 +111,62 @@ class Transport:
 
     def send(self, memory: _core.Memory, header: tuple[tuple[int, ...], str], rank: int) -> None:
         self._check()
-        self._sent[rank] += 1
         self.bytes_given += memory.span[1]
-        shape, dtype = header
-        self._post(" ".join([dtype, *map(str, shape)]).encode(), rank, _HEADER)
+        self._announce("host", header, rank)
         for piece in _pieces(_buffer(memory.span, True)):
             self._sending.append((self._world.Isend(piece, rank, _DATA), memory))
         self._forget_finished()
 
-    def receive(self, rank: int) -> _core.Memory:
+    def offer(self, x: Tensor, rank: int) -> bool:
+        """Tells whether earlier offers are still open."""
+        self._check()
+        were_others = self.has_offers
+        self._announce("device", (x.shape, x.dtype.name), rank)
+        self._offers.setdefault(rank, deque()).append(x)
+        return were_others
+
+    @property
+    def has_offers(self) -> bool:
+        return bool(self._offers)
+
+    def serve_offers(self) -> None:
+        """A rank that is itself asking serves only lower ones, so that no ring of ranks begins to send at once."""
+        for rank in [rank for rank in self._offers if rank < self.rank or not self._is_asking]:
+            if self._world.Iprobe(rank, _ASKING):
+                self._fetch(rank, _ASKING)
+                self._world.Send(b"", rank, _BEGUN)
+                _core.send_from_device(self._offers[rank].popleft(), rank)
+                if not self._offers[rank]:
+                    del self._offers[rank]
+
+    def _announce(self, route: str, header: tuple[tuple[int, ...], str], rank: int) -> None:
+        self._sent[rank] += 1
+        self._post(" ".join([route, header[1], *map(str, header[0])]).encode(), rank, _HEADER)
+
+    def receive(self, rank: int) -> Tensor:
         self._check()
         self._await(lambda: self._world.Iprobe(rank, _HEADER), f"recv from rank {rank}", rank)
-        dtype, *shape = self._fetch(rank, _HEADER).split()
-        memory = _core.Memory.unwritten([*map(int, shape)], _core.DTYPES[dtype])
-        for piece in _pieces(_buffer(memory.span, False)):
-            self._world.Recv(piece, rank, _DATA)
+        route, name, *sizes = self._fetch(rank, _HEADER).split()
+        shape, dtype = [*map(int, sizes)], _core.DTYPES[name]
+        if route == "device" and self.linked is not None:
+            self._ask(rank)
+            tensor = _core.receive_on_device(shape, dtype, self.linked, rank)
+        else:
+            memory = _core.Memory.unwritten(shape, dtype)
+            for piece in _pieces(_buffer(memory.span, False)):
+                self._world.Recv(piece, rank, _DATA)
+            tensor = memory.tensor()
         self._received[rank] += 1
-        return memory
+        return tensor
+
+    def _ask(self, rank: int) -> None:
+        self._post(b"", rank, _ASKING)
+        self._is_asking = True
+        try:
+            self._await(lambda: self._world.Iprobe(rank, _BEGUN), f"recv from rank {rank}", rank)
+        finally:
+            self._is_asking = False
+        self._fetch(rank, _BEGUN)
 
     def _post(self, text: bytes, rank: int, tag: int) -> None:
         self._sending.append((self._world.Isend(text, rank, tag), text))
@@ -138,6 +183,7 @@ class Transport:
         """Naps, since MPI's own waits would spin on a core that the computation needs."""
         began, told = time.monotonic(), 0
         while not is_done():
+            self.serve_offers()
             waited = time.monotonic() - began
             if waited > _PATIENT_SECONDS:
                 waiters = self._present_waiters()

@@ -48,10 +48,11 @@
 // The room in a `why`, `text` or `key` that Pelton passes, the final zero included.
 #define PELTON_TEXT_BYTES 1024
 
-// A size or an attribute that is not known yet. Only `supports` sees it.
+// A size or an attribute that is not known yet. `supports` sees it, and so does the `compile` of a plugin that
+// `binds_sizes`.
 #define PELTON_UNKNOWN -9223372036854775807
 
-// Elements on a device, in any layout. They never change.
+// Elements on a device, in any layout. They change only if they are donated, or shared with another library.
 typedef struct PeltonBuffer PeltonBuffer;
 
 // The plugin's context for one device. Like the next three, it is a struct that the plugin defines.
@@ -68,6 +69,9 @@ typedef int32_t PeltonStatus;
 
 // A bool is a byte that holds 0 or 1. Later releases may add dtypes.
 typedef uint32_t PeltonDType;
+
+// What a run may do with one of its inputs.
+typedef uint8_t PeltonAccess;
 
 // Which field of a `PeltonDatum` holds its value.
 typedef uint32_t PeltonDatumKind;
@@ -131,6 +135,8 @@ typedef struct PeltonGraph {
   // The same graph in Pelton's stored format: a key for a cache, and what `Graph::from_bytes` reads in Rust.
   size_t encoded_bytes;
   const uint8_t *encoded;
+  // How many symbols its unknown sizes are made of.
+  size_t symbol_count;
 } PeltonGraph;
 
 // One run of a program.
@@ -148,6 +154,17 @@ typedef struct PeltonRun {
   // host's memory. Call it within `run`, on the same thread, and hold no lock: it may call the plugin again. If it
   // fails, return its status, and the user gets the original error.
   PeltonStatus (*call_host)(void *host, int64_t function, const void *const *arguments, void *const *results);
+  // One for each input.
+  const PeltonAccess *accesses;
+  // The value of each of the graph's symbols, in the order of their names. Equal values mean equal sizes.
+  const int64_t *symbols;
+  // Calls `visit` with the graph as this run has it, in which every size is known, and gives its status.
+  PeltonStatus (*with_sizes)(void *host,
+                             PeltonStatus (*visit)(void *context, const struct PeltonGraph *graph),
+                             void *context);
+  // Left null, or set to a new buffer in which the device notes whether the inputs' values have failed the run.
+  // `run` then need not wait to know that. Pelton gives the buffer to `judge`, and releases it as any other.
+  struct PeltonBuffer *flag;
 } PeltonRun;
 
 // Python's None, int, float or str.
@@ -175,6 +192,35 @@ typedef struct PeltonFunction {
   const char *name;
   PeltonStatus (*call)(struct PeltonInstance *instance, const struct PeltonCall *call, char *why);
 } PeltonFunction;
+
+// Where a buffer's elements are, in the terms of DLPack.
+typedef struct PeltonMemory {
+  size_t size;
+  // Of the first element.
+  uint64_t address;
+  // One for each axis, in elements.
+  int64_t *strides;
+  // Whether no other buffer is a view of the same memory.
+  bool is_private;
+} PeltonMemory;
+
+// One step in which the devices of several processes take part.
+typedef struct PeltonExchange {
+  size_t size;
+  // "sum", "prod", "max" or "min" for an all-reduce; "all_gather", "reduce_scatter", "broadcast", "reduce", "send"
+  // or "recv".
+  const char *kind;
+  // The root, or the other end.
+  size_t rank;
+  // Null for "recv".
+  struct PeltonBuffer *operand;
+  // Null for "send".
+  const struct PeltonType *result_type;
+  // For the plugin to set to a new buffer of that type.
+  struct PeltonBuffer *result;
+  // As that of a run.
+  uint64_t ticket;
+} PeltonExchange;
 
 // All that a plugin offers. Functions marked optional may be null.
 typedef struct PeltonPlugin {
@@ -221,7 +267,7 @@ typedef struct PeltonPlugin {
   // Whether the only node of the graph can be compiled, whatever its unknown sizes turn out to be. Answer false
   // for an operation, a dtype or an attribute that the plugin has never heard of.
   bool (*supports)(struct PeltonInstance *instance, struct PeltonDevice *device, const struct PeltonGraph *graph);
-  // All nodes of the graph are supported, and all its sizes are known.
+  // All nodes of the graph are supported. All its sizes are known, unless the plugin `binds_sizes`.
   PeltonStatus (*compile)(struct PeltonInstance *instance,
                           struct PeltonDevice *device,
                           const struct PeltonGraph *graph,
@@ -229,13 +275,41 @@ typedef struct PeltonPlugin {
                           char *why);
   // Unfinished runs may still be using the program.
   void (*release_program)(struct PeltonProgram *program);
-  // It may return before the work is done, but not before it knows of a failure that the inputs' values cause.
+  // It may return before the work is done. A failure that the inputs' values cause comes from it, or from `judge`.
   PeltonStatus (*run)(struct PeltonProgram *program, struct PeltonRun *run, char *why);
   // Optional if no run gives a ticket. Starts any work that is held back, and waits for at most `nanoseconds` until
   // all runs up to the ticket are done.
   PeltonStatus (*wait)(struct PeltonDevice *device, uint64_t ticket, uint64_t nanoseconds, bool *is_done, char *why);
   size_t function_count;
   const struct PeltonFunction *const *functions;
+  // Optional if no run gives a flag. Waits for the flag, and gives the failure that it notes.
+  PeltonStatus (*judge)(struct PeltonDevice *device, struct PeltonBuffer *flag, char *why);
+  // Optional. Copies a buffer of this plugin's to another of its devices, or to the same. If `*target` is null, it
+  // sets that to a new buffer. Otherwise that is a shared, row-major buffer of the same type, which it fills.
+  // After `PELTON_UNSUPPORTED`, Pelton copies through the host.
+  PeltonStatus (*copy)(struct PeltonDevice *from,
+                       struct PeltonBuffer *source,
+                       struct PeltonDevice *to,
+                       struct PeltonBuffer **target,
+                       char *why);
+  // Optional. Tells where a buffer is, so that another library can use it. Unless `stream` is -1, it also makes
+  // that stream, as DLPack numbers it, wait for all runs so far.
+  PeltonStatus (*export_memory)(struct PeltonDevice *device,
+                                struct PeltonBuffer *buffer,
+                                int64_t stream,
+                                struct PeltonMemory *memory,
+                                char *why);
+  // Optional. Makes a buffer in another library's memory, which Pelton keeps until the runs that use it are done.
+  PeltonStatus (*import_memory)(struct PeltonDevice *device,
+                                const struct PeltonType *ty,
+                                const struct PeltonMemory *memory,
+                                struct PeltonBuffer **buffer,
+                                char *why);
+  // Optional. All ranks make their calls in the same order, once the plugin's function "join" has connected them.
+  PeltonStatus (*exchange)(struct PeltonDevice *device, struct PeltonExchange *exchange, char *why);
+  // Whether `compile` takes a graph with unknown sizes, to which each run gives values. Otherwise Pelton compiles
+  // again for each set of sizes.
+  bool binds_sizes;
 } PeltonPlugin;
 
 // The one function that a plugin exports, by default as `pelton_plugin`. It only returns the table, which lasts until
@@ -281,6 +355,16 @@ typedef const struct PeltonPlugin *(*PeltonEntry)(void);
 #define PELTON_FLOAT32 11
 
 #define PELTON_FLOAT64 12
+
+// It must stay as it is. An output may be a view of it.
+#define PELTON_KEPT 0
+
+// Nothing reads this buffer after a run that succeeds, so outputs may be written over it, unless another buffer is a
+// view of the same memory. After a run that fails, also by its `flag`, it must be as it was.
+#define PELTON_DONATED 1
+
+// Another library may write it later, so no output may be a view of it.
+#define PELTON_SHARED 2
 
 #define PELTON_NONE 0
 

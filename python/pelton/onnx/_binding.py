@@ -8,23 +8,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pelton import _core
-from pelton._core import Tensor
+from pelton._core import Device, Tensor
+from pelton._state.process import sync
 from pelton.errors import ExecutionError, InvalidValueError
 from pelton.onnx import _memory, _values
+from pelton.onnx._device_memory import DeviceTensor, address_of
 from pelton.onnx._memory import Dense
 from pelton.onnx._ort_value import OrtValue, OrtValueVector, unwrapped
-from pelton.onnx._providers import check_device
+from pelton.onnx._providers import value_device
 
 if TYPE_CHECKING:
     from pelton.onnx._session import InferenceSession
 
 
-def _at_address(address: int, element_type: Any, shape: Sequence[int]) -> Dense:
-    return _memory.at_address(address, _memory.element_named_by(element_type), shape)
+def _at_address(address: int, element_type: Any, shape: Sequence[int], device: Device | None) -> Dense | DeviceTensor:
+    element = _memory.element_named_by(element_type)
+    return (
+        DeviceTensor.at_address(address, element, shape, device)
+        if device
+        else _memory.at_address(address, element, shape)
+    )
 
 
 def _span(data: Any) -> tuple[int, int] | None:
-    """The addresses at which a plain, contiguous array begins and ends."""
+    """The addresses at which a plain, contiguous array begins and ends. CUDA's are apart from the host's."""
+    if isinstance(data, DeviceTensor):
+        return data.address, data.address + data.nbytes
     if not (isinstance(data, np.ndarray) and data.flags.c_contiguous and data.flags.aligned):
         return None
     start = data.ctypes.data
@@ -33,6 +42,8 @@ def _span(data: Any) -> tuple[int, int] | None:
 
 def _address(value: Any) -> int | None:
     """Where a result lies, if that is in the caller's memory."""
+    if isinstance(value, Tensor) and value.device.type == "cuda":
+        return address_of(value)
     shared = _core.shared_memory(value) if isinstance(value, Tensor) else None
     return None if shared is None else shared[0]
 
@@ -50,6 +61,8 @@ class IOBinding:
         self._inputs: dict[str, Any] = {}
         # None where each run makes a new value.
         self._targets: dict[str, OrtValue | None] = {}
+        # Where each output is wanted, with None for the CPU.
+        self._devices: dict[str, Device | None] = {}
         self._input_spans: dict[str, tuple[int, int] | None] = {}
         self._target_spans: dict[str, tuple[int, int] | None] = {}
         self._results: list[OrtValue] | None = None
@@ -67,8 +80,8 @@ class IOBinding:
         self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
     ) -> None:
         """The caller keeps the buffer alive. Elements of under a byte are packed in it."""
-        check_device(device_type, device_id)
-        self.bind_ortvalue_input(name, OrtValue(_at_address(buffer_ptr, element_type, shape)))
+        device = value_device(device_type, device_id)
+        self.bind_ortvalue_input(name, OrtValue(_at_address(buffer_ptr, element_type, shape, device)))
 
     def bind_output(
         self,
@@ -80,23 +93,23 @@ class IOBinding:
         buffer_ptr: int | None = None,
     ) -> None:
         """Without a buffer, each run makes a new value."""
-        check_device(device_type, device_id)
+        device = value_device(device_type, device_id)
         if buffer_ptr is None:
-            self._bind_target(name, None)
+            self._bind_target(name, None, device)
         elif element_type is None or shape is None:
             raise InvalidValueError(f"the buffer for the output {name!r} needs an element_type and a shape")
         else:
-            self._bind_target(name, OrtValue(_at_address(buffer_ptr, element_type, shape)))
+            self._bind_target(name, OrtValue(_at_address(buffer_ptr, element_type, shape, device)), device)
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         """Each run writes the output into the value, which must have its shape and type."""
-        if not _memory.memory_of(ortvalue._tensor()).flags.writeable:
+        if not ortvalue._is_writable():
             raise InvalidValueError(f"the value for the output {name!r} is read-only")
-        self._bind_target(name, ortvalue)
+        self._bind_target(name, ortvalue, ortvalue._data.device if isinstance(ortvalue._data, DeviceTensor) else None)
 
-    def _bind_target(self, name: str, target: OrtValue | None) -> None:
+    def _bind_target(self, name: str, target: OrtValue | None, device: Device | None) -> None:
         self._session._output_positions([name])
-        self._targets[name], self._results = target, None
+        self._targets[name], self._devices[name], self._results = target, device, None
         self._target_spans[name] = None if target is None else _span(target._data)
 
     def _donated(self) -> list[str]:
@@ -121,12 +134,19 @@ class IOBinding:
                     raise InvalidValueError(problem)
                 if (span := self._target_spans[name]) is None or _address(value) != span[0]:
                     pending.append((tensor, value, span))
-        self._results = [target or OrtValue._of_output(value) for _, target, value in bound]
+        self._results = [target or self._new_value(name, value) for name, target, value in bound]
         if any(span in self._input_spans.values() for *_, span in pending if span is not None):
             # One value may lie in the donated buffer that another is about to fill.
             pending = [(tensor, _copied(value), span) for tensor, value, span in pending]
         for tensor, value, _ in pending:
             _memory.read_into(value, tensor)
+        for device in {tensor.device for tensor, *_ in pending if isinstance(tensor, DeviceTensor)}:
+            sync(device)
+
+    def _new_value(self, name: str, value: Any) -> OrtValue:
+        """On a device, the run may have left it in a donated buffer."""
+        device = self._devices[name]
+        return OrtValue._of_output(_copied(value) if device and self._donated() else value, device)
 
     def get_outputs(self) -> list[OrtValue]:
         """Of the latest run, in the order in which they were bound."""
@@ -151,6 +171,7 @@ class IOBinding:
     def clear_binding_outputs(self) -> None:
         """Forgets the outputs, and the results of the latest run."""
         self._targets.clear()
+        self._devices.clear()
         self._target_spans.clear()
         self._results = None
 

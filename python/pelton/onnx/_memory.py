@@ -13,6 +13,7 @@ from pelton import _core
 from pelton._core import Tensor
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.onnx import _values
+from pelton.onnx._device_memory import DeviceTensor
 
 _UINT8 = _core.DTYPES["uint8"]
 # Up to so many elements, a copy is quicker than taking over the memory.
@@ -62,8 +63,8 @@ def element_named_by(element_type: Any) -> str:
     return name
 
 
-def describe(tensor: Dense) -> tuple[str, tuple[int, ...]]:
-    return tensor.element if isinstance(tensor, RawTensor) else _values.element_name(tensor.dtype), tensor.shape
+def describe(tensor: Dense | DeviceTensor) -> tuple[str, tuple[int, ...]]:
+    return _values.element_name(tensor.dtype) if isinstance(tensor, np.ndarray) else tensor.element, tensor.shape
 
 
 def memory_of(tensor: Dense) -> NDArray[Any]:
@@ -122,9 +123,18 @@ def of_value(value: Any) -> Dense:
     return tensor
 
 
-def read_into(value: Any, target: Dense) -> None:
+def as_value(tensor: Dense | DeviceTensor) -> Any:
+    """The inverse of `of_value`, in the same memory where that can be."""
+    if isinstance(tensor, np.ndarray):
+        return _values.from_array(tensor, "the value", True)
+    return tensor.as_value(True) if isinstance(tensor, RawTensor) else tensor.as_value()
+
+
+def read_into(value: Any, target: Dense | DeviceTensor) -> None:
     """`target` has the value's element type and shape."""
-    if not isinstance(target, RawTensor):
+    if isinstance(target, DeviceTensor):
+        target.write(value)
+    elif not isinstance(target, RawTensor):
         _values.read_into(value, target)
     elif _values.BITS[target.element] >= 8:
         _values.read_into(value, target.memory)

@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 from pelton import _core
 from pelton._array import dlpack
 from pelton._array.host import row_major
-from pelton._core import Tensor
+from pelton._core import Device, Tensor
 from pelton.errors import DTypeError, ExecutionError, InvalidValueError, UnsupportedError
 from pelton.onnx import _memory, _values
+from pelton.onnx._device_memory import DeviceTensor
 from pelton.onnx._memory import Dense, RawTensor
-from pelton.onnx._providers import check_device
+from pelton.onnx._providers import value_device
 from pelton.onnx._sparse import SparseTensor
 
 
@@ -28,21 +29,21 @@ class OrtDevice:
 
     @classmethod
     def make(cls, ort_device_name: str, device_id: int, vendor_id: int = -1) -> Self:
-        """Only the CPU can be named."""
-        check_device(ort_device_name, device_id)
-        return cls()
+        """The name is "cpu" or "cuda"."""
+        device = value_device(ort_device_name, device_id)
+        return cls() if device is None else cls(device.type, device.index)
 
     def device_id(self) -> int:
         """Its number among the devices of its type."""
         return self._id
 
     def device_type(self) -> int:
-        """ONNX Runtime's number for the CPU."""
-        return 0
+        """ONNX Runtime's number for the CPU or for a GPU."""
+        return int(self._type != "cpu")
 
     def device_vendor_id(self) -> int:
-        """ONNX Runtime's number for no vendor."""
-        return 0
+        """ONNX Runtime's number for no vendor, or NVIDIA's PCI number."""
+        return 0 if self._type == "cpu" else 0x10DE
 
     def device_mem_type(self) -> int:
         """ONNX Runtime's number for ordinary memory."""
@@ -59,14 +60,16 @@ class OrtValue:
     Elements of under a byte are packed, so a value of an ml_dtypes array of those is a copy.
     """
 
-    def __init__(self, data: "Dense | SparseTensor | list[Any] | OrtValue | None") -> None:
+    def __init__(self, data: "Dense | DeviceTensor | SparseTensor | list[Any] | OrtValue | None") -> None:
         data = unwrapped(data)
-        self._data: Dense | SparseTensor | list[Any] | None = (
+        self._data: Dense | DeviceTensor | SparseTensor | list[Any] | None = (
             _memory.of_array(data) if isinstance(data, np.ndarray) else data
         )
 
     @classmethod
-    def _of_output(cls, value: Any) -> Self:
+    def _of_output(cls, value: Any, device: Device | None = None) -> Self:
+        if device is not None:
+            return cls(DeviceTensor.of(value, device))
         return cls(_memory.of_value(value) if isinstance(value, Tensor | tuple) else _values.to_numpy(value))
 
     def _get_c_value(self) -> Self:
@@ -93,9 +96,9 @@ class OrtValue:
     def ortvalue_from_numpy(
         cls, numpy_obj: NDArray[Any], device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> Self:
-        """A value in the array's memory, or in a copy if that is not contiguous."""
-        check_device(device_type, device_id)
-        return cls(row_major(_values.as_array(numpy_obj, "the value")))
+        """A value in the array's memory, or in a copy if that is not contiguous or is wanted on a GPU."""
+        value, device = cls(row_major(_values.as_array(numpy_obj, "the value"))), value_device(device_type, device_id)
+        return value if device is None else cls._of_output(_memory.as_value(value._tensor()), device)
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: NDArray[Any], onnx_element_type: int) -> Self:
@@ -121,14 +124,19 @@ class OrtValue:
         memory_info: None = None,
     ) -> Self:
         """A value of zeros."""
-        check_device(device_type, device_id)
+        device, element = value_device(device_type, device_id), _memory.element_named_by(element_type)
         if memory_info is not None:
-            raise UnsupportedError("values are in the CPU's ordinary memory; leave out memory_info")
-        return cls(_memory.zeros(_memory.element_named_by(element_type), shape))
+            raise UnsupportedError("values are in their device's ordinary memory; leave out memory_info")
+        if device is None:
+            return cls(_memory.zeros(element, shape))
+        dtype = _core.DTYPES.get(element)
+        return cls._of_output(dtype and _core.full(tuple(map(int, shape)), 0, dtype, device), device)
 
     @classmethod
     def from_dlpack(cls, data: Any) -> Self:
         """A value of another library's array or of a DLPack capsule, in its memory if that is contiguous."""
+        if (device := dlpack.device_of(data)) is not None:
+            return cls(DeviceTensor.over(dlpack.receive(data, None, device)))
         # A capsule from before DLPack 1 cannot say that it may be written, and ONNX Runtime takes it that it may.
         is_old_capsule = ctypes.pythonapi.PyCapsule_IsValid(ctypes.py_object(data), b"dltensor") != 0
         x = dlpack.receive(data, None) if hasattr(data, "__dlpack__") else _core.from_dlpack(data, None)
@@ -139,53 +147,64 @@ class OrtValue:
         _memory.memory_of(tensor).flags.writeable = is_writable or is_old_capsule
         return cls(tensor)
 
-    def _tensor(self) -> Dense:
-        if not isinstance(self._data, np.ndarray | RawTensor):
+    def _tensor(self) -> Dense | DeviceTensor:
+        if not isinstance(self._data, np.ndarray | RawTensor | DeviceTensor):
             kind = "empty" if self._data is None else "sparse" if self.is_sparse_tensor() else "a sequence"
             raise ExecutionError(f"this OrtValue is {kind}, not a tensor")
         return self._data
 
     def numpy(self) -> NDArray[Any]:
-        """The value's own memory, or a read-only copy of elements that are packed."""
-        return np.asarray(self._tensor())
+        """The value's own memory. Elements that are packed give a read-only copy, and those on a GPU a copy."""
+        return np.asarray(self._on_host())
+
+    def _on_host(self) -> Dense:
+        tensor = self._tensor()
+        return _memory.of_value(tensor.as_value()) if isinstance(tensor, DeviceTensor) else tensor
+
+    def _is_writable(self) -> bool:
+        tensor = self._tensor()
+        return isinstance(tensor, DeviceTensor) or _memory.memory_of(tensor).flags.writeable
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.numpy(), dtype) if copy else np.asarray(self.numpy(), dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
-        if not isinstance(tensor := self._tensor(), RawTensor):
+        if isinstance(tensor := self._tensor(), np.ndarray):
             return tensor.__dlpack__(**options)
         if tensor.element not in _core.DTYPES:
             raise BufferError(f"{tensor.element} cannot be exchanged by DLPack; use numpy() or data_ptr()")
-        return tensor.as_value(True).__dlpack__(**options)
+        return _memory.as_value(tensor).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CPU
+        return dlpack.place_of(self._data.device) if isinstance(self._data, DeviceTensor) else dlpack.CPU
 
     def update_inplace(self, data: Any) -> None:
         """Copies an array or a value of the same shape and type into the value.
 
         For a type that NumPy lacks, it may also be an array of unsigned integers that holds the value's bytes.
         """
-        own, given = self._tensor(), (data if isinstance(data, OrtValue) else self.ortvalue_from_numpy(data))._tensor()
-        memory, (element, shape) = _memory.memory_of(own), _memory.describe(given)
-        if not memory.flags.writeable:
+        own, source = self._tensor(), data if isinstance(data, OrtValue) else self.ortvalue_from_numpy(data)
+        element, shape = _memory.describe(source._tensor())
+        if not self._is_writable():
             raise InvalidValueError("update_inplace: this OrtValue is read-only")
-        is_bytes = isinstance(own, RawTensor) and isinstance(given, np.ndarray) and given.dtype.kind == "u"
-        if is_bytes and _memory.memory_of(given).nbytes == memory.nbytes:
-            memory[...] = _memory.memory_of(given).reshape(-1).view(np.uint8)
-        elif (element, shape) == _memory.describe(own):
-            memory[...] = _memory.memory_of(given)
-        else:
+        is_bytes = element.startswith("uint") and _values.is_in_numpy(element)
+        if isinstance(own, RawTensor) and is_bytes and source.tensor_size_in_bytes() == own.memory.nbytes:
+            own.memory[...] = source.numpy().reshape(-1).view(np.uint8)
+        elif (element, shape) != _memory.describe(own):
             raise InvalidValueError(f"{element}{shape} cannot replace {_memory.describe(own)[0]}{own.shape}")
+        elif isinstance(own, DeviceTensor):
+            own.write(_memory.as_value(source._tensor()))
+        else:
+            _memory.memory_of(own)[...] = _memory.memory_of(source._on_host())
 
     def data_ptr(self) -> int:
         """The address of the first element."""
-        return _memory.memory_of(self._tensor()).ctypes.data
+        tensor = self._tensor()
+        return tensor.address if isinstance(tensor, DeviceTensor) else _memory.memory_of(tensor).ctypes.data
 
     def device_name(self) -> str:
-        """Values are always on the CPU."""
-        return "cpu"
+        """It is "cpu" or "cuda"."""
+        return self._data.device.type if isinstance(self._data, DeviceTensor) else "cpu"
 
     def shape(self) -> list[int]:
         """For a sparse tensor, that of its dense form."""
@@ -205,7 +224,8 @@ class OrtValue:
 
     def tensor_size_in_bytes(self) -> int:
         """The bytes of all elements."""
-        return _memory.memory_of(self._tensor()).nbytes
+        tensor = self._tensor()
+        return (tensor if isinstance(tensor, DeviceTensor) else _memory.memory_of(tensor)).nbytes
 
     def has_value(self) -> bool:
         """False for an empty optional."""
@@ -213,7 +233,7 @@ class OrtValue:
 
     def is_tensor(self) -> bool:
         """Whether `numpy` gives it."""
-        return isinstance(self._data, np.ndarray | RawTensor)
+        return isinstance(self._data, np.ndarray | RawTensor | DeviceTensor)
 
     def is_tensor_sequence(self) -> bool:
         """Whether it is a list of tensors."""

@@ -12,6 +12,12 @@ from pelton.providers._provider import as_texts
 from pelton.providers._registry import find_device
 
 CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+# These tune ONNX Runtime's own allocator, streams and libraries, and change no result.
+_CUDA_TUNING = (
+    "arena_extend_strategy", "cudnn_conv1d_pad_to_nc1d", "cudnn_conv_algo_search", "cudnn_conv_use_max_workspace",
+    "do_copy_in_default_stream", "enable_cuda_graph", "gpu_mem_limit", "prefer_nhwc", "use_ep_level_unified_stream",
+)  # fmt: skip
 _PRECISIONS = ("float32", "bfloat16")
 Providers: TypeAlias = Sequence[str | tuple[str, dict[str, Any]]] | None
 ProviderOptions: TypeAlias = Sequence[dict[str, Any]] | None
@@ -24,8 +30,8 @@ class Chosen(NamedTuple):
 
 
 def get_available_providers() -> list[str]:
-    """The execution providers that a session can be given, best first. A plugin goes by its own name."""
-    return [CPU if name == "cpu" else name for name in registry.available()]
+    """The execution providers that a session can be given, best first. Any other plugin goes by its own name."""
+    return [{"cpu": CPU, "cuda": CUDA}.get(name, name) for name in registry.available()]
 
 
 def get_all_providers() -> list[str]:
@@ -34,8 +40,8 @@ def get_all_providers() -> list[str]:
 
 
 def get_device() -> str:
-    """The kind of device that sessions use unless they are given providers."""
-    return "CPU"
+    """It is "GPU" if a session can be given CUDA, and otherwise "CPU"."""
+    return "GPU" if CUDA in get_available_providers() else "CPU"
 
 
 def choose(providers: Providers, options: ProviderOptions) -> list[Chosen]:
@@ -72,9 +78,10 @@ def _chosen(name: str, options: dict[str, Any]) -> Chosen:
                 "leave it out to compute in the file's own types"
             )
         return Chosen(CPU, {key: str(value) for key, value in options.items()}, CPU_DEVICE)
-    # It picks a device, and so it does not tell instances apart.
-    own = {key: value for key, value in options.items() if key != "device_id"}
-    device = find_device(name if ":" in name else f"{name}:{options.get('device_id', 0)}", own)
+    provider, unneeded = ("cuda", _CUDA_TUNING) if name == CUDA else (name, ())
+    # A device_id picks a device, and so it does not tell instances apart.
+    own = {key: value for key, value in options.items() if key not in ("device_id", *unneeded)}
+    device = find_device(provider if ":" in provider else f"{provider}:{options.get('device_id', 0)}", own)
     return Chosen(name, as_texts(registry.get(device.type, **own).options | options), device)
 
 
@@ -83,6 +90,17 @@ def allows_bfloat16(chosen: Sequence[Chosen]) -> bool:
     return chosen[0].name == CPU and chosen[0].options.get("precision") == "bfloat16"
 
 
+def value_device(device_type: str, device_id: int) -> Device | None:
+    """The device that a value is wanted on, or None for the CPU."""
+    kind = str(device_type).lower()
+    if kind == "cuda":
+        return find_device(f"cuda:{device_id}")
+    if kind != "cpu" or device_id != 0:
+        raise ExecutionError(f"there is no device {device_type}:{device_id}; ONNX values are on cpu:0 or on cuda")
+    return None
+
+
 def check_device(device_type: str, device_id: int) -> None:
+    """For the interfaces that take only the CPU."""
     if str(device_type).lower() != "cpu" or device_id != 0:
-        raise ExecutionError(f"there is no device {device_type}:{device_id}; ONNX values are on cpu:0")
+        raise ExecutionError(f"there is no device {device_type}:{device_id} in this interface, which runs on cpu:0")

@@ -14,6 +14,7 @@ from pelton._utils import log
 from pelton.errors import DTypeError, ExecutionError, InvalidValueError, UnsupportedError
 from pelton.onnx import _providers, _values
 from pelton.onnx._binding import IOBinding
+from pelton.onnx._device_memory import DeviceTensor
 from pelton.onnx._memory import RawTensor
 from pelton.onnx._options import (
     EXTERNAL_FOLDER,
@@ -57,6 +58,10 @@ class _Donated:
 
 
 def _as_value(data: Any, element: str | None, subject: str, share: bool = True) -> Any:
+    if isinstance(own := data.array if isinstance(data, _Donated) else unwrapped(data), DeviceTensor):
+        if element not in (None, own.element):
+            raise DTypeError(f"{subject} is {own.element}, but the model needs {_values.ONNX_NAMES[str(element)]}")
+        return own.as_value(isinstance(data, _Donated)) if share else own.as_value().clone()
     if isinstance(data, _Donated):
         if data.array.dtype == element:
             return _core.donate_numpy(data.array, _core.DTYPES[str(element)])
@@ -209,9 +214,12 @@ class InferenceSession:
         if not iobinding._targets:
             raise InvalidValueError("run_with_iobinding: no output is bound; call bind_output first")
         feed = iobinding._inputs | {name: _Donated(iobinding._inputs[name]) for name in iobinding._donated()}
-        iobinding._deliver(self._run(list(iobinding._targets), feed, run_options))
+        on_device = any(iobinding._devices.values())
+        iobinding._deliver(self._run(list(iobinding._targets), feed, run_options, on_device))
 
-    def _run(self, names: Sequence[str] | None, feed: Mapping[str, Any], options: RunOptions | None) -> list[Any]:
+    def _run(
+        self, names: Sequence[str] | None, feed: Mapping[str, Any], options: RunOptions | None, on_device: bool = False
+    ) -> list[Any]:
         if options is not None and not isinstance(options, RunOptions):
             raise DTypeError(f"run_options must be a RunOptions, not {type(options).__name__}")
         positions = self._output_positions(names) if names else None
@@ -222,10 +230,10 @@ class InferenceSession:
             self._check_fixed_sizes(given)
         stop = _NEVER if options is None else options._stop
         if self._profile is None:
-            outputs = self._session.run(given, stop)
+            outputs = self._session.run(given, stop, on_device)
         else:
             with self._profile._recording():
-                outputs = self._session.run(given, stop)
+                outputs = self._session.run(given, stop, on_device)
         if (obstacle := self._session.obstacle) not in (None, self._obstacle):
             self._obstacle = obstacle
             log.info("onnx", "%s ran node by node: %s", self._model_path or "a model", obstacle)

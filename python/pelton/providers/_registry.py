@@ -42,7 +42,7 @@ class _Registry:
         plugin = self.registered.get(name) or self.found.get(name) or self.search().get(name)
         if plugin is None:
             names = ", ".join([*(self.found | self.registered), "cpu"])
-            hint = ["pip install pelton-gpu adds it"] if name == "gpu" else []
+            hint = [f"pip install pelton-{name} adds it"] if name in ("gpu", "cuda") else []
             known = [f"there is no provider {name!r}", f"the known ones are: {names}"]
             raise ExecutionError("; ".join([*known, *hint, *self.problems.values()]))
         return plugin

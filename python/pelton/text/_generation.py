@@ -87,7 +87,9 @@ class Continuation:
 def continue_alone(sequence: TokenSequence, text: Continuation) -> Iterator[str]:
     """It keeps as much of the sequence as the prompt begins with."""
     decoder = sequence._decoder
-    may_guess = text.is_greedy and not (decoder._couples_tokens or decoder._continues_by_one or decoder._gives_one)
+    # Only the CPU gives a token the same bits however many are computed with it.
+    is_exact = decoder._device.type == "cpu" and not decoder._couples_tokens
+    may_guess = text.is_greedy and is_exact and not (decoder._continues_by_one or decoder._gives_one)
     sequence.rewind(0 if decoder._couples_tokens else common_length(sequence._tokens, text.tokens[:-1]))
     guesses: list[int] = []
     while not text.is_done:

@@ -41,7 +41,7 @@ def mean_loss(decoder: Decoder, input_ids: Any, attention_mask: Any, labels: Any
     weights = [weight for weight in decoder.parameters() if weight.requires_grad and is_grad_enabled()]
     count = sum(len(targets) for _, _, targets in rows)
     chunk = max(_CHUNK_LOGITS // (decoder._vocabulary or 1 << 16), 16)
-    total, grads = zeros((), device=decoder._device), list[Tensor | None]([None] * len(weights))
+    total, grads = zeros(()), list[Tensor | None]([None] * len(weights))
 
     def pull(output: Tensor, seed: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
         """Adds to the weights' gradients, and gives those of the others."""

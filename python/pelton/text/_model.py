@@ -14,7 +14,7 @@ from pelton import _core
 from pelton._array.random import randint
 from pelton._core import Tensor
 from pelton._io import files
-from pelton._state.devices import DeviceLike
+from pelton._state.devices import DeviceLike, default_device
 from pelton.errors import DTypeError, InvalidValueError, UnsupportedError
 from pelton.onnx._folders import Folder, check_replaceable, open_folder
 from pelton.onnx._storage import open_model
@@ -151,7 +151,8 @@ class LanguageModel(Decoder):
         """
         if _core.is_tracing():
             raise UnsupportedError("loss: it skips each row's padding, and is compiled already; call it outside jit")
-        return mean_loss(self, input_ids, attention_mask, labels)
+        with default_device(self._device):
+            return mean_loss(self, input_ids, attention_mask, labels)
 
     def save(self, folder: files.Path, external_data: bool | None = None) -> None:  # type: ignore[override, unused-ignore]
         """Writes a folder like the one that was loaded, with the present weights. Its first runtime still runs it."""

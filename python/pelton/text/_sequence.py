@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from pelton._array.creation import asarray
 from pelton._core import Tensor
+from pelton._state.devices import default_device
 from pelton._state.modes import autocast, no_grad
 from pelton.errors import DTypeError, InvalidValueError, OutOfRangeError
 from pelton.nn import functional as F
@@ -53,10 +54,10 @@ class Cache:
         """Adds as many tokens to each row. The logits after the last `wanted` are `(rows, wanted, vocabulary)`."""
         decoder, held, count = self._decoder, max(self.lengths), len(tokens[0])
         self.reserve(held + count)
-        ids, lengths = asarray(np.array(tokens)), asarray(np.array(self.lengths))
         # A buffer's program is the same for all positions, and only a file with two branches asks for a past.
         position, has_past = 0 if decoder._has_buffers else held, held > 0 or not decoder._continues_by_one
-        with no_grad(), autocast(enabled=False):
+        with no_grad(), autocast(enabled=False), default_device(decoder._device):
+            ids, lengths = asarray(np.array(tokens)), asarray(np.array(self.lengths))
             logits: Tensor = decoder._compiled_step(ids, lengths, self._tensors, position, wanted, has_past)
         self.lengths = [length + count for length in self.lengths]
         return logits

@@ -74,6 +74,9 @@ enum Way {
 
 impl Devices<'_> {
     fn way_on(&self, device: usize, graph: &Graph, node: &Node) -> Result<Option<Way>> {
+        if device != self.host && node.kind.is_collective() {
+            return Ok(Some(Way::Whole(Seat { device, is_compiled: false })));
+        }
         if device == self.host || (self.supports)(device, &extracted(graph, node)?)? {
             return Ok(Some(Way::Whole(Seat { device, is_compiled: true })));
         }

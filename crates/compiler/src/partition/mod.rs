@@ -17,7 +17,7 @@ pub struct Partition {
 pub enum Part {
     /// Operations and callbacks that one device compiles together.
     Segment { device: usize, graph: Graph, inputs: Vec<ValueId>, outputs: Vec<ValueId> },
-    /// What no device is given: control flow, lists, measures, and constants that only need to be uploaded.
+    /// What no device is given: control flow, lists, measures, collectives, and constants that are only uploaded.
     Single { device: usize, node: Node },
 }
 

@@ -55,8 +55,9 @@ pub fn compile(graph: &Arc<Graph>, placement: &Placement<'_>, host: &DeviceHandl
     let team = Arc::new(Team { members, fallbacks });
     let wanted: Vec<_> = nodes.iter().zip(firsts).map(|(node, first)| (!node.is_anywhere()).then_some(first)).collect();
     let mut planner = Planner { team: &team, report: Report::new() };
-    let schedule = planner.plan(graph, &inputs, &wanted, &outputs)?;
-    Ok(Placed { report: planner.report, program: Arc::new(DividedProgram { team, schedule, inputs }) })
+    let (schedule, report) = (planner.plan(graph, &inputs, &wanted, &outputs, true)?, planner.report);
+    let outputs = outputs.into_iter().map(|at| if handles[at].is_host() { HOST } else { at }).collect();
+    Ok(Placed { report, program: Arc::new(DividedProgram { team, schedule, inputs, outputs }) })
 }
 
 fn count(graph: &Graph, device: &str, report: &mut Report) {
@@ -85,8 +86,9 @@ struct Member {
 struct DividedProgram {
     team: Arc<Team>,
     schedule: Arc<Schedule<Divided>>,
-    /// The device of each input.
+    /// The device of each input, and of each output.
     inputs: Vec<usize>,
+    outputs: Arc<[usize]>,
 }
 
 impl Program for DividedProgram {
@@ -95,13 +97,15 @@ impl Program for DividedProgram {
     }
 
     fn bind(&self, bindings: &Bindings) -> Result<Arc<dyn BoundProgram>> {
-        Ok(Arc::new(Bound { binding: Binding::new(&self.schedule, bindings)?, team: self.team.clone() }))
+        let (team, outputs) = (self.team.clone(), self.outputs.clone());
+        Ok(Arc::new(Bound { binding: Binding::new(&self.schedule, bindings)?, team, outputs }))
     }
 }
 
 struct Bound {
     binding: Binding<Divided>,
     team: Arc<Team>,
+    outputs: Arc<[usize]>,
 }
 
 impl BoundProgram for Bound {
@@ -118,16 +122,18 @@ impl BoundProgram for Bound {
         self.team.members.iter().try_for_each(|member| member.device.finish())
     }
 
-    /// The inputs are shared and never donated, so no failure can cost any of them.
+    /// Only the last segment may write over inputs, so no failure can cost any of them.
     fn run(&self, inputs: &mut [Arc<dyn Buffer>], host: &dyn Host) -> Result<Vec<Value>> {
         let types = self.binding.schedule.inputs.iter().map(|&input| self.binding.sizes.type_of(input));
-        let inputs = types.zip(&*inputs).map(|(ty, buffer)| Value { ty: ty.clone(), buffer: buffer.clone() });
-        // A result must not be memory that another library can change.
+        let values: Vec<_> =
+            types.zip(&*inputs).map(|(ty, buffer)| Value { ty: ty.clone(), buffer: buffer.clone() }).collect();
+        let outputs = Divided::keeping(inputs, |divided| crate::run(divided, &self.binding, values.into_iter(), host));
+        // A result must not be memory of the host's that another library can change. A plugin sees to its own.
         let cpu = &*self.team.members[HOST].device;
-        let unshared = |value: Value| match value.buffer.is_shared() {
+        let unshared = |(value, &device): (Value, _)| match device == HOST && value.buffer.is_shared() {
             true => upload(&value.ty, &transfer::read(&value, cpu)?, cpu),
             false => Ok(value),
         };
-        crate::run(Divided, &self.binding, inputs, host)?.into_iter().map(unshared).collect()
+        outputs?.into_iter().zip(&*self.outputs).map(unshared).collect()
     }
 }

@@ -7,7 +7,7 @@ use pelton_compiler::{Devices, Part, Partition, partition};
 use pelton_device::Value;
 use pelton_ir::{Error, Few, Graph, NodeKind, Op, Result, ValueId, error};
 
-use super::run::{Divided, Kernel, Place, Segment};
+use super::run::{Divided, Finale, Kernel, Place, Segment};
 use super::{HOST, Report, Team, count};
 use crate::order::is_symbolic;
 use crate::{Draft, Schedule, Variable, Work};
@@ -18,15 +18,18 @@ pub(super) struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    /// Takes the device of each input, the first choice of each node, and the device of each output.
+    /// Takes the device of each input, the first choice of each node, and the device of each output. Nothing runs after
+    /// a graph that `is_whole`, unlike a region.
     pub fn plan(
         &mut self,
         graph: &Graph,
         inputs: &[usize],
         wanted: &[Option<usize>],
         outputs: &[usize],
+        is_whole: bool,
     ) -> Result<Arc<Schedule<Divided>>> {
-        let team = self.team;
+        // An eager operation is a graph of one node, and may not be the last to read what a session was donated.
+        let (team, is_operation) = (self.team, graph.nodes().len() == 1);
         let devices = Devices {
             supports: &|device, node| team.members[device].device.supports(node),
             fallbacks: &team.fallbacks,
@@ -37,20 +40,29 @@ impl Planner<'_> {
         let (lasting, homes, drafts) = (inputs.len(), HashMap::new(), Vec::new());
         let mut plan = Drafting { team, graph: &graph, variable_count: 0, lasting, homes, drafts };
         let inputs: Vec<_> = graph.inputs().iter().zip(inputs).map(|(&input, &on)| plan.define(input, on)).collect();
-        for part in parts {
+        let (last, returned) = (parts.len().saturating_sub(1), graph.outputs());
+        for (position, part) in parts.into_iter().enumerate() {
             match part {
-                Part::Segment { device, graph, inputs, outputs } => {
+                Part::Segment { device, graph, inputs: operands, outputs } => {
                     let (member, symbols) = (&team.members[device], graph.free_symbols());
+                    let origin = |operand: &ValueId| {
+                        let number = plan.homes[operand].iter().find(|(home, _)| *home == device)?.1.number;
+                        (number < inputs.len() && !returned.contains(operand)).then_some(number)
+                    };
+                    let finale = (is_whole && position == last && !member.device.is_host())
+                        .then(|| Finale { origins: operands.iter().map(origin).collect(), is_operation });
                     count(&graph, &member.name, &mut self.report);
                     let program = member.device.compile(Arc::new(graph))?;
-                    let segment = Kernel::Segment(Segment { program, symbols, recent: Mutex::default() });
-                    plan.push(Work::Kernel(segment), true, device, &inputs, &outputs);
+                    let segment = Kernel::Segment(Segment { program, symbols, finale, recent: Mutex::default() });
+                    plan.push(Work::Kernel(segment), true, device, &operands, &outputs);
                 }
                 Part::Single { device, node } => {
                     let work = if let NodeKind::Op(Op::Constant(literal)) = &node.kind {
                         let buffer = team.members[device].device.upload(literal.ty(), literal.bytes())?;
                         plan.lasting += 1;
                         Work::Kernel(Kernel::Constant(Value { ty: literal.ty().clone(), buffer }))
+                    } else if let NodeKind::Callback { function, .. } = node.kind {
+                        Work::Kernel(Kernel::Collective(function))
                     } else {
                         Work::control(&node.kind, |region| self.region(region, device))?
                     };
@@ -65,7 +77,7 @@ impl Planner<'_> {
     /// Plans a graph that is wholly meant for one device.
     pub fn region(&mut self, graph: &Graph, device: usize) -> Result<Arc<Schedule<Divided>>> {
         let [inputs, outputs] = [graph.inputs(), graph.outputs()].map(|values| vec![device; values.len()]);
-        self.plan(graph, &inputs, &vec![Some(device); graph.nodes().len()], &outputs)
+        self.plan(graph, &inputs, &vec![Some(device); graph.nodes().len()], &outputs, false)
     }
 }
 

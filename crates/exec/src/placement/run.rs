@@ -1,9 +1,12 @@
-//! The backend of a program that is divided among devices. Its kernels are segments, constants and copies.
+//! The backend of a program that is divided among devices. Its kernels are segments, constants, copies and
+//! collectives.
 
+use std::cell::RefCell;
 use std::collections::{BTreeSet, VecDeque};
+use std::rc::Rc;
 use std::sync::{Arc, Mutex, Weak};
 
-use pelton_device::{BoundProgram, Buffer, Device, Host, Program, Value, transfer};
+use pelton_device::{BoundProgram, Buffer, Device, Host, Program, Value, guarded, transfer};
 use pelton_ir::{Bindings, GraphBuilder, NodeKind, Op, Result, Size, Symbol, TensorType, ensure};
 use pelton_runtime::sync::lock;
 
@@ -14,11 +17,31 @@ use crate::{Backend, Binding, Frame, Instruction, Item, Sizes};
 /// How many sets of sizes a segment stays bound for.
 const MOST_BINDINGS: usize = 32;
 
-pub(super) struct Divided;
+/// It holds the run's inputs, so that they outlive a failure. The finale borrows those that it may write over.
+#[derive(Default)]
+pub(super) struct Divided(Rc<RefCell<Vec<Arc<dyn Buffer>>>>);
+
+/// Takes the place of an input that is elsewhere.
+struct Absent;
+
+impl Buffer for Absent {}
+
+impl Divided {
+    pub fn keeping<R>(inputs: &mut [Arc<dyn Buffer>], run: impl FnOnce(Self) -> R) -> R {
+        let absent: Arc<dyn Buffer> = Arc::new(Absent);
+        let kept = Rc::new(RefCell::new(vec![absent; inputs.len()]));
+        kept.borrow_mut().swap_with_slice(inputs);
+        let backend = Self(kept.clone());
+        let _back = pelton_runtime::defer(move || kept.borrow_mut().swap_with_slice(inputs));
+        run(backend)
+    }
+}
 
 pub(super) enum Kernel {
     Segment(Segment),
     Constant(Value),
+    /// The number of its callback.
+    Collective(usize),
     /// A copy from the device `from`. The latest copy of an input or a constant is kept, so that weights move once.
     Copy {
         from: usize,
@@ -33,7 +56,15 @@ pub(super) struct Segment {
     pub program: Arc<dyn Program>,
     /// The symbols that the segment uses. A change of any other costs it no new binding.
     pub symbols: BTreeSet<Symbol>,
+    pub finale: Option<Finale>,
     pub recent: Mutex<VecDeque<(Bindings, Arc<dyn BoundProgram>)>>,
+}
+
+/// What the last segment of a program needs, to be donated the program's inputs.
+pub(super) struct Finale {
+    /// For each operand, which input it is.
+    pub origins: Vec<Option<usize>>,
+    pub is_operation: bool,
 }
 
 /// The device of an instruction.
@@ -96,16 +127,25 @@ impl Backend for Divided {
         kernel: &Kernel,
         bound: &Self::Bound,
         step: &Instruction<Self>,
-        _: &Sizes,
+        sizes: &Sizes,
         frame: &mut Frame<Value>,
         host: &dyn Host,
     ) -> Result<()> {
         match kernel {
-            Kernel::Segment(_) => {
+            Kernel::Segment(segment) => {
                 let inputs = step.operands.iter().map(|&operand| Ok(frame.take(operand).into_tensor()?.buffer));
                 let mut inputs = inputs.collect::<Result<Vec<_>>>()?;
-                let outputs = bound.as_ref().expect("a segment is bound with its stage").run(&mut inputs, host)?;
+                let bound = bound.as_ref().expect("a segment is bound with its stage");
+                let outputs = match &segment.finale {
+                    Some(finale) => finale.run(&**bound, &mut inputs, &mut self.0.borrow_mut(), host)?,
+                    None => bound.run(&mut inputs, host)?,
+                };
                 frame.put_all(&step.results, outputs.into_iter().map(Item::Tensor));
+            }
+            &Kernel::Collective(function) => {
+                let (device, argument) = (&*step.place.member().device, frame.take(step.operands[0]).into_tensor()?);
+                let result = host.collective(function, device, argument, sizes.type_of(step.results[0]))?;
+                frame.put(step.results[0], Item::Tensor(result));
             }
             Kernel::Constant(value) => frame.put(step.results[0], Item::Tensor(value.clone())),
             Kernel::Copy { from, latest } => {
@@ -137,7 +177,30 @@ impl Backend for Divided {
     }
 
     fn stack(place: &Place, rows: &[Value], ty: &TensorType) -> Result<Value> {
-        Ok(crate::run(Self, &*place.stacker(ty)?, rows.iter().cloned(), &())?.remove(0))
+        Ok(crate::run(Self::default(), &*place.stacker(ty)?, rows.iter().cloned(), &())?.remove(0))
+    }
+}
+
+impl Finale {
+    /// Lets go of the `kept` inputs for the time of the run, so that one which nobody else holds is donated.
+    fn run(
+        &self,
+        program: &dyn BoundProgram,
+        operands: &mut [Arc<dyn Buffer>],
+        kept: &mut [Arc<dyn Buffer>],
+        host: &dyn Host,
+    ) -> Result<Vec<Value>> {
+        let absent: Arc<dyn Buffer> = Arc::new(Absent);
+        let offered = || self.origins.iter().enumerate().filter_map(|(at, origin)| Some((at, (*origin)?)));
+        for (at, origin) in offered() {
+            kept[origin] = absent.clone();
+            if let Some(donation) = operands[at].donation().filter(|_| !self.is_operation) {
+                operands[at] = donation;
+            }
+        }
+        let outcome = guarded(|| program.run(operands, host));
+        offered().for_each(|(at, origin)| kept[origin] = operands[at].clone());
+        outcome
     }
 }
 

@@ -38,6 +38,7 @@ pub(super) fn describe<'a>(schedule: &Schedule<Divided>, device: &dyn Fn(usize) 
             }
             Work::Kernel(Kernel::Constant(_)) => "constant",
             Work::Kernel(Kernel::Copy { .. }) => "copy",
+            Work::Kernel(Kernel::Collective(_)) => "collective",
             Work::Cond(_) => "cond",
             Work::Loop(_) => "loop",
             Work::List(op) => NodeKind::List(op.clone()).name(),

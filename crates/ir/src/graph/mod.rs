@@ -83,6 +83,13 @@ pub enum NodeKind {
 }
 
 impl NodeKind {
+    /// The bit that marks the number of a callback which starts or finishes a collective.
+    pub const COLLECTIVE: usize = 1 << 62;
+
+    pub fn is_collective(&self) -> bool {
+        matches!(self, Self::Callback { function, .. } if function & Self::COLLECTIVE != 0)
+    }
+
     pub fn regions(&self) -> impl Iterator<Item = &Arc<Graph>> {
         match self {
             Self::Cond { if_true: first, if_false: second } | Self::Loop { condition: first, body: second } => {

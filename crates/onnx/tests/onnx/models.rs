@@ -120,5 +120,5 @@ pub fn run(file: impl Into<Arc<File>>, inputs: &[Tensor]) -> Vec<f32> {
     let options = Options { compiles: false, most_threads: 1, devices: Vec::new(), allows_bfloat16: false };
     let session = Session::new(checked(file).unwrap().into(), options).unwrap();
     let feed = inputs.iter().map(|x| Some(Value::from(x.clone()))).collect();
-    session.run(feed, &Stop::default()).unwrap()[0].tensor().unwrap().to_vec().unwrap()
+    session.run(feed, &Stop::default(), false).unwrap()[0].tensor().unwrap().to_vec().unwrap()
 }

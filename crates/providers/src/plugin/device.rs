@@ -2,13 +2,14 @@
 
 use std::any::Any;
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use pelton_abi::{PeltonBuffer, PeltonDevice, PeltonInstance};
-use pelton_device::{Buffer, Device, Program, Stream};
-use pelton_ir::{Graph, Result, TensorType, ensure, error};
+use pelton_device::{Buffer, Device, Interop, Program, Stream, Value};
+use pelton_ir::{Error, ErrorKind, Graph, Result, TensorType, ensure, error};
 
 use super::Library;
+use super::buffer::PluginBuffer;
 use super::library::{Call, Kind, Owned, function};
 use super::program::PluginProgram;
 use super::status::checked;
@@ -19,21 +20,6 @@ pub(super) struct PluginDevice {
     pub name: Arc<str>,
     pub instance: Arc<Owned<PeltonInstance>>,
     pub index: usize,
-}
-
-pub(super) struct PluginBuffer {
-    owned: Owned<PeltonBuffer>,
-    index: usize,
-    /// Of the run that writes it.
-    ticket: u64,
-    /// After `owned`, since a buffer is released before the instance whose run made it.
-    _instance: Arc<Owned<PeltonInstance>>,
-}
-
-impl Buffer for PluginBuffer {
-    fn is_complete(&self) -> bool {
-        self.owned.library.has_reached(self.index, self.ticket, 0)
-    }
 }
 
 impl PluginDevice {
@@ -47,18 +33,31 @@ impl PluginDevice {
         work(&call, call.device(self.index).map_err(|error| error.within(&self.name))?)
     }
 
-    /// Takes charge of a buffer that the plugin has made.
-    pub fn adopt(&self, call: &Call<'_>, raw: *mut PeltonBuffer, ticket: u64) -> Result<Arc<dyn Buffer>> {
-        ensure!(!raw.is_null(), Runtime, "the plugin of {} gave no buffer", self.name);
-        let owned = Owned::new(self.library(), call, Kind::Buffer, call.device(self.index)?, raw);
-        Ok(Arc::new(PluginBuffer { owned, index: self.index, ticket, _instance: self.instance.clone() }))
+    /// A failure that the values cause reads as it does on any other device. Others name this one.
+    pub fn blamed(&self, error: Error) -> Error {
+        match error.kind() {
+            ErrorKind::Runtime | ErrorKind::Memory | ErrorKind::Unsupported => error.once_within(&self.name),
+            _ => error,
+        }
     }
 
-    /// The plugin's pointer, if the buffer is this device's.
-    pub fn raw(&self, call: &Call<'_>, buffer: &dyn Buffer) -> Result<*mut PeltonBuffer> {
-        let is_own = |it: &&PluginBuffer| Arc::ptr_eq(&it.owned.library, self.library()) && it.index == self.index;
+    /// Takes charge of a buffer that the plugin has made.
+    pub fn adopt(&self, call: &Call<'_>, raw: *mut PeltonBuffer, ticket: u64) -> Result<PluginBuffer> {
+        ensure!(!raw.is_null(), Runtime, "the plugin of {} gave no buffer", self.name);
+        let owned = Arc::new(Owned::new(self.library(), call, Kind::Buffer, call.device(self.index)?, raw));
+        Ok(PluginBuffer { owned, device: self.clone(), ticket, sharing: OnceLock::new() })
+    }
+
+    /// Refuses a buffer that is not this device's.
+    pub fn own<'a>(&self, buffer: &'a dyn Buffer) -> Result<&'a PluginBuffer> {
+        let is_own =
+            |it: &&PluginBuffer| Arc::ptr_eq(&it.owned.library, self.library()) && it.device.index == self.index;
         let own = (buffer as &dyn Any).downcast_ref().filter(is_own);
-        own.map(|own| own.owned.raw(call)).ok_or_else(|| error!(Runtime, "{} got another device's buffer", self.name))
+        own.ok_or_else(|| error!(Runtime, "{} got another device's buffer", self.name))
+    }
+
+    pub fn raw(&self, call: &Call<'_>, buffer: &dyn Buffer) -> Result<*mut PeltonBuffer> {
+        Ok(self.own(buffer)?.owned.raw(call))
     }
 }
 
@@ -79,8 +78,26 @@ impl Device for PluginDevice {
             let outcome =
                 with_type(ty, |ty| checked(|why| unsafe { upload(device, ty, bytes.as_ptr().cast(), &mut raw, why) }));
             outcome.map_err(|error| error.within(&format!("copying {ty} to {}", self.name)))?;
-            self.adopt(call, raw, 0)
+            Ok(Arc::new(self.adopt(call, raw, 0)?) as _)
         })
+    }
+
+    fn fetch(&self, from: &dyn Device, value: &Value) -> Result<Option<Arc<dyn Buffer>>> {
+        let sibling = (from as &dyn Any).downcast_ref::<Self>().filter(|it| Arc::ptr_eq(it.library(), self.library()));
+        self.with(|call, device| {
+            let Some((from, copy)) = sibling.zip(call.table().copy) else { return Ok(None) };
+            let (source, origin, mut raw) = (from.raw(call, &*value.buffer)?, call.device(from.index)?, null_mut());
+            // SAFETY: the buffer belongs to the device that it is copied from.
+            match checked(|why| unsafe { copy(origin, source, device, &mut raw, why) }) {
+                Ok(()) => Ok(Some(Arc::new(self.adopt(call, raw, 0)?) as _)),
+                Err(error) if error.kind() == ErrorKind::Unsupported => Ok(None),
+                Err(error) => Err(error.within(&format!("copying {} to {}", value.ty, self.name))),
+            }
+        })
+    }
+
+    fn interop(&self) -> Option<&dyn Interop> {
+        self.library().table().export_memory.map(|_| self as _)
     }
 
     fn download(&self, buffer: &dyn Buffer, bytes: &mut [u8]) -> Result<()> {
@@ -100,7 +117,7 @@ impl Device for PluginDevice {
     }
 
     fn compile(&self, graph: Arc<Graph>) -> Result<Arc<dyn Program>> {
-        Ok(Arc::new(PluginProgram { device: self.clone(), graph }))
+        Ok(Arc::new(PluginProgram::new(self, graph)))
     }
 
     fn finish(&self) -> Result<()> {

@@ -41,7 +41,6 @@ unsafe impl<T> Send for Shared<T> {}
 unsafe impl<T> Sync for Shared<T> {}
 
 /// One device, for all instances.
-#[derive(Default)]
 struct Context {
     raw: Mutex<Option<Shared<*mut PeltonDevice>>>,
     stream: Arc<Stream>,
@@ -149,7 +148,12 @@ impl Library {
             let mut count = 0;
             // SAFETY: it has not started, and no other thread is starting it.
             checked(|why| unsafe { function!(call, start)(&mut count, why) })?;
-            self.devices.get_or_init(|| (0..count.min(MOST_DEVICES)).map(|_| Context::default()).collect());
+            let context = |_| Context {
+                raw: Mutex::default(),
+                stream: Arc::new(Stream::lingering()),
+                tickets: ProcessLocal::new(),
+            };
+            self.devices.get_or_init(|| (0..count.min(MOST_DEVICES)).map(context).collect());
         }
         ensure!(self.device_count() > 0, Runtime, "it finds no device on this machine");
         Ok(())
@@ -236,12 +240,16 @@ impl Library {
         self.contexts()[index].tickets.get().latest.fetch_max(ticket, Relaxed);
     }
 
-    /// Waits for all runs on a device so far. A failure is given once.
-    pub(super) fn finish(&self, index: usize) -> Result<()> {
-        let tickets = self.contexts()[index].tickets.get();
-        let latest = tickets.latest.load(Relaxed);
+    /// Waits for all runs on a device so far.
+    pub(super) fn drain(&self, index: usize) {
+        let latest = self.contexts()[index].tickets.get().latest.load(Relaxed);
         while !self.has_reached(index, latest, NANOSECONDS_PER_WAIT) {}
-        lock(&tickets.failure).take().map_or(Ok(()), Err)
+    }
+
+    /// The same, and gives a failure of the device once.
+    pub(super) fn finish(&self, index: usize) -> Result<()> {
+        self.drain(index);
+        lock(&self.contexts()[index].tickets.get().failure).take().map_or(Ok(()), Err)
     }
 
     pub(super) fn empty_cache(&self, index: usize) {
@@ -254,7 +262,7 @@ impl Library {
 
     /// Waits for the devices and for running calls, refuses later ones, and releases programs, buffers and instances.
     pub(super) fn release_all(&self) {
-        (0..self.device_count()).for_each(|index| drop(self.finish(index)));
+        (0..self.device_count()).for_each(|index| self.drain(index));
         let mut state = self.state();
         if !matches!(state.standing, Standing::Usable) {
             return;
@@ -289,7 +297,7 @@ impl Library {
         }
     }
 
-    fn table(&self) -> &PeltonPlugin {
+    pub(super) fn table(&self) -> &PeltonPlugin {
         &self.table.0
     }
 }

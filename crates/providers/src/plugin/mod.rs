@@ -3,9 +3,11 @@
 //! Trusting a plugin to keep the header's rules is the premise of every `unsafe` block here. What can be checked is.
 
 mod arena;
+mod buffer;
 mod device;
 mod functions;
 mod instance;
+mod interop;
 mod library;
 mod loading;
 mod program;

@@ -1,49 +1,61 @@
-//! A graph that a plugin compiles for each set of sizes, and runs.
+//! A graph that a plugin compiles, once or for each set of sizes, and runs.
 
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use pelton_abi::{PELTON_FAILED, PELTON_OK, PeltonProgram, PeltonRun, PeltonStatus};
+use pelton_abi::{PELTON_FAILED, PELTON_KEPT, PELTON_OK, PeltonGraph, PeltonProgram, PeltonRun, PeltonStatus};
 use pelton_compiler::specialize;
 use pelton_device::{BoundProgram, Buffer, Device, Host, Program, Value, spans, transfer};
-use pelton_ir::{Bindings, Error, ErrorKind, Graph, NodeKind, Result, ValueId, ensure, error};
+use pelton_ir::{Bindings, Error, Graph, Node, NodeKind, Result, ValueId, ensure, error};
 use pelton_runtime::profile::{self, Category, Details};
 use pelton_runtime::site;
 use pelton_runtime::sync::lock;
 
+use super::buffer::{Flag, PluginBuffer, access};
 use super::device::PluginDevice;
 use super::library::{Kind, Owned, function};
 use super::status::checked;
 use super::view::with_graph;
 
-pub(super) struct PluginProgram {
-    pub device: PluginDevice,
-    pub graph: Arc<Graph>,
-}
+pub(super) struct PluginProgram(Arc<Compilation>);
 
-impl Program for PluginProgram {
-    fn text(&self) -> String {
-        self.graph.to_string()
-    }
-
-    fn bind(&self, bindings: &Bindings) -> Result<Arc<dyn BoundProgram>> {
-        let (graph, device) = (specialize(&self.graph, bindings)?, self.device.clone());
-        Ok(Arc::new(Bound { compiled: OnceLock::new(), compiling: Mutex::default(), device, graph }))
-    }
-}
-
-/// The plugin compiles it when it is first needed, which is on a stream's thread.
-struct Bound {
+/// The plugin compiles the graph when that is first needed, which is on a stream's thread.
+struct Compilation {
     /// Before `device`, so that it is released before its instance.
     compiled: OnceLock<Owned<PeltonProgram>>,
     compiling: Mutex<()>,
     device: PluginDevice,
-    graph: Graph,
+    graph: Arc<Graph>,
 }
 
-impl Bound {
+impl PluginProgram {
+    pub fn new(device: &PluginDevice, graph: Arc<Graph>) -> Self {
+        Self(Arc::new(Compilation {
+            compiled: OnceLock::new(),
+            compiling: Mutex::default(),
+            device: device.clone(),
+            graph,
+        }))
+    }
+}
+
+impl Program for PluginProgram {
+    fn text(&self) -> String {
+        self.0.graph.to_string()
+    }
+
+    fn bind(&self, bindings: &Bindings) -> Result<Arc<dyn BoundProgram>> {
+        let (graph, device) = (Arc::new(specialize(&self.0.graph, bindings)?), &self.0.device);
+        let compilation =
+            if device.library().table().binds_sizes { self.0.clone() } else { Self::new(device, graph.clone()).0 };
+        let symbols = compilation.graph.free_symbols().iter().map(|symbol| bindings[symbol]).collect();
+        Ok(Arc::new(Bound { compilation, graph, symbols }))
+    }
+}
+
+impl Compilation {
     /// A failure is not kept, since it may have been for want of memory.
     fn compiled(&self) -> Result<&Owned<PeltonProgram>> {
         let _alone = lock(&self.compiling);
@@ -60,6 +72,21 @@ impl Bound {
         })?;
         Ok(self.compiled.get_or_init(|| compiled))
     }
+}
+
+struct Bound {
+    compilation: Arc<Compilation>,
+    /// With every size known.
+    graph: Arc<Graph>,
+    /// The values of the symbols of the graph that is compiled.
+    symbols: Vec<i64>,
+}
+
+impl Bound {
+    /// Whether its result is a view of its input, and so sees what another library writes there.
+    fn is_view(&self) -> bool {
+        matches!(self.graph.nodes(), [Node { kind: NodeKind::Op(op), .. }] if op.is_view())
+    }
 
     /// A plugin shows no more than whole programs.
     fn details(&self) -> Details {
@@ -72,7 +99,7 @@ impl Bound {
         });
         let whole = kernels.reduce(|sum, next| Details {
             flops: sum.flops.saturating_add(next.flops),
-            ..Details::named(format!("program on {}", self.device.name))
+            ..Details::named(format!("program on {}", self.compilation.device.name))
         });
         let whole = whole.unwrap_or_default();
         Details { site: whole.site.or_else(site::current), ..whole }
@@ -85,14 +112,18 @@ impl BoundProgram for Bound {
     }
 
     fn prepare(&self) -> Result<()> {
-        self.compiled().map(drop)
+        self.compilation.compiled().map(drop)
     }
 
     fn run(&self, inputs: &mut [Arc<dyn Buffer>], host: &dyn Host) -> Result<Vec<Value>> {
-        let (Self { device, graph, .. }, program) = (self, self.compiled()?);
+        let (device, graph, program) = (&self.compilation.device, &*self.graph, self.compilation.compiled()?);
         ensure!(inputs.len() == graph.inputs().len(), Value, "the program cannot take {} inputs", inputs.len());
         let span = profile::span(Category::Kernel, || self.details());
-        let outputs = device.with(|call, _| {
+        let is_view = self.is_view();
+        let accesses: Vec<_> =
+            inputs.iter_mut().map(|input| if is_view { PELTON_KEPT } else { access(input) }).collect();
+        let sharing = if is_view { device.own(&*inputs[0])?.sharing.clone() } else { OnceLock::new() };
+        let (outputs, flag) = device.with(|call, _| {
             let inputs = inputs.iter().map(|input| device.raw(call, &**input)).collect::<Result<Vec<_>>>()?;
             let mut outputs = vec![null_mut(); graph.outputs().len()];
             let mut callbacks = Callbacks { graph, host, failure: None };
@@ -103,22 +134,24 @@ impl BoundProgram for Bound {
                 ticket: 0,
                 host: (&raw mut callbacks).cast(),
                 call_host,
+                accesses: accesses.as_ptr(),
+                symbols: self.symbols.as_ptr(),
+                with_sizes,
+                flag: null_mut(),
             };
             // SAFETY: the inputs are this device's, and have the graph's types.
             let outcome = checked(|why| unsafe { function!(call, run)(program.raw(call), &mut run, why) });
             device.library().note_ticket(device.index, run.ticket);
             let buffers: Vec<_> = outputs.into_iter().map(|raw| device.adopt(call, raw, run.ticket)).collect();
-            // A failure that the values cause reads as it does on any other device.
-            let blamed = |error: Error| match error.kind() {
-                ErrorKind::Runtime | ErrorKind::Memory | ErrorKind::Unsupported => error.within(&device.name),
-                _ => error,
-            };
-            callbacks.failure.map_or(outcome.map_err(blamed), Err)?;
+            let flag = (!run.flag.is_null()).then(|| device.adopt(call, run.flag, run.ticket));
+            callbacks.failure.map_or(outcome.map_err(|error| device.blamed(error)), Err)?;
             let value = |(&output, buffer): (_, Result<_>)| {
-                Ok(Value { ty: graph.type_of(output).tensor()?.clone(), buffer: buffer? })
+                let buffer = Arc::new(PluginBuffer { sharing: sharing.clone(), ..buffer? });
+                Ok(Value { ty: graph.type_of(output).tensor()?.clone(), buffer })
             };
-            graph.outputs().iter().zip(buffers).map(value).collect()
+            Ok((graph.outputs().iter().zip(buffers).map(value).collect::<Result<Vec<_>>>()?, flag.transpose()?))
         })?;
+        flag.map_or(Ok(()), |flag| host.hear(Box::new(Flag(flag))))?;
         span.map_or(Ok(()), |_span| device.finish()).map(|()| outputs)
     }
 }
@@ -147,6 +180,16 @@ unsafe extern "C" fn call_host(
             PELTON_FAILED
         }
     }
+}
+
+unsafe extern "C" fn with_sizes(
+    host: *mut c_void,
+    visit: unsafe extern "C" fn(*mut c_void, *const PeltonGraph) -> PeltonStatus,
+    context: *mut c_void,
+) -> PeltonStatus {
+    // SAFETY: `host` is that of the running call, and the view outlives the visit.
+    let visited = || unsafe { with_graph((*host.cast::<Callbacks<'_>>()).graph, |graph| Ok(visit(context, graph))) };
+    catch_unwind(AssertUnwindSafe(visited)).ok().and_then(Result::ok).unwrap_or(PELTON_FAILED)
 }
 
 impl Callbacks<'_> {

@@ -35,6 +35,7 @@ pub(super) fn with_graph<R>(graph: &Graph, call: impl FnOnce(&PeltonGraph) -> Re
         outputs: arena.array(positions(graph.outputs())),
         encoded_bytes: encoded.len(),
         encoded: encoded.as_ptr(),
+        symbol_count: graph.free_symbols().len(),
     })
 }
 

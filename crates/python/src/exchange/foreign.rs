@@ -1,13 +1,9 @@
 //! Elements in another library's memory, however it described them.
 
-use std::any::Any;
-
 use pelton_cpu::Access;
-use pelton_device::Value;
+use pelton_device::{Owner, Value};
 use pelton_ir::{DType, Result, TensorType, ensure};
 use pelton_tensor::Tensor;
-
-pub type Owner = Box<dyn Any + Send + Sync>;
 
 /// At least one element.
 pub struct Elements {

@@ -3,6 +3,7 @@
 #![expect(unsafe_code, reason = "a buffer is a raw pointer")]
 
 pub mod buffer;
+pub mod device;
 pub mod dlpack;
 mod foreign;
 

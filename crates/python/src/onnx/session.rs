@@ -66,8 +66,9 @@ crate::methods!(
             py: Python<'py>,
             given: HashMap<usize, Object<'py>>,
             stop: &OnnxStop,
+            on_device: bool,
         ) -> Result<Vec<Object<'py>>> {
-            all_to_python(py, &self.0.run(feed(&self.1, given)?, &stop.0)?)
+            all_to_python(py, &self.0.run(feed(&self.1, given)?, &stop.0, on_device)?)
         }
     }
 );

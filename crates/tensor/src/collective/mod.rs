@@ -98,6 +98,17 @@ impl Collective {
         })
     }
 
+    /// What a transport calls it, and its root.
+    pub fn kind_and_root(self) -> (&'static str, usize) {
+        match self {
+            Self::AllReduce(reduction) => (reduction.name(), 0),
+            Self::AllGather => ("all_gather", 0),
+            Self::ReduceScatter => ("reduce_scatter", 0),
+            Self::Broadcast { root } => ("broadcast", root),
+            Self::Reduce { root } => ("reduce", root),
+        }
+    }
+
     /// Gives the collective that computes the gradient. Of the all-reduces, only a sum is ever recorded.
     fn adjoint(self) -> Self {
         match self {
@@ -113,7 +124,9 @@ impl Collective {
     pub fn start(self, x: &Tensor) -> Result<Started> {
         current().map_or(Ok(()), |communicator| communicator.check())?;
         let combines = !matches!(self, Self::AllGather | Self::Broadcast { .. });
-        let wide = if x.dtype() == DType::Bool { DType::I32 } else { x.dtype().widened() };
+        // NCCL has no 16-bit integers.
+        let wide =
+            if matches!(x.dtype(), DType::Bool | DType::I16 | DType::U16) { DType::I32 } else { x.dtype().widened() };
         let sent = x.detach().astype(if combines { wide } else { x.dtype() })?;
         let members = if matches!(self, Self::AllGather | Self::ReduceScatter) || current().is_some() {
             size()?

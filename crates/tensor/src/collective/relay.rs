@@ -1,18 +1,18 @@
 //! Collectives in a graph. They are callbacks that a communicator answers: one starts the collective, and a later one
-//! waits for it. So they keep their order, and work on every device that has callbacks.
+//! waits for it. So they keep their order, and work on every device.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use pelton_device::{Host, Value, may_wait};
+use pelton_device::{Array, Device, DeviceHandle, Host, Value, may_wait};
 use pelton_ir::{DType, Error, Graph, NodeKind, Reduction, Result, TensorType, ensure, error};
 use pelton_runtime::sync::lock;
 
 use super::{Collective, Communicator};
-use crate::{Tensor, trace};
+use crate::{Tensor, anywhere, trace};
 
 /// A callback's number holds, from its highest bits: this flag, a serial number, the root and the kind.
-const FLAG: usize = 1 << 62;
+const FLAG: usize = NodeKind::COLLECTIVE;
 const KIND_BITS: u32 = 4;
 const ROOT_BITS: u32 = 24;
 const FINISH: usize = 0;
@@ -40,10 +40,7 @@ pub(super) fn trace_finish(handle: &Tensor, result: TensorType) -> Result<Tensor
 }
 
 pub fn has_collectives(graph: &Graph) -> bool {
-    graph.nodes().iter().any(|node| match &node.kind {
-        NodeKind::Callback { function, .. } => function & FLAG != 0,
-        kind => kind.regions().any(|region| has_collectives(region)),
-    })
+    graph.nodes().iter().any(|node| node.kind.is_collective() || node.kind.regions().any(|it| has_collectives(it)))
 }
 
 /// The host of a program with collectives.
@@ -59,6 +56,26 @@ impl Relay {
     pub fn new(communicator: Arc<dyn Communicator>, others: Arc<dyn Host + Send>, fingerprint: Arc<str>) -> Self {
         Self { communicator, others, fingerprint, started: Mutex::default() }
     }
+
+    /// The number that a start gives to its finish stays on the host, since nothing else reads it.
+    fn answer(&self, function: usize, device: &DeviceHandle, argument: Value, declared: &TensorType) -> Result<Value> {
+        let (kind, root) = (function % (1 << KIND_BITS), (function >> KIND_BITS) % (1 << ROOT_BITS));
+        if kind == FINISH {
+            let number = Tensor::from_value(argument)?.item::<i64>()?;
+            let [_, result] =
+                lock(&self.started).remove(&number).ok_or_else(|| error!(Runtime, "no collective has started"))?;
+            may_wait(|| result.wait())?;
+            let ty = result.ty().clone();
+            ensure!(ty == *declared, Value, "a collective gives {ty} in this group, but was traced with {declared}");
+            return Ok(Value { ty, buffer: result.to_device(device)?.array()?.wait()?.clone() });
+        }
+        let operand = Tensor::from(Array::ready(argument.ty, device.clone(), argument.buffer)).unshared()?;
+        let collective = kinds(root)[kind - 1];
+        collective.result(operand.ty(), &self.communicator.size().into())?;
+        let result = self.communicator.start(collective, &operand, Some(&self.fingerprint))?;
+        lock(&self.started).insert(function as i64, [operand, result]);
+        Tensor::full(TensorType::scalar(DType::I64), function as i64)?.to_value()
+    }
 }
 
 impl Host for Relay {
@@ -66,26 +83,11 @@ impl Host for Relay {
         if function & FLAG == 0 {
             return self.others.call(function, arguments, results);
         }
-        let operand = Tensor::from_value(arguments.remove(0))?;
-        let (kind, root) = (function % (1 << KIND_BITS), (function >> KIND_BITS) % (1 << ROOT_BITS));
-        if kind == FINISH {
-            let number = operand.item::<i64>()?;
-            let [_, result] =
-                lock(&self.started).remove(&number).ok_or_else(|| error!(Runtime, "no collective has started"))?;
-            let (value, declared) = (may_wait(|| result.to_value())?, &results[0]);
-            ensure!(
-                value.ty == *declared,
-                Value,
-                "a collective gives {} in this group, but was traced with {declared}",
-                value.ty
-            );
-            return Ok(vec![value]);
-        }
-        let (collective, operand) = (kinds(root)[kind - 1], operand.unshared()?);
-        collective.result(operand.ty(), &self.communicator.size().into())?;
-        let result = self.communicator.start(collective, &operand, Some(&self.fingerprint))?;
-        lock(&self.started).insert(function as i64, [operand, result]);
-        Ok(vec![Tensor::full(TensorType::scalar(DType::I64), function as i64)?.to_value()?])
+        Ok(vec![self.answer(function, anywhere()?, arguments.remove(0), &results[0])?])
+    }
+
+    fn collective(&self, function: usize, device: &dyn Device, argument: Value, result: &TensorType) -> Result<Value> {
+        self.answer(function, &DeviceHandle::of(device)?, argument, result)
     }
 
     fn inner(&self) -> Option<&dyn Host> {

@@ -5,14 +5,16 @@ mod abi;
 use std::ptr::NonNull;
 
 use pelton_cpu::{Access, Loan};
-use pelton_ir::{DType, MOST_DIMENSIONS, Shape, TensorType};
-use pelton_tensor::{Tensor, trace};
+use pelton_device::{Array, Location, Owner, Value};
+use pelton_ir::{DType, MOST_DIMENSIONS, Shape, Size, TensorType};
+use pelton_tensor::{Lent, Tensor, interop, trace};
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 
 use self::abi::{DataType, Description, Legacy, Managed, Versioned};
 use super::foreign::{Elements, carrier};
 use crate::arguments::Object;
+use crate::device::PyDevice;
 use crate::error::{Raised, Result, raise};
 use crate::tensor::{PyTensor, wrap};
 
@@ -25,13 +27,11 @@ fn refusal(reason: String) -> Raised {
 #[pyfunction]
 #[pyo3(signature = (capsule, copy = None, frozen = false))]
 pub fn from_dlpack(capsule: &Object<'_>, copy: Option<bool>, frozen: bool) -> Result<PyTensor> {
-    let (contents, owner) = match (abi::take::<Versioned>(capsule), abi::take::<Legacy>(capsule)) {
-        (Some(managed), _) => adopt(capsule.py(), managed)?,
-        (_, Some(managed)) => adopt(capsule.py(), managed)?,
-        _ => raise!(Value, "from_dlpack: expected a DLPack capsule that has not been used, not {capsule}"),
-    };
-    let (description, flags) =
-        contents.map_err(|major| refusal(format!("DLPack {major} cannot be read, only {}", abi::MAJOR_VERSION)))?;
+    let (description, flags, owner) = opened(capsule)?;
+    if !abi::HOST_DEVICES.contains(&description.device_type) {
+        let kind = description.device_type;
+        return Err(refusal(format!("DLPack's device type {kind} is not the host's memory; copy it to the CPU")));
+    }
     // SAFETY: the producer vouches for the description for as long as `owner` lives.
     let mut elements = unsafe { elements_of(&description)? };
     let dtype = elements.ty.dtype;
@@ -58,6 +58,33 @@ pub fn from_dlpack(capsule: &Object<'_>, copy: Option<bool>, frozen: bool) -> Re
     wrap(Ok(imported.ok_or_else(|| refusal("a reversed or unaligned array cannot be shared; allow a copy".into()))?))
 }
 
+/// A tensor in the memory of a plugin's device, which DLPack knows by this type and number.
+#[pyfunction]
+pub fn from_dlpack_on(capsule: &Object<'_>, device: &PyDevice, place: (i32, i32)) -> Result<PyTensor> {
+    let (description, _, owner) = opened(capsule)?;
+    if (description.device_type, description.device_id) != place {
+        return Err(refusal(format!("the DLPack capsule is not on {}, where its producer said it is", device.0)));
+    }
+    // SAFETY: the producer vouches for the description for as long as `owner` lives.
+    let Elements { start, ty, strides } = unsafe { elements_of(&description)? };
+    let strides = strides.iter().map(|&bytes| bytes as i64 / ty.dtype.bytes() as i64).collect();
+    let location = Location { address: start.addr() as u64, strides };
+    let buffer = interop(&device.0)?.import(&ty, location, Box::new(owner), false)?;
+    wrap(Ok(Array::ready(ty, device.0.clone(), buffer).into()))
+}
+
+/// Takes over what a capsule holds, and gives its description, its flags and its owner.
+fn opened(capsule: &Object<'_>) -> Result<(Description, u64, Py<PyAny>)> {
+    let (contents, owner) = match (abi::take::<Versioned>(capsule), abi::take::<Legacy>(capsule)) {
+        (Some(managed), _) => adopt(capsule.py(), managed)?,
+        (_, Some(managed)) => adopt(capsule.py(), managed)?,
+        _ => raise!(Value, "from_dlpack: expected a DLPack capsule that has not been used, not {capsule}"),
+    };
+    let (description, flags) =
+        contents.map_err(|major| refusal(format!("DLPack {major} cannot be read, only {}", abi::MAJOR_VERSION)))?;
+    Ok((description, flags, owner))
+}
+
 type Contents = std::result::Result<(Description, u64), u32>;
 
 /// The owner is a capsule again, so that a thread without the GIL can drop it, and leave the deleter to one that has it.
@@ -69,12 +96,7 @@ fn adopt<M: Managed>(py: Python<'_>, managed: NonNull<M>) -> PyResult<(Contents,
 /// # Safety
 /// The shape and the strides must be readable.
 unsafe fn elements_of(description: &Description) -> Result<Elements> {
-    let Description { data, device_type, ndim, dtype, shape, strides, byte_offset, .. } = *description;
-    if !abi::HOST_DEVICES.contains(&device_type) {
-        return Err(refusal(format!(
-            "DLPack's device type {device_type} is not the host's memory; copy it to the CPU"
-        )));
-    }
+    let Description { data, ndim, dtype, shape, strides, byte_offset, .. } = *description;
     let Some(dtype) = DType::ALL.into_iter().find(|&own| DataType::from(own) == dtype) else {
         return Err(refusal(format!(
             "a tensor holds bools, integers or real floats of 16 bits or more, not {dtype:?}"
@@ -104,7 +126,8 @@ unsafe fn elements_of(description: &Description) -> Result<Elements> {
 pub fn to_dlpack<'py>(x: &Bound<'py, PyTensor>, is_versioned: bool, copy: Option<bool>) -> Result<Object<'py>> {
     let handle = &x.get().0;
     let (dtype, device) = handle.peek(|value| (value.dtype(), value.device().clone()));
-    let loan = (copy != Some(true) && device.is_host() && !trace::is_active()).then(|| handle.lend()).transpose()?;
+    let loan =
+        (copy != Some(true) && device.is_host() && !trace::is_active()).then(|| handle.lend::<Loan>()).transpose()?;
     let (loan, flags) = match loan {
         // JAX, which still asks for the old capsule, refuses gaps.
         Some(loan) if loan.is_writable() && (is_versioned || copy.is_some() || loan.is_dense()) => (loan, 0),
@@ -115,8 +138,51 @@ pub fn to_dlpack<'py>(x: &Bound<'py, PyTensor>, is_versioned: bool, copy: Option
         None if copy == Some(false) => return Err(refusal(format!("a tensor on {device} is exported only as a copy"))),
         _ => (Loan::of_copy(&*trace::outside(|| handle.get().to_value())?.buffer)?, abi::IS_COPIED),
     };
-    let export = if is_versioned { export::<Versioned> } else { export::<Legacy> };
-    Ok(export(x.py(), loan, dtype, flags)?)
+    let axes = loan.axes().map(|(len, stride)| (len as i64, stride as i64)).collect();
+    let lent = Lending { start: loan.start(), place: (abi::CPU, 0), dtype, axes, flags, loan: Box::new(loan) };
+    Ok(lent.into_capsule(x.py(), is_versioned)?)
+}
+
+/// Lends the memory of a plugin's device, which DLPack knows by this type and number, for use on `stream`.
+#[pyfunction]
+pub fn to_dlpack_on_device<'py>(
+    x: &Bound<'py, PyTensor>,
+    is_versioned: bool,
+    copy: Option<bool>,
+    place: (i32, i32),
+    stream: Option<i64>,
+) -> Result<Object<'py>> {
+    let (handle, of_copy) = (&x.get().0, |x: &Tensor| trace::outside(|| <Value as Lent>::of_copy(x)));
+    let device = handle.peek(|value| value.device().clone());
+    let own = (copy != Some(true) && !trace::is_active()).then(|| handle.lend::<Value>()).transpose()?;
+    // Consumers take no reversed axis.
+    let is_forward = |own: &Value| interop(&device)?.locate(own, None).map(|at| at.strides.iter().all(|&by| by >= 0));
+    let (value, flags) = match own {
+        Some(own) if is_forward(&own)? => (own, 0),
+        _ if copy == Some(false) => return Err(refusal("this tensor is exported only as a copy".into())),
+        _ => (of_copy(&handle.get())?, abi::IS_COPIED),
+    };
+    let Location { address, strides } = interop(&device)?.locate(&value, stream)?;
+    let axes = value.ty.shape.iter().filter_map(Size::constant).zip(strides).collect();
+    let (start, dtype) = (std::ptr::without_provenance_mut(address as usize), value.ty.dtype);
+    Ok(Lending { start, place, dtype, axes, flags, loan: Box::new(value) }.into_capsule(x.py(), is_versioned)?)
+}
+
+struct Lending {
+    start: *mut u8,
+    /// DLPack's type and number of the device.
+    place: (i32, i32),
+    dtype: DType,
+    /// Each one's size and stride.
+    axes: Vec<(i64, i64)>,
+    flags: u64,
+    loan: Owner,
+}
+
+impl Lending {
+    fn into_capsule(self, py: Python<'_>, is_versioned: bool) -> PyResult<Object<'_>> {
+        if is_versioned { export::<Versioned>(py, self) } else { export::<Legacy>(py, self) }
+    }
 }
 
 /// What the consumer's pointer leads to.
@@ -124,21 +190,21 @@ pub fn to_dlpack<'py>(x: &Bound<'py, PyTensor>, is_versioned: bool, copy: Option
 struct Exported<M> {
     managed: M,
     _shape_and_strides: Vec<i64>,
-    _loan: Loan,
+    _loan: Owner,
 }
 
-fn export<M: Managed>(py: Python<'_>, loan: Loan, dtype: DType, flags: u64) -> PyResult<Object<'_>> {
+fn export<M: Managed>(py: Python<'_>, lending: Lending) -> PyResult<Object<'_>> {
     unsafe extern "C" fn delete<M>(managed: *mut M) {
         // SAFETY: it is the first field of a box from below, and is deleted once.
         drop(unsafe { Box::from_raw(managed.cast::<Exported<M>>()) });
     }
-    let (sizes, strides) = (loan.axes().map(|(len, _)| len), loan.axes().map(|(_, stride)| stride));
-    let mut numbers: Vec<_> = sizes.chain(strides).map(|number| number as i64).collect();
-    let (shape, rank) = (numbers.as_mut_ptr(), numbers.len() / 2);
+    let Lending { start, place: (device_type, device_id), dtype, axes, flags, loan } = lending;
+    let mut numbers: Vec<_> = axes.iter().map(|axis| axis.0).chain(axes.iter().map(|axis| axis.1)).collect();
+    let (shape, rank) = (numbers.as_mut_ptr(), axes.len());
     let description = Description {
-        data: loan.start().cast(),
-        device_type: abi::CPU,
-        device_id: 0,
+        data: start.cast(),
+        device_type,
+        device_id,
         ndim: rank as i32,
         dtype: dtype.into(),
         shape,
