@@ -111,7 +111,7 @@ impl<'a> Pairs<'a> {
     /// A kernel without a softmax or results. `values` are this wide.
     fn kernel(&self, scores: Vec<([Expr; 2], usize)>, weight: Expr, values: Expr, width: usize) -> Attention {
         let (rows, columns) = (self.dims[2] * self.dims[ROWS], self.dims[COLUMNS]);
-        let is_large = rows.min(columns) >= 128 && width > 32;
+        let is_large = rows.min(columns) >= 64;
         let (side, slab) = if is_large { (16, 16) } else { (8, 32) };
         let tiling = Tiling { sides: [side; 2], patches: [1, width.div_ceil(4 * side).min(2)], slab };
         let (has_gaps, results) = (self.options.band.is_some() && self.axes[0] == ROWS, Map::new(&[], Vec::new()));

@@ -14,12 +14,12 @@ use crate::{View, count};
 pub(super) const THIN: usize = 2;
 /// The terms that one thread sums. The depth is split beyond the most, and down to the fewest while the GPU has room.
 const MOST_TERMS: usize = 4096;
-const FEWEST_TERMS: usize = 256;
+const FEWEST_TERMS: usize = 128;
 /// The threads that keep a large GPU busy.
-pub(super) const THREADS_TO_FILL: usize = 1 << 15;
+pub(super) const THREADS_TO_FILL: usize = 1 << 16;
 
 const HUGE: Tiling = Tiling { sides: [16, 16], patches: [2, 2], slab: 16 };
-const LARGE: Tiling = Tiling { sides: [16, 16], patches: [1, 1], slab: 32 };
+const LARGE: Tiling = Tiling { sides: [8, 16], patches: [2, 1], slab: 16 };
 const SMALL: Tiling = Tiling { sides: [8, 8], patches: [1, 1], slab: 16 };
 const WIDE: Tiling = Tiling { sides: [4, 16], ..SMALL };
 const TALL: Tiling = Tiling { sides: [16, 4], ..SMALL };
@@ -113,11 +113,11 @@ impl Planner<'_> {
         let terms = checked_count(&dims[rank..])?;
         let threads = |it: &Tiling| matrices * down.div_ceil(it.len(0)) * across.div_ceil(it.len(1)) * it.threads();
         let fills = |it: &Tiling, times: usize| {
-            down.min(across) >= it.len(0) && threads(it) * (terms / FEWEST_TERMS).max(1) >= times * THREADS_TO_FILL / 2
+            down.min(across) >= it.len(0) && threads(it) * (terms / FEWEST_TERMS).max(1) >= times * THREADS_TO_FILL / 8
         };
         let tiling = match dtype.bytes() {
             // Large tiles of 64-bit words would need more shared memory than every GPU has.
-            4 if fills(&HUGE, 8) && count(&epilogue.dims) >= 1 << 21 => HUGE,
+            4 if fills(&HUGE, 32) && count(&epilogue.dims) >= 1 << 21 => HUGE,
             4 if fills(&LARGE, 1) => LARGE,
             _ if down <= WIDE.len(0) && across >= WIDE.len(1) => WIDE,
             _ if across <= TALL.len(1) && down >= TALL.len(0) => TALL,

@@ -15,8 +15,13 @@ use crate::writer::Writer;
 /// The variables with a thread's place down and across the workgroup.
 const PLACES: [&str; 2] = ["down", "across"];
 
+/// Neighbours form squares of four. Shared memory then serves the two that read the same vector in one go, on both sides.
 pub fn places(tiling: &Tiling) -> String {
-    format!("let across = thread % {0}u;\nlet down = thread / {0}u;\n", tiling.sides[1])
+    let squares = tiling.sides[1] / 2;
+    format!(
+        "let across = thread / 4u % {squares}u * 2u + thread % 2u;
+        let down = thread / 4u / {squares}u * 2u + thread / 2u % 2u;\n"
+    )
 }
 
 /// The vectors that hold one term of all the lines of a tile. One more spreads a slab over the banks of shared memory.
