@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^ *```(?P<kind>[^\n]*)\n(?P<code>.*?)^ *```$", re.S | re.M)
 # Which tests run a block: tests/test_docs.py, tests/interop or tests/gpu.
-KINDS = ("python", "python interop", "python gpu")
+KINDS = ("python", "python interop", "python gpu", "python cuda")
 
 
 def blocks(page):

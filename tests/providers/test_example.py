@@ -123,3 +123,13 @@ def test_a_plugin_built_against_the_first_header_still_works(compiled):
     result = function(pt.asarray(a, device="first:1"), pt.asarray(b, device="first:1"))
     np.testing.assert_allclose(result.numpy(), np.tanh(np.maximum(a @ b, 0).sum(axis=0).T) - 1, atol=1e-6)
     assert list(map(pt.providers.get("first").functions["computes"], ["add", "divide"])) == [1, 0]
+
+
+def test_a_plugin_that_binds_sizes_compiles_once(plugin, capfd):
+    parts = "table.compile = compile_unbound, table.run = run_unbound, table.release_program = release_unbound"
+    plugin(f"{parts}, table.binds_sizes = true").functions["log"](1)
+    squared = pt.jit(lambda x: x * x, dynamic={"x": {0: "rows"}})
+    for rows in 3, 5:
+        assert squared(pt.asarray([-2.0] * rows, device="example:0")).tolist() == [4] * rows
+    lines = capfd.readouterr().out.splitlines()
+    assert [line for line in lines if line.startswith(("compile", "size"))] == ["compile", "size 3", "size 5"]

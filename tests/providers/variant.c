@@ -121,6 +121,41 @@ PART PeltonStatus fail_with_a_bad_text(PeltonProgram *program, PeltonRun *reques
   return 77;
 }
 
+// With `binds_sizes`, a program is only a promise to compile for the sizes of each run.
+typedef struct {
+  PeltonInstance *instance;
+  PeltonDevice *device;
+  size_t symbol_count;
+  PeltonRun *request;
+  char *why;
+} Unbound;
+
+PART PeltonStatus compile_unbound(PeltonInstance *instance, PeltonDevice *device, const PeltonGraph *graph,
+                                  PeltonProgram **made, char *why) {
+  (void)why, fails("compile");
+  Unbound *unbound = malloc(sizeof *unbound);
+  *unbound = (Unbound){instance, device, graph->symbol_count, NULL, NULL};
+  *made = (PeltonProgram *)unbound;
+  return PELTON_OK;
+}
+
+PART void release_unbound(PeltonProgram *program) { free(program); }
+
+static PeltonStatus run_sized(void *context, const PeltonGraph *graph) {
+  const Unbound *it = context;
+  PeltonProgram *program;
+  PeltonStatus status = compile(it->instance, it->device, graph, &program, it->why);
+  if (status == PELTON_OK) status = run(program, it->request, it->why), release_program(program);
+  return status;
+}
+
+PART PeltonStatus run_unbound(PeltonProgram *program, PeltonRun *request, char *why) {
+  Unbound it = *(Unbound *)program;
+  it.request = request, it.why = why;
+  for (size_t i = 0; i < it.symbol_count; i++) dprintf(STDOUT_FILENO, "size %d\n", (int)request->symbols[i]);
+  return request->with_sizes(request->host, run_sized, &it);
+}
+
 // Runs count as unfinished for as long as they are held.
 static atomic_ullong last_ticket;
 static atomic_bool is_held;

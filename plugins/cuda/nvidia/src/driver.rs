@@ -242,8 +242,8 @@ impl Driver for Nvidia {
 
     unsafe fn patch(&self, graph: &mut Graph, node: usize, call: &Call<'_, Self>) -> Result<()> {
         let (executable, node) = (graph.executable.handle, graph.nodes[node]);
-        // SAFETY: as the caller promises. Replays that have been started keep the old arguments.
         with_node(call, |it| {
+            // SAFETY: as the caller promises. Replays that have been started keep the old arguments.
             self.context.call(|api| unsafe { (api.cuGraphExecKernelNodeSetParams_v2)(executable, node, it) })
         })
     }

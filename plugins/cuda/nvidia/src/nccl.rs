@@ -50,10 +50,8 @@ impl Nccl {
     pub fn join(&self, context: &Arc<Context>, id: &UniqueId, rank: usize, size: usize) -> Result<Owned> {
         let mut handle = Handle::NULL;
         // SAFETY: it writes the handle, and takes its device from the current context.
-        self.check(
-            context
-                .within(|_| unsafe { (self.ncclCommInitRank)(&mut handle, size as c_int, Id(*id), rank as c_int) })?,
-        )?;
+        let join = |_: &_| unsafe { (self.ncclCommInitRank)(&mut handle, size as c_int, Id(*id), rank as c_int) };
+        self.check(context.within(join)?)?;
         // All exchanges are done by then. Unlike destroying, aborting does not wait for ranks that may have failed.
         Ok(Owned { handle, destroy: self.ncclCommAbort, context: Arc::clone(context) })
     }
