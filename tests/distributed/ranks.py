@@ -1,5 +1,6 @@
 """What each rank of a job does: the functions that are named on the command line."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -320,6 +321,13 @@ def nothing_is_sent():
 def no_tensor_passed_through_the_host():
     """The ranks tell each other only sizes and flags."""
     assert dist.bytes_exchanged() < 200 or dist.world_size() == 1
+
+
+def one_runs_out_of_memory():
+    x, _ballast = pt.asarray(np.ones(1 << 20, np.float32)), pt.asarray(np.ones(10 * dist.rank() << 20, np.uint8))
+    with contextlib.suppress(MemoryError):
+        dist.all_reduce(x).numpy()
+    dist.all_reduce(x[:1]).item()
 
 
 def one_raises():

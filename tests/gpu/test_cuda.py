@@ -60,6 +60,12 @@ def test_the_librarys_products(name, dtype, tolerance):
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * np.abs(expected).max())
 
 
+def test_a_product_that_the_library_lacks_is_computed_without_it(emulated):
+    older = pt.providers.get("cuda", least_library_product=1).devices[1]
+    x = pt.ones((9, 9), dtype=pt.bfloat16, device=older)
+    assert (x @ x).tolist() == [[9] * 9] * 9
+
+
 @pytest.mark.parametrize("options", [{"use_tf": 1}, {"use_tf32": 2}, {"least_library_product": "many"}])
 def test_a_bad_option_is_named(options):
     with pytest.raises(pt.Error, match=next(iter(options))):
@@ -204,6 +210,11 @@ def test_ranks_exchange_through_nccl(tmp_path):
     functions = ["collectives", "dtypes_and_layouts", "a_ring", "data_parallel", "no_tensor_passed_through_the_host"]
     status, output = launch(tmp_path, count, *functions, PROVIDER="cuda")
     assert (status, output.count("done")) == (0, count), output
+
+
+def test_a_transfer_that_fails_on_one_rank_ends_the_job(tmp_path, emulated):
+    status, output = launch(tmp_path, 2, "one_runs_out_of_memory", PROVIDER="cuda", PELTON_EMULATED_BYTES=str(16 << 20))
+    assert status != 0 and "had begun failed on rank 1" in output, output
 
 
 @pytest.mark.parametrize(

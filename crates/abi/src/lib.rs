@@ -344,13 +344,15 @@ pub struct PeltonPlugin {
     >,
     /// Optional. Copies a buffer of this plugin's to another of its devices, or to the same. If `*target` is null, it
     /// sets that to a new buffer. Otherwise that is a shared, row-major buffer of the same type, which it fills.
-    /// After `PELTON_UNSUPPORTED`, Pelton copies through the host.
+    /// It may set two `tickets` as a run does: those of `from` and of `to`. After `PELTON_UNSUPPORTED`, Pelton copies
+    /// through the host.
     pub copy: Option<
         unsafe extern "C" fn(
             from: *mut PeltonDevice,
             source: *mut PeltonBuffer,
             to: *mut PeltonDevice,
             target: *mut *mut PeltonBuffer,
+            tickets: *mut u64,
             why: *mut c_char,
         ) -> PeltonStatus,
     >,

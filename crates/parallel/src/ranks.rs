@@ -16,6 +16,9 @@ pub trait Transport: Send + Sync {
     /// Fails on every rank unless all are about to do what this describes.
     fn agree(&self, description: &str) -> Result<()>;
 
+    /// Refuses all later steps, since the other ranks have gone ahead with one that has failed here.
+    fn abandon(&self, reason: &Error) -> Result<()>;
+
     fn exchange(&self, collective: Collective, dtype: DType, operand: &Exposed, result: &Exposed) -> Result<()>;
 }
 
@@ -85,7 +88,8 @@ impl Communicator for Ranks {
                 profile::span(Category::Collective, || Details { bytes, ..Details::named(collective.to_string()) });
             if let Some(device) = linked {
                 let (operand, (kind, root)) = (agreed(&*transport, description, operand)?, collective.kind_and_root());
-                let result = interop(&device)?.exchange(kind, root, Some(&*operand), Some(&result_type))?;
+                let result = interop(&device)?.exchange(kind, root, Some(&*operand), Some(&result_type));
+                let result = result.inspect_err(|error| drop(transport.abandon(error)))?;
                 return Ok(result.expect("a result was asked for"));
             }
             let memory = operand.and_then(|operand| Ok((Exposed::of(&*operand)?, Exposed::unwritten(&result_type)?)));

@@ -15,8 +15,9 @@ from pelton import _core, providers
 from pelton._array.arguments import integer
 from pelton._core import Device, Tensor
 from pelton._state.devices import CPU, get_default_device, set_default_device, settled
+from pelton._state.process import sync
 from pelton._utils import log
-from pelton.errors import ExecutionError, InvalidValueError, UnsupportedError
+from pelton.errors import Error, ExecutionError, InvalidValueError, UnsupportedError
 
 if TYPE_CHECKING:
     from pelton.distributed._transport import Transport
@@ -117,9 +118,14 @@ def _link(world: Any, own: Device) -> bool:
     identities = world.allgather(functions["identity"](own.index) if "join" in functions else None)
     if None in identities or len(set(identities)) < world.size:
         return False
-    functions["join"](
-        own.index, world.rank, world.size, world.bcast(functions["invite"]() if world.rank == 0 else None)
-    )
+    try:
+        invitation = world.bcast(functions["invite"]() if world.rank == 0 else None)
+    except ExecutionError:
+        # One rank can do without the library.
+        if world.size == 1:
+            return False
+        raise
+    functions["join"](own.index, world.rank, world.size, invitation)
     return True
 
 
@@ -162,7 +168,11 @@ def _leave() -> None:
     if _job is not None and _job.process == os.getpid() and not _mpi().Is_finalized():
         try:
             _job.ranks.in_turn(lambda: _job.transport.agree("its exit"))
-        except ExecutionError as error:
+            if (linked := _job.transport.linked) is not None:
+                # A rank that closes its link may take away memory that another's last transfer still uses.
+                sync(linked)
+                _job.ranks.in_turn(lambda: _job.transport.agree("the end of its transfers"))
+        except Error as error:
             sys.excepthook(type(error), error, None)
 
 

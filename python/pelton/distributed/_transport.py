@@ -69,6 +69,9 @@ class Transport:
             positions = "; ".join(f"rank {rank} is at {text}" for rank, text in first_of_each)
             self._break(positions + _OTHER_PROGRAMS * all("in the program" in text for text in texts))
 
+    def abandon(self, reason: object) -> None:
+        self._breach = f"a transfer that another rank had begun failed on rank {self.rank}: {reason}"
+
     def exchange(self, kind: str, root: int, dtype: str, operand: tuple[int, int], result: tuple[int, int]) -> None:
         source, target = _buffer(operand, True), _buffer(result, False)
         self.bytes_given += operand[1]
@@ -148,16 +151,22 @@ class Transport:
         self._await(lambda: self._world.Iprobe(rank, _HEADER), f"recv from rank {rank}", rank)
         route, name, *sizes = self._fetch(rank, _HEADER).split()
         shape, dtype = [*map(int, sizes)], _core.DTYPES[name]
-        if route == "device" and self.linked is not None:
-            self._ask(rank)
-            tensor = _core.receive_on_device(shape, dtype, self.linked, rank)
-        else:
-            memory = _core.Memory.unwritten(shape, dtype)
-            for piece in _pieces(_buffer(memory.span, False)):
-                self._world.Recv(piece, rank, _DATA)
-            tensor = memory.tensor()
+        try:
+            tensor = self._take(route, shape, dtype, rank)
+        except MemoryError as error:
+            self.abandon(error)
+            raise
         self._received[rank] += 1
         return tensor
+
+    def _take(self, route: str, shape: list[int], dtype: _core.DType, rank: int) -> Tensor:
+        if route == "device" and self.linked is not None:
+            self._ask(rank)
+            return _core.receive_on_device(shape, dtype, self.linked, rank)
+        memory = _core.Memory.unwritten(shape, dtype)
+        for piece in _pieces(_buffer(memory.span, False)):
+            self._world.Recv(piece, rank, _DATA)
+        return memory.tensor()
 
     def _ask(self, rank: int) -> None:
         self._post(b"", rank, _ASKING)

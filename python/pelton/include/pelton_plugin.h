@@ -286,11 +286,13 @@ typedef struct PeltonPlugin {
   PeltonStatus (*judge)(struct PeltonDevice *device, struct PeltonBuffer *flag, char *why);
   // Optional. Copies a buffer of this plugin's to another of its devices, or to the same. If `*target` is null, it
   // sets that to a new buffer. Otherwise that is a shared, row-major buffer of the same type, which it fills.
-  // After `PELTON_UNSUPPORTED`, Pelton copies through the host.
+  // It may set two `tickets` as a run does: those of `from` and of `to`. After `PELTON_UNSUPPORTED`, Pelton copies
+  // through the host.
   PeltonStatus (*copy)(struct PeltonDevice *from,
                        struct PeltonBuffer *source,
                        struct PeltonDevice *to,
                        struct PeltonBuffer **target,
+                       uint64_t *tickets,
                        char *why);
   // Optional. Tells where a buffer is, so that another library can use it. Unless `stream` is -1, it also makes
   // that stream, as DLPack numbers it, wait for all runs so far.

@@ -84,16 +84,10 @@ impl Device for PluginDevice {
 
     fn fetch(&self, from: &dyn Device, value: &Value) -> Result<Option<Arc<dyn Buffer>>> {
         let sibling = (from as &dyn Any).downcast_ref::<Self>().filter(|it| Arc::ptr_eq(it.library(), self.library()));
-        self.with(|call, device| {
-            let Some((from, copy)) = sibling.zip(call.table().copy) else { return Ok(None) };
-            let (source, origin, mut raw) = (from.raw(call, &*value.buffer)?, call.device(from.index)?, null_mut());
-            // SAFETY: the buffer belongs to the device that it is copied from.
-            match checked(|why| unsafe { copy(origin, source, device, &mut raw, why) }) {
-                Ok(()) => Ok(Some(Arc::new(self.adopt(call, raw, 0)?) as _)),
-                Err(error) if error.kind() == ErrorKind::Unsupported => Ok(None),
-                Err(error) => Err(error.within(&format!("copying {} to {}", value.ty, self.name))),
-            }
-        })
+        match sibling.map_or(Ok(None), |from| self.copy(from, &*value.buffer, None)) {
+            Err(error) if error.kind() == ErrorKind::Unsupported => Ok(None),
+            outcome => outcome.map_err(|error| error.within(&format!("copying {} to {}", value.ty, self.name))),
+        }
     }
 
     fn interop(&self) -> Option<&dyn Interop> {

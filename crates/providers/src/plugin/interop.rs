@@ -20,6 +20,25 @@ impl PluginDevice {
         error!(Unsupported, "{} cannot {what}", self.name)
     }
 
+    /// From one of the plugin's devices into `target`, or else into a new buffer, which it gives.
+    pub(super) fn copy(
+        &self,
+        from: &Self,
+        source: &dyn Buffer,
+        target: Option<&dyn Buffer>,
+    ) -> Result<Option<Arc<dyn Buffer>>> {
+        self.with(|call, device| {
+            let copy = call.table().copy.ok_or_else(|| self.cannot("copy a buffer"))?;
+            let (origin, source, mut tickets) = (call.device(from.index)?, from.raw(call, source)?, [0; 2]);
+            let mut raw = target.map_or(Ok(null_mut()), |target| self.raw(call, target))?;
+            // SAFETY: each buffer belongs to the device that it comes with.
+            checked(|why| unsafe { copy(origin, source, device, &mut raw, tickets.as_mut_ptr(), why) })?;
+            self.library().note_ticket(from.index, tickets[0]);
+            self.library().note_ticket(self.index, tickets[1]);
+            target.is_none().then(|| Ok(Arc::new(self.adopt(call, raw, tickets[1])?) as _)).transpose()
+        })
+    }
+
     /// Also tells whether the buffer is the only view of its memory.
     fn export(&self, value: &Value, stream: i64) -> Result<(Location, bool)> {
         let mut strides = vec![0; value.ty.rank()];
@@ -68,12 +87,7 @@ impl Interop for PluginDevice {
 
     fn write(&self, source: &dyn Buffer, target: &dyn Buffer) -> Result<()> {
         ensure!(target.is_shared(), Value, "only shared memory can be written");
-        self.with(|call, device| {
-            let copy = call.table().copy.ok_or_else(|| self.cannot("write into a buffer"))?;
-            let (source, mut target) = (self.raw(call, source)?, self.raw(call, target)?);
-            // SAFETY: both buffers are this device's.
-            checked(|why| unsafe { copy(device, source, device, &mut target, why) })
-        })
+        self.copy(self, source, Some(target)).map(drop)
     }
 
     fn exchange(

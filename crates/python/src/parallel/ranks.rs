@@ -14,12 +14,16 @@ use crate::device::PyDevice;
 use crate::error::{Result, call_back};
 use crate::tensor::PyTensor;
 
-/// A Python object with the methods `agree` and `exchange`.
+/// A Python object with the methods of a `Transport`.
 struct PyTransport(Py<PyAny>);
 
 impl Transport for PyTransport {
     fn agree(&self, description: &str) -> pelton_ir::Result<()> {
         call_back(|py| Ok(self.0.call_method1(py, "agree", (description,)).map(drop)?))
+    }
+
+    fn abandon(&self, reason: &pelton_ir::Error) -> pelton_ir::Result<()> {
+        call_back(|py| Ok(self.0.call_method1(py, "abandon", (reason.to_string(),)).map(drop)?))
     }
 
     fn exchange(

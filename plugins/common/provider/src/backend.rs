@@ -21,7 +21,7 @@ pub struct Place<'a, B: Backend> {
 pub struct Memory {
     /// Of one buffer.
     pub largest: usize,
-    /// What the pool may keep for reuse.
+    /// What the pool may keep for reuse, even if far less has ever been in use.
     pub most_idle: usize,
     /// Of the places that kernels are given.
     pub alignment: usize,

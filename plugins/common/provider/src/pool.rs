@@ -26,6 +26,8 @@ struct Idle<B: Backend> {
     /// By size and serial number, each with the time of its return.
     buffers: BTreeMap<(usize, u64), (B::Buffer, u64)>,
     clock: u64,
+    /// The most bytes that have been in use at once. A training step needs them all again.
+    peak: usize,
 }
 
 /// A buffer that returns to its pool when it is dropped, unless it is borrowed from another library.
@@ -48,7 +50,7 @@ impl<B: Backend> Block<B> {
 
 impl<B: Backend> Pool<B> {
     pub fn new(backend: B, counters: &Arc<Counters>) -> Arc<Self> {
-        let idle = Mutex::new(Idle { buffers: BTreeMap::new(), clock: 0 });
+        let idle = Mutex::new(Idle { buffers: BTreeMap::new(), clock: 0, peak: 0 });
         Arc::new(Self { memory: backend.memory(), backend, counters: Arc::clone(counters), idle })
     }
 
@@ -124,13 +126,14 @@ impl<B: Backend> Pool<B> {
 
     fn put_back(&self, key: (usize, u64), buffer: B::Buffer) {
         let mut idle = lock(&self.idle);
-        let Idle { buffers, clock } = &mut *idle;
-        *clock += 1;
+        let Idle { buffers, clock, peak } = &mut *idle;
+        (*clock, *peak) = (*clock + 1, (*peak).max(self.counters.live_bytes.get() as usize));
+        let most_idle = self.memory.most_idle.max(*peak + *peak / 2);
         buffers.insert(key, (buffer, *clock));
         self.counters.live_bytes.subtract(key.0);
         self.counters.pooled_bytes.add(key.0);
         let mut bytes = self.counters.pooled_bytes.get() as usize;
-        if bytes <= self.memory.most_idle && buffers.len() <= MOST_IDLE_BUFFERS {
+        if bytes <= most_idle && buffers.len() <= MOST_IDLE_BUFFERS {
             return;
         }
         // Freeing waits for the device, so it frees enough to be rare: the oldest, down to three quarters of the bounds.
@@ -138,7 +141,7 @@ impl<B: Backend> Pool<B> {
         ages.sort_unstable();
         let mut spare = Vec::new();
         for (_, key) in ages {
-            if bytes <= self.memory.most_idle / 4 * 3 && buffers.len() <= MOST_IDLE_BUFFERS / 4 * 3 {
+            if bytes <= most_idle / 4 * 3 && buffers.len() <= MOST_IDLE_BUFFERS / 4 * 3 {
                 break;
             }
             bytes = bytes.saturating_sub(key.0);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pelton_compiler::specialize;
-use pelton_ir::{Graph, Result, Symbol};
+use pelton_ir::{ErrorKind, Graph, Result, Symbol};
 use pelton_planner::{Access, Input, Layout, Plan, Target, optimize};
 
 use crate::context::{Context, Tensor};
@@ -71,8 +71,19 @@ impl<B: Backend> Program<B> {
             let inputs: Vec<_> = (0..inputs.len()).map(input).collect();
             let bindings = self.symbols.iter().cloned().zip(symbols.iter().copied()).collect();
             let bound = (!symbols.is_empty()).then(|| specialize(&self.graph, &bindings)).transpose()?;
-            let plan = Plan::new(bound.as_ref().unwrap_or(&self.graph), &inputs, &self.target)?;
-            Routine::new(context, plan, inputs.len(), &self.options)
+            let with = |target: &Target| {
+                let plan = Plan::new(bound.as_ref().unwrap_or(&self.graph), &inputs, target)?;
+                Routine::new(context, plan, inputs.len(), &self.options)
+            };
+            with(&self.target).or_else(|error| match error.kind() {
+                // The driver needs memory of its own for kernels.
+                ErrorKind::Memory => context.pool.empty().and_then(|()| with(&self.target)),
+                // The library lacks some products, such as those of bfloat16 on older GPUs.
+                ErrorKind::Unsupported if self.target.least_gemm.is_some() => {
+                    with(&Target { least_gemm: None, ..self.target })
+                }
+                _ => Err(error),
+            })
         })?;
         routine.run(context, &placed, host)
     }

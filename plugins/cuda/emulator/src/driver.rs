@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use pelton_cuda_provider::Driver;
 use pelton_cuda_provider::driver::{Address, Call, Collective, Gemm, Message, Properties, Space, Stream, UniqueId};
 use pelton_cuda_provider::nvrtc::Nvrtc;
-use pelton_ir::{Result, ensure, error};
+use pelton_ir::{DType, Result, ensure, error};
 use pelton_provider::lock;
 
 use crate::blas;
@@ -15,7 +15,7 @@ use crate::kernel::{self, Argument, Kernel};
 use crate::memory::{Clock, Lane, Memory};
 use crate::nccl::{self, Communicator};
 
-const DEVICES: usize = 2;
+const CAPABILITIES: [u32; 2] = [90, 75];
 const USUAL_BYTES: usize = 1 << 34;
 const NEWEST_CUDA: u32 = 13;
 
@@ -96,9 +96,9 @@ impl Driver for Emulator {
             name: "an emulated GPU".into(),
             uuid: [index as u8; 16],
             bytes,
-            capability: 90,
+            capability: CAPABILITIES[index],
         };
-        Ok((0..DEVICES).map(device).collect())
+        Ok((0..CAPABILITIES.len()).map(device).collect())
     }
 
     fn open(device: &Properties) -> Result<Self> {
@@ -203,6 +203,7 @@ impl Driver for Emulator {
     }
 
     fn product(&self, gemm: &Gemm) -> Result<Gemm> {
+        ensure!(gemm.dtype != DType::BF16 || self.device.capability >= 80, Unsupported, "cuBLASLt lacks this product");
         blas::check(gemm).map(|()| gemm.clone())
     }
 

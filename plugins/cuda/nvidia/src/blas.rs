@@ -15,6 +15,8 @@ const WORKSPACE_BYTES: usize = 32 << 20;
 const ALIGNMENT: u32 = 16;
 
 const ALLOCATION_FAILED: c_int = 3;
+const ARCH_MISMATCH: c_int = 8;
+const NOT_SUPPORTED: c_int = 15;
 const COMPUTE_32F: c_int = 68;
 const COMPUTE_64F: c_int = 70;
 const COMPUTE_32F_FAST_TF32: c_int = 77;
@@ -258,6 +260,7 @@ fn data_type(dtype: DType) -> c_int {
 
 fn check(status: c_int) -> Result<()> {
     ensure!(status != ALLOCATION_FAILED, Memory, "the GPU has no memory left for cuBLASLt");
+    ensure!(!matches!(status, ARCH_MISMATCH | NOT_SUPPORTED), Unsupported, "cuBLASLt lacks this product");
     ensure!(status == 0, Runtime, "cuBLASLt failed with status {status}");
     Ok(())
 }

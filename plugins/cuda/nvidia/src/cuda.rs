@@ -61,6 +61,8 @@ pelton_cuda_provider::functions! {
         fn cuDevicePrimaryCtxRelease_v2(c_int) -> c_int;
         fn cuCtxPushCurrent_v2(Handle) -> c_int;
         fn cuCtxPopCurrent_v2(*mut Handle) -> c_int;
+        fn cuCtxEnablePeerAccess(Handle, c_uint) -> c_int;
+        fn cuMemGetInfo_v2(*mut usize, *mut usize) -> c_int;
         fn cuMemAlloc_v2(*mut u64, usize) -> c_int;
         fn cuMemFree_v2(u64) -> c_int;
         fn cuMemHostAlloc(*mut Handle, usize, c_uint) -> c_int;
@@ -143,7 +145,7 @@ impl Cuda {
 pub struct Context {
     pub cuda: &'static Cuda,
     device: c_int,
-    handle: Handle,
+    pub handle: Handle,
 }
 
 impl Context {

@@ -2,12 +2,12 @@
 
 use std::ffi::{CStr, CString, c_int, c_uint, c_void};
 use std::ptr::{self, null};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use pelton_cuda_provider::Driver;
 use pelton_cuda_provider::driver::{Address, Call, Gemm, Message, Properties, Space, Stream, UniqueId};
 use pelton_cuda_provider::nvrtc::Nvrtc;
-use pelton_ir::Result;
+use pelton_ir::{Result, ensure};
 use pelton_provider::lock;
 
 use crate::blas::{self, Blas};
@@ -22,6 +22,8 @@ const MEMORY_TYPE_DEVICE: c_int = 2;
 const STREAM_DEFAULT: c_uint = 0;
 const STREAM_NON_BLOCKING: c_uint = 1;
 const EVENT_DISABLE_TIMING: c_uint = 2;
+/// Left free once ranks are joined. NCCL allocates when two of them first meet, and cannot try that again.
+const BYTES_FOR_NCCL: usize = 256 << 20;
 
 pub struct Nvidia {
     context: Arc<Context>,
@@ -30,6 +32,7 @@ pub struct Nvidia {
     exchange: Owned,
     nvrtc: Nvrtc,
     blas: Blas,
+    communicator: OnceLock<Weak<Mutex<Owned>>>,
 }
 
 pub struct Function {
@@ -75,7 +78,7 @@ impl Driver for Nvidia {
     type Function = Function;
     type Graph = Graph;
     type Product = blas::Product;
-    type Communicator = Mutex<Owned>;
+    type Communicator = Arc<Mutex<Owned>>;
 
     fn devices() -> Result<Vec<Properties>> {
         let (cuda, mut count) = (Cuda::get()?, 0);
@@ -114,11 +117,16 @@ impl Driver for Nvidia {
             |flags| context.make(|api, it| unsafe { (api.cuStreamCreate)(it, flags) }, cuda.api.cuStreamDestroy_v2);
         let (compute, exchange) = (stream(STREAM_DEFAULT)?, stream(STREAM_NON_BLOCKING)?);
         let (nvrtc, blas) = (Nvrtc::open(cuda.major, device.capability)?, Blas::open(&context)?);
-        Ok(Self { context, index: device.index, compute, exchange, nvrtc, blas })
+        Ok(Self { context, index: device.index, compute, exchange, nvrtc, blas, communicator: OnceLock::new() })
     }
 
     fn allocate(&self, space: Space, bytes: usize) -> Result<Address> {
-        let (mut address, mut pinned) = (0, Handle::NULL);
+        let (mut address, mut pinned, mut free) = (0, Handle::NULL, 0);
+        if space == Space::Device && self.communicator.get().is_some() {
+            // SAFETY: it writes two sizes.
+            self.context.call(|api| unsafe { (api.cuMemGetInfo_v2)(&mut free, &mut 0) })?;
+            ensure!(free >= bytes + BYTES_FOR_NCCL, Memory, "the GPU is out of memory");
+        }
         // SAFETY: each writes one pointer.
         self.context.call(|api| unsafe {
             match space {
@@ -147,6 +155,13 @@ impl Driver for Nvidia {
                 && found == expected
         };
         has(POINTER_MEMORY_TYPE, MEMORY_TYPE_DEVICE) && has(POINTER_DEVICE_ORDINAL, self.index as c_int)
+    }
+
+    fn reach(&self, other: &Self) {
+        if self.index != other.index {
+            // SAFETY: both contexts are retained. If it fails, as it does the second time, copies still work.
+            _ = self.context.call(|api| unsafe { (api.cuCtxEnablePeerAccess)(other.context.handle, 0) });
+        }
     }
 
     unsafe fn with_pinned(&self, address: Address, bytes: usize, work: &mut dyn FnMut(&mut [u8])) -> Result<()> {
@@ -184,7 +199,11 @@ impl Driver for Nvidia {
     fn is_done(&self, event: &Owned) -> Result<bool> {
         // SAFETY: the event is live.
         match self.context.within(|api| unsafe { (api.cuEventQuery)(event.handle) })? {
-            NOT_READY => Ok(false),
+            // After a failure of the network, the event would never be done.
+            NOT_READY => match self.communicator.get().and_then(Weak::upgrade).as_deref().map(Mutex::try_lock) {
+                Some(Ok(communicator)) => Nccl::get()?.check_background(&communicator).map(|()| false),
+                _ => Ok(false),
+            },
             status => self.context.cuda.check(status).map(|()| true),
         }
     }
@@ -266,11 +285,13 @@ impl Driver for Nvidia {
         Nccl::get()?.unique_id()
     }
 
-    fn join(&self, id: &UniqueId, rank: usize, size: usize) -> Result<Mutex<Owned>> {
-        Nccl::get()?.join(&self.context, id, rank, size).map(Mutex::new)
+    fn join(&self, id: &UniqueId, rank: usize, size: usize) -> Result<Self::Communicator> {
+        let communicator = Arc::new(Mutex::new(Nccl::get()?.join(&self.context, id, rank, size)?));
+        _ = self.communicator.set(Arc::downgrade(&communicator));
+        Ok(communicator)
     }
 
-    unsafe fn exchange(&self, communicator: &Mutex<Owned>, message: &Message) -> Result<()> {
+    unsafe fn exchange(&self, communicator: &Self::Communicator, message: &Message) -> Result<()> {
         // SAFETY: as the caller promises, and the lock keeps other threads out.
         unsafe { Nccl::get()?.exchange(&lock(communicator), message, self.exchange.handle) }
     }

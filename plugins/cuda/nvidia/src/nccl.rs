@@ -21,6 +21,7 @@ pelton_cuda_provider::functions! {
         fn ncclGetUniqueId(*mut Id) -> c_int;
         fn ncclCommInitRank(*mut Handle, c_int, Id, c_int) -> c_int;
         fn ncclCommAbort(Handle) -> c_int;
+        fn ncclCommGetAsyncError(Handle, *mut c_int) -> c_int;
         fn ncclAllReduce(u64, u64, usize, c_int, c_int, Handle, Handle) -> c_int;
         fn ncclReduceScatter(u64, u64, usize, c_int, c_int, Handle, Handle) -> c_int;
         fn ncclAllGather(u64, u64, usize, c_int, Handle, Handle) -> c_int;
@@ -52,7 +53,7 @@ impl Nccl {
         // SAFETY: it writes the handle, and takes its device from the current context.
         let join = |_: &_| unsafe { (self.ncclCommInitRank)(&mut handle, size as c_int, Id(*id), rank as c_int) };
         self.check(context.within(join)?)?;
-        // All exchanges are done by then. Unlike destroying, aborting does not wait for ranks that may have failed.
+        // The ranks have agreed by then that all exchanges are done. Unlike destroying, aborting waits for none that has failed.
         Ok(Owned { handle, destroy: self.ncclCommAbort, context: Arc::clone(context) })
     }
 
@@ -97,6 +98,13 @@ impl Nccl {
                 Collective::Receive { from } => (self.ncclRecv)(target, count, ty, from as c_int, ranks, stream),
             }
         })?)
+    }
+
+    pub fn check_background(&self, communicator: &Owned) -> Result<()> {
+        let mut status = 0;
+        // SAFETY: the communicator is live, and it writes one status.
+        self.check(unsafe { (self.ncclCommGetAsyncError)(communicator.handle, &mut status) })?;
+        self.check(status)
     }
 
     fn check(&self, status: c_int) -> Result<()> {

@@ -179,10 +179,12 @@ impl<D: Driver> Backend for Cuda<D> {
     fn copy(&self, target: Place<'_, Self>, from: &Self, source: Place<'_, Self>, bytes: usize) -> Result<()> {
         let (target, source) = (self.locate(&target)?, from.locate(&source)?);
         if bytes > 0 {
+            self.driver.reach(&from.driver);
             self.follow(from)?;
             // SAFETY: the caller holds both, and the source's device waits for the copy before it uses that memory again.
             unsafe { self.driver.copy(target, source, bytes) }?;
             from.follow(self)?;
+            from.timeline.advance();
             self.timeline.advance();
         }
         Ok(())

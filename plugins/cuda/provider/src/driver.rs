@@ -119,6 +119,9 @@ pub trait Driver: Sized + Send + Sync + 'static {
     /// Whether the byte is in this device's memory.
     fn holds(&self, address: Address) -> bool;
 
+    /// Lets copies from another device go straight to this one, if the two are connected.
+    fn reach(&self, _other: &Self) {}
+
     /// Lends pinned bytes to the host.
     ///
     /// # Safety
@@ -170,6 +173,7 @@ pub trait Driver: Sized + Send + Sync + 'static {
     /// The pointers of all nodes are still valid.
     unsafe fn replay(&self, graph: &mut Self::Graph) -> Result<()>;
 
+    /// One that the library does not have is `Unsupported`.
     fn product(&self, gemm: &Gemm) -> Result<Self::Product>;
 
     /// Takes `A`, `B`, the bias or 0, and `D`.

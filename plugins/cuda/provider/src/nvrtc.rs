@@ -5,7 +5,7 @@ use std::ptr::{null, null_mut};
 
 use pelton_ir::{Result, ensure, error};
 
-use crate::libraries::open_toolkit;
+use crate::libraries::{open, open_toolkit};
 
 type Program = *mut c_void;
 
@@ -47,6 +47,8 @@ impl Nvrtc {
             let mut known = vec![0; count as usize];
             check((api.nvrtcGetSupportedArchs)(known.as_mut_ptr())).map(|()| known)?
         };
+        // NVRTC opens this by its bare name, and in some wheels does not look beside itself.
+        _ = open("its built-in functions", &[format!("libnvrtc-builtins.so.{}.{}", version[0], version[1])], "");
         let nearest = known.into_iter().map(|it| it as u32).filter(|&it| it <= capability).max().ok_or_else(|| {
             let (major, minor) = (capability / 10, capability % 10);
             error!(

@@ -19,6 +19,12 @@ inline $T s_maximum($T a, $T b) { return a > b || a != a ? a : b; }
 
 inline $T s_minimum($T a, $T b) { return a < b || a != a ? a : b; }
 
+// CUDA's own may round the largest number up to infinity, even if the other is too small to count.
+inline $T s_hypot($T a, $T b) {
+  $T large = fmax$f(fabs$f(a), fabs$f(b));
+  return a == a && b == b && fmin$f(fabs$f(a), fabs$f(b)) < large * $T(0x1p-27) ? large : hypot$f(a, b);
+}
+
 // Whether rounding the quotient down differs from truncating it.
 inline bool s_wraps($T truncated_remainder, $T b) {
   return truncated_remainder != 0 && (truncated_remainder < 0) != (b < 0);

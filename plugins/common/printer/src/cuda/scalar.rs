@@ -68,7 +68,7 @@ impl Dialect for Cuda {
                 BinaryOp::Xor => format!("({a} ^ {b})"),
                 BinaryOp::Pow if dtype.is_float() => in_float64(op.name()),
                 BinaryOp::NextAfter if dtype.is_half() => call(&format!("s_nextafter_{dtype}")),
-                BinaryOp::Atan2 | BinaryOp::Hypot | BinaryOp::CopySign | BinaryOp::NextAfter => standard(op.name()),
+                BinaryOp::Atan2 | BinaryOp::CopySign | BinaryOp::NextAfter => standard(op.name()),
                 _ => own(op.name()),
             },
             (&Op::Compare(op), &[a, b]) => format!("u32({a} {} {b})", operator(op)),

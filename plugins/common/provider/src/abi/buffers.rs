@@ -74,17 +74,21 @@ pub unsafe extern "C" fn copy<B: Backend>(
     source: *mut PeltonBuffer,
     to: *mut PeltonDevice,
     target: *mut *mut PeltonBuffer,
+    tickets: *mut u64,
     why: *mut c_char,
 ) -> PeltonStatus {
     // SAFETY: the handles are live, and the rest is valid during the call.
     unsafe {
         Text::at(why).report(|| {
             let (from, (source, _), to) = (value::<B, _>(from), value::<B, _>(source), value::<B, _>(to));
-            if !(*target).is_null() {
-                return to.copy(&value::<B, _>(*target).0, from, source);
+            if (*target).is_null() {
+                let copy = to.unwritten(source.dtype, &source.layout.dims)?;
+                to.copy(&copy, from, source).map(|()| *target = buffer_of(copy))?;
+            } else {
+                to.copy(&value::<B, _>(*target).0, from, source)?;
             }
-            let copy = to.unwritten(source.dtype, &source.layout.dims)?;
-            to.copy(&copy, from, source).map(|()| *target = buffer_of(copy))
+            tickets.cast::<[u64; 2]>().write([from, to].map(|it| it.backend().ticket()));
+            Ok(())
         })
     }
 }
