@@ -39,10 +39,15 @@ class Engine:
         return tensor.to(getattr(self.fw, dtype)) if dtype else tensor
 
 
-def training(name: str, engine: Engine) -> Job:
+def training(name: str, engine: Engine, autocast: bool = False) -> Job:
     fw = engine.fw
     model = models.build(name, fw).to(engine.device)
-    forward = fw.compile(model, mode=engine.mode or None) if engine.kind == "torch.compile" else None
+    module = fw.compile(model, mode=engine.mode or None) if engine.kind == "torch.compile" else model
+
+    def forward(*inputs: Any) -> Any:
+        with fw.autocast(engine.device.partition(":")[0], fw.bfloat16, enabled=autocast):
+            return module(*inputs)
+
     step = training_step(model, fw, forward)
     step = fw.jit(step) if engine.mode == "jit" else step
     batches = [[engine.tensor(array) for array in models.batch(name, seed)] for seed in SEEDS]
@@ -64,6 +69,7 @@ def operation(name: str, shapes: list[tuple[int, ...]], dtype: str, engine: Engi
 
 
 STEPS = {name: partial(training, name) for name in ("mlp", "cnn", "gpt", "rnn", "finetune", "cnn-large", "gpt-large")}
+STEPS["gpt-large-bfloat16"] = partial(training, "gpt-large", autocast=True)
 OPERATIONS = {
     "product": partial(operation, "matmul", [(4096, 4096)] * 2, "float32"),
     "product-bfloat16": partial(operation, "matmul", [(8192, 8192)] * 2, "bfloat16"),

@@ -153,6 +153,12 @@ def test_a_session_updates_a_bound_buffer_in_place(folders, tokens):
         assert_allclose(own, other, atol=2e-3)
 
 
+def test_a_sessions_token_keeps_the_memory_plan_of_the_last(folders, tokens):
+    counts = [pt.memory_stats()["allocations"] for _ in bound_steps(pt.onnx, folders / "fp32", tokens)]
+    unplanned, _, planned = np.diff(counts)
+    assert planned < unplanned / 4
+
+
 @pytest.mark.parametrize("form", ["fp32"])
 def test_stop_strings_and_the_end_of_the_context(lm, source, tokens):
     text = lm.generate(HELLO, 60)

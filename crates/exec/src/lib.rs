@@ -37,6 +37,11 @@ pub trait Backend: Sized {
     /// Prepares a kernel for these sizes, and refuses them if they do not suit it.
     fn bind(kernel: &Self::Kernel, step: &Instruction<Self>, sizes: &Sizes) -> Result<Self::Bound>;
 
+    /// The same as `bind`, if what was bound before still serves. The step's operands and results have not changed.
+    fn carry_over(_kernel: &Self::Kernel, _earlier: &Self::Bound, _sizes: &Sizes) -> Option<Self::Bound> {
+        None
+    }
+
     /// A kernel's rough duration, or `usize::MAX` if that is unknown.
     fn nanoseconds(_: &Self::Kernel, _: &Self::Bound, _: &Instruction<Self>, _types: &[TensorType]) -> usize {
         usize::MAX

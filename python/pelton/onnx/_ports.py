@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias
 
 from pelton.errors import DTypeError, InvalidValueError
@@ -46,6 +47,7 @@ class Inputs:
         return feed
 
 
+@cache
 def element_of(declared: str) -> str | None:
     """NumPy's name for the elements of a type such as "seq(tensor(float))"."""
     return NUMPY_NAMES.get(declared.rpartition("(")[2].rstrip(")"))

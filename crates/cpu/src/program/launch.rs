@@ -43,13 +43,13 @@ pub(super) struct Operation {
     pub site: Option<Site>,
 }
 
-/// What an operation keeps for one set of sizes. Both parts are boxed, since most operations have neither.
-#[derive(Default)]
+/// What an operation keeps for one set of sizes. Both parts lie elsewhere, since most operations have neither.
+#[derive(Default, Clone)]
 pub(super) struct BoundOp {
     /// The operation with numbers in place of its symbols.
-    op: Option<Box<Op>>,
+    op: Option<Arc<Op>>,
     /// For a view, what it did to its operand's layout at the first run. Layouts are not known before that.
-    viewing: OnceLock<Option<Box<Viewing>>>,
+    viewing: OnceLock<Option<Arc<Viewing>>>,
 }
 
 impl Backend for CpuRun {
@@ -63,7 +63,7 @@ impl Backend for CpuRun {
         let Kernel::Op(Operation { op, has_symbols, .. }) = kernel else {
             return sizes.check_results(&step.results).map(|()| BoundOp::default());
         };
-        let (name, bound) = (op.name(), has_symbols.then(|| Box::new(op.bind(&sizes.symbols))));
+        let (name, bound) = (op.name(), has_symbols.then(|| Arc::new(op.bind(&sizes.symbols))));
         let [operands, declared] = step.types(&sizes.types);
         for (found, declared) in bound.as_deref().unwrap_or(op).infer(&operands)?.iter().zip(declared) {
             ensure!(found == declared, Value, "{name}: with these sizes the result is {found}, not {declared}");
@@ -72,6 +72,11 @@ impl Backend for CpuRun {
             size.known().map_err(|error| error.within(name))?;
         }
         Ok(BoundOp { op: bound, viewing: OnceLock::new() })
+    }
+
+    fn carry_over(kernel: &Kernel, earlier: &BoundOp, sizes: &Sizes) -> Option<BoundOp> {
+        let Kernel::Op(Operation { op, .. }) = kernel else { return None };
+        earlier.op.as_deref().is_none_or(|bound| *bound == op.bind(&sizes.symbols)).then(|| earlier.clone())
     }
 
     fn nanoseconds(kernel: &Kernel, bound: &BoundOp, step: &Instruction<Self>, types: &[TensorType]) -> usize {
@@ -181,10 +186,10 @@ impl CpuRun {
 
 /// Replaces `x` by the view that `op` takes of it.
 #[inline]
-fn view(op: &Op, x: &mut View, result: &TensorType, known: &OnceLock<Option<Box<Viewing>>>) -> Result<()> {
+fn view(op: &Op, x: &mut View, result: &TensorType, known: &OnceLock<Option<Arc<Viewing>>>) -> Result<()> {
     if !matches!(known.get(), Some(Some(viewing)) if viewing.apply(x)) {
         let viewed = ops::run(op, &[Operand::lent(x)], &[result])?.remove(0);
-        known.get_or_init(|| Viewing::between(x, &viewed).map(Box::new));
+        known.get_or_init(|| Viewing::between(x, &viewed).map(Arc::new));
         *x = viewed;
     }
     Ok(())

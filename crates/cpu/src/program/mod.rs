@@ -4,7 +4,7 @@
 mod launch;
 mod lower;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 
 use pelton_device::{BoundProgram, Buffer, Host, Program, Value};
 use pelton_exec::order::{Task, updates_last};
@@ -20,11 +20,12 @@ use crate::view::View;
 pub(crate) struct CpuProgram {
     graph: Graph,
     schedule: Arc<Schedule<CpuRun>>,
+    latest: Mutex<Weak<Bound>>,
 }
 
 impl CpuProgram {
     pub fn new(graph: Graph) -> Result<Self> {
-        Ok(Self { schedule: lower::schedule(&graph, &updates_last(&graph))?, graph })
+        Ok(Self { schedule: lower::schedule(&graph, &updates_last(&graph))?, graph, latest: Mutex::default() })
     }
 }
 
@@ -34,8 +35,20 @@ impl Program for CpuProgram {
     }
 
     fn bind(&self, bindings: &Bindings) -> Result<Arc<dyn BoundProgram>> {
-        let planner = if self.schedule.measures() { Planner::wary() } else { Planner::default() };
-        Ok(Arc::new(Bound { binding: Binding::new(&self.schedule, bindings)?, planner }))
+        // The lock is only tried, because after a fork a thread that no longer exists may hold it.
+        let mut latest = self.latest.try_lock().ok();
+        let earlier = latest.as_deref().and_then(Weak::upgrade);
+        let binding = match &earlier {
+            Some(earlier) => earlier.binding.rebound(bindings)?,
+            None => Binding::new(&self.schedule, bindings)?,
+        };
+        let planner = match earlier.filter(|earlier| binding.has_results_of(&earlier.binding)) {
+            Some(earlier) => earlier.planner.clone(),
+            None => Arc::new(if self.schedule.measures() { Planner::wary() } else { Planner::default() }),
+        };
+        let bound = Arc::new(Bound { binding, planner });
+        latest.iter_mut().for_each(|latest| **latest = Arc::downgrade(&bound));
+        Ok(bound)
     }
 
     fn pack_weights(&self, weights: &[Option<Arc<dyn Buffer>>], bindings: &Bindings) {
@@ -46,7 +59,7 @@ impl Program for CpuProgram {
 
 struct Bound {
     binding: Binding<CpuRun>,
-    planner: Planner,
+    planner: Arc<Planner>,
 }
 
 impl BoundProgram for Bound {

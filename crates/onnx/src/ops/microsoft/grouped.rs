@@ -129,7 +129,9 @@ impl Grouped {
         }
         let cached = |new: &Tensor, input: usize| write_cache(c.optional(input)?, new, &places, &ends, &total);
         let (keys, values) = (cached(&key, 3)?, cached(&value, 4)?);
-        let used = |cache: &Tensor| cache.part(2, Size::ZERO, &total);
+        // The float32 kernel reads only as far as `ends`. With the whole cache, no size changes from one token to the next.
+        let is_whole = scoring.sink.is_none() && c.get(10).is_none() && keys.dtype() == DType::F32;
+        let used = |cache: &Tensor| if is_whole { Ok(cache.clone()) } else { cache.part(2, Size::ZERO, &total) };
         // If the new tokens are all that there can be, they start at zero.
         scoring.window.offset = (total != len || c.get(16).is_some()).then(|| starts.along_axis(0, 4)).transpose()?;
         scoring.window.lengths = Some(ends.along_axis(0, 4)?);
