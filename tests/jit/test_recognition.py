@@ -535,3 +535,15 @@ def test_rounding_to_bytes_and_back_is_two_steps_with_the_same_bits(shape, dtype
     expected = (np.clip(np.round(x / scale) + zero, limits.min, limits.max) - zero) * scale
     np.testing.assert_array_equal(rounded(*arguments).numpy(), expected)
     assert rounded.compile(*arguments).text().count("quantize_bytes(") == 2
+
+
+@pytest.mark.parametrize("second_half", [1, 2], ids=["one angle for a pair", "two angles"])
+def test_rotary_embedding_is_recognised_only_if_it_is_one(second_half):
+    def rotated(x, angles, xp=pt):
+        both = xp.concat([angles, angles if second_half == 1 else angles * second_half], axis=-1)
+        return x * (xp.cos(both) * 1.5)[:, None] + xp.concat([-x[..., 2:], x[..., :2]], axis=-1) * xp.sin(both)[:, None]
+
+    arrays = samples(HEADS, (1, 5, 2))
+    arguments = [*map(pt.asarray, arrays)]
+    assert ("rotary" in operations(rotated, arguments)) == (second_half == 1)
+    np.testing.assert_allclose(pt.jit(rotated)(*arguments).numpy(), rotated(*arrays, np), atol=1e-6)

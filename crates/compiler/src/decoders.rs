@@ -4,10 +4,11 @@ use pelton_ir::{
     Combine, Composite, Graph, GraphTerm, NodeKind, Op, Result, Size, Span, Term, Window, destructure, sharers,
 };
 
+use crate::rotary::form_rotary;
 use crate::{Rewriter, Uses, remove_dead_code, rewrite};
 
 pub fn streamline_decoders(graph: &Graph) -> Result<Graph> {
-    remove_dead_code(&slice_before_products(&append_in_place(&share_heads(graph)?)?)?)
+    remove_dead_code(&slice_before_products(&append_in_place(&share_heads(&form_rotary(graph)?)?)?)?)
 }
 
 /// Lets attention read keys and values as they are, where they were repeated for the heads that share them.

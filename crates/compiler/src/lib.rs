@@ -19,6 +19,7 @@ mod piece;
 mod probes;
 mod quantizers;
 mod rewrite;
+mod rotary;
 mod rounding;
 mod simplify;
 mod specialize;
