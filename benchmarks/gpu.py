@@ -138,8 +138,10 @@ def main() -> None:
     uncompiled = [engine for engine in engines if engine == "torch" or engine.endswith("eager")]
     print(f"| ms | {' | '.join(engines)} |\n|---|{'--:|' * len(engines)}", flush=True)
     names, is_sound = args.names or list(WORKLOADS), True
-    for first in range(0, len(names), args.together):
-        group = names[first : first + args.together]
+    # The engines of one large workload fill the GPU's memory.
+    large, small = ([name for name in names if ("gpt-large" in name) == is_large] for is_large in (True, False))
+    groups = [small[first : first + args.together] for first in range(0, len(small), args.together)]
+    for group in groups + [[name] for name in large]:
         pipes = {name: {it: start(name, it) for it in (engines if name in STEPS else uncompiled)} for name in group}
         answers = {name: {engine: receive(pipe) for engine, pipe in pipes[name].items()} for name in group}
         for name in group:
