@@ -6,7 +6,7 @@ use pelton_ir::{BinaryOp, CompareOp, DType, Op, Reduction, Scalar, UnaryOp};
 use pelton_planner::kernel::{Attention, PATCH, Tiling};
 
 use super::formula::Formula;
-use super::tile::{Operand, Side, for_each_sum, multiply, pitch, places, slabs, sums};
+use super::tile::{Operand, Side, finished, for_each_sum, multiply, pitch, places, slabs, sums};
 use super::tree::fold_into;
 use crate::dialect::Dialect;
 use crate::writer::{Body, Writer};
@@ -220,10 +220,11 @@ fn finish<D: Dialect>(writer: &mut Writer<D>, kernel: &Attention, names: &Names,
             D::apply(&Op::Unary(UnaryOp::Log), &[("masses[own_row]", FLOAT)])
         );
     }
+    before += &finished("mixed");
     let for_sum = format!(
         "{to_column}
         if (first_row + row < {} && first_feature + column < {width}) {{
-            let total0 = mixed[piece][component] * share;
+            let total0 = finished[piece][component] * share;
             {statements}
         }}",
         names.row_count

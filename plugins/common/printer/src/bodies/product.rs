@@ -3,7 +3,7 @@
 use pelton_planner::kernel::{PATCH, Product};
 
 use super::formula::Formula;
-use super::tile::{Operand, Side, for_each_sum, multiply, places, slabs, sums};
+use super::tile::{Operand, Side, finished, for_each_sum, multiply, places, slabs, sums};
 use crate::dialect::Dialect;
 use crate::writer::{Body, Writer};
 
@@ -46,7 +46,7 @@ pub fn body<D: Dialect>(writer: &mut Writer<D>, product: &Product) -> Body {
     let epilogue = format!(
         "{to_column}
         if (first_row + row < {row_count} && first_column + column < {column_count}) {{
-            let total0 = sums[piece][component];
+            let total0 = finished[piece][component];
             {statements}
         }}"
     );
@@ -58,6 +58,7 @@ pub fn body<D: Dialect>(writer: &mut Writer<D>, product: &Product) -> Body {
         let matrix = group / ({column_tiles} * {row_tiles}) % {matrices};
         {}
         {multiply}
+        {}
         {to_part}
         {to_matrix}
         {}",
@@ -65,6 +66,7 @@ pub fn body<D: Dialect>(writer: &mut Writer<D>, product: &Product) -> Body {
         tiling.len(1),
         tiling.len(0),
         sums::<D>("sums", tiling, dtype),
+        finished("sums"),
         for_each_sum::<D>(tiling, &to_row.to_string(), &epilogue)
     );
     Body { text, threads: tiling.threads(), workgroups, steps }

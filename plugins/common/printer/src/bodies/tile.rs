@@ -43,6 +43,12 @@ pub fn sums<D: Dialect>(name: &str, tiling: &Tiling, dtype: DType) -> String {
     format!("var {name} = array<{}, {}>();\n", vector::<D>(dtype), PATCH * tiling.patches[0] * tiling.patches[1])
 }
 
+/// Copies the sums to `finished`, for an epilogue. If a driver does not write out the epilogue's loop, the array that it
+/// indexes goes to memory, and the sums must stay in registers while they grow.
+pub fn finished(name: &str) -> String {
+    format!("var finished = {name};\n")
+}
+
 /// Runs `for_row` for each of a thread's rows, and `for_sum` for each of its columns in that. They see the `row` and
 /// `column` within the tile, the thread's number for the row as `own_row`, and its sum at `[piece][component]`.
 pub fn for_each_sum<D: Dialect>(tiling: &Tiling, for_row: &str, for_sum: &str) -> String {
