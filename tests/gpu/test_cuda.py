@@ -66,6 +66,17 @@ def test_a_product_that_the_library_lacks_is_computed_without_it(emulated):
     assert (x @ x).tolist() == [[9] * 9] * 9
 
 
+@pytest.mark.parametrize("wrap", [lambda function: function, pt.jit], ids=["eager", "jit"])
+def test_tf32_is_used_only_while_it_is_asked_for(wrap):
+    faster = pt.providers.get("cuda", use_tf32=True, least_library_product=1).devices[0]
+    model, x = pt.nn.Linear(256, 256, bias=False).to(GPU), pt.asarray(floats(256, 256), device=GPU)
+    expected, forward = floats(256, 256).astype(float) @ model.weight.numpy().T, wrap(model)
+    for device in faster, GPU, faster:
+        model.to(device)
+        error = np.abs(forward(x := x.to(device)).numpy() - expected).max()
+        assert (error > 1e-4) == (device is faster)
+
+
 @pytest.mark.parametrize("options", [{"use_tf": 1}, {"use_tf32": 2}, {"least_library_product": "many"}])
 def test_a_bad_option_is_named(options):
     with pytest.raises(pt.Error, match=next(iter(options))):
@@ -197,6 +208,29 @@ def test_a_value_bound_as_input_and_output_is_updated_in_place():
             session.run_with_iobinding(binding)
     assert changes["written_bytes"] < 1024
     assert np.flatnonzero(cache.numpy()[0, :, 0]).tolist() == [3, 5, 8]
+
+
+@pytest.mark.parametrize("node", ["Identity(x)", "Transpose(x)"])
+def test_an_output_is_never_the_callers_input(node):
+    session = pt.onnx.InferenceSession(
+        build(f"(float[1, 3] x) => (float[] y) {{ y = {node} }}").SerializeToString(), providers=CUDA
+    )
+    given, fetches = pt.onnx.OrtValue.ortvalue_from_numpy(floats(1, 3), "cuda"), []
+    session.run_with_ortvaluevector(None, ["x"], [given], ["y"], fetches, [pt.onnx.OrtDevice.make("cuda", 0)])
+    given.update_inplace(np.zeros((1, 3), np.float32))
+    assert fetches[0].device_name() == "cuda"
+    np.testing.assert_array_equal(fetches[0].numpy().ravel(), floats(1, 3)[0])
+
+
+def test_shared_memory_has_been_read_when_a_call_returns():
+    value = pt.onnx.OrtValue.ortvalue_from_numpy(floats(6), "cuda")
+    shared = pt.from_dlpack(value)
+    with counting(settles=False) as changes:
+        results = [shared * 1]
+    results.append(pt.jit(lambda x: x.reshape(2, 3))(shared))
+    value.update_inplace(np.zeros(6, np.float32))
+    assert changes["waits"] == 1
+    assert [result.flatten().tolist() for result in results] == [floats(6).tolist()] * 2
 
 
 def test_an_address_that_is_not_the_devices_is_refused():

@@ -10,6 +10,7 @@ import onnx
 import pelton as pt
 from gpus import GPU, counting
 from onnx_models import normal, with_initializers
+from pelton._cli import main
 
 VOCABULARY, HIDDEN, KEY_HEADS, WIDTH, CONTEXT = 96, 64, 2, 16, 1024
 CACHE = f"float[batch, {KEY_HEADS}, past, {WIDTH}]"
@@ -86,3 +87,25 @@ def test_adapters_get_the_gradients_of_the_cpu(folder):
 
     expected = gradients("cpu")
     np.testing.assert_allclose(gradients(GPU), expected, atol=1e-4 * np.abs(expected).max())
+
+
+def test_the_commands_take_a_device(folder, tmp_path, capsys):
+    def answer(device):
+        (data := tmp_path / "rows.jsonl").write_text('{"text": "abcabcabc"}\n' * 4)
+        with counting() as changes:
+            main(
+                [
+                    "finetune",
+                    str(folder),
+                    str(data),
+                    "-o",
+                    str(tmp_path / device[:3]),
+                    "--epochs=2",
+                    f"--device={device}",
+                ]
+            )
+            main(["chat", str(tmp_path / device[:3]), "ab", "--max-new-tokens=5", f"--device={device}"])
+        assert (changes["dispatches"] > 0) == (device == GPU)
+        return [line for line in capsys.readouterr().out.splitlines() if "Wrote" not in line and "tokens/s" not in line]
+
+    assert answer(GPU) == answer("cpu")

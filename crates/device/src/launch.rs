@@ -103,10 +103,14 @@ impl<'a> Launch<'a> {
         let outputs: Outputs<_> =
             results.into_iter().map(|ty| Array::new(ty, device.clone(), Event::pending())).collect();
         let (stream_of, device, op, targets) = (device, device.clone(), op.clone(), outputs.clone());
-        let update = (kept > 0).then(|| (kept, Round::present()));
+        let (update, reads_shared) = ((kept > 0).then(|| (kept, Round::present())), !shared.is_empty());
         let work = move || {
             let types: Outputs<_> = targets.iter().map(|target| target.ty()).collect();
             let outcomes = execute(&device, &op, program, operands, &types, site, update);
+            // The other library may write its memory as soon as this call returns.
+            if reads_shared && let Err(error) = device.finish() {
+                device.stream().fail(error);
+            }
             targets.iter().zip(outcomes).for_each(|(target, outcome)| target.outcome.complete(outcome));
         };
         submit(ticket, inline, load, || install(&outputs), work)?;

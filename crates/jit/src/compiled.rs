@@ -113,7 +113,13 @@ impl Compiled {
             (self.graph.clone(), self.node_devices.iter().map(placed).collect(), None)
         };
         let (inputs, outputs) = (&target.inputs[..], &target.outputs[..]);
-        let placement = Placement { inputs, outputs, nodes: &nodes, fallbacks: fallbacks.as_deref().unwrap_or(&[]) };
+        let placement = Placement {
+            inputs,
+            outputs,
+            nodes: &nodes,
+            fallbacks: fallbacks.as_deref().unwrap_or(&[]),
+            is_operation: false,
+        };
         let placed = compile(&graph, &placement, pelton_tensor::host()?)?;
         let purpose = fallbacks.map(|fallbacks| (target.clone(), fallbacks));
         let program = Arc::new(Targeted { purpose, placed, probes, recent: Mutex::default() });

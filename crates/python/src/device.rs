@@ -20,7 +20,8 @@ crate::forward! {
     has_device(x: &PyTensor) -> bool => x.0.peek(|value| !value.device().is_anywhere());
     set_fallback(fallback: Option<&PyFallback>) -> Option<PyFallback> =>
         placement::set_fallback(fallback.map(|fallback| fallback.0.clone())).map(PyFallback);
-    to_device(x: TensorArg, device: &PyDevice) -> PyTensor => wrap(x.to_device(&device.0))?;
+    to_device(x: TensorArg, device: &PyDevice) -> PyTensor => wrap(x.to_instance(&device.0))?;
+    is_on(x: &PyTensor, device: &PyDevice) -> bool => x.0.peek(|value| value.is_on(&device.0));
 }
 
 /// Where a tensor's elements are, such as `Device("cpu")` or `Device("gpu:1")`. Naming one loads its provider.

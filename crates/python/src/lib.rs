@@ -56,7 +56,7 @@ mod _core {
             release_variables, set_autocast, set_grad_enabled, snapshot, variable,
         },
         debug::{profile_clock, replay, set_observer, set_profiling, step, take_spans},
-        device::{PyDevice, PyFallback, has_device, host_devices, set_fallback, to_device},
+        device::{PyDevice, PyFallback, has_device, host_devices, is_on, set_fallback, to_device},
         dtype::PyDType,
         exchange::buffer::raise_swallowed,
         exchange::device::{device_address, from_device_address, lend_on_device, write_on_device},

@@ -105,7 +105,8 @@ pub(crate) fn program_for(device: &DeviceHandle, op: &Op, inputs: &[&Tensor]) ->
         let graph = Arc::new(alone(NodeKind::Op(op.clone()), inputs.iter().map(|input| input.ty().clone().into()))?);
         let [inputs, outputs, nodes] =
             [inputs.len(), graph.outputs().len(), 1].map(|count| vec![device.clone(); count]);
-        let placement = Placement { inputs: &inputs, outputs: &outputs, nodes: &nodes, fallbacks: &fallbacks };
+        let placement =
+            Placement { inputs: &inputs, outputs: &outputs, nodes: &nodes, fallbacks: &fallbacks, is_operation: true };
         let Placed { program, report } = compile(&graph, &placement, pelton_cpu::host()?)?;
         Ok((program.bind(&Bindings::new())?, report))
     })?;
@@ -120,6 +121,25 @@ impl Tensor {
         if source == device && !source.is_anywhere() || source.is(device) {
             return Ok(self.clone());
         }
+        self.copied_to(device)
+    }
+
+    /// Whether it is on the device as that instance of its provider has it, and so is computed with those options.
+    pub fn is_on(&self, device: &DeviceHandle) -> bool {
+        let (own, is_traced) = (self.device(), matches!(self.data, Data::Traced(_)));
+        !own.is_anywhere() && (own.is(device) || own == device && (own.is_host() || is_traced))
+    }
+
+    /// As [`Self::to_device`], but also from one instance of a provider to another.
+    pub fn to_instance(&self, device: &DeviceHandle) -> Result<Self> {
+        if self.device() == device && !device.is_host() && !self.is_on(device) {
+            self.copied_to(device)
+        } else {
+            self.to_device(device)
+        }
+    }
+
+    fn copied_to(&self, device: &DeviceHandle) -> Result<Self> {
         let mut moved = Self::from(match &self.data {
             Data::Array(array) => Data::Array(transfer::transfer(array, device)?),
             Data::Traced(traced) => Data::Traced(traced.on(device)),

@@ -24,6 +24,7 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def declare(parser: argparse.ArgumentParser) -> None:
     arguments.declare_source(parser)
+    parser.add_argument("--device", default="cpu", metavar="NAME", help="such as cuda:0 (default: cpu)")
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="default: chat")
     parser.add_argument("--system", metavar="TEXT", help="instructions that hold for the whole chat")
     parser.add_argument("--max-new-tokens", type=arguments.count, default=512, metavar="N", help="(default: 512)")
@@ -32,7 +33,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    model = pt.text.load(options.model, options.file)
+    model = pt.text.load(options.model, options.file, options.device)
     if options.seed is not None:
         pt.manual_seed(options.seed)
     system = [{"role": "system", "content": options.system}] if options.system else []

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 def declare(parser: argparse.ArgumentParser) -> None:
     arguments.declare_source(parser)
+    parser.add_argument("--device", default="cpu", metavar="NAME", help="such as cuda:0 (default: cpu)")
     forms = "JSONL with messages, with prompt and completion, or with text; or CSV with text and label"
     parser.add_argument("data", type=Path, metavar="DATA", help=forms)
     parser.add_argument("-o", "--output", type=Path, metavar="FOLDER", required=True, help="where the model goes")
@@ -38,6 +39,11 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    with pt.default_device(options.device):
+        _finetune(options)
+
+
+def _finetune(options: argparse.Namespace) -> None:
     from pelton._finetune.training import train
     from pelton.text._decoder import is_decoder
 
@@ -76,7 +82,7 @@ def _language_job(
 ) -> tuple["Job", list[Any], list[Any]]:
     from pelton._finetune import conversations, language
 
-    decoder = pt.text.LanguageModel(model, folder)
+    decoder = pt.text.LanguageModel(model, folder).to(options.device)
 
     def read(path: Path) -> list[conversations.Example]:
         with _reading(path) as content:

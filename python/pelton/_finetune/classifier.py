@@ -74,7 +74,7 @@ class ClassifierJob:
         rate: float | None,
         seed: int,
     ) -> None:
-        body = OnnxModule(Graph(model, None))
+        body = OnnxModule(Graph(model, None)).to(pt.get_default_device())
         if not set(_INPUTS[:2]) <= set(body.input_names) <= set(_INPUTS):
             raise UnsupportedError(
                 f"the model is neither a decoder with a cache nor an encoder of text; it takes {body.input_names[:6]}"

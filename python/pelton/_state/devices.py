@@ -48,7 +48,7 @@ def moved(x: Tensor, device: DeviceLike) -> Tensor:
     if device is None:
         return x
     target = Device(device)
-    return x if target == x.device and _core.has_device(x) else _core.to_device(x, target)
+    return x if _core.is_on(x, target) else _core.to_device(x, target)
 
 
 def settled(x: Tensor, device: DeviceLike = None) -> Tensor:

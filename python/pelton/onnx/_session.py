@@ -165,15 +165,19 @@ class InferenceSession:
         if len(feeds) != len(feed_names) or len(fetches) not in (0, len(fetch_names)):
             raise InvalidValueError("run_with_ortvaluevector: there must be as many values as names")
         feed = dict(zip(feed_names, feeds, strict=True))
-        if not fetches:
-            fetches.extend(self.run_with_ort_values(fetch_names, feed, run_options))
-            return
         binding = self.io_binding()
         for name, value in feed.items():
             binding.bind_ortvalue_input(name, value)
-        for name, value in zip(fetch_names, fetches, strict=True):
+        for name, value in zip(fetch_names, fetches, strict=False):
             binding.bind_ortvalue_output(name, value)
+        devices = dict(zip(fetch_names, fetch_devices or (), strict=False))
+        for name in () if fetches else fetch_names:
+            device = devices.get(name, OrtDevice())
+            binding.bind_output(name, device._type, device._id)
         self.run_with_iobinding(binding, run_options)
+        if not fetches:
+            made = dict(zip(binding._targets, binding.get_outputs(), strict=True))
+            fetches.extend(made[name] for name in fetch_names)
 
     def create_ortvalue_from_shape_and_type(
         self, shape: Sequence[int], element_type: Any, device_type: str, device_id: int = 0, vendor_id: int = -1

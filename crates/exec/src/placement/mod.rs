@@ -23,6 +23,9 @@ pub struct Placement<'a> {
     pub nodes: &'a [DeviceHandle],
     /// In order of priority, the devices that get what a first choice does not support.
     pub fallbacks: &'a [DeviceHandle],
+    /// Whether the graph is one eager operation. Its result may then be a view of shared memory, and it may not be the
+    /// last to read what a session was donated.
+    pub is_operation: bool,
 }
 
 /// By the name of a device, how many operations of each name it runs.
@@ -35,7 +38,7 @@ pub struct Placed {
 
 /// `host` is the CPU, which supports every node. A graph that stays on the CPU is compiled whole.
 pub fn compile(graph: &Arc<Graph>, placement: &Placement<'_>, host: &DeviceHandle) -> Result<Placed> {
-    let Placement { inputs, outputs, nodes, fallbacks } = *placement;
+    let Placement { inputs, outputs, nodes, fallbacks, is_operation } = *placement;
     if inputs.iter().chain(outputs).chain(nodes).all(|device| device.is_host()) {
         let (device, mut report) = (nodes.first().unwrap_or(host), Report::new());
         count(graph, device.name(), &mut report);
@@ -52,7 +55,7 @@ pub fn compile(graph: &Arc<Graph>, placement: &Placement<'_>, host: &DeviceHandl
         devices.iter().map(number).collect::<Vec<_>>()
     });
     let members = handles.iter().map(|handle| Member { name: handle.name().into(), device: handle.device() }).collect();
-    let team = Arc::new(Team { members, fallbacks });
+    let team = Arc::new(Team { members, fallbacks, is_operation });
     let wanted: Vec<_> = nodes.iter().zip(firsts).map(|(node, first)| (!node.is_anywhere()).then_some(first)).collect();
     let mut planner = Planner { team: &team, report: Report::new() };
     let (schedule, report) = (planner.plan(graph, &inputs, &wanted, &outputs, true)?, planner.report);
@@ -74,6 +77,7 @@ fn count(graph: &Graph, device: &str, report: &mut Report) {
 struct Team {
     members: Vec<Member>,
     fallbacks: Vec<usize>,
+    is_operation: bool,
 }
 
 const HOST: usize = 0;
@@ -128,11 +132,16 @@ impl BoundProgram for Bound {
         let values: Vec<_> =
             types.zip(&*inputs).map(|(ty, buffer)| Value { ty: ty.clone(), buffer: buffer.clone() }).collect();
         let outputs = Divided::keeping(inputs, |divided| crate::run(divided, &self.binding, values.into_iter(), host));
-        // A result must not be memory of the host's that another library can change. A plugin sees to its own.
-        let cpu = &*self.team.members[HOST].device;
-        let unshared = |(value, &device): (Value, _)| match device == HOST && value.buffer.is_shared() {
-            true => upload(&value.ty, &transfer::read(&value, cpu)?, cpu),
-            false => Ok(value),
+        // A result must not be memory that another library can change.
+        let unshared = |(value, &at): (Value, &usize)| {
+            let device = &*self.team.members[at].device;
+            match value.buffer.is_shared() {
+                true if at == HOST => upload(&value.ty, &transfer::read(&value, device)?, device),
+                true if !self.team.is_operation => {
+                    Ok(Value { buffer: transfer::copy(&value, device, device)?, ..value })
+                }
+                _ => Ok(value),
+            }
         };
         outputs?.into_iter().zip(&*self.outputs).map(unshared).collect()
     }

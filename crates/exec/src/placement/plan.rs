@@ -28,8 +28,7 @@ impl Planner<'_> {
         outputs: &[usize],
         is_whole: bool,
     ) -> Result<Arc<Schedule<Divided>>> {
-        // An eager operation is a graph of one node, and may not be the last to read what a session was donated.
-        let (team, is_operation) = (self.team, graph.nodes().len() == 1);
+        let (team, is_operation) = (self.team, self.team.is_operation);
         let devices = Devices {
             supports: &|device, node| team.members[device].device.supports(node),
             fallbacks: &team.fallbacks,

@@ -66,7 +66,17 @@ impl Machine {
         let [inputs, outputs, fallbacks] =
             [graph.inputs().len(), graph.outputs().len(), may_fall_back.into()].map(|count| vec![cpu.clone(); count]);
         let nodes = vec![card; graph.nodes().len()];
-        compile(graph, &Placement { inputs: &inputs, outputs: &outputs, nodes: &nodes, fallbacks: &fallbacks }, &cpu)
+        compile(
+            graph,
+            &Placement {
+                inputs: &inputs,
+                outputs: &outputs,
+                nodes: &nodes,
+                fallbacks: &fallbacks,
+                is_operation: false,
+            },
+            &cpu,
+        )
     }
 
     fn compile(&self, graph: &Arc<Graph>) -> Arc<dyn Program> {
