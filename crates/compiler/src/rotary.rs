@@ -2,7 +2,7 @@
 
 use pelton_ir::BinaryOp::{Add, Mul};
 use pelton_ir::UnaryOp::Neg;
-use pelton_ir::{Composite, DType, Graph, GraphTerm, Op, REACH, Result, Size, Span, Term, Window, destructure};
+use pelton_ir::{Composite, DType, Graph, GraphTerm, Op, REACH, Result, Size, Span, Term, Window, destructure, lookup};
 
 use crate::rewrite;
 
@@ -43,9 +43,10 @@ fn swapped_halves(term: GraphTerm<'_>) -> Option<(GraphTerm<'_>, Size)> {
 fn has_equal_halves(term: GraphTerm<'_>, reach: usize) -> bool {
     let Some(last) = term.last_axis().filter(|&last| term.shape()[last] != Size::ONE) else { return true };
     let Some((op, operands)) = term.origin().filter(|_| reach > 0) else { return false };
-    match (op, &operands[..]) {
+    let repeats = lookup!((op, &operands[..]), {
         (&Op::Concat { axis }, &[first, second]) => axis == last && first.is(second),
         (Op::Reshape(_), &[x]) => x.shape().last() == term.shape().last() && has_equal_halves(x, reach - 1),
-        _ => op.is_elementwise() && operands.iter().all(|&x| has_equal_halves(x, reach - 1)),
-    }
+        _ if op.is_elementwise() => operands.iter().all(|&x| has_equal_halves(x, reach - 1)),
+    });
+    repeats == Some(true)
 }
