@@ -13,6 +13,7 @@ import pytest
 
 import pelton as pt
 from pelton import nn
+from pelton._utils.caching import cached_property
 from pelton.parallel import Pipeline
 from reliability import picklable
 from reliability.processes import from_child, in_child, keep_busy
@@ -294,3 +295,20 @@ def test_an_executable_that_is_pickled_with_its_model_trains_that_copy():
     assert bits(*model.parameters()) == before
     executable(x)
     assert bits(*twin.parameters()) == bits(*model.parameters()) != before
+
+
+def test_a_child_computes_an_attribute_that_another_thread_was_computing():
+    parent, has_begun, may_end = os.getpid(), threading.Event(), threading.Event()
+
+    class Lazy:
+        @cached_property
+        def value(self):
+            has_begun.set()
+            return os.getpid() != parent or may_end.wait()
+
+    thread = threading.Thread(target=lambda: Lazy().value)
+    thread.start()
+    has_begun.wait()
+    assert from_child(lambda: Lazy().value) == "True"
+    may_end.set()
+    thread.join()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import count, starmap
 from typing import Any, TypeAlias
 
@@ -16,6 +15,7 @@ from pelton._jit.values import same_value
 from pelton._state.devices import get_default_device
 from pelton._tracing import session
 from pelton._utils import pytree
+from pelton._utils.caching import cached_property
 from pelton._utils.cleanup import with_cleanup
 from pelton.errors import ExecutionError, InvalidValueError
 

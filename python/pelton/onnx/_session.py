@@ -5,12 +5,12 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from pelton import _core
 from pelton._debug.profiler import Profile
 from pelton._utils import log
+from pelton._utils.caching import cached_property
 from pelton.errors import DTypeError, ExecutionError, InvalidValueError, UnsupportedError
 from pelton.onnx import _providers, _values
 from pelton.onnx._binding import IOBinding

@@ -1,7 +1,6 @@
 """An ONNX file as a decoder: which of its inputs and outputs mean what, and the compiled programs that run it."""
 
 import re
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from pelton import _core
@@ -10,6 +9,7 @@ from pelton._array.dtypes import float32
 from pelton._core import Device, DType, Tensor
 from pelton._jit.function import jit
 from pelton._state.devices import get_default_device
+from pelton._utils.caching import cached_property
 from pelton.errors import InvalidValueError, UnsupportedError
 from pelton.nn import functional as F
 from pelton.onnx._folders import Folder

@@ -3,7 +3,6 @@
 import glob
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -15,6 +14,7 @@ from pelton._array.random import randint
 from pelton._core import Tensor
 from pelton._io import files
 from pelton._state.devices import DeviceLike, default_device
+from pelton._utils.caching import cached_property
 from pelton.errors import DTypeError, InvalidValueError, UnsupportedError
 from pelton.onnx._folders import Folder, check_replaceable, open_folder
 from pelton.onnx._storage import open_model

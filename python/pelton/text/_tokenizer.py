@@ -5,9 +5,9 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
+from pelton._utils.caching import cached_property
 from pelton.errors import DTypeError, InvalidValueError, UnsupportedError
 from pelton.onnx._folders import Folder
 
