@@ -7,18 +7,20 @@ KERNEL_TESTS = tests/test_bfloat16.py tests/onnx/test_precision.py \
 	tests/conformance/test_table.py tests/conformance/test_special_values.py tests/onnx/test_node_cases.py \
 	tests/jit/test_random_graphs.py tests/jit/test_recognition.py
 # The tests' wheel keeps its assertions and overflow checks, and shares its crates with `cargo test`.
-PROFILE ?= $(if $(filter test test-interop test-cuda lint docs fuzz,$(MAKECMDGOALS)),dev,release)
+PROFILE ?= $(if $(filter test test-interop test-vulkan test-cuda lint docs fuzz,$(MAKECMDGOALS)),dev,release)
 # By this name it takes the place of the installed provider. NVRTC, from PyTorch's wheels, must accept each kernel too.
 EMULATOR = plugins/target/release/libpelton_cuda-emulated.so
 NVIDIA_FOLDERS = import pelton_cuda; print(*pelton_cuda.library_folders(), sep=':')
 ON_THE_EMULATOR = PELTON_PLUGIN_PATH=$(CURDIR)/$(EMULATOR) PELTON_EMULATED_NVRTC=75,90 \
 	PELTON_CUDA_CACHE=$(CURDIR)/plugins/target/kernels LD_LIBRARY_PATH=$$(.venv-interop/bin/python -c "$(NVIDIA_FOLDERS)") \
 	.venv-interop/bin/pytest -q -n 2 --device cuda:0
+# A software driver spends most of its time optimizing small shaders.
+ON_VULKAN = GALLIVM_PERF=nopt .venv-interop/bin/pytest -q -n 2 --device gpu:0
 KIT_PYTHON ?= 3.12
 FUZZ_TARGETS ?= onnx executable safetensors
 FUZZ_SECONDS ?= 600
 
-.PHONY: demo test test-interop test-cuda plugins gpu-kit bench bench-language fuzz lint docs format wheel
+.PHONY: demo test test-interop test-vulkan test-cuda plugins gpu-kit bench bench-language fuzz lint docs format wheel
 .PRECIOUS: .venv-%/ready
 
 demo: build-demo
@@ -34,13 +36,16 @@ test: lint
 	done
 	.venv-test/bin/pytest -q tests/package
 
-test-interop test-cuda: export HF_HUB_DISABLE_TELEMETRY = 1
-test-interop test-cuda: export ORT_DISABLE_TELEMETRY = 1
+test-interop test-vulkan test-cuda: export HF_HUB_DISABLE_TELEMETRY = 1
+test-interop test-vulkan test-cuda: export ORT_DISABLE_TELEMETRY = 1
 test-interop: plugins
 	.venv-interop/bin/pytest -q -n 2 tests/interop
-	# A software driver spends most of this time optimizing small shaders.
-	GALLIVM_PERF=nopt .venv-interop/bin/pytest -q -n 2 --device gpu:0 tests/gpu tests/conformance
+	$(ON_VULKAN) tests/gpu
+	$(ON_VULKAN) tests/conformance/test_table.py -k "eager and float32"
 	$(ON_THE_EMULATOR) tests/gpu/test_cuda.py tests/gpu/test_decoding.py tests/gpu/test_device.py
+
+test-vulkan: plugins
+	$(ON_VULKAN) tests/gpu tests/conformance
 
 test-cuda: plugins
 	$(ON_THE_EMULATOR) tests/gpu tests/conformance
