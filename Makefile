@@ -41,7 +41,7 @@ test-interop test-vulkan test-cuda: export ORT_DISABLE_TELEMETRY = 1
 test-interop: plugins
 	.venv-interop/bin/pytest -q -n 2 tests/interop
 	$(ON_VULKAN) tests/gpu
-	$(ON_VULKAN) tests/conformance/test_table.py -k "eager and float32"
+	$(ON_VULKAN) tests/conformance/test_table.py -k "test_layouts and eager"
 	$(ON_THE_EMULATOR) tests/gpu/test_cuda.py tests/gpu/test_decoding.py tests/gpu/test_device.py
 
 test-vulkan: plugins
