@@ -25,6 +25,10 @@ def count(text: str) -> int:
     raise argparse.ArgumentTypeError(f"needs a whole number above 0, not {text!r}")
 
 
+def declare_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="cpu", metavar="NAME", help="such as cuda:0 (default: cpu)")
+
+
 def declare_source(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", metavar="MODEL", help="an .onnx file, a folder with one, or a name on the Hugging Face hub"

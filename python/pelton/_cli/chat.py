@@ -24,7 +24,7 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def declare(parser: argparse.ArgumentParser) -> None:
     arguments.declare_source(parser)
-    parser.add_argument("--device", default="cpu", metavar="NAME", help="such as cuda:0 (default: cpu)")
+    arguments.declare_device(parser)
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="default: chat")
     parser.add_argument("--system", metavar="TEXT", help="instructions that hold for the whole chat")
     parser.add_argument("--max-new-tokens", type=arguments.count, default=512, metavar="N", help="(default: 512)")

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 def declare(parser: argparse.ArgumentParser) -> None:
     arguments.declare_source(parser)
-    parser.add_argument("--device", default="cpu", metavar="NAME", help="such as cuda:0 (default: cpu)")
+    arguments.declare_device(parser)
     forms = "JSONL with messages, with prompt and completion, or with text; or CSV with text and label"
     parser.add_argument("data", type=Path, metavar="DATA", help=forms)
     parser.add_argument("-o", "--output", type=Path, metavar="FOLDER", required=True, help="where the model goes")

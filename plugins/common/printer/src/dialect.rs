@@ -10,8 +10,17 @@ pub type Variable<'a> = (&'a str, DType);
 pub trait Dialect {
     const HAS_FLOAT64: bool;
 
-    /// Of a variable.
-    fn type_name(dtype: DType) -> &'static str;
+    /// Of a variable. A language without float64 holds it by its bits.
+    fn type_name(dtype: DType) -> &'static str {
+        match dtype {
+            DType::Bool | DType::U8 | DType::U16 | DType::U32 => "u32",
+            DType::I8 | DType::I16 | DType::I32 => "i32",
+            DType::F16 | DType::BF16 | DType::F32 => "f32",
+            DType::I64 => "i64",
+            DType::F64 if Self::HAS_FLOAT64 => "f64",
+            DType::U64 | DType::F64 => "u64",
+        }
+    }
 
     /// An elementwise operation, if the language has it. The caller rules out integer division by zero and negative
     /// integer exponents, which give any value.

@@ -23,17 +23,6 @@ pub struct Cuda;
 impl Dialect for Cuda {
     const HAS_FLOAT64: bool = true;
 
-    fn type_name(dtype: DType) -> &'static str {
-        match dtype {
-            DType::Bool | DType::U8 | DType::U16 | DType::U32 => "u32",
-            DType::I8 | DType::I16 | DType::I32 => "i32",
-            DType::F16 | DType::BF16 | DType::F32 => "f32",
-            DType::I64 => "i64",
-            DType::U64 => "u64",
-            DType::F64 => "f64",
-        }
-    }
-
     fn expression(op: &Op, operands: &[Variable<'_>]) -> Option<String> {
         let (dtype, names) = (operands.last()?.1, operands.iter().map(|operand| operand.0).collect::<Vec<_>>());
         let call = |name: &str| format!("{name}({})", names.join(", "));

@@ -56,17 +56,6 @@ pub struct Wgsl;
 impl Dialect for Wgsl {
     const HAS_FLOAT64: bool = false;
 
-    /// Float64 is held by its bits.
-    fn type_name(dtype: DType) -> &'static str {
-        match dtype {
-            DType::Bool | DType::U8 | DType::U16 | DType::U32 => "u32",
-            DType::I8 | DType::I16 | DType::I32 => "i32",
-            DType::F16 | DType::BF16 | DType::F32 => "f32",
-            DType::I64 => "i64",
-            DType::U64 | DType::F64 => "u64",
-        }
-    }
-
     fn expression(op: &Op, operands: &[Variable<'_>]) -> Option<String> {
         lookup!((op, operands), {
             (&Op::Unary(op), &[(x, dtype)]) if dtype.is_float() => float::unary(op, x, dtype)?,
