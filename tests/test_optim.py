@@ -11,6 +11,7 @@ import pelton as pt
 from pelton import nn
 from pelton.nn import functional as F
 from pelton.optim import SGD, Adam, AdamW, Optimizer, lr_scheduler
+from pelton.optim.optimizer import required
 
 
 def sgd_reference(weight, grads, lr, momentum=0, dampening=0, weight_decay=0, nesterov=False, maximize=False):
@@ -176,7 +177,8 @@ def test_a_parameter_without_a_gradient_is_left_alone():
 
 def test_a_parameter_under_two_names_is_updated_once():
     param = leaf([0.0])
-    optimizer = SGD([("encoder", param), ("decoder", param)], lr=1)
+    with pytest.warns(UserWarning, match="duplicate parameters"):
+        optimizer = SGD([("encoder", param), ("decoder", param)], lr=1)
     step_with(optimizer, [1.0])
     assert param.item() == -1
     assert optimizer.param_groups[0]["param_names"] == ["encoder"]
@@ -219,7 +221,7 @@ def test_a_closure_is_recorded_even_under_no_grad():
     [
         (lambda p: SGD(p), TypeError, "iterable of tensors"),
         (lambda p: SGD(nn.Linear(1, 1)), TypeError, r"model\.parameters\(\)"),
-        (lambda p: SGD({p}), TypeError, "order of a set"),
+        (lambda p: SGD([{"params": {p}}]), TypeError, "order of a set"),
         (lambda p: SGD([1.0]), TypeError, "only optimize tensors, not float"),
         (lambda p: SGD([{"params": [p]}, p]), TypeError, "must be a dict"),
         (lambda p: SGD([]), ValueError, "empty parameter list"),
@@ -229,6 +231,8 @@ def test_a_closure_is_recorded_even_under_no_grad():
         (lambda p: SGD([("p", p), leaf(0.0)]), ValueError, "names to all"),
         (lambda p: SGD([p], lr=-1), ValueError, "lr must be 0 or more, not -1"),
         (lambda p: SGD([p], momentum=-1), ValueError, "momentum"),
+        (lambda p: SGD([p], dampening=1.5), ValueError, "dampening must be from 0 to 1"),
+        (lambda p: Optimizer([p], {"lr": required}), ValueError, r"required settings \['lr'\]"),
         (lambda p: SGD([p], nesterov=True), ValueError, "Nesterov"),
         (lambda p: SGD([p], momentum=0.9, dampening=0.1, nesterov=True), ValueError, "Nesterov"),
         (lambda p: Adam([p], lr=np.nan), ValueError, "lr"),

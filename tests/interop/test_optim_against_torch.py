@@ -10,6 +10,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import pelton as pt
+from pelton._array.dtypes import set_default_dtype
 from pelton._utils.pytree import map_leaves
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(lr_scheduler.step|epoch parameter):UserWarning")
@@ -24,6 +25,16 @@ OPTIMIZERS = [
     ("Adam", {"weight_decay": 0.1, "decoupled_weight_decay": True}),
     ("AdamW", {"fused": True}),
     ("AdamW", {"betas": (0.3, 0.5), "amsgrad": True, "weight_decay": 0.2, "maximize": True}),
+    ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.3, "weight_decay": 0.1}),
+    ("RMSprop", {"alpha": 0.8, "momentum": 0.5, "centered": True, "maximize": True}),
+    ("Adadelta", {"rho": 0.5, "eps": 1e-2, "weight_decay": 0.1}),
+    ("Adamax", {"betas": (0.5, 0.7), "weight_decay": 0.1}),
+    ("NAdam", {"momentum_decay": 0.1, "weight_decay": 0.1, "decoupled_weight_decay": True}),
+    ("RAdam", {"betas": (0.8, 0.9), "weight_decay": 0.1}),
+    ("RAdam", {"betas": (0.9, 0.9999)}),
+    ("ASGD", {"t0": 3, "lambd": 0.2}),
+    ("Rprop", {"step_sizes": (0.01, 0.4)}),
+    ("Adafactor", {"eps": (1e-3, 0.8), "d": 1.1, "weight_decay": 0.1}),
 ]
 
 
@@ -57,9 +68,21 @@ def to_torch(state):
     return map_leaves(lambda leaf: torch.asarray(leaf.numpy()) if isinstance(leaf, pt.Tensor) else leaf, state)
 
 
+@pytest.fixture
+def default_dtype(dtype):
+    """Some optimizers keep single numbers in it."""
+    set_default_dtype(getattr(pt, dtype))
+    torch.set_default_dtype(getattr(torch, dtype))
+    yield
+    set_default_dtype(pt.float32)
+    torch.set_default_dtype(torch.float32)
+
+
 @pytest.mark.parametrize(("name", "settings"), OPTIMIZERS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 3e-6), ("float64", 1e-12)])
-def test_optimizers(name, settings, dtype, tolerance):
+def test_optimizers(name, settings, dtype, tolerance, request):
+    if name in ("NAdam", "ASGD"):
+        request.getfixturevalue("default_dtype")
     ours, theirs = (make_optimizer(library, name, settings, dtype) for library in (pt, torch))
     rng = np.random.default_rng(0)
     for step in range(12):
@@ -77,8 +100,60 @@ def test_optimizers(name, settings, dtype, tolerance):
             theirs.load_state_dict(our_state)
 
 
+def rosenbrock(x, y):
+    return ((1 - x) ** 2 + 30 * (y - x * x) ** 2).sum()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"lr": 0.1, "max_iter": 5},
+        {"line_search_fn": "strong_wolfe", "max_iter": 5, "max_eval": 20, "history_size": 3},
+        {"line_search_fn": "strong_wolfe", "max_iter": 4, "max_eval": 20, "lr": 300},
+        {"line_search_fn": "strong_wolfe", "max_iter": 4, "lr": 1e-4},
+        {"line_search_fn": "strong_wolfe", "max_iter": 1, "lr": 5},
+    ],
+)
+def test_lbfgs_tries_the_same_points(settings):
+    def losses(library, saved):
+        x, y = (library.asarray(np.linspace(-1.2, end, 3)).requires_grad_() for end in (0.3, 2))
+        optimizer, seen = library.optim.LBFGS([x, y], **settings), []
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := rosenbrock(x, y)).backward()
+            seen.append(loss.item())
+            return loss.detach()
+
+        for step in range(4):
+            optimizer.step(closure)
+            if step == 1:
+                # Pelton goes on from PyTorch's state.
+                state = saved.setdefault("state", copy.deepcopy(optimizer.state_dict()))
+                optimizer.load_state_dict(copy.deepcopy(state))
+        return seen
+
+    expected = losses(torch, saved := {})
+    assert_allclose(losses(pt, saved), expected, rtol=1e-7)
+
+
+def test_a_state_in_bfloat16_loads():
+    theirs = torch.optim.RMSprop([weight := torch.ones(2, dtype=torch.bfloat16)], lr=torch.tensor(0.5), alpha=0.75)
+    weight.grad = torch.full_like(weight, 2)
+    theirs.step()
+    ours = pt.optim.RMSprop([pt.ones(2, dtype=pt.bfloat16)])
+    ours.load_state_dict(theirs.state_dict())
+    (state,), (group,) = ours.state.values(), ours.param_groups
+    assert (state["square_avg"].dtype, state["square_avg"].tolist()) == (pt.float32, [1, 1])
+    assert isinstance(group["lr"], pt.Tensor)
+
+
 def groups_of(optimizer):
     return [{"params": group["params"]} for group in optimizer.param_groups]
+
+
+def swa_utils_beside(schedules):
+    return (pt if schedules is pt.optim.lr_scheduler else torch).optim.swa_utils
 
 
 SCHEDULES = [
@@ -106,6 +181,9 @@ SCHEDULES = [
     lambda S, o: S.SequentialLR(o, [S.ExponentialLR(o, 0.5), S.MultiplicativeLR(o, lambda epoch: 0.9)], [3]),
     lambda S, o: S.SequentialLR(o, [S.ConstantLR(o), S.ExponentialLR(o, 0.9)], [0]),
     lambda S, o: S.ChainedScheduler([S.LinearLR(o), S.CosineAnnealingLR(o, 12, 0.001), S.MultiStepLR(o, [8])]),
+    lambda S, o: swa_utils_beside(S).SWALR(o, [0.001, 0.5], 14),
+    lambda S, o: swa_utils_beside(S).SWALR(o, 0.001, 4, "linear"),
+    lambda S, o: swa_utils_beside(S).SWALR(o, 0.001, 0),
     lambda S, o: S.ReduceLROnPlateau(o, patience=1, cooldown=2, min_lr=[1e-4, 0]),
     lambda S, o: S.ReduceLROnPlateau(o, "max", 0.5, 2, threshold=0.2, threshold_mode="abs", eps=1e-3),
 ]
@@ -170,7 +248,8 @@ def test_warm_restarts_at_fractions_of_an_epoch():
 
 @pytest.mark.parametrize(
     ("ours", "theirs"),
-    [(getattr(pt.optim, name), getattr(torch.optim, name)) for name in ("SGD", "Adam", "AdamW")]
+    [(getattr(pt.optim, name), getattr(torch.optim, name)) for name in pt.optim.__all__ if name[0].isupper()]
+    + [(getattr(pt.optim.swa_utils, n), getattr(torch.optim.swa_utils, n)) for n in torch.optim.swa_utils.__all__]
     + [
         (getattr(pt.optim.lr_scheduler, n), getattr(torch.optim.lr_scheduler, n)) for n in pt.optim.lr_scheduler.__all__
     ],

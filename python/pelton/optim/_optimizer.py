@@ -1,21 +1,37 @@
 """What all optimizers share: parameter groups, the state of each parameter, and `state_dict`."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from pelton import _core
+from pelton._array.creation import asarray
 from pelton._core import Device, DType, Tensor
 from pelton._messages import not_a_tensor, type_name
+from pelton._state.devices import CPU
 from pelton._tensor_methods.gradients import clear_gradients
 from pelton._utils.pytree import map_leaves
 from pelton.errors import DTypeError, InvalidValueError, UnsupportedError
+from pelton.optim._hooks import Hookable
 
 Group: TypeAlias = dict[str, Any]
 Params: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
+
+_UNORDERED = "the order of a set changes from run to run; give the parameters in a list"
+
+
+class _Required:
+    def __repr__(self) -> str:
+        return "<required parameter>"
+
+    def __reduce__(self) -> str:
+        return "required"
+
+
+# The default of a setting that each group must give.
+required = _Required()
 
 
 class _ParameterState(dict[str, Any]):
@@ -27,7 +43,7 @@ class _ParameterState(dict[str, Any]):
         super().__setitem__(key, value)
 
 
-class Optimizer:
+class Optimizer(Hookable):
     """The base of all optimizers. A subclass passes its default settings to `__init__`, and defines `step`.
 
     `params` holds tensors, `(name, tensor)` pairs, or groups: dicts with `"params"` and settings of their own.
@@ -40,6 +56,9 @@ class Optimizer:
         self.param_groups: list[Group] = []
         if isinstance(params, Tensor):
             raise DTypeError(f"{self._name}: params must be an iterable of tensors or dicts; write [tensor] for one")
+        if isinstance(params, set):
+            warnings.warn(f"{self._name}: {_UNORDERED}", FutureWarning, stacklevel=3)
+            params = list(params)
         items = self._in_order(params)
         if not items:
             raise InvalidValueError(f"{self._name}: got an empty parameter list")
@@ -67,7 +86,10 @@ class Optimizer:
         named.update("param_names" in group for group in self.param_groups if group["params"])
         if len(named) > 1:
             raise InvalidValueError(f"{self._name}: give names to all parameters or to none")
-        self._check_settings(self.defaults | param_group)
+        group = {**self.defaults, **param_group, "params": list(names)}
+        if missing := [key for key, value in group.items() if value is required]:
+            raise InvalidValueError(f"{self._name}: a parameter group lacks the required settings {missing}")
+        self._check_settings(group)
 
         param_group["params"] = list(names)
         if named == {True}:
@@ -80,46 +102,49 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """The `state` and `param_groups`, with a number in place of each parameter. Its tensors are the live ones."""
+        self._notify_hooks("before saving")
         numbers = {param: number for number, param in enumerate(_parameters(self.param_groups))}
-        return {
-            "state": {numbers.get(key, key): _shallow_copy(state) for key, state in self.state.items()},
-            "param_groups": [
-                group | {"params": [numbers[param] for param in group["params"]]} for group in self.param_groups
-            ],
-        }
+        state = {numbers.get(key, key): _shallow_copy(state) for key, state in self.state.items()}
+        groups = [group | {"params": [numbers[param] for param in group["params"]]} for group in self.param_groups]
+        return self._through_hooks("after saving", {"state": state, "param_groups": groups})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes a copy of the settings and the state, on the parameters' devices and in the dtypes that they need.
 
         An error changes nothing.
         """
+        state_dict = self._through_hooks("before loading", dict(state_dict))
         if not {"state", "param_groups"} <= state_dict.keys():
             raise InvalidValueError(
                 f"{self._name}: a state_dict needs 'state' and 'param_groups', but this one has {[*state_dict][:8]}"
             )
         saved_groups = state_dict["param_groups"]
+        for saved in saved_groups:
+            self._check_saved_settings(saved)
         saved_sizes, sizes = ([len(group["params"]) for group in each] for each in (saved_groups, self.param_groups))
         if saved_sizes != sizes:
             raise InvalidValueError(
                 f"{self._name}: the state_dict has groups of {saved_sizes} parameters, but this optimizer has {sizes}"
             )
         groups = [
-            group | deepcopy(dict(saved)) | {"params": group["params"]}
+            group | _copy_tensors(dict(saved), None, CPU) | {"params": group["params"]}
             for group, saved in zip(self.param_groups, saved_groups, strict=True)
         ]
-        params = dict(zip(_parameters(saved_groups), _parameters(groups), strict=True))
+        members = [(group, param) for group in groups for param in group["params"]]
+        params = dict(zip(_parameters(saved_groups), members, strict=True))
         state: dict[Any, Any] = defaultdict(_ParameterState)
         for number, saved in state_dict["state"].items():
             if number not in params:
                 state[number] = deepcopy(saved)
                 continue
-            param = params[number]
+            group, param = params[number]
             for key, value in saved.items():
                 state[param][key] = _copy_tensors(
                     value, None if key == "step" else self._state_dtype(param), param.device
                 )
-            self._adopt_state(number, param, state[param])
+            self._adopt_state(number, group, param, state[param])
         self.__setstate__({"state": state, "param_groups": groups})
+        self._notify_hooks("after loading")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -140,16 +165,19 @@ class Optimizer:
     def _check_settings(self, group: Group) -> None:
         """Raises if a group that is being added has a bad setting."""
 
+    def _check_saved_settings(self, group: Group) -> None:
+        """Raises if a group that is being loaded lacks a setting."""
+
     def _state_dtype(self, param: Tensor) -> DType:
         """The dtype that a parameter's loaded state gets."""
         return param.dtype
 
-    def _adopt_state(self, number: int, param: Tensor, state: dict[str, Any]) -> None:
+    def _adopt_state(self, number: int, group: Group, param: Tensor, state: dict[str, Any]) -> None:
         """Brings the loaded state of one parameter into the form that `step` needs, or raises."""
 
     def _in_order(self, params: Iterable[Any]) -> list[Any]:
         if isinstance(params, set | frozenset):
-            raise DTypeError(f"{self._name}: the order of a set changes from run to run; give the parameters in a list")
+            raise DTypeError(f"{self._name}: {_UNORDERED}")
         if not isinstance(params, Iterable):
             raise DTypeError(f"{self._name}: cannot iterate over {type_name(params)}; pass model.parameters()")
         return list(params)
@@ -166,6 +194,8 @@ class Optimizer:
                     f"{self._name}: cannot optimize a non-leaf tensor, which other tensors have produced; "
                     "make a leaf of it with .detach().requires_grad_()"
                 )
+            if param in names:
+                warnings.warn(f"{self._name}: a group has duplicate parameters; each gets one update", stacklevel=2)
             names.setdefault(param, name)
         return names
 
@@ -182,7 +212,7 @@ def _copy_tensors(tree: Any, float_dtype: DType | None, device: Device) -> Any:
     def copy(leaf: Any) -> Any:
         if not hasattr(leaf, "__dlpack__") and not isinstance(leaf, Tensor):
             return deepcopy(leaf)
-        tensor = Tensor(leaf if isinstance(leaf, Tensor) else np.asarray(leaf))
+        tensor = asarray(leaf.detach() if hasattr(leaf, "detach") else leaf)
         if float_dtype is not None and tensor.dtype.is_floating_point:
             tensor = _core.astype(tensor, float_dtype)
         return _core.copy(tensor).to_device(device)

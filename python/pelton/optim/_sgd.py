@@ -1,11 +1,13 @@
 """Stochastic gradient descent."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from pelton._core import Tensor
 from pelton.errors import InvalidValueError
-from pelton.optim._fused import FusedOptimizer, Gradients, Operands, Update, as_settings
+from pelton.optim._built_in import Gradients, as_settings, defaults_among
+from pelton.optim._fused import FusedOptimizer, Operands, Update
+from pelton.optim._limits import FRACTION, NOT_NEGATIVE
 from pelton.optim._optimizer import Group, Params
 
 
@@ -15,12 +17,14 @@ class SGD(FusedOptimizer):
     `foreach` and `fused` are hints that always hold: each update is one kernel.
     """
 
+    _limits: ClassVar = dict.fromkeys(("lr", "momentum", "weight_decay"), NOT_NEGATIVE) | {"dampening": FRACTION}
     _moments = ("momentum_buffer",)
+    _scalars = ()
 
     def __init__(
         self,
         params: Params,
-        lr: float = 1e-3,
+        lr: float | Tensor = 1e-3,
         momentum: float = 0,
         dampening: float = 0,
         weight_decay: float = 0,
@@ -35,18 +39,7 @@ class SGD(FusedOptimizer):
             raise InvalidValueError(
                 f"SGD: Nesterov momentum requires a momentum and zero dampening, not {momentum=} and {dampening=}"
             )
-        defaults = {
-            "lr": lr,
-            "momentum": momentum,
-            "dampening": dampening,
-            "weight_decay": weight_decay,
-            "nesterov": nesterov,
-            "maximize": maximize,
-            "foreach": foreach,
-            "differentiable": differentiable,
-            "fused": fused,
-        }
-        super().__init__(params, defaults)
+        super().__init__(params, defaults_among(locals()))
         # A velocity's first step is not dampened. Whether a step succeeded is not known at the call, so a tensor
         # remembers it: factors for the settings, which hide the dampening until a step has gone through.
         self._setting_factors: dict[Tensor, Tensor] = {}
@@ -58,7 +51,7 @@ class SGD(FusedOptimizer):
     def _settings(self, group: Group) -> Iterable[float]:
         return group["lr"], group["momentum"], group["dampening"], group["weight_decay"]
 
-    def _state_keys(self, group: Group) -> tuple[str, ...]:
+    def _state_keys(self, group: Group, param: Tensor) -> tuple[str, ...]:
         return self._moments if group["momentum"] != 0 else ()
 
     def _create_state(self, group: Group, params: list[Tensor]) -> None:

@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from pelton._utils.lacking import lacking as _lacking
 from pelton.optim.lr_scheduler._base import LRScheduler as LRScheduler
 from pelton.optim.lr_scheduler._combined import ChainedScheduler as ChainedScheduler
 from pelton.optim.lr_scheduler._combined import SequentialLR as SequentialLR
@@ -19,6 +20,10 @@ from pelton.optim.lr_scheduler._scaling import MultiStepLR as MultiStepLR
 from pelton.optim.lr_scheduler._scaling import PolynomialLR as PolynomialLR
 from pelton.optim.lr_scheduler._scaling import StepLR as StepLR
 
+# Its name before PyTorch 2.0, which many programs still derive from.
+_LRScheduler = LRScheduler
+
 # Type checkers take `X as X` for an export. Programs get the same names as `__all__`.
 if not _typing.TYPE_CHECKING:
     __all__ = [name for name in dir() if not name.startswith("_")]
+    __getattr__ = _lacking("torch.optim.lr_scheduler")

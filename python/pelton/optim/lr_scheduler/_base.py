@@ -24,6 +24,8 @@ class LRScheduler:
     # Attributes that hold the user's functions, alone or in a list. Code is not saved; a callable object's fields are.
     _function_attributes: ClassVar[tuple[str, ...]] = ()
     _is_initial = False
+    # Schedules that are written for PyTorch look at this in `get_lr`, and warn if it is false.
+    _get_lr_called_within_step = True
     _step_count: int
     _last_lr: list[float]
 
@@ -61,17 +63,22 @@ class LRScheduler:
         state = {key: value for key, value in vars(self).items() if key != "optimizer"}
         for key in self._function_attributes:
             state[key] = map_leaves(_fields, state[key])
-        return deepcopy(state)
+        return self._copied(state)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes a copy of what `state_dict` gave. The present rates are part of the optimizer's state, not of this."""
-        self._require("_last_lr" in state_dict, f"this is not the state_dict of a schedule: {[*state_dict][:8]}")
-        state = deepcopy(dict(state_dict))
+        is_schedule = "_last_lr" in state_dict or "last_epoch" in state_dict
+        self._require(is_schedule, f"this is not the state_dict of a schedule: {[*state_dict][:8]}")
+        state = self._copied(dict(state_dict))
         for key in self._function_attributes:
             for function, fields in zip(_as_list(getattr(self, key)), _as_list(state.pop(key, None)), strict=False):
                 if fields is not None:
                     vars(function).update(fields)
         vars(self).update(state)
+
+    def _copied(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A subclass may hold another schedule, which must go on with the same optimizer."""
+        return deepcopy(state, {id(self.optimizer): self.optimizer})
 
     def _begin(self) -> None:
         self._step_count = 0
