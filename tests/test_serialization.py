@@ -1,5 +1,7 @@
 """`save` and `load`, with the safetensors package as the reference for the format."""
 
+import argparse
+import gzip
 import io
 import json
 import math
@@ -131,6 +133,55 @@ def test_state_comes_back_as_it_was(make, path):
     pt.save(make(), path)
     assert exactly(pt.load(str(path))) == exactly(make())
     safetensors.deserialize(path.read_bytes())
+
+
+def test_settings_come_back_and_keep_their_stored_form(path):
+    arguments = argparse.Namespace(out=Path("runs/a"), dtype=pt.bfloat16, device=pt.Device("cpu"))
+    state = {0.5: {2, 1}, None: frozenset("a"), (1, "b"): b"\0\xff", "args": arguments}
+    pt.save(state, path)
+    assert exactly(pt.load(path)) == exactly(state)
+    with safetensors.safe_open(path, "np") as file:
+        stored = json.loads(file.metadata()["pelton.structure"])
+    fields = [["out", {"path": "runs/a"}], ["dtype", {"dtype": "bfloat16"}], ["device", {"device": "cpu:0"}]]
+    assert stored["dict"] == [
+        [0.5, {"set": [1, 2]}],
+        [None, {"frozenset": ["a"]}],
+        [{"tuple": [1, "b"]}, {"bytes": "00ff"}],
+        ["args", {"namespace": {"dict": fields}}],
+    ]
+
+
+def test_the_random_states_of_python_and_numpy_come_back(path):
+    states = [random.getstate(), np.random.get_state(), np.random.default_rng(0).bit_generator.state]
+    pt.save(states, path)
+    assert exactly(pt.load(path)) == exactly(states)
+
+
+@pytest.mark.parametrize("opener", [open, gzip.open])
+def test_an_open_file_is_written_and_read_from_where_it_stands(opener, path):
+    with opener(path, "ab") as file:
+        file.write(b"title")
+        pt.save(obj=checkpoint(), f=file, pickle_protocol=4)
+    with opener(path, "rb") as file:
+        assert file.read(5) == b"title"
+        assert exactly(pt.load(f=file, weights_only=False, mmap=True)) == exactly(checkpoint())
+
+
+def test_the_wrong_use_of_an_open_file_is_named():
+    pt.save(1, file := io.BytesIO())
+    with pytest.raises(ValueError, match=r"at its end; after writing it, call seek\(0\)"):
+        pt.load(file)
+    with pytest.raises(TypeError, match="binary mode"):
+        pt.load(io.StringIO("text"))
+
+
+def test_map_location_moves_every_tensor(path):
+    pt.save({"a": [pt.ones(1)]}, path)
+    _, second = pt.parallel.cpu_devices(2)
+    for map_location in ("cpu:1", second, {"cpu": "cpu:1"}, lambda x, location: x.to_device(f"{location}:1")):
+        assert pt.load(path, map_location)["a"][0].device == second
+    with pytest.raises(TypeError, match="map_location must be a device"):
+        pt.load(path, 1)
 
 
 def test_numpy_numbers_become_python_numbers(path):
@@ -271,10 +322,10 @@ def test_what_cannot_be_saved_is_named(path):
     loop.append(loop)
     for state, error, message in [
         ({"net": [nn.ReLU()]}, TypeError, r"state\['net'\]\[0\], of type ReLU; save its state_dict"),
-        ({"seen": {1}}, TypeError, "of type set"),
+        ({"seen": range(3)}, TypeError, "of type range"),
         ([np.array(["text"])], TypeError, "ndarray of <U4"),
         ([np.ma.masked_array([1, 2], [0, 1])], TypeError, "MaskedArray"),
-        ({1.5: 0}, TypeError, "must be str or int, not float"),
+        ({pt.ones(1): 0}, TypeError, "a key of state is a tensor"),
         (loop, ValueError, "contains itself"),
     ]:
         with pytest.raises(error, match=message):
@@ -368,7 +419,7 @@ def test_bad_paths_are_named(tmp_path):
 
 def zipped():
     with zipfile.ZipFile(archive := io.BytesIO(), "w") as file:
-        file.writestr("archive/data.pkl", pickle.dumps({}))
+        file.writestr("x.npy", pickle.dumps({}))
     return archive.getvalue()
 
 
@@ -377,7 +428,7 @@ BAD_FILES = {
     "only 3 bytes": b"\1\0\0",
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n",
     "HTML": b"\n<!DOCTYPE html><html><title>404</title></html>",
-    "ZIP archive, such as a PyTorch pickle": zipped(),
+    "ZIP archive that torch.save has not written": zipped(),
     "a pickle": pickle.dumps({"weight": [1.0]}, protocol=2),
     "JSON text": b'{\n  "weight_map": {}\n}',
     "it begins with": b"Entry not found",
@@ -406,7 +457,9 @@ BAD_FILES = {
     "middle of a byte": file_of({"x": entry("F4", [3], [0, 2])}, b"\0\0"),
     "version is 'one'": nested_file("null", version="one"),
     "structure is nested": nested_file("[" * 100_000),
-    "corrupt at {'set'": nested_file('{"set": []}'),
+    "corrupt at {'queue'": nested_file('{"queue": []}'),
+    "corrupt at {'set'": nested_file('{"set": [{"tuple": [[]]}]}'),
+    "corrupt at {'bytes'": nested_file('{"bytes": "abc"}'),
     "corrupt at {'dict'": nested_file('{"dict": [[1, 2], [1, 3]]}'),
     "needs the tensor 'y'": nested_file('{"tensor": "y"}'),
     "needs the tensor 'x'": nested_file('[{"tensor": "x"}, {"tensor": "x"}]'),

@@ -1,1 +1,1 @@
-"""Reading and writing users' files: atomic replacement, and `save` and `load`."""
+"""Reading and writing users' files: atomic replacement, `save` and `load`, and the files of PyTorch."""

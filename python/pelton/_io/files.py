@@ -1,11 +1,12 @@
 """Opening users' files. Writing is atomic: a reader finds either the whole old file or the whole new one."""
 
 import errno
+import io
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 from pelton import _core
 from pelton.errors import DTypeError, InvalidValueError, OutOfMemoryError, UnsupportedError
@@ -22,8 +23,29 @@ def as_path(path: object, call: str) -> str:
 
 
 @contextmanager
-def reading(path: str, operation: str) -> Iterator[BinaryIO]:
-    """Opens a seekable file. Errors that the block raises about its contents are raised again with the path."""
+def on_disk(source: Any, call: str) -> Iterator[tuple[str, str | None]]:
+    """The path as it is, or that of a temporary copy of the rest of an open file, with what to call the copy."""
+    if not hasattr(source, "read"):
+        yield as_path(source, call), None
+        return
+    if isinstance(source, io.TextIOBase):
+        raise DTypeError(f"{call}: the file must be open in binary mode")
+    # These load slowly, and `import pelton` imports this module.
+    import shutil
+    import tempfile
+
+    with tempfile.NamedTemporaryFile(prefix="pelton-") as copy:
+        shutil.copyfileobj(source, copy)
+        copy.flush()
+        name = f"the {type(source).__name__}"
+        if not copy.tell():
+            raise InvalidValueError(f"{call}: {name} is empty, or at its end; after writing it, call seek(0)")
+        yield copy.name, name
+
+
+@contextmanager
+def reading(path: str, operation: str, name: str | None = None) -> Iterator[BinaryIO]:
+    """Opens a seekable file. The block's errors about its contents are raised again with the path, or with `name`."""
     try:
         if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
             raise InvalidValueError("it is a pipe or a device; copy it to a file first")
@@ -33,7 +55,7 @@ def reading(path: str, operation: str) -> Iterator[BinaryIO]:
             if _stamp(file) != before:
                 raise InvalidValueError("it was written to while it was being read; load it when it is complete")
     except (InvalidValueError, OutOfMemoryError, UnsupportedError) as error:
-        raise type(error)(f"{operation}: cannot read {path!r}: {error}") from None
+        raise type(error)(f"{operation}: cannot read {name or repr(path)}: {error}") from None
 
 
 def _stamp(file: BinaryIO) -> tuple[int, int]:
