@@ -270,5 +270,4 @@ def test_files_are_exchanged_with_pytorch(tmp_path):
     assert torch.equal(safetensors.torch.load_file(path)["transposed"], weight.T)
     for as_zip in (True, False):
         torch.save(weight, path, _use_new_zipfile_serialization=as_zip)
-        with pytest.raises(ValueError, match=r"PyTorch.*never loaded"):
-            pt.load(path)
+        assert pt.load(path).tolist() == weight.tolist()
