@@ -37,6 +37,7 @@ SAMPLES = [
     lambda xp, at: (at, at / 2, at > 1, f"n{at}", b"b"),
     lambda xp, at: [np.float32(at), np.uint8(at), np.bool_(at), np.float64(at), np.array(at), np.str_("s")],
     lambda xp, at: {"a": xp.ones(2) * at, "b": {"c": xp.asarray(at), "d": [at, "x"]}, "none": xp.ones(0)},
+    lambda xp, at: [xp.asarray(at / 3, dtype=dtype) for dtype in (xp.bfloat16, xp.float64, xp.bool, xp.uint8)],
     lambda xp, at: Pair(np.arange(6, dtype=np.int16).reshape(2, 3).T + at, np.ones(2, bool)),
     lambda xp, at: (np.arange(30_000, dtype=np.float32) + at)[::2],
     lambda xp, at: (np.ones(2, np.float32 if at else np.int64), at / 2 if at else 1, xp.asarray(at / 2 if at else 1)),
@@ -49,6 +50,15 @@ SAMPLES = [
 def test_samples_are_collated_and_converted_alike(sample):
     assert_same(lambda xp, data: data.default_collate([sample(xp, at) for at in range(3)]))
     assert_same(lambda xp, data: data.default_convert(sample(xp, 1)))
+
+
+def test_collation_passes_gradients_back_and_can_be_traced():
+    def loss(x):
+        rows, numbers = data.default_collate([(row, row[0]) for row in x])
+        return rows.sum() + numbers.sum()
+
+    assert pt.grad(loss)(pt.ones((2, 2))).tolist() == [[2, 1], [2, 1]]
+    assert pt.jit(loss)(pt.ones((2, 2))).item() == 6
 
 
 def test_tensors_of_pytorch_are_collated_into_ours():
