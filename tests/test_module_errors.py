@@ -67,7 +67,6 @@ MISTAKES = [
     (lambda: nn.BatchNorm2d(3)(ones(2, 3)), ValueError, "must have 4 axes"),
     (lambda: nn.LayerNorm(3)(ones(3, 2)), ValueError, r"\(3, 2\) must end in normalized_shape, \(3,\)"),
     (lambda: nn.Dropout(1.5), ValueError, "p must be between 0 and 1, not 1.5"),
-    (lambda: F.softmax(ones(3)), ValueError, "dim=-1"),
     (lambda: F.gelu(ones(3), "fast"), ValueError, "one of 'none', 'tanh', not 'fast'"),
     (lambda: F.glu(ones(3)), ValueError, "even size"),
     (lambda: F.normalize(ones(3)), IndexError, "normalize: axis 1 is out of range"),
@@ -100,6 +99,11 @@ def test_indices_and_labels_may_be_numpy_arrays():
     assert F.embedding(labels, identity).tolist() == F.one_hot(labels).tolist() == np.eye(3)[labels].tolist()
     assert F.nll_loss(identity, labels, reduction="none").tolist() == [0, 0, -1]
     assert F.cross_entropy(ones(3, 3), labels).item() == pytest.approx(math.log(3))
+
+
+def test_softmax_without_an_axis_warns():
+    with pytest.warns(UserWarning, match="guessed dim=1"):
+        assert F.softmax(ones(1, 2)).tolist() == [[0.5, 0.5]]
 
 
 def test_a_broadcast_target_warns():

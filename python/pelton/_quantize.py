@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from pelton._core import Tensor
 from pelton.errors import Error
-from pelton.nn._linear import Embedding, Linear
+from pelton.nn._embedding import Embedding
+from pelton.nn._linear import Linear
 from pelton.nn._module import Module
 from pelton.nn._patterns import Patterns
 from pelton.nn._quantized import QuantizedWeight

@@ -3,10 +3,13 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import pelton as pt
+from interop.op_samples import AGREE, DIFFER, verdict
 
 TOLERANCES = {"float64": 1e-9, "float32": 3e-5}
+ROUNDING = "differ by rounding"
 _rng = np.random.default_rng(0)
 torch.set_num_threads(1)
 
@@ -144,3 +147,19 @@ def cases(*checks, dtypes=tuple(TOLERANCES)):
         check(dtype)
 
     return test
+
+
+def sample_verdict(ours, theirs, args, kwargs, has_values, weights=((), ())):
+    """`verdict`, but a sample that differs in float32 and agrees in float64 counts as ROUNDING."""
+    outcome = verdict(ours, theirs, args, kwargs, has_values, weights)
+    if outcome and outcome[0] == DIFFER:
+        wide = tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, (args, kwargs))
+        if verdict(ours, theirs, *wide, has_values, weights) == (AGREE, ""):
+            return ROUNDING, outcome[1]
+    return outcome
+
+
+def check_samples(tally, *ill_conditioned):
+    """Only the named entries may differ by rounding."""
+    tally.check()
+    assert {name for name, kind in tally.problems if kind == ROUNDING} <= set(ill_conditioned), str(tally)

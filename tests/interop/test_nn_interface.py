@@ -9,23 +9,13 @@ import torch
 import pelton as pt
 from interop.nn_oracle import assert_same, normal
 
-# Deprecated, private, or only about how PyTorch computes.
-LEFT_OUT = {
-    "out",
-    "min_value",
-    "max_value",
-    "size_average",
-    "reduce",
-    "_stacklevel",
-    "generator",
-    "foreach",
-    "enable_nested_tensor",
-    "mask_check",
-}
+# Deprecated.
+LEFT_OUT = {"min_value", "max_value"}
 
 
 def signature(function):
-    parameters = inspect.signature(function.__init__ if inspect.isclass(function) else function).parameters
+    is_plain_class = inspect.isclass(function) and getattr(function, "__signature__", None) is None
+    parameters = inspect.signature(function.__init__ if is_plain_class else function).parameters
     return {name: parameter for name, parameter in parameters.items() if name != "self"}
 
 

@@ -8,6 +8,7 @@
 pub mod activation;
 pub mod attention;
 pub mod chunks;
+pub mod columns;
 pub mod determinant;
 pub mod distance;
 pub mod dropout;
@@ -27,7 +28,9 @@ pub mod repetition;
 pub mod resize;
 pub mod rotary;
 pub mod sampling;
+pub mod scatter;
 pub mod searching;
+pub mod special;
 
 mod shorthand;
 pub mod table;
@@ -36,6 +39,7 @@ const FAMILIES: &[&[table::Operation]] = &[
     // One family to a line, in the order of the alphabet.
     activation::OPERATIONS,
     attention::OPERATIONS,
+    columns::OPERATIONS,
     distance::OPERATIONS,
     dropout::OPERATIONS,
     einsum::OPERATIONS,
@@ -51,7 +55,10 @@ const FAMILIES: &[&[table::Operation]] = &[
     reduction::OPERATIONS,
     repetition::OPERATIONS,
     resize::OPERATIONS,
+    sampling::OPERATIONS,
+    scatter::OPERATIONS,
     searching::OPERATIONS,
+    special::OPERATIONS,
 ];
 
 /// The rows of all families.

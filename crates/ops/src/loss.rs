@@ -2,7 +2,7 @@
 
 use crate::activation::{log_sigmoid, relu};
 use crate::distance::pairwise_distance;
-use crate::elementwise::clip;
+use crate::elementwise::{clip, log_add_exp};
 use crate::prelude::*;
 
 pub(crate) const OPERATIONS: &[Operation] = &[
@@ -10,6 +10,7 @@ pub(crate) const OPERATIONS: &[Operation] = &[
     operation!(binary_cross_entropy_with_logits(x, target, weight, positive_weight)),
     operation!(cosine_embedding_loss(a, b, target, margin)),
     operation!(cross_entropy(logits, target, weight, ignored, smoothing)),
+    operation!(ctc_arrivals(emissions, may_skip)),
     operation!(kl_div(x, target, is_log_target)),
     operation!(margin_ranking_loss(a, b, target, margin)),
     operation!(nll_loss(x, target, weight, ignored)),
@@ -195,4 +196,24 @@ pub fn triplet_margin_loss(
     let far = distance(anchor, negative)?;
     let far = if swaps { far.minimum(distance(positive, negative)?)? } else { far };
     relu(&distance(anchor, positive)?.add(margin)?.sub(far)?)
+}
+
+/// The recursion of connectionist temporal classification. A path starts in one of the first two states. At each step
+/// it stays, moves to the next state, or jumps over one into a state that it `may_skip` to.
+///
+/// From the log-probabilities of emitting in each state, `(steps, batch, states)`, it gives those of arriving there.
+pub fn ctc_arrivals(emissions: &Tensor, may_skip: &Tensor) -> Result<Tensor> {
+    let [_, batch, states] = emissions.sizes("the emissions")?;
+    let step = |before: &[Tensor], emitted: &[Tensor]| {
+        let padded = before[0].pad_axis(1, 2usize, Size::ZERO, f64::NEG_INFINITY.into())?;
+        let jumped = may_skip.choose(padded.part(1, Size::ZERO, &states)?, f64::NEG_INFINITY)?;
+        let moved = log_add_exp(padded.part(1, Size::ONE, &states)?.into(), jumped.into())?;
+        let arrived = log_add_exp((&before[0]).into(), moved.into())?;
+        Ok(vec![arrived.add(&emitted[0])?, arrived])
+    };
+    let start = arange(&states)?
+        .eq(0)?
+        .choose(emissions.number(0)?, f64::NEG_INFINITY)?
+        .broadcast_to(Shape::from([batch, states.clone()]))?;
+    Ok(pelton_tensor::control::scan(std::slice::from_ref(emissions), vec![start], &step)?.swap_remove(1))
 }

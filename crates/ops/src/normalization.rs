@@ -14,6 +14,7 @@ pub(crate) const OPERATIONS: &[Operation] = &[
     operation!(group_norm(x, groups, weight, bias, eps)),
     operation!(instance_statistics(x)),
     operation!(layer_norm(x, axes, weight, bias, eps, is_rms)),
+    operation!(local_response_norm(x, reach, alpha, beta, bias)),
     operation!(running_statistics(mean, variance, running_mean, running_variance, count, momentum)),
     operation!(scale_channels(x, weight, bias)),
 ];

@@ -14,6 +14,8 @@ pub(crate) const OPERATIONS: &[Operation] = &[
     operation!(adaptive_max_pool(x, sizes)),
     operation!(avg_pool(x, kernel, slidings, ceil_mode, count_padding, divisor)),
     operation!(max_pool(x, kernel, slidings, ceil_mode)),
+    operation!(max_unpool(x, places, shape)),
+    operation!(power_pool(x, kernel, slidings, ceil_mode, order, divisor)),
 ];
 
 /// Up to so many taps, a convolution is the fastest way to sum windows, and its filters are small.
@@ -250,12 +252,24 @@ pub fn global_max_pool(x: &Tensor) -> Result<Tensor> {
 
 /// The norm of each window, of the given order.
 pub fn lp_pool(x: &Tensor, kernel: &[usize], slidings: Slidings, ceil_mode: bool, order: f64) -> Result<Tensor> {
-    power_flat_at_zero(&avg_pool(&x.abs()?.pow(order)?, kernel, slidings, ceil_mode, true, Some(1))?, 1.0 / order)
+    power_pool(&x.abs()?, kernel, slidings, ceil_mode, order, Some(1))
+}
+
+/// The root of what [`avg_pool`] gives for the elements' powers.
+pub fn power_pool(
+    x: &Tensor,
+    kernel: &[usize],
+    slidings: Slidings,
+    ceil_mode: bool,
+    order: f64,
+    divisor: Option<i64>,
+) -> Result<Tensor> {
+    power_flat_at_zero(&avg_pool(&x.pow(order)?, kernel, slidings, ceil_mode, true, divisor)?, 1.0 / order)
 }
 
 /// Undoes a max pooling: it puts each element at its row-major place among zeros of the given shape.
-pub fn max_unpool(x: &Tensor, places: &Tensor, shape: Shape) -> Result<Tensor> {
-    let places = places.reshape([x.shape().element_count()])?.check_indices(shape.element_count(), false)?;
-    let zeros = zeros(x.dtype(), [shape.element_count()])?;
+pub fn max_unpool(x: &Tensor, places: &Tensor, shape: &[Size]) -> Result<Tensor> {
+    let places = places.reshape([x.shape().element_count()])?.check_indices(Shape::product(shape), false)?;
+    let zeros = zeros(x.dtype(), [Shape::product(shape)])?;
     zeros.put_along_axis(&places, x.flat()?.into(), 0, Combine::Replace)?.reshape(shape)
 }

@@ -4,8 +4,11 @@ use crate::pooling::adaptive_avg_pool;
 use crate::prelude::*;
 use crate::sampling::cubic;
 
-pub(crate) const OPERATIONS: &[Operation] =
-    &[operation!(interpolate(x, sizes, factors, recomputes, mode, aligns_corners, antialiases))];
+pub(crate) const OPERATIONS: &[Operation] = &[
+    operation!(depth_to_space(x, block, is_dcr)),
+    operation!(interpolate(x, sizes, factors, recomputes, mode, aligns_corners, antialiases)),
+    operation!(space_to_depth(x, block, is_dcr)),
+];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {

@@ -6,6 +6,11 @@ use crate::activation::hardtanh;
 use crate::prelude::*;
 use crate::resize::Mode;
 
+pub(crate) const OPERATIONS: &[Operation] = &[
+    operation!(affine_grid(theta, sizes, aligns_corners)),
+    operation!(grid_sample_as_torch(x, grid, mode, padding, about_middles)),
+];
+
 /// What lies outside an axis.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Padding {
@@ -109,6 +114,27 @@ pub fn grid_sample(x: &Tensor, grid: &Tensor, mode: Mode, padding: Padding, abou
     };
     let axes = space.iter().enumerate().map(along).collect::<Result<Vec<_>>>()?;
     sample(&x.as_real()?, &axes, BinaryOp::Add)?.split_axis(2, &grid.shape()[1..rank - 1])?.astype(x.dtype())
+}
+
+/// [`grid_sample`] with PyTorch's names for the mode and the padding, which the front end has checked.
+pub fn grid_sample_as_torch(
+    x: &Tensor,
+    grid: &Tensor,
+    mode: &str,
+    padding: &str,
+    about_middles: bool,
+) -> Result<Tensor> {
+    let mode = match mode {
+        "nearest" => Mode::Nearest,
+        "bicubic" => Mode::Cubic,
+        _ => Mode::Linear,
+    };
+    let padding = match padding {
+        "border" => Padding::Border,
+        "reflection" => Padding::Reflection { about_middles },
+        _ => Padding::Zeros,
+    };
+    x.rounded_once(|x| grid_sample(x, &grid.widened()?, mode, padding, about_middles))
 }
 
 /// The grid with which [`grid_sample`] applies the affine maps `theta`, for a result of these `sizes`.

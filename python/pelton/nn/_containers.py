@@ -8,7 +8,8 @@ from typing import Any, ClassVar, Generic, Self, TypeVar, overload
 
 from pelton._core import Tensor
 from pelton.errors import DTypeError, InvalidValueError, OutOfRangeError
-from pelton.nn._module import Module, _Role
+from pelton.nn._members import Role
+from pelton.nn._module import Module
 from pelton.nn._parameter import Parameter
 
 __all__ = ["ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]
@@ -17,7 +18,7 @@ _Item = TypeVar("_Item")
 
 
 class _Container(Module, Generic[_Item]):
-    _role: ClassVar[_Role] = "module"
+    _role: ClassVar[Role] = "module"
 
     def _items(self) -> dict[str, _Item]:
         return self._slots(self._role)

@@ -8,8 +8,8 @@ from pelton.errors import InvalidValueError
 from pelton.nn import _adapters, init
 from pelton.nn._arguments import Sizes, batched_like, check_choice, check_positive, per_axis, with_axes, with_batch
 from pelton.nn._module import Module
+from pelton.nn._padding import pad
 from pelton.nn._parameter import Parameter, new_parameter
-from pelton.nn._shapes import pad
 
 
 def _sides(
@@ -81,6 +81,7 @@ conv_transpose3d = with_axes(_conv_transpose, 3)
 class _Convolution(Module):
     _axes: ClassVar[int]
     bias: Parameter | None
+    transposed = False
 
     def __init__(
         self, in_channels: int, out_channels: int, kernel_size: Sizes, stride: Sizes, dilation: Sizes, groups: int
@@ -143,19 +144,25 @@ class _Conv(_Convolution):
         self._add_parameters((out_channels, in_channels), bias, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
+        weight = _adapters.merged(self, "weight") if self._lora_scales else self.weight
+        return self._conv_forward(input, weight, self.bias)
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Subclasses written for PyTorch call this with weights of their own making."""
         name = type(self).__name__
         padding: Sizes | str = self.padding
         if self.padding_mode != "zeros":
             sides = list(zip(*_sides(name, padding, self.kernel_size, self.stride, self.dilation), strict=True))
             input, padding = pad(input, [amount for pair in reversed(sides) for amount in pair], self.padding_mode), 0
-        weight = _adapters.merged(self, "weight") if self._lora_scales else self.weight
-        return _convolve(name, self._axes, input, weight, self.bias, self.stride, padding, self.dilation, self.groups)
+        return _convolve(name, self._axes, input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
     def _matrices(self) -> list[_adapters.Matrix]:
         return _adapters.matrices(self, "weight")
 
 
 class _ConvTranspose(_Convolution):
+    transposed = True
+
     def __init__(
         self,
         in_channels: int,

@@ -14,7 +14,7 @@ from pelton.errors import DTypeError, ExecutionError
 if TYPE_CHECKING:
     from pelton.nn._module import Module
 
-Stage: TypeAlias = Literal["forward_pre", "forward", "backward_pre", "backward"]
+Stage: TypeAlias = Literal["forward_pre", "forward", "backward_pre", "backward", "save_pre", "save", "load_pre", "load"]
 _Gradients: TypeAlias = tuple[Tensor | None, ...]
 
 
@@ -51,6 +51,11 @@ class ModuleHook:
 def _hooks_at(module: "Module", stage: Stage) -> list[ModuleHook]:
     """The hooks of one stage, in a new list, since a hook may add or remove others."""
     return [hook for hook in module._hooks if hook._stage == stage]
+
+
+def state_hooks(module: "Module", stage: Stage) -> list[Callable[..., Any]]:
+    """They are kept apart from the others, whose presence slows each call."""
+    return [hook._function for hook in module._state_hooks if hook._stage == stage]
 
 
 def call_with_hooks(module: "Module", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

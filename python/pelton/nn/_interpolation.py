@@ -1,12 +1,15 @@
-"""Resizes (batch, channels, space...)."""
+"""Resizes (batch, channels, space...), or reads it between its pixels."""
 
 import math
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from pelton._core import Tensor, ops
 from pelton.errors import DTypeError, InvalidValueError
-from pelton.nn._arguments import Sizes, check_choice, per_axis
+from pelton.nn._arguments import Sizes, check_choice, check_shape, per_axis
 from pelton.nn._module import Module
+
+_Factors: TypeAlias = float | Sequence[float] | None
 
 # The modes that weigh their neighbours, with the number of spatial axes that each is for.
 _SMOOTH_MODES = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
@@ -15,7 +18,7 @@ _SMOOTH_MODES = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 def interpolate(
     input: Tensor,
     size: Sizes | None = None,
-    scale_factor: float | Sequence[float] | None = None,
+    scale_factor: _Factors = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
@@ -56,13 +59,61 @@ def _check_mode(x: Tensor, mode: str, align_corners: bool | None, antialias: boo
         raise DTypeError(f"interpolate: mode {mode!r} needs floats, not {x.dtype.name}; use input.float()")
 
 
+def upsample(
+    input: Tensor,
+    size: Sizes | None = None,
+    scale_factor: _Factors = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+) -> Tensor:
+    """The old name of `interpolate`."""
+    return interpolate(input, size, scale_factor, mode, align_corners)
+
+
+def upsample_nearest(input: Tensor, size: Sizes | None = None, scale_factor: _Factors = None) -> Tensor:
+    """`interpolate` in mode "nearest"."""
+    return interpolate(input, size, scale_factor)
+
+
+def upsample_bilinear(input: Tensor, size: Sizes | None = None, scale_factor: _Factors = None) -> Tensor:
+    """`interpolate` in mode "bilinear", with `align_corners`."""
+    return interpolate(input, size, scale_factor, "bilinear", True)
+
+
+def grid_sample(
+    input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
+) -> Tensor:
+    """Reads the input at the points of a grid of (batch, space..., coordinates), which are x, y and perhaps z.
+
+    Coordinates from -1 to 1 span the input: from edge to edge, or with `align_corners` between the centres of its
+    corner pixels. `mode` is "bilinear", "nearest" or "bicubic". `padding_mode` is "zeros", "border" or "reflection".
+    """
+    check_choice("grid_sample", "mode", mode, ("bilinear", "nearest", "bicubic"))
+    check_choice("grid_sample", "padding_mode", padding_mode, ("zeros", "border", "reflection"))
+    axes = input.ndim - 2
+    if axes not in (2, 3) or grid.ndim != input.ndim or (grid.shape[0], grid.shape[-1]) != (input.shape[0], axes):
+        raise InvalidValueError(
+            "grid_sample: needs (batch, channels, 2 or 3 spatial axes) and a grid of (batch, as many axes, their "
+            f"number), not {input.shape} and {grid.shape}"
+        )
+    return ops.grid_sample_as_torch(input, grid, mode, padding_mode, bool(align_corners))
+
+
+def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
+    """The grid with which `grid_sample` applies an affine map to each image, to give a result of shape `size`."""
+    if len(size) not in (4, 5) or not theta.dtype.is_floating_point:
+        raise InvalidValueError(f"affine_grid: needs floats and 4 or 5 sizes, not {theta.dtype.name} and {tuple(size)}")
+    check_shape("affine_grid", "theta", theta, (size[0], len(size) - 2, len(size) - 1))
+    return ops.affine_grid(theta, size, bool(align_corners))
+
+
 class Upsample(Module):
     """`functional.interpolate` as a layer."""
 
     def __init__(
         self,
         size: Sizes | None = None,
-        scale_factor: float | Sequence[float] | None = None,
+        scale_factor: _Factors = None,
         mode: str = "nearest",
         align_corners: bool | None = None,
         recompute_scale_factor: bool | None = None,
@@ -82,3 +133,17 @@ class Upsample(Module):
 
     def extra_repr(self) -> str:
         return f"{self._settings('size' if self.scale_factor is None else 'scale_factor')}, mode={self.mode!r}"
+
+
+class UpsamplingNearest2d(Upsample):
+    """`functional.upsample_nearest` as a layer."""
+
+    def __init__(self, size: Sizes | None = None, scale_factor: _Factors = None) -> None:
+        super().__init__(size, scale_factor)
+
+
+class UpsamplingBilinear2d(Upsample):
+    """`functional.upsample_bilinear` as a layer."""
+
+    def __init__(self, size: Sizes | None = None, scale_factor: _Factors = None) -> None:
+        super().__init__(size, scale_factor, "bilinear", True)

@@ -1,36 +1,40 @@
 """The base of all layers and models."""
 
 import textwrap
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, Self, TypeAlias
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MethodType
+from typing import Any, Self
 
 from pelton import _core
-from pelton._core import Device, DType, Tensor
+from pelton._core import DType, Tensor
 from pelton._messages import not_a_tensor, type_name
 from pelton._tensor_methods.gradients import clear_gradients
 from pelton.errors import DTypeError, ExecutionError, InvalidValueError, UnsupportedError
+from pelton.nn._above import from_above
 from pelton.nn._adapters import Matrix
+from pelton.nn._conversions import ConversionMethods
 from pelton.nn._hooks import ModuleHook, call_with_hooks
-from pelton.nn._loading import EXTRA_STATE, IncompatibleKeys, load_state
-from pelton.nn._parameter import Parameter
-
-_Role: TypeAlias = Literal["parameter", "buffer", "module"]
+from pelton.nn._members import Members, Role
+from pelton.nn._parameter import Buffer, Parameter
+from pelton.nn._state import StateMethods
 
 
 class MissingMemberError(InvalidValueError, AttributeError):
     """A dotted path that leads to no member of a module."""
 
 
-class Module:
+class Module(ConversionMethods, StateMethods):
     """A layer or a model. A subclass assigns its parameters and submodules in `__init__`, and defines `forward`.
 
     Members are ordinary attributes, so reading one costs nothing extra. `_roles` only records which they are.
     """
 
     training: bool
-    _roles: dict[str, _Role]
+    _roles: dict[str, Role]
     _transient: set[str]
     _hooks: list[ModuleHook]
+    _state_hooks: Sequence[ModuleHook] = ()
     # Empty if the module follows its caller's autocast.
     _autocast: tuple[()] | tuple[DType | None]
     # For each weight that has an adapter, the factor on its update. The dict is replaced, and never changed.
@@ -78,6 +82,9 @@ class Module:
             self._set_member(name, value, "parameter")
         elif isinstance(value, Module) and role != "parameter":
             self._set_member(name, value, "module")
+        elif isinstance(value, Buffer) and role in (None, "buffer"):
+            self._set_member(name, value, "buffer")
+            (self._transient.discard if value.persistent else self._transient.add)(name)
         elif role is not None:
             self._set_member(name, value, role)
         else:
@@ -94,13 +101,16 @@ class Module:
         for _, buffer in self._members("buffer"):
             _core.mark_state(buffer)
 
-    def _set_member(self, name: str, value: object, role: _Role) -> None:
+    def _set_member(self, name: str, value: object, role: Role) -> None:
         owner = type(self).__name__
         if not hasattr(self, "_roles"):
             raise ExecutionError(f"{owner}: call super().__init__() before assigning the {role} {name!r}")
         kind = {"parameter": Parameter, "buffer": Tensor, "module": Module}[role]
         if value is not None and not isinstance(value, kind):
             raise DTypeError(f"{owner}.{name} is a {role}: assign a {kind.__name__} or None, not {not_a_tensor(value)}")
+        self._put_member(name, value, role)
+
+    def _put_member(self, name: str, value: object, role: Role) -> None:
         object.__setattr__(self, name, value)
         self._roles[name] = role
         if role != "buffer":
@@ -108,7 +118,7 @@ class Module:
         elif isinstance(value, Tensor):
             _core.mark_state(value)
 
-    def _register(self, name: str, value: object, role: _Role) -> None:
+    def _register(self, name: str, value: object, role: Role) -> None:
         owner = type(self).__name__
         if not isinstance(name, str):
             raise DTypeError(f"{owner}: the name of a {role} must be a string, not {type_name(name)}")
@@ -133,13 +143,17 @@ class Module:
 
     register_module = add_module
 
-    def _slots(self, role: _Role) -> dict[str, Any]:
+    _parameters = property(lambda self: Members(self, "parameter"))
+    _buffers = property(lambda self: Members(self, "buffer"))
+    _modules = property(lambda self: Members(self, "module"))
+
+    def _slots(self, role: Role) -> dict[str, Any]:
         return {name: getattr(self, name) for name, its_role in self._roles.items() if its_role == role}
 
-    def _members(self, role: _Role) -> list[tuple[str, Any]]:
+    def _members(self, role: Role) -> list[tuple[str, Any]]:
         return [(name, member) for name, member in self._slots(role).items() if member is not None]
 
-    def _member_at(self, path: str, role: _Role) -> Any:
+    def _member_at(self, path: str, role: Role) -> Any:
         member, rest = self, path
         while True:
             # The names of an imported model's weights may have dots of their own.
@@ -155,6 +169,13 @@ class Module:
         """The module at a dotted path such as "blocks.0.attention"."""
         module: Module = self._member_at(target, "module") if target else self
         return module
+
+    def set_submodule(self, target: str, module: "Module", strict: bool = False) -> None:
+        """Puts a module at a dotted path. With `strict`, there must be one there already."""
+        path, _, name = target.rpartition(".")
+        if strict:
+            self._member_at(target, "module")
+        self.get_submodule(path).add_module(name, module)
 
     def get_parameter(self, target: str) -> Parameter:
         """The parameter at a dotted path."""
@@ -189,7 +210,7 @@ class Module:
         for name, child in self._members("module"):
             yield from child.named_modules(memo, _join(prefix, name), remove_duplicate)
 
-    def _named_tensors(self, role: _Role, prefix: str, recurse: bool, once: bool) -> Iterator[tuple[str, Any]]:
+    def _named_tensors(self, role: Role, prefix: str, recurse: bool, once: bool) -> Iterator[tuple[str, Any]]:
         seen = set()
         for path, module in self.named_modules(None, prefix, once) if recurse else [(prefix, self)]:
             for name, tensor in module._members(role):
@@ -213,9 +234,9 @@ class Module:
         """`named_children` without the names."""
         return (child for _, child in self.named_children())
 
-    def modules(self) -> Iterator["Module"]:
+    def modules(self, remove_duplicate: bool = True) -> Iterator["Module"]:
         """`named_modules` without the names."""
-        return (module for _, module in self.named_modules())
+        return (module for _, module in self.named_modules(remove_duplicate=remove_duplicate))
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
         """`named_parameters` without the names."""
@@ -258,6 +279,14 @@ class Module:
         self._autocast = (None,) if not enabled else () if dtype is None else (dtype,)
         return self
 
+    def compile(self, **options: Any) -> None:
+        """Puts `forward` through `pelton.torch.compile`, in place."""
+        compiled = from_above("compile")(**options)
+        # As a method, it follows a copy of the module.
+        self.forward = (
+            compiled(self.forward) if "forward" in vars(self) else MethodType(compiled(type(self).forward), self)
+        )
+
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freezes or thaws all parameters."""
         for parameter in self.parameters():
@@ -267,83 +296,6 @@ class Module:
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients of all parameters, or sets them to zero."""
         clear_gradients(self.parameters(), set_to_none)
-
-    # Conversion.
-
-    def to(self, device: Device | str | DType | Tensor | None = None, dtype: DType | None = None) -> Self:
-        """Moves parameters, gradients and buffers, and converts those that are floats. Each stays the same object.
-
-        The first argument may also be the dtype, or a tensor that gives both.
-        """
-        if isinstance(device, Tensor):
-            dtype, device = device.dtype, device.device
-        elif isinstance(device, DType):
-            device, dtype = None, device
-        if dtype is not None and not (isinstance(dtype, DType) and dtype.is_floating_point):
-            raise DTypeError(f"{type(self).__name__}.to: the dtype must be a floating-point one, not {dtype!r}")
-        device = None if device is None else Device(device)
-        for tensor in [*self.parameters(), *self.buffers()]:
-            wanted = dtype if tensor.dtype.is_floating_point else None
-            grad = None if tensor.grad is None else tensor.grad.detach().to(device=device, dtype=wanted)
-            tensor.data = tensor.detach().to(device=device, dtype=wanted)
-            tensor.grad = grad
-        return self
-
-    def cpu(self) -> Self:
-        """The same as `to("cpu")`."""
-        return self.to("cpu")
-
-    def float(self) -> Self:
-        """The same as `to(pelton.float32)`."""
-        return self.to(_core.DTYPES["float32"])
-
-    def double(self) -> Self:
-        """The same as `to(pelton.float64)`."""
-        return self.to(_core.DTYPES["float64"])
-
-    def half(self) -> Self:
-        """The same as `to(pelton.float16)`."""
-        return self.to(_core.DTYPES["float16"])
-
-    def bfloat16(self) -> Self:
-        """The same as `to(pelton.bfloat16)`."""
-        return self.to(_core.DTYPES["bfloat16"])
-
-    # State.
-
-    def state_dict(
-        self, *, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
-    ) -> dict[str, Any]:
-        """The parameters and persistent buffers by dotted path, as `.data` handles unless `keep_vars` is set.
-
-        The entries follow later training. `copy.deepcopy` of the result keeps the present values.
-        """
-        state = {} if destination is None else destination
-        for name, tensor in [*self._members("parameter"), *self._members("buffer")]:
-            if name not in self._transient:
-                state[prefix + name] = tensor if keep_vars else tensor.data
-        if type(self).get_extra_state is not Module.get_extra_state:
-            state[prefix + EXTRA_STATE] = self.get_extra_state()
-        for name, child in self._members("module"):
-            child.state_dict(destination=state, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
-        return state
-
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> IncompatibleKeys:
-        """Copies tensors or NumPy arrays into the parameters and buffers. If one does not fit, nothing changes.
-
-        With `assign`, new parameters take the place of the old, with the dtypes of the state.
-        """
-        return load_state(self, state_dict, strict, assign)
-
-    def get_extra_state(self) -> Any:
-        """A subclass that defines this has its result in the state dict, as "_extra_state"."""
-        raise UnsupportedError(f"{type(self).__name__} defines no get_extra_state")
-
-    def set_extra_state(self, state: Any) -> None:
-        """Takes what `get_extra_state` gave. `load_state_dict` calls it once the tensors are loaded."""
-        raise UnsupportedError(f"{type(self).__name__} defines no set_extra_state")
 
     # Hooks.
 
@@ -370,7 +322,16 @@ class Module:
         """Calls `hook(module, grad_input, grad_output)` after the backward pass. It may return a new grad_input."""
         return ModuleHook(self._hooks, "backward", hook, prepend)
 
+    def register_backward_hook(self, hook: Callable[..., Any]) -> ModuleHook:
+        """The old name, which here registers a full backward hook."""
+        message = "register_backward_hook: grad_input will be that of the module's arguments, not of its last operation"
+        warnings.warn(message, FutureWarning, stacklevel=2)
+        return self.register_full_backward_hook(hook)
+
     # Printing.
+
+    def _get_name(self) -> str:
+        return type(self).__name__
 
     def extra_repr(self) -> str:
         """The settings to show in the module's repr."""
@@ -389,9 +350,9 @@ class Module:
     def __repr__(self) -> str:
         settings, children = self.extra_repr(), self._child_reprs()
         if not children and "\n" not in settings:
-            return f"{type(self).__name__}({settings})"
+            return f"{self._get_name()}({settings})"
         body = "\n".join([settings, *children] if settings else children)
-        return f"{type(self).__name__}(\n{textwrap.indent(body, '  ')}\n)"
+        return f"{self._get_name()}(\n{textwrap.indent(body, '  ')}\n)"
 
 
 def _join(prefix: str, name: str) -> str:

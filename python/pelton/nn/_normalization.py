@@ -7,9 +7,11 @@ from typing import cast
 from pelton._array import dtypes
 from pelton._core import Tensor, ops
 from pelton.errors import DTypeError, InvalidValueError
-from pelton.nn._arguments import check_shape
+from pelton.nn._arguments import check_positive, check_shape
 
-__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
+__all__ = [
+    "batch_norm", "group_norm", "instance_norm", "layer_norm", "local_response_norm", "rms_norm",
+]  # fmt: skip
 
 
 def _trailing_axes(operation: str, x: Tensor, normalized_shape: Sequence[int]) -> int:
@@ -77,7 +79,9 @@ def _sample_size(operation: str, x: Tensor, batch: int) -> int:
     return count
 
 
-def _track(running: Sequence[Tensor | None], observed: Sequence[Tensor], count: int, momentum: float | Tensor) -> None:
+def _track(
+    running: Sequence[Tensor | None], observed: Sequence[Tensor], count: int | None, momentum: float | Tensor
+) -> None:
     for old, new in zip(running, ops.running_statistics.several(*observed, *running, count, momentum), strict=True):
         if old is not None:
             old.copy_(new)
@@ -124,3 +128,11 @@ def instance_norm(
     if input.shape[0] * count and (running_mean is not None or running_var is not None):
         _track((running_mean, running_var), ops.instance_statistics.several(input), count, momentum)
     return ops.group_norm(input, input.shape[1], weight, bias, eps)
+
+
+def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
+    """Divides by `(k + alpha * mean) ** beta`, where the mean is of the squares in `size` neighbouring channels."""
+    _check_channels("local_response_norm", input)
+    check_positive("local_response_norm", size=size)
+    reach = [min(side, input.shape[1]) for side in (size // 2, (size - 1) // 2)]
+    return dtypes.cast(ops.local_response_norm(dtypes.widened(input), reach, alpha / size, beta, k), input.dtype)

@@ -1,6 +1,6 @@
 """The layers that hold the weights and running statistics of the normalizations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from pelton import _core
@@ -11,12 +11,12 @@ from pelton.errors import InvalidValueError
 from pelton.nn import init
 from pelton.nn._arguments import batched_like, with_batch
 from pelton.nn._module import Module
-from pelton.nn._normalization import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
+from pelton.nn._normalization import batch_norm, group_norm, instance_norm, layer_norm, local_response_norm, rms_norm
 from pelton.nn._parameter import Parameter, new_parameter
 
 __all__ = [
     "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm", "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d",
-    "LayerNorm", "RMSNorm",
+    "LayerNorm", "LocalResponseNorm", "RMSNorm",
 ]  # fmt: skip
 
 
@@ -117,6 +117,20 @@ class GroupNorm(_Norm):
         )
 
 
+class LocalResponseNorm(Module):
+    """`functional.local_response_norm` as a layer."""
+
+    def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
+        super().__init__()
+        self.size, self.alpha, self.beta, self.k = size, alpha, beta, k
+
+    def forward(self, input: Tensor) -> Tensor:
+        return local_response_norm(input, self.size, self.alpha, self.beta, self.k)
+
+    def extra_repr(self) -> str:
+        return f"{self.size}, {self._settings('alpha', 'beta', 'k')}"
+
+
 class _TrackingNorm(_Norm):
     running_mean: Tensor | None
     running_var: Tensor | None
@@ -164,24 +178,29 @@ class _TrackingNorm(_Norm):
 
 
 class _BatchNorm(_TrackingNorm):
-    _ranks: ClassVar[tuple[int, ...]]
+    _ranks: ClassVar[tuple[int, ...]] = ()
+    # What it computes in training.
+    _normalize: Callable[..., Tensor] = staticmethod(batch_norm)
 
-    def forward(self, input: Tensor) -> Tensor:
-        if input.ndim not in self._ranks:
+    def _check_input_dim(self, input: Tensor) -> None:
+        if self._ranks and input.ndim not in self._ranks:
             raise InvalidValueError(
                 f"{type(self).__name__}: the input must have {' or '.join(map(str, self._ranks))} axes, "
                 f"(batch, channels, ...), but has shape {input.shape}"
             )
+
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
         mean, variance, seen = self.running_mean, self.running_var, self.num_batches_tracked
         if not self.training:
             return batch_norm(input, mean, variance, self.weight, self.bias, mean is None, eps=self.eps)
         if not self.track_running_stats or mean is None or seen is None:
-            return batch_norm(input, None, None, self.weight, self.bias, True, eps=self.eps)
+            return self._normalize(input, None, None, self.weight, self.bias, True, eps=self.eps)
         count = seen + 1
         momentum = (
             1 / _core.astype(count, _core.promote(mean.dtype, float32)) if self.momentum is None else self.momentum
         )
-        y = batch_norm(input, mean, variance, self.weight, self.bias, True, momentum, self.eps)
+        y = self._normalize(input, mean, variance, self.weight, self.bias, True, momentum, self.eps)
         seen.copy_(_core.after(count, [y]))
         return y
 

@@ -1,15 +1,25 @@
 """Maxima and means over windows of ([batch,] channels, space...)."""
 
-from collections.abc import Sequence
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from pelton import _core
+from pelton._array.dtypes import cast, int64, widened
+from pelton._array.random import rand
 from pelton._core import Tensor, ops
 from pelton.errors import InvalidValueError
-from pelton.nn._arguments import Sizes, batched_like, per_axis, with_axes, with_batch
+from pelton.nn._arguments import Sizes, batched_like, check_shape, per_axis, with_axes, with_batch
 
 __all__ = [
-    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",
-    "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d", "max_pool1d", "max_pool2d", "max_pool3d",
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d",
+    "adaptive_max_pool1d_with_indices", "adaptive_max_pool2d", "adaptive_max_pool2d_with_indices",
+    "adaptive_max_pool3d", "adaptive_max_pool3d_with_indices", "avg_pool1d", "avg_pool2d", "avg_pool3d",
+    "fractional_max_pool2d", "fractional_max_pool3d", "lp_pool1d", "lp_pool2d", "lp_pool3d", "max_pool1d",
+    "max_pool1d_with_indices", "max_pool2d", "max_pool2d_with_indices", "max_pool3d", "max_pool3d_with_indices",
+    "max_unpool1d", "max_unpool2d", "max_unpool3d",
 ]  # fmt: skip
 
 # None keeps the size of an axis.
@@ -85,6 +95,90 @@ def _adaptive_max_pool(axes: int, input: Tensor, output_size: OutputSize, return
     return _maxima(results, input, return_indices)
 
 
+def _lp_pool(
+    axes: int, input: Tensor, norm_type: float, kernel_size: Sizes, stride: Sizes | None = None, ceil_mode: bool = False
+) -> Tensor:
+    """`sum(x ** norm_type) ** (1 / norm_type)` of each window over ({space})."""
+    name = f"lp_pool{axes}d"
+    if norm_type == 0:
+        raise InvalidValueError(f"{name}: norm_type must not be 0")
+    x, (kernel, slidings) = widened(with_batch(name, input, axes)), _windows(name, axes, kernel_size, stride, 0, 1)
+    if math.isinf(norm_type):
+        sign = math.copysign(1, norm_type)
+        norms = sign * ops.max_pool(sign * abs(x), kernel, slidings, ceil_mode)
+    else:
+        # As in PyTorch, a window that hangs over the end is scaled up to a whole one.
+        norms = ops.power_pool(x, kernel, slidings, ceil_mode, norm_type, None) * math.prod(kernel) ** (1 / norm_type)
+    return batched_like(cast(norms, input.dtype), input)
+
+
+def _max_unpool(
+    axes: int,
+    input: Tensor,
+    indices: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    """Puts the maxima of `max_pool{axes}d` back at their indices, among zeros."""
+    name = f"max_unpool{axes}d"
+    check_shape(name, "the indices", indices, input.shape)
+    x, kernel = with_batch(name, input, axes), per_axis(name, "kernel_size", kernel_size, axes)
+    stride = kernel if stride is None else per_axis(name, "stride", stride, axes)
+    geometry = zip(x.shape[2:], stride, kernel, per_axis(name, "padding", padding, axes), strict=True)
+    usual = tuple((size - 1) * step + taps - 2 * trim for size, step, taps, trim in geometry)
+    space = usual if output_size is None else per_axis(name, "output_size", output_size[-axes:], axes)
+    if any(abs(size - near) >= step for size, near, step in zip(space, usual, stride, strict=True)):
+        raise InvalidValueError(f"{name}: output_size must be less than a stride from {usual}, but is {space}")
+    area, channels = math.prod(space), _core.arange(x.shape[0] * x.shape[1]).reshape(*x.shape[:2], *(1,) * axes)
+    places = _core.check_indices(indices, area) + area * channels
+    return batched_like(ops.max_unpool(x, places, (*x.shape[:2], *space)), input)
+
+
+def _fractional_max_pool(
+    axes: int,
+    input: Tensor,
+    kernel_size: Sizes,
+    output_size: Sizes | None = None,
+    output_ratio: float | Sequence[float] | None = None,
+    return_indices: bool = False,
+    _random_samples: Tensor | None = None,
+) -> Any:
+    """`max_pool{axes}d` with random strides, chosen to give `output_size` or to scale by `output_ratio`."""
+    name = f"fractional_max_pool{axes}d"
+    x = with_batch(name, input, axes)
+    if output_size is None:
+        if output_ratio is None:
+            raise InvalidValueError(f"{name}: give output_size or output_ratio")
+        ratios = output_ratio if isinstance(output_ratio, Sequence) else [output_ratio] * axes
+        output_size = [int(size * ratio) for size, ratio in zip(x.shape[2:], ratios, strict=False)]
+    phases = widened(rand(*x.shape[:2], axes, device=x.device) if _random_samples is None else _random_samples)
+    # Each output picks one of all the windows there are.
+    results = ops.max_pool.several(x, *_windows(name, axes, kernel_size, 1, 0, 1), False)
+    for at, count in enumerate(per_axis(name, "output_size", output_size, axes)):
+        last = results[0].shape[2 + at] - 1
+        if not 0 < count <= last + 1:
+            raise InvalidValueError(f"{name}: shape {input.shape} has no room for an output of {output_size}")
+        # In two dimensions, PyTorch lists the width's phase first.
+        phase, step = phases[..., 1 - at if axes == 2 else at, None], last / max(count - 1, 1)
+        starts = cast((_core.arange(count) + phase) * step, int64) - cast(phase * step, int64)
+        starts = _core.where(_core.arange(count) == count - 1, last, starts)
+        starts = starts.reshape(*x.shape[:2], *(count if axis == at else 1 for axis in range(axes)))
+        results = [_core.take_along_axis(result, starts, 2 + at) for result in results]
+    return _maxima(results, input, return_indices)
+
+
+def _with_indices(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def public(*args: Any, **kwargs: Any) -> Any:
+        return function(**inspect.signature(function).bind(*args, **kwargs).arguments | {"return_indices": True})
+
+    public.__name__ = public.__qualname__ = f"{function.__name__}_with_indices"
+    public.__doc__ = f"`{function.__name__}`, always with the indices."
+    return public
+
+
 # As in PyTorch, this one has no `divisor_override`.
 def avg_pool1d(
     input: Tensor,
@@ -109,3 +203,17 @@ adaptive_avg_pool3d = with_axes(_adaptive_avg_pool, 3)
 adaptive_max_pool1d = with_axes(_adaptive_max_pool, 1)
 adaptive_max_pool2d = with_axes(_adaptive_max_pool, 2)
 adaptive_max_pool3d = with_axes(_adaptive_max_pool, 3)
+lp_pool1d = with_axes(_lp_pool, 1)
+lp_pool2d = with_axes(_lp_pool, 2)
+lp_pool3d = with_axes(_lp_pool, 3)
+max_unpool1d = with_axes(_max_unpool, 1)
+max_unpool2d = with_axes(_max_unpool, 2)
+max_unpool3d = with_axes(_max_unpool, 3)
+fractional_max_pool2d = with_axes(_fractional_max_pool, 2)
+fractional_max_pool3d = with_axes(_fractional_max_pool, 3)
+max_pool1d_with_indices = _with_indices(max_pool1d)
+max_pool2d_with_indices = _with_indices(max_pool2d)
+max_pool3d_with_indices = _with_indices(max_pool3d)
+adaptive_max_pool1d_with_indices = _with_indices(adaptive_max_pool1d)
+adaptive_max_pool2d_with_indices = _with_indices(adaptive_max_pool2d)
+adaptive_max_pool3d_with_indices = _with_indices(adaptive_max_pool3d)

@@ -1,15 +1,27 @@
 """The pooling functions as layers."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from pelton._core import Tensor
 from pelton.nn._arguments import Sizes, per_axis
 from pelton.nn._module import Module
-from pelton.nn._pooling import OutputSize, _adaptive_avg_pool, _adaptive_max_pool, _avg_pool, _max_pool
+from pelton.nn._pooling import (
+    OutputSize,
+    _adaptive_avg_pool,
+    _adaptive_max_pool,
+    _avg_pool,
+    _fractional_max_pool,
+    _lp_pool,
+    _max_pool,
+    _max_unpool,
+)
 
 __all__ = [
     "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d", "AdaptiveMaxPool1d", "AdaptiveMaxPool2d",
-    "AdaptiveMaxPool3d", "AvgPool1d", "AvgPool2d", "AvgPool3d", "MaxPool1d", "MaxPool2d", "MaxPool3d",
+    "AdaptiveMaxPool3d", "AvgPool1d", "AvgPool2d", "AvgPool3d", "FractionalMaxPool2d", "FractionalMaxPool3d",
+    "LPPool1d", "LPPool2d", "LPPool3d", "MaxPool1d", "MaxPool2d", "MaxPool3d", "MaxUnpool1d", "MaxUnpool2d",
+    "MaxUnpool3d",
 ]  # fmt: skip
 
 
@@ -87,6 +99,61 @@ class _AdaptiveMaxPool(_AdaptivePool):
 class _AdaptiveAvgPool(_AdaptivePool):
     def forward(self, input: Tensor) -> Tensor:
         return _adaptive_avg_pool(self._axes, input, self.output_size)
+
+
+class _LPPool(Module):
+    _axes: ClassVar[int]
+
+    def __init__(
+        self, norm_type: float, kernel_size: Sizes, stride: Sizes | None = None, ceil_mode: bool = False
+    ) -> None:
+        super().__init__()
+        self.norm_type, self.kernel_size, self.stride, self.ceil_mode = norm_type, kernel_size, stride, ceil_mode
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _lp_pool(self._axes, input, float(self.norm_type), self.kernel_size, self.stride, self.ceil_mode)
+
+    def extra_repr(self) -> str:
+        return self._settings("norm_type", "kernel_size", "stride", "ceil_mode")
+
+
+class _MaxUnpool(Module):
+    _axes: ClassVar[int]
+
+    def __init__(self, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0) -> None:
+        super().__init__()
+        name = type(self).__name__
+        self.kernel_size = per_axis(name, "kernel_size", kernel_size, self._axes)
+        self.stride = self.kernel_size if stride is None else per_axis(name, "stride", stride, self._axes)
+        self.padding = per_axis(name, "padding", padding, self._axes)
+
+    def forward(self, input: Tensor, indices: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        return _max_unpool(self._axes, input, indices, self.kernel_size, self.stride, self.padding, output_size)
+
+    def extra_repr(self) -> str:
+        return self._settings("kernel_size", "stride", "padding")
+
+
+class _FractionalMaxPool(Module):
+    _axes: ClassVar[int]
+    _random_samples: Tensor | None
+
+    def __init__(
+        self,
+        kernel_size: Sizes,
+        output_size: Sizes | None = None,
+        output_ratio: float | Sequence[float] | None = None,
+        return_indices: bool = False,
+        _random_samples: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        self.kernel_size, self.output_size, self.output_ratio = kernel_size, output_size, output_ratio
+        self.return_indices = return_indices
+        self.register_buffer("_random_samples", _random_samples)
+
+    def forward(self, input: Tensor) -> Any:
+        sizes = self.kernel_size, self.output_size, self.output_ratio
+        return _fractional_max_pool(self._axes, input, *sizes, self.return_indices, self._random_samples)
 
 
 class MaxPool1d(_MaxPool):
@@ -172,5 +239,53 @@ class AdaptiveAvgPool2d(_AdaptiveAvgPool):
 
 class AdaptiveAvgPool3d(_AdaptiveAvgPool):
     """`functional.adaptive_avg_pool3d` as a layer."""
+
+    _axes = 3
+
+
+class LPPool1d(_LPPool):
+    """`functional.lp_pool1d` as a layer."""
+
+    _axes = 1
+
+
+class LPPool2d(_LPPool):
+    """`functional.lp_pool2d` as a layer."""
+
+    _axes = 2
+
+
+class LPPool3d(_LPPool):
+    """`functional.lp_pool3d` as a layer."""
+
+    _axes = 3
+
+
+class MaxUnpool1d(_MaxUnpool):
+    """`functional.max_unpool1d` as a layer."""
+
+    _axes = 1
+
+
+class MaxUnpool2d(_MaxUnpool):
+    """`functional.max_unpool2d` as a layer."""
+
+    _axes = 2
+
+
+class MaxUnpool3d(_MaxUnpool):
+    """`functional.max_unpool3d` as a layer."""
+
+    _axes = 3
+
+
+class FractionalMaxPool2d(_FractionalMaxPool):
+    """`functional.fractional_max_pool2d` as a layer."""
+
+    _axes = 2
+
+
+class FractionalMaxPool3d(_FractionalMaxPool):
+    """`functional.fractional_max_pool3d` as a layer."""
 
     _axes = 3

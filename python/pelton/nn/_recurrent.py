@@ -1,13 +1,15 @@
 """Recurrent layers and their cells."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from pelton._core import Device, DType, Tensor, ops
 from pelton.errors import DTypeError, InvalidValueError
 from pelton.nn import init
-from pelton.nn._arguments import check_choice, check_positive, check_probability
+from pelton.nn._arguments import check_choice, check_positive, check_probability, check_shape
 from pelton.nn._module import Module
+from pelton.nn._packing import PackedSequence, packed, reordered, unpacked
 from pelton.nn._parameter import new_parameter
 
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
@@ -111,6 +113,12 @@ class GRUCell(_Cell):
     mode = "GRU"
 
 
+def _in_order(state: Tensor, order: Tensor | None) -> Tensor:
+    if order is not None:
+        check_shape("packed sequences", "the state", state, (*state.shape[:1], order.shape[0], *state.shape[-1:]))
+    return reordered(state, order, 1)
+
+
 class _Layers(_Recurrent):
     weight_hh_l0: Tensor
 
@@ -154,15 +162,33 @@ class _Layers(_Recurrent):
     def flatten_parameters(self) -> None:
         """Nothing needs doing: the weights are used where they lie. Models written for cuDNN call this."""
 
-    def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, Any]:
-        """The last layer's output at every step, and the final state, (layers * directions, [batch,] width)."""
+    @property
+    def all_weights(self) -> list[list[Tensor]]:
+        """The parameters of each layer in each direction."""
+        suffixes = [suffix for layer in range(self.num_layers) for suffix in self._suffixes(layer)]
+        return [[weight for weight in self._weights(suffix) if weight is not None] for suffix in suffixes]
+
+    def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
+        """The last layer's output at every step, and the final state, (layers * directions, [batch,] width).
+
+        A `PackedSequence` gives another, and the state after each sequence's own last step.
+        """
+        output: Tensor | PackedSequence
+        if isinstance(input, PackedSequence):
+            start = [_in_order(part, input.sorted_indices) for part in self._state(hx)]
+            padded, lengths = unpacked(input, 0)
+            steps, *state = self._run((padded, lengths.to_device(padded.device)), start, False)
+            output = input._replace(data=packed(steps, input.batch_sizes))
+            state = [_in_order(part, input.unsorted_indices) for part in state]
+        else:
+            output, *state = self._run((input,), self._state(hx), bool(self.batch_first))
+        return output, tuple(state) if self.mode == "LSTM" else state[0]
+
+    def _run(self, inputs: tuple[Tensor, ...], state: Sequence[Tensor], batch_first: bool) -> list[Tensor]:
         name, dropout = type(self).__name__, self.dropout if self.training else 0.0
         check_probability(name, "dropout", dropout)
         weights = [[*map(self._weights, self._suffixes(layer))] for layer in range(self.num_layers)]
-        output, *state = ops.recurrent_layers.several(
-            name, self.mode, input, self._state(hx), weights, bool(self.batch_first), dropout or None
-        )
-        return output, tuple(state) if self.mode == "LSTM" else state[0]
+        return ops.recurrent_layers.several(name, self.mode, inputs, state, weights, batch_first, dropout or None)
 
     def extra_repr(self) -> str:
         options = self._changed(proj_size=0, num_layers=1, bias=True, batch_first=False, dropout=0, bidirectional=False)

@@ -1,26 +1,10 @@
-"""Layers that rearrange or pad their input."""
+"""Layers that change only the shape of their input."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from pelton._core import Tensor, ops
-from pelton.errors import InvalidValueError
-from pelton.nn._arguments import check_choice
+from pelton._core import Tensor
 from pelton.nn._module import Module
-
-
-def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
-    """Pads by (before, after) amounts that start at the last axis. A negative amount crops.
-
-    `mode` is "constant", "reflect", "replicate" or "circular".
-    """
-    check_choice("pad", "mode", mode, ("constant", "reflect", "replicate", "circular"))
-    if len(pad) % 2 or len(pad) > 2 * input.ndim:
-        raise InvalidValueError(f"pad: {tuple(pad)} must hold two amounts for each padded axis of shape {input.shape}")
-    if value and mode != "constant":
-        raise InvalidValueError(f"pad: a value can only be given with mode 'constant', not {mode!r}")
-    widths = [(0, 0)] * (input.ndim - len(pad) // 2) + list(zip(pad[::2], pad[1::2], strict=True))[::-1]
-    return ops.pad_as_torch(input, widths, mode, value or 0)
 
 
 class Identity(Module):

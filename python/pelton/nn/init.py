@@ -1,13 +1,16 @@
 """Fills parameters with starting values. Each function works in place, off the tape, and returns its tensor."""
 
 import math
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pelton import _core
 from pelton._array.dtypes import float32, float64
+from pelton._array.generators import Generator, stream_of
 from pelton._core import Tensor
 from pelton._state.modes import no_grad
+from pelton._utils.lacking import lacking
 from pelton.errors import InvalidValueError
 from pelton.nn._arguments import check_choice, check_positive, check_probability
 
@@ -67,19 +70,26 @@ def ones_(tensor: Tensor) -> Tensor:
     return _fill(tensor, 1)
 
 
-def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
+def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generator | None = None) -> Tensor:
     """Draws uniformly between `a` and `b`."""
     with no_grad():
-        return tensor.uniform_(a, b)
+        return tensor.uniform_(a, b, generator=generator)
 
 
-def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
+def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None) -> Tensor:
     """Draws from a normal distribution."""
     with no_grad():
-        return tensor.normal_(mean, std)
+        return tensor.normal_(mean, std, generator=generator)
 
 
-def trunc_normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0) -> Tensor:
+def trunc_normal_(
+    tensor: Tensor,
+    mean: float = 0.0,
+    std: float = 1.0,
+    a: float = -2.0,
+    b: float = 2.0,
+    generator: Generator | None = None,
+) -> Tensor:
     """Draws from the part of a normal distribution between `a` and `b`."""
     check_positive("trunc_normal_", std=std)
     if not a <= b:
@@ -87,7 +97,7 @@ def trunc_normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float 
     # Mirrored into the lower half if need be, where tail probabilities do not round to 1.
     scale = -std if a + b > 2 * mean else std
     first, last = (math.erfc((mean - bound) / scale / math.sqrt(2)) / 2 for bound in (a, b))
-    probability = first + (last - first) * _core.uniform(tensor.shape, float64)
+    probability = first + (last - first) * _core.uniform(tensor.shape, float64, None, stream_of(generator))
     return _fill(tensor, (mean + scale * _normal_quantile(probability)).clamp(a, b))
 
 
@@ -113,32 +123,53 @@ def _fans(operation: str, tensor: Tensor) -> dict[str, int]:
     return {"fan_in": max(inputs * math.prod(window), 1), "fan_out": max(outputs * math.prod(window), 1)}
 
 
-def xavier_uniform_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+def xavier_uniform_(tensor: Tensor, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
     """Draws uniformly, with variance `2 * gain**2 / (fan_in + fan_out)`."""
     bound = gain * math.sqrt(6 / sum(_fans("xavier_uniform_", tensor).values()))
-    return uniform_(tensor, -bound, bound)
+    return uniform_(tensor, -bound, bound, generator)
 
 
-def xavier_normal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
     """Draws normally, with variance `2 * gain**2 / (fan_in + fan_out)`."""
-    return normal_(tensor, std=gain * math.sqrt(2 / sum(_fans("xavier_normal_", tensor).values())))
+    return normal_(tensor, std=gain * math.sqrt(2 / sum(_fans("xavier_normal_", tensor).values())), generator=generator)
+
+
+# Programs with initializers of their own call these two private functions of PyTorch's.
+def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(_fans("init", tensor).values())
+
+
+def _calculate_correct_fan(tensor: Tensor, mode: str, operation: str = "init") -> int:
+    fans = _fans(operation, tensor)
+    check_choice(operation, "mode", mode.lower(), fans)
+    return fans[mode.lower()]
 
 
 def _kaiming_std(operation: str, tensor: Tensor, a: float, mode: str, nonlinearity: str) -> float:
-    fans = _fans(operation, tensor)
-    check_choice(operation, "mode", mode, fans)
-    return calculate_gain(nonlinearity, a) / math.sqrt(fans[mode])
+    return calculate_gain(nonlinearity, a) / math.sqrt(_calculate_correct_fan(tensor, mode, operation))
 
 
-def kaiming_uniform_(tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu") -> Tensor:
+def kaiming_uniform_(
+    tensor: Tensor,
+    a: float = 0,
+    mode: str = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    generator: Generator | None = None,
+) -> Tensor:
     """Draws uniformly, with variance `gain**2 / fan`. `a` is the slope of "leaky_relu"."""
     bound = math.sqrt(3) * _kaiming_std("kaiming_uniform_", tensor, a, mode, nonlinearity)
-    return uniform_(tensor, -bound, bound)
+    return uniform_(tensor, -bound, bound, generator)
 
 
-def kaiming_normal_(tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu") -> Tensor:
+def kaiming_normal_(
+    tensor: Tensor,
+    a: float = 0,
+    mode: str = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    generator: Generator | None = None,
+) -> Tensor:
     """Draws normally, with variance `gain**2 / fan`. `a` is the slope of "leaky_relu"."""
-    return normal_(tensor, std=_kaiming_std("kaiming_normal_", tensor, a, mode, nonlinearity))
+    return normal_(tensor, std=_kaiming_std("kaiming_normal_", tensor, a, mode, nonlinearity), generator=generator)
 
 
 def _reset_affine(weight: Tensor, bias: Tensor | None) -> None:
@@ -168,19 +199,28 @@ def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
     return _fill(tensor, ones)
 
 
-def orthogonal_(tensor: Tensor, gain: float = 1) -> Tensor:
+def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
     """Draws a matrix with orthonormal rows or columns, times `gain`. Axes after the first count as one."""
     _check_axes("orthogonal_", tensor, 2)
     rows, columns = tensor.shape[0], math.prod(tensor.shape[1:])
-    q, r = np.linalg.qr(_core.normal((max(rows, columns), min(rows, columns)), float64).numpy())
+    q, r = np.linalg.qr(
+        _core.normal((max(rows, columns), min(rows, columns)), float64, None, stream_of(generator)).numpy()
+    )
     q *= np.copysign(1.0, np.diagonal(r))  # Without this, QR's choice of signs would skew the distribution.
     return _fill(tensor, Tensor(q.T if rows < columns else q).cpu().reshape(tensor.shape) * gain)
 
 
-def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01) -> Tensor:
+def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Generator | None = None) -> Tensor:
     """Draws a matrix normally, then zeroes the share `sparsity` of each column."""
     _check_axes("sparse_", tensor, 2, exact=True)
     check_probability("sparse_", "sparsity", sparsity)
-    shuffled = _core.argsort(_core.uniform(tensor.shape, float32), 0, False)
+    shuffled = _core.argsort(_core.uniform(tensor.shape, float32, None, stream_of(generator)), 0, False)
     dropped = shuffled < math.ceil(sparsity * tensor.shape[0])
-    return _fill(tensor, _core.where(dropped, 0, normal_(Tensor(tensor), std=std)))
+    return _fill(tensor, _core.where(dropped, 0, normal_(Tensor(tensor), std=std, generator=generator)))
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """Old programs leave out the underscore."""
+        return globals()[f"{name}_"] if f"{name}_" in __all__ else lacking("torch.nn.init")(name)

@@ -1,14 +1,15 @@
 //! Convolutions of floats.
 
-use pelton_ir::{Activation, Combine, Convolution, Sliding};
-use pelton_ops::sampling::{Padding, Taps, sample};
-
+use pelton_ir::{Activation, Convolution, Sliding};
 use pelton_ops::chunks::Chunked;
+use pelton_ops::columns::{self, tap_coordinates};
+use pelton_ops::linear::Slidings;
+use pelton_ops::sampling::{Padding, Taps, sample};
 
 use super::integer_conv::IntegerConv;
 use super::prelude::*;
 use super::qdq;
-use super::sliding::{Geometry, tap_coordinates};
+use super::sliding::Geometry;
 
 pub const OPERATORS: &[Operator] = &[
     op("CausalConvWithState", 2..=4, causal).giving(2),
@@ -146,23 +147,9 @@ fn deformed(a: &Attributes<'_>) -> Lowering {
 fn columns_to_image(a: &Attributes<'_>) -> Lowering {
     let geometry = Geometry::read(a);
     one(move |c| {
-        let (x, space, block) = (c.tensor(0)?, c.sizes(1)?, c.ints(2)?.into_iter().collect::<Shape>());
-        let ([batch, depth, _], axes) = (x.sizes("the input")?, geometry.axes(space.len())?);
-        let (positions, taps) = (Sliding::positions(&axes, &space, &block)?, block.element_count());
-        let columns = x.reshape([batch, depth.floor_div(&taps), taps * positions.element_count()])?;
+        let (space, block) = (c.sizes(1)?, c.ints(2)?.into_iter().collect::<Shape>());
         let kernel = block.iter().map(Size::known).collect::<Result<Vec<_>>>()?;
-        let (mut places, mut is_outside) = (integer(0usize)?, integer(0usize)?.astype(DType::Bool)?);
-        for (coordinates, len) in tap_coordinates(&kernel, &axes, &positions)?.iter().zip(&space) {
-            places = places.mul(len.clone())?.add(coordinates)?;
-            is_outside = is_outside.or(coordinates.lt(0)?)?.or(coordinates.ge(len.clone())?)?;
-        }
-        // What falls on the padding goes to one more place, which is then cut off.
-        let count = Shape::product(&space);
-        let (image, places) =
-            (zeros(x.dtype(), columns.shape().with(2, &count + 1))?, places.unless(&is_outside, count.clone())?);
-        image
-            .put_along_axis(&places.along_axis(2, 3)?, columns.into(), 2, Combine::Add)?
-            .part(2, Size::ZERO, count)?
-            .split_axis(2, &space)
+        let slidings = Slidings(geometry.axes(space.len())?.into_iter().collect());
+        columns::columns_to_image(&c.tensor(0)?, &space, &kernel, slidings)
     })
 }

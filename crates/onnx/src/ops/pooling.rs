@@ -135,6 +135,6 @@ fn unpool(a: &Attributes<'_>) -> Lowering {
             (len - 1) * axis.stride as i64 + taps as i64 - (axis.pad_before + axis.pad_after) as i64
         });
         let sizes = c.maybe(2, Call::sizes)?.unwrap_or_else(|| x.shape()[..2].iter().cloned().chain(spread).collect());
-        max_unpool(&x, &c.tensor(1)?, sizes[..].into())
+        max_unpool(&x, &c.tensor(1)?, &sizes)
     })
 }

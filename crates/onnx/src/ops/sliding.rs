@@ -109,18 +109,3 @@ impl Geometry {
         Ok((x, axes))
     }
 }
-
-/// Along each spatial axis, the coordinate that each tap meets at each position: `(taps, positions)`, both flat.
-pub fn tap_coordinates(kernel: &[usize], axes: &[Sliding], positions: &[Size]) -> Result<Vec<Tensor>> {
-    let rank = kernel.len();
-    let grid: Shape = kernel.iter().map(|&taps| Size::from(taps)).chain(positions.iter().cloned()).collect();
-    let along = |(at, sliding): (usize, &Sliding)| {
-        let taps = arange(kernel[at])?
-            .mul(sliding.dilation as i64)?
-            .sub(sliding.pad_before as i64)?
-            .along_axis(at, 2 * rank)?;
-        let starts = arange(&positions[at])?.mul(sliding.stride as i64)?.along_axis(rank + at, 2 * rank)?;
-        taps.add(starts)?.broadcast_to(grid.clone())?.merge_axes(rank..2 * rank)?.merge_axes(0..rank)
-    };
-    axes.iter().enumerate().map(along).collect()
-}

@@ -13,7 +13,7 @@ use crate::prelude::*;
 
 pub const OPERATIONS: &[Operation] = &[
     operation!(recurrent_cell(layer, mode, x, state, weights)),
-    operation!(recurrent_layers(layer, mode, x, state, weights, has_batch_first, dropout)),
+    operation!(recurrent_layers(layer, mode, inputs, state, weights, has_batch_first, dropout)),
 ];
 
 /// A cell's `weight_ih`, `weight_hh`, `bias_ih`, `bias_hh` and `weight_hr`.
@@ -36,16 +36,18 @@ pub fn recurrent_cell(
 }
 
 /// Layers with dropout between them. `weights` has a list for each layer, with a cell for each direction.
+/// `inputs` has the sequences, and then their lengths if they are padded.
 /// Gives the last layer's output at every step, and then the last states of all cells.
 pub fn recurrent_layers(
     layer: &str,
     mode: &str,
-    x: &Tensor,
+    inputs: &[Tensor],
     state: Vec<Tensor>,
     weights: Vec<Vec<Weights>>,
     has_batch_first: bool,
     dropout: Option<Operand<'_>>,
 ) -> Result<Vec<Tensor>> {
+    let [x, lens @ ..] = inputs else { bail!(Value, "{layer}: needs an input") };
     let cells = weights.iter().flatten().map(|weights| cell_for(mode, weights, x)).collect::<Result<Vec<_>>>()?;
     let Some((first, half)) = cells.first() else { bail!(Value, "{layer}: needs at least one layer") };
     check_input(layer, first, x, 3, if has_batch_first { "[batch,] length," } else { "length, [batch,]" })?;
@@ -68,7 +70,7 @@ pub fn recurrent_layers(
             let start = state.iter().map(|part| with_batch(part)?.at(0, at)).collect::<Result<_>>()?;
             // Each step of a fixed length is written out, so that the compiler can merge the steps' products.
             let scan = Scan { most_unrolled: i64::MAX, is_reversed: direction > 0 };
-            let mut results = cells[at].0.run(&y, start, None, scan)?;
+            let mut results = cells[at].0.run(&y, start, lens.first(), scan)?;
             outputs.push(results.remove(0));
             ends.iter_mut().zip(results).for_each(|(parts, part)| parts.push(part));
         }
