@@ -64,6 +64,7 @@ def load_state(module: "Module", given: Mapping[str, Any], strict: bool, assign:
     known = {*takers, *(key for prefix, member in tree.items() for key in own_tensors(member, prefix))}
     keys.missing_keys.extend(key for key in takers if key not in state)
     keys.unexpected_keys.extend(key for key in state if key not in known and _level(key) not in independent)
+    problems += _objections(tree, given)
 
     hooks = [(hook, member) for member in reversed(tree.values()) for hook in state_hooks(member, "load")]
     # A hook may excuse keys, and expects the tensors to be loaded.
@@ -111,7 +112,7 @@ def _fitting(
     for key, target in own_tensors(module, prefix).items():
         if key not in state:
             missing.append(key)
-        elif why := _misfit(state[key], target, assign) or module._objection(key.removeprefix(prefix), state[key]):
+        elif why := _misfit(state[key], target, assign):
             problems.append(f"{key!r} {why}")
         else:
             targets[key] = target
@@ -149,6 +150,16 @@ def _misfit(value: object, target: Tensor, assign: bool) -> str | None:
     if assign and target.requires_grad and not Tensor(value).dtype.is_floating_point:
         return f"needs gradients, so it cannot be assigned {value.dtype} values"
     return None
+
+
+def _objections(tree: dict[str, "Module"], state: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{key!r} {why}"
+        for prefix, member in tree.items()
+        for key in own_tensors(member, prefix)
+        if isinstance(value := state.get(key), Tensor | np.ndarray)
+        and (why := member._objection(key.removeprefix(prefix), value))
+    ]
 
 
 def _replace(module: "Module", targets: dict[str, Tensor], values: dict[str, Tensor]) -> None:
