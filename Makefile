@@ -77,6 +77,8 @@ bench: build-bench
 	.venv-bench/bin/python benchmarks/sweep.py
 	.venv-bench/bin/python benchmarks/sparse.py
 	.venv-bench/bin/python benchmarks/torch_backend.py
+	.venv-bench/bin/python benchmarks/porting.py
+	.venv-bench/bin/python benchmarks/loading.py
 	.venv-bench/bin/python benchmarks/scaling.py
 	.venv-bench/bin/python benchmarks/reliability.py
 

@@ -291,3 +291,11 @@ def test_copies_and_text():
     for other in (copy.deepcopy(normal), pickle.loads(pickle.dumps(normal))):
         assert other.mean.tolist() == normal.mean.tolist()
     assert repr(D.Normal(0.0, 2.0)) == "Normal(loc: 0.0, scale: 2.0)"
+
+
+def test_a_compiled_function_sees_a_distributions_new_parameter():
+    normal = pt.distributions.Normal(pt.zeros(()), pt.ones(()))
+    mean = pt.jit(lambda: normal.mean + 1)
+    assert mean().item() == 1
+    normal.loc = pt.full((), 2.0)
+    assert mean().item() == 3

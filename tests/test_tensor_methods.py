@@ -8,6 +8,7 @@ import pytest
 import pelton as pt
 from conformance.harness import ALL
 from pelton import nn
+from pelton._tensor_methods import deferred
 from tensor_methods import TORCH_CALLS, operands
 
 
@@ -29,11 +30,12 @@ def test_calls_in_pytorchs_style(call, meaning):
         "x.T, x.mT, x.transpose(), x.transpose(2, 0, 1), m.transpose((0, 1)), x.ravel(), x.copy()",
         "x.sum(), x.sum(1), x.mean(axis=(0, 1), keepdims=True), x.prod(0), i.sum(dtype='int8')",
         "x.max(), x.max(axis=1), x.min((0, 2), keepdims=True), x.argmin(), x.argmax(1), mask.any(), mask.all(0)",
-        "x.var(), x.std(axis=1), x.var(1, ddof=1), x.std(axis=(0, 1), keepdims=True), x.std(1, keepdims=True)",
+        "x.var(axis=None), x.std(axis=1), x.var(1, ddof=1), x.std(axis=(0, 1), keepdims=True), x.std(1, keepdims=True)",
         "x.cumsum(), m.cumprod(), x.argsort(axis=1), x.take(v, axis=1), x.take(v), x.repeat(2, axis=0)",
         "x.clip(1, 1.5), x.round(), x.round(1), x.astype('int8'), x.astype(np.float64), x.dot(m.T), x[:1].squeeze()",
         "np.sum(x), np.mean(x, 0), np.max(x, 1), np.var(x, 1), np.all(mask), np.transpose(x), np.exp(x)",
         "np.sort(x), np.argsort(x), np.nonzero(mask), np.repeat(x, 2), np.reshape(x, -1), np.concatenate([x, y])",
+        "np.argwhere(mask), np.flatnonzero(mask), np.var(x), np.std(x), np.squeeze(x[:1], 0), np.where(mask)",
         "np.float32(2) * x, np.ones(4, 'f4') + x, list(m), 3 in i, 7 in i, [5, 6, 7][v[0]]",
     ],
 )
@@ -41,27 +43,21 @@ def test_calls_in_numpys_style(call):
     assert_same(eval(call, operands(pt.asarray)), eval(call, operands(np.asarray)))
 
 
-@pytest.mark.parametrize(
-    ("call", "remedy"),
-    [
-        ("m.transpose(0, 1)", "swapaxes"),
-        ("m.transpose(-2, -1)", "swapaxes"),
-        ("x.transpose(1, 2)", "swapaxes"),
-        ("x.max(1)", r"max\(axis=\)"),
-        ("x.min(y)", "minimum"),
-        ("x.var(1)", "correction="),
-        ("x.std(False)", "correction="),
-        ("m.repeat(2, 1)", "tile"),
-        ("v.repeat(2)", "tile"),
-        ("x.split(2, axis=2)", "pelton.split"),
-        ("x.sort()", "pelton.sort"),
-        ("x.sort(0)", "pelton.sort"),
-        ("x.nonzero()", "as_tuple"),
-    ],
-)
-def test_a_call_with_two_meanings_is_refused(call, remedy):
-    with pytest.raises(pt.Error, match=f"NumPy and PyTorch.*{remedy}"):
-        eval(call, operands(pt.asarray))
+@pytest.mark.parametrize("name", ["split", "sort"])
+def test_numpys_keyword_is_refused_where_only_the_function_has_its_meaning(name):
+    with pytest.raises(pt.Error, match=f"NumPy's meaning use pelton.{name}"):
+        getattr(pt.ones((2, 2)), name)(1, axis=1)
+
+
+def test_a_method_that_is_missing_is_named_as_pytorchs():
+    assert not hasattr(pt.ones(1), "svd")
+    with pytest.raises(pt.Error, match=r"Tensor\.svd is a PyTorch feature that Pelton lacks"):
+        pt.ones((2, 2)).svd()
+
+
+def test_each_deferred_method_exists_and_has_a_docstring():
+    names = [*deferred.WITH_IN_PLACE, *(f"{name}_" for name in deferred.WITH_IN_PLACE), *deferred.OTHERS]
+    assert [name for name in names if not getattr(pt.Tensor, name).__doc__] == []
 
 
 def test_conversions_to_python():

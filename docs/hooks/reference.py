@@ -1,6 +1,7 @@
 """An MkDocs hook that writes the reference, a page for each public module, from the installed package's docstrings.
 
 It imports the package and does not read its source, since `Tensor` gets its methods from Rust and from several classes.
+`pelton.torch` has no page, since PyTorch's reference is its own.
 A public name without a docstring is a warning, which fails a strict build.
 """
 
@@ -40,7 +41,9 @@ def page_of(module):
 @cache
 def public_modules(package=pelton):
     names = [found.name for found in pkgutil.iter_modules(getattr(package, "__path__", []))]
-    children = [importlib.import_module(f"{package.__name__}.{name}") for name in names if not name.startswith("_")]
+    children = [
+        importlib.import_module(f"{package.__name__}.{name}") for name in names if name[0] != "_" and name != "torch"
+    ]
     return [package, *(module for child in children for module in public_modules(child))]
 
 
@@ -90,7 +93,7 @@ def public_bases(cls):
 def is_public_member(cls, name):
     member = inspect.getattr_static(cls, name, None)
     is_property = inspect.isgetsetdescriptor(member) or isinstance(member, property | cached_property)
-    return not name.startswith("_") and (is_property or inspect.isroutine(member))
+    return not name.startswith("_") and (is_property or (inspect.isroutine(member) and hasattr(cls, name)))
 
 
 def heading(level, path, parameters):

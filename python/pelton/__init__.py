@@ -15,6 +15,7 @@ from pelton import providers as providers
 from pelton._array.creation import *
 from pelton._array.dtypes import *
 from pelton._array.elementwise import *
+from pelton._array.generators import *
 from pelton._array.inspection import *
 from pelton._array.manipulation import *
 from pelton._array.products import *
@@ -52,12 +53,15 @@ __version__ = _core.VERSION
 # The rest is imported by its first use. A test keeps the two branches equal.
 if _typing.TYPE_CHECKING:
     from pelton import distributed as distributed
+    from pelton import distributions as distributions
     from pelton import nn as nn
     from pelton import onnx as onnx
     from pelton import optim as optim
     from pelton import parallel as parallel
     from pelton import sparse as sparse
+    from pelton import special as special
     from pelton import text as text
+    from pelton import utils as utils
     from pelton._control_flow import cond as cond
     from pelton._control_flow import while_loop as while_loop
     from pelton._debug.anomalies import detect_anomaly as detect_anomaly
@@ -84,7 +88,18 @@ if _typing.TYPE_CHECKING:
 else:
     __getattr__, __dir__ = _lazy.attach(
         __name__,
-        submodules=["distributed", "nn", "onnx", "optim", "parallel", "sparse", "text"],
+        submodules=[
+            "distributed",
+            "distributions",
+            "nn",
+            "onnx",
+            "optim",
+            "parallel",
+            "sparse",
+            "special",
+            "text",
+            "utils",
+        ],
         members={
             "_control_flow": ["cond", "while_loop"],
             "_debug.anomalies": ["detect_anomaly"],
@@ -102,9 +117,8 @@ else:
     )
     # Type checkers take `*` and `X as X` for exports. Programs get the same names as `__all__`, but for the
     # subpackages that `from pelton import *` should not have to load.
-    __all__ = sorted(
-        {name for name in __dir__() if name[0] != "_"} - {"distributed", "onnx", "parallel", "sparse", "text"}
-    )
+    _unlisted = {"distributed", "distributions", "onnx", "parallel", "sparse", "special", "text", "utils"}
+    __all__ = sorted({name for name in __dir__() if name[0] != "_"} - _unlisted)
     __all__ += ["__array_api_version__", "__array_namespace_info__"]
 
 if _trace_path := _os.environ.get("PELTON_PROFILE"):

@@ -1,7 +1,7 @@
 """PyTorch's interface to the tape: gradients of tensors, and functions with their own backward."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from pelton import _core
 from pelton._core import Tensor
@@ -52,8 +52,9 @@ def grad(
     grad_outputs: _Seeds = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
-    *,
+    only_inputs: Literal[True] = True,
     allow_unused: bool | None = None,
+    *,
     materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
     """The gradient of `outputs` by each of `inputs`, as a tuple. No `.grad` changes.

@@ -1,11 +1,13 @@
 """Norms, products and diagonals. There are no factorizations."""
 
 import math
+from typing import Literal
 
-from pelton._array.arguments import Axes, Operand, axis_indices, require_matrices
+from pelton import _core
+from pelton._array.arguments import Axes, Operand, axis_indices, may_be_empty, require_matrices
 from pelton._array.creation import as_tensor
 from pelton._array.dtypes import as_real, cast, widened
-from pelton._array.manipulation import expand_dims, moveaxis
+from pelton._array.manipulation import expand_dims, moveaxis, pad
 from pelton._array.products import diagonal, matmul, matrix_transpose, outer, tensordot, vecdot
 from pelton._core import Tensor, ops
 from pelton.errors import InvalidValueError
@@ -14,8 +16,8 @@ __all__ = [
     "diagonal", "matmul", "matrix_norm", "matrix_transpose", "norm", "outer", "tensordot", "vecdot", "vector_norm",
 ]  # fmt: skip
 
-# The matrix norms that are a vector norm of the singular values, with its order.
-_OF_SINGULAR_VALUES: dict[float | str, float] = {2: math.inf, -2: -math.inf, "nuc": 1}
+# The matrix norms that are a reduction of the singular values.
+_OF_SINGULAR_VALUES: dict[float | str, Literal["max", "min", "sum"]] = {2: "max", -2: "min", "nuc": "sum"}
 
 
 def vector_norm(x: Operand, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Tensor:
@@ -37,7 +39,10 @@ def _matrix_norm(x: Tensor, axes: tuple[int, ...], keepdims: bool, ord: float | 
     if ord in _OF_SINGULAR_VALUES:
         from pelton._array.singular import singular_values  # `import pelton` does without callbacks.
 
-        norms = vector_norm(singular_values(moveaxis(x, axes, (-2, -1))), axis=-1, ord=_OF_SINGULAR_VALUES[ord])
+        values = singular_values(moveaxis(x, axes, (-2, -1)))
+        if ord == 2 and may_be_empty(values):
+            values = pad(values, [(0, 0)] * (values.ndim - 1) + [(1, 0)])
+        norms = _core.reduce(_OF_SINGULAR_VALUES[ord], values, -1, False)
         return cast(expand_dims(norms, axes) if keepdims else norms, dtype)
     if isinstance(ord, str) or abs(ord) not in (1, math.inf):
         raise InvalidValueError(f"matrix_norm: the order must be 'fro', 'nuc', ±1, ±2 or ±inf, not {ord!r}")

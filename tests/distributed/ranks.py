@@ -330,6 +330,31 @@ def one_runs_out_of_memory():
     dist.all_reduce(x[:1]).item()
 
 
+def pytorchs_interface():
+    import pelton.torch as torch
+
+    theirs = torch.distributed
+    theirs.init_process_group("gloo")
+    rank, ranks = theirs.get_rank(), range(theirs.get_world_size())
+    total, mean, first, parts, objects = (
+        *(torch.tensor([rank + 1.0]) for _ in range(3)),
+        [torch.zeros(()) for _ in ranks],
+        [],
+    )
+    theirs.all_reduce(total, async_op=True).wait()
+    theirs.reduce(mean, 0, theirs.ReduceOp.AVG)
+    theirs.broadcast(first, 0)
+    theirs.all_gather(parts, torch.tensor(2.0 * rank))
+    theirs.all_gather_object(objects, "a" * rank)
+    assert (total.item(), first.item()) == (sum(ranks) + len(ranks), 1) and os.environ["RANK"] == str(rank)
+    assert mean.item() == (rank + 1 if rank else total.item() / len(ranks))
+    assert [part.item() for part in parts] == [2 * each for each in ranks] and objects == ["a" * each for each in ranks]
+    model = torch.nn.parallel.DistributedDataParallel(nn.Linear(1, 1), find_unused_parameters=False)
+    model(torch.tensor([2.0 * rank])).backward()
+    assert model.module.weight.grad.item() == len(ranks) - 1
+    theirs.destroy_process_group()
+
+
 def one_raises():
     if dist.rank() == 1:
         raise LookupError("the rank's own error")

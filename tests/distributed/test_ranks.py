@@ -12,6 +12,7 @@ HEALTHY = [
     "a_share_of_the_cores",
     "collectives",
     "dtypes_and_layouts",
+    "pytorchs_interface",
     "a_ring",
     "in_pieces",
     "a_slow_chain",

@@ -253,3 +253,13 @@ def test_a_dynamic_size_compiles_nothing():
     assert changes["pipelines"] == 0
     expected = F.softmax(F.gelu(pt.asarray(floats(29, 20) @ floats(20, 30))), -1)
     np.testing.assert_allclose(results[-1].numpy(), expected.numpy(), rtol=1e-4)
+
+
+def test_pytorchs_name_for_a_gpu_is_the_provider_that_is_there():
+    assert run_python("""if True:
+        import pelton.torch as torch
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        model, x = torch.nn.Linear(2, 1).cuda(), torch.ones(3, 2).to("cuda", non_blocking=True)
+        model(x).sum().backward()
+        print(x.is_cuda, x.device == device == model.weight.device, model.weight.grad.cpu().tolist())
+    """).stdout.split(maxsplit=2) == ["True", "True", "[[3.0, 3.0]]\n"]

@@ -17,6 +17,7 @@ import torch
 import transformers
 from numpy.testing import assert_allclose, assert_array_equal
 
+import onnx
 import pelton as pt
 from interop import decoders
 from interop.decoders import CONTEXT, KEY_HEADS, TEXT, WIDTH
@@ -151,6 +152,41 @@ def test_a_session_updates_a_bound_buffer_in_place(folders, tokens):
     assert pt.memory_stats()["peak_bytes"] - before < found[1].nbytes / 4
     for own, other in held:
         assert_allclose(own, other, atol=2e-3)
+
+
+def test_a_bound_buffer_in_float16_is_neither_copied_nor_widened():
+    shapes = {"query": (1, 1, 6 * WIDTH), "key": (1, 1, KEY_HEADS * WIDTH), "value": (1, 1, KEY_HEADS * WIDTH)}
+    shapes |= dict.fromkeys(["past_key", "past_value"], (1, KEY_HEADS, 16000, WIDTH))
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>
+        step ({", ".join(f"float16{list(shape)} {name}" for name, shape in shapes.items())}, int32[1] last, int64[n] mask)
+        => (float16[1, 1, ?] y, float16[1, ?, ?, ?] present_key, float16[1, ?, ?, ?] present_value) {{
+            length = Shape(mask)
+            total = Cast<to=6>(length)
+            y, present_key, present_value = com.microsoft.GroupQueryAttention<num_heads=6, kv_num_heads={KEY_HEADS}>(
+                query, key, value, past_key, past_value, last, total)
+        }}""")
+    results = []
+    for api in ort, pt.onnx:
+        rng, session = np.random.default_rng(0), api.InferenceSession(model.SerializeToString())
+        feed, binding = (
+            {name: rng.normal(size=shape).astype(np.float16) for name, shape in shapes.items()},
+            session.io_binding(),
+        )
+        for name, array in feed.items():
+            binding.bind_ortvalue_input(name, value := api.OrtValue.ortvalue_from_numpy(array))
+            if name.startswith("past"):
+                binding.bind_ortvalue_output(name.replace("past", "present"), value)
+        binding.bind_ortvalue_output("y", y := api.OrtValue.ortvalue_from_numpy(np.zeros(shapes["query"], np.float16)))
+        for total in 15000, 15001:
+            binding.bind_cpu_input("last", np.array([total - 1], np.int32))
+            binding.bind_cpu_input("mask", np.ones(total, np.int64))
+            pt.reset_peak_memory()
+            before = pt.memory_stats()["live_bytes"]
+            session.run_with_iobinding(binding)
+        results.append((y.numpy(), feed["past_key"], feed["past_value"]))
+    assert pt.memory_stats()["peak_bytes"] - before < feed["past_key"].nbytes / 2
+    for own, other in zip(results[1], results[0], strict=True):
+        assert_allclose(own, other, atol=1e-4, rtol=2e-3)
 
 
 def test_a_sessions_token_keeps_the_memory_plan_of_the_last(folders, tokens):

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import pelton as pt
 from interop.torch_oracle import assert_same, compiled, without_fallback
+from pelton._dynamo.operators.table import _TABLE
 from pelton.torch import FallbackWarning
-from pelton.torch._operators.table import _TABLE
 
 
 @pytest.fixture(autouse=True)

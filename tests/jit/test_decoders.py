@@ -61,3 +61,19 @@ def test_only_the_rows_that_are_kept_are_multiplied(bits):
         last = pt.jit(lambda x: head(x)[:, -1])
         assert_allclose(last(x).numpy(), head(x).numpy()[:, -1], atol=1e-5)
         assert "(2, 40, 500)" not in last.compile(x).text()
+
+
+@pytest.mark.parametrize("dtype", [pt.float16, pt.bfloat16])
+@pytest.mark.parametrize("key_heads", [2, 6])
+def test_a_cache_in_half_precision_is_read_as_it_is(dtype, key_heads):
+    shapes = (1, 6, 1, 24), (1, key_heads, 9000, 24), (1, key_heads, 9000, 24)
+    operands = [pt.asarray(normal(*shape, seed=seed)).astype(dtype) for seed, shape in enumerate(shapes)]
+    query, keys, values = (x.numpy().astype(float).repeat(6 // x.shape[1], axis=1) for x in operands)
+    attend = pt.jit(
+        lambda *operands: pt.nn.functional.scaled_dot_product_attention(*operands, scale=1, enable_gqa=True)
+    )
+    pt.reset_peak_memory()
+    before, found = pt.memory_stats()["live_bytes"], attend(*operands).numpy()
+    assert pt.memory_stats()["peak_bytes"] - before < operands[1].nbytes / 2
+    weights = np.exp(query @ keys.swapaxes(2, 3))
+    assert_allclose(found, weights / weights.sum(-1, keepdims=True) @ values, atol=2 * pt.finfo(dtype).eps)

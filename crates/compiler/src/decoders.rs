@@ -4,6 +4,7 @@ use pelton_ir::{
     Combine, Composite, Graph, GraphTerm, NodeKind, Op, Result, Size, Span, Term, Window, destructure, sharers,
 };
 
+use crate::linear_layers::is_layer;
 use crate::rotary::form_rotary;
 use crate::{Rewriter, Uses, remove_dead_code, rewrite};
 
@@ -91,12 +92,7 @@ fn slice_before_products(graph: &Graph) -> Result<Graph> {
     rewrite(graph, |rewriter, term| {
         let Some((Op::Slice(window), product)) = term.source() else { return Ok(None) };
         let Some((op, operands)) = uses.private(product).and_then(Term::origin) else { return Ok(None) };
-        let is_layer = matches!(op, Op::Composite(Composite::Linear | Composite::QuantizedLinear { .. }));
-        let Some(last) =
-            product.last_axis().filter(|_| is_layer || (*op == Op::MatMul && operands[1].ty().rank() == 2))
-        else {
-            return Ok(None);
-        };
+        let Some(last) = product.last_axis().filter(|_| is_layer(product)) else { return Ok(None) };
         if window[last] != Span::new(Size::ZERO, &product.shape()[last]) {
             return Ok(None);
         }

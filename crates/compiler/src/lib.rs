@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod byte_tables;
+mod chunked_losses;
 mod common;
 mod dead_code;
 mod decoders;
@@ -29,6 +30,7 @@ mod unrolled;
 mod uses;
 
 pub use byte_tables::form_byte_tables;
+pub use chunked_losses::chunk_losses;
 pub use common::merge_common_nodes;
 pub use dead_code::remove_dead_code;
 pub use decoders::streamline_decoders;

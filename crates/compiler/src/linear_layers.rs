@@ -15,6 +15,14 @@ pub fn form_linear_layers(graph: &Graph) -> Result<Graph> {
     })?)
 }
 
+/// Whether each row of the term is a product of that row of its first operand with one matrix.
+pub(crate) fn is_layer(term: GraphTerm<'_>) -> bool {
+    term.origin().is_some_and(|(op, operands)| {
+        matches!(op, Op::Composite(Composite::Linear | Composite::QuantizedLinear { .. }))
+            || (*op == Op::MatMul && operands[1].ty().rank() == 2)
+    })
+}
+
 struct Layer<'a> {
     product: GraphTerm<'a>,
     x: GraphTerm<'a>,

@@ -1,9 +1,9 @@
 //! The passes that a graph goes through before it runs on the CPU.
 
 use pelton_compiler::{
-    choose_layouts, concatenate_updates, everywhere, fold_constants, form_byte_tables, form_linear_layers,
-    form_quantizers, fuse_epilogues, fuse_loops, merge_accumulations, merge_common_nodes, merge_projections,
-    pass_half_weights, remove_dead_code, round_early, simplify, streamline_decoders,
+    choose_layouts, chunk_losses, concatenate_updates, everywhere, fold_constants, form_byte_tables,
+    form_linear_layers, form_quantizers, fuse_epilogues, fuse_loops, merge_accumulations, merge_common_nodes,
+    merge_projections, pass_half_weights, remove_dead_code, round_early, simplify, streamline_decoders,
 };
 use pelton_device::{Device, Input, Value, transfer};
 use pelton_ir::{Graph, Literal, Op, Outputs, Result, TensorType};
@@ -25,6 +25,7 @@ const PASSES: &[fn(&Graph) -> Result<Graph>] = &[
     form_byte_tables,
     merge_projections,
     merge_accumulations,
+    chunk_losses,
     pass_half_weights,
     round_early,
     merge_common_nodes,

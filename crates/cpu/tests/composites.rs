@@ -175,7 +175,7 @@ fn a_target_out_of_range_is_an_index_error() {
     let operands = vec![dense(1, &[2, 10]), upload(DType::I64, &[2], &[3i64, 10])];
     let error = try_run(Composite::CrossEntropy { ignore_index: -100 }, operands).err().unwrap();
     assert_eq!(error.kind(), ErrorKind::Index);
-    assert!(error.to_string().starts_with("target 10 in row 1 is out of range for 10 classes"), "{error}");
+    assert!(error.to_string().starts_with("target 10 is out of range for 10 classes"), "{error}");
 }
 
 #[test]

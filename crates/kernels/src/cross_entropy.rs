@@ -8,10 +8,7 @@ use pelton_simd::{Vector, dispatch, for_lanes};
 
 /// The first target that is neither a class nor the ignored index.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct BadTarget {
-    pub row: usize,
-    pub target: i64,
-}
+pub struct BadTarget(pub i64);
 
 #[derive(Clone, Copy)]
 pub struct CrossEntropy<'a> {
@@ -27,9 +24,9 @@ impl CrossEntropy<'_> {
     pub fn forward(self, loss: &mut [f32], log_sum_exp: &mut [f32]) -> Result<(), BadTarget> {
         let (rows, block) = (self.targets.len(), rows_per_task(self.classes));
         assert!(self.logits.len() == rows * self.classes && loss.len() == rows && log_sum_exp.len() == rows);
-        let is_bad = |&target: &i64| target != self.ignore_index && target as u64 >= self.classes as u64;
-        if let Some(row) = self.targets.iter().position(is_bad) {
-            return Err(BadTarget { row, target: self.targets[row] });
+        let is_bad = |&&target: &&i64| target != self.ignore_index && target as u64 >= self.classes as u64;
+        if let Some(&target) = self.targets.iter().find(is_bad) {
+            return Err(BadTarget(target));
         }
         for_each_block(rows, block, [(loss, block), (log_sum_exp, block)], |rows, [loss, log_sum_exp]| {
             dispatch!(|V| self.forward_rows::<V>(rows, loss, log_sum_exp));

@@ -1,6 +1,6 @@
 //! The operations behind the array namespace.
 
-use pelton_ir::{Axes, BinaryOp, Combine, CompareOp, DType, Distribution, Extreme, Op, Reduction, UnaryOp};
+use pelton_ir::{Axes, BinaryOp, Combine, CompareOp, DType, Distribution, Extreme, Op, Reduction, TensorType, UnaryOp};
 use pelton_tensor::ops;
 use pelton_tensor::{Tensor, random};
 use pyo3::prelude::*;
@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use crate::arguments::{
     DTypeArg, Flag, Int, Ints, NumberArg, Object, ShapeArg, SizeArg, TensorArg, operand, operands, tensors,
 };
+use crate::default_float;
 use crate::device::PyDevice;
 use crate::dtype::PyDType;
 use crate::error::{Result, raise};
@@ -27,16 +28,16 @@ crate::tensor_functions! {
     full(shape: ShapeArg, value: NumberArg, dtype: DTypeArg, device: Option<&PyDevice>) =>
         Tensor::made_on(PyDevice::or_anywhere(device)?, &Op::Full { value: value.0, ty: shape.with_dtype(*dtype) });
     arange(count: SizeArg) => Tensor::arange(count.0);
-    #[pyo3(signature = (shape, dtype, device = None))]
-    uniform(shape: ShapeArg, dtype: DTypeArg, device: Option<&PyDevice>) =>
-        random::draw(Distribution::Uniform, shape.with_dtype(*dtype), PyDevice::or_anywhere(device)?);
-    #[pyo3(signature = (shape, dtype, device = None))]
-    normal(shape: ShapeArg, dtype: DTypeArg, device: Option<&PyDevice>) =>
-        random::draw(Distribution::Normal, shape.with_dtype(*dtype), PyDevice::or_anywhere(device)?);
-    integers(shape: ShapeArg, low: Int, high: Int, device: &PyDevice) =>
-        random::draw(Distribution::Integer { low: *low, high: *high }, shape.with_dtype(DType::I64), &device.0);
+    #[pyo3(signature = (shape, dtype, device = None, stream = None))]
+    uniform(shape: ShapeArg, dtype: DTypeArg, device: Option<&PyDevice>, stream: Option<&PyTensor>) =>
+        draw(Distribution::Uniform, shape.with_dtype(*dtype), device, stream);
+    #[pyo3(signature = (shape, dtype, device = None, stream = None))]
+    normal(shape: ShapeArg, dtype: DTypeArg, device: Option<&PyDevice>, stream: Option<&PyTensor>) =>
+        draw(Distribution::Normal, shape.with_dtype(*dtype), device, stream);
+    integers(shape: ShapeArg, low: Int, high: Int, device: &PyDevice, stream: Option<&PyTensor>) =>
+        draw(Distribution::Integer { low: *low, high: *high }, shape.with_dtype(DType::I64), Some(device), stream);
     get_rng_state() => random::state();
-    unary(name: &str, x: TensorArg) => x.unary(named(UnaryOp::ALL, UnaryOp::name, name)?);
+    unary(name: &str, x: TensorArg) => default_float::unary(named(UnaryOp::ALL, UnaryOp::name, name)?, &x);
     astype(x: TensorArg, dtype: DTypeArg) => x.astype(*dtype).and_then(|converted| converted.unshared());
     copy(x: TensorArg) => x.copy();
     concat(parts: Vec<TensorArg>, axis: Int) => ops::concat(&tensors(parts), *axis);
@@ -53,6 +54,17 @@ crate::tensor_functions! {
     matmul(a: TensorArg, b: TensorArg) => a.matmul(&b);
 }
 
+/// `stream` is the state of a generator, or else the process's stream is used.
+fn draw(
+    distribution: Distribution,
+    ty: TensorType,
+    device: Option<&PyDevice>,
+    stream: Option<&PyTensor>,
+) -> pelton_ir::Result<Tensor> {
+    let stream = stream.map_or_else(|| random::stream(), |state| Ok(&state.0))?;
+    random::draw_from(stream, distribution, ty, PyDevice::or_anywhere(device)?)
+}
+
 fn named<T: Copy>(all: &[T], name_of: impl Fn(T) -> &'static str, name: &str) -> Result<T> {
     match all.iter().find(|&&op| name_of(op) == name) {
         Some(&op) => Ok(op),
@@ -65,14 +77,14 @@ pub fn binary(name: &str, a: &Object<'_>, b: &Object<'_>) -> Result<PyTensor> {
     let (a, b) = operands(a, b)?;
     wrap(match CompareOp::ALL.iter().find(|op| op.name() == name) {
         Some(&op) => ops::compare(op, a, b),
-        None => ops::binary(named(BinaryOp::ALL, BinaryOp::name, name)?, a, b),
+        None => default_float::binary(named(BinaryOp::ALL, BinaryOp::name, name)?, a, b),
     })
 }
 
 #[pyfunction(name = "where")]
 pub fn select(condition: TensorArg, if_true: &Object<'_>, if_false: &Object<'_>) -> Result<PyTensor> {
     let (if_true, if_false) = operands(if_true, if_false)?;
-    wrap(condition.select(if_true, if_false))
+    wrap(condition.select(default_float::leading(if_true, &if_false, false)?, if_false))
 }
 
 #[pyfunction]

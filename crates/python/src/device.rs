@@ -35,7 +35,7 @@ impl PyDevice {
     }
 
     /// For `None`, this gives the twin of the host on which a tensor has no device of its own.
-    pub fn or_anywhere(device: Option<&Self>) -> Result<&DeviceHandle> {
+    pub fn or_anywhere(device: Option<&Self>) -> pelton_ir::Result<&DeviceHandle> {
         Ok(device.map_or(anywhere()?, |device| &device.0))
     }
 

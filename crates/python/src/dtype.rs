@@ -42,6 +42,18 @@ impl PyDType {
         self.0.is_float()
     }
 
+    /// True for the floats, and for the integers that can be negative.
+    #[getter]
+    fn is_signed(&self) -> bool {
+        self.0.is_float() || (self.0.is_integer() && !self.0.is_unsigned())
+    }
+
+    /// False: there are no complex dtypes.
+    #[getter]
+    fn is_complex(&self) -> bool {
+        false
+    }
+
     fn __str__(&self) -> &'static str {
         self.0.name()
     }

@@ -6,6 +6,7 @@ mod arguments;
 mod array;
 mod autograd;
 mod debug;
+mod default_float;
 mod device;
 mod dtype;
 mod error;
@@ -56,6 +57,7 @@ mod _core {
             release_variables, set_autocast, set_grad_enabled, snapshot, variable,
         },
         debug::{profile_clock, replay, set_observer, set_profiling, step, take_spans},
+        default_float::set_default_float,
         device::{PyDevice, PyFallback, has_device, host_devices, is_on, set_fallback, to_device},
         dtype::PyDType,
         exchange::buffer::raise_swallowed,

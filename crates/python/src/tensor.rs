@@ -45,8 +45,14 @@ pub fn handle_of(object: &Object<'_>) -> Result<Handle> {
     })
 }
 
-fn shape_of(sizes: &Bound<'_, PyTuple>) -> Result<Shape> {
-    if sizes.len() == 1 { arguments::shape(&sizes.get_item(0)?) } else { arguments::shape(sizes) }
+/// The shape of a call that may be written `f(2, 3)`, `f((2, 3))`, or with a keyword.
+fn shape_of(sizes: &Bound<'_, PyTuple>, named: Option<Object<'_>>) -> Result<Shape> {
+    match (sizes.len(), named) {
+        (0, Some(shape)) => arguments::shape(&shape),
+        (_, Some(_)) => raise!(DType, "give the shape once"),
+        (1, None) => arguments::shape(&sizes.get_item(0)?),
+        (_, None) => arguments::shape(sizes),
+    }
 }
 
 impl PyTensor {
@@ -65,11 +71,11 @@ impl PyTensor {
     }
 
     fn left<'py>(&self, op: BinaryOp, other: &Object<'py>) -> Result<Object<'py>> {
-        self.operator(other, |own, other| ops::binary(op, own, other))
+        self.operator(other, |own, other| crate::default_float::binary(op, own, other))
     }
 
     fn right<'py>(&self, op: BinaryOp, other: &Object<'py>) -> Result<Object<'py>> {
-        self.operator(other, |own, other| ops::binary(op, other, own))
+        self.operator(other, |own, other| crate::default_float::binary(op, other, own))
     }
 
     /// `other` as an operand of a change of this tensor.
@@ -233,7 +239,8 @@ with_operators!(
         }
 
         /// Waits, and returns a copy. NumPy has no bfloat16, so that comes as float32.
-        fn numpy<'py>(&self, py: Python<'py>) -> Result<Object<'py>> {
+        #[pyo3(signature = (*, force = false))]
+        fn numpy<'py>(&self, py: Python<'py>, #[allow(unused_variables)] force: bool) -> Result<Object<'py>> {
             exchange::to_numpy(py, &self.0.get())
         }
 
@@ -279,36 +286,54 @@ with_operators!(
         }
 
         /// Takes the values of `source`, broadcast and converted to this tensor's dtype.
-        fn copy_<'py>(slf: Bound<'py, Self>, source: &Object<'py>) -> Result<Bound<'py, Self>> {
+        #[pyo3(signature = (source, non_blocking = false))]
+        fn copy_<'py>(
+            slf: Bound<'py, Self>,
+            source: &Object<'py>,
+            #[allow(unused_variables)] non_blocking: bool,
+        ) -> Result<Bound<'py, Self>> {
             let own = slf.get();
             own.0.assign(&*own.assigned(source)?.into_dtype(own.0.peek(Tensor::dtype))?)?;
             Ok(slf)
         }
 
         /// The same elements in another shape, of which one size may be -1. It is a view wherever NumPy's would be.
-        #[pyo3(signature = (*shape))]
-        fn reshape(&self, shape: &Bound<'_, PyTuple>) -> Result<Self> {
-            wrap_view(self.0.reshape(shape_of(shape)?))
+        #[pyo3(signature = (*sizes, shape = None))]
+        fn reshape(&self, sizes: &Bound<'_, PyTuple>, shape: Option<Object<'_>>) -> Result<Self> {
+            wrap_view(self.0.reshape(shape_of(sizes, shape)?))
         }
 
         /// The same as `reshape`, but always a view.
-        #[pyo3(signature = (*shape))]
-        fn view(&self, shape: &Bound<'_, PyTuple>) -> Result<Self> {
+        #[pyo3(signature = (*shape, size = None))]
+        fn view(&self, shape: &Bound<'_, PyTuple>, size: Option<Object<'_>>) -> Result<Self> {
             let is_dtype = |first: Object<'_>| {
                 first.is_instance_of::<PyDType>()
                     || first.is_instance_of::<PyType>()
                     || first.is_instance_of::<PyString>()
             };
             if shape.iter().next().is_some_and(is_dtype) {
-                raise!(DType, "view: takes a shape, and cannot reinterpret bits; to convert values, use astype");
+                raise!(
+                    DType,
+                    "view: takes a shape; to reinterpret bits is a PyTorch feature that Pelton lacks, and astype converts values"
+                );
             }
-            wrap_view(self.0.view(shape_of(shape)?))
+            wrap_view(self.0.view(shape_of(shape, size)?))
         }
 
         /// The tensor itself in row-major memory, or a copy if it is a view with gaps or in another order.
-        fn contiguous(slf: Bound<'_, Self>) -> Result<Bound<'_, Self>> {
+        #[pyo3(signature = (memory_format = None))]
+        fn contiguous<'py>(
+            slf: Bound<'py, Self>,
+            #[allow(unused_variables)] memory_format: Option<Object<'py>>,
+        ) -> Result<Bound<'py, Self>> {
             let own = &slf.get().0;
             if own.make_contiguous()? { Ok(slf) } else { Ok(Bound::new(slf.py(), wrap(own.get().copy())?)?) }
+        }
+
+        /// Whether it is no view with gaps or in another order. Pelton chooses layouts itself, so the format is not asked.
+        #[pyo3(signature = (memory_format = None))]
+        fn is_contiguous(&self, #[allow(unused_variables)] memory_format: Option<Object<'_>>) -> bool {
+            self.0.is_contiguous()
         }
 
         /// A view with two axes exchanged.

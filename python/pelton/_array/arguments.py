@@ -1,7 +1,8 @@
 """The types of arguments that many functions share, and their checks."""
 
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex, TypeAlias, TypedDict, TypeVar, cast
 
 import numpy as np
@@ -17,6 +18,7 @@ Ints: TypeAlias = int | Sequence[int]
 Axes: TypeAlias = Ints | None
 
 _Value = TypeVar("_Value")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Spellings(TypedDict, total=False):
@@ -79,6 +81,25 @@ def axis_indices(operation: str, axes: Axes, ndim: int) -> tuple[int, ...]:
     if len(set(indices)) < len(indices):
         raise InvalidValueError(f"{operation}: {axes} names an axis twice")
     return indices
+
+
+def taking_scalars(function: _Function) -> _Function:
+    """Lets a function that works along an axis take a 0-d tensor, which in PyTorch has the axes 0 and -1."""
+
+    def as_vector(value: Any) -> Any:
+        return value[None] if isinstance(value, Tensor) and not value.ndim else value
+
+    @functools.wraps(function)
+    def lifted(x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if x.ndim:
+            return function(x, *args, **kwargs)
+        result = function(x[None], *map(as_vector, args), **{name: as_vector(value) for name, value in kwargs.items()})
+        if isinstance(result, Tensor):
+            return result.squeeze()
+        parts = [part.squeeze() for part in result]
+        return result._make(parts) if hasattr(result, "_make") else tuple(parts)
+
+    return cast(_Function, lifted)
 
 
 def may_be_empty(x: Tensor) -> bool:

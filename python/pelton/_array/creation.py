@@ -8,7 +8,7 @@ import numpy as np
 from pelton import _core
 from pelton._array import dlpack, host
 from pelton._array.arguments import Ints, Operand, integer, require_matrices
-from pelton._array.dtypes import INTEGERS, as_dtype, cast, float32, float64, iinfo, int64, result_type
+from pelton._array.dtypes import INTEGERS, as_dtype, cast, float64, get_default_dtype, iinfo, int64, result_type
 from pelton._core import Device, DType, Tensor, ops
 from pelton._messages import type_name
 from pelton._state.devices import DeviceLike, device_or_default, moved, settled
@@ -34,8 +34,9 @@ def as_operand(data: Any, dtype: DType | None = None) -> Tensor:
     return cast(data, dtype or data.dtype) if isinstance(data, Tensor) else host.from_object(data, dtype, False)
 
 
-def dtype_or(dtype: DType | None, default: DType) -> DType:
-    return default if dtype is None else as_dtype(dtype)
+def dtype_or(dtype: DType | None, default: DType | None = None) -> DType:
+    """Without either, it is the default float dtype."""
+    return default or get_default_dtype() if dtype is None else as_dtype(dtype)
 
 
 def created(x: Tensor, device: DeviceLike, requires_grad: bool) -> Tensor:
@@ -104,12 +105,12 @@ def full(
 
 def zeros(shape: Ints, dtype: DType | None = None, *, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
     """Zeros, float32 unless a dtype is given."""
-    return created(_core.full(shape, 0, dtype_or(dtype, float32), device_or_default(device)), None, requires_grad)
+    return created(_core.full(shape, 0, dtype_or(dtype), device_or_default(device)), None, requires_grad)
 
 
 def ones(shape: Ints, dtype: DType | None = None, *, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
     """Ones, float32 unless a dtype is given."""
-    return created(_core.full(shape, 1, dtype_or(dtype, float32), device_or_default(device)), None, requires_grad)
+    return created(_core.full(shape, 1, dtype_or(dtype), device_or_default(device)), None, requires_grad)
 
 
 def empty(shape: Ints, dtype: DType | None = None, *, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
@@ -173,7 +174,7 @@ def arange(
     """`start`, `start + step` and so on, up to but not including `stop`. Int64 if all three are integers."""
     start, stop, step = (number("arange", each) for each in ((0, start, step) if stop is None else (start, stop, step)))
     whole = all(isinstance(each, int | TracedInt) for each in (start, stop, step))
-    dtype, count = dtype_or(dtype, int64 if whole else float32), _count(start, stop, step, whole)
+    dtype, count = dtype_or(dtype, int64 if whole else None), _count(start, stop, step, whole)
     x = _core.arange(count)
     if dtype in INTEGERS and not all(_fits(end, dtype) for end in (start, start + (count - 1) * step)) and count:
         raise IntegerOverflowError(f"arange: the values from {start} to {stop} do not fit in {dtype.name}")
@@ -217,7 +218,7 @@ def linspace(
     start, stop, num = number("linspace", start) * 1.0, number("linspace", stop) * 1.0, integer("linspace", num)
     if num < 0:
         raise InvalidValueError(f"linspace: cannot make {num} values")
-    dtype, places = dtype_or(dtype, float32), _core.arange(num)
+    dtype, places = dtype_or(dtype), _core.arange(num)
     x = cast(places, float64) * ((stop - start) / larger(num - int(endpoint), 1)) + start
     if endpoint:
         x = _core.where(places == larger(num - 1, 1), stop, x)
@@ -245,7 +246,7 @@ def eye(
     if rows < 0 or columns < 0:
         raise InvalidValueError(f"eye: the shape {(rows, columns)} has a negative size")
     diagonal = ops.eye(rows, columns, _offset("eye", k))
-    return created(cast(diagonal, dtype_or(dtype, float32)), device, requires_grad)
+    return created(cast(diagonal, dtype_or(dtype)), device, requires_grad)
 
 
 def _triangle(operation: str, x: Tensor, k: int) -> Tensor:

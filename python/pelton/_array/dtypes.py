@@ -77,6 +77,19 @@ class IntegerInfo(NamedTuple):
     dtype: DType
 
 
+def get_default_dtype() -> DType:
+    """The dtype of new floats, where none is named: float32, unless `set_default_dtype` has changed it."""
+    return PYTHON_DTYPES[float]
+
+
+def set_default_dtype(d: DType) -> None:
+    """Sets, for all threads, the dtype of Python's floats, of new weights, and of a quotient of integers."""
+    if not as_dtype(d).is_floating_point:
+        raise DTypeError(f"set_default_dtype: needs a float dtype, not {as_dtype(d).name}")
+    PYTHON_DTYPES[float] = PYTHON_DTYPES[TracedFloat] = as_dtype(d)
+    _core.set_default_float(as_dtype(d))
+
+
 def as_dtype(dtype: Any) -> DType:
     """A dtype from itself, its name, NumPy's dtype, or one of the types `bool`, `int` and `float`."""
     if type(dtype) is DType:
@@ -112,8 +125,8 @@ def widened(x: Tensor) -> Tensor:
 
 
 def as_real(x: Tensor) -> Tensor:
-    """`x`, in float32 if it holds bools or integers."""
-    return x if x.dtype.is_floating_point else _core.astype(x, float32)
+    """`x`, in the default float dtype if it holds bools or integers."""
+    return x if x.dtype.is_floating_point else _core.astype(x, get_default_dtype())
 
 
 def astype(x: Tensor, dtype: DType, /, *, copy: builtins.bool = True, device: DeviceLike = None) -> Tensor:
@@ -127,8 +140,8 @@ def astype(x: Tensor, dtype: DType, /, *, copy: builtins.bool = True, device: De
     return _core.copy(x) if copy and converted is x else converted
 
 
-def finfo(type: DType | Tensor, /) -> FloatInfo:
-    """The limits of a float dtype."""
+def finfo(type: Any = float, /) -> FloatInfo:
+    """The limits of a float dtype; by default, of the default one."""
     dtype = _dtype_of(type)
     if not dtype.is_floating_point:
         raise DTypeError(f"finfo: {dtype.name} is not a float dtype; use iinfo for integers")

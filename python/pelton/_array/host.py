@@ -17,7 +17,6 @@ from pelton._array.dtypes import (
     as_dtype,
     bfloat16,
     cast,
-    float32,
     float64,
     iinfo,
     int64,
@@ -139,7 +138,7 @@ def _from_nested(data: Sequence[Any], dtype: DType | None) -> Tensor:
         shape.append(len(items[0]))
         items = list(chain.from_iterable(items))
     if types <= PYTHON_DTYPES.keys() and types.isdisjoint(OPEN_TYPES):
-        natural = max((PYTHON_DTYPES[each] for each in types), key=kind_rank, default=float32)
+        natural = max((PYTHON_DTYPES[each] for each in types), key=kind_rank, default=PYTHON_DTYPES[float])
         flat = _from_numbers(items, dtype or natural)
     elif len(types) == 1 and isinstance(items[0], np.generic):
         flat = from_array(np.array(items), dtype, False)

@@ -19,7 +19,15 @@ _REPORTING = frozenset(
     )
 )
 # The modules of libraries whose objects hold a program's settings.
-_SETTINGS = ("argparse", "optparse", "configparser", "collections", "pelton.optim", "pelton.sparse")
+_SETTINGS = (
+    "argparse",
+    "optparse",
+    "configparser",
+    "collections",
+    "pelton.distributions",
+    "pelton.optim",
+    "pelton.sparse",
+)
 _IMMUTABLE_TYPE = 1 << 8
 
 

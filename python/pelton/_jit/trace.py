@@ -6,6 +6,7 @@ from itertools import count, starmap
 from typing import Any, TypeAlias
 
 from pelton import _core
+from pelton._array.dtypes import get_default_dtype
 from pelton._core import Device, Tensor
 from pelton._jit.arguments import Signature, unflatten_call
 from pelton._jit.guards import Guards
@@ -63,6 +64,7 @@ class Trace:
     function: Callable[..., Any] | None = None
     modes: tuple[bool, _core.DType | None] = (False, None)
     default_device: Device = field(default_factory=get_default_device)
+    default_dtype: _core.DType = field(default_factory=get_default_dtype)
     computed: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
     guards: list[tuple[Callable[[], Any], Any, str]] = field(default_factory=list)
     callbacks: list[Callable[..., list[Tensor]]] = field(default_factory=list)
@@ -86,6 +88,8 @@ class Trace:
             found.append(change)
         if self.default_device != get_default_device():
             found.append(f"the default device changed from {self.default_device} to {get_default_device()}")
+        if self.default_dtype is not get_default_dtype():
+            found.append(f"the default dtype changed from {self.default_dtype} to {get_default_dtype()}")
         return found
 
     def autocast_change(self) -> str | None:

@@ -9,7 +9,9 @@ from pelton._array import elementwise, random
 from pelton._array.arguments import Number, Operand
 from pelton._array.creation import as_tensor
 from pelton._array.dtypes import kind_rank, widened
+from pelton._array.generators import Generator
 from pelton._core import Tensor
+from pelton._tensor_methods.indexed import IndexedMethods
 from pelton._tensor_methods.torch_style import TorchMethods, scaled, unrounded
 from pelton.errors import DTypeError, InvalidValueError
 
@@ -22,7 +24,7 @@ def _update(name: str, x: _Tensor, other: Operand) -> _Tensor:
     return x
 
 
-def _storing(
+def storing(
     name: str, function: Callable[Concatenate[Tensor, _Rest], Tensor], doc: str
 ) -> Callable[Concatenate[_Tensor, _Rest], _Tensor]:
     """The in-place form of `function`, which stores the result in its first argument."""
@@ -41,22 +43,22 @@ def _storing(
 
 
 class InPlaceMethods:
-    neg_ = _storing("neg_", elementwise.negative, "Negates each element.")
-    abs_ = _storing("abs_", elementwise.abs, "Takes each element's absolute value.")
-    sign_ = _storing("sign_", elementwise.sign, "Takes each element's sign.")
-    relu_ = _storing("relu_", TorchMethods.relu, "Sets each negative element to zero.")
-    sqrt_ = _storing("sqrt_", elementwise.sqrt, "Takes each element's square root.")
-    exp_ = _storing("exp_", elementwise.exp, "Takes each element's exponential.")
-    log_ = _storing("log_", elementwise.log, "Takes each element's natural logarithm.")
-    sigmoid_ = _storing("sigmoid_", elementwise.sigmoid, "Takes each element's sigmoid.")
-    tanh_ = _storing("tanh_", elementwise.tanh, "Takes each element's hyperbolic tangent.")
-    clamp_ = _storing("clamp_", elementwise.clip, "Limits the values to a range.")
-    lerp_ = _storing("lerp_", TorchMethods.lerp, "Moves toward `end` by the fraction `weight`.")
-    masked_fill_ = _storing("masked_fill_", TorchMethods.masked_fill, "Sets the elements where the bool mask is true.")
-    scatter_ = _storing("scatter_", TorchMethods.scatter, "Replaces the elements that `gather` would read.")
-    scatter_add_ = _storing("scatter_add_", TorchMethods.scatter_add, "Adds to the elements that `gather` would read.")
-    index_add_ = _storing(
-        "index_add_", TorchMethods.index_add, "Adds `alpha * source` to the slices that `index_select` would read."
+    neg_ = storing("neg_", elementwise.negative, "Negates each element.")
+    abs_ = storing("abs_", elementwise.abs, "Takes each element's absolute value.")
+    sign_ = storing("sign_", elementwise.sign, "Takes each element's sign.")
+    relu_ = storing("relu_", TorchMethods.relu, "Sets each negative element to zero.")
+    sqrt_ = storing("sqrt_", elementwise.sqrt, "Takes each element's square root.")
+    exp_ = storing("exp_", elementwise.exp, "Takes each element's exponential.")
+    log_ = storing("log_", elementwise.log, "Takes each element's natural logarithm.")
+    sigmoid_ = storing("sigmoid_", elementwise.sigmoid, "Takes each element's sigmoid.")
+    tanh_ = storing("tanh_", elementwise.tanh, "Takes each element's hyperbolic tangent.")
+    clamp_ = storing("clamp_", elementwise.clip, "Limits the values to a range.")
+    lerp_ = storing("lerp_", TorchMethods.lerp, "Moves toward `end` by the fraction `weight`.")
+    masked_fill_ = storing("masked_fill_", IndexedMethods.masked_fill, "Sets the elements where the bool mask is true.")
+    scatter_ = storing("scatter_", IndexedMethods.scatter, "Replaces the elements that `gather` would read.")
+    scatter_add_ = storing("scatter_add_", IndexedMethods.scatter_add, "Adds to the elements that `gather` would read.")
+    index_add_ = storing(
+        "index_add_", IndexedMethods.index_add, "Adds `alpha * source` to the slices that `index_select` would read."
     )
 
     def requires_grad_(self: _Tensor, requires_grad: bool = True) -> _Tensor:
@@ -86,9 +88,13 @@ class InPlaceMethods:
         """Multiplies by `other`."""
         return _update("multiply", self, other)
 
-    def div_(self: _Tensor, other: Operand) -> _Tensor:
+    def div_(self: _Tensor, other: Operand, *, rounding_mode: str | None = None) -> _Tensor:
         """Divides by `other`."""
-        return _update("divide", self, other)
+        return (
+            self.copy_(self.div(other, rounding_mode=rounding_mode))
+            if rounding_mode
+            else _update("divide", self, other)
+        )
 
     def pow_(self: _Tensor, exponent: Operand) -> _Tensor:
         """Raises to a power."""
@@ -102,20 +108,22 @@ class InPlaceMethods:
         """Adds `value * tensor1 / tensor2`."""
         return _update("add", self, _core.binary("divide", scaled(unrounded(tensor1), value), tensor2))
 
-    def uniform_(self: _Tensor, a: float = 0.0, b: float = 1.0) -> _Tensor:
+    def uniform_(self: _Tensor, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None) -> _Tensor:
         """Fills with numbers drawn evenly from `a` to `b`."""
         if not a <= b:
             raise InvalidValueError(f"uniform_: the lower bound {a} must not exceed the upper bound {b}")
-        return self.copy_(widened(random.rand_like(self)) * (b - a) + a)
+        return self.copy_(widened(random.rand_like(self, generator=generator)) * (b - a) + a)
 
-    def normal_(self: _Tensor, mean: float = 0.0, std: float = 1.0) -> _Tensor:
+    def normal_(self: _Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None) -> _Tensor:
         """Fills with numbers drawn from a normal distribution."""
         if not std >= 0:
             raise InvalidValueError(f"normal_: the standard deviation {std} must not be negative")
-        return self.copy_(widened(random.randn_like(self)) * std + mean)
+        return self.copy_(widened(random.randn_like(self, generator=generator)) * std + mean)
 
-    def bernoulli_(self: _Tensor, p: float = 0.5) -> _Tensor:
+    def bernoulli_(self: _Tensor, p: float | Tensor = 0.5, *, generator: Generator | None = None) -> _Tensor:
         """Fills with ones, each with probability `p`, and zeros."""
-        if not 0 <= p <= 1:
+        if isinstance(p, Tensor):
+            p = _core.require(p, (p >= 0) & (p <= 1), "bernoulli: the probabilities must be from 0 to 1")
+        elif not 0 <= p <= 1:
             raise InvalidValueError(f"bernoulli_: the probability {p} must be from 0 to 1")
-        return self.copy_(random.rand(self.shape, device=self.device) < p)
+        return self.copy_(random.rand(self.shape, device=self.device, generator=generator) < p)

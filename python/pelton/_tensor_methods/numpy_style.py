@@ -5,18 +5,24 @@ import functools
 from collections.abc import Callable
 from typing import Any, cast
 
+import numpy as np
+
 from pelton import _core
 from pelton._array import dtypes, elementwise, products, reductions, searching
-from pelton._array.arguments import Axes, Operand, Spellings, axis_or_dim, respelled
+from pelton._array.arguments import Axes, Operand, Spellings, axis_or_dim, respelled, taking_scalars
 from pelton._array.creation import as_tensor
 from pelton._core import DType, Tensor
 from pelton._state.devices import DeviceLike, moved
-from pelton.errors import InvalidValueError
+from pelton.errors import DTypeError, InvalidValueError
 
 
 def reduction_method(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(function)
-    def method(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False, **options: Any) -> Tensor:
+    def method(x: Tensor, /, axis: Axes = None, keepdims: bool = False, **options: Any) -> Tensor:
+        if not isinstance(keepdims, int | np.bool_):
+            raise DTypeError(f"{function.__name__}: the second argument is keepdim, not {keepdims!r}; write dtype=")
+        if not x.ndim and options.get("dim", axis) in (0, -1):
+            axis, options["dim"] = None, None
         if not options:
             return function(x, axis, keepdims=keepdims)
         dtype = {"dtype": options.pop("dtype")} if "dtype" in options else {}
@@ -28,7 +34,7 @@ def reduction_method(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 class NumPyMethods:
     clip = elementwise.clip
-    cumsum = reductions.cumsum
+    cumsum = taking_scalars(reductions.cumsum)
     round = elementwise.round
     take = searching.take
     sum = reduction_method(reductions.sum)
@@ -87,12 +93,19 @@ class NumPyMethods:
             raise InvalidValueError("dot: takes a vector or a matrix; for more dimensions use @ or tensordot")
         return self @ other
 
+    @taking_scalars
     def argsort(
-        self: Tensor, axis: int | None = None, *, descending: bool = False, stable: bool = True, dim: int | None = None
+        self: Tensor,
+        axis: int | None = None,
+        descending: bool = False,
+        *,
+        stable: bool | None = True,
+        dim: int | None = None,
     ) -> Tensor:
         """The positions that sort along an axis; by default, along the last."""
-        return searching.argsort(self, axis_or_dim("argsort", axis, dim, -1), descending=descending, stable=stable)
+        return searching.argsort(self, axis_or_dim("argsort", axis, dim, -1), descending=descending)
 
+    @taking_scalars
     def cumprod(self: Tensor, axis: int | None = None, *, dtype: DType | None = None, dim: int | None = None) -> Tensor:
         """Running products along an axis; by default, of the flattened tensor."""
         axis = axis_or_dim("cumprod", axis, dim, None)

@@ -3,7 +3,7 @@
 
 import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import ModuleType
 from typing import Any, SupportsIndex
 
@@ -56,6 +56,9 @@ class Protocols:
     def __iter__(self: Tensor) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
 
+    def __reversed__(self: Tensor) -> Tensor:
+        return self.flip(0) if self.ndim else self
+
     def __contains__(self: Tensor, value: Operand) -> bool:
         return bool(_core.binary("equal", self, value).any())
 
@@ -95,6 +98,16 @@ class Protocols:
         if copy is False:
             raise InvalidValueError(f"NumPy can get only a copy of this {self.dtype.name} tensor, so copy=False fails")
         return np.asarray(self.numpy(), dtype)
+
+    def __array_function__(
+        self: Tensor, function: Any, types: Collection[type], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """NumPy's functions work as on any array-like. Only `nonzero` would call a method that has another meaning."""
+        if function is np.nonzero:
+            return np.nonzero(np.asarray(self))
+        if not all(issubclass(each, Tensor | np.ndarray) for each in types):
+            return NotImplemented
+        return getattr(function, "__wrapped__", function)(*args, **kwargs)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version is not None and api_version not in API_VERSIONS:

@@ -1,46 +1,18 @@
 # mypy: disable-error-code="misc"
 """PyTorch's methods that NumPy does not have."""
 
-import builtins
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from pelton import _core, linalg
 from pelton._array import creation, dtypes, elementwise, manipulation, products, random, reductions, searching
-from pelton._array.arguments import Axes, Ints, Number, Operand, along, axis_index, spread
-from pelton._array.dtypes import as_dtype, as_real, cast, widened
-from pelton._core import Device, DType, Tensor
-from pelton._state.devices import DeviceLike
+from pelton._array.arguments import Axes, Ints, Number, Operand, along, axis_index, spread, taking_scalars
+from pelton._array.dtypes import as_real, cast, widened
+from pelton._core import DType, Tensor
 from pelton._tensor_methods.numpy_style import reduction_method
 from pelton._tracing.numbers import is_open, surely_equal
-from pelton.errors import DTypeError, InvalidValueError
-
-
-def _in_dtype_of(x: Tensor, value: Operand) -> Operand:
-    """A value to put into `x`. Where nothing is converted, a number stays one."""
-    return value if type(value) in (int, float) and x.dtype.is_floating_point else creation.as_operand(value, x.dtype)
-
-
-def _covered(operation: str, x: Tensor, index: Tensor, free_axis: int | None) -> tuple[slice, ...]:
-    """The corner of `x` that an index reaches: PyTorch's indices may be smaller than `x`, and never broadcast."""
-    sizes = list(enumerate(index.shape))
-    if index.ndim != x.ndim or any(size > x.shape[axis] for axis, size in sizes if axis != free_axis):
-        raise InvalidValueError(f"{operation}: an index of shape {index.shape} does not fit in shape {x.shape}")
-    return tuple(slice(None if axis == free_axis else size) for axis, size in sizes)
-
-
-def _scatter(operation: str, x: Tensor, dim: int, index: Tensor, source: Operand, add: bool) -> Tensor:
-    axis = axis_index(operation, dim, x.ndim)
-    corner, source = _covered(operation, x, index, axis), _in_dtype_of(x, source)
-    if isinstance(source, Tensor) and source.ndim:
-        source = source[_covered(operation, source, index, None)]
-    part = _core.put_along_axis(x[corner], _core.check_indices(index, x.shape[axis]), source, axis, add)
-    if part.shape == x.shape:
-        return part
-    whole = _core.copy(x)
-    whole[corner] = part
-    return whole
+from pelton.errors import InvalidValueError
 
 
 def _product(operation: str, ndim: int, a: Tensor, b: Tensor) -> Tensor:
@@ -52,8 +24,8 @@ def _product(operation: str, ndim: int, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _creator(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def method(x: Tensor, /, *size: Ints, dtype: DType | None = None, **options: Any) -> Tensor:
-        return function(spread(function.__name__, size), dtype or x.dtype, **{"device": x.device} | options)
+    def method(x: Tensor, /, *sizes: Ints, size: Ints = (), dtype: DType | None = None, **options: Any) -> Tensor:
+        return function(spread(function.__name__, sizes or [size]), dtype or x.dtype, **{"device": x.device} | options)
 
     method.__name__, method.__doc__ = (
         f"new_{function.__name__}",
@@ -62,11 +34,11 @@ def _creator(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return method
 
 
-def _converter(dtype: DType) -> Callable[[Tensor], Tensor]:
-    def method(x: Tensor, /) -> Tensor:
-        return cast(x, dtype)
+def _of_two(name: str) -> Callable[[Tensor, Operand], Tensor]:
+    def method(x: Tensor, /, other: Operand) -> Tensor:
+        return _core.binary(name, x, other)
 
-    method.__doc__ = f"The tensor as {dtype.name}: itself, if it has that dtype already."
+    method.__doc__ = getattr(elementwise, name).__doc__
     return method
 
 
@@ -78,11 +50,11 @@ class TorchMethods:
     log2, log10, erf, sigmoid = elementwise.log2, elementwise.log10, elementwise.erf, elementwise.sigmoid
     sin, cos, tan, tanh = elementwise.sin, elementwise.cos, elementwise.tan, elementwise.tanh
     isnan, isinf, isfinite = elementwise.isnan, elementwise.isinf, elementwise.isfinite
-    mul, div, pow, remainder = elementwise.multiply, elementwise.divide, elementwise.pow, elementwise.remainder
-    maximum, minimum, clamp = elementwise.maximum, elementwise.minimum, elementwise.clip
-    eq, ne, lt, le = elementwise.equal, elementwise.not_equal, elementwise.less, elementwise.less_equal
-    gt, ge, logical_not = elementwise.greater, elementwise.greater_equal, elementwise.logical_not
-    matmul, softmax, logsumexp, topk = products.matmul, reductions.softmax, reductions.logsumexp, searching.topk
+    mul, remainder, clamp = _of_two("multiply"), _of_two("remainder"), elementwise.clip
+    maximum, minimum, logical_not = _of_two("maximum"), _of_two("minimum"), elementwise.logical_not
+    eq, ne, lt, le = _of_two("equal"), _of_two("not_equal"), _of_two("less"), _of_two("less_equal")
+    gt, ge = _of_two("greater"), _of_two("greater_equal")
+    matmul, logsumexp, topk = products.matmul, taking_scalars(reductions.logsumexp), taking_scalars(searching.topk)
     asin, acos, atan, atan2 = elementwise.asin, elementwise.acos, elementwise.atan, elementwise.atan2
     sinh, cosh, asinh = elementwise.sinh, elementwise.cosh, elementwise.asinh
     acosh, atanh = elementwise.acosh, elementwise.atanh
@@ -96,6 +68,11 @@ class TorchMethods:
         options.setdefault("device", self.device)
         return creation.full(size, fill_value, dtype or self.dtype, **options)
 
+    @property
+    def real(self: Tensor) -> Tensor:
+        """The tensor itself: there are no complex dtypes."""
+        return self
+
     def numel(self: Tensor) -> int:
         """The number of elements."""
         return math.prod(self.shape)
@@ -108,7 +85,7 @@ class TorchMethods:
         """Whether the dtype is a float."""
         return self.dtype.is_floating_point
 
-    def clone(self: Tensor) -> Tensor:
+    def clone(self: Tensor, *, memory_format: object = None) -> Tensor:
         """The same values in row-major memory of their own. Gradients flow back through it."""
         return _core.copy(self)
 
@@ -120,9 +97,9 @@ class TorchMethods:
         """`reshape` to the shape of `other`."""
         return self.reshape(other.shape)
 
-    def permute(self: Tensor, *dims: Ints) -> Tensor:
+    def permute(self: Tensor, *unnamed: Ints, dims: Ints = ()) -> Tensor:
         """A view whose axis `i` is axis `dims[i]` of this tensor."""
-        return _core.permute_dims(self, spread("permute", dims))
+        return _core.permute_dims(self, spread("permute", unnamed or [dims]))
 
     def t(self: Tensor) -> Tensor:
         """The transpose of a matrix, as a view."""
@@ -148,9 +125,9 @@ class TorchMethods:
         axis = axis_index("unflatten", dim, self.ndim)
         return self.reshape(*self.shape[:axis], *sizes, *self.shape[axis + 1 :])
 
-    def expand(self: Tensor, *sizes: Ints) -> Tensor:
+    def expand(self: Tensor, *sizes: Ints, size: Ints = ()) -> Tensor:
         """A view broadcast to a shape, in which -1 keeps an axis's size."""
-        shape = list(spread("expand", sizes))
+        shape = list(spread("expand", sizes or [size]))
         for axis in range(-min(self.ndim, len(shape)), 0):
             shape[axis] = self.shape[axis] if surely_equal(shape[axis], -1) else shape[axis]
         return _core.broadcast_to(self, shape)
@@ -186,14 +163,16 @@ class TorchMethods:
 
     def roll(self: Tensor, shifts: Ints, dims: Axes = None) -> Tensor:
         """Shifts elements, and brings those that leave at one end in at the other."""
-        return manipulation.roll(self, shifts, dims)
+        return manipulation.roll(self, shifts, None if dims in ((), []) else dims)
 
-    def tile(self: Tensor, *dims: Ints) -> Tensor:
+    def tile(self: Tensor, *unnamed: Ints, dims: Ints = ()) -> Tensor:
         """Repeats the whole, so many times along each of the last axes."""
-        return manipulation.tile(self, spread("tile", dims))
+        return manipulation.tile(self, spread("tile", unnamed or [dims]))
 
-    def repeat_interleave(self: Tensor, repeats: Operand, dim: int | None = None) -> Tensor:
-        """Repeats each element along an axis; by default, of the flattened tensor."""
+    def repeat_interleave(
+        self: Tensor, repeats: Operand, dim: int | None = None, *, output_size: int | None = None
+    ) -> Tensor:
+        """Repeats each element along an axis; by default, of the flattened tensor. `output_size` is not needed."""
         return manipulation.repeat(self, repeats, dim)
 
     def tril(self: Tensor, diagonal: int = 0) -> Tensor:
@@ -204,51 +183,6 @@ class TorchMethods:
         """Each matrix with zeros below a diagonal."""
         return creation.triu(self, diagonal)
 
-    def masked_fill(self: Tensor, mask: Operand, value: Operand) -> Tensor:
-        """`value` where the bool mask is true, and this tensor's values elsewhere."""
-        mask = creation.as_tensor(mask)
-        if mask.dtype is not dtypes.bool:
-            raise DTypeError(f"masked_fill: the mask must be bool, not {mask.dtype.name}; compare it, as in mask == 0")
-        return _core.where(mask, _in_dtype_of(self, value), self)
-
-    def index_select(self: Tensor, dim: int, index: Tensor) -> Tensor:
-        """The slices at some positions along an axis."""
-        axis = axis_index("index_select", dim, self.ndim)
-        if index.ndim > 1:
-            raise InvalidValueError(f"index_select: the index must be a vector, but its shape is {index.shape}")
-        return _core.take(self, _core.check_indices(index.reshape(-1), self.shape[axis]), axis)
-
-    def gather(self: Tensor, dim: int, index: Tensor) -> Tensor:
-        """For each entry of `index`, the element at its own position but with that entry along `dim`."""
-        axis = axis_index("gather", dim, self.ndim)
-        corner = self[_covered("gather", self, index, axis)]
-        return _core.take_along_axis(corner, _core.check_indices(index, self.shape[axis]), axis)
-
-    def scatter(
-        self: Tensor, dim: int, index: Tensor, src: Operand | None = None, *, value: Number | None = None
-    ) -> Tensor:
-        """A copy with the elements that `gather` would read replaced, by those of `src` or by one value."""
-        source = value if src is None else src
-        if source is None or (src is not None and value is not None):
-            raise DTypeError("scatter: give either src or value")
-        return _scatter("scatter", self, dim, index, source, False)
-
-    def scatter_add(self: Tensor, dim: int, index: Tensor, src: Operand) -> Tensor:
-        """A copy with `src` added to the elements that `gather` would read. Repeated positions accumulate."""
-        return _scatter("scatter_add", self, dim, index, src, True)
-
-    def index_add(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:
-        """A copy with `alpha * source` added to the slices that `index_select` would read. Repeats accumulate."""
-        axis = axis_index("index_add", dim, self.ndim)
-        before, after = self.shape[:axis], self.shape[axis + 1 :]
-        if index.ndim > 1 or source.shape != (*before, index.numel(), *after):
-            raise InvalidValueError(
-                f"index_add: the index {index.shape} must be a vector, and the source {source.shape} must have "
-                f"one slice along axis {dim} of shape {self.shape} for each of its entries"
-            )
-        places = _core.check_indices(index, self.shape[axis]).reshape(*[1] * axis, index.numel(), *[1] * len(after))
-        return cast(_core.put_along_axis(widened(self), places, scaled(source, alpha), axis, True), self.dtype)
-
     def add(self: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
         """`self + alpha * other`."""
         return _with_scaled("add", self, other, alpha)
@@ -256,6 +190,18 @@ class TorchMethods:
     def sub(self: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
         """`self - alpha * other`."""
         return _with_scaled("subtract", self, other, alpha)
+
+    def pow(self: Tensor, exponent: Operand) -> Tensor:
+        """`self ** exponent`."""
+        return _core.binary("pow", self, exponent)
+
+    def div(self: Tensor, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+        """`self / other`, as it is or rounded by "trunc" or "floor"."""
+        if rounding_mode == "trunc":
+            return _core.ops.truncated_quotient(self, other)
+        if rounding_mode not in (None, "floor"):
+            raise InvalidValueError(f"div: rounding_mode must be None, 'trunc' or 'floor', not {rounding_mode!r}")
+        return _core.binary("floor_divide" if rounding_mode else "divide", self, other)
 
     def mm(self: Tensor, mat2: Tensor) -> Tensor:
         """The product of two matrices."""
@@ -287,15 +233,25 @@ class TorchMethods:
         """Zero in place of each negative value."""
         return _core.ops.relu(self)
 
-    def log_softmax(self: Tensor, dim: int = -1) -> Tensor:
-        """The logarithm of `softmax`, accurate also where that underflows."""
-        return _core.ops.softmax(self, dim, True)
+    @taking_scalars
+    def softmax(self: Tensor, dim: int | None = None, dtype: DType | None = None, *, axis: int | None = None) -> Tensor:
+        """`exp(x)`, scaled to sum to 1 along an axis; by default, along the last."""
+        return reductions.softmax(cast(self, dtype or self.dtype), axis, dim=dim)
 
-    def norm(self: Tensor, p: float | str | None = "fro", dim: Axes = None, keepdim: bool = False) -> Tensor:
-        """The vector norm of order `p`, by default 2, over some axes; by default, over all."""
+    @taking_scalars
+    def log_softmax(self: Tensor, dim: int = -1, dtype: DType | None = None) -> Tensor:
+        """The logarithm of `softmax`, accurate also where that underflows."""
+        return _core.ops.softmax(cast(self, dtype or self.dtype), dim, True)
+
+    @taking_scalars
+    def norm(
+        self: Tensor, p: float | str | None = "fro", dim: Axes = None, keepdim: bool = False, dtype: DType | None = None
+    ) -> Tensor:
+        """The vector norm of order `p`, by default 2, over some axes; by default, over all. "nuc" is a matrix norm."""
+        x = cast(self, dtype or self.dtype)
         if isinstance(p, str) and p != "fro":
-            raise InvalidValueError(f"norm: the order must be a number or 'fro', not {p!r}")
-        return linalg.vector_norm(self, axis=dim, keepdims=keepdim, ord=2 if p is None or isinstance(p, str) else p)
+            return linalg.norm(x, p, dim, keepdim)
+        return linalg.vector_norm(x, axis=dim, keepdims=keepdim, ord=2 if p is None or isinstance(p, str) else p)
 
 
 def unrounded(value: Any) -> Any:
@@ -316,35 +272,3 @@ def scaled(value: Operand, factor: Number) -> Operand:
         return value
     value = unrounded(value)
     return value * factor if isinstance(value, dtypes.PYTHON_NUMBERS) else _core.binary("multiply", value, factor)
-
-
-class Conversions:
-    half, bfloat16 = _converter(dtypes.float16), _converter(dtypes.bfloat16)
-    float, double = _converter(dtypes.float32), _converter(dtypes.float64)
-    bool, int, long = _converter(dtypes.bool), _converter(dtypes.int32), _converter(dtypes.int64)
-
-    def to(
-        self: Tensor,
-        *targets: DType | Device | Tensor | str,
-        dtype: DType | None = None,
-        device: DeviceLike = None,
-        copy: builtins.bool = False,
-    ) -> Tensor:
-        """The tensor in a dtype, on a device, or like another tensor: itself, if nothing changes."""
-        for target in targets:
-            if isinstance(target, Device | str):
-                device = target
-            elif dtype is None:
-                device = target.device if isinstance(target, Tensor) else device
-                dtype = target.dtype if isinstance(target, Tensor) else as_dtype(target)
-            else:
-                raise DTypeError("to: give one dtype")
-        return dtypes.astype(self, dtype or self.dtype, copy=copy, device=device)
-
-    def type_as(self: Tensor, other: Tensor) -> Tensor:
-        """The tensor in the dtype of `other`: itself, if it has that already."""
-        return cast(self, other.dtype)
-
-    def cpu(self: Tensor) -> Tensor:
-        """The tensor on the CPU: itself, if it is there already."""
-        return self.to_device("cpu")

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from pelton import _core
-from pelton._array.random import manual_seed
+from pelton._array.generators import manual_seed
 from pelton._state.process import build_info, set_num_threads
 from pelton.errors import Error, ExecutionError
 from pelton.onnx._ort_value import OrtValueVector

@@ -133,6 +133,9 @@ def _unreduced(loss_fn: Any) -> tuple[Any, dict[str, Any], LossFunction] | None:
     function, settings = loss_fn, {}
     if type(loss_fn) is partial and not loss_fn.args:
         function, settings = loss_fn.func, loss_fn.keywords
+    # These older arguments would overrule the reduction.
+    if settings.keys() & {"size_average", "reduce"}:
+        return None
     return (function, settings, partial(loss_fn, reduction="none")) if any(function is it for it in known) else None
 
 

@@ -25,6 +25,8 @@ class _Registry:
         self.registered: dict[str, Plugin] = {}
         self.found: dict[str, Plugin] = {}
         self.problems: dict[str, str] = {}
+        self.aliases: dict[str, str] = {}
+        self.first_gpu = 0
 
     def search(self) -> dict[str, Plugin]:
         """All of them. Those that have been found before stay as they are."""
@@ -160,13 +162,34 @@ def devices() -> list[Device]:
     return [device for provider in providers for device in provider.devices]
 
 
+def gpus() -> list[Device]:
+    """The devices of the best provider of GPUs, or none. From then on, as PyTorch's programs expect, "cuda" names them."""
+    if "cuda" not in _registry.aliases:
+        if not (names := [name for name in available() if name in ("cuda", "gpu")]):
+            return []
+        _registry.aliases["cuda"] = names[0]
+    return get(_registry.aliases["cuda"]).devices
+
+
+def gpu_device(index: int | None = None) -> Device:
+    gpus()
+    return find_device("cuda" if index is None else f"cuda:{index}")
+
+
+def choose_gpu(index: int) -> None:
+    """Lets "cuda" without an index name this GPU."""
+    _registry.first_gpu = gpu_device(index).index
+
+
 def find_device(name: str, options: dict[str, Any] | None = None) -> Device:
     """Takes "gpu:1", or "gpu" for the first."""
-    provider, colon, number = name.partition(":")
+    provider, colon, number = (
+        f"cuda:{_registry.first_gpu}" if name == "cuda" and _registry.first_gpu else name
+    ).partition(":")
     if provider == "cpu" and number in map(str, range(_core.MOST_HOST_DEVICES)):
         _core.host_devices(int(number) + 1)
     try:
-        known = get(provider, **options or {}).devices
+        known = get(_registry.aliases.get(provider, provider), **options or {}).devices
     except ExecutionError as error:
         raise ExecutionError(f"there is no device {name!r}: {error}") from None
     for device in known:

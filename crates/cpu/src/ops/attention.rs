@@ -1,11 +1,11 @@
 //! Launches attention and its gradient, in float32 or in pairs of bfloat16.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use half::bf16;
+use half::{bf16, f16};
 use pelton_gemm::formats::Pair;
 use pelton_ir::{AttentionOptions, Composite, DType, Mask, Op, Outputs, Result, TensorType};
 use pelton_kernels::attention::{
-    self as kernel, Attention, DecoderAttention, Dropout, Element, Gradients, Heads, Sizes,
+    self as kernel, Attention, Cached, DecoderAttention, Dropout, Element, Gradients, Heads, Sizes,
 };
 use smallvec::{SmallVec, smallvec};
 
@@ -40,7 +40,29 @@ pub(super) fn suits_decoder(inputs: &[Operand<'_>]) -> bool {
     inputs[..3].iter().all(|input| input.len() > 0) && inputs.iter().all(|input| input.dtype != DType::U64)
 }
 
-pub(super) fn of_decoder(
+/// Runs attention in half precision without widening its keys and values first, if these look like a decoder's cache.
+pub(super) fn on_half_cache(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType]) -> Option<Result<Outputs<View>>> {
+    let (factors, causal) = pelton_ir::lookup!(*op, {
+        Op::Composite(Composite::Attention { scale, causal }) if !is_plain(inputs) || inputs[0].dims[2] == 1 => {
+            ([scale, 0.0], causal)
+        }
+        Op::Composite(Composite::CappedAttention { scale, causal, softcap }) => ([scale, softcap], causal),
+    })?;
+    suits_decoder(inputs).then(|| {
+        let widened = |(at, x): (usize, &Operand<'_>)| {
+            cast::converted(x, if matches!(at, 1 | 2) { x.dtype } else { x.dtype.widened() })
+        };
+        let inputs = inputs.iter().enumerate().map(widened).collect::<Result<SmallVec<[_; 6]>>>()?;
+        let inputs: SmallVec<[_; 6]> = inputs.iter().map(Operand::lent).collect();
+        let wide = TensorType::new(DType::F32, results[0].shape.clone());
+        let run = if results[0].dtype == DType::F16 { of_decoder::<f16> } else { of_decoder::<bf16> };
+        let mut outputs = run(factors, causal, &inputs, &[&wide, results[1]])?;
+        outputs[0] = cast::converted(&outputs[0], results[0].dtype)?;
+        Ok(outputs)
+    })
+}
+
+pub(super) fn of_decoder<Keys: Cached>(
     [scale, softcap]: [f64; 2],
     causal: bool,
     inputs: &[Operand<'_>],
@@ -49,8 +71,8 @@ pub(super) fn of_decoder(
     let operands = Operands::new(&inputs[..3], &inputs[3..])?;
     let (masks, sharers) = (operands.masks(), inputs[0].dims[1] / inputs[1].dims[1]);
     let (mut result, mut log_sum_exp) = (by_position(results[0])?, Output::of(results[1])?);
-    let kernel =
-        DecoderAttention { attention: operands.kernel(&masks, scale, causal), sharers, softcap: softcap as f32 };
+    let attention = operands.kernel(heads::<Keys>, &masks, scale, causal);
+    let kernel = DecoderAttention { attention, sharers, softcap: softcap as f32 };
     kernel.forward(result.data_mut(), log_sum_exp.data_mut()).map_err(out_of_memory)?;
     Ok(smallvec![result.finish(), log_sum_exp.finish()])
 }
@@ -82,7 +104,7 @@ fn forward_in<T: Element>(
     let operands = Operands::new(&inputs[..3], &inputs[3..])?;
     let masks = operands.masks();
     let (mut result, mut log_sum_exp) = (by_position(results[0])?, Output::of(results[1])?);
-    let kernel = operands.kernel::<T>(&masks, scale, causal);
+    let kernel = operands.kernel(elements::<T>, &masks, scale, causal);
     kernel.forward(elements_mut(&mut result), log_sum_exp.data_mut()).map_err(out_of_memory)?;
     Ok(smallvec![result.finish(), log_sum_exp.finish()])
 }
@@ -99,7 +121,7 @@ fn backward_in<T: Element>(
         (with_dense_rows(&inputs[0])?, with_dense_rows(&inputs[4])?, inputs[5].row_major()?);
     let mut outputs = [by_position(results[0])?, by_position(results[1])?, by_position(results[2])?];
     let [query, key, value] = outputs.each_mut().map(elements_mut);
-    let (kernel, out) = (operands.kernel::<T>(&masks, scale, causal), Gradients { query, key, value });
+    let (kernel, out) = (operands.kernel(elements::<T>, &masks, scale, causal), Gradients { query, key, value });
     kernel.backward(elements(&grad), elements(&result), log_sum_exp.data(), out).map_err(out_of_memory)?;
     Ok(outputs.into_iter().map(Output::finish).collect())
 }
@@ -146,7 +168,13 @@ impl Operands {
         masks.chain(self.band.as_ref().map(|bounds| kernel::Mask::Band(bounds.each_ref().map(heads)))).collect()
     }
 
-    fn kernel<'a, T: Element>(&'a self, masks: &'a [kernel::Mask<'a>], scale: f64, causal: bool) -> Attention<'a, T> {
+    fn kernel<'a, T: Element, Keys>(
+        &'a self,
+        keys: fn(&View) -> Heads<'_, Keys>,
+        masks: &'a [kernel::Mask<'a>],
+        scale: f64,
+        causal: bool,
+    ) -> Attention<'a, T, Keys> {
         let (query, value) = (&self.query.dims, &self.value.dims);
         Attention {
             sizes: Sizes {
@@ -158,8 +186,8 @@ impl Operands {
                 value_width: value[3],
             },
             query: elements(&self.query),
-            key: elements(&self.key),
-            value: elements(&self.value),
+            key: keys(&self.key),
+            value: keys(&self.value),
             masks,
             dropout: self.dropout,
             scale: scale as f32,

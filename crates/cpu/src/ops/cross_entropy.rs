@@ -9,10 +9,10 @@ pub(super) fn forward(ignore_index: i64, inputs: &[Operand<'_>]) -> Result<Outpu
     let per_row = || Output::row_major(DType::F32, targets.dims.clone());
     let (mut loss, mut log_sum_exp, classes) = (per_row()?, per_row()?, logits.dims[1]);
     let kernel = CrossEntropy { logits: logits.data(), classes, targets: targets.data(), ignore_index };
-    kernel.forward(loss.data_mut(), log_sum_exp.data_mut()).map_err(|BadTarget { row, target }| {
+    kernel.forward(loss.data_mut(), log_sum_exp.data_mut()).map_err(|BadTarget(target)| {
         error!(
             Index,
-            "target {target} in row {row} is out of range for {classes} classes; a target must be at least 0 and below \
+            "target {target} is out of range for {classes} classes; a target must be at least 0 and below \
              {classes}, or the ignore_index {ignore_index}"
         )
     })?;

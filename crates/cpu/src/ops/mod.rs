@@ -133,10 +133,10 @@ fn run_composite(
             attention::forward(scale, causal, inputs, results)
         }
         Composite::Attention { scale, causal } if attention::suits_decoder(inputs) => {
-            attention::of_decoder([scale, 0.0], causal, inputs, results)
+            attention::of_decoder::<f32>([scale, 0.0], causal, inputs, results)
         }
         Composite::CappedAttention { scale, causal, softcap } if attention::suits_decoder(inputs) => {
-            attention::of_decoder([scale, softcap], causal, inputs, results)
+            attention::of_decoder::<f32>([scale, softcap], causal, inputs, results)
         }
         Composite::Rotary { interleaved } if inputs[0].len() > 0 => one(rotary::run(inputs, interleaved)),
         Composite::Attention { .. } | Composite::CappedAttention { .. } | Composite::Rotary { .. } => {
@@ -175,7 +175,9 @@ fn widened(op: &Op, inputs: &[Operand<'_>], results: &[&TensorType]) -> Result<O
             conv::weight_grad(conv, &inputs[0], &inputs[1], &TensorType::new(DType::F32, results[0].shape.clone()))?;
         return Ok(Outputs::from_buf([cast::converted(&sums, results[0].dtype)?]));
     }
-    if let Some(outputs) = attention::in_pairs(op, inputs, results) {
+    if let Some(outputs) =
+        attention::in_pairs(op, inputs, results).or_else(|| attention::on_half_cache(op, inputs, results))
+    {
         return outputs;
     }
     if pelton_compiler::is_product(op) {

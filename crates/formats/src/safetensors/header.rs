@@ -73,10 +73,10 @@ fn other_format(opening: &[u8]) -> Option<String> {
             "an HTML or XML page; download the raw file instead".into()
         }
         [b'P', b'K', 3, 4, ..] => {
-            format!("a ZIP archive, such as a PyTorch pickle or an .npz, which is never loaded; {CONVERT}")
+            format!("a ZIP archive, such as an .npz or one with a pickle, which is not loaded here; {CONVERT}")
         }
         [0x80, 2..=5, ..] => {
-            format!("a pickle, such as PyTorch writes, which is never loaded as it can run code; {CONVERT}")
+            format!("a pickle, which is never loaded as it can run code; {CONVERT}")
         }
         [0x1f, 0x8b, ..] => "compressed with gzip; unpack it first".into(),
         _ if opening.starts_with(b"\x93NUMPY") => "a NumPy file; read it with numpy.load".into(),

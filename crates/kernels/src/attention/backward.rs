@@ -54,12 +54,12 @@ impl<T: Element> Attention<'_, T> {
                     let (index, share) = (unit / shares, unit % shares);
                     let (head, log_sum_exp) = (self.head(index), row(log_sum_exp, index, queries));
                     let given = [grad, result];
-                    let [grad, result] = given.map(|of| sizes.dense_rows(of, index, queries, value_width));
+                    let [grad, result] = given.map(|of| sizes.dense_rows::<T, _>(of, index, queries, value_width));
                     let mut all = Queries::new(head, grad, result, log_sum_exp, for_queries);
                     if shares == 1 && index + 1 < sizes.all_heads() {
                         let next = self.head(index + 1);
                         expect(&[next.query, next.key, next.value]);
-                        expect(&given.map(|of| sizes.dense_rows(of, index + 1, queries, value_width)));
+                        expect(&given.map(|of| sizes.dense_rows::<T, _>(of, index + 1, queries, value_width)));
                     }
                     if log_sum_exp.iter().any(is_coarse) {
                         all.recompute_softmax(sizes)?;

@@ -14,7 +14,7 @@ use pelton_simd::{Four, Lanes, MOST_LANES, Register, Vector, dispatch, for_lanes
 
 use super::head::{Buffers, Head, STRIP, padded, take_rows};
 use super::masks::Scores;
-use super::{Attention, Output, Sizes, TASK_WORK};
+use super::{Attention, Cached, Output, Sizes, TASK_WORK};
 use crate::math::lanes::{exp_above, tanh};
 
 /// The keys of a part. Its keys, its values and a strip's scores then each fit in L1.
@@ -29,8 +29,8 @@ const READING_ROWS: usize = 24;
 const HEADER: usize = MOST_LANES;
 
 /// Attention without dropout, in which each head of the key and the value serves `sharers` heads of the query.
-pub struct DecoderAttention<'a> {
-    pub attention: Attention<'a>,
+pub struct DecoderAttention<'a, Keys = f32> {
+    pub attention: Attention<'a, f32, Keys>,
     pub sharers: usize,
     /// If it is positive, each scaled score becomes `softcap * tanh(score / softcap)`.
     pub softcap: f32,
@@ -46,7 +46,7 @@ struct Rows {
 /// For each row: its greatest score, the total of its weights relative to that, and its weighted values.
 type Sums = [f32];
 
-impl DecoderAttention<'_> {
+impl<Keys: Cached> DecoderAttention<'_, Keys> {
     /// Writes what [`Attention::forward`] does.
     pub fn forward(&self, result: &mut [f32], log_sum_exp: &mut [f32]) -> Result<(), OutOfMemory> {
         let sizes @ Sizes { queries, keys, key_width, value_width, .. } = self.attention.sizes;
@@ -57,10 +57,13 @@ impl DecoderAttention<'_> {
         let (blocks, block_len) = (queries.div_ceil(block), block * self.sharers * self.row_len());
         // Masks take whole strides of each head's scores, which for the later heads reach one query further.
         let strip_rows = (self.strip_len().min(block) + 1) * self.sharers;
+        let widened = |width: usize| if size_of::<Keys>() < size_of::<f32>() { PART * padded(width) } else { 0 };
         let lens = [
             PART.next_multiple_of(f32::kernel().panel_cols()) * key_width,
             PART * padded(value_width),
             strip_rows * PART,
+            widened(key_width),
+            widened(value_width),
         ];
         let work_of = |keys: usize| (block * self.sharers + READING_ROWS) * keys.max(1) * (key_width + value_width);
 
@@ -121,7 +124,7 @@ impl DecoderAttention<'_> {
         (STRIP / self.sharers).max(1)
     }
 
-    fn head(&self, group: usize, member: usize) -> Head<'_, f32> {
+    fn head(&self, group: usize, member: usize) -> Head<'_, f32, Keys> {
         self.attention.head_among(group * self.sharers + member, self.sharers)
     }
 
@@ -137,10 +140,11 @@ impl DecoderAttention<'_> {
     }
 
     /// Writes the sums of the rows over one part.
-    fn weigh_part(&self, Rows { group, queries }: &Rows, part: usize, room: &mut Buffers<3>, sums: &mut Sums) {
+    fn weigh_part(&self, Rows { group, queries }: &Rows, part: usize, room: &mut Buffers<5>, sums: &mut Sums) {
         let (head, kernel, row_len) = (self.head(*group, 0), f32::kernel(), self.row_len());
         let within = |hull: Range<usize>| hull.start.max(part * PART)..hull.end.min((part + 1) * PART);
-        let (all_keys, [packed_keys, packed_values, scores]) = (within(head.hull(queries.clone())), room.split());
+        let all_keys = within(head.hull(queries.clone()));
+        let [packed_keys, packed_values, scores, wide_keys, wide_values] = room.split();
         if all_keys.is_empty() {
             return self.clear(sums);
         }
@@ -149,10 +153,11 @@ impl DecoderAttention<'_> {
         let (panel_cols, mut packed) = (kernel.panel_cols(), 0);
         // Only a panel that several strips read needs a place of its own.
         let panel_step = if queries.len() > self.strip_len() { panel_cols * key_width } else { 0 };
-        let mut values = take_rows(head.value, all_keys.clone());
+        let values = take_rows(head.value, all_keys.clone());
         // A few rows are limited by memory, so their products fetch the values, and then the next keys, meanwhile.
         let next_keys = take_rows(head.key, all_keys.end..head.key.rows.min(all_keys.end + PART));
         let mut upcoming = Upcoming::at_full_pace([values.dense_data(), next_keys.dense_data()]);
+        let mut values = Keys::widened(values, wide_values);
         if queries.len() * self.sharers > FEW_ROWS || !values.cols.is_multiple_of(kernel.lanes) {
             values = super::head::pack(values, packed_values);
         }
@@ -171,7 +176,7 @@ impl DecoderAttention<'_> {
                 let panel = &mut packed_keys[at * panel_step..];
                 if at == packed {
                     let own = first_key + cols.start..all_keys.end.min(first_key + cols.start + panel_cols);
-                    kernel.pack(take_rows(head.key, own).transposed(), panel, panel_cols);
+                    kernel.pack(Keys::widened(take_rows(head.key, own), wide_keys).transposed(), panel, panel_cols);
                     packed += 1;
                 }
                 let panel = Matrix::row_major(panel, key_width, cols.len(), panel_cols);

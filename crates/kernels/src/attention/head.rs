@@ -107,10 +107,10 @@ impl<V: Vector> Horizon<V> {
 }
 
 #[derive(Clone, Copy)]
-pub struct Head<'a, T> {
+pub struct Head<'a, T, Keys = T> {
     pub query: Matrix<'a, T>,
-    pub key: Matrix<'a, T>,
-    pub value: Matrix<'a, T>,
+    pub key: Matrix<'a, Keys>,
+    pub value: Matrix<'a, Keys>,
     /// Its place among all heads, which is that of `head` in the batch's `item`.
     pub index: usize,
     pub item: usize,
@@ -121,7 +121,7 @@ pub struct Head<'a, T> {
     pub causal: bool,
 }
 
-impl<T> Head<'_, T> {
+impl<T, Keys> Head<'_, T, Keys> {
     /// How many of `keys` a query sees.
     #[inline(always)]
     pub fn seen(&self, query: usize, keys: &Range<usize>) -> usize {

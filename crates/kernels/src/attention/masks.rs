@@ -15,7 +15,7 @@ pub struct Scores<'a> {
     pub stride: usize,
 }
 
-impl<E> Head<'_, E> {
+impl<E, Keys> Head<'_, E, Keys> {
     /// Applies the masks to products of queries and keys. Returns the factor that still turns them into scores.
     #[inline(always)]
     pub fn apply_masks<V: Vector>(&self, mut products: Scores) -> f32 {

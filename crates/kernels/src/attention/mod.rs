@@ -4,6 +4,7 @@
 //! are already side by side. The log-sum-exp is in the order `(batch, head, query)`.
 
 mod backward;
+mod cached;
 mod decoder;
 mod element;
 mod forward;
@@ -17,6 +18,7 @@ use std::sync::OnceLock;
 use pelton_runtime::memory::OutOfMemory;
 use pelton_runtime::{DisjointSlice, pool};
 
+pub use self::cached::Cached;
 pub use self::decoder::DecoderAttention;
 pub use self::element::Element;
 use self::head::Head;
@@ -66,13 +68,14 @@ pub struct Sizes {
 
 /// `dropout(softmax(masks(scale * query keyᵀ))) value`. A query that sees no key gives zeros, and zero gradients.
 ///
-/// In pairs of bfloat16, the weights and their gradients are rounded before they are multiplied.
+/// In pairs of bfloat16, the weights and their gradients are rounded before they are multiplied. Only a decoder takes
+/// keys and values of another type than the queries.
 #[derive(Debug, Clone, Copy)]
-pub struct Attention<'a, T = f32> {
+pub struct Attention<'a, T = f32, Keys = T> {
     pub sizes: Sizes,
     pub query: Heads<'a, T>,
-    pub key: Heads<'a, T>,
-    pub value: Heads<'a, T>,
+    pub key: Heads<'a, Keys>,
+    pub value: Heads<'a, Keys>,
     /// In the order in which they apply.
     pub masks: &'a [Mask<'a>],
     pub dropout: Option<Dropout>,
@@ -94,7 +97,14 @@ impl Sizes {
         self.batch * self.heads
     }
 
-    fn dense_rows<'a, T: Element>(self, of: Heads<'a, T>, index: usize, rows: usize, width: usize) -> Matrix<'a, T> {
+    /// A head's rows of `width` numbers, of which an item of the data holds as many as a `T`.
+    fn dense_rows<'a, T: Element, Item>(
+        self,
+        of: Heads<'a, Item>,
+        index: usize,
+        rows: usize,
+        width: usize,
+    ) -> Matrix<'a, Item> {
         assert!(width.is_multiple_of(T::NUMBERS), "a row must consist of whole elements");
         let cols = width / T::NUMBERS;
         assert!(of.strides[3] == 1 || cols <= 1 || rows == 0, "the last axis must be dense");
@@ -104,19 +114,19 @@ impl Sizes {
     }
 }
 
-impl<'a, T: Element> Attention<'a, T> {
-    fn head(&self, index: usize) -> Head<'a, T> {
+impl<'a, T: Element, Keys: Copy> Attention<'a, T, Keys> {
+    fn head(&self, index: usize) -> Head<'a, T, Keys> {
         self.head_among(index, 1)
     }
 
     /// A head, where so many `sharers` have the same keys and values.
-    fn head_among(&self, index: usize, sharers: usize) -> Head<'a, T> {
+    fn head_among(&self, index: usize, sharers: usize) -> Head<'a, T, Keys> {
         let sizes @ Sizes { queries, keys, key_width, value_width, .. } = self.sizes;
         let shared = index - index % sizes.heads + index % sizes.heads / sharers;
         Head {
-            query: sizes.dense_rows(self.query, index, queries, key_width),
-            key: sizes.dense_rows(self.key, shared, keys, key_width),
-            value: sizes.dense_rows(self.value, shared, keys, value_width),
+            query: sizes.dense_rows::<T, _>(self.query, index, queries, key_width),
+            key: sizes.dense_rows::<T, _>(self.key, shared, keys, key_width),
+            value: sizes.dense_rows::<T, _>(self.value, shared, keys, value_width),
             index,
             item: index / sizes.heads,
             head: index % sizes.heads,

@@ -85,6 +85,6 @@ fn the_first_target_out_of_range_is_reported() {
     for target in [-1, 2, i64::MIN] {
         let kernel =
             CrossEntropy { logits: &[0.0; 6], classes: 2, targets: &[IGNORED, target, 9], ignore_index: IGNORED };
-        assert_eq!(kernel.forward(&mut [0.0; 3], &mut [0.0; 3]), Err(BadTarget { row: 1, target }));
+        assert_eq!(kernel.forward(&mut [0.0; 3], &mut [0.0; 3]), Err(BadTarget(target)));
     }
 }

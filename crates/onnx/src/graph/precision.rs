@@ -39,7 +39,7 @@ impl Need {
         match (op, input) {
             ("MatMul" | "Gemm" | "FusedMatMul" | "FusedGemm" | "GroupedMatMul", 1)
             | ("RotaryEmbedding", 1..)
-            | ("GroupQueryAttention", 7 | 8)
+            | ("GroupQueryAttention", 3 | 4 | 7 | 8)
             | ("EmbedLayerNormalization", 2..=4)
             | ("GatherBlockQuantized" | "MatMulBnb4" | "MatMulNBits", 2)
             | ("Cast" | "CastLike", 0)

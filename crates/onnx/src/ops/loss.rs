@@ -1,23 +1,29 @@
 //! The operators that are losses.
 
-use pelton_ops::loss::{nll_loss, reduce_loss};
+use pelton_ops::loss::{Weighted, cross_entropy, nll_loss, reduce_loss};
 
 use super::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
-    op("NegativeLogLikelihoodLoss", 2..=3, |a| likelihood(a, |scores| Ok(scores.clone()))),
-    op("SoftmaxCrossEntropyLoss", 2..=3, |a| likelihood(a, |scores| scores.softmax(1, true))).giving(2),
+    op("NegativeLogLikelihoodLoss", 2..=3, |a| likelihood(a, nll_loss)),
+    op("SoftmaxCrossEntropyLoss", 2..=3, |a| likelihood(a, of_logits)).giving(2),
 ];
 
-fn likelihood(a: &Attributes<'_>, log_probabilities: fn(&Tensor) -> Result<Tensor>) -> Lowering {
-    let ignored = a.int("ignore_index");
+type Loss = fn(&Tensor, &Tensor, Option<&Tensor>, Option<i64>) -> Result<Weighted>;
+
+fn of_logits(logits: &Tensor, labels: &Tensor, weight: Option<&Tensor>, ignored: Option<i64>) -> Result<Weighted> {
+    cross_entropy(logits, labels, weight, ignored.unwrap_or(i64::MIN), None)
+}
+
+fn likelihood(a: &Attributes<'_>, loss: Loss) -> Lowering {
+    let (ignored, gives_logs) = (a.int("ignore_index"), a.output_count() > 1);
     let reduction = a.choice("reduction", &["mean", "sum", "none"].map(|name| (name, name)));
     several(move |c| {
         let scores = c.tensor(0)?;
         scores.check_rank_from(2, "the scores")?;
-        let logs = log_probabilities(&scores)?;
         let labels = c.tensor(1)?.reshape(scores.shape().reduced(Axes::one(1), false))?;
-        let (losses, weights) = nll_loss(&logs, &labels, c.optional(2)?.as_ref(), ignored)?;
-        Ok(vec![reduce_loss(&losses, reduction, weights.as_ref())?, logs])
+        let (losses, weights) = loss(&scores, &labels, c.optional(2)?.as_ref(), ignored)?;
+        let logs = gives_logs.then(|| scores.softmax(1, true));
+        [reduce_loss(&losses, reduction, weights.as_ref())].into_iter().chain(logs).collect()
     })
 }

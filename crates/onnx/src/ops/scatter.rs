@@ -1,7 +1,7 @@
 //! Writing by index.
 
-use pelton_ir::{BinaryOp, Combine, Op, Window};
-use pelton_ops::elementwise::is_finite;
+use pelton_ir::{Combine, Op, Window};
+use pelton_ops::scatter::{MERGES, Merge, scatter};
 
 use super::gather::{merged_positions, reached_by};
 use super::moving::{FIRST_AND_THIRD, moving};
@@ -14,74 +14,13 @@ pub const OPERATORS: &[Operator] = &[
     op("TensorScatter", 2..=3, tensor_scatter),
 ];
 
-#[derive(Clone, Copy, PartialEq)]
-enum Merge {
-    Replace,
-    Add,
-    Mean,
-    By(BinaryOp),
-}
-
 fn scattering(
     a: &Attributes<'_>,
     lower: impl Fn(&Call<'_>, Merge) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Lowering {
-    use {BinaryOp::*, Merge::By};
-    let choices = [
-        ("none", Merge::Replace),
-        ("add", Merge::Add),
-        ("mean", Merge::Mean),
-        ("mul", By(Mul)),
-        ("max", By(Max)),
-        ("min", By(Min)),
-    ];
-    let merge = a.choice("reduction", &choices);
+    let merge = a.choice("reduction", &MERGES);
     let lowering = one(move |c| lower(c, merge));
     if merge == Merge::Replace { moving(FIRST_AND_THIRD, lowering) } else { lowering }
-}
-
-fn scatter(x: &Tensor, indices: &Tensor, updates: &Tensor, axis: usize, merge: Merge) -> Result<Tensor> {
-    match merge {
-        Merge::Replace => x.put_along_axis(indices, updates.into(), axis, Combine::Replace),
-        Merge::Add => x.put_along_axis(indices, updates.into(), axis, Combine::Add),
-        Merge::Mean => {
-            let wide = if x.dtype().is_float() || x.dtype() == DType::U64 { x.dtype() } else { DType::I64 };
-            let ones = Tensor::full(TensorType::new(wide, x.shape().clone()), 1)?;
-            let counts = ones.put_along_axis(indices, 1.into(), axis, Combine::Add)?;
-            let sums = scatter(&x.astype(wide)?, indices, updates, axis, Merge::Add)?;
-            if wide.is_float() { sums.div(counts)? } else { sums.floor_div(counts)? }.astype(x.dtype())
-        }
-        Merge::By(op @ (BinaryOp::Max | BinaryOp::Min)) if x.requires_grad() || updates.requires_grad() => {
-            // Elements that tie share the gradient evenly, as in PyTorch. Their terms here are zeros that carry it.
-            let best = scatter(&x.detach(), indices, &updates.detach(), axis, Merge::By(op))?;
-            let wins = [x.eq(&best)?, updates.eq(best.take_along_axis(indices, axis)?)?];
-            let carrier = |x: &Tensor, wins: &Tensor| wins.and(is_finite(x)?)?.choose(x.sub(x.detach())?, 0);
-            let total = |own: Tensor, others: Tensor| scatter(&own, indices, &others, axis, Merge::Add);
-            let winners = total(wins[0].astype(x.dtype())?, wins[1].astype(x.dtype())?)?.maximum(1)?;
-            best.add(total(carrier(x, &wins[0])?, carrier(updates, &wins[1])?)?.div(winners)?)
-        }
-        Merge::By(op) => {
-            // Sorted, the updates of one element form a run. Doubling gives each run's total to its last, which wins.
-            let indices = indices.check_indices(x.shape()[axis].clone(), true)?;
-            let order = indices.argsort(axis, false)?;
-            let (indices, mut totals) =
-                (indices.take_along_axis(&order, axis)?, updates.take_along_axis(&order, axis)?);
-            let shifted = |x: &Tensor, by: i64, filler: i64| x.pad_axis(axis, by, -by, filler.into());
-            let (len, mut distance) = (&indices.shape()[axis], 1);
-            while trace::holds(&(len - distance - 1), trace::Relation::NotNegative)? {
-                let is_in_run = shifted(&indices, distance, -1)?.eq(&indices)?;
-                totals = totals.unless(&is_in_run, totals.binary(op, shifted(&totals, distance, 0)?)?)?;
-                distance *= 2;
-            }
-            let mut results = x.take_along_axis(&indices, axis)?.binary(op, totals)?;
-            if results.requires_grad() {
-                // A scatter passes a gradient also to what is written over.
-                let next = indices.pad_axis(axis, 0i64, 1i64, (-1).into())?.part(axis, Size::ONE, len)?;
-                results = results.unless(&next.eq(&indices)?, 0)?;
-            }
-            scatter(x, &indices, &results, axis, Merge::Replace)
-        }
-    }
 }
 
 fn scatter_elements(a: &Attributes<'_>) -> Lowering {

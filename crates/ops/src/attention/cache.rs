@@ -17,7 +17,7 @@ pub fn write_cache(past: Option<Tensor>, new: &Tensor, places: &Tensor, ends: &T
     let [_, _, held, _] = past.sizes("the past")?;
     let write = |cache: Tensor| {
         let places = places.part(1, Size::ZERO, &new.shape()[2])?.check_indices(cache.shape()[2].clone(), false)?;
-        cache.put_along_axis(&places.unsqueeze(1)?.unsqueeze(3)?, new.into(), 2, Combine::Replace)
+        cache.put_along_axis(&places.unsqueeze(1)?.unsqueeze(3)?, new.in_dtype_of(&cache)?.into(), 2, Combine::Replace)
     };
     if trace::decide(&(&held - total), trace::Relation::NotNegative) == Some(true) {
         return write(past);

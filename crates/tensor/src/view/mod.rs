@@ -59,7 +59,7 @@ impl Handle {
         view
     }
 
-    pub(crate) fn is_contiguous(&self) -> bool {
+    pub fn is_contiguous(&self) -> bool {
         self.slot().link().is_none_or(|link| self.peek(|value| link.layout.is_contiguous(value.shape())))
     }
 

@@ -121,7 +121,8 @@ impl Grouped {
         if let Some((kept, past)) = self.kept.zip(c.optional(3)?)
             && let Some(cache) = SlidingCache::of(&past, kept, &total, &starts, &ends)?
         {
-            let (keys, values) = (cache.staged(&past, &key)?, cache.staged(&c.tensor(4)?, &value)?);
+            let (keys, values) =
+                (cache.staged(&past.widened()?, &key)?, cache.staged(&c.tensor(4)?.widened()?, &value)?);
             let place = |position: &Tensor| cache.place(position)?.along_axis(0, 4).map(Some);
             (scoring.window.offset, scoring.window.lengths) = (place(&starts)?, place(&ends)?);
             let mixed = join_heads(&scoring.attend(&query, &keys, &values)?)?;
@@ -129,9 +130,12 @@ impl Grouped {
         }
         let cached = |new: &Tensor, input: usize| write_cache(c.optional(input)?, new, &places, &ends, &total);
         let (keys, values) = (cached(&key, 3)?, cached(&value, 4)?);
-        // The float32 kernel reads only as far as `ends`. With the whole cache, no size changes from one token to the next.
-        let is_whole = scoring.sink.is_none() && c.get(10).is_none() && keys.dtype() == DType::F32;
-        let used = |cache: &Tensor| if is_whole { Ok(cache.clone()) } else { cache.part(2, Size::ZERO, &total) };
+        // The kernel reads only as far as `ends`, in the cache's own dtype. With the whole cache, no size changes from
+        // one token to the next.
+        let is_whole = scoring.sink.is_none() && c.get(10).is_none() && keys.dtype() != DType::F64;
+        let used =
+            |cache: &Tensor| if is_whole { Ok(cache.clone()) } else { cache.part(2, Size::ZERO, &total)?.widened() };
+        let query = if is_whole { query.in_dtype_of(&keys)? } else { query };
         // If the new tokens are all that there can be, they start at zero.
         scoring.window.offset = (total != len || c.get(16).is_some()).then(|| starts.along_axis(0, 4)).transpose()?;
         scoring.window.lengths = Some(ends.along_axis(0, 4)?);

@@ -1,0 +1,98 @@
+# mypy: disable-error-code="misc"
+"""PyTorch's methods that tell or change a tensor's dtype and device."""
+
+import builtins
+from collections.abc import Callable
+from typing import Any
+
+from pelton._array import dtypes
+from pelton._array.dtypes import as_dtype, cast
+from pelton._core import Device, DType, Tensor
+from pelton._state.devices import DeviceLike
+from pelton.errors import DTypeError
+from pelton.providers._registry import gpu_device
+
+# As in `torch.FloatTensor`.
+TYPE_NAMES = {
+    "Bool": dtypes.bool, "Byte": dtypes.uint8, "Char": dtypes.int8, "Short": dtypes.int16, "Int": dtypes.int32,
+    "Long": dtypes.int64, "Half": dtypes.float16, "BFloat16": dtypes.bfloat16, "Float": dtypes.float32,
+    "Double": dtypes.float64,
+}  # fmt: skip
+
+
+def _converter(dtype: DType) -> Callable[..., Tensor]:
+    def method(x: Tensor, /, *, memory_format: object = None) -> Tensor:
+        return cast(x, dtype)
+
+    method.__doc__ = f"The tensor as {dtype.name}: itself, if it has that dtype already."
+    return method
+
+
+def _never(doc: str) -> property:
+    return property(lambda _: False, doc=f"False: {doc}.")
+
+
+class Conversions:
+    half, bfloat16 = _converter(dtypes.float16), _converter(dtypes.bfloat16)
+    float, double = _converter(dtypes.float32), _converter(dtypes.float64)
+    bool, int, long = _converter(dtypes.bool), _converter(dtypes.int32), _converter(dtypes.int64)
+    byte, char, short = _converter(dtypes.uint8), _converter(dtypes.int8), _converter(dtypes.int16)
+    is_sparse, is_nested = _never("`pelton.sparse` has its own class"), _never("there are no nested tensors")
+    is_meta, is_quantized = _never("every tensor has values"), _never("only layers are quantized")
+
+    @property
+    def is_cpu(self: Tensor) -> builtins.bool:
+        """Whether it is on the CPU."""
+        return self.device.type == "cpu"
+
+    @property
+    def is_cuda(self: Tensor) -> builtins.bool:
+        """Whether it is on a GPU."""
+        return self.device.type in ("cuda", "gpu")
+
+    def to(
+        self: Tensor,
+        *targets: DType | Device | Tensor | str | builtins.int | None,
+        dtype: DType | None = None,
+        device: DeviceLike | builtins.int = None,
+        non_blocking: builtins.bool = False,
+        copy: builtins.bool = False,
+        memory_format: object = None,
+    ) -> Tensor:
+        """The tensor in a dtype, on a device, or like another tensor: itself, if nothing changes."""
+        flags = [target for target in targets if type(target) is builtins.bool]
+        for target in targets[: len(targets) - len(flags)]:
+            if target is None or isinstance(target, Device | str | builtins.int):
+                device = device if target is None else target
+            elif dtype is None:
+                device = target.device if isinstance(target, Tensor) else device
+                dtype = target.dtype if isinstance(target, Tensor) else as_dtype(target)
+            else:
+                raise DTypeError("to: give one dtype")
+        device = gpu_device(device) if isinstance(device, builtins.int) else device
+        return dtypes.astype(self, dtype or self.dtype, copy=copy or any(flags[1:]), device=device)
+
+    def type(self: Tensor, dtype: Any = None, non_blocking: builtins.bool = False) -> Any:
+        """Converts to a dtype, or to a type such as `torch.FloatTensor` or its name. Without one, it gives that name."""
+        names = {
+            f"torch{where}.{name}Tensor": (its, where) for name, its in TYPE_NAMES.items() for where in ("", ".cuda")
+        }
+        if dtype is None:
+            return next(
+                (name for name, kind in names.items() if kind == (self.dtype, ".cuda" * self.is_cuda)), self.dtype.name
+            )
+        if (name := getattr(dtype, "type_name", dtype)) not in names:
+            return cast(self, as_dtype(dtype))
+        return (self.cuda() if names[name][1] else self.cpu()).to(names[name][0])
+
+    def type_as(self: Tensor, other: Tensor) -> Tensor:
+        """The tensor in the dtype of `other`, and on its device: itself, if nothing changes."""
+        return cast(self, other.dtype) if self.device == other.device else self.to(other)
+
+    def cpu(self: Tensor, memory_format: object = None) -> Tensor:
+        """The tensor on the CPU: itself, if it is there already."""
+        return self.to_device("cpu")
+
+    def cuda(self: Tensor, device: DeviceLike | builtins.int = None, non_blocking: builtins.bool = False) -> Tensor:
+        """The tensor on a GPU: itself, if it is on one already and none is named."""
+        return self if device is None and self.is_cuda else self.to(gpu_device() if device is None else device)

@@ -1,0 +1,28 @@
+"""The error for a name that PyTorch may have, and Pelton does not."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+from pelton.errors import UnsupportedError
+
+
+class MissingNameError(UnsupportedError, AttributeError):
+    """It is an AttributeError too, so that `hasattr` and `getattr` with a default work."""
+
+
+def missing(name: str) -> str:
+    return f"{name} is a PyTorch feature that Pelton lacks, unless it is misspelt"
+
+
+def lacking(torch_name: str) -> Callable[[str], NoReturn]:
+    """The `__getattr__` of the module that stands for one of PyTorch's, such as "torch.nn"."""
+
+    def refuse(name: str) -> NoReturn:
+        raise MissingNameError(missing(f"{torch_name}.{name}"))
+
+    return refuse
+
+
+def unsupported(feature: str) -> UnsupportedError:
+    """For an argument or a mode that would change a result, as in `unsupported("Embedding(sparse=True)")`."""
+    return UnsupportedError(f"{feature} is a PyTorch feature that Pelton lacks")

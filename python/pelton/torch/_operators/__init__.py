@@ -1,5 +1,0 @@
-"""ATen's operators, written in Pelton's. Importing a module here adds its part to the table."""
-
-from pelton.torch._operators import creation, elementwise, indexing, layers, reductions, shapes, windows
-
-__all__ = ["creation", "elementwise", "indexing", "layers", "reductions", "shapes", "windows"]
