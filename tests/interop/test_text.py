@@ -157,8 +157,9 @@ def test_a_session_updates_a_bound_buffer_in_place(folders, tokens):
 def test_a_bound_buffer_in_float16_is_neither_copied_nor_widened():
     shapes = {"query": (1, 1, 6 * WIDTH), "key": (1, 1, KEY_HEADS * WIDTH), "value": (1, 1, KEY_HEADS * WIDTH)}
     shapes |= dict.fromkeys(["past_key", "past_value"], (1, KEY_HEADS, 16000, WIDTH))
+    inputs = ", ".join(f"float16{list(shape)} {name}" for name, shape in shapes.items())
     model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>
-        step ({", ".join(f"float16{list(shape)} {name}" for name, shape in shapes.items())}, int32[1] last, int64[n] mask)
+        step ({inputs}, int32[1] last, int64[n] mask)
         => (float16[1, 1, ?] y, float16[1, ?, ?, ?] present_key, float16[1, ?, ?, ?] present_value) {{
             length = Shape(mask)
             total = Cast<to=6>(length)

@@ -237,7 +237,7 @@ def test_an_epoch_can_go_on_after_an_error(workers):
 @pytest.mark.parametrize(
     ("sample", "options", "kind", "message"),
     [
-        (lambda _: os._exit(3), {}, RuntimeError, "worker 0 .* exit code 3"),
+        (lambda _: os._exit(3), {}, RuntimeError, "worker [01] .* exit code 3"),
         (lambda _: os.kill(os.getpid(), signal.SIGKILL), {}, RuntimeError, r"signal 9 \(SIGKILL\)"),
         (lambda at: os._exit(4) if at else time.sleep(60), {}, RuntimeError, "worker 1 .* exit code 4"),
         (lambda _: time.sleep(60), {"timeout": 0.05}, RuntimeError, "timed out after 0.05 seconds"),

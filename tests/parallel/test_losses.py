@@ -24,6 +24,7 @@ OWN = {
     "soft labels": (nn.CrossEntropyLoss(CLASSES), VALUES),
     "squares": (F.mse_loss, VALUES),
     "binary": (nn.BCEWithLogitsLoss(pos_weight=CLASSES), VALUES),
+    "summed the old way": (partial(F.mse_loss, size_average=False), VALUES),
     "batchmean": (partial(F.kl_div, reduction="batchmean"), VALUES),
 }
 

@@ -20,9 +20,9 @@ _ALIASES = {
     "trunc": "fix",
 }  # fmt: skip
 _UNARY = (
-    "abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh erf exp expm1 floor isfinite isinf isnan log "
-    "log10 log1p log2 logical_not negative positive real reciprocal round rsqrt sigmoid signbit sin sinh sqrt square tan "
-    "tanh trunc"
+    "abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh erf exp expm1 floor isfinite isinf isnan "
+    "log log10 log1p log2 logical_not negative positive real reciprocal round rsqrt sigmoid signbit sin sinh sqrt "
+    "square tan tanh trunc"
 )
 _BINARY = (
     "atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor copysign floor_divide greater "
@@ -33,9 +33,10 @@ _BINARY = (
 
 def ranked(a: Operand, b: Operand) -> tuple[Operand, Operand]:
     """In PyTorch a 0-d tensor yields to the dtype of one with axes, as a number does, unless it is of a later kind."""
-    if isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype is not b.dtype:
-        if kind_rank(a.dtype) == kind_rank(b.dtype) and bool(a.ndim) != bool(b.ndim):
-            return (a, cast(b, a.dtype)) if a.ndim else (cast(a, b.dtype), b)
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)) or a.dtype is b.dtype:
+        return a, b
+    if kind_rank(a.dtype) == kind_rank(b.dtype) and bool(a.ndim) != bool(b.ndim):
+        return (a, cast(b, a.dtype)) if a.ndim else (cast(a, b.dtype), b)
     return a, b
 
 

@@ -98,7 +98,7 @@ def log_normal_(input: Tensor, mean: float = 1.0, std: float = 2.0, *, generator
 
 @aten
 def random_(input: Tensor, low: int = 0, to: int | None = None, *, generator: Generator | None = None) -> Tensor:
-    """Fills with integers drawn evenly below `to`. Without bounds, from 0 to the largest that the dtype holds exactly."""
+    """Fills with integers drawn evenly below `to`. Without bounds, from 0 for as far as the dtype is exact."""
     if to is None:
         low, to = 0, low or min(random.exact_integers(input.dtype)[1] + 1, (1 << 63) - 1)
     return input.copy_(randint_like(input, low, to, generator=generator))

@@ -73,7 +73,7 @@ class Conversions:
         return dtypes.astype(self, dtype or self.dtype, copy=copy or any(flags[1:]), device=device)
 
     def type(self: Tensor, dtype: Any = None, non_blocking: builtins.bool = False) -> Any:
-        """Converts to a dtype, or to a type such as `torch.FloatTensor` or its name. Without one, it gives that name."""
+        """Converts to a dtype, or to a type such as `torch.FloatTensor` or its name. By default it gives that name."""
         names = {
             f"torch{where}.{name}Tensor": (its, where) for name, its in TYPE_NAMES.items() for where in ("", ".cuda")
         }

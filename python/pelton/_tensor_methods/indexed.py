@@ -104,7 +104,7 @@ class IndexedMethods:
     def scatter_reduce(
         self: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
     ) -> Tensor:
-        """A copy with `src` merged into the elements that `gather` would read, by "sum", "prod", "mean", "amax" or "amin"."""
+        """`scatter`, where the values that meet are merged by "sum", "prod", "mean", "amax" or "amin"."""
         if include_self:
             return _scatter("scatter_reduce", self, dim, index, src, reduce)
         if reduce == "mean":

@@ -5,22 +5,18 @@ import functools
 from collections.abc import Callable
 from typing import Any, cast
 
-import numpy as np
-
 from pelton import _core
 from pelton._array import dtypes, elementwise, products, reductions, searching
 from pelton._array.arguments import Axes, Operand, Spellings, axis_or_dim, respelled, taking_scalars
 from pelton._array.creation import as_tensor
 from pelton._core import DType, Tensor
 from pelton._state.devices import DeviceLike, moved
-from pelton.errors import DTypeError, InvalidValueError
+from pelton.errors import InvalidValueError
 
 
 def reduction_method(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(function)
     def method(x: Tensor, /, axis: Axes = None, keepdims: bool = False, **options: Any) -> Tensor:
-        if not isinstance(keepdims, int | np.bool_):
-            raise DTypeError(f"{function.__name__}: the second argument is keepdim, not {keepdims!r}; write dtype=")
         if not x.ndim and options.get("dim", axis) in (0, -1):
             axis, options["dim"] = None, None
         if not options:

@@ -140,7 +140,7 @@ class SharedNames:
         return manipulation.squeeze(self, axis)
 
     def repeat(self: Tensor, *repeats: Any, **axis: int | None) -> Tensor:
-        """Repeats the whole, so many times along each axis. With `axis=`, it repeats each element as `pelton.repeat`."""
+        """Repeats the whole, so many times along each axis. With `axis=`, each element, as `pelton.repeat`."""
         if len(repeats) == 1 and list(axis) == ["axis"]:
             return manipulation.repeat(self, repeats[0], axis["axis"])
         if len(counts := spread("repeat", repeats)) < self.ndim or axis:

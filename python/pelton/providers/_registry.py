@@ -163,7 +163,7 @@ def devices() -> list[Device]:
 
 
 def gpus() -> list[Device]:
-    """The devices of the best provider of GPUs, or none. From then on, as PyTorch's programs expect, "cuda" names them."""
+    """The devices of the best provider of GPUs, if any. From then on, for PyTorch's programs, "cuda" names them."""
     if "cuda" not in _registry.aliases:
         if not (names := [name for name in available() if name in ("cuda", "gpu")]):
             return []

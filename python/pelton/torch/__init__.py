@@ -21,13 +21,14 @@ from pelton.torch.random import *
 __version__ = "2.16.0+pelton"
 
 _SAME_AS_PELTONS = (
-    "enable_grad finfo get_default_device get_num_threads iinfo inference_mode is_grad_enabled no_grad set_grad_enabled "
-    "set_num_threads"
+    "enable_grad finfo get_default_device get_num_threads iinfo inference_mode is_grad_enabled no_grad "
+    "set_grad_enabled set_num_threads"
 )
 _SAME_AS_FUNCTIONALS = (
-    "alpha_dropout bilinear celu channel_shuffle conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d "
-    "cosine_similarity group_norm hardshrink max_pool1d max_pool2d max_pool3d avg_pool1d adaptive_avg_pool1d "
-    "pairwise_distance pdist pixel_shuffle pixel_unshuffle prelu rms_norm selu threshold layer_norm"
+    "alpha_dropout bilinear celu channel_shuffle conv1d conv2d conv3d conv_transpose1d conv_transpose2d "
+    "conv_transpose3d cosine_similarity group_norm hardshrink max_pool1d max_pool2d max_pool3d avg_pool1d "
+    "adaptive_avg_pool1d pairwise_distance pdist pixel_shuffle pixel_unshuffle prelu rms_norm selu threshold "
+    "layer_norm"
 )
 _SUBMODULES = "amp autograd backends compiler cuda distributed func jit linalg multiprocessing onnx testing version"
 
