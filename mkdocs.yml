@@ -36,6 +36,8 @@ nav:
   - Concepts:
       - tensors.md
       - training.md
+      - data.md
+      - distributions.md
       - execution.md
       - jit.md
       - onnx.md

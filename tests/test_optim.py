@@ -231,7 +231,6 @@ def test_a_closure_is_recorded_even_under_no_grad():
         (lambda p: SGD([("p", p), leaf(0.0)]), ValueError, "names to all"),
         (lambda p: SGD([p], lr=-1), ValueError, "lr must be 0 or more, not -1"),
         (lambda p: SGD([p], momentum=-1), ValueError, "momentum"),
-        (lambda p: SGD([p], dampening=1.5), ValueError, "dampening must be from 0 to 1"),
         (lambda p: Optimizer([p], {"lr": required}), ValueError, r"required settings \['lr'\]"),
         (lambda p: SGD([p], nesterov=True), ValueError, "Nesterov"),
         (lambda p: SGD([p], momentum=0.9, dampening=0.1, nesterov=True), ValueError, "Nesterov"),

@@ -10,23 +10,27 @@ import torch
 
 import manual
 import pelton as pt
+import pelton.torch
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 THEIRS = {
-    "from-pytorch.md": {"xp": torch, "torch": torch},
+    "from-pytorch.md": {"xp": torch},
     "from-jax.md": {"xp": jax.numpy, "jnp": jax.numpy, "jax": jax, "jit": jax.jit, "grad": jax.grad},
 }
-OURS = dict.fromkeys(["xp", "pt", "torch", "jnp", "jax"], pt) | {"jit": pt.jit, "grad": pt.grad}
+OURS = {
+    "from-pytorch.md": {"xp": pelton.torch},
+    "from-jax.md": dict.fromkeys(["xp", "pt", "jnp", "jax"], pt) | {"jit": pt.jit, "grad": pt.grad},
+}
 
 
 def rows(heading):
-    """The library's names, and the cells that are code."""
-    for page, names in THEIRS.items():
-        section = (manual.ROOT / "docs" / page).read_text("utf-8").split(f"## {heading}\n")[1].split("\n## ")[0]
+    """The page, and the cells that are code."""
+    for page in THEIRS:
+        section = (manual.ROOT / "docs" / page).read_text("utf-8").partition(f"## {heading}\n")[2].split("\n## ")[0]
         for line in re.findall(r"^\| `.*", section, re.M):
             cells = re.findall(r"\| `([^`]*)` (?=\|)", line)
-            yield pytest.param(names, cells, id=f"{page}: {cells[0]}")
+            yield pytest.param(page, cells, id=f"{page}: {cells[0]}")
 
 
 def result_of(code, names):
@@ -53,15 +57,15 @@ def stated(cell):
     return cell if re.fullmatch(r"[a-z]+\d+", cell) else ast.literal_eval(cell)
 
 
-@pytest.mark.parametrize(("names", "cells"), [*rows("The same code, another result")])
-def test_each_library_gives_the_stated_result(names, cells):
+@pytest.mark.parametrize(("page", "cells"), [*rows("The same code, another result")])
+def test_each_library_gives_the_stated_result(page, cells):
     code, theirs, ours = cells
-    assert (result_of(code, names), result_of(code, OURS)) == (stated(theirs), stated(ours))
+    assert (result_of(code, THEIRS[page]), result_of(code, OURS[page])) == (stated(theirs), stated(ours))
 
 
-@pytest.mark.parametrize(("names", "cells"), [*rows("Code that raises, and what to write")])
-def test_their_spelling_raises_and_ours_gives_its_result(names, cells):
+@pytest.mark.parametrize(("page", "cells"), [*rows("Code that raises, and what to write")])
+def test_their_spelling_raises_and_ours_gives_its_result(page, cells):
     theirs, ours = cells
-    assert result_of(ours, OURS) == result_of(theirs, names)
+    assert result_of(ours, OURS[page]) == result_of(theirs, THEIRS[page])
     with pytest.raises((pt.Error, AttributeError, TypeError)):
-        result_of(theirs, OURS)
+        result_of(theirs, OURS[page])

@@ -24,7 +24,6 @@ OWN = {
     "soft labels": (nn.CrossEntropyLoss(CLASSES), VALUES),
     "squares": (F.mse_loss, VALUES),
     "binary": (nn.BCEWithLogitsLoss(pos_weight=CLASSES), VALUES),
-    "summed the old way": (partial(F.mse_loss, size_average=False), VALUES),
     "batchmean": (partial(F.kl_div, reduction="batchmean"), VALUES),
 }
 
@@ -37,6 +36,7 @@ def accumulated(out, y):
 
 
 OF_OWN = {
+    "summed the old way": (partial(F.mse_loss, size_average=False), VALUES),
     "lambda": (lambda out, y: F.cross_entropy(out, y, CLASSES, ignore_index=2), LABELS),
     "several": (lambda out, y: sum([F.cross_entropy(out, y, ignore_index=0), 0.3 * F.l1_loss(out, out * 0)]), LABELS),
     "accumulated": (accumulated, LABELS),

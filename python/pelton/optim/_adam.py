@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from pelton._core import Tensor
-from pelton.errors import InvalidValueError
 from pelton.optim._built_in import Gradients, defaults_among
 from pelton.optim._fused import FusedOptimizer, Update
 from pelton.optim._limits import ADAM
@@ -37,11 +36,6 @@ class Adam(FusedOptimizer):
         decoupled_weight_decay: bool = False,
     ) -> None:
         super().__init__(params, defaults_among(locals()))
-        are_tensors = {isinstance(beta, Tensor) for beta in betas}
-        if len(are_tensors) > 1:
-            raise InvalidValueError(f"{self._name}: betas must be two floats or two tensors, not one of each")
-        if foreach and not capturable and (isinstance(lr, Tensor) or True in are_tensors):
-            raise InvalidValueError(f"{self._name}: with foreach=True, a tensor for lr or betas needs capturable=True")
 
     def _settings(self, group: Group) -> Iterable[float]:
         beta1, beta2 = group["betas"]

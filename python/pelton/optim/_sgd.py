@@ -7,7 +7,7 @@ from pelton._core import Tensor
 from pelton.errors import InvalidValueError
 from pelton.optim._built_in import Gradients, as_settings, defaults_among
 from pelton.optim._fused import FusedOptimizer, Operands, Update
-from pelton.optim._limits import FRACTION, NOT_NEGATIVE
+from pelton.optim._limits import NOT_NEGATIVE
 from pelton.optim._optimizer import Group, Params
 
 
@@ -17,7 +17,7 @@ class SGD(FusedOptimizer):
     `foreach` and `fused` are hints that always hold: each update is one kernel.
     """
 
-    _limits: ClassVar = dict.fromkeys(("lr", "momentum", "weight_decay"), NOT_NEGATIVE) | {"dampening": FRACTION}
+    _limits: ClassVar = dict.fromkeys(("lr", "momentum", "weight_decay"), NOT_NEGATIVE)
     _moments = ("momentum_buffer",)
     _scalars = ()
 
