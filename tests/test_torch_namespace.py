@@ -27,7 +27,7 @@ def test_a_submodule_is_peltons_own(name):
         "torch.svd_lowrank", "torch.nn.CrossMapLRN2d", "torch.linalg.eig", "torch.func.linearize",
         "torch.cuda.CUDAGraph", "torch.backends.cudnn.rnn", "torch.device('meta')", "torch.ones(1).view(torch.int32)",
         "import pelton.torch.utils.tensorboard", "import pelton.torch.hub", "from pelton.torch import hub",
-        "from pelton.torch.nn import CrossMapLRN2d",
+        "from pelton.torch.nn import CrossMapLRN2d", "from pelton.torch.cuda import Stream",
     ],
 )  # fmt: skip
 def test_what_is_missing_is_named_as_a_feature_of_pytorch(code):
@@ -148,3 +148,71 @@ def test_autocast_is_off_for_a_gpu_that_is_not_there(monkeypatch):
 def test_the_moments_of_what_fills_a_tensor(method, args, mean, variance):
     x = getattr(torch.empty(200_000), method)(*args, generator=torch.Generator())
     assert (x.mean().item(), x.var().item()) == pytest.approx((mean, variance), rel=0.03)
+
+
+def test_a_0d_index_gives_a_view_and_jit_refuses_to_lose_a_change_of_it():
+    def count(counts, row, column):
+        counts[row][column] += 1
+
+    counts, pairs = torch.zeros(2, 2), torch.tensor([[0, 1], [1, 1], [0, 1]])
+    for pair in pairs:
+        count(counts, *pair)
+    assert counts.tolist() == [[0, 2], [0, 1]]
+    with pytest.raises(pt.Error, match="would not reach x"):
+        pt.jit(count)(counts, *pairs[0])
+
+    @pt.jit
+    def assigned_back(row):
+        counts[row] += 1
+
+    assigned_back(pairs[0, 0])
+    assert counts.tolist() == [[1, 3], [0, 1]]
+
+
+@pytest.mark.parametrize("make", [torch.tensor, torch.as_tensor, torch.FloatTensor])
+def test_tensors_in_a_list_are_only_numbers(make):
+    x = torch.tensor([1.0, 2.0], requires_grad=True)
+    made = make([x[:1], 1e5, x[1].half()])
+    assert (made.tolist(), made.dtype, made.requires_grad) == ([1, 1e5, 2], torch.float32, False)
+
+
+@pytest.mark.parametrize(
+    "claim",
+    [
+        "type(x) == torch.Tensor and type(x) in {torch.Tensor} and isinstance(x, torch.autograd.Variable)",
+        "torch.__version__ >= '2.4.0' and (2, 0) < torch.__version__ < '10' and torch.__version__.startswith('2.')",
+        "torch.zeros(1, dtype=float).dtype is torch.float64 and x.layout is torch.strided",
+        "x.sum(dim=[]).shape == x.std(dim=()).shape == () and x.sum(axis=()).shape == x.any(dim=()).shape == (2,)",
+        "torch.where(condition=x > 0, input=x, other=0).tolist() == x.repeat(repeats=(1,)).tolist()",
+        "(norm := torch.nn.BatchNorm1d(2, affine=False)).load_state_dict({'running_mean': x, 'running_var': x})",
+    ],
+)
+def test_what_holds_in_pytorch(claim):
+    assert eval(claim, {"torch": torch, "x": torch.ones(2)})
+
+
+def test_a_compiled_function_can_return_a_distribution_and_call_a_disabled_one():
+    seen = []
+    for function in lambda x: torch.distributions.Normal(x * 2, 1.0), torch.compiler.disable(seen.append):
+        compiled = torch.compile(function)
+        with pytest.warns(torch.FallbackWarning):
+            seen += [compiled(torch.ones(())), compiled(torch.zeros(()))]
+    assert [each.mean.item() for each in seen[:2]] == [2, 0] and [each.item() for each in seen[2:4]] == [1, 0]
+
+
+def test_a_function_that_casts_its_inputs_runs_outside_autocast():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        @torch.amp.custom_fwd(device_type="cpu", cast_inputs=torch.float32)
+        def forward(ctx, x):
+            return x @ x
+
+        @staticmethod
+        @torch.amp.custom_bwd(device_type="cpu")
+        def backward(ctx, grad):
+            return grad @ grad
+
+    x = torch.ones(2, 2, dtype=torch.bfloat16, requires_grad=True)
+    with torch.autocast("cpu"):
+        (y := Square.apply(x)).sum().backward()
+    assert (y.dtype, x.grad.tolist()) == (torch.float32, [[2, 2]] * 2)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pelton import _core
 from pelton._core import Tensor
 from pelton._state.modes import no_grad, set_grad_enabled
+from pelton._utils.lacking import unsupported
 from pelton.errors import ExecutionError, UnsupportedError
 
 __all__ = ["Function", "FunctionCtx", "backward", "grad"]
@@ -54,7 +55,7 @@ def grad(
     create_graph: bool = False,
     only_inputs: Literal[True] = True,
     allow_unused: bool | None = None,
-    *,
+    is_grads_batched: bool = False,
     materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
     """The gradient of `outputs` by each of `inputs`, as a tuple. No `.grad` changes.
@@ -62,6 +63,8 @@ def grad(
     An input that the outputs do not depend on is an error, or None with `allow_unused`, or zeros with
     `materialize_grads`. With `create_graph` the gradients can be differentiated in their turn.
     """
+    if is_grads_batched:
+        raise unsupported("grad(is_grads_batched=True)")
     inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
     retain_graph = create_graph if retain_graph is None else retain_graph
     grads = _core.gradients(*_roots(outputs, grad_outputs), inputs, retain_graph, create_graph)

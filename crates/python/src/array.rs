@@ -61,7 +61,7 @@ fn draw(
     device: Option<&PyDevice>,
     stream: Option<&PyTensor>,
 ) -> pelton_ir::Result<Tensor> {
-    let stream = stream.map_or_else(|| random::stream(), |state| Ok(&state.0))?;
+    let stream = if let Some(state) = stream { &state.0 } else { random::stream()? };
     random::draw_from(stream, distribution, ty, PyDevice::or_anywhere(device)?)
 }
 

@@ -23,6 +23,7 @@ mod ops;
 mod parallel;
 mod plugin;
 mod primitive;
+mod picks;
 mod process;
 mod scope;
 mod sparse;

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use pelton_ir::{BinaryOp, CompareOp, Kind, Shape, UnaryOp};
 use pelton_runtime::memory::SmallCache;
-use pelton_tensor::{Handle, Operand, Tensor, ops};
+use pelton_tensor::{Handle, Operand, Tensor, ops, trace};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyList, PyString, PyTuple, PyType};
@@ -16,7 +16,7 @@ use crate::autograd::PyHook;
 use crate::device::PyDevice;
 use crate::dtype::PyDType;
 use crate::error::{Result, raise};
-use crate::{exchange, identity, symbolic};
+use crate::{exchange, identity, picks, symbolic};
 
 /// An array of numbers on a device. Operations on it return at once, and reading it waits for them.
 #[pyclass(frozen, subclass, weakref, name = "Tensor", module = "pelton")]
@@ -345,15 +345,21 @@ with_operators!(
             wrap_view(self.0.permute(&order))
         }
 
-        fn __getitem__(&self, index: &Object<'_>) -> Result<Self> {
-            wrap_view(self.0.index(&key(index)?))
+        fn __getitem__<'py>(&self, index: &Object<'py>) -> Result<Bound<'py, Self>> {
+            let (py, key) = (index.py(), key(index)?);
+            if !picks::is_pick(&key) {
+                return Ok(Bound::new(py, wrap_view(self.0.index(&key))?)?);
+            }
+            let picked = if trace::is_active() { self.0.index(&key)? } else { picks::view(&self.0, &key)? };
+            let picked = Bound::new(py, wrap_view(Ok(picked))?)?;
+            picks::note(&picked, false).map(|()| picked)
         }
 
         fn __setitem__(&self, index: &Object<'_>, value: &Object<'_>) -> Result<()> {
-            Ok(match value.cast::<Self>() {
-                Ok(source) => self.0.set_item_from(&key(index)?, &source.get().0),
-                Err(_) => self.0.set_item(&key(index)?, self.assigned(value)?),
-            }?)
+            let key = key(index)?;
+            let Ok(source) = value.cast::<Self>() else { return Ok(self.0.set_item(&key, self.assigned(value)?)?) };
+            self.0.set_item_from(&key, &source.get().0)?;
+            if picks::is_pick(&key) { picks::note(value, true) } else { Ok(()) }
         }
 
         /// By identity, as in PyTorch, so that tensors can be keys.

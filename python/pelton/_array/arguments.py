@@ -34,7 +34,13 @@ def respelled(operation: str, axis: Any, keepdims: bool, spellings: Spellings) -
     for name, value in spellings.items():
         if name not in ("dim", "keepdim") and (name != "out" or value is not None):
             raise DTypeError(f"{operation}: unexpected keyword argument {name!r}")
-    return axis_or_dim(operation, axis, spellings.get("dim"), None), keepdims or spellings.get("keepdim", False)
+    # In PyTorch an empty list stands for all axes, except in the reductions of bools.
+    dim = None if operation not in ("all", "any") and _is_empty(spellings.get("dim")) else spellings.get("dim")
+    return axis_or_dim(operation, axis, dim, None), keepdims or spellings.get("keepdim", False)
+
+
+def _is_empty(axes: Axes) -> bool:
+    return isinstance(axes, list | tuple) and not axes
 
 
 def axis_or_dim(operation: str, axis: _Value | None, dim: _Value | None, default: _Value) -> _Value:

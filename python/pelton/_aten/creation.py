@@ -41,12 +41,35 @@ def sized(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 TABLE.update(zeros=sized(creation.zeros), ones=sized(creation.ones), empty=sized(creation.empty))
 
 
+def _as_data(data: Any) -> Any:
+    """In PyTorch, a tensor of one element within lists is just a number: it has no axes, and is not on the tape."""
+    first = data
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if not isinstance(data, list | tuple) or not any(isinstance(item, Tensor) for item in (first, data and data[-1])):
+        return data
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return item.detach().reshape(() if item.numel() == 1 else item.shape)
+        if isinstance(item, list | tuple):
+            return [*map(plain, item)]
+        # As a number, it would take the dtype of the tensors beside it.
+        return creation.as_tensor(item)
+
+    return plain(data)
+
+
+def _new(data: Any, dtype: DType | None, device: DeviceLike, requires_grad: bool = False) -> Tensor:
+    return Tensor(creation.asarray(_as_data(data), dtype, device), requires_grad)
+
+
 @aten
 def tensor(data: Any, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
     """A new tensor with a copy of the data, which is not on the tape."""
     if isinstance(data, Tensor):
         return creation.asarray(data.detach(), dtype, device, True, requires_grad)
-    return Tensor(creation.asarray(data, dtype, device), requires_grad)
+    return _new(data, dtype, device, requires_grad)
 
 
 @aten
@@ -64,6 +87,8 @@ def asarray(
             return creation.asarray(obj, dtype, device, False, requires_grad)
         except InvalidValueError:
             pass
+    if isinstance(obj, list | tuple) and copy is not False:
+        return _new(obj, dtype, device, requires_grad)
     return creation.asarray(obj, dtype, device, copy, requires_grad)
 
 
@@ -174,4 +199,4 @@ def legacy(dtype: DType, args: tuple[Any, ...], device: DeviceLike) -> Tensor:
             f"Tensor({data}): PyTorch takes a tensor's shape for sizes and another tuple for data, and here both are "
             "tuples; use empty(shape) or tensor(data)"
         )
-    return creation.asarray(data, dtype, device)
+    return creation.asarray(data, dtype, device) if isinstance(data, Tensor) else _new(data, dtype, device)

@@ -197,6 +197,11 @@ class _Tracer:
     ) -> list[Output]:
         self._explorer.follow_imports()
         self.needs_fixed_sizes = not all(_core.hold_one_value(*pair) for pair in self._explorer.unchanging)
+        if not all(_core.hold_one_value(*pair) for pair in self._explorer.picks.items()):
+            raise UnsupportedError(
+                "jit: the function changes x[i] in place, where i is a tensor, and that would not reach x; assign to "
+                "x[i] or x[i, j] itself, or change a clone"
+            )
         _check_containers_unchanged(given, signature.structure, call)
         leaves, results.structure = pytree.flatten(returned)
         tensors = _split_results(leaves, results.leaves, self._explorer.reach.is_old)

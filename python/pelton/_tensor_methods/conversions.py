@@ -2,6 +2,7 @@
 """PyTorch's methods that tell or change a tensor's dtype and device."""
 
 import builtins
+import enum
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,12 @@ TYPE_NAMES = {
     "Long": dtypes.int64, "Half": dtypes.float16, "BFloat16": dtypes.bfloat16, "Float": dtypes.float32,
     "Double": dtypes.float64,
 }  # fmt: skip
+
+
+class layout(enum.Enum):
+    """Tensors are dense. `pelton.sparse` has a class of its own."""
+
+    strided = enum.auto()
 
 
 def _converter(dtype: DType) -> Callable[..., Tensor]:
@@ -39,6 +46,8 @@ class Conversions:
     byte, char, short = _converter(dtypes.uint8), _converter(dtypes.int8), _converter(dtypes.int16)
     is_sparse, is_nested = _never("`pelton.sparse` has its own class"), _never("there are no nested tensors")
     is_meta, is_quantized = _never("every tensor has values"), _never("only layers are quantized")
+
+    layout = property(lambda _: layout.strided, doc="`torch.strided`, for every tensor.")
 
     @property
     def is_cpu(self: Tensor) -> builtins.bool:

@@ -28,7 +28,7 @@ OTHERS = """
 """.split()  # noqa: SIM905
 LACKING = """
     H angle as_strided as_strided_ as_subclass cdouble cfloat cholesky cholesky_solve coalesce data_ptr dequantize det
-    frexp gcd histogram igamma igammac imag indices int_repr inverse istft layout lcm logdet lu lu_solve mH map_
+    frexp gcd histogram igamma igammac imag indices int_repr inverse istft lcm logdet lu lu_solve mH map_
     matrix_exp names nonzero_static pinverse polygamma qr register_post_accumulate_grad_hook rename set_ share_memory_
     slogdet stft storage storage_offset stride svd to_dense to_sparse to_sparse_csr triangular_solve untyped_storage
     values

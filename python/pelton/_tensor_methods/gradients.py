@@ -2,16 +2,21 @@
 """The methods that concern the tape."""
 
 from collections.abc import Iterable, Sequence
+from typing import NoReturn
 
 from pelton import autograd
 from pelton._array.arguments import Operand
 from pelton._array.creation import as_operand
 from pelton._core import Tensor
+from pelton._utils.lacking import MissingNameError, missing
 
 
 class _RecordedStep:
     def __repr__(self) -> str:
         return "<recorded step>"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise MissingNameError(missing(f"grad_fn.{name}"))
 
 
 _RECORDED = _RecordedStep()

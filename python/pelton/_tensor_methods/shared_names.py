@@ -58,7 +58,8 @@ def _extreme(name: Literal["max", "min"]) -> Callable[..., Any]:
             return _core.binary(f"{name}imum", x, other)
         if dim is None or isinstance(dim, tuple) or options:
             axis, keepdims = options.pop("axis", None), options.pop("keepdims", keepdim)
-            return _core.reduce(name, x, *respelled(name, axis, keepdims, cast(Spellings, options | {"dim": dim})))
+            axis = axis_or_dim(name, axis, dim, None)
+            return _core.reduce(name, x, *respelled(name, axis, keepdims, cast(Spellings, options)))
         if not x.ndim:
             return method(x[None], dim)
         indices = _core.arg_reduce(name, x, axis_index(name, dim, x.ndim), True)
@@ -139,11 +140,12 @@ class SharedNames:
             axis = [each for each in axis_indices("squeeze", dim, len(shape) or 1) if shape and shape[each] == 1]
         return manipulation.squeeze(self, axis)
 
-    def repeat(self: Tensor, *repeats: Any, **axis: int | None) -> Tensor:
+    def repeat(self: Tensor, *counts: Any, repeats: Any = None, **axis: int | None) -> Tensor:
         """Repeats the whole, so many times along each axis. With `axis=`, each element, as `pelton.repeat`."""
-        if len(repeats) == 1 and list(axis) == ["axis"]:
-            return manipulation.repeat(self, repeats[0], axis["axis"])
-        if len(counts := spread("repeat", repeats)) < self.ndim or axis:
+        counts = counts if repeats is None else (*counts, repeats)
+        if len(counts) == 1 and list(axis) == ["axis"]:
+            return manipulation.repeat(self, counts[0], axis["axis"])
+        if len(counts := spread("repeat", counts)) < self.ndim or axis:
             raise InvalidValueError(f"repeat: needs a count for each axis of shape {self.shape}, or one and axis=")
         return manipulation.tile(self, counts)
 

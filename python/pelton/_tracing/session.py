@@ -24,6 +24,8 @@ class Session:
         self.callbacks: list[Callable[..., list[Tensor]]] = []
         # The tensors that must not change while sizes are open, each with the value that it had.
         self.unchanging: list[tuple[Tensor, Tensor]] = []
+        # The results of indexing by 0-d tensors, which are views outside a trace, each with the value that it had.
+        self.picks: dict[Tensor, Tensor] = {}
         # How many branches and loops are being traced.
         self.open_regions = 0
         self.fault: Exception | None = None
@@ -75,6 +77,12 @@ def in_place_of_view(copy: Tensor, base: Tensor) -> Tensor:
     if session := active():
         session.unchanging += [(tensor, _core.snapshot(tensor)) for tensor in (copy, base)]
     return copy
+
+
+def note_pick(x: Tensor, is_stored: bool) -> None:
+    """A change of a pick is not lost if the pick is assigned back, as `x[i] += 1` does."""
+    if (session := active()) and (x in session.picks or not is_stored):
+        session.picks[x] = _core.snapshot(x)
 
 
 def computed(numbers: Callable[[], Iterable[Any]], make: Callable[[list[float]], Tensor]) -> Tensor:

@@ -1,7 +1,7 @@
 """The error for a name that PyTorch may have, and Pelton does not."""
 
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any
 
 from pelton.errors import UnsupportedError
 
@@ -14,10 +14,13 @@ def missing(name: str) -> str:
     return f"{name} is a PyTorch feature that Pelton lacks, unless it is misspelt"
 
 
-def lacking(torch_name: str) -> Callable[[str], NoReturn]:
+def lacking(torch_name: str) -> Callable[[str], Any]:
     """The `__getattr__` of the module that stands for one of PyTorch's, such as "torch.nn"."""
 
-    def refuse(name: str) -> NoReturn:
+    def refuse(name: str) -> Any:
+        # As a package, it has a missing name of `from ... import` looked for as a module, which gives the same message.
+        if name == "__path__":
+            return []
         raise MissingNameError(missing(f"{torch_name}.{name}"))
 
     return refuse

@@ -111,7 +111,8 @@ def _fitting(
     targets = {}
     for key, target in own_tensors(module, prefix).items():
         if key not in state:
-            missing.append(key)
+            # Older published weights lack this count, and PyTorch then keeps the module's.
+            missing += [key] * (key != f"{prefix}num_batches_tracked")
         elif why := _misfit(state[key], target, assign):
             problems.append(f"{key!r} {why}")
         else:

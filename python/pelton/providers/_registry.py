@@ -45,6 +45,7 @@ class _Registry:
         if plugin is None:
             names = ", ".join([*(self.found | self.registered), "cpu"])
             hint = [f"pip install pelton-{name} adds it"] if name in ("gpu", "cuda") else []
+            hint += ["the meta device is a PyTorch feature that Pelton lacks"] * (name == "meta")
             known = [f"there is no provider {name!r}", f"the known ones are: {names}"]
             raise ExecutionError("; ".join([*known, *hint, *self.problems.values()]))
         return plugin

@@ -16,9 +16,7 @@ from pelton.torch._settings import *
 from pelton.torch._types import Tensor as Tensor
 from pelton.torch._types import device as device
 from pelton.torch.random import *
-
-# The version of PyTorch whose interface this follows.
-__version__ = "2.16.0+pelton"
+from pelton.torch.version import __version__ as __version__
 
 _SAME_AS_PELTONS = (
     "enable_grad finfo get_default_device get_num_threads iinfo inference_mode is_grad_enabled no_grad "
@@ -30,7 +28,10 @@ _SAME_AS_FUNCTIONALS = (
     "adaptive_avg_pool1d pairwise_distance pdist pixel_shuffle pixel_unshuffle prelu rms_norm selu threshold "
     "layer_norm"
 )
-_SUBMODULES = "amp autograd backends compiler cuda distributed func jit linalg multiprocessing onnx testing version"
+_SUBMODULES = (
+    "_dynamo accelerator amp autograd backends compiler cuda distributed func fx jit linalg mps multiprocessing onnx "
+    "testing types version xpu"
+)
 
 globals().update(
     _functions.FUNCTIONS | _types.CONSTANTS | _pt._core.DTYPES,

@@ -6,9 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pelton import _control_flow
+from pelton._core import Tensor
 from pelton._dynamo.warning import FallbackWarning
 from pelton._jit.function import CompiledFunction
-from pelton.errors import Error
+from pelton._jit.trace import Trace
+from pelton._messages import type_name
+from pelton._utils import pytree
+from pelton.errors import Error, UnsupportedError
 from pelton.nn import Module
 
 # As in PyTorch, a function that keeps needing new traces is left to run eagerly.
@@ -17,6 +21,13 @@ _MOST_TRACES = 8
 
 class _Untraceable(Exception):
     pass
+
+
+def _check_results(trace: Trace) -> None:
+    """A trace returns any other object as a constant, and the tensors within that would have no values."""
+    for leaf in trace.results.leaves:
+        if not isinstance(leaf, str) and pytree.leaves_of_type(Tensor, getattr(leaf[0], "__dict__", None)):
+            raise UnsupportedError(f"it returns a {type_name(leaf[0])} that holds tensors")
 
 
 class _Optimized(CompiledFunction):
@@ -28,7 +39,9 @@ class _Optimized(CompiledFunction):
         if self.traces >= _MOST_TRACES and not self._must_compile:
             raise _Untraceable(f"it was traced {self.traces} times:\n{self.explain()}")
         try:
-            return super()._trace(*args)
+            trace = super()._trace(*args)
+            _check_results(trace)
+            return trace
         except Error as error:
             if self._must_compile:
                 raise

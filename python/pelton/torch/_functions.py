@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pelton._array.dtypes import kind_rank
+from pelton._array.dtypes import float64, kind_rank
 from pelton._aten import TABLE
 from pelton._core import Tensor, is_grad_enabled
 from pelton._utils.lacking import unsupported
@@ -33,12 +33,14 @@ def public(function: Callable[..., Any], name: str) -> Callable[..., Any]:
 
 
 def _with_keywords(function: Callable[..., Any], args: tuple[Any, ...], given: dict[str, Any]) -> Any:
-    if not args and "input" in given:
+    if not args and "input" in given and "condition" not in given:
         args = (given.pop("input"),)
     if len(args) == 1 and "input" not in given:
         args += tuple([given.pop(name) for name in _SECOND if name in given])
     if given.pop("layout", None) not in (None, CONSTANTS["strided"]) or given.pop("names", None):
         raise unsupported("a tensor with another layout or with names")
+    if given.get("dtype") is float:
+        given["dtype"] = float64
     if isinstance(given.get("device"), int):
         given["device"] = device(given["device"])
     # These choose where and how the elements lie in memory, which changes no result.

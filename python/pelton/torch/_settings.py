@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 
 from pelton import _core
+from pelton._array.dtypes import set_default_dtype
 from pelton._state import devices
 from pelton.torch._types import device as _device
 
 __all__ = [
     "are_deterministic_algorithms_enabled", "get_autocast_dtype", "get_float32_matmul_precision", "is_autocast_enabled",
-    "set_default_device", "set_float32_matmul_precision", "set_num_interop_threads", "set_printoptions",
+    "set_default_device", "set_default_tensor_type",
+    "set_float32_matmul_precision", "set_num_interop_threads", "set_printoptions",
     "use_deterministic_algorithms",
 ]  # fmt: skip
 
@@ -44,6 +46,13 @@ def set_num_interop_threads(count: int) -> None:
 def set_default_device(device: devices.DeviceLike | int) -> None:
     """Sets where this thread makes a tensor when no device is named."""
     devices.set_default_device(devices.CPU if device is None else _device(device))
+
+
+def set_default_tensor_type(t: Any) -> None:
+    """Sets the default dtype and device to those of a type such as `FloatTensor`, or of its name."""
+    example = _core.Tensor(0).type(t)
+    set_default_dtype(example.dtype)
+    devices.set_default_device(example.device)
 
 
 def is_autocast_enabled(device_type: str | None = None) -> bool:

@@ -7,8 +7,7 @@ from pelton import _core
 from pelton._array.dtypes import get_default_dtype
 from pelton._aten.creation import legacy
 from pelton._state.devices import DeviceLike
-from pelton._tensor_methods.conversions import TYPE_NAMES
-from pelton._utils.lacking import unsupported
+from pelton._tensor_methods.conversions import TYPE_NAMES, layout
 from pelton.providers._registry import gpu_device, gpus
 
 
@@ -18,6 +17,18 @@ class _StandsForBase(type):
 
     def __subclasscheck__(cls, other: type) -> bool:
         return issubclass(other, _core.Tensor) if cls is Tensor else super().__subclasscheck__(other)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or (cls is Tensor and other is _core.Tensor)
+
+    def __hash__(cls) -> int:
+        return hash(_core.Tensor) if cls.__module__ == __name__ else id(cls)
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        if cls is Tensor:
+            setattr(_core.Tensor, name, value)
+        else:
+            super().__setattr__(name, value)
 
 
 class Tensor(_core.Tensor, metaclass=_StandsForBase):
@@ -62,17 +73,9 @@ class device(metaclass=_AnyDevice):
     def __new__(cls, type: _core.Device | str | int, index: int | None = None) -> _core.Device:  # type: ignore[misc]
         if isinstance(type, int):
             return gpu_device(type)
-        if type == "meta":
-            raise unsupported("the meta device")
         if str(type).startswith("cuda"):
             gpus()
         return _core.Device(type if index is None else f"{type}:{index}")
-
-
-class layout(enum.Enum):
-    """Tensors are dense. `pelton.sparse` has a class of its own."""
-
-    strided = enum.auto()
 
 
 class memory_format(enum.Enum):

@@ -21,9 +21,16 @@ detect_anomaly = anomalies.detect_anomaly
 _detection = ExitStack()
 
 
-def Variable(data: Tensor, requires_grad: bool = False) -> Tensor:
-    """A tensor with these elements that is not on the tape."""
-    return data.detach().requires_grad_(requires_grad)
+class _AnyTensor(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, Tensor)
+
+
+class Variable(metaclass=_AnyTensor):
+    """Gives a tensor with these elements that is not on the tape."""
+
+    def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
+        return data.detach().requires_grad_(requires_grad)
 
 
 def set_detect_anomaly(mode: bool, check_nan: bool = True) -> ExitStack:
@@ -44,6 +51,7 @@ def _once_differentiable(function: Callable[..., Any]) -> Callable[..., Any]:
     return once
 
 
+variable = submodule("autograd.variable", Variable=Variable)
 function = submodule(
     "autograd.function", Function=Function, FunctionCtx=FunctionCtx, once_differentiable=_once_differentiable
 )

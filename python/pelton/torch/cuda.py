@@ -61,7 +61,13 @@ def _autocast(enabled: bool = True, dtype: pt.DType = pt.float16, cache_enabled:
 
 
 manual_seed_all = manual_seed
-amp = _modules.submodule("cuda.amp", autocast=_autocast, GradScaler=functools.partial(_amp.GradScaler, "cuda"))
+amp = _modules.submodule(
+    "cuda.amp",
+    autocast=_autocast,
+    custom_fwd=_amp.custom_fwd,
+    custom_bwd=_amp.custom_bwd,
+    GradScaler=functools.partial(_amp.GradScaler, "cuda"),
+)
 
 if not TYPE_CHECKING:
     __getattr__ = lacking("torch.cuda")

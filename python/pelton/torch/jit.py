@@ -20,7 +20,7 @@ def annotate(the_type: Any, the_value: Any) -> Any:
     return the_value
 
 
-script = script_if_tracing = export = ignore = unused = _unchanged
+script = script_if_tracing = export = ignore = unused = interface = _overload = _overload_method = _unchanged
 is_tracing = is_scripting
 
 if not TYPE_CHECKING:
