@@ -3,6 +3,7 @@
 import json
 import random
 from collections.abc import Iterator
+from math import inf
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -23,12 +24,11 @@ from pelton.text._tokenizer import open_tokenizer
 
 _BATCH = 32
 _EPOCHS, _FEWEST_STEPS = 2, 100
-# For all weights of the encoder, for adapters on a quantized one, and for the head.
-_BODY_RATE, _ADAPTER_RATE, _HEAD_RATE = 1e-4, 1e-3, 1e-2
+# For the encoder's weights, for adapters on a quantized one, and for the head.
+_BODY_RATE, _ADAPTER_RATE, _HEAD_RATE = 3e-4, 1e-3, 1e-2
 _RANK = 16
 # The embeddings have length 1, so the head's rows need this length to give confident answers.
-_SHARPNESS = 20
-_SMOOTHING = 0.1
+_SHARPNESS = 10
 _MOST_TOKENS = 512
 _MODEL, _TOKENIZER, _CONFIG = map(PurePosixPath, ("model.onnx", "tokenizer.json", "config.json"))
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
@@ -88,9 +88,9 @@ class ClassifierJob:
         is_quantized = bool(body._graph.quantized_layers())
         if is_quantized:
             body.add_lora(_RANK)
-        # The table of words is half of a small model, and each step would update all of it for the few that it saw.
-        for weight in body.parameters():
-            weight.requires_grad_(weight.requires_grad and weight.shape[0] < self._tokenizer.get_vocab_size(False))
+        else:
+            for weight in _earlier_half(body, model):
+                weight.requires_grad_(False)
         trained = [weight for weight in body.parameters() if weight.requires_grad]
         groups = [
             {"params": trained, "lr": rate or (_ADAPTER_RATE if is_quantized else _BODY_RATE)},
@@ -118,7 +118,7 @@ class ClassifierJob:
 
     def _train(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor) -> Tensor:
         self.optimizer.zero_grad()
-        loss = F.cross_entropy(self._classifier(input_ids, attention_mask), labels, label_smoothing=_SMOOTHING)
+        loss = F.cross_entropy(self._classifier(input_ids, attention_mask), labels)
         loss.backward()
         self.optimizer.step()
         return loss
@@ -143,6 +143,17 @@ class ClassifierJob:
         for name, text in (_TOKENIZER, self._tokenizer.to_str()), (_CONFIG, json.dumps(config, indent=2)):
             with files.replacing(str(folder / name)) as file:
                 file.write(text.encode())
+
+
+def _earlier_half(body: OnnxModule, model: _core.OnnxModel) -> list[Tensor]:
+    """The weights that are used before the middle matrix. Training them too takes a third longer, and gains nothing."""
+    order = {node: place for place, (*_, node) in enumerate(model.inner_values) if node}
+    uses = [
+        (min(order.get(node, inf) for node in weight.nodes or [""]), key, weight) for key, weight in body._weights()
+    ]
+    matrices = sorted(place for place, _, weight in uses if weight.has_outputs_first is not None)
+    middle = matrices[len(matrices) // 2] if matrices else 0
+    return [getattr(body, key) for place, key, _ in uses if place < middle]
 
 
 def _batches(rows: list[tuple[list[int], int]], shuffler: random.Random) -> Iterator[Batch]:
