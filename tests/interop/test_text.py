@@ -81,7 +81,7 @@ def test_greedy_text_is_that_of_transformers(lm, source):
     expected = [their_text(source, prompt, 40) for prompt in prompts]
     assert [lm.generate(prompt, 40) for prompt in prompts] == expected
     assert lm.generate(prompts, 40) == expected
-    assert "".join(lm.stream(HELLO, 40)) == expected[1]
+    assert "".join(lm.stream(HELLO, 40)) == lm.generate(HELLO, 40, do_sample=True, temperature=0) == expected[1]
     assert lm.generate(HELLO, 40, repetition_penalty=1.5) == their_text(source, HELLO, 40, repetition_penalty=1.5)
     assert (lm.generate(HELLO, 0), lm.generate([])) == ("", [])
 
@@ -359,6 +359,8 @@ def test_chat_answers_a_prompt_or_each_line(folders, source, capsys, monkeypatch
     command, first = ["chat", str(folders / "fp32"), "--max-new-tokens", "12"], their_text(source, HELLO, 12)
     assert main([*command, "Hello there"]) == 0
     assert capsys.readouterr().out == shown(first)
+    assert main([*command, "Hello there", "--temperature", "0"]) == 0
+    assert capsys.readouterr().out == shown(first)
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello there\n\nHello there\n"))
     assert main(command) == 0
     second = their_text(source, [*HELLO, {"role": "assistant", "content": first}, *HELLO], 12)
@@ -371,6 +373,48 @@ def test_the_other_commands_take_a_folder(folders, form, capsys, tmp_path):
     assert main(["run", str(folders / form)]) == main(["bench", str(folders / form), "--runs", "1"]) == 0
     assert main(["quantize", str(folders / form), "-o", str(tmp_path / "small.onnx")]) == (form == "int4")
     assert "logits" in capsys.readouterr().out
+
+
+@FLOATS
+def test_quantizing_writes_a_file_or_a_folder_to_chat_with(lm, folders, form, tokens, tmp_path):
+    command = ["quantize", str(folders / form), "--file", "model.onnx", "-o"]
+    assert main([*command, str(tmp_path / "small.onnx")]) == main([*command, str(tmp_path / "new/small")]) == 0
+    (tmp_path / "there").mkdir()
+    assert main(["quantize", str(lm._folder.model), "-o", str(tmp_path / "there")]) == 0
+    logits = lm.start().feed(tokens[:30]).numpy()
+    for folder in tmp_path / "new/small", tmp_path / "there":
+        small = pt.text.load(folder)
+        assert (small._folder.file, small._folder.companions) == (lm._folder.file, lm._folder.companions)
+        others = [small.start().feed(tokens[:30]).numpy()]
+        others += [genai_logits(folder, tokens[:30])] if form == "fp32" else []
+        for other in others:
+            assert 0 < np.linalg.norm(other - logits) / np.linalg.norm(logits) < 0.1
+    assert main(["chat", str(tmp_path / "new/small"), "Hello", "--max-new-tokens", "2"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("output", "message"),
+    [
+        ("missing/small.onnx", "No such file"),
+        ("other/vocab.txt/small", "Not a directory"),
+        ("other/vocab.txt", "File exists"),
+        ("other", "vocab.txt of another model"),
+        ("own", "the model's own folder"),
+    ],
+)
+def test_quantizing_refuses_a_bad_output_before_it_loads_the_model(output, message, tmp_path, capsys):
+    for name in "own/model.onnx", "other/vocab.txt":
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text("not a model")
+    assert main(["quantize", str(tmp_path / "own"), "-o", str(tmp_path / output)]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_a_template_that_is_not_utf_8_is_refused(folders, tmp_path):
+    folder = shutil.copytree(folders / "fp32", tmp_path / "model")
+    (folder / "chat_template.jinja").write_bytes(f"Café {decoders.TEMPLATE}".encode("cp1252"))
+    with pytest.raises(ValueError, match=r"chat_template\.jinja in .* is not UTF-8"):
+        pt.text.load(folder).generate(HELLO)
 
 
 def test_finetuning_goes_on_after_an_interrupt_to_the_same_result(folders, tmp_path, capsys, monkeypatch):
@@ -412,6 +456,13 @@ def test_only_the_answers_have_labels_in_any_way_of_saving_them(folders, source)
         assert examples_of(content, folders) == examples
 
 
+@pytest.mark.parametrize("number", ["4", "0", "-4.50", "1e3"])
+def test_a_number_counts_as_its_text(folders, number):
+    chat = '{"messages": [{"role": "user", "content": #}, {"role": "assistant", "content": #}]}'
+    rows = '{"prompt": #, "completion": #}\n{"text": #}\n' + chat
+    assert examples_of(rows.replace("#", number), folders) == examples_of(rows.replace("#", f'"{number}"'), folders)
+
+
 def test_earlier_answers_have_labels_if_the_template_marks_only_the_last(folders, source, tmp_path):
     from pelton._finetune.conversations import read_examples
 
@@ -447,11 +498,12 @@ def test_a_file_that_gives_only_the_last_logits(folders, source, tmp_path):
         ('{"text": "a', "line 3 is not JSON"),
         ('{"question": "a"}', "line 3: it must be an object with"),
         ('{"prompt": "a", "completion": " "}', "line 3: .* in place of a text"),
+        ('{"prompt": "a", "completion": NaN}', "line 3: it has NaN in place of a text"),
         ('{"messages": [{"role": "user", "content": "a"}]}', "line 3: it has no answer"),
         ('{"messages": [{"role": "bot", "content": "a"}]}', "line 3: the role 'bot'"),
         (json.dumps({"text": TEXT}), "line 3: its .* tokens exceed"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_row_is_named_by_its_line(folders, row, message):
     with pytest.raises(ValueError, match=message):

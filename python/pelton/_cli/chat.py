@@ -4,6 +4,7 @@ In a chat, Ctrl-C ends an answer, and Ctrl-D ends the chat. If the input is no t
 """
 
 import argparse
+import math
 import re
 import sys
 from collections.abc import Iterator
@@ -28,8 +29,15 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="default: chat")
     parser.add_argument("--system", metavar="TEXT", help="instructions that hold for the whole chat")
     parser.add_argument("--max-new-tokens", type=arguments.count, default=512, metavar="N", help="(default: 512)")
-    parser.add_argument("--temperature", type=arguments.positive, metavar="T", help="default: the likeliest tokens")
+    parser.add_argument("--temperature", type=_temperature, metavar="T", help="default: 0, for the likeliest tokens")
     parser.add_argument("--seed", type=arguments.seed, metavar="N", help="for sampling")
+
+
+def _temperature(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"needs a number, 0 or more, not {text!r}")
 
 
 def run(options: argparse.Namespace) -> None:

@@ -11,6 +11,7 @@ from pelton.text._loss import IGNORED
 from pelton.text._tokenizer import Tokenizer
 
 _FORMS = 'an object with "messages", with "prompt" and "completion", or with "text"'
+_TEXT_KEYS = ("prompt", "completion", "text", "content")
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")
 _SEPARATOR = re.compile(r"[\s\ufeff\x1a]*,?[\s\ufeff\x1a]*")
 
@@ -18,6 +19,16 @@ _SEPARATOR = re.compile(r"[\s\ufeff\x1a]*,?[\s\ufeff\x1a]*")
 class Example(NamedTuple):
     tokens: list[int]
     labels: list[int]
+
+
+class _Decimal(float):
+    """A number that keeps its spelling, such as 4.50."""
+
+    def __init__(self, spelling: str) -> None:
+        self._spelling = spelling
+
+    def __str__(self) -> str:
+        return self._spelling
 
 
 def read_examples(content: str, tokenizer: Tokenizer, context: int) -> list[Example]:
@@ -41,7 +52,7 @@ def _objects(content: str) -> Iterator[tuple[int, Any]]:
     """Each value, with the line on which it begins. A value may take several lines, and all may be in one list."""
     if wrapped := re.fullmatch(r"([\s\ufeff]*)\[(\s*\{.*)\]\s*", content, re.DOTALL):
         content = wrapped[1] + wrapped[2]
-    decoder, line, counted = json.JSONDecoder(), 1, 0
+    decoder, line, counted = json.JSONDecoder(parse_float=_Decimal), 1, 0
     at = len((_BLANK.match(content) or [""])[0])
     while at < len(content):
         line, counted = line + content.count("\n", counted, at), at
@@ -57,10 +68,11 @@ def _objects(content: str) -> Iterator[tuple[int, Any]]:
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    """Keys count in any letter case, and a null is no value."""
+    """Keys count in any letter case, a null is no value, and a number in place of a text is that text."""
     if not isinstance(value, dict):
         raise InvalidValueError(f"it has {json.dumps(value)[:40]} in place of an object")
-    return {key.strip().casefold(): item for key, item in value.items() if item is not None}
+    fields = {key.strip().casefold(): item for key, item in value.items() if item is not None}
+    return fields | {key: str(fields[key]) for key in _TEXT_KEYS if type(fields.get(key)) in (int, _Decimal)}
 
 
 def _example(row: dict[str, Any], tokenizer: Tokenizer) -> Example:

@@ -4,7 +4,8 @@ import glob
 import json
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -37,17 +38,31 @@ class Folder:
     def text(self, name: str) -> str | None:
         """The companion of this name that lies nearest to the model."""
         data = next((self.companions[up / name] for up in self.file.parents if up / name in self.companions), None)
-        return None if data is None else data.decode("utf-8-sig", errors="replace")
+        try:
+            return None if data is None else data.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise InvalidValueError(f"{name} in {str(self.root)!r} is not UTF-8: {error}") from None
 
     def settings(self, name: str) -> dict[str, Any]:
         """A companion in JSON. It is empty if there is none."""
+        text = self.text(name)
         try:
-            settings = json.loads(self.text(name) or "{}")
+            settings = json.loads(text or "{}")
         except (ValueError, RecursionError) as error:
             raise InvalidValueError(f"{name} in {str(self.root)!r} is not JSON: {error}") from None
         if not isinstance(settings, dict):
             raise InvalidValueError(f"{name} in {str(self.root)!r} must hold an object")
         return settings
+
+    @contextmanager
+    def saving(self, root: Path) -> Iterator[Path]:
+        """Makes a folder like this one. The block writes the model, to the path that it is given."""
+        check_replaceable(root, self.file, self.companions)
+        os.makedirs(root / self.file.parent, exist_ok=True)
+        yield root / self.file
+        for path, contents in self.companions.items():
+            with files.replacing(str(root / path)) as file:
+                file.write(contents)
 
 
 def model_file(source: str, file: str | None = None) -> str:
