@@ -1,13 +1,17 @@
 """A tiny language model with random weights, as transformers has it and in the ONNX forms that exporters write."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pydoc_data.topics import topics
 
+import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+import onnx
 
 CONTEXT, LAYERS, KEY_HEADS, WIDTH = 640, 2, 2, 16
 TEXT = " ".join(topics["types"].split())
@@ -92,3 +96,21 @@ def write_concatenating(source, folder):
     torch.onnx.export(_WrittenOut(model), example, folder / "onnx" / "model.onnx", dynamo=False, **names)
     tokenizer.save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(model.config.to_dict()))
+
+
+def write_merged(plain, folder):
+    """As in optimum's merged files, the graph is one `If`, whose branch for the first tokens ignores the past."""
+    [path] = shutil.copytree(plain, folder).rglob("model.onnx")
+    model = onnx.load(path)
+    graph, make = model.graph, onnx.helper
+    cached = make.make_graph(graph.node, "with_past", [], graph.output)
+    empty = onnx.numpy_helper.from_array(np.zeros((1, KEY_HEADS, 0, WIDTH), np.float32))
+    none = make.make_node("Constant", [], ["none"], value=empty)
+    first = make.make_graph([none, *graph.node], "no_past", [], graph.output)
+    for node in first.node:
+        node.input[:] = ["none" if name.startswith("past_key_values") else name for name in node.input]
+    outputs = [port.name for port in graph.output]
+    graph.ClearField("node")
+    graph.node.append(make.make_node("If", ["use_cache_branch"], outputs, then_branch=cached, else_branch=first))
+    graph.input.append(make.make_tensor_value_info("use_cache_branch", onnx.TensorProto.BOOL, [1]))
+    onnx.save(model, path)

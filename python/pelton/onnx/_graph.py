@@ -31,6 +31,15 @@ class Graph:
             Weight(name, module_name, role, value.dtype, tuple(nodes), has_outputs_first)
             for name, value, role, nodes, has_outputs_first, module_name in self.trainable.weights()
         ]
+        self._assumed: dict[tuple[str, bool], _core.OnnxTrainable] = {}
+
+    def assuming(self, name: str, holds: bool) -> _core.OnnxTrainable:
+        """As `trainable`, but with one branch in place of each `If` whose condition is this input."""
+        if name not in self.inputs.names():
+            return self.trainable
+        if (name, holds) not in self._assumed:
+            self._assumed[name, holds] = self.trainable.assuming(name, holds)
+        return self._assumed[name, holds]
 
     def quantized_layers(self) -> list[tuple[str, str, int, int, str]]:
         return self._model.quantized_layers()

@@ -1,10 +1,11 @@
 """An ONNX file as a decoder: which of its inputs and outputs mean what, and the compiled programs that run it."""
 
 import re
+from functools import partial
 from typing import Any, NamedTuple
 
 from pelton import _core
-from pelton._array.creation import arange, asarray, ones_like, zeros
+from pelton._array.creation import arange, full, ones_like, zeros
 from pelton._array.dtypes import float32
 from pelton._core import Device, DType, Tensor
 from pelton._jit.function import jit
@@ -12,12 +13,15 @@ from pelton._state.devices import get_default_device
 from pelton._utils.caching import cached_property
 from pelton.errors import InvalidValueError, UnsupportedError
 from pelton.nn import functional as F
+from pelton.nn._adapters import SUFFIXES
 from pelton.onnx._folders import Folder
 from pelton.onnx._graph import Graph
 from pelton.onnx._module import OnnxModule
 from pelton.onnx._ports import element_of
 
-_PLAIN_INPUTS = ("input_ids", "attention_mask", "position_ids", "use_cache_branch")
+# A "merged" file has two graphs, for the first tokens and for those after a past, in an `If` on this input.
+_HAS_PAST = "use_cache_branch"
+_PLAIN_INPUTS = ("input_ids", "attention_mask", "position_ids", _HAS_PAST)
 _PAST = re.compile(r"past(_key_values)?")
 # These round a whole tensor by its range, so a token's result depends on the tokens that are computed with it.
 _COUPLING_OPERATORS = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
@@ -55,12 +59,12 @@ class Decoder(OnnxModule):
         self._logits = self.output_names.index("logits")
         width = genai.get("decoder", {}).get("head_size") or config.get("head_dim")
         self._ports = [self._cache_port(port, width) for port in model.inputs if _PAST.match(port[0])]
-        operators = {operator for _, operator, _ in model.inner_values}
+        operators = model.operators
         # Such a file writes each token at its place in a buffer. Any other concatenates it to the past.
         self._has_buffers = "GroupQueryAttention" in operators
         self._couples_tokens = bool(operators & _COUPLING_OPERATORS)
         # After a past, such a file may have a mask that is right for one token only.
-        self._continues_by_one = "use_cache_branch" in self.input_names or "MultiHeadAttention" in operators
+        self._continues_by_one = _HAS_PAST in self.input_names or "MultiHeadAttention" in operators
         self._takes_one = shapes["input_ids"][1:] == [1]
         self._gives_one = self._takes_one or shapes["logits"][1:-1] == [1] or len(shapes["logits"]) == 2
         self._takes_batches = shapes["input_ids"][:1] != [1] and "attention_mask" in self.input_names
@@ -101,14 +105,23 @@ class Decoder(OnnxModule):
         self, ids: Tensor, mask: Tensor, positions: Tensor, pasts: list[Tensor], has_past: bool, training: bool
     ) -> list[Tensor]:
         """The outputs, with the input of the head in place of the logits."""
-        given = dict(zip(_PLAIN_INPUTS, (ids, mask, positions, asarray([has_past])), strict=True))
+        given = dict(zip(_PLAIN_INPUTS, (ids, mask, positions, full((1,), has_past)), strict=True))
         feed = {name: value for name, value in given.items() if name in self.input_names}
         feed |= {port.past: past for port, past in zip(self._ports, pasts, strict=True)}
         converted = self._graph.inputs.feed(feed, self._as_input)
-        return self._graph.trainable.forward(converted, self._state(), training, False, self._logits)
+        return self._graph.assuming(_HAS_PAST, has_past).forward(
+            converted, self._state(), training, False, self._logits
+        )
 
-    def _head(self, hidden: Tensor) -> Tensor:
-        return self._graph.trainable.head(self._logits, hidden, self._state()).astype(float32)
+    def _head(self, hidden: Tensor, has_past: bool = True) -> Tensor:
+        return self._graph.assuming(_HAS_PAST, has_past).head(self._logits, hidden, self._state()).astype(float32)
+
+    def _beyond_loss(self) -> list[str]:
+        """The weights that are to train, but that only the branch after a past reads. A loss never takes that one."""
+        first, later = (self._graph.assuming(_HAS_PAST, has_past).are_read() for has_past in (False, True))
+        keys = (key for key, in_first, in_later in zip(self._keys, first, later, strict=True) if in_later > in_first)
+        names = (key + suffix for key in keys for suffix in ("", *SUFFIXES))
+        return [name for name in names if name in self._roles and getattr(self, name).requires_grad]
 
     def _step(
         self, ids: Tensor, lengths: Tensor, caches: list[Tensor], held: int, wanted: int, has_past: bool
@@ -117,21 +130,18 @@ class Decoder(OnnxModule):
 
         Each row has `lengths` tokens so far. In a buffer they come first. Otherwise they end at the position `held`.
         """
-        count = ids.shape[1]
-        if self._has_buffers:
+        # A first branch may ignore the buffers that it is given, and give only the new tokens' keys and values.
+        count, held, in_buffers = ids.shape[1], held if has_past else 0, self._has_buffers and has_past
+        if in_buffers:
             pasts, mask = caches, arange(caches[0].shape[2]) < lengths[:, None] + count
         else:
             pasts = [cache[:, :, :held] for cache in caches]
             mask = arange(held + count) >= held - lengths[:, None]
         outputs = self._body(ids, mask, lengths[:, None] + arange(count), pasts, has_past, False)
         for cache, port in zip(caches, self._ports, strict=True):
-            (cache if self._has_buffers else cache[:, :, : held + count]).copy_(outputs[port.present])
-        hidden = outputs[self._logits]
-        return (
-            self._head(hidden).reshape(ids.shape[0], 1, -1)
-            if self._gives_one
-            else self._head(hidden[:, count - wanted :])
-        )
+            (cache if in_buffers else cache[:, :, : held + count]).copy_(outputs[port.present])
+        hidden, head = outputs[self._logits], self._head if has_past else partial(self._head, has_past=False)
+        return head(hidden).reshape(ids.shape[0], 1, -1) if self._gives_one else head(hidden[:, count - wanted :])
 
     @cached_property
     def _compiled_step(self) -> Any:
@@ -149,7 +159,7 @@ class Decoder(OnnxModule):
         return jit(self._hidden, dynamic={"ids": {1: "tokens"}})
 
     def _summed_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(self._head(hidden[None])[0], targets, reduction="sum")
+        return F.cross_entropy(self._head(hidden[None], has_past=False)[0], targets, reduction="sum")
 
     @cached_property
     def _compiled_loss(self) -> Any:

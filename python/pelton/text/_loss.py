@@ -37,6 +37,11 @@ class _Precomputed(autograd.Function):
 def mean_loss(decoder: Decoder, input_ids: Any, attention_mask: Any, labels: Any) -> Tensor:
     if decoder._gives_one:
         raise UnsupportedError("loss: this file gives logits for its last token only; export one that gives them all")
+    if is_grad_enabled() and (copies := decoder._beyond_loss()):
+        raise UnsupportedError(
+            f"loss: the two branches of this merged file do not share their weights, so {copies[:3]} would not train; "
+            "use a file that is not merged, such as the model.onnx that `optimum-cli export onnx` writes"
+        )
     rows = _rows(decoder, input_ids, attention_mask, labels)
     weights = [weight for weight in decoder.parameters() if weight.requires_grad and is_grad_enabled()]
     count = sum(len(targets) for _, _, targets in rows)

@@ -8,7 +8,7 @@ mod survey;
 mod types;
 mod walk;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::sync::Arc;
 
@@ -108,6 +108,13 @@ impl Model {
         let nodes = self.file.graph().node.iter().filter(|node| node.op_type() != "Constant");
         let values = nodes.flat_map(|node| node.output.iter().map(move |name| (&**name, node.op_type(), node.name())));
         values.filter(|(name, ..)| !name.is_empty())
+    }
+
+    /// The operators that the outputs need, those in subgraphs and functions included.
+    pub fn operators(&self) -> BTreeSet<&str> {
+        let mut operators = BTreeSet::new();
+        self.body.for_each_node(&mut |node| _ = operators.insert(&*node.op));
+        operators
     }
 
     /// The past and the present of each cache that an operator may update in place. Since nothing else reads such a

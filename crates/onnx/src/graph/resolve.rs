@@ -42,6 +42,12 @@ impl<'a> Scope<'a, '_> {
         scopes.find_map(|scope| scope.names.get(name).copied()).ok_or_else(|| undefined(name))
     }
 
+    /// What the outermost scope calls so, whatever a subgraph does. A function's names are its own.
+    fn in_main_graph(&self, name: &str) -> Option<Id> {
+        let outermost = std::iter::successors(Some(self), |scope| scope.outer).last()?;
+        outermost.names.get(name).copied().flatten().filter(|_| self.place.prefix.is_empty())
+    }
+
     fn define(&mut self, name: &'a str, id: Option<Id>) -> Result<()> {
         ensure!(name.is_empty() || self.names.insert(name, id).is_none(), Value, "the value {name:?} is defined twice");
         Ok(())
@@ -56,6 +62,8 @@ struct Resolver<'a> {
     by_site: HashMap<usize, Id>,
     /// Each problem has the values that cannot be computed because of it.
     problems: Vec<(Problem, Vec<Id>)>,
+    /// The name of an input, and the answer that it is taken to give to each If.
+    assumed: Option<(&'a str, bool)>,
     value_count: usize,
     parts: usize,
     depth: usize,
@@ -64,10 +72,29 @@ struct Resolver<'a> {
 impl Model {
     /// With `wanted`, the model is only the part of the graph that gives those values. It may have [`Model::problems`].
     pub fn new(file: Arc<File>, wanted: Option<&[String]>) -> Result<Self> {
+        Self::resolved(file, wanted, None)
+    }
+
+    /// The same model, but each If whose condition is the input `name` has given way to the branch that `holds` chooses.
+    pub(crate) fn assuming(&self, name: &str, holds: bool) -> Result<Self> {
+        let outputs: Vec<_> = self.outputs.iter().map(|port| port.name.clone()).collect();
+        Self::resolved(self.file.clone(), Some(&outputs), Some((name, holds)))
+    }
+
+    fn resolved(file: Arc<File>, wanted: Option<&[String]>, assumed: Option<(&str, bool)>) -> Result<Self> {
         let functions = file.proto.functions.iter().map(|f| ((f.domain(), f.name(), f.overload()), f)).collect();
         let (constants, by_site, problems) = Default::default();
-        let mut resolver =
-            Resolver { file: &file, functions, constants, by_site, problems, value_count: 0, parts: 0, depth: 0 };
+        let mut resolver = Resolver {
+            file: &file,
+            functions,
+            constants,
+            by_site,
+            problems,
+            assumed,
+            value_count: 0,
+            parts: 0,
+            depth: 0,
+        };
         let place = Place { opsets: &file.proto.opset_import, arguments: HashMap::new(), prefix: String::new() };
         ensure!(!place.opsets.is_empty(), Value, "it names no opset, so it is cut short or not an ONNX model");
         let (graph, mut scope) = (file.graph(), Scope { names: HashMap::new(), outer: None, place: &place });
@@ -225,6 +252,18 @@ impl<'a> Resolver<'a> {
         {
             let outputs = self.nested(|this| this.call(function, node, inputs, given, place, nodes))?;
             return node.output.iter().zip(outputs).try_for_each(|(name, id)| scope.define(name, id));
+        }
+
+        if let (Ok((ops::Operator { name: "If", .. }, _)), Some((input, holds))) = (&operator, self.assumed)
+            && inputs == [scope.in_main_graph(input)]
+            && let Some((_, chosen)) =
+                given.iter().find(|(name, _)| *name == if holds { "then_branch" } else { "else_branch" })
+            && let Some(branch) = chosen.g.as_deref()
+        {
+            let mut inner = Scope { names: HashMap::new(), outer: Some(scope), place };
+            let body = self.nested(|this| this.graph(branch, &mut inner))?;
+            nodes.extend(body.nodes);
+            return node.output.iter().zip(body.outputs).try_for_each(|(name, id)| scope.define(name, Some(id)));
         }
 
         let (mut bodies, mut signatures) = (Vec::new(), Vec::new());

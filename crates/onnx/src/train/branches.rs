@@ -19,12 +19,23 @@ pub struct QuantizedLayer {
     pub outputs: usize,
     pub inputs: usize,
     pub dtype: DType,
+    /// There are several if each side of an If has the layer. They share one adapter.
+    places: Vec<Place>,
+}
+
+/// The way into a subgraph: the outputs of the node that holds it, and its position among that node's subgraphs.
+type Step = (Vec<String>, usize);
+
+struct Place {
+    /// The way from the main graph to the one that has the layer's nodes.
+    path: Vec<Step>,
     /// The names of the values that go in and come out.
     ends: [String; 2],
     /// For a convolution, its attributes and the shape of its filters.
     conv: Option<(Vec<AttributeProto>, Vec<i64>)>,
 }
 
+#[derive(Clone, Default)]
 struct Index<'a> {
     initializers: HashMap<&'a str, &'a TensorProto>,
     producers: HashMap<&'a str, &'a NodeProto>,
@@ -33,12 +44,23 @@ struct Index<'a> {
 }
 
 impl<'a> Index<'a> {
-    fn new(graph: &'a GraphProto) -> Self {
+    /// Reports the layers of a graph and of its subgraphs, with their codes. This index is that of the graphs around it.
+    fn search(mut self, graph: &'a GraphProto, path: &[Step], report: &mut dyn FnMut(&'a TensorProto, QuantizedLayer)) {
         let named = |names: &'a [String], node| names.iter().map(move |name| (name.as_str(), node));
-        Self {
-            initializers: graph.initializer.iter().map(|tensor| (tensor.name(), tensor)).collect(),
-            producers: graph.node.iter().flat_map(|node| named(&node.output, node)).collect(),
-            readers: graph.node.iter().rev().flat_map(|node| named(&node.input, node)).collect(),
+        for name in graph.names() {
+            self.initializers.remove(name);
+            self.producers.remove(name);
+        }
+        self.initializers.extend(graph.initializer.iter().map(|tensor| (tensor.name(), tensor)));
+        self.producers.extend(graph.node.iter().flat_map(|node| named(&node.output, node)));
+        self.readers = graph.node.iter().rev().flat_map(|node| named(&node.input, node)).collect();
+        for node in &graph.node {
+            if let Some((codes, layer)) = self.layer(node, path) {
+                report(codes, layer);
+            }
+            for (position, inner) in node.attribute.iter().flat_map(|attribute| &attribute.g).enumerate() {
+                self.clone().search(inner, &[path, &[(node.output.clone(), position)]].concat(), report);
+            }
         }
     }
 
@@ -75,7 +97,7 @@ impl<'a> Index<'a> {
         Some((codes, codes.dims.clone(), wanted(linear).or_else(|| self.dtype(linear, 1))?))
     }
 
-    fn layer(&self, node: &'a NodeProto) -> Option<QuantizedLayer> {
+    fn layer(&self, node: &'a NodeProto, path: &[Step]) -> Option<(&'a TensorProto, QuantizedLayer)> {
         let (mut first, mut last) = (node, node);
         let (codes, mut lens, dtype) = match node.op_type() {
             "MatMulNBits" | "MatMulBnb4" if node.int("transB") != Some(0) => {
@@ -103,31 +125,42 @@ impl<'a> Index<'a> {
         }
         let [inputs, outputs] = <[i64; 2]>::try_from(lens).ok()?.map(usize::try_from);
         let (name, ends) = (codes.name().into(), [first.input.first()?.clone(), last.output.first()?.clone()]);
-        Some(QuantizedLayer {
-            name,
-            node: node.name().into(),
-            outputs: outputs.ok()?,
-            inputs: inputs.ok()?,
-            dtype,
-            ends,
-            conv,
-        })
+        let places = vec![Place { path: path.to_vec(), ends, conv }];
+        Some((
+            codes,
+            QuantizedLayer {
+                name,
+                node: node.name().into(),
+                outputs: outputs.ok()?,
+                inputs: inputs.ok()?,
+                dtype,
+                places,
+            },
+        ))
     }
 }
 
 impl Model {
-    /// Those of the main graph that the model's outputs need.
+    /// Those that the model's outputs need, in subgraphs too.
     pub fn quantized_layers(&self) -> Result<Vec<QuantizedLayer>> {
-        let (mut graph, mut counts) = (self.file.graph().clone(), HashMap::new());
+        let (mut graph, mut layers) = (self.file.graph().clone(), Vec::<(&TensorProto, QuantizedLayer)>::new());
         graph.set_outputs(self.outputs().iter().map(|port| ValueInfo::new(&port.name, None)).collect());
         graph.prune(&|_| true)?;
-        let index = Index::new(&graph);
-        let mut layers: Vec<_> = graph.node.iter().filter_map(|node| index.layer(node)).collect();
-        for layer in &mut layers {
-            let count = counts.entry(layer.name.clone()).and_modify(|count| *count += 1).or_insert(0);
-            layer.name.extend((*count > 0).then(|| format!("#{count}")));
-        }
-        Ok(layers)
+        Index::default().search(&graph, &[], &mut |codes, mut found| {
+            let is_same = |(own, layer): &&mut (&TensorProto, QuantizedLayer)| {
+                own.name() == codes.name()
+                    && (layer.outputs, layer.inputs, layer.dtype) == (found.outputs, found.inputs, found.dtype)
+                    && layer.places.iter().all(|place| place.excludes(&found.places[0]))
+                    && (std::ptr::eq(*own, codes) || *own == codes)
+            };
+            if let Some((_, layer)) = layers.iter_mut().find(is_same) {
+                return layer.places.append(&mut found.places);
+            }
+            let count = layers.iter().filter(|(own, _)| own.name() == codes.name()).count();
+            found.name.extend((count > 0).then(|| format!("#{count}")));
+            layers.push((codes, found));
+        });
+        Ok(layers.into_iter().map(|(_, layer)| layer).collect())
     }
 
     /// The file with a branch of zeros beside each named layer, and the names of each branch's `down` and `up`.
@@ -138,32 +171,65 @@ impl Model {
             for name in names {
                 let layer = layers.iter().find(|layer| layer.name == *name);
                 let layer = layer.ok_or_else(|| error!(Value, "there is no quantized layer {name:?}"))?;
-                let [mut x, result] = layer.ends.clone();
-                let (base, factors) =
-                    (fresh(&format!("{result}.base")), ["A", "B"].map(|it| fresh(&format!("{name}.lora_{it}"))));
-                let outputs = graph.node.iter_mut().flat_map(|node| &mut node.output);
-                outputs.filter(|output| **output == result).for_each(|output| output.clone_from(&base));
+                let factors = ["A", "B"].map(|it| fresh(&format!("{name}.lora_{it}")));
                 for (factor, shape) in factors.iter().zip([[rank, layer.inputs], [layer.outputs, rank]]) {
                     let zeros = Tensor::full(TensorType::new(layer.dtype, shape), 0)?;
                     graph.initializer.push(tensor::named(factor, &zeros)?);
-                    let [weight, product] = ["weight", "product"].map(|it| fresh(&format!("{factor}.{it}")));
-                    if let Some((attributes, filters)) = &layer.conv {
-                        let is_down = *factor == factors[0];
-                        let attribute =
-                            filters_of(graph, &mut fresh, [factor, &weight], (attributes, filters), is_down, rank)?;
-                        graph.node.push(NodeProto { attribute, ..NodeProto::new("Conv", &[&x, &weight], &product) });
-                    } else {
-                        graph.node.push(NodeProto::new("Transpose", &[factor], &weight));
-                        graph.node.push(NodeProto::new("MatMul", &[&x, &weight], &product));
-                    }
-                    x = product;
                 }
-                graph.node.push(NodeProto::new("Add", &[&base, &x], &result));
+                for place in &layer.places {
+                    place.add_branch(place.graph_in(graph), &mut fresh, &factors, rank)?;
+                }
                 added.push(factors);
             }
             Ok(())
         })?;
         Ok((file, added))
+    }
+}
+
+impl Place {
+    /// Whether the two are on different sides of one If, so that no run has both.
+    fn excludes(&self, other: &Self) -> bool {
+        self.path.iter().zip(&other.path).find(|(own, other)| own != other).is_some_and(|(own, other)| own.0 == other.0)
+    }
+
+    fn graph_in<'a>(&self, main: &'a mut GraphProto) -> &'a mut GraphProto {
+        self.path.iter().fold(main, |graph, (outputs, position)| {
+            let holder = graph.node.iter_mut().find(|node| node.output == *outputs);
+            holder.and_then(|node| node.subgraphs().nth(*position)).expect("the place was found in this graph")
+        })
+    }
+
+    fn add_branch(
+        &self,
+        graph: &mut GraphProto,
+        fresh: &mut impl FnMut(&str) -> String,
+        factors: &[String; 2],
+        rank: usize,
+    ) -> Result<()> {
+        let [mut x, result] = self.ends.clone();
+        let base = fresh(&format!("{result}.base"));
+        let outputs = graph.node.iter_mut().flat_map(|node| &mut node.output);
+        outputs.filter(|output| **output == result).for_each(|output| output.clone_from(&base));
+        // The later nodes stay in order, and with them the weights that their subgraphs hold.
+        let later = graph
+            .node
+            .split_off(graph.node.iter().rposition(|node| node.output.contains(&base)).map_or(0, |at| at + 1));
+        for factor in factors {
+            let [weight, product] = ["weight", "product"].map(|it| fresh(&format!("{factor}.{it}")));
+            if let Some((attributes, filters)) = &self.conv {
+                let attribute =
+                    filters_of(graph, fresh, [factor, &weight], (attributes, filters), *factor == factors[0], rank)?;
+                graph.node.push(NodeProto { attribute, ..NodeProto::new("Conv", &[&x, &weight], &product) });
+            } else {
+                graph.node.push(NodeProto::new("Transpose", &[factor], &weight));
+                graph.node.push(NodeProto::new("MatMul", &[&x, &weight], &product));
+            }
+            x = product;
+        }
+        graph.node.push(NodeProto::new("Add", &[&base, &x], &result));
+        graph.node.extend(later);
+        Ok(())
     }
 }
 

@@ -20,6 +20,7 @@ use crate::graph::{Driver, Id, Model, walk, walk_part};
 use crate::value::Value;
 
 /// One of a file's float tensors.
+#[derive(Clone)]
 pub struct Weight {
     /// No other weight of the model has this name.
     pub name: String,
@@ -31,7 +32,8 @@ pub struct Weight {
     pub nodes: Vec<String>,
     /// If it is the matrix of a product or the filters of a convolution, whether its first axis is taken for the outputs'.
     pub has_outputs_first: Option<bool>,
-    constant: usize,
+    /// Its position among the model's constants, unless only a branch that has been ruled out reads it.
+    constant: Option<usize>,
     site: usize,
     /// Whether more than one node reads it.
     is_shared: bool,
@@ -88,7 +90,7 @@ impl Trainable {
                 role: trace::outside(|| readers.role(constant, value))?,
                 nodes: reached.iter().map(|end| end.node.name.clone()).filter(|name| !name.is_empty()).collect(),
                 has_outputs_first: factor.map(|end| end.input == 0 || end.node.op != "MatMul" || value.rank() > 2),
-                constant: position,
+                constant: Some(position),
                 site,
                 is_shared: reached.len() > 1,
             });
@@ -99,6 +101,20 @@ impl Trainable {
 
     pub fn weights(&self) -> &[Weight] {
         &self.weights
+    }
+
+    /// For runs in which the input `name` is `holds`: each If on it has given way to one branch, whose head can then be
+    /// cut off. The weights are the same, and in the same order.
+    pub fn assuming(&self, name: &str, holds: bool) -> Result<Self> {
+        let model = trace::outside(|| self.model.assuming(name, holds))?;
+        let by_site: HashMap<_, _> = model.constants.iter().map(|constant| constant.site).zip(0..).collect();
+        let moved = |weight: &Weight| Weight { constant: by_site.get(&Some(weight.site)).copied(), ..weight.clone() };
+        Ok(Self { weights: self.weights.iter().map(moved).collect(), model: Arc::new(model) })
+    }
+
+    /// For each weight, whether a node reads it.
+    pub fn are_read(&self) -> Vec<bool> {
+        self.weights.iter().map(|weight| weight.constant.is_some()).collect()
     }
 
     fn values(&self, current: &[Current]) -> Result<Vec<Value>> {
@@ -163,7 +179,11 @@ impl Trainable {
 
     fn constants(&self, current: &[Current]) -> Result<Vec<Value>> {
         let mut constants: Vec<_> = self.model.constants.iter().map(|constant| constant.value.clone()).collect();
-        self.weights.iter().zip(self.values(current)?).for_each(|(weight, value)| constants[weight.constant] = value);
+        for (weight, value) in self.weights.iter().zip(self.values(current)?) {
+            if let Some(position) = weight.constant {
+                constants[position] = value;
+            }
+        }
         Ok(constants)
     }
 
@@ -195,8 +215,8 @@ impl Driver for ForwardPass<'_> {
 
     fn update(&self, constant: Id, value: &Tensor) -> Result<()> {
         let Trainable { model, weights } = self.trainable;
-        let found =
-            weights.iter().zip(self.current).find(|(weight, _)| model.constants[weight.constant].id == constant);
+        let is_it = |weight: &Weight| weight.constant.is_some_and(|position| model.constants[position].id == constant);
+        let found = weights.iter().zip(self.current).find(|(weight, _)| is_it(weight));
         let own = found.filter(|(weight, _)| !weight.is_shared).ok_or_else(|| {
             pelton_ir::error!(Unsupported, "its running statistics are computed or shared with other nodes, and so cannot be updated; train it in eval() mode")
         })?;

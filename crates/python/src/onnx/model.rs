@@ -1,6 +1,6 @@
 //! An imported ONNX model, and the models for training that are made from it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -97,6 +97,8 @@ crate::methods!(
             outputs(&self) -> Vec<Description> => self.0.outputs().iter().map(describe).collect();
             #[getter]
             inner_values(&self) -> Vec<(&str, &str, &str)> => self.0.inner_values().collect();
+            #[getter]
+            operators(&self) -> BTreeSet<&str> => self.0.operators();
             #[getter]
             caches(&self) -> Vec<(&str, &str)> => self.0.caches();
             /// For each output, its element type and shape, where a trace can tell. `examples` has the inputs' shapes.

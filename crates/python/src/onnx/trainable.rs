@@ -50,6 +50,15 @@ impl OnnxTrainable {
         self.0.weights().iter().map(describe).collect()
     }
 
+    /// The same weights, with one branch in place of each If whose condition is the input `name`.
+    fn assuming(&self, name: &str, holds: bool) -> Result<Self> {
+        Ok(Self(self.0.assuming(name, holds)?, self.1.clone()))
+    }
+
+    fn are_read(&self) -> Vec<bool> {
+        self.0.are_read()
+    }
+
     /// Narrow types come out as their numbers. The output at the position `headless` is the input of its head.
     #[pyo3(signature = (given, state, training, own_dropout, headless=None))]
     fn forward<'py>(
