@@ -144,6 +144,8 @@ def test_logits_are_computed_only_where_they_are_wanted(folders, tmp_path, monke
     lm = edited(folders / "float", tmp_path / "model", widen)
     lm.add_lora(4)
     for work in lambda: lm.start().feed(ids), lambda: lm.loss(ids[None]).backward():
+        # The first run also compiles, and keeps copies of the head's matrix.
+        work()
         pt.sync()
         pt.reset_peak_memory()
         before = pt.memory_stats()["live_bytes"]
