@@ -99,7 +99,7 @@ def test_guessing_ahead_saves_steps_and_changes_no_token(lm, source, monkeypatch
     """The model is made to favour three tokens, so that its text has repeats, of which some mislead."""
     head, steps, advance = lm._head, [], pt.text._sequence.Cache.advance
     favored = np.where(np.isin(np.arange(512), [70, 71, 72]), 30, 0).astype(np.float32)
-    monkeypatch.setattr(type(lm), "_head", lambda _, hidden: head(hidden) + pt.asarray(favored))
+    monkeypatch.setattr(type(lm), "_head", lambda _, *args: head(*args) + pt.asarray(favored))
     sequence, plain = lm.start(), source[1].encode("The")
     for _ in range(200):
         plain.append(int(sequence.feed(plain[len(sequence) :]).numpy().argmax()))

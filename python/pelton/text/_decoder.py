@@ -1,7 +1,6 @@
 """An ONNX file as a decoder: which of its inputs and outputs mean what, and the compiled programs that run it."""
 
 import re
-from functools import partial
 from typing import Any, NamedTuple
 
 from pelton import _core
@@ -140,8 +139,9 @@ class Decoder(OnnxModule):
         outputs = self._body(ids, mask, lengths[:, None] + arange(count), pasts, has_past, False)
         for cache, port in zip(caches, self._ports, strict=True):
             (cache if in_buffers else cache[:, :, : held + count]).copy_(outputs[port.present])
-        hidden, head = outputs[self._logits], self._head if has_past else partial(self._head, has_past=False)
-        return head(hidden).reshape(ids.shape[0], 1, -1) if self._gives_one else head(hidden[:, count - wanted :])
+        if self._gives_one:
+            return self._head(outputs[self._logits], has_past).reshape(ids.shape[0], 1, -1)
+        return self._head(outputs[self._logits][:, count - wanted :], has_past)
 
     @cached_property
     def _compiled_step(self) -> Any:

@@ -1,7 +1,6 @@
 """A language model, as its users see it."""
 
 import glob
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
@@ -16,7 +15,7 @@ from pelton._io import files
 from pelton._state.devices import DeviceLike, default_device
 from pelton._utils.caching import cached_property
 from pelton.errors import DTypeError, InvalidValueError, UnsupportedError
-from pelton.onnx._folders import Folder, check_replaceable, open_folder
+from pelton.onnx._folders import Folder, open_folder
 from pelton.onnx._storage import open_model
 from pelton.text._decoder import Decoder
 from pelton.text._generation import Continuation, Rules, continue_alone, continue_together
@@ -156,13 +155,8 @@ class LanguageModel(Decoder):
 
     def save(self, folder: files.Path, external_data: bool | None = None) -> None:  # type: ignore[override, unused-ignore]
         """Writes a folder like the one that was loaded, with the present weights. Its first runtime still runs it."""
-        root = Path(files.as_path(folder, "save"))
-        check_replaceable(root, self._folder.file, self._folder.companions)
-        os.makedirs(root / self._folder.file.parent, exist_ok=True)
-        super().save(root / self._folder.file, external_data)
-        for path, contents in self._folder.companions.items():
-            with files.replacing(str(root / path)) as file:
-                file.write(contents)
+        with self._folder.saving(Path(files.as_path(folder, "save"))) as model:
+            super().save(model, external_data)
 
 
 def _is_one_prompt(prompt: object) -> bool:
