@@ -2,7 +2,7 @@
 
 use pelton_ir::{Axes, BinaryOp, Combine, CompareOp, DType, Distribution, Extreme, Op, Reduction, TensorType, UnaryOp};
 use pelton_tensor::ops;
-use pelton_tensor::{Tensor, random};
+use pelton_tensor::{Tensor, random, trace};
 use pyo3::prelude::*;
 
 use crate::arguments::{
@@ -70,6 +70,24 @@ fn named<T: Copy>(all: &[T], name_of: impl Fn(T) -> &'static str, name: &str) ->
         Some(&op) => Ok(op),
         None => raise!(Value, "there is no operation {name:?}"),
     }
+}
+
+/// Stacks the samples of a batch, or gives None unless they have one type, are on the host and are not on the tape.
+#[pyfunction]
+pub fn stack_samples(samples: Vec<TensorArg>) -> Result<Option<PyTensor>> {
+    let samples = tensors(samples);
+    let is_plain = |x: &Tensor| x.ty() == samples[0].ty() && x.device().is_host() && !x.requires_grad();
+    if samples.is_empty() || trace::is_active() || !samples.iter().all(is_plain) {
+        return Ok(None);
+    }
+    let (dtype, shape) = (samples[0].dtype(), samples[0].shape().spliced(0..0, &[samples.len().into()]));
+    if shape.len() > 1 {
+        return wrap(ops::concat(&samples, 0)?.reshape(shape)).map(Some);
+    }
+    // Reading a label is several times quicker than giving it an axis to be joined along.
+    let mut bytes = vec![0; samples.len() * dtype.bytes()];
+    samples.iter().zip(bytes.chunks_mut(dtype.bytes())).try_for_each(|(label, own)| label.read_into(own))?;
+    wrap(Tensor::from_bytes(TensorType::new(dtype, shape), &bytes)).map(Some)
 }
 
 #[pyfunction]

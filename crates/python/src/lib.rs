@@ -21,9 +21,9 @@ mod nn;
 mod onnx;
 mod ops;
 mod parallel;
+mod picks;
 mod plugin;
 mod primitive;
-mod picks;
 mod process;
 mod scope;
 mod sparse;
@@ -51,7 +51,8 @@ mod _core {
         array::{
             arange, arg_reduce, argsort, astype, binary, broadcast_to, check_indices, concat, copy, full,
             get_rng_state, integers, manual_seed, matmul, normal, permute_dims, promote, put_along_axis, reduce,
-            require, scan, searchsorted, select, set_rng_state, take, take_along_axis, unary, uniform, update,
+            require, scan, searchsorted, select, set_rng_state, stack_samples, take, take_along_axis, unary, uniform,
+            update,
         },
         autograd::{
             PyHook, backward, checkpoint, depends_on_more, get_autocast, gradients, is_grad_enabled, record,

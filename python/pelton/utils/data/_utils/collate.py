@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
 from contextlib import suppress
-from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,13 +14,11 @@ from pelton._array.dtypes import as_dtype, float64
 from pelton._array.manipulation import stack
 from pelton._core import Tensor
 from pelton._messages import type_name
-from pelton._state.devices import CPU
 from pelton.errors import DTypeError, InvalidValueError
 
 # From this size on, copying a batch a second time costs more than arranging not to.
 _LARGE_BYTES = 1 << 17
 _TEXT_AND_OBJECTS = "SUO"
-_SHAPE, _KIND = attrgetter("shape"), attrgetter("dtype", "requires_grad")
 
 
 def default_collate(batch: Sequence[Any]) -> Any:
@@ -32,7 +29,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
     """
     first = batch[0]
     if isinstance(first, Tensor):
-        return _stack_tensors(batch)
+        return stack(batch) if (stacked := _core.stack_samples(batch)) is None else stacked
     if isinstance(first, np.ndarray) and first.dtype.kind not in _TEXT_AND_OBJECTS:
         return _stack_arrays(batch)
     if isinstance(first, float):
@@ -76,20 +73,6 @@ def _unequal(what: str, found: Sequence[Any]) -> InvalidValueError:
         f"default_collate: the samples of a batch must be of equal size, but have the {what} "
         f"{', '.join(map(str, found[:4]))}; pad them in a collate_fn"
     )
-
-
-def _stack_tensors(tensors: Sequence[Any]) -> Tensor:
-    """As `stack`, in half the time for small samples."""
-    first = tensors[0]
-    shape, dtype = first.shape, first.dtype
-    if _core.is_tracing() or set(map(type, tensors)) != {Tensor} or set(map(_SHAPE, tensors)) != {shape}:
-        return stack(tensors)
-    if shape:
-        return _core.concat(tensors, 0).reshape(len(tensors), *shape)
-    if first.device != CPU or set(map(_KIND, tensors)) != {(dtype, False)}:
-        return stack(tensors)
-    # Reading a label is several times quicker than giving it an axis to be joined along.
-    return as_operand(list(map(Tensor.item, tensors)), dtype)
 
 
 def _stack_arrays(arrays: Sequence[Any]) -> Tensor:
