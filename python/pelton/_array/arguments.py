@@ -6,14 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex, TypeAlias, TypedDict, TypeVar, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pelton._core import Tensor
 from pelton._tracing.numbers import TracedInt
 from pelton.errors import AxisError, DTypeError, InvalidValueError
 
+# `numpy.typing` has such a name, but takes a millisecond to import.
+Array: TypeAlias = np.ndarray[Any, Any]
 Number: TypeAlias = bool | int | float
-Operand: TypeAlias = Tensor | Number | NDArray[Any] | np.generic | list[Any] | tuple[Any, ...]
+Operand: TypeAlias = Tensor | Number | Array | np.generic | list[Any] | tuple[Any, ...]
 Ints: TypeAlias = int | Sequence[int]
 Axes: TypeAlias = Ints | None
 

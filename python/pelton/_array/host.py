@@ -6,10 +6,10 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pelton import _core
 from pelton._array import dlpack
+from pelton._array.arguments import Array
 from pelton._array.dtypes import (
     INTEGERS,
     PYTHON_DTYPES,
@@ -64,18 +64,18 @@ def _from_number(number: Any, dtype: DType) -> Tensor:
     return number.as_tensor(dtype) if isinstance(number, TracedFloat) else _core.full((), number, dtype)
 
 
-def can_share(array: NDArray[Any]) -> bool:
+def can_share(array: Array) -> bool:
     return array.dtype.isnative and array.flags.aligned and all(stride >= 0 for stride in array.strides)
 
 
-def row_major(array: NDArray[Any]) -> NDArray[Any]:
+def row_major(array: Array) -> Array:
     """The array as the extension copies it: contiguous, aligned and in this machine's byte order."""
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
         return array
     return np.array(array, array.dtype.newbyteorder("="), order="C")
 
 
-def from_array(array: NDArray[Any], dtype: DType | None, share: bool) -> Tensor:
+def from_array(array: Array, dtype: DType | None, share: bool) -> Tensor:
     if (own := _FROM_NUMPY.get(array.dtype)) is None:
         array, own = _from_other_dtype(array, share)
     if share:
@@ -86,7 +86,7 @@ def from_array(array: NDArray[Any], dtype: DType | None, share: bool) -> Tensor:
     return cast(_core.from_numpy(array if share else row_major(array), own, share), dtype or own)
 
 
-def _from_other_dtype(array: NDArray[Any], share: bool) -> tuple[NDArray[Any], DType]:
+def _from_other_dtype(array: Array, share: bool) -> tuple[Array, DType]:
     """An array in a foreign byte order, or of a type from ml_dtypes, as the extension takes it, and its dtype."""
     name = array.dtype.name
     if name == bfloat16.name:
@@ -114,7 +114,7 @@ def _received(data: Any, dtype: DType | None, share: bool) -> Tensor | None:
     return cast(x, dtype or x.dtype)
 
 
-def _exposed_array(data: Any, share: bool) -> NDArray[Any] | None:
+def _exposed_array(data: Any, share: bool) -> Array | None:
     """The array behind a buffer, or behind an object that follows one of NumPy's protocols."""
     if not hasattr(data, "__array__") and not hasattr(data, "__array_interface__"):
         try:

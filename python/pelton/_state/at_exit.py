@@ -3,7 +3,6 @@
 import atexit
 import os
 import sys
-import traceback
 from typing import Any
 
 from pelton import _core
@@ -15,7 +14,7 @@ def _report_unseen() -> bool:
         _core.raise_unseen_at_exit()
     except Exception as error:
         print("Pelton: the program has ended without reading a result that failed:", file=sys.stderr)
-        traceback.print_exception(error)
+        sys.__excepthook__(type(error), error, error.__traceback__)
         return True
     return False
 

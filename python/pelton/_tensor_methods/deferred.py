@@ -16,8 +16,8 @@ WITH_IN_PLACE = """
     renorm round rsqrt scatter_reduce sgn sin sinc sinh square subtract tan tril triu true_divide trunc xlogy
 """.split()  # noqa: SIM905
 OTHERS = """
-    addcdiv addcmul adjoint allclose aminmax apply_ argwhere bernoulli bincount broadcast_to cauchy_ conj corrcoef
-    count_nonzero cov cross cummax cummin diag diag_embed diagflat diagonal diagonal_scatter diff dist dsplit
+    addcdiv addcmul adjoint allclose aminmax apply_ argwhere bernoulli bincount broadcast_to cauchy_ conj conj_physical
+    corrcoef count_nonzero cov cross cummax cummin diag diag_embed diagflat diagonal diagonal_scatter diff dist dsplit
     element_size equal exponential_ fill_diagonal_ fliplr flipud float_power fmax fmin geometric_ ger get_device histc
     hsplit inner is_complex is_nonzero is_pinned is_same_size is_signed isclose isneginf isposinf isreal kron kthvalue
     log_normal_ logaddexp logaddexp2 logcumsumexp masked_select matrix_power median mode moveaxis msort mv nanmean
@@ -27,11 +27,19 @@ OTHERS = """
     vdot vsplit where
 """.split()  # noqa: SIM905
 LACKING = """
-    H angle as_strided as_strided_ as_subclass cdouble cfloat cholesky cholesky_solve coalesce data_ptr dequantize det
-    frexp gcd histogram igamma igammac imag indices int_repr inverse istft lcm logdet lu lu_solve mH map_
-    matrix_exp names nonzero_static pinverse polygamma qr register_post_accumulate_grad_hook rename set_ share_memory_
-    slogdet stft storage storage_offset stride svd to_dense to_sparse to_sparse_csr triangular_solve untyped_storage
-    values
+    angle as_strided as_strided_ as_strided_scatter as_subclass ccol_indices cdouble cfloat chalf cholesky
+    cholesky_inverse cholesky_solve coalesce col_indices conj_physical_ const_data_ptr crow_indices data_ptr dense_dim
+    dequantize det dim_order eig float_power_ frexp gcd gcd_ geqrf grad_dtype H hardshrink hash_tensor histogram igamma
+    igamma_ igammac igammac_ imag index indices int_repr inverse ipu is_coalesced is_conj is_distributed is_inference
+    is_ipu is_maia is_mkldnn is_mps is_mtia is_neg is_set_to is_shared is_sparse_csr is_vulkan is_xla is_xpu istft lcm
+    lcm_ logdet lstsq lu lu_solve map2_ map_ matrix_exp mH module_load mtia name names narrow_copy new_empty_strided
+    nonzero_static orgqr ormqr output_nr pinverse polygamma polygamma_ prelu q_per_channel_axis q_per_channel_scales
+    q_per_channel_zero_points q_scale q_zero_point qr qscheme register_post_accumulate_grad_hook reinforce rename resize
+    resize_as resize_as_sparse_ resolve_conj resolve_neg retains_grad row_indices set_ share_memory_ slice_inverse
+    slogdet smm solve sparse_dim sparse_mask sparse_resize_ sparse_resize_and_clear_ sspaddmm stft storage
+    storage_offset storage_type stride svd swapaxes_ swapdims_ symeig to_dense to_mkldnn to_padded_tensor to_sparse
+    to_sparse_bsc to_sparse_bsr to_sparse_coo to_sparse_csc to_sparse_csr triangular_solve unsafe_chunk unsafe_split
+    unsafe_split_with_sizes untyped_storage values volatile xpu
 """.split()  # noqa: SIM905
 
 

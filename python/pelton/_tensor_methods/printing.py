@@ -1,12 +1,9 @@
 """How a tensor is shown. NumPy's print options apply."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from pelton import _core
-from pelton._array.arguments import along
+from pelton._array.arguments import Array, along
 from pelton._array.dtypes import PYTHON_DTYPES, float32
 from pelton._core import Tensor
 from pelton._state.devices import CPU
@@ -35,7 +32,7 @@ def describe(x: Tensor) -> str:
     return f"{_PREFIX}{', '.join([values, *facts])})"
 
 
-def _corners(x: Tensor, edge: int, axis: int = 0) -> NDArray[Any]:
+def _corners(x: Tensor, edge: int, axis: int = 0) -> Array:
     """The ends of each long axis, with one more line between them for NumPy to replace by an ellipsis."""
     if axis == x.ndim:
         return x.numpy()

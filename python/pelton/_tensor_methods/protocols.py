@@ -8,11 +8,10 @@ from types import ModuleType
 from typing import Any, SupportsIndex
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 
 from pelton import _core
 from pelton._array import dlpack, host
-from pelton._array.arguments import Operand
+from pelton._array.arguments import Array, Operand
 from pelton._array.dtypes import INTEGERS
 from pelton._array.inspection import API_VERSIONS
 from pelton._core import DType, Tensor
@@ -26,7 +25,7 @@ def _only_element(x: Tensor, target: str) -> Any:
     return x.item()
 
 
-def _rebuild(cls: type[Tensor], bits: NDArray[Any], dtype: DType, requires_grad: bool, device: str = "cpu") -> Tensor:
+def _rebuild(cls: type[Tensor], bits: Array, dtype: DType, requires_grad: bool, device: str = "cpu") -> Tensor:
     """Pickles name this function, so it must stay where it is."""
     return Tensor.__new__(cls, _core.from_numpy(host.row_major(bits), dtype, False).to_device(device), requires_grad)
 
@@ -92,7 +91,7 @@ class Protocols:
             vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
-    def __array__(self: Tensor, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+    def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> Array:
         """NumPy gets here only if it could have no buffer."""
         _core.raise_swallowed()
         if copy is False:
