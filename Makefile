@@ -2,6 +2,8 @@
 PYTHON ?= python3
 UV = .venv-uv/bin/uv --quiet
 CARGO_TEST = cargo test --workspace --exclude pelton-python --quiet
+# The stub of the extension does not list these.
+DEFERRED_METHODS = from pelton._tensor_methods.deferred import NAMES; [print('pelton._core.Tensor.' + name) for name in NAMES]
 OTHER_ISAS = from pelton import _core; print(*set(_core.instruction_sets()) - {_core.instruction_set()})
 KERNEL_TESTS = tests/test_bfloat16.py tests/onnx/test_precision.py \
 	tests/conformance/test_table.py tests/conformance/test_special_values.py tests/onnx/test_node_cases.py \
@@ -105,7 +107,8 @@ lint: docs
 	.venv-test/bin/ruff check
 	.venv-test/bin/ruff format --check
 	.venv-test/bin/mypy
-	.venv-test/bin/python -m mypy.stubtest pelton._core
+	.venv-test/bin/python -c "$(DEFERRED_METHODS)" > target/deferred-methods
+	.venv-test/bin/python -m mypy.stubtest pelton._core --allowlist target/deferred-methods --ignore-unused-allowlist
 	if command -v actionlint; then actionlint; else echo "actionlint is not installed, so the workflow was not checked"; fi
 
 docs: build-test

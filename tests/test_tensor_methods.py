@@ -56,7 +56,7 @@ def test_a_method_that_is_missing_is_named_as_pytorchs():
 
 
 def test_each_deferred_method_exists_and_has_a_docstring():
-    names = [*deferred.WITH_IN_PLACE, *(f"{name}_" for name in deferred.WITH_IN_PLACE), *deferred.OTHERS]
+    names = {*deferred.NAMES} - {*deferred.LACKING}
     assert [name for name in names if not getattr(pt.Tensor, name).__doc__] == []
 
 

@@ -44,7 +44,7 @@ def public_modules(package=pelton):
     children = [
         importlib.import_module(f"{package.__name__}.{name}") for name in names if name[0] != "_" and name != "torch"
     ]
-    return [package, *(module for child in children for module in public_modules(child))]
+    return [package, *(module for child in children if hasattr(child, "__all__") for module in public_modules(child))]
 
 
 def describe_module(module):

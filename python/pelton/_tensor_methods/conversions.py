@@ -35,19 +35,36 @@ def _converter(dtype: DType) -> Callable[..., Tensor]:
     return method
 
 
-def _never(doc: str) -> property:
-    return property(lambda _: False, doc=f"False: {doc}.")
-
-
 class Conversions:
     half, bfloat16 = _converter(dtypes.float16), _converter(dtypes.bfloat16)
     float, double = _converter(dtypes.float32), _converter(dtypes.float64)
     bool, int, long = _converter(dtypes.bool), _converter(dtypes.int32), _converter(dtypes.int64)
     byte, char, short = _converter(dtypes.uint8), _converter(dtypes.int8), _converter(dtypes.int16)
-    is_sparse, is_nested = _never("`pelton.sparse` has its own class"), _never("there are no nested tensors")
-    is_meta, is_quantized = _never("every tensor has values"), _never("only layers are quantized")
 
-    layout = property(lambda _: layout.strided, doc="`torch.strided`, for every tensor.")
+    @property
+    def is_sparse(self: Tensor) -> builtins.bool:
+        """False: `pelton.sparse` has its own class."""
+        return False
+
+    @property
+    def is_nested(self: Tensor) -> builtins.bool:
+        """False: there are no nested tensors."""
+        return False
+
+    @property
+    def is_meta(self: Tensor) -> builtins.bool:
+        """False: every tensor has values."""
+        return False
+
+    @property
+    def is_quantized(self: Tensor) -> builtins.bool:
+        """False: only layers are quantized."""
+        return False
+
+    @property
+    def layout(self: Tensor) -> layout:
+        """`torch.strided`, for every tensor."""
+        return layout.strided
 
     @property
     def is_cpu(self: Tensor) -> builtins.bool:

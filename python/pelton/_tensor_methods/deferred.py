@@ -41,6 +41,7 @@ LACKING = """
     to_sparse_bsc to_sparse_bsr to_sparse_coo to_sparse_csc to_sparse_csr triangular_solve unsafe_chunk unsafe_split
     unsafe_split_with_sizes untyped_storage values volatile xpu
 """.split()  # noqa: SIM905
+NAMES = (*WITH_IN_PLACE, *(f"{name}_" for name in WITH_IN_PLACE), *OTHERS, *LACKING)
 
 
 class _Deferred:
@@ -62,5 +63,5 @@ class _Deferred:
 
 def install() -> None:
     """The methods that are always there must be installed after these, and take their places."""
-    for name in (*WITH_IN_PLACE, *(f"{name}_" for name in WITH_IN_PLACE), *OTHERS, *LACKING):
+    for name in NAMES:
         setattr(Tensor, name, _Deferred(name))

@@ -156,6 +156,7 @@ class ComposeTransform(Transform):
 
     @property
     def domain(self) -> Constraint:  # type: ignore[override]
+        """The values that it takes."""
         rank = 0
         for part in reversed(self.parts):
             rank = part.domain.event_dim + max(rank - part.codomain.event_dim, 0)
@@ -164,6 +165,7 @@ class ComposeTransform(Transform):
 
     @property
     def codomain(self) -> Constraint:  # type: ignore[override]
+        """The values that it gives."""
         return self.inv.domain
 
     @property
@@ -217,6 +219,7 @@ class IndependentTransform(ComposeTransform):
 
     @property
     def domain(self) -> Constraint:  # type: ignore[override]
+        """The values that it takes."""
         return widened_by(self.base_transform.domain, self.reinterpreted_batch_ndims)
 
     @property
@@ -240,10 +243,12 @@ class ReshapeTransform(Transform):
 
     @property
     def domain(self) -> Constraint:  # type: ignore[override]
+        """The values that it takes."""
         return widened_by(constraints.real, len(self.in_shape))
 
     @property
     def codomain(self) -> Constraint:  # type: ignore[override]
+        """The values that it gives."""
         return widened_by(constraints.real, len(self.out_shape))
 
     def _call(self, x: Tensor) -> Tensor:

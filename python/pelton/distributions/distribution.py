@@ -36,7 +36,9 @@ def behind(x: Tensor, verdict: Tensor | None) -> Tensor:
 
 def forwarded(owner: str, name: str) -> Any:
     """An attribute that is the same attribute of an inner distribution, which also validates it."""
-    return _Forwarded(lambda self: getattr(getattr(self, owner), name))
+    attribute = _Forwarded(lambda self: getattr(getattr(self, owner), name))
+    attribute.__doc__ = f"That of `{owner}`."
+    return attribute
 
 
 class _Forwarded(property):
