@@ -84,7 +84,7 @@ def called_by_the_table(monkeypatch, module):
 
 def test_the_table_covers_the_namespace(monkeypatch):
     operations = {name for name in functions_of(pt) if getattr(pt, name).__module__.startswith("pelton._array")}
-    random = {name for name in operations if getattr(pt, name).__module__.endswith("random")}
+    random = {name for name in operations if getattr(pt, name).__module__.endswith(("random", "generators"))}
     not_computations = {"can_cast", "finfo", "iinfo", "isdtype", "result_type", "from_dlpack"}
     assert len(operations) > 150
     assert operations - called_by_the_table(monkeypatch, pt) <= random | not_computations | {"allclose"}
@@ -109,5 +109,6 @@ def test_the_table_covers_the_extension(monkeypatch):
     autograd = {"checkpoint", "gradients", "record", "snapshot", "variable"}
     tracing = {"cond", "trace_argument", "trace_callback", "trace_function", "while_loop"}
     groups = {"all_gather", "all_reduce", "broadcast", "execute_sharded", "map_shards", "reduce_scatter"}
-    elsewhere = {"after", "decode_codes", "primitive", "replay", "sparse_product"}
-    assert operations - called_by_the_table(monkeypatch, _core) <= autograd | tracing | groups | elsewhere
+    random = {"integers", "normal", "uniform"}
+    elsewhere = {"after", "decode_codes", "primitive", "replay", "sparse_product", "stack_samples"}
+    assert operations - called_by_the_table(monkeypatch, _core) <= autograd | tracing | groups | random | elsewhere
