@@ -15,10 +15,10 @@ impl Planner<'_> {
         self.check(
             targets,
             |target| target.is(Ne, ignore_index) & (target.is(Lt, 0) | target.is(Ge, classes)),
-            move |row, target| {
+            move |_, target| {
                 error!(
                     Index,
-                    "target {target} in row {row} is out of range for {classes} classes; a target must be at least 0 \
+                    "target {target} is out of range for {classes} classes; a target must be at least 0 \
                      and below {classes}, or the ignore_index {ignore_index}"
                 )
             },
