@@ -61,6 +61,8 @@ TORCH_CALLS = {
     "x.var(), x.std(), x.var(1), x.std(False)": "x.var(ddof=1), x.std(ddof=1), x.var(1, ddof=1), x.std()",
     "m.repeat(2, 1), v.repeat(2), mask.nonzero()": "np.tile(m, (2, 1)), np.tile(v, 2), np.argwhere(mask)",
     "(*x.sort(), x.sort(0).values)": "np.sort(x), x.argsort(), np.sort(x, 0)",
+    "x.max(dim=1, keepdims=True)": "x.max(1, keepdims=True), x.argmax(1, keepdims=True)",
+    "x.std(dim=1, keepdims=True), x.var(axis=1, keepdim=True)": "x.std(1, ddof=1)[:, None], x.var(1, ddof=1)[:, None]",
     "x.cumsum(dim=1), x.cumprod(dim=2)": "x.cumsum(1), x.cumprod(2)",
     "x.sort(dim=1)": "np.sort(x, 1), x.argsort(1)",
     "x.sort(descending=True)": "-np.sort(-x), (-x).argsort()",

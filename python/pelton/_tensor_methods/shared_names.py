@@ -53,13 +53,16 @@ class _OpenCount(_GivesShape, TracedInt):
 
 
 def _extreme(name: Literal["max", "min"]) -> Callable[..., Any]:
-    def method(x: Tensor, /, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
+    def method(x: Tensor, dim: Any = None, keepdim: bool = False, /, **options: Any) -> Any:
         if isinstance(other := options.pop("other", dim), Tensor):
             return _core.binary(f"{name}imum", x, other)
-        if dim is None or isinstance(dim, tuple) or options:
-            axis, keepdims = options.pop("axis", None), options.pop("keepdims", keepdim)
-            axis = axis_or_dim(name, axis, dim, None)
-            return _core.reduce(name, x, *respelled(name, axis, keepdims, cast(Spellings, options)))
+        has_indices = options.get("dim") is not None or (
+            dim is not None and not isinstance(dim, tuple) and options.keys() <= {"keepdim"}
+        )
+        axis, keepdims = axis_or_dim(name, options.pop("axis", None), dim, None), options.pop("keepdims", keepdim)
+        dim, keepdim = respelled(name, axis, keepdims, cast(Spellings, options))
+        if not has_indices:
+            return _core.reduce(name, x, dim, keepdim)
         if not x.ndim:
             return method(x[None], dim)
         indices = _core.arg_reduce(name, x, axis_index(name, dim, x.ndim), True)
@@ -69,7 +72,8 @@ def _extreme(name: Literal["max", "min"]) -> Callable[..., Any]:
     method.__name__ = name
     method.__doc__ = f"""The {name}imum of all elements, or of each pair with another tensor.
 
-    With `dim`, it gives the values along that axis and their indices. With `axis=` or `keepdims=`, only the values.
+    With `dim`, it gives the values along that axis and their indices. With `axis=`, or `keepdims=` and no `dim=`,
+    only the values.
     """
     return method
 
@@ -78,29 +82,23 @@ def _dispersion(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     name = function.__name__
 
     def method(
-        x: Tensor,
-        /,
-        dim: Axes = None,
-        unbiased: bool | None = None,
-        keepdim: bool = False,
-        *,
-        correction: float | None = None,
-        **numpys: Any,
+        x: Tensor, dim: Axes = None, unbiased: bool | None = None, keepdim: bool = False, /, **options: Any
     ) -> Tensor:
         dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
-        default, dtype = not numpys, numpys.pop("dtype", None)
-        stated = [each for each in (correction, numpys.pop("ddof", None), unbiased) if each is not None]
-        if len(stated) > 1:
+        corrections = [unbiased, *(options.pop(word, None) for word in ("correction", "ddof", "unbiased"))]
+        if len(stated := [each for each in corrections if each is not None]) > 1:
             raise DTypeError(f"{name}: correction, ddof and unbiased say the same thing; give one of them")
-        axis, keepdims = numpys.pop("axis", None), numpys.pop("keepdims", keepdim)
-        axis, keepdims = respelled(name, axis, keepdims, cast(Spellings, numpys | {"dim": dim}))
+        default, dtype = not options or "dim" in options or "keepdim" in options, options.pop("dtype", None)
+        axis, keepdims = axis_or_dim(name, options.pop("axis", None), dim, None), options.pop("keepdims", keepdim)
+        axis, keepdims = respelled(name, axis, keepdims, cast(Spellings, options))
         x = x if dtype is None else x.astype(dtype, copy=False)
         return function(x, axis, correction=stated[0] if stated else default, keepdims=keepdims)
 
     method.__name__ = name
-    method.__doc__ = (
-        f"`pelton.{name}`. The correction is 1 as in PyTorch, but with `axis=` or `keepdims=` 0 as in NumPy."
-    )
+    method.__doc__ = f"""`pelton.{name}`, whose `correction`, `ddof` or `unbiased` is 1 by default, as in PyTorch.
+
+    With `axis=` or `keepdims=`, and neither `dim=` nor `keepdim=`, it is 0 as in NumPy.
+    """
     return method
 
 
