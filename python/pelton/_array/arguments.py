@@ -35,13 +35,14 @@ def respelled(operation: str, axis: Any, keepdims: bool, spellings: Spellings) -
     for name, value in spellings.items():
         if name not in ("dim", "keepdim") and (name != "out" or value is not None):
             raise DTypeError(f"{operation}: unexpected keyword argument {name!r}")
-    # In PyTorch an empty list stands for all axes, except in the reductions of bools.
-    dim = None if operation not in ("all", "any") and _is_empty(spellings.get("dim")) else spellings.get("dim")
+    # The reductions of bools take an empty list as it is, in PyTorch too.
+    dim = spellings.get("dim") if operation in ("all", "any") else all_if_empty(spellings.get("dim"))
     return axis_or_dim(operation, axis, dim, None), keepdims or spellings.get("keepdim", False)
 
 
-def _is_empty(axes: Axes) -> bool:
-    return isinstance(axes, list | tuple) and not axes
+def all_if_empty(dim: Axes) -> Axes:
+    """In PyTorch an empty list of axes stands for all of them, as None does."""
+    return None if isinstance(dim, list | tuple) and not dim else dim
 
 
 def axis_or_dim(operation: str, axis: _Value | None, dim: _Value | None, default: _Value) -> _Value:

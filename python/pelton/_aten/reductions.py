@@ -6,13 +6,13 @@ from typing import Any, Literal, NamedTuple
 
 from pelton import _core, linalg
 from pelton._array import dtypes, elementwise, reductions, searching
-from pelton._array.arguments import Axes, along, axis_index, taking_scalars
+from pelton._array.arguments import Axes, all_if_empty, along, axis_index, axis_indices, taking_scalars
 from pelton._array.creation import as_tensor
 from pelton._array.dtypes import cast
 from pelton._array.searching import ValuesAndIndices
 from pelton._aten.pointwise import ranked
 from pelton._aten.shapes import positions_along
-from pelton._aten.table import TABLE, aten, named, reduced_axes
+from pelton._aten.table import TABLE, aten, named
 from pelton._core import DType, Tensor, ops
 from pelton._tracing.numbers import known
 
@@ -29,7 +29,7 @@ def _total_dtype(x: Tensor, dtype: DType | None) -> DType | None:
 
 def _total(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def total(input: Tensor, dim: Axes = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
-        return function(input, None if dim in ((), []) else dim, dtype=_total_dtype(input, dtype), keepdims=keepdim)
+        return function(input, all_if_empty(dim), dtype=_total_dtype(input, dtype), keepdims=keepdim)
 
     total.__doc__ = function.__doc__
     return taking_scalars(total)
@@ -37,7 +37,7 @@ def _total(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _plain(function: Callable[..., Tensor], empty_is_all: bool = True) -> Callable[..., Tensor]:
     def reduction(input: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
-        return function(input, None if empty_is_all and dim in ((), []) else dim, keepdims=keepdim)
+        return function(input, all_if_empty(dim) if empty_is_all else dim, keepdims=keepdim)
 
     reduction.__doc__ = function.__doc__
     return taking_scalars(reduction)
@@ -64,7 +64,7 @@ def _dispersion(function: Callable[..., Tensor], with_mean: bool) -> Callable[..
     ) -> Any:
         dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
         axes, correction = (
-            reduced_axes(function.__name__, input, dim),
+            axis_indices(function.__name__, all_if_empty(dim), input.ndim),
             unbiased is not False if correction is None else correction,
         )
         if known(lambda: math.prod(input.shape[axis] for axis in axes) <= correction):
@@ -104,7 +104,7 @@ TABLE.update(
 @taking_scalars
 def mean(input: Tensor, dim: Axes = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     """The mean over some axes; by default, over all."""
-    return reductions.mean(input, None if dim in ((), []) else dim, dtype=dtype, keepdims=keepdim)
+    return reductions.mean(input, all_if_empty(dim), dtype=dtype, keepdims=keepdim)
 
 
 @aten

@@ -3,9 +3,6 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from pelton._array.arguments import Axes, axis_indices
-from pelton._core import Tensor
-
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 TABLE: dict[str, Callable[..., Any]] = {}
@@ -24,8 +21,3 @@ def named(*names: str) -> Callable[[_Function], _Function]:
 def aten(function: _Function) -> _Function:
     """Enters a function under its own name."""
     return named(function.__name__)(function)
-
-
-def reduced_axes(operation: str, x: Tensor, dim: Axes) -> tuple[int, ...]:
-    """An empty list stands for all axes, as None does."""
-    return axis_indices(operation, dim, x.ndim) or tuple(range(x.ndim))

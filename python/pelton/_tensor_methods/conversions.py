@@ -19,6 +19,12 @@ TYPE_NAMES = {
     "Long": dtypes.int64, "Half": dtypes.float16, "BFloat16": dtypes.bfloat16, "Float": dtypes.float32,
     "Double": dtypes.float64,
 }  # fmt: skip
+# By the name of such a type, its dtype and whether it is on a GPU.
+_TYPES = {
+    f"torch{'.cuda' * is_cuda}.{name}Tensor": (dtype, is_cuda)
+    for name, dtype in TYPE_NAMES.items()
+    for is_cuda in (False, True)
+}
 
 
 class layout(enum.Enum):
@@ -100,16 +106,12 @@ class Conversions:
 
     def type(self: Tensor, dtype: Any = None, non_blocking: builtins.bool = False) -> Any:
         """Converts to a dtype, or to a type such as `torch.FloatTensor` or its name. By default it gives that name."""
-        names = {
-            f"torch{where}.{name}Tensor": (its, where) for name, its in TYPE_NAMES.items() for where in ("", ".cuda")
-        }
         if dtype is None:
-            return next(
-                (name for name, kind in names.items() if kind == (self.dtype, ".cuda" * self.is_cuda)), self.dtype.name
-            )
-        if (name := getattr(dtype, "type_name", dtype)) not in names:
+            return next((name for name, kind in _TYPES.items() if kind == (self.dtype, self.is_cuda)), self.dtype.name)
+        if (name := getattr(dtype, "type_name", dtype)) not in _TYPES:
             return cast(self, as_dtype(dtype))
-        return (self.cuda() if names[name][1] else self.cpu()).to(names[name][0])
+        dtype, is_cuda = _TYPES[name]
+        return (self.cuda() if is_cuda else self.cpu()).to(dtype)
 
     def type_as(self: Tensor, other: Tensor) -> Tensor:
         """The tensor in the dtype of `other`, and on its device: itself, if nothing changes."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from pelton import _core, linalg
 from pelton._array import creation, dtypes, elementwise, manipulation, products, random, reductions, searching
-from pelton._array.arguments import Axes, Ints, Number, Operand, along, axis_index, spread, taking_scalars
+from pelton._array.arguments import Axes, Ints, Number, Operand, all_if_empty, along, axis_index, spread, taking_scalars
 from pelton._array.dtypes import as_real, cast, widened
 from pelton._core import DType, Tensor
 from pelton._tensor_methods.numpy_style import reduction_method
@@ -163,7 +163,7 @@ class TorchMethods:
 
     def roll(self: Tensor, shifts: Ints, dims: Axes = None) -> Tensor:
         """Shifts elements, and brings those that leave at one end in at the other."""
-        return manipulation.roll(self, shifts, None if dims in ((), []) else dims)
+        return manipulation.roll(self, shifts, all_if_empty(dims))
 
     def tile(self: Tensor, *unnamed: Ints, dims: Ints = ()) -> Tensor:
         """Repeats the whole, so many times along each of the last axes."""

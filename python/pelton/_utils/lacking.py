@@ -1,6 +1,8 @@
 """The error for a name that PyTorch may have, and Pelton does not."""
 
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from pelton.errors import UnsupportedError
@@ -24,6 +26,13 @@ def lacking(torch_name: str) -> Callable[[str], Any]:
         raise MissingNameError(missing(f"{torch_name}.{name}"))
 
     return refuse
+
+
+def small_module(name: str, /, **members: Any) -> ModuleType:
+    """A module of a few of PyTorch's names, with no file. It can be imported once its parent has made it."""
+    module = sys.modules[name] = ModuleType(name)
+    vars(module).update(members, __getattr__=lacking(f"torch.{name.removeprefix('pelton.').removeprefix('torch.')}"))
+    return module
 
 
 def unsupported(feature: str) -> UnsupportedError:

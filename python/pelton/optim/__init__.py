@@ -1,10 +1,9 @@
 """Optimizers and learning-rate schedules, with PyTorch's arguments, results and `state_dict` layout."""
 
-import sys as _sys
-import types as _types
 import typing as _typing
 
 from pelton._utils.lacking import lacking as _lacking
+from pelton._utils.lacking import small_module as _small_module
 from pelton.optim import lr_scheduler, optimizer, swa_utils
 from pelton.optim._adafactor import Adafactor
 from pelton.optim._adam import Adam, AdamW
@@ -27,6 +26,4 @@ if not _typing.TYPE_CHECKING:
 
     # PyTorch has a module for each of these, and programs write `from torch.optim.adamw import AdamW`.
     for _kind in (ASGD, LBFGS, SGD, Adadelta, Adagrad, Adam, AdamW, Adamax, NAdam, RAdam, RMSprop, Rprop):
-        _module = _types.ModuleType(f"{__name__}.{_kind.__name__.lower()}")
-        vars(_module).update({_kind.__name__: _kind, "__getattr__": _lacking(f"torch.optim.{_kind.__name__.lower()}")})
-        _sys.modules[_module.__name__] = _module
+        _small_module(f"{__name__}.{_kind.__name__.lower()}", **{_kind.__name__: _kind})

@@ -27,10 +27,12 @@ class _Registry:
         self.problems: dict[str, str] = {}
         self.aliases: dict[str, str] = {}
         self.first_gpu = 0
+        # A search takes milliseconds, and programs ask in every step. It holds until the next search or registration.
+        self.has_no_gpu = False
 
     def search(self) -> dict[str, Plugin]:
         """All of them. Those that have been found before stay as they are."""
-        self.problems, fresh = {}, dict[str, Plugin]()
+        self.problems, self.has_no_gpu, fresh = {}, False, dict[str, Plugin]()
         for source in discover(self.problems):
             fresh.setdefault(source.name, Plugin(source.name, [])).sources.append(source)
         if fresh.pop("cpu", None):
@@ -77,6 +79,7 @@ def register(
         raise DTypeError(f"register: entry_symbol is a string, not {entry_symbol!r}")
     paths = as_paths(library_path)
     with _registry.lock:
+        _registry.has_no_gpu = False
         _registry.found.pop(name, None)
         _registry.registered[name] = Plugin(name, [Source(name, name, paths.copy)], entry_symbol, default_options)
 
@@ -166,7 +169,8 @@ def devices() -> list[Device]:
 def gpus() -> list[Device]:
     """The devices of the best provider of GPUs, if any. From then on, for PyTorch's programs, "cuda" names them."""
     if "cuda" not in _registry.aliases:
-        if not (names := [name for name in available() if name in ("cuda", "gpu")]):
+        if _registry.has_no_gpu or not (names := [name for name in available() if name in ("cuda", "gpu")]):
+            _registry.has_no_gpu = True
             return []
         _registry.aliases["cuda"] = names[0]
     return get(_registry.aliases["cuda"]).devices

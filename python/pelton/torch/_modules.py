@@ -4,9 +4,8 @@ import importlib
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
-from pelton._utils.lacking import lacking, missing
+from pelton._utils.lacking import missing
 
 # These, with their submodules, are the very modules of `pelton`.
 SHARED = ("distributions", "nn", "optim", "special", "utils")
@@ -41,10 +40,3 @@ class _LastFinder:
 def install() -> None:
     sys.meta_path.insert(0, _Finder())
     sys.meta_path.append(_LastFinder())
-
-
-def submodule(name: str, /, **members: Any) -> ModuleType:
-    """A module of a few names, such as "backends.cudnn", which can be imported once its parent has made it."""
-    module = sys.modules[_PREFIX + name] = ModuleType(_PREFIX + name)
-    vars(module).update(members, __getattr__=lacking(f"torch.{name}"))
-    return module

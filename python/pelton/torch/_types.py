@@ -62,13 +62,19 @@ def typed_tensors(module: str) -> dict[str, type]:
     }
 
 
-class _AnyDevice(type):
+class MakesPeltons(type):
+    """The class of a constructor whose results are of Pelton's class `made`, and count as its instances."""
+
+    made: type
+
     def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, _core.Device)
+        return isinstance(value, cls.made)
 
 
-class device(metaclass=_AnyDevice):
+class device(metaclass=MakesPeltons):
     """A device by its name, or a GPU by its index. "cuda" is the best provider of GPUs. The device must exist."""
+
+    made = _core.Device
 
     def __new__(cls, type: _core.Device | str | int, index: int | None = None) -> _core.Device:  # type: ignore[misc]
         if isinstance(type, int):

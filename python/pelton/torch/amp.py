@@ -8,10 +8,9 @@ from pelton._array.dtypes import HALVES, bfloat16, float16
 from pelton._core import DType, Tensor, get_autocast
 from pelton._state import modes
 from pelton._utils import pytree
-from pelton._utils.lacking import lacking
+from pelton._utils.lacking import lacking, small_module
 from pelton.optim._scaler import GradScaler
 from pelton.providers._registry import gpus
-from pelton.torch._modules import submodule
 
 __all__ = ["GradScaler", "autocast", "custom_bwd", "custom_fwd"]
 
@@ -56,8 +55,10 @@ def custom_bwd(bwd: Any = None, *, device_type: str = "cuda") -> Any:
     return functools.wraps(bwd)(lambda ctx, *grads: ctx._autocast(bwd)(ctx, *grads))
 
 
-autocast_mode = submodule("amp.autocast_mode", autocast=autocast, custom_fwd=custom_fwd, custom_bwd=custom_bwd)
-grad_scaler = submodule("amp.grad_scaler", GradScaler=GradScaler)
+autocast_mode = small_module(
+    f"{__name__}.autocast_mode", autocast=autocast, custom_fwd=custom_fwd, custom_bwd=custom_bwd
+)
+grad_scaler = small_module(f"{__name__}.grad_scaler", GradScaler=GradScaler)
 
 
 if not TYPE_CHECKING:

@@ -10,24 +10,21 @@ from pelton._debug import anomalies
 from pelton._state.modes import enable_grad as enable_grad
 from pelton._state.modes import no_grad as no_grad
 from pelton._state.modes import set_grad_enabled as set_grad_enabled
-from pelton._utils.lacking import lacking, unsupported
+from pelton._utils.lacking import lacking, small_module, unsupported
 from pelton.autograd import Function as Function
 from pelton.autograd import FunctionCtx
 from pelton.autograd import backward as backward
 from pelton.autograd import grad as grad
-from pelton.torch._modules import submodule
+from pelton.torch._types import MakesPeltons
 
 detect_anomaly = anomalies.detect_anomaly
 _detection = ExitStack()
 
 
-class _AnyTensor(type):
-    def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, Tensor)
-
-
-class Variable(metaclass=_AnyTensor):
+class Variable(metaclass=MakesPeltons):
     """Gives a tensor with these elements that is not on the tape."""
+
+    made = Tensor
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
         return data.detach().requires_grad_(requires_grad)
@@ -51,9 +48,9 @@ def _once_differentiable(function: Callable[..., Any]) -> Callable[..., Any]:
     return once
 
 
-variable = submodule("autograd.variable", Variable=Variable)
-function = submodule(
-    "autograd.function", Function=Function, FunctionCtx=FunctionCtx, once_differentiable=_once_differentiable
+variable = small_module(f"{__name__}.variable", Variable=Variable)
+function = small_module(
+    f"{__name__}.function", Function=Function, FunctionCtx=FunctionCtx, once_differentiable=_once_differentiable
 )
 
 if not TYPE_CHECKING:

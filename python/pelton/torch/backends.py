@@ -3,8 +3,7 @@
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
-from pelton._utils.lacking import lacking
-from pelton.torch._modules import submodule
+from pelton._utils.lacking import lacking, small_module
 
 
 def _no() -> bool:
@@ -15,8 +14,8 @@ def _ignored(enabled: bool) -> None:
     pass
 
 
-cudnn = submodule(
-    "backends.cudnn",
+cudnn = small_module(
+    f"{__name__}.cudnn",
     is_available=_no,
     version=lambda: None,
     enabled=True,
@@ -24,16 +23,16 @@ cudnn = submodule(
     deterministic=False,
     allow_tf32=False,
 )
-cuda = submodule(
-    "backends.cuda",
+cuda = small_module(
+    f"{__name__}.cuda",
     is_built=_no,
     matmul=SimpleNamespace(allow_tf32=False),
     **{f"enable_{kernel}_sdp": _ignored for kernel in ("cudnn", "flash", "math", "mem_efficient")},
 )
-mps = submodule("backends.mps", is_available=_no, is_built=_no)
-mkl = submodule("backends.mkl", is_available=_no)
-mkldnn = submodule("backends.mkldnn", is_available=_no, enabled=False)
-openmp = submodule("backends.openmp", is_available=_no)
+mps = small_module(f"{__name__}.mps", is_available=_no, is_built=_no)
+mkl = small_module(f"{__name__}.mkl", is_available=_no)
+mkldnn = small_module(f"{__name__}.mkldnn", is_available=_no, enabled=False)
+openmp = small_module(f"{__name__}.openmp", is_available=_no)
 
 if not TYPE_CHECKING:
     __getattr__ = lacking("torch.backends")

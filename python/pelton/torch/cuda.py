@@ -4,9 +4,9 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 import pelton as pt
-from pelton._utils.lacking import lacking
+from pelton._utils.lacking import lacking, small_module
 from pelton.providers._registry import choose_gpu, gpu_device, gpus
-from pelton.torch import _modules, _types
+from pelton.torch import _types
 from pelton.torch import amp as _amp
 
 OutOfMemoryError = pt.errors.OutOfMemoryError
@@ -61,8 +61,8 @@ def _autocast(enabled: bool = True, dtype: pt.DType = pt.float16, cache_enabled:
 
 
 manual_seed_all = manual_seed
-amp = _modules.submodule(
-    "cuda.amp",
+amp = small_module(
+    f"{__name__}.amp",
     autocast=_autocast,
     custom_fwd=_amp.custom_fwd,
     custom_bwd=_amp.custom_bwd,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from pelton import linalg
-from pelton._array.arguments import Axes, taking_scalars
+from pelton._array.arguments import Axes, all_if_empty, taking_scalars
 from pelton._aten import TABLE, products, shapes
 from pelton._core import DType, Tensor
 from pelton._utils.lacking import lacking
@@ -16,7 +16,7 @@ def vector_norm(
     x: Tensor, ord: float = 2, dim: Axes = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
     """The norm of an order over some axes; by default, over all."""
-    return linalg.vector_norm(x.to(dtype), axis=None if dim in ((), []) else dim, keepdims=keepdim, ord=ord)
+    return linalg.vector_norm(x.to(dtype), axis=all_if_empty(dim), keepdims=keepdim, ord=ord)
 
 
 def matrix_norm(
